@@ -1,0 +1,120 @@
+// Vectors of floats for every instruction set. They are the compiler's vector types, so arithmetic, comparisons and
+// `mask ? a : b` work on them; simd/ holds only what needs an intrinsic.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#define FI_INLINE inline __attribute__((always_inline))
+
+namespace fi {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using vf = float __attribute__((vector_size(4 * kLanes)));
+using vi = int32_t __attribute__((vector_size(4 * kLanes)));
+using vu = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+struct fp16 { uint16_t bits; };
+struct bf16 { uint16_t bits; };
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class V>
+FI_INLINE V load_bits(const void* p) {
+  V v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+template <class V>
+FI_INLINE void store_bits(void* p, V v) { std::memcpy(p, &v, sizeof v); }
+
+FI_INLINE vf splat(float x) { return x - vf{}; }  // Subtracting zero keeps -0, so the compiler drops it.
+FI_INLINE vi splat(int32_t x) { return x + vi{}; }
+FI_INLINE vi iota() {
+  alignas(64) static constexpr int32_t kCounting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_bits<vi>(kCounting);
+}
+FI_INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
+FI_INLINE vf load(const float* p) { return load_bits<vf>(p); }
+FI_INLINE void store(float* p, vf v) { store_bits(p, v); }
+
+// Rounds to the nearest even bf16, in the low half of each lane.
+FI_INLINE vu bf16_bits(vf v) {
+  const vu bits = (vu)v;
+  return v == v ? (bits + 0x7fff + ((bits >> 16) & 1)) >> 16 : vu{} + 0x7fc0;
+}
+
+}  // namespace fi
+
+// Each of these defines, with loads and stores at any alignment:
+//   load(p), store(p, v) for fp16 and bf16;  load(p, n), store(p, v, n) of the first n <= kLanes values, the
+//   other lanes loading as zero;  store_bytes(p, vi);  vmax(a, b), vmin(a, b), which give b if either is NaN;
+//   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters.
+#if defined(__AVX512F__)
+#include "cpu/simd/avx512.h"
+#elif defined(__AVX2__)
+#include "cpu/simd/avx2.h"
+#else
+#include "cpu/simd/portable.h"
+#endif
+
+namespace fi {
+
+template <class T>
+FI_INLINE float to_float(T x) { return load(&x, 1)[0]; }
+FI_INLINE float to_float(float x) { return x; }
+
+template <class T>
+FI_INLINE T from_float(float x) {
+  T rounded;
+  store(&rounded, splat(x), 1);
+  return rounded;
+}
+
+// The first n lanes of v, and `fill` in the others.
+FI_INLINE vf first(vf v, int n, float fill) { return iota() < n ? v : splat(fill); }
+
+FI_INLINE vf vabs(vf v) { return (vf)((vu)v & 0x7fffffff); }
+
+template <int D = kLanes / 2, class Combine>
+FI_INLINE float reduce(vf v, Combine combine) {
+  if constexpr (D == 0) return v[0];
+  else return reduce<D / 2>(combine(v, swap_lanes<D>(v)), combine);
+}
+FI_INLINE float reduce_add(vf v) { return reduce(v, [](vf a, vf b) { return a + b; }); }
+FI_INLINE float reduce_max(vf v) { return reduce(v, [](vf a, vf b) { return vmax(a, b); }); }
+
+// Calls body(i, n) for each vector of [0, count), with n the constant kLanes for all but a short last one.
+template <class Body>
+FI_INLINE void for_vectors(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, int(count - i));
+}
+
+// Adding this to a float below 2^22 rounds it to an integer, which the low bits of the sum then hold.
+constexpr float kRounder = 12582912.0f;
+
+// e^x within 2 units in the last place, for x up to 88. Exactly 0 below -87, and NaN for NaN.
+FI_INLINE vf vexp(vf x) {
+  const vf shifted = x * 1.44269504f + kRounder;
+  const vf n = shifted - kRounder;
+  const vf r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact in the product.
+  vf p = r * 1.38368e-3f + 8.37482e-3f;
+  p = p * r + 4.1668225e-2f;
+  p = p * r + 1.6666420e-1f;
+  p = p * r + 4.9999992e-1f;
+  p = p * r + 1.0f;
+  p = p * r + 1.0f;
+  return x < -87.0f ? vf{} : p * (vf)(((vu)shifted + 127) << 23);
+}
+
+}  // namespace fi

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <immintrin.h>
+
+namespace fi {
+
+constexpr int kRegisters = 16;
+
+FI_INLINE __m128i low_half(vi v) { return _mm256_castsi256_si128((__m256i)v); }
+FI_INLINE __m128i high_half(vi v) { return _mm256_extracti128_si256((__m256i)v, 1); }
+
+FI_INLINE vf load(const fp16* p) { return _mm256_cvtph_ps(load_bits<__m128i>(p)); }
+FI_INLINE vf load(const bf16* p) { return (vf)((vu)_mm256_cvtepu16_epi32(load_bits<__m128i>(p)) << 16); }
+FI_INLINE void store(fp16* p, vf v) { store_bits(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+FI_INLINE void store(bf16* p, vf v) {
+  const vi bits = (vi)bf16_bits(v);
+  store_bits(p, _mm_packus_epi32(low_half(bits), high_half(bits)));
+}
+
+FI_INLINE void store_bytes(void* p, vi v) {
+  const __m128i shorts = _mm_packs_epi32(low_half(v), high_half(v));
+  store_bits(p, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+FI_INLINE vf vmax(vf a, vf b) { return _mm256_max_ps(a, b); }
+FI_INLINE vf vmin(vf a, vf b) { return _mm256_min_ps(a, b); }
+
+template <int D>
+FI_INLINE vf swap_lanes(vf v) {
+  if constexpr (D <= 2) return _mm256_permute_ps(v, D == 1 ? 0xb1 : 0x4e);
+  else return _mm256_permute2f128_ps(v, v, 1);
+}
+
+FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
+#if defined(__AVXVNNI__)
+  return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)u8, (__m256i)s8);
+#else
+  return sum + (vi)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)u8, (__m256i)s8), _mm256_set1_epi16(1));
+#endif
+}
+
+}  // namespace fi
+
+#include "cpu/simd/partial.h"

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <immintrin.h>
+
+namespace fi {
+
+constexpr int kRegisters = 32;
+
+FI_INLINE __mmask16 lane_mask(int n) { return __mmask16((1u << n) - 1); }
+
+FI_INLINE vf widen(const fp16*, __m256i v) { return _mm512_cvtph_ps(v); }
+FI_INLINE vf widen(const bf16*, __m256i v) { return (vf)((vu)_mm512_cvtepu16_epi32(v) << 16); }
+FI_INLINE __m256i narrow(const fp16*, vf v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+FI_INLINE __m256i narrow(const bf16*, vf v) { return _mm512_cvtepi32_epi16((__m512i)bf16_bits(v)); }
+
+template <class T>
+FI_INLINE vf load(const T* p) { return widen(p, load_bits<__m256i>(p)); }
+template <class T>
+FI_INLINE void store(T* p, vf v) { store_bits(p, narrow(p, v)); }
+
+template <class T>
+FI_INLINE vf load(const T* p, int n) {
+  if (__builtin_constant_p(n) && n == kLanes) return load(p);
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(lane_mask(n), p);
+  else return widen(p, _mm256_maskz_loadu_epi16(lane_mask(n), p));
+}
+template <class T>
+FI_INLINE void store(T* p, vf v, int n) {
+  if (__builtin_constant_p(n) && n == kLanes) store(p, v);
+  else if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(p, lane_mask(n), v);
+  else _mm256_mask_storeu_epi16(p, lane_mask(n), narrow(p, v));
+}
+
+FI_INLINE void store_bytes(void* p, vi v) { store_bits(p, _mm512_cvtepi32_epi8((__m512i)v)); }
+
+FI_INLINE vf vmax(vf a, vf b) { return _mm512_max_ps(a, b); }
+FI_INLINE vf vmin(vf a, vf b) { return _mm512_min_ps(a, b); }
+
+template <int D>
+FI_INLINE vf swap_lanes(vf v) {
+  if constexpr (D <= 2) return _mm512_permute_ps(v, D == 1 ? 0xb1 : 0x4e);
+  else return _mm512_shuffle_f32x4(v, v, D == 4 ? 0xb1 : 0x4e);
+}
+
+FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
+#if defined(__AVX512VNNI__)
+  return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u8, (__m512i)s8);
+#else
+  return sum + (vi)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)u8, (__m512i)s8), _mm512_set1_epi16(1));
+#endif
+}
+
+}  // namespace fi

@@ -1,0 +1,71 @@
+// One OpenMP region per replay, on the runtime that torch has loaded: a second pool would spin against torch's.
+#include "cpu/team.h"
+
+#include <omp.h>
+
+#include <cstdlib>
+#include <new>
+#include <thread>
+
+namespace fi {
+
+struct Team {
+  alignas(64) std::atomic<int64_t> tickets{0};
+  alignas(64) std::atomic<int> arrived{0};
+  alignas(64) std::atomic<unsigned> phase{0};
+  std::atomic<bool> out_of_memory{false};
+};
+
+int64_t Context::ticket() { return team->tickets.fetch_add(1, std::memory_order_relaxed); }
+
+// libgomp's barrier makes a system call each time, and a decode step has hundreds of barriers.
+void Context::barrier() {
+  const unsigned phase = team->phase.load(std::memory_order_relaxed);
+  if (team->arrived.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
+    team->arrived.store(0, std::memory_order_relaxed);
+    team->tickets.store(0, std::memory_order_relaxed);
+    team->phase.store(phase + 1, std::memory_order_release);
+    return;
+  }
+  for (int64_t spins = 0; team->phase.load(std::memory_order_acquire) == phase; ++spins) {
+    if (spins > 500) std::this_thread::yield();  // The late thread may be waiting for this very core.
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+void* Context::scratch_bytes(size_t bytes) {
+  thread_local struct Buffer {
+    void* data = nullptr;
+    size_t size = 0;
+    ~Buffer() { std::free(data); }
+  } buffer;
+  if (!buffer.data || bytes > buffer.size) {
+    std::free(buffer.data);
+    buffer.size = size_t(round_up(int64_t(bytes) + 1, 64));
+    buffer.data = std::aligned_alloc(64, buffer.size);
+    if (!buffer.data) team->out_of_memory = true;
+  }
+  return buffer.data;
+}
+
+void replay(const std::vector<Call>& calls, int threads, uintptr_t) {
+  Team team;
+  const auto walk = [&](int thread, int size) {
+    Context context{thread, size, &team};
+    for (const Call& call : calls) {
+      if (&call != calls.data()) context.barrier();
+      call.kernel->run(call.params.data(), context);
+    }
+  };
+  if (threads <= 1) {
+    walk(0, 1);
+  } else {
+#pragma omp parallel num_threads(threads)
+    walk(omp_get_thread_num(), omp_get_num_threads());
+  }
+  if (team.out_of_memory) throw std::bad_alloc();
+}
+
+}  // namespace fi

@@ -1,0 +1,39 @@
+// Every thread of the team enters every kernel, and a barrier follows each. Kernels hold no pragmas and never throw.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "kernel.h"
+
+namespace fi {
+
+struct Team;
+
+struct Range {
+  int64_t begin, end;
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Context {
+  int thread, threads;
+  Team* team;
+
+  // This thread's contiguous part of [0, count).
+  Range share(int64_t count) const { return {count * thread / threads, count * (thread + 1) / threads}; }
+
+  // 0, 1, 2, ... each given to one thread, for work of uneven cost. The count restarts at every barrier.
+  int64_t ticket();
+
+  void barrier();
+
+  // Private to the thread, aligned to 64 bytes, and valid until it asks again. If memory has run out the result
+  // is null: the kernel then skips its work, but not its barriers, and the replay raises MemoryError.
+  template <class T>
+  T* scratch(int64_t count) { return static_cast<T*>(scratch_bytes(size_t(count) * sizeof(T))); }
+  void* scratch_bytes(size_t bytes);
+};
+
+}  // namespace fi

@@ -1,0 +1,76 @@
+// How kernels meet the binding. Each back end's sources register their kernels here; bindings.cpp exposes them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+// Lists every field of a params struct, so that Python can fill it by name.
+#define FI_FIELDS(...)                                \
+  static constexpr const char* kNames = #__VA_ARGS__; \
+  auto fields() { return std::tie(__VA_ARGS__); }
+
+namespace fi {
+
+// Defined by each back end: a thread's place in the team on the CPU, the stream on CUDA.
+struct Context;
+
+struct Field {
+  enum Kind { kPointer, kInteger, kFloat } kind;
+  size_t offset;
+};
+
+struct Kernel {
+  std::string name;
+  const char* field_names;
+  std::vector<Field> fields;
+  size_t params_size;
+  void (*run)(const void* params, Context& context);
+};
+
+// A kernel bound to its params.
+struct Call {
+  const Kernel* kernel;
+  std::vector<uint64_t> params;
+};
+
+// Defined by each back end: runs the calls in order. Throws std::exception on failure.
+void replay(const std::vector<Call>& calls, int threads, uintptr_t stream);
+
+inline std::vector<Kernel>& registry() {
+  static std::vector<Kernel> kernels;
+  return kernels;
+}
+
+template <class T>
+constexpr Field::Kind field_kind() {
+  static_assert(std::is_pointer_v<T> || std::is_same_v<T, int64_t> || std::is_same_v<T, float>,
+                "params hold pointers, int64_t and float");
+  return std::is_pointer_v<T> ? Field::kPointer : std::is_same_v<T, float> ? Field::kFloat : Field::kInteger;
+}
+
+template <class Params, void (*Run)(const Params&, Context&)>
+bool add_kernel(const char* name) {
+  Params params{};
+  const auto describe = [&](auto&... field) {
+    return std::vector<Field>{{field_kind<std::remove_reference_t<decltype(field)>>(),
+                               size_t(reinterpret_cast<char*>(&field) - reinterpret_cast<char*>(&params))}...};
+  };
+  registry().push_back({name, Params::kNames, std::apply(describe, params.fields()), sizeof(Params),
+                        [](const void* bound, Context& context) { Run(*static_cast<const Params*>(bound), context); }});
+  return true;
+}
+
+}  // namespace fi
+
+#define FI_KERNEL(name, Params, ...) \
+  [[maybe_unused]] const bool name##_registered = ::fi::add_kernel<Params, __VA_ARGS__>(#name)
+
+// Registers op_fp32, op_fp16 and op_bf16 from a template over the back end's float, fp16 and bf16 types.
+#define FI_FLOAT_KERNELS(op, Params, function)  \
+  FI_KERNEL(op##_fp32, Params, function<float>); \
+  FI_KERNEL(op##_fp16, Params, function<fp16>);  \
+  FI_KERNEL(op##_bf16, Params, function<bf16>)

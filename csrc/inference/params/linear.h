@@ -1,0 +1,41 @@
+#pragma once
+
+#include "kernel.h"
+#include "params/step.h"
+
+namespace fi {
+
+enum NormKind : int64_t { kNoNorm, kLayerNorm, kRmsNorm };
+enum Activation : int64_t { kIdentity, kGelu, kGeluTanh, kRelu, kRelu2, kSilu };
+
+// Stored rows are zero-padded to a multiple of this many inputs. It is also the size of int8's Hadamard blocks.
+constexpr int64_t kBlock = 64;
+
+// out = activation(norm(x) W' + bias) + residual. With `gated`, W has 2 * outputs rows, and the activation of the
+// gate rows multiplies the others. The kernel's suffix is the weight's format; ops/weight.py gives the layouts.
+struct LinearParams {
+  const Step* step;  // If not null, step->count rows are computed, not `rows`.
+  int64_t rows, inputs, outputs;
+  const float* x;         // [rows, inputs]
+  float* out;             // [rows, outputs]; may be the residual, never x.
+  const float* residual;  // [rows, outputs] or null.
+
+  int64_t norm;
+  const float* gain;   // [inputs] or null.
+  const float* shift;  // [inputs] or null.
+  float epsilon;
+
+  const void* weight;
+  const float* bias;     // In the order of the stored rows, or null.
+  const float* scales;   // int8: one for each stored row.
+  const float* columns;  // Conditioned int8: [inputs], multiplies x before the rotation. Else null.
+  const float* mean;     // Conditioned int8: [inputs]; x . mean is added to every output. Else null.
+  int64_t activation, gated;
+  int64_t exact;    // x must not be rounded to the weight's format.
+  void* workspace;  // CPU: room for x in the kernel's own layout.
+
+  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
+            mean, activation, gated, exact, workspace)
+};
+
+}  // namespace fi

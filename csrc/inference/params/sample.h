@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernel.h"
+#include "params/step.h"
+
+namespace fi {
+
+// The settings are read from memory, so one plan serves every request. ops/sample.py fills them.
+struct SampleSettings {
+  double temperature;  // 0 picks the first largest logit.
+  double top_k;        // 0 for all. Ties with the k-th largest stay, as in transformers.
+  double top_p, min_p;
+  double banned_count;
+  double banned[11];  // Token ids that may not be picked.
+};
+
+// Picks one token a row. Candidates are ordered by falling logit, then rising id (by id alone when nothing cuts
+// them), and the pick is the first whose running sum of probabilities exceeds the row's uniform number.
+// It is -1 for a row that has a NaN or no finite maximum.
+struct SampleParams {
+  const Step* step;
+  int64_t rows, vocabulary;
+  float* logits;  // [rows, vocabulary]; overwritten.
+  const SampleSettings* settings;
+  const double* uniform;  // [rows], in [0, 1).
+  int64_t* out;           // [rows]
+
+  FI_FIELDS(step, rows, vocabulary, logits, settings, uniform, out)
+};
+
+}  // namespace fi

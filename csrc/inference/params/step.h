@@ -1,0 +1,29 @@
+// What changes between replays of a plan. runtime/step.py lays these out in one int64 tensor on the device.
+#pragma once
+
+#include <cstdint>
+
+namespace fi {
+
+struct Step {
+  int64_t count;      // Tokens in this step; buffers may have more rows, which kernels leave alone.
+  const float* rope;  // [positions, rotary_dim]: the cosines, then the sines.
+};
+
+// Padding is left out, and the tokens of one cache row stand together in slot order.
+struct Token {
+  int64_t id;           // Below zero where the caller gave an embedding.
+  int64_t type;
+  int64_t position;     // Row of the learned position table or of the RoPE table.
+  int64_t row, slot;    // Where its key and value go in the cache.
+  int64_t first, last;  // It sees the keys in slots [first, last), less those outside a window.
+};
+
+// One layer's cache: each of keys and values is [rows, kv_heads, capacity, head_size].
+struct CacheLayer {
+  void* keys;
+  void* values;
+  int64_t capacity;
+};
+
+}  // namespace fi

@@ -1,0 +1,26 @@
+"""Run Hugging Face models faster from PyTorch: ``engine = init_inference(model)``."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import DeepSpeedInferenceConfig, InferenceConfig
+    from .engine import InferenceEngine
+    from .hf import init_inference
+
+__all__ = ["DeepSpeedInferenceConfig", "InferenceConfig", "InferenceEngine", "init_inference"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    "DeepSpeedInferenceConfig": ".config",
+    "InferenceConfig": ".config",
+    "InferenceEngine": ".engine",
+    "init_inference": ".hf",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `inference.ops` never pays for transformers.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,168 @@
+"""`InferenceConfig`: what the model is, and how to run it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
+
+from .deepspeed_keys import translate
+
+Activation = Literal["none", "gelu", "gelu_tanh", "relu", "relu2", "silu"]
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
+_DTYPES = {
+    **{name: dtype for dtype, name in DTYPE_NAMES.items()},
+    **{"float32": torch.float32, "float": torch.float32, "float16": torch.float16, "half": torch.float16},
+    **{"bfloat16": torch.bfloat16, "bfloat": torch.bfloat16},
+}
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+
+
+class Architecture(_Frozen):
+    """What the model is. A size of 0 (or DeepSpeed's -1) means "not given"."""
+
+    hidden_size: int = Field(0, ge=-1)
+    intermediate_size: int = Field(0, ge=-1)
+    heads: int = Field(0, ge=-1)
+    num_kv: int = Field(0, ge=-1, description="Key and value heads; by default one for each query head")
+    head_dim: int = Field(0, ge=-1, description="By default hidden_size / heads")
+    num_hidden_layers: int = Field(0, ge=-1)
+
+    layer_norm_eps: float = Field(1e-12, ge=0)
+    pre_layer_norm: bool = True
+    norm_type: Literal["layer_norm", "rms_norm"] = "layer_norm"
+    zero_centered_norm: bool = Field(False, description="The gain of every norm is 1 + weight")
+
+    scale_attention: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    triangular_masking: bool = True
+    local_attention: bool = False
+    window_size: int = Field(256, ge=1)
+    local_layers: tuple[int, ...] | None = Field(None, description="The layers that keep the window; by default all")
+    alibi: bool = False
+    rotary_dim: int = Field(0, ge=-1)
+    rope_theta: float = Field(10000.0, gt=0)
+    rotate_every_two: bool = Field(False, description="RoPE turns neighbouring channels, not the two halves")
+
+    activation: Activation = "gelu"
+    gated_mlp: bool = False
+    parallel_residual: bool = Field(False, description="The attention and the MLP both read the block's input")
+    embedding_scale: float = 1.0
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv if self.num_kv > 0 else self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim if self.head_dim > 0 else self.hidden_size // max(self.heads, 1)
+
+    def window(self, layer: int) -> int:
+        """How many keys a query of this layer sees, itself included; 0 for all."""
+        local = self.local_attention and (self.local_layers is None or layer in self.local_layers)
+        return self.window_size if local else 0
+
+    @field_validator("norm_type", mode="before")
+    @classmethod
+    def _norm_spelling(cls, value: Any) -> Any:
+        name = str(getattr(value, "name", value)).lower()
+        return {"layernorm": "layer_norm", "rmsnorm": "rms_norm"}.get(name, name)
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.heads <= 0:
+            return self
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads={self.heads} is not a multiple of num_kv={self.num_kv}")
+        if self.hidden_size > 0 and self.head_dim <= 0 and self.hidden_size % self.heads:
+            raise ValueError(f"hidden_size={self.hidden_size} is not a multiple of heads={self.heads}: set head_dim")
+        if self.rotary_dim > 0 and (self.rotary_dim % 2 or self.rotary_dim > self.head_size > 0):
+            raise ValueError(f"rotary_dim={self.rotary_dim} must be even and at most the head size, {self.head_size}")
+        return self
+
+
+class Execution(_Frozen):
+    """How to run it."""
+
+    dtype: torch.dtype | None = Field(None, description="The weight format; by default the model's own")
+    device: torch.device | None = Field(None, description="By default the model's own")
+    mp_size: int = Field(1, ge=1)
+    tp_group: Any = Field(None, exclude=True)
+    replace_with_kernel_inject: bool = True
+    enable_cuda_graph: bool = True
+    max_out_tokens: int = Field(1024, ge=1, description="The most cache slots reserved ahead of need; never a limit")
+    self_check: bool = Field(True, description="Compare a few tokens with the stock model in init_inference")
+    stock_sampling: bool = Field(False, description="Sample in transformers' loop, for its exact seeded stream")
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The floating dtype of the tensors that a lone op makes."""
+        if self.dtype is torch.int8 and self.device is not None and self.device.type == "cuda":
+            return torch.float16
+        return self.dtype if self.dtype is not None and self.dtype.is_floating_point else torch.float32
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _parse_dtype(cls, value: Any) -> torch.dtype | None:
+        name = str(value).strip().lower().removeprefix("torch.")
+        if value is None or name == "auto":
+            return None
+        if name not in _DTYPES:
+            raise ValueError(f"dtype {value!r} is not supported: use fp32, fp16, bf16, int8 or auto")
+        return _DTYPES[name]
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _parse_device(cls, value: Any) -> torch.device | None:
+        try:
+            return None if value is None else torch.device(value.strip().lower() if isinstance(value, str) else value)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"{value!r} is not a torch device such as 'cpu' or 'cuda:0'") from error
+
+    @field_serializer("dtype", "device", when_used="json-unless-none")
+    def _as_text(self, value: torch.dtype | torch.device) -> str:
+        return str(value)
+
+
+class InferenceConfig(Architecture, Execution):
+    """The one flat, frozen config that every op takes. It reads DeepSpeed's keys too."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _deepspeed_keys(cls, values: Any) -> Any:
+        return translate(values) if isinstance(values, Mapping) else values
+
+
+DeepSpeedInferenceConfig = InferenceConfig
+ConfigSource = InferenceConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def load_config(source: ConfigSource, **overrides: Any) -> InferenceConfig:
+    """A config from another, a dict or a JSON file, with keywords on top."""
+    values: Mapping[str, Any]
+    if isinstance(source, InferenceConfig):
+        values = {name: getattr(source, name) for name in source.model_fields_set}
+    elif isinstance(source, str | os.PathLike):
+        values = _read_json(Path(source))
+    elif source is None or isinstance(source, Mapping):
+        values = source or {}
+    else:
+        raise TypeError(f"config must be an InferenceConfig, a dict or a JSON file's path, not {type(source).__name__}")
+    return InferenceConfig(**{**translate(values), **translate(overrides)})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} must hold a JSON object of config keys")
+    return values

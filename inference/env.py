@@ -1,0 +1,72 @@
+"""The environment flags. No other module reads them."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+OPS = ("attention", "embedding", "layer_norm", "linear", "mask", "rms_norm", "rope", "sample", "softmax")
+ISAS = ("avx512", "avx2", "portable")
+_TRUE = ("true", "1", "yes", "on")
+_FALSE = ("false", "0", "no", "off", "")
+
+
+@dataclass(frozen=True)
+class Flags:
+    fallback: frozenset[str]
+    cache_dir: Path
+    cpu_isa: str
+    verbose: bool
+    cxx: str
+    cuda_home: str
+    cuda_archs: str
+    max_jobs: int
+
+
+def read() -> Flags:
+    """The flags as they stand now. A value with no meaning is an error."""
+    return Flags(
+        fallback=_fallback(),
+        cache_dir=Path(_text("DS_KI_CACHE_DIR") or platformdirs.user_cache_dir("fused-inference")).expanduser(),
+        cpu_isa=_choice("DS_KI_CPU_ISA", ("", *ISAS)) or ISAS[0],
+        verbose=_choice("DS_KI_VERBOSE", _TRUE + _FALSE) in _TRUE,
+        cxx=_text("CXX") or "c++",
+        cuda_home=_text("CUDA_HOME"),
+        cuda_archs=_text("TORCH_CUDA_ARCH_LIST"),
+        max_jobs=integer("MAX_JOBS") or os.cpu_count() or 1,
+    )
+
+
+def integer(name: str) -> int | None:
+    """A whole number that a user or a launcher set, or None."""
+    value = _text(name)
+    if value and not value.isdecimal():
+        raise ValueError(f"{name}={value!r} is not a whole number")
+    return int(value) if value else None
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _choice(name: str, valid: tuple[str, ...]) -> str:
+    value = _text(name)
+    if value.lower() not in valid:
+        raise ValueError(f"{name}={value!r} is not one of: {', '.join(filter(None, valid))}")
+    return value.lower()
+
+
+def _fallback() -> frozenset[str]:
+    value = _text("DS_KI_FALLBACK")
+    if value.lower() in _TRUE:
+        return frozenset(OPS)
+    if value.lower() in _FALSE:
+        return frozenset()
+    names = frozenset(filter(None, map(str.strip, value.lower().split(","))))
+    if not names or not names <= set(OPS):
+        raise ValueError(
+            f"DS_KI_FALLBACK={value!r} is not valid. Use {'/'.join(_TRUE)} for every op, "
+            f"{'/'.join(filter(None, _FALSE))} for none, or a comma list of: {', '.join(OPS)}"
+        )
+    return names

@@ -1,0 +1,1 @@
+"""Builds, loads and replays the native kernels."""

@@ -1,0 +1,49 @@
+"""The native module for a device, built and loaded on first need."""
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..env import Flags
+from . import builder, cpu_recipe
+
+# Below this many elements, waking the other threads costs more than they save.
+_SERIAL_WORK = 1 << 15
+
+
+@dataclass(frozen=True)
+class Backend:
+    module: ModuleType
+
+    def run(self, calls: Any, device: torch.device, work: int | None = None) -> None:
+        """Runs bound calls in order, on torch's threads or its current stream. `work` counts elements touched."""
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                calls.run(1, torch.cuda.current_stream(device).cuda_stream)
+        else:
+            calls.run(1 if work is not None and work < _SERIAL_WORK else torch.get_num_threads(), 0)
+
+
+def kind(device: torch.device) -> str | None:
+    """Which kernels serve the device: "cpu", "cuda" or none."""
+    return device.type if device.type in ("cpu", "cuda") else None
+
+
+def get(device: torch.device, flags: Flags) -> Backend:
+    name = kind(device)
+    if name is None:
+        raise builder.BuildError(f"There are no kernels for the device {device.type!r}.")
+    return load(name, flags)
+
+
+@cache
+def load(name: str, flags: Flags) -> Backend:
+    recipe = cpu_recipe.recipe(flags)
+    module = builder.load(recipe, flags)
+    if flags.verbose:
+        print(f"fused-inference: loaded {module.__file__}", file=sys.stderr)
+    return Backend(module)

@@ -1,0 +1,194 @@
+"""Compiles a `Recipe` into a Python extension, once, and imports it.
+
+Objects and libraries are named by a hash of all that went into them. They are made in a private directory and
+renamed into the cache with their checksum, under an OS lock, so a build may be killed at any point.
+"""
+
+import hashlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import filelock
+import ninja
+import pybind11
+
+from ..env import Flags
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc" / "inference"
+FALLBACK_HINT = "Set DS_KI_FALLBACK=True to run on plain torch, without our kernels."
+_INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+
+
+class BuildError(RuntimeError):
+    """The kernels could not be built or loaded."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} {FALLBACK_HINT}")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file, relative to the recipe's root, and the command that compiles it (less `-c` and `-o`)."""
+
+    source: str
+    command: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    units: tuple[Unit, ...]
+    link: tuple[str, ...]
+    libraries: tuple[str, ...] = ()
+    root: Path = SOURCES
+
+
+@cache
+def compiler_version(program: str) -> str:
+    try:
+        done = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace", check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BuildError(f"The compiler {program!r} does not run ({error}).") from None
+    return done.stdout.strip()
+
+
+def host_compiler(flags: Flags) -> tuple[str, ...]:
+    """The C++ compiler, with the options that every host file takes."""
+    program, *options = [flags.cxx] if shutil.which(flags.cxx) else shlex.split(flags.cxx)
+    found = shutil.which(program)
+    if found is None:
+        raise BuildError(f"No C++ compiler: {program!r} was not found. Install g++, or point CXX at a compiler.")
+    return (os.path.abspath(found), *options, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
+
+
+def bindings(flags: Flags) -> Unit:
+    """The one pybind11 file, which is the same for every back end."""
+    headers = sysconfig.get_paths()["include"]
+    if not Path(headers, "Python.h").exists():
+        raise BuildError(f"Python.h is not in {headers}. Install Python's development headers (python3-dev).")
+    abi = f"-DFI_ABI={sys.implementation.cache_tag}{sys.abiflags}-pybind{pybind11.__version__}"
+    return Unit("bindings.cpp", (*host_compiler(flags), "-O1", abi, "-I", pybind11.get_include(), "-I", headers))
+
+
+def load(recipe: Recipe, flags: Flags) -> ModuleType:
+    library = build(recipe, flags)
+    # The last part names the init function; the first keeps modules of one process apart.
+    spec = importlib.util.spec_from_file_location(f"{library.stem}.kernels", library)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise BuildError(f"The built kernels do not load: {error}.") from error
+    return module
+
+
+def build(recipe: Recipe, flags: Flags) -> Path:
+    """The path of the library, which is compiled unless a sound copy is cached."""
+    objects = {f"{_unit_key(unit, recipe.root)}.o": unit for unit in recipe.units}
+    key = _digest(*objects, *recipe.link, *recipe.libraries)
+    library = flags.cache_dir.absolute() / f"{recipe.name}-{key}.so"
+    try:
+        if not _is_sound(library):
+            (library.parent / "objects").mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(library.with_suffix(".lock")):
+                if not _is_sound(library):
+                    _compile(recipe, objects, library, flags)
+    except OSError as error:
+        raise BuildError(
+            f"Cannot build in {library.parent} ({error}). Point DS_KI_CACHE_DIR at a writable directory."
+        ) from error
+    return library
+
+
+def _digest(*parts: str | bytes) -> str:
+    return hashlib.sha256(b"\0".join(map(os.fsencode, parts))).hexdigest()[:20]
+
+
+def _unit_key(unit: Unit, root: Path) -> str:
+    """Covers the compiler, its options, the source and each header of ours that the source reaches."""
+    texts: dict[Path, bytes] = {}
+    pending = [root / unit.source]
+    while pending:
+        path = pending.pop()
+        if path not in texts and path.is_file():
+            texts[path] = path.read_bytes()
+            for name in map(os.fsdecode, _INCLUDE.findall(texts[path])):
+                pending += [Path(os.path.normpath(folder / name)) for folder in (path.parent, root)]
+    return _digest(compiler_version(unit.command[0]), *unit.command, unit.source, *texts.values())
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_suffix(".sum")
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        return _checksum_file(path).read_bytes() == _digest(path.read_bytes()).encode()
+    except FileNotFoundError:
+        return False
+
+
+def _publish(made: Path, path: Path) -> None:
+    _checksum_file(made).write_text(_digest(made.read_bytes()))
+    made.replace(path)
+    _checksum_file(made).replace(_checksum_file(path))
+
+
+def _compile(recipe: Recipe, objects: dict[str, Unit], library: Path, flags: Flags) -> None:
+    for killed_build in library.parent.glob(f"{library.stem}.build-*"):
+        shutil.rmtree(killed_build, ignore_errors=True)
+    store = library.parent / "objects"
+    missing = {name: unit for name, unit in objects.items() if not _is_sound(store / name)}
+    with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as directory:
+        work = Path(directory)
+        (work / "src").symlink_to(recipe.root)  # Relative names keep users' paths out of the build file.
+        rules = ["rule run\n  command = $line\n"]
+        for name, unit in missing.items():
+            rules.append(_rule(name, [], [*unit.command, "-Isrc", "-c", f"src/{unit.source}", "-o", name]))
+        inputs = [name if name in missing else f"../objects/{name}" for name in objects]
+        rules.append(_rule("lib.so", list(missing), [*recipe.link, "-shared", *inputs, *recipe.libraries, "-olib.so"]))
+        (work / "build.ninja").write_bytes(os.fsencode("".join(rules)))
+        _run_ninja(work, recipe.name, flags)
+        for name in missing:
+            _publish(work / name, store / name)
+        _publish(work / "lib.so", library)
+
+
+def _rule(output: str, inputs: list[str], command: list[str]) -> str:
+    return f"build {output}: run {' '.join(inputs)}\n  line = {shlex.join(command).replace('$', '$$')}\n"
+
+
+def _run_ninja(work: Path, name: str, flags: Flags) -> None:
+    title = f"fused-inference: building the {name} kernels (first use only)"
+    live = sys.stderr.isatty() and not flags.verbose
+    print(title, end="" if live else "\n", file=sys.stderr, flush=True)
+    command = [str(Path(ninja.BIN_DIR, "ninja")), "-j", str(flags.max_jobs), *(["-v"] if flags.verbose else [])]
+    log = []
+    with subprocess.Popen(
+        command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            progress = re.match(r"\[\d+/\d+\]", line)
+            if flags.verbose:
+                print(line, end="", file=sys.stderr)
+            if not progress:
+                log.append(line)
+            elif live:
+                print(f"\r{title} {progress[0]}", end="", file=sys.stderr, flush=True)
+    if live:
+        print(file=sys.stderr)
+    if process.returncode:
+        raise BuildError(f"Compiling the {name} kernels failed:\n{''.join(log[:40])}DS_KI_VERBOSE=1 shows all output.")

@@ -1,0 +1,78 @@
+"""Records a sequence of ops once and replays it: runs of native calls, with Python callables between them."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .backend import Backend
+
+_recording: ContextVar["Plan | None"] = ContextVar("recording", default=None)
+
+
+@dataclass
+class _Segment:
+    """Native calls that replay as one, and the tensors that they point into."""
+
+    backend: Backend
+    device: torch.device
+    calls: Any
+    tensors: list[torch.Tensor] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        self.backend.run(self.calls, self.device)
+
+
+class _OnlyViews(TorchDispatchMode):
+    """A torch op outside `submit_python` would run once, while recording, and never again."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True imports the compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            raise RuntimeError(f"{func} ran while a plan was recorded; pass it to submit_python so that it replays")
+        return func(*args, **(kwargs or {}))
+
+
+class Plan:
+    def __init__(self, body: Callable[[], None]) -> None:
+        """Calls `body`, recording the ops that it submits and running none."""
+        self.segments: list[Callable[[], object]] = []
+        token = _recording.set(self)
+        try:
+            with _OnlyViews():
+                body()
+        finally:
+            _recording.reset(token)
+
+    def __call__(self) -> None:
+        for segment in self.segments:
+            segment()
+
+
+def submit_native(backend: Backend, device: torch.device, kernel: str, fields: dict[str, Any], work: int | None) -> None:
+    """Binds `kernel` to its params, where tensors stand for their addresses, and runs or records it."""
+    tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
+    call = getattr(backend.module, kernel)(**fields | {name: value.data_ptr() for name, value in tensors.items()})
+    plan = _recording.get()
+    if plan is None:
+        backend.run(call, device, work)
+    elif plan.segments and isinstance(last := plan.segments[-1], _Segment) and last.backend is backend:
+        last.calls.extend(call)
+        last.tensors += tensors.values()
+    else:
+        plan.segments.append(_Segment(backend, device, call, list(tensors.values())))
+
+
+def submit_python(function: Callable[[], object]) -> None:
+    """Runs `function` now, or at this place in every replay of the plan being recorded."""
+    plan = _recording.get()
+    if plan is None:
+        function()
+    else:
+        plan.segments.append(function)

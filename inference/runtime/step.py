@@ -1,0 +1,84 @@
+"""What changes between replays of a plan, held where kernels can read it. The structs are in params/step.h."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Table = NDArray[np.int64]
+"""One row for each token, with the columns below."""
+ID, TYPE, POSITION, ROW, SLOT, FIRST, LAST = range(7)
+COLUMNS = 7
+
+
+@dataclass(frozen=True)
+class CacheView:
+    """The key and value buffers of every layer, each `[rows, kv_heads, capacity, head_size]`."""
+
+    layers: list[tuple[torch.Tensor, torch.Tensor]]
+
+    @cached_property
+    def words(self) -> Table:
+        return np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in self.layers], np.int64).reshape(-1)
+
+
+@dataclass(frozen=True)
+class DenseMask:
+    """A mask that key ranges cannot express. A step that has one holds every token of its batch, padding too."""
+
+    bias: torch.Tensor
+    """Additive, and broadcastable to `[B, heads, Q, K]`."""
+    causal: bool
+    windowed: bool
+    """Whether the layers' windows still apply. A caller's 4-D mask replaces them and the triangle."""
+    key_positions: torch.Tensor
+    """`[B, K]`, for ALiBi."""
+    probabilities: list[torch.Tensor] | None = None
+    """If given, each layer appends its attention weights."""
+
+
+class Step:
+    """Room for `capacity` tokens. Its device tensors keep their addresses for life."""
+
+    def __init__(self, capacity: int, layers: int, device: torch.device) -> None:
+        self._table_start = 2 + 3 * layers
+        self._host = torch.zeros(self._table_start + capacity * COLUMNS, dtype=torch.int64, device="cpu")
+        self._host_words = self._host.numpy()
+        self._words = self._host.to(device)
+        self.header = self._words[:2]
+        self.cache_layers = self._words[2 : self._table_start].view(layers, 3)
+        self.tokens = self._words[self._table_start :].view(capacity, COLUMNS)
+        self.count = 0
+        self.cache = CacheView([])
+        self.rope: torch.Tensor | None = None
+        self.dense: DenseMask | None = None
+
+    @property
+    def table(self) -> Table:
+        """The current tokens, on the host."""
+        return self._host_words[self._table_start :].reshape(-1, COLUMNS)[: self.count]
+
+    def column(self, index: int) -> torch.Tensor:
+        return self.tokens[: self.count, index]
+
+    def load(
+        self,
+        table: Table,
+        cache: CacheView | None = None,
+        rope: torch.Tensor | None = None,
+        dense: DenseMask | None = None,
+    ) -> None:
+        """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
+        self.count, self.cache, self.rope, self.dense = len(table), cache or CacheView([]), rope, dense
+        self._host_words[:2] = self.count, 0 if rope is None else rope.data_ptr()
+        self._host_words[2 : self._table_start] = self.cache.words if cache else 0
+        self.table[:] = table
+        if self._words is not self._host:
+            # CUDA stages pageable memory before this returns, without waiting for the stream's earlier work.
+            self._words.copy_(self._host, non_blocking=self._words.is_cuda)
+
+    def release(self) -> None:
+        """Lets go of the caller's cache and mask."""
+        self.count, self.cache, self.dense = 0, CacheView([]), None
