@@ -1,5 +1,8 @@
 """The fused ops. Each has one torch reference and one native binding, and none needs transformers."""
 
 from .base import BaseOp
+from .layer_norm import LayerNormOp, RMSNormOp
+from .mask import MaskOp
+from .softmax import SoftmaxOp
 
-__all__ = ["BaseOp"]
+__all__ = ["BaseOp", "LayerNormOp", "MaskOp", "RMSNormOp", "SoftmaxOp"]

@@ -1,0 +1,87 @@
+// What the row-by-row kernels share.
+#pragma once
+
+#include "cpu/simd.h"
+#include "cpu/team.h"
+#include "params/element.h"
+
+namespace fi {
+
+// Long rows are summed in blocks of this many values, so that the rounding error does not grow with their length.
+constexpr int64_t kSumBlock = 2048;
+
+// Walks the rows of [any, size1, size2, ...] with no division after the first.
+struct RowIndex {
+  int64_t size1, size2, i0, i1, i2;
+
+  RowIndex(int64_t row, int64_t size1, int64_t size2)
+      : size1(size1), size2(size2), i0(row / size2 / size1), i1(row / size2 % size1), i2(row % size2) {}
+
+  void advance() {
+    if (++i2 < size2) return;
+    i2 = 0;
+    if (++i1 == size1) i1 = 0, ++i0;
+  }
+
+  int64_t offset(int64_t stride0, int64_t stride1, int64_t stride2) const {
+    return i0 * stride0 + i1 * stride1 + i2 * stride2;
+  }
+};
+
+// The keys that the triangle and the window leave to a query. An empty range is {0, 0}.
+inline Range keys_in_reach(int64_t query, int64_t queries, int64_t keys, bool causal, int64_t window) {
+  const int64_t after = query + keys - queries + 1;
+  return {window ? std::max<int64_t>(after - window, 0) : 0, causal ? std::max<int64_t>(after, 0) : keys};
+}
+
+// One byte for each 16-bit or 32-bit lane. Left to itself, g++ 12 widens them one by one.
+template <class Vector>
+FI_INLINE Vector widen_bytes(const uint8_t* p) {
+  constexpr bool kShorts = sizeof(Vector{}[0]) == 2;
+#if defined(__AVX512F__)
+  if constexpr (kShorts) return (Vector)_mm512_cvtepu8_epi16(load_bits<__m256i>(p));
+  else return (Vector)_mm512_cvtepu8_epi32(load_bits<__m128i>(p));
+#elif defined(__AVX2__)
+  if constexpr (kShorts) return (Vector)_mm256_cvtepu8_epi16(load_bits<__m128i>(p));
+  else return (Vector)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<int64_t>(p)));
+#else
+  using EightBytes = uint8_t __attribute__((vector_size(8)));
+  if constexpr (kShorts) return __builtin_convertvector(load_bits<EightBytes>(p), Vector);
+  else return Vector{p[0], p[1], p[2], p[3]};
+#endif
+}
+
+// All ones in the lanes whose byte is not zero, for the first n bytes.
+FI_INLINE vi load_flags(const uint8_t* p, int n) {
+  if (n == kLanes) return widen_bytes<vi>(p) != 0;
+  uint8_t part[kLanes] = {};
+  std::memcpy(part, p, n);
+  return widen_bytes<vi>(part) != 0;
+}
+
+// Copies `value` with no conversion in the loop.
+template <class T>
+inline void fill(T* p, int64_t count, float value) {
+  constexpr int64_t kCount = sizeof(vf) / sizeof(T);
+  T pattern[kCount];
+  for (int i = 0; i < kCount; i += kLanes) store(pattern + i, splat(value));
+  if (count < kCount) {
+    for (int64_t i = 0; i < count; ++i) p[i] = pattern[0];
+    return;
+  }
+  const vf bits = load_bits<vf>(pattern);
+  for (int64_t i = 0; i < count - kCount; i += kCount) store_bits(p + i, bits);
+  store_bits(p + count - kCount, bits);
+}
+
+// Writes the floats at [offset, offset + count) of an operand whose type is known only at run time.
+inline void to_float_row(float* out, const void* from, int64_t type, int64_t offset, int64_t count) {
+  const auto convert = [&](const auto* row) {
+    for_vectors(count, [&](int64_t i, int n) { store(out + i, load(row + i, n), n); });
+  };
+  if (type == kFp32) std::memcpy(out, static_cast<const float*>(from) + offset, count * sizeof(float));
+  else if (type == kFp16) convert(static_cast<const fp16*>(from) + offset);
+  else convert(static_cast<const bf16*>(from) + offset);
+}
+
+}  // namespace fi

@@ -1,0 +1,239 @@
+"""LayerNorm and RMSNorm over the last dimension, alone or fused with a bias and a residual."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..runtime import plan
+from ..runtime.step import Step
+from . import checks, memory
+from .base import BaseOp
+from .function import Caller, Function
+
+
+class _NormOp(BaseOp):
+    def _in_step(
+        self, step: Step, x: Tensor, gain: Tensor | None, shift: Tensor | None, epsilon: float, out: Tensor
+    ) -> None:
+        """Submits the norm of the step's rows of `x` to a plan. All is fp32 and contiguous; `out` may be `x`."""
+        if self._backend(x.device) == "torch":
+            norm = partial(_reference, self.name, False)
+            plan.submit_python(
+                lambda: out[: step.count].copy_(norm(x[: step.count], None, None, gain, shift, epsilon, False))
+            )
+            return
+        rows, width = x.shape
+        self._launch(
+            self.name, torch.float32, x.device, x.numel(),
+            step=step.header, rows=rows, width=width, x=x, x_stride=width, residual=None, residual_stride=0,
+            out=out, sum=None, bias=None, gain=gain, shift=shift, vector_type=memory.ELEMENT_TYPES[torch.float32],
+            zero_centered=0, epsilon=epsilon,
+        )  # fmt: skip
+
+
+class _OnClassOrInstance:
+    """A method that DeepSpeed's users also call on the class, which then stands in for `self`."""
+
+    def __init__(self, method: Any) -> None:
+        self._method, self.__doc__ = method, method.__doc__
+
+    def __get__(self, instance: BaseOp | None, owner: type[BaseOp]) -> Any:
+        return partial(self._method, owner if instance is None else instance)
+
+
+class LayerNormOp(_NormOp):
+    name = "layer_norm"
+
+    def forward(
+        self,
+        vals: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        epsilon: float,
+        *,
+        zero_centered: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`(vals - mean) / sqrt(variance + epsilon) * gamma + beta` on `[..., W]`; `zero_centered` adds 1 to gamma."""
+        return layer_norm(self, vals, None, None, gamma, beta, _epsilon(epsilon), bool(zero_centered), out=out)
+
+    @_OnClassOrInstance
+    def layer_norm_residual(
+        self: Caller,
+        vals: Tensor,
+        bias: Tensor | None,
+        res: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        epsilon: float,
+        *,
+        zero_centered: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The norm of `vals + bias + res`, a sum that stays in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
+        return layer_norm(self, vals, bias, res, gamma, beta, _epsilon(epsilon), bool(zero_centered), out=out)
+
+    @_OnClassOrInstance
+    def layer_norm_residual_store_pre_ln_res(
+        self: Caller,
+        vals: Tensor,
+        bias: Tensor | None,
+        res: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        epsilon: float,
+        *,
+        zero_centered: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`layer_norm_residual`, and the sum."""
+        return layer_norm_and_sum(self, vals, bias, res, gamma, beta, _epsilon(epsilon), bool(zero_centered))
+
+
+class RMSNormOp(_NormOp):
+    name = "rms_norm"
+
+    def forward(
+        self,
+        vals: Tensor,
+        gamma: Tensor | None,
+        epsilon: float,
+        *,
+        zero_centered: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`vals / sqrt(mean(vals^2) + epsilon) * gamma` on `[..., W]`; `zero_centered` adds 1 to gamma."""
+        return rms_norm(self, vals, None, None, gamma, None, _epsilon(epsilon), bool(zero_centered), out=out)
+
+    @_OnClassOrInstance
+    def rms_norm_residual(
+        self: Caller,
+        vals: Tensor,
+        bias: Tensor | None,
+        res: Tensor,
+        gamma: Tensor | None,
+        epsilon: float,
+        *,
+        zero_centered: bool = False,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The norm of `vals + bias + res`, a sum that stays in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
+        return rms_norm(self, vals, bias, res, gamma, None, _epsilon(epsilon), bool(zero_centered), out=out)
+
+    @_OnClassOrInstance
+    def rms_norm_residual_store_pre_ln_res(
+        self: Caller,
+        vals: Tensor,
+        bias: Tensor | None,
+        res: Tensor,
+        gamma: Tensor | None,
+        epsilon: float,
+        *,
+        zero_centered: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`rms_norm_residual`, and the sum."""
+        return rms_norm_and_sum(self, vals, bias, res, gamma, None, _epsilon(epsilon), bool(zero_centered))
+
+
+def _epsilon(value: float) -> float:
+    return checks.finite("epsilon", value, 0)
+
+
+def _check(
+    vals: Tensor, bias: Tensor | None, res: Tensor | None, gamma: Tensor | None, beta: Tensor | None, *_: Any
+) -> None:
+    checks.activations("vals", vals)
+    if vals.ndim == 0:
+        raise ValueError("vals must have the shape [..., W], not []")
+    if res is not None:
+        checks.same("res", res, vals)
+    for name, vector in (("bias", bias), ("gamma", gamma), ("beta", beta)):
+        if vector is not None:
+            checks.floating(name, vector, vals)
+            if vector.shape != vals.shape[-1:]:
+                raise ValueError(f"{name} must have the shape [W] = [{vals.shape[-1]}], not {list(vector.shape)}")
+
+
+def _reference(
+    name: str,
+    with_sum: bool,
+    vals: Tensor,
+    bias: Tensor | None,
+    res: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    epsilon: float,
+    zero_centered: bool,
+) -> Any:
+    total = vals.float()
+    for term in (bias, res):
+        if term is not None:
+            total = total + term.float()
+    gain = None if gamma is None else gamma.float() + 1 if zero_centered else gamma.float()
+    shift = None if beta is None else beta.float()
+    if name == "layer_norm":
+        # Centred twice, as in the kernels: one mean rounded to fp32 is too coarse for rows such as 100 + i / 1000.
+        deviations = total - total.detach().mean(-1, keepdim=True)
+        result = functional.layer_norm(deviations, total.shape[-1:], gain, shift, epsilon)
+    else:
+        result = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + epsilon)
+        result = result if gain is None else result * gain
+        result = result if shift is None else result + shift
+    result = result.to(vals.dtype).contiguous()
+    return (result, total.to(vals.dtype, copy=True).contiguous()) if with_sum else result
+
+
+def _matrix(x: Tensor) -> tuple[Tensor, int]:
+    """`x` as evenly spaced rows of adjacent elements, and the spacing."""
+    width = x.shape[-1]
+    if x.is_contiguous():
+        return x, width
+    x = x.reshape(-1, width)
+    return (x, x.stride(0)) if x.stride(1) == 1 else (x.contiguous(), width)
+
+
+def _native(
+    with_sum: bool,
+    op: BaseOp,
+    out: Tensor | None,
+    vals: Tensor,
+    bias: Tensor | None,
+    res: Tensor | None,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    epsilon: float,
+    zero_centered: bool,
+) -> Any:
+    dtype, device, count, width = vals.dtype, vals.device, vals.numel(), vals.shape[-1]
+    vectors = (bias, gamma, beta)
+    shared = dtype if all(vector is None or vector.dtype == dtype for vector in vectors) else torch.float32
+    bias, gamma, beta = (v if v is None else (v if v.dtype == shared else v.to(shared)).contiguous() for v in vectors)
+    x, x_stride = _matrix(vals)
+    res, res_stride = (None, 0) if res is None else _matrix(res)
+    out = memory.destination(out, vals, x, res, bias, gamma, beta)
+    total = memory.fresh(vals.shape, dtype, device) if with_sum else None
+    if count:
+        op._launch(
+            op.name, dtype, device, count,
+            step=None, rows=count // width, width=width, x=x, x_stride=x_stride,
+            residual=res, residual_stride=res_stride, out=out, sum=total,
+            bias=bias, gain=gamma, shift=beta, vector_type=memory.ELEMENT_TYPES[shared],
+            zero_centered=int(zero_centered), epsilon=epsilon,
+        )  # fmt: skip
+    return (out, total) if with_sum else out
+
+
+def _function(owner: type[BaseOp], with_sum: bool) -> Function:
+    def fake(vals: Tensor, *_: Any) -> Any:
+        return (vals.new_empty(vals.shape), vals.new_empty(vals.shape)) if with_sum else vals.new_empty(vals.shape)
+
+    arguments = "Tensor vals, Tensor? bias, Tensor? res, Tensor? gamma, Tensor? beta, float epsilon, bool zero_centered"
+    schema = f"_and_sum({arguments}) -> (Tensor, Tensor)" if with_sum else f"({arguments}) -> Tensor"
+    reference = partial(_reference, owner.name, with_sum)
+    return Function(owner, owner.name + schema, _check, reference, partial(_native, with_sum), fake)
+
+
+layer_norm, layer_norm_and_sum = _function(LayerNormOp, False), _function(LayerNormOp, True)
+rms_norm, rms_norm_and_sum = _function(RMSNormOp, False), _function(RMSNormOp, True)
