@@ -58,7 +58,7 @@ def out_of_reach(queries: int, keys: int, causal: bool, window: int, device: tor
 
 def _rounded(value: float, like: Tensor) -> Tensor:
     """As the kernels round it. Given a number, torch would refuse one that overflows."""
-    return torch.tensor(value, dtype=torch.float32, device="cpu").to(like.dtype)
+    return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device="cpu").to(like.dtype)
 
 
 def _check_fill(x: Tensor, mask: Tensor, value: float) -> None:
@@ -177,7 +177,7 @@ def _covered(starts: Tensor, widths: Tensor, size: int) -> Tensor:
     return edges[:, :size].cumsum(1) > 0
 
 
-def _spans_reference(
+def spans_reference(
     x: Tensor,
     lengths: Tensor | None,
     freq_starts: Tensor,
@@ -214,7 +214,7 @@ mask_spans = Function(
     "mask_spans(Tensor(a!) x, Tensor? lengths, Tensor freq_starts, Tensor freq_widths, Tensor time_starts, "
     "Tensor time_widths, float value) -> ()",
     _check_spans,
-    _spans_reference,
+    spans_reference,
     _spans_native,
     lambda *_: None,
 )
