@@ -46,7 +46,9 @@ void mask_attention(const AttentionMaskParams& p, Context& context) {
     const int64_t query = row % p.queries;
     if (row == rows.begin || query == 0) {
       const uint8_t* keep = p.keep + row / p.queries * p.keys;
-      for_vectors(p.keys, [&](int64_t i, int n) { store(padding + i, load_flags(keep + i, n) ? vf{} : splat(p.hidden), n); });
+      for_vectors(p.keys, [&](int64_t i, int n) {
+        store(padding + i, load_flags(keep + i, n) ? vf{} : splat(p.hidden), n);
+      });
     }
     const Range reach = keys_in_reach(query, p.queries, p.keys, p.causal, p.window);
     T* out = static_cast<T*>(p.out) + row * p.keys;

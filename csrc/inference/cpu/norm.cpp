@@ -7,48 +7,55 @@
 namespace fi {
 namespace {
 
-// The operands of one value a column, as floats.
-struct Vectors {
-  const float* bias;
-  const float* gain;
-  const float* shift;
-};
-
-Vectors float_vectors(const NormParams& p, float* room, int64_t stride) {
-  const auto floats = [&](const void* vector, float* copy, bool changed) -> const float* {
-    if (!vector || (p.vector_type == kFp32 && !changed)) return static_cast<const float*>(vector);
-    to_float_row(copy, vector, p.vector_type, 0, p.width);
-    for (int64_t i = 0; changed && i < p.width; i += kLanes) store(copy + i, load(copy + i) + 1);
-    return copy;
-  };
-  return {floats(p.bias, room, false), floats(p.gain, room + stride, p.zero_centered),
-          floats(p.shift, room + 2 * stride, false)};
+// Copies `vector` + `added` as floats, padded to whole vectors. An absent one becomes `absent`, which keeps branches
+// out of the loops over each row.
+void expand(float* out, const NormParams& p, const void* vector, float absent, float added) {
+  const int64_t padded = round_up(p.width, kLanes);
+  if (!vector) return fill(out, padded, absent);
+  store(out + padded - kLanes, vf{});
+  to_float_row(out, vector, p.vector_type, 0, p.width);
+  for (int64_t i = 0; added != 0 && i < padded; i += kLanes) store(out + i, load(out + i) + added);
 }
 
-// The normalised row is (s - mean - remainder) * scale, where the remainder is what rounding left out of the mean.
-struct Statistics {
-  float remainder, scale;
-};
+// Writes term(i, n) to `s` in whole vectors, and returns the sum.
+template <class Term>
+FI_INLINE float gather(float* s, int64_t width, Term term) {
+  float total = 0;
+  for (int64_t block = 0; block < width; block += kSumBlock) {
+    total += sum_vectors(std::min(kSumBlock, width - block), [&](int64_t i, int n) __attribute__((always_inline)) {
+      const vf value = term(block + i, n);
+      store(s + block + i, value);
+      return value;
+    });
+  }
+  return total;
+}
 
-FI_INLINE Statistics statistics(const float* s, int64_t width, float mean, bool centred, float epsilon) {
+// Subtracts `mean` from the row, and returns the moments of what is left: their mean is what rounding left out of
+// the first. This pass leaves the memory bus idle, so it asks for the next row.
+template <class T>
+FI_INLINE Moments centre(float* s, int64_t width, float mean, bool centred, float epsilon, const T* next) {
   vf sum{}, squares{};
   for (int64_t block = 0; block < width; block += kSumBlock) {
     const int64_t end = std::min(block + kSumBlock, width);
     vf sum0{}, sum1{}, squares0{}, squares1{};
     int64_t i = block;
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      for (size_t k = 0; k < 2 * kLanes; k += 64 / sizeof(T)) __builtin_prefetch(next + i + k);
       const vf a = load(s + i) - mean, b = load(s + i + kLanes) - mean;
+      store(s + i, a), store(s + i + kLanes, b);
       sum0 += a, sum1 += b;
       squares0 += a * a, squares1 += b * b;
     }
-    for_vectors(end - i, [&](int64_t j, int n) {
-      const vf a = first(load(s + i + j) - mean, n, 0);
+    for (; i < end; i += kLanes) {
+      const vf a = first(load(s + i) - mean, int(end - i), 0);
+      store(s + i, a);
       sum0 += a, squares0 += a * a;
-    });
+    }
     sum += sum0 + sum1, squares += squares0 + squares1;
   }
-  const float remainder = centred ? reduce_add(sum) / width : 0;
-  return {remainder, 1 / std::sqrt(std::max(reduce_add(squares) / width - remainder * remainder, 0.0f) + epsilon)};
+  const float rest = centred ? reduce_add(sum) / width : 0;
+  return {rest, 1 / std::sqrt(std::max(reduce_add(squares) / width - rest * rest, 0.0f) + epsilon)};
 }
 
 template <class T>
@@ -58,42 +65,35 @@ void norm(const NormParams& p, Context& context, bool centred) {
   const int64_t width = p.width, padded = round_up(width, 16);
   float* s = context.scratch<float>(4 * padded);
   if (!s) return;
-  const Vectors v = float_vectors(p, s + padded, padded);
+  float *gain = s + padded, *shift = gain + padded, *bias = shift + padded;
+  expand(gain, p, p.gain, 1, p.zero_centered ? 1 : 0);
+  expand(shift, p, p.shift, -0.0f, 0);
+  if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
-    const T* residual = p.residual ? static_cast<const T*>(p.residual) + row * p.residual_stride : nullptr;
     T* out = static_cast<T*>(p.out) + row * width;
     const bool more = row + 1 < rows.end;
     const T* next_x = more ? x + p.x_stride : x;
-    T* next_out = more ? out + width : out;
+    const T* next_out = more ? out + width : out;
 
-    vf total{};
-    for (int64_t block = 0; block < width; block += kSumBlock) {
-      vf sum{};
-      for_vectors(std::min(kSumBlock, width - block), [&](int64_t j, int n) {
-        const int64_t i = block + j;
-        __builtin_prefetch(next_out + i, 1);
-        vf value = load(x + i, n);
-        if (v.bias) value += load(v.bias + i, n);
-        if (residual) value += load(residual + i, n);
-        store(s + i, value);
-        sum += value;
+    float total;
+    if (p.bias || p.residual) {
+      const T* residual = p.residual ? static_cast<const T*>(p.residual) + row * p.residual_stride : nullptr;
+      total = gather(s, width, [&](int64_t i, int n) {
+        const vf value = load(x + i, n) + load(bias + i);
+        return residual ? value + load(residual + i, n) : value;
       });
-      total += sum;
+    } else {
+      total = gather(s, width, [&](int64_t i, int n) { return load(x + i, n); });
     }
     if (p.sum) {
       T* sum = static_cast<T*>(p.sum) + row * width;
       for_vectors(width, [&](int64_t i, int n) { store(sum + i, load(s + i), n); });
     }
-
-    const float mean = centred ? reduce_add(total) / width : 0;
-    const Statistics found = statistics(s, width, mean, centred, p.epsilon);
-    for_vectors(width, [&](int64_t i, int n) {
-      __builtin_prefetch(next_x + i);
-      vf value = (load(s + i) - mean - found.remainder) * found.scale;
-      if (v.gain) value *= load(v.gain + i, n);
-      if (v.shift) value += load(v.shift + i, n);
-      store(out + i, value, n);
+    const Moments rest = centre(s, width, centred ? total / width : 0, centred, p.epsilon, next_x);
+    write_row(out, width, [&](int64_t i) {
+      __builtin_prefetch(next_out + i, 1);
+      return (load(s + i) - rest.mean) * rest.scale * load(gain + i) + load(shift + i);
     });
   }
 }

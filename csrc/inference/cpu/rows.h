@@ -59,6 +59,32 @@ FI_INLINE vi load_flags(const uint8_t* p, int n) {
   return widen_bytes<vi>(part) != 0;
 }
 
+// Stores two vectors that came from arithmetic, so that any NaN in them is quiet and survives truncation.
+template <class T>
+FI_INLINE void store_pair(T* p, vf first, vf second) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, bf16>) {  // Rounding, not memory, limits bf16; this takes 11 operations, not 16.
+    const auto rounded = [](vf v) {
+      const __mmask16 odd = _mm512_test_epi32_mask((__m512i)v, (__m512i)splat(0x10000));
+      const __m512i half = _mm512_mask_blend_epi32(odd, (__m512i)splat(0x7fff), (__m512i)splat(0x8000));
+      return _mm512_mask_add_epi32((__m512i)v, _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), (__m512i)v, half);
+    };
+    const vi high_halves = iota() * 0x40004 + 0x30001;
+    return store_bits(p, _mm512_permutex2var_epi16(rounded(first), (__m512i)high_halves, rounded(second)));
+  }
+#endif
+  store(p, first);
+  store(p + kLanes, second);
+}
+
+// Writes result(i) for each vector of [0, count). It is asked for a whole vector at a short end too.
+template <class T, class Result>
+FI_INLINE void write_row(T* out, int64_t count, Result result) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) store_pair(out + i, result(i), result(i + kLanes));
+  for (; i < count; i += kLanes) store(out + i, result(i), int(std::min<int64_t>(kLanes, count - i)));
+}
+
 // Copies `value` with no conversion in the loop.
 template <class T>
 inline void fill(T* p, int64_t count, float value) {

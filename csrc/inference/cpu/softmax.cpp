@@ -33,7 +33,9 @@ class Bias {
     const auto base = [&](int64_t i) { return sloped ? load(row + i) : vf{}; };
     if (p_.mask_type == kBool) {
       const uint8_t* flags = static_cast<const uint8_t*>(p_.mask) + mask + span.begin;
-      for_vectors(count, [&](int64_t i, int n) { store(row + i, load_flags(flags + i, n) ? splat(-kInfinity) : base(i)); });
+      for_vectors(count, [&](int64_t i, int n) {
+        store(row + i, load_flags(flags + i, n) ? splat(-kInfinity) : base(i));
+      });
       return;
     }
     const float* values = spare_;
@@ -131,9 +133,8 @@ void softmax_rows(const SoftmaxParams& p, Range rows, float* logits, Bias& bias)
     if (p.seed) drop(p, logits, span, row);
     const float outside = 0 * factor;  // NaN in a row that holds one.
     if (span.begin) fill(out, span.begin, outside);
-    for_vectors(span.end - span.begin, [&](int64_t i, int n) {
-      store(out + span.begin + i, load(logits + span.begin + i) * factor, n);
-    });
+    const float* weights = logits + span.begin;
+    write_row(out + span.begin, span.end - span.begin, [&](int64_t i) { return load(weights + i) * factor; });
     if (span.end < keys) fill(out + span.end, keys - span.end, outside);
   }
 }
