@@ -40,25 +40,27 @@ class DenseMask:
 
 
 class Step:
-    """Room for `capacity` tokens. Its device tensors keep their addresses for life."""
+    """Room for `capacity` tokens, in one buffer so that one copy takes it to the device. Its addresses never change."""
 
-    def __init__(self, capacity: int, layers: int, device: torch.device) -> None:
-        self._table_start = 2 + 3 * layers
-        self._host = torch.zeros(self._table_start + capacity * COLUMNS, dtype=torch.int64, device="cpu")
-        self._host_words = self._host.numpy()
+    def __init__(self, capacity: int, layers: int, device: torch.device, rotary_dim: int = 0) -> None:
+        sizes = [1, 3 * layers, capacity * COLUMNS, capacity * rotary_dim // 2]
+        self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu")
         self._words = self._host.to(device)
-        self.header = self._words[:2]
-        self.cache_layers = self._words[2 : self._table_start].view(layers, 3)
-        self.tokens = self._words[self._table_start :].view(capacity, COLUMNS)
+        self.header, cache_layers, tokens, turns = self._words.split(sizes)
+        self.cache_layers = cache_layers.view(layers, 3)
+        self.tokens = tokens.view(capacity, COLUMNS)
+        self.turns = turns.view(torch.float32).view(capacity, rotary_dim)
+        self._header, self._cache_layers, table, host_turns = (part.numpy() for part in self._host.split(sizes))
+        self._table = table.reshape(capacity, COLUMNS)
+        self._turns = host_turns.view(np.float32).reshape(capacity, rotary_dim)
         self.count = 0
         self.cache = CacheView([])
-        self.rope: torch.Tensor | None = None
         self.dense: DenseMask | None = None
 
     @property
     def table(self) -> Table:
         """The current tokens, on the host."""
-        return self._host_words[self._table_start :].reshape(-1, COLUMNS)[: self.count]
+        return self._table[: self.count]
 
     def column(self, index: int) -> torch.Tensor:
         return self.tokens[: self.count, index]
@@ -67,14 +69,16 @@ class Step:
         self,
         table: Table,
         cache: CacheView | None = None,
-        rope: torch.Tensor | None = None,
+        turns: NDArray[np.float32] | None = None,
         dense: DenseMask | None = None,
     ) -> None:
         """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
-        self.count, self.cache, self.rope, self.dense = len(table), cache or CacheView([]), rope, dense
-        self._host_words[:2] = self.count, 0 if rope is None else rope.data_ptr()
-        self._host_words[2 : self._table_start] = self.cache.words if cache else 0
-        self.table[:] = table
+        self.count, self.cache, self.dense = len(table), cache or CacheView([]), dense
+        self._header[0] = self.count
+        self._cache_layers[:] = cache.words if cache else 0
+        self._table[: self.count] = table
+        if turns is not None:
+            self._turns[: self.count] = turns
         if self._words is not self._host:
             # CUDA stages pageable memory before this returns, without waiting for the stream's earlier work.
             self._words.copy_(self._host, non_blocking=self._words.is_cuda)

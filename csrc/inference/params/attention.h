@@ -14,13 +14,14 @@ struct RopeParams {
   int64_t rows, heads, kv_heads, head_size;
   float* qkv;          // [rows, heads + 2 * kv_heads, head_size]
   int64_t rotary_dim;  // 0 for no rotation.
+  const float* turns;  // [rows, rotary_dim]: each token's cosines, then its sines.
   int64_t every_two;   // Turn channels (2i, 2i + 1), not (i, i + rotary_dim / 2).
   const float* query_gain;  // [head_size]: an RMSNorm of each head before the rotation. Or null.
   const float* key_gain;
   float epsilon;
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv, rotary_dim, every_two, query_gain, key_gain,
-            epsilon)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv, rotary_dim, turns, every_two, query_gain,
+            key_gain, epsilon)
 };
 
 // out[t, h] = softmax_j(scale * q . k_j + slopes[h] * (j - slot)) v_j over the keys that token t sees; 0 if none.

@@ -31,11 +31,10 @@ struct LinearParams {
   const float* columns;  // Conditioned int8: [inputs], multiplies x before the rotation. Else null.
   const float* mean;     // Conditioned int8: [inputs]; x . mean is added to every output. Else null.
   int64_t activation, gated;
-  int64_t exact;    // x must not be rounded to the weight's format.
-  void* workspace;  // CPU: room for x in the kernel's own layout.
+  int64_t exact;  // x must not be rounded to the weight's format.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, activation, gated, exact, workspace)
+            mean, activation, gated, exact)
 };
 
 }  // namespace fi

@@ -6,15 +6,14 @@
 namespace fi {
 
 struct Step {
-  int64_t count;      // Tokens in this step; buffers may have more rows, which kernels leave alone.
-  const float* rope;  // [positions, rotary_dim]: the cosines, then the sines.
+  int64_t count;  // Tokens in this step; buffers may have more rows, which kernels leave alone.
 };
 
 // Padding is left out, and the tokens of one cache row stand together in slot order.
 struct Token {
   int64_t id;           // Below zero where the caller gave an embedding.
   int64_t type;
-  int64_t position;     // Row of the learned position table or of the RoPE table.
+  int64_t position;     // Row of the learned position table.
   int64_t row, slot;    // Where its key and value go in the cache.
   int64_t first, last;  // It sees the keys in slots [first, last), less those outside a window.
 };

@@ -1,0 +1,63 @@
+"""An arena of one size, and the plans that are recorded over it when first needed."""
+
+from functools import cached_property
+
+import torch
+
+from ..layers.transformer import Transformer
+from ..ops.sample import SETTINGS_SIZE, SampleOp, Sampling
+from ..runtime import memory
+from ..runtime.plan import Plan
+
+
+class Program:
+    def __init__(self, model: Transformer, sample: SampleOp, capacity: int) -> None:
+        self._model, self._sample = model, sample
+        self._sampling: Sampling | None = None
+        device = model.storage.device
+        with torch.inference_mode(False):
+            self.arena = model.new_arena(capacity)
+            self._settings = torch.zeros(SETTINGS_SIZE, dtype=torch.float64, device=device)
+            self._uniform = torch.zeros(capacity, dtype=torch.float64, device=device)
+            self.picks = torch.zeros(capacity, dtype=torch.int64, device=device)
+
+    @cached_property
+    def body(self) -> Plan:
+        """From the step's tokens to the hidden states in `arena.outer`."""
+        return Plan(lambda: self._model(self.arena))
+
+    @cached_property
+    def pick(self) -> Plan:
+        """From the hidden states in `arena.outer` to `picks`."""
+        logits = self._logits
+        return Plan(lambda: self._pick(logits))
+
+    @cached_property
+    def decode(self) -> Plan:
+        """From the step's tokens to `picks`."""
+        logits = self._logits
+
+        def step() -> None:
+            self._model(self.arena)
+            self._pick(logits)
+
+        return Plan(step)
+
+    def prepare_draw(self, sampling: Sampling) -> None:
+        """Sets the sampler up for the loaded step, with random numbers from torch's generator."""
+        if self._sampling != sampling:
+            self._sampling = None
+            self._settings.copy_(sampling.tensor())
+            self._sampling = sampling
+        if sampling.temperature > 0:
+            self._uniform[: self.arena.step.count].uniform_()
+
+    @cached_property
+    def _logits(self) -> torch.Tensor:
+        assert self._model.head is not None
+        with torch.inference_mode(False):
+            return memory.empty((self.arena.capacity, self._model.head.outputs), torch.float32, self.picks.device)
+
+    def _pick(self, logits: torch.Tensor) -> None:
+        self._model.linear(self.arena.outer, self._model.head, logits, step=self.arena.step)
+        self._sample(self.arena.step, logits, self._settings, self._uniform, self.picks)

@@ -1,0 +1,1 @@
+"""The transformer, written once from the ops. It has no branch on device or family."""

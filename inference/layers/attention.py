@@ -1,0 +1,88 @@
+"""The attention half of a block, with its heads split over the ranks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..ops import SoftmaxOp
+from ..ops.attention import AttentionOp, RopeOp, Scoring
+from ..ops.linear import LinearOp
+from ..runtime.kv_cache import CacheShape
+from ..runtime.step import DenseMask
+from .arena import Arena
+from .positions import alibi_slopes
+from .sharding import SummedProjection, check_shape, share_heads, take_rows
+from .storage import Affine, Storage
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    qkv: Affine
+    """The rows of all query heads, then of all key heads, then of all value heads."""
+    out: Affine
+    norm: Affine | None = None
+    query_norm: Affine | None = None
+    key_norm: Affine | None = None
+
+
+class Attention(nn.Module):
+    def __init__(self, storage: Storage, weights: AttentionWeights, layer: int) -> None:
+        super().__init__()
+        config = storage.config
+        size = config.head_size
+        check_shape("QKV", weights.qkv, (config.heads + 2 * config.kv_heads) * size, config.hidden_size)
+        check_shape("attention output", weights.out, config.hidden_size, config.heads * size)
+        queries, kv, self.heads = share_heads(config, storage.ranks)
+        parts = [(0, queries), (config.heads, kv), (config.heads + config.kv_heads, kv)]
+        rows = [((base + heads.start) * size, (base + heads.stop) * size) for base, heads in parts]
+
+        self.layer = layer
+        self.cache_shape = CacheShape(len(kv), size, storage.dtype, storage.device)
+        self.norm = storage.norm(weights.norm)
+        self.qkv = storage.matrix(take_rows(weights.qkv, rows))
+        self.out = SummedProjection(storage, weights.out, queries.start * size, queries.stop * size)
+        self.gains = None
+        if weights.query_norm and weights.key_norm:
+            self.gains = storage.gain(weights.query_norm.weight), storage.gain(weights.key_norm.weight)
+        scale = size**-0.5 if config.scale_attention else 1.0
+        self.scoring = Scoring(
+            scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+            alibi_slopes(config.heads)[queries.start : queries.stop].to(storage.device) if config.alibi else None,
+            config.window(layer),
+        )
+        self.linear, self.rope, self.attention = LinearOp(config), RopeOp(config), AttentionOp(config)
+        self.softmax = SoftmaxOp(config)
+
+    def forward(self, arena: Arena, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
+        step, dtype = arena.step, self.cache_shape.dtype
+        self.linear(x, self.qkv, arena.qkv, step=step, norm=self.norm)
+        self.rope(step, self.layer, self.heads, arena.qkv, dtype, self.gains)
+        if step.dense is None:
+            self.attention(step, self.layer, self.heads, arena.qkv, dtype, self.scoring, arena.context)
+        else:
+            self._attend_densely(arena, step.dense)
+        self.out(step, arena.context, residual, out)
+
+    def _attend_densely(self, arena: Arena, dense: DenseMask) -> None:
+        """The general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
+        step, scoring, length = arena.step, self.scoring, dense.bias.shape[-1]
+        keys, values = (self.heads.per_query(part[:, :, :length].float()) for part in step.cache.layers[self.layer])
+        queries = self.heads.split(arena.qkv[: step.count])[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
+        scores = queries @ keys.mT
+        alibi = None
+        if scoring.slopes is not None:
+            alibi = (scoring.slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, length)
+        weights = self.softmax(
+            scores,
+            dense.bias,
+            alibi,
+            triangular=dense.causal,
+            local_attention=dense.windowed and scoring.window > 0,
+            window_size=max(scoring.window, 1),
+            layer_scale=scoring.scale,
+            out=scores,
+        )
+        if dense.probabilities is not None:
+            dense.probabilities.append(weights.to(self.cache_shape.dtype))
+        arena.context[: step.count] = (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)

@@ -1,0 +1,160 @@
+"""Attention over the cache, in two ops: `RopeOp` writes this step's keys and values, `AttentionOp` reads them all."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ..runtime.batch import sequence_starts
+from ..runtime.plan import submit_python
+from ..runtime.step import FIRST, LAST, ROW, SLOT, Step
+from .base import BaseOp
+from .buffers import check_rows
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's heads. Query head `h` reads KV head `(h + group_offset) // group`."""
+
+    queries: int
+    kv: int
+    size: int
+    group: int
+    group_offset: int = 0
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + 2 * self.kv) * self.size
+
+    def split(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """`[n, qkv_width]` as queries, keys and values, each `[n, heads, size]`."""
+        return qkv.unflatten(1, (-1, self.size)).split([self.queries, self.kv, self.kv], 1)
+
+    def per_query(self, cached: torch.Tensor) -> torch.Tensor:
+        """`[B, kv, K, size]` as `[B, queries, K, size]`."""
+        repeated = cached if self.group == 1 else cached.repeat_interleave(self.group, 1)
+        return repeated[:, self.group_offset : self.group_offset + self.queries]
+
+
+def _shared_fields(step: Step, layer: int, heads: Heads, qkv: torch.Tensor) -> dict[str, object]:
+    return {
+        "step": step.header,
+        "tokens": step.tokens,
+        "cache": step.cache_layers[layer],
+        "rows": len(qkv),
+        "heads": heads.queries,
+        "kv_heads": heads.kv,
+        "head_size": heads.size,
+        "qkv": qkv,
+    }
+
+
+class RopeOp(BaseOp):
+    name = "rope"
+
+    def forward(
+        self,
+        step: Step,
+        layer: int,
+        heads: Heads,
+        qkv: torch.Tensor,
+        cache_dtype: torch.dtype,
+        gains: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> None:
+        """Norms (with `gains`) and turns the queries and keys in `qkv`, and writes keys and values to the cache."""
+        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width))
+        if self._backend(qkv.device) == "torch":
+            submit_python(lambda: self._reference(step, layer, heads, qkv, gains))
+            return
+        self._launch(
+            "rope",
+            cache_dtype,
+            qkv.device,
+            **_shared_fields(step, layer, heads, qkv),
+            rotary_dim=step.turns.shape[1],
+            turns=step.turns,
+            every_two=self.config.rotate_every_two,
+            query_gain=gains and gains[0],
+            key_gain=gains and gains[1],
+            epsilon=self.config.layer_norm_eps,
+        )
+
+    def _reference(
+        self, step: Step, layer: int, heads: Heads, qkv: torch.Tensor, gains: tuple[torch.Tensor, torch.Tensor] | None
+    ) -> None:
+        queries, keys, values = heads.split(qkv[: step.count])
+        for x, gain in zip((queries, keys), gains or (), strict=False):
+            x[:] = F.rms_norm(x, x.shape[-1:], gain, self.config.layer_norm_eps)
+        if width := step.turns.shape[1]:
+            cos, sin = step.turns[: step.count, None].chunk(2, -1)
+            for x in queries[..., :width], keys[..., :width]:
+                a, b = (x[..., 0::2], x[..., 1::2]) if self.config.rotate_every_two else x.chunk(2, -1)
+                a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        for cached, new in zip(step.cache.layers[layer], (keys, values), strict=True):
+            cached[step.column(ROW), :, step.column(SLOT)] = new.to(cached.dtype)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A score is `scale * q . k + slopes[h] * (key slot - query slot)`; a `window` above 0 limits the keys."""
+
+    scale: float
+    slopes: torch.Tensor | None = None
+    window: int = 0
+
+
+class AttentionOp(BaseOp):
+    name = "attention"
+
+    def forward(
+        self,
+        step: Step,
+        layer: int,
+        heads: Heads,
+        qkv: torch.Tensor,
+        cache_dtype: torch.dtype,
+        scoring: Scoring,
+        out: torch.Tensor,
+    ) -> None:
+        """Each token attends to its range of keys. One that has none gets zeros."""
+        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width))
+        check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
+        if self._backend(qkv.device) == "torch":
+            submit_python(lambda: _attend(step, layer, heads, qkv, scoring, out))
+            return
+        self._launch(
+            "attention",
+            cache_dtype,
+            qkv.device,
+            **_shared_fields(step, layer, heads, qkv),
+            group=heads.group,
+            group_offset=heads.group_offset,
+            out=out,
+            slopes=scoring.slopes,
+            scale=scoring.scale,
+            window=scoring.window,
+        )
+
+
+def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, scoring: Scoring, out: torch.Tensor) -> None:
+    """One SDPA call for each sequence, so that no unwritten cache slot is read."""
+    queries = heads.split(qkv)[0]
+    for start, stop in pairwise([*sequence_starts(step.table), step.count]):
+        table = step.table[start:stop]
+        first = np.maximum(table[:, FIRST], table[:, SLOT] + 1 - scoring.window) if scoring.window else table[:, FIRST]
+        row, low, high = table[0, ROW], first.min(), table[:, LAST].max()
+        if high <= low:
+            out[start:stop] = 0
+            continue
+        keys, values = (heads.per_query(part[row : row + 1, :, low:high].float()) for part in step.cache.layers[layer])
+        slots = np.arange(low, high)
+        seen = (slots >= first[:, None]) & (slots < table[:, LAST, None])
+        mask = None if seen.all() else torch.from_numpy(seen).to(qkv.device)
+        if scoring.slopes is not None:
+            bias = scoring.slopes[:, None, None] * torch.from_numpy(slots - table[:, SLOT, None]).to(qkv.device)
+            mask = (bias if mask is None else bias.masked_fill(~mask, -torch.inf))[None]
+        query = queries[None, start:stop].transpose(1, 2)
+        result = F.scaled_dot_product_attention(query, keys, values, mask, scale=scoring.scale)
+        out[start:stop] = result[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,158 @@
+"""Turns a padded batch and its mask into packed tokens with key ranges, so that padding costs nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .step import COLUMNS, FIRST, ID, LAST, POSITION, ROW, SLOT, TYPE, DenseMask, Table
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: int
+    length: int
+    past: int
+    causal: bool
+    table: Table
+    dense: DenseMask | None
+
+    @property
+    def skips_padding(self) -> bool:
+        return len(self.table) < self.rows * self.length
+
+    def places(self, table: Table) -> torch.Tensor:
+        """Where some of its tokens stand in the flattened `[rows * length]` batch."""
+        return torch.from_numpy(table[:, ROW] * self.length + table[:, SLOT] - self.past)
+
+    def chunks(self, size: int, whole_sequences: bool) -> Iterator[Table]:
+        """Runs of at most `size` tokens. With `whole_sequences`, a longer sequence makes a run by itself."""
+        total = len(self.table)
+        if self.dense is not None:
+            size = max(total, 1)
+        if not whole_sequences or total <= size:
+            yield from (self.table[start : start + size] for start in range(0, total, size))
+            return
+        start = stop = 0
+        for end in (*sequence_starts(self.table)[1:], total):
+            if end - start > size and stop > start:
+                yield self.table[start:stop]
+                start = stop
+            stop = end
+        yield self.table[start:]
+
+
+def sequence_starts(table: Table) -> list[int]:
+    """The first token of each run that shares a cache row and a first key."""
+    return [0, *(np.flatnonzero(np.diff(table[:, [ROW, FIRST]], axis=0).any(1)) + 1).tolist()]
+
+
+def in_one_row(table: Table) -> Table:
+    """Whole sequences, moved end to end into one cache row: all the cache that a pass needs if it keeps none."""
+    moved = table.copy()
+    moved[:, [SLOT, FIRST, LAST]] += (np.arange(len(table)) - table[:, SLOT])[:, None]
+    moved[:, ROW] = 0
+    return moved
+
+
+def pack(
+    shape: tuple[int, int],
+    device: torch.device,
+    *,
+    ids: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+    types: torch.Tensor | None = None,
+    past: int = 0,
+    causal: bool = True,
+    restarts: bool = False,
+    keep_padding: bool = False,
+    probabilities: list[torch.Tensor] | None = None,
+) -> Batch:
+    """`mask` is `[rows, past + length]` with 0 at padding, or 4-D. `restarts` reads a break in the positions as the
+    start of another sequence. `probabilities` asks for the attention weights, which only a dense step has."""
+    rows, length = shape
+    table = np.empty((rows, length, COLUMNS), np.int64)
+    slots = np.arange(past, past + length)
+    table[..., ID] = -1 if ids is None else _integers("input_ids", ids, shape)
+    table[..., TYPE] = 0 if types is None else _integers("token_type_ids", types, shape)
+    table[..., POSITION] = slots if positions is None else _integers("position_ids", positions, shape)
+    table[..., ROW] = np.arange(rows)[:, None]
+    table[..., SLOT] = slots
+    table[..., FIRST] = 0
+    table[..., LAST] = past + length
+
+    keys = None
+    ranges_suffice = probabilities is None
+    if mask is not None and mask.dim() == 4:
+        ranges_suffice = False
+    elif mask is not None:
+        keys = _key_mask(mask, rows, past, length)
+        first, last = keys.argmax(1), keys.shape[1] - keys[:, ::-1].argmax(1)
+        count = keys.sum(1)
+        ranges_suffice &= bool(((count == last - first) | (count == 0)).all())
+        table[..., FIRST], table[..., LAST] = first[:, None], (first + count)[:, None]
+    elif restarts and positions is not None:
+        _split_sequences(table)
+    if causal:
+        np.minimum(table[..., LAST], slots + 1, out=table[..., LAST])
+
+    if not ranges_suffice:
+        dense = _dense_mask(table, mask, keys, past, causal, device, probabilities)
+        return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), dense)
+    kept = table.reshape(-1, COLUMNS) if keys is None or keep_padding else table[keys[:, past:]]
+    return Batch(rows, length, past, causal, kept, None)
+
+
+def _integers(name: str, values: torch.Tensor, shape: tuple[int, int]) -> Table:
+    if not isinstance(values, torch.Tensor) or values.is_floating_point() or values.dtype == torch.bool:
+        raise TypeError(f"{name} must be a tensor of integers, not {getattr(values, 'dtype', type(values).__name__)}")
+    if tuple(values.shape) not in (shape, (1, shape[1]), shape[1:]):
+        raise ValueError(f"{name} has shape {list(values.shape)}, but the input is {list(shape)}")
+    return values.numpy(force=True)
+
+
+def _key_mask(mask: torch.Tensor, rows: int, past: int, length: int) -> np.ndarray:
+    if tuple(mask.shape) not in ((rows, past + length), (1, past + length)):
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)}, but {past} cached and {length} new tokens "
+            f"in a batch of {rows} need {[rows, past + length]}"
+        )
+    values = (mask.float() if mask.is_floating_point() else mask).numpy(force=True)
+    if values.min() < 0:
+        raise ValueError("A 2-D attention_mask has 1 at tokens and 0 at padding; an additive mask must be 4-D")
+    return np.broadcast_to(values != 0, (rows, past + length))
+
+
+def _split_sequences(table: Table) -> None:
+    slots, end = table[..., SLOT], table[..., LAST]
+    starts = np.diff(table[..., POSITION], axis=1) != 1
+    table[:, 1:, FIRST] = np.maximum.accumulate(np.where(starts, slots[:, 1:], 0), axis=1)
+    table[:, :-1, LAST] = np.minimum.accumulate(np.where(starts, slots[:, 1:], end[:, 1:])[:, ::-1], axis=1)[:, ::-1]
+
+
+def _dense_mask(
+    table: Table,
+    mask: torch.Tensor | None,
+    keys: np.ndarray | None,
+    past: int,
+    causal: bool,
+    device: torch.device,
+    probabilities: list[torch.Tensor] | None,
+) -> DenseMask:
+    rows, length = table.shape[:2]
+    slots = np.arange(past + length)
+    key_positions = torch.tensor(slots[None] if keys is None else keys.cumsum(1) - 1, device=device)
+    if mask is not None and keys is None:
+        if mask.shape[0] not in (1, rows) or mask.shape[2] not in (1, length) or mask.shape[3] != len(slots):
+            raise ValueError(f"attention_mask has shape {list(mask.shape)}, not {[rows, 1, length, len(slots)]}")
+        if mask.is_floating_point():
+            return DenseMask(mask.to(device), False, False, key_positions, probabilities)
+        return DenseMask(_additive(mask.to(device) != 0), False, False, key_positions, probabilities)
+    seen = (slots >= table[..., FIRST, None]) & (slots < table[..., LAST, None]) if keys is None else keys[:, None]
+    return DenseMask(_additive(torch.tensor(seen[:, None], device=device)), causal, True, key_positions, probabilities)
+
+
+def _additive(seen: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(seen, dtype=torch.float32).masked_fill_(~seen, -torch.inf)

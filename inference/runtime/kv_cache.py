@@ -1,0 +1,97 @@
+"""Keys and values, in buffers that grow geometrically."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .step import CacheView
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Growing:
+    """A `[rows, kv_heads, length, head_size]` tensor with room to lengthen."""
+
+    def __init__(self) -> None:
+        self.buffer: torch.Tensor | None = None
+        self.length = 0
+
+    def get(self) -> torch.Tensor | None:
+        return None if self.buffer is None else self.buffer[:, :, : self.length]
+
+    def set(self, value: torch.Tensor | None) -> None:
+        """A prefix of the buffer only shortens it. Anything else is the caller's memory, and is never written."""
+        if value is None or value.dim() != 4:
+            self.buffer, self.length = None, 0
+            return
+        own = self.buffer
+        self.length = value.shape[2]
+        if own is None or _layout(own) != _layout(value) or self.length > own.shape[2]:
+            self.buffer = value.detach().clone(memory_format=torch.contiguous_format)
+
+    def select_rows(self, rows: torch.Tensor) -> None:
+        """Like `set(get()[rows])`, with one copy and the spare room kept."""
+        if (old := self.buffer) is not None:
+            self.buffer = old.new_empty(len(rows), *old.shape[1:])
+            self.buffer[:, :, : self.length] = old[:, :, : self.length].index_select(0, rows.to(old.device))
+
+    def reserve(self, shape: CacheShape, rows: int, slots: int) -> torch.Tensor:
+        """The buffer, with at least `slots` slots. A filled one of another shape is refused."""
+        old = self.buffer if self.length else None
+        if old is not None:
+            found = (old.shape[0], old.shape[1], old.shape[3])
+            if found != (wanted := (rows, shape.kv_heads, shape.head_size)):
+                raise ValueError(f"The cache holds (batch, KV heads, head size) = {found}; this call needs {wanted}")
+            if old.shape[2] >= slots and old.dtype == shape.dtype and old.device == shape.device:
+                return old
+            slots = max(slots, self.length * 3 // 2 + 16)
+        with torch.inference_mode(False):  # The cache may be used again outside inference mode.
+            new = torch.empty(rows, shape.kv_heads, slots, shape.head_size, dtype=shape.dtype, device=shape.device)
+        if old is not None:
+            new[:, :, : self.length] = old[:, :, : self.length]
+        self.buffer = new
+        return new
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.stride(), tensor.shape[:2], tensor.shape[3]
+
+
+class KVCache:
+    """The keys and values of every layer."""
+
+    def __init__(self, layers: Sequence[tuple[Growing, Growing]]) -> None:
+        self.layers = layers
+        lengths = {part.length for layer in layers for part in layer}
+        if len(lengths) > 1:
+            raise ValueError(f"The cache's layers have different lengths: {sorted(lengths)}")
+
+    @classmethod
+    def empty(cls, layers: int) -> "KVCache":
+        return cls([(Growing(), Growing()) for _ in range(layers)])
+
+    @property
+    def length(self) -> int:
+        return self.layers[0][0].length
+
+    def reserve(self, shape: CacheShape, rows: int, slots: int) -> CacheView:
+        buffers = []
+        for keys, values in self.layers:
+            pair = keys.reserve(shape, rows, slots), values.reserve(shape, rows, slots)
+            if pair[0].shape[2] != pair[1].shape[2]:  # Kernels take one capacity for both.
+                keys.buffer, values.buffer = (part[:, :, :slots].contiguous() for part in pair)
+                pair = keys.buffer, values.buffer
+            buffers.append(pair)
+        return CacheView(buffers)
+
+    def commit(self, length: int) -> None:
+        """Called once a pass has succeeded, so that a failed or interrupted one leaves the cache as it was."""
+        for keys, values in self.layers:
+            keys.length = values.length = length

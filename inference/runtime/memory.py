@@ -1,0 +1,43 @@
+"""Host memory on huge pages, which spare streaming reads a TLB miss, and fresh outputs a fault, every 4 KB."""
+
+import ctypes
+import math
+import mmap
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 32 << 20
+_libc = ctypes.CDLL(None)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice: a refusal changes nothing.
+    return tensor
+
+
+def trim() -> None:
+    """Returns freed heap to the system, which glibc otherwise keeps after the original weights are dropped."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+class Slabs:
+    """Carves tensors from large host blocks, so that matrices smaller than a huge page lie on one too."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """The byte size must be a multiple of 64, which keeps every tensor aligned."""
+        size = math.prod(shape) * dtype.itemsize
+        if size >= _SLAB:
+            return empty(shape, dtype, self._free.device)
+        if size > len(self._free):
+            self._free = empty((_SLAB,), torch.uint8, self._free.device)
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken.view(dtype).view(shape)

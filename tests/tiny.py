@@ -1,0 +1,49 @@
+"""Tiny random models. Their weights, biases and gains are large, since the default ones hide most mistakes."""
+
+import copy
+
+import torch
+import transformers
+
+from inference import init_inference
+
+VOCABULARY = 101
+_SPECIAL = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
+CONFIGS = {
+    "gpt2": _SIZES,
+    "llama": {**_SIZES, "intermediate_size": 72, "num_key_value_heads": 2},
+    "bert": {**_SIZES, "intermediate_size": 72},
+}
+ENCODERS = ["bert"]
+DECODERS = [family for family in CONFIGS if family not in ENCODERS]
+
+
+def model(family, task=None, **options):
+    """A stock model with eager attention; `task` is an Auto class, by default the family's language model."""
+    task = task or (transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM)
+    config = transformers.AutoConfig.for_model(family, **_SPECIAL | CONFIGS[family] | options)
+    built = task.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in built.parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.copy_(noise * 0.15 if parameter.dim() > 1 else parameter + noise * 0.2)
+    return built
+
+
+def pair(family, device="cpu", task=None, dtype=None, **options):
+    """The stock model in fp32 on `device`, and an engine made from a copy of it."""
+    stock = model(family, task, **options).to(device)
+    return stock, init_inference(copy.deepcopy(stock), dtype=dtype)
+
+
+def padded(lengths, side, device="cpu"):
+    """Random prompts of these lengths, as a tokenizer would batch them."""
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = (mask.flip(1) if side == "left" else mask).long()
+    ids = torch.randint(3, VOCABULARY, mask.shape, generator=torch.Generator().manual_seed(sum(lengths))) * mask
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
