@@ -1,0 +1,82 @@
+"""What the comparison asks of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..catalog import Model
+from ..workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Setting:
+    workspace: Workspace
+    model: Model
+    format: str
+    threads: int
+
+
+class Runner(ABC):
+    """One model, loaded in one engine in one weight format. Token ids are int64 `[batch, length]`, unpadded."""
+
+    description: str  # the version and the options, recorded beside the figures
+
+    @abstractmethod
+    def __init__(self, setting: Setting) -> None: ...
+
+    @staticmethod
+    def export(model: Model, workspace: Workspace, target: Path) -> None:
+        """Write the model into `target` in each of the engine's formats."""
+        raise NotImplementedError("this engine reads Hugging Face checkpoints as they are")
+
+    @abstractmethod
+    def generate(self, ids: np.ndarray, count: int, on_step: Callable[[], None]) -> np.ndarray:
+        """Greedy tokens `[batch, count]` from an empty cache, past any end of text; `on_step` follows each column."""
+
+    @abstractmethod
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        """A decoder's `[1, length, vocabulary]`."""
+
+    @abstractmethod
+    def encode(self, ids: np.ndarray) -> np.ndarray:
+        """An encoder's last hidden state, `[batch, length, hidden]`."""
+
+
+class SteppedRunner(Runner):
+    """A runtime that offers only a forward pass, under the thinnest possible greedy loop."""
+
+    @abstractmethod
+    def step(self, ids: np.ndarray, past: int, keep: int) -> np.ndarray:
+        """Logits `[batch, keep, vocabulary]` of the last positions, after `past` cached tokens (0 clears the cache)."""
+
+    def generate(self, ids: np.ndarray, count: int, on_step: Callable[[], None]) -> np.ndarray:
+        columns = []
+        past = 0
+        for _ in range(count):
+            logits = self.step(ids, past, keep=1)
+            past += ids.shape[1]
+            ids = logits.argmax(-1)
+            columns.append(ids)
+            on_step()
+        return np.concatenate(columns, axis=1)
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        return self.step(ids, past=0, keep=ids.shape[1])
+
+
+def decoder_inputs(ids: np.ndarray, past: int, keep: int) -> dict[str, np.ndarray]:
+    """The inputs of a decoder that optimum exported, and the one that we add to slice before its LM head."""
+    batch, length = ids.shape
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((batch, past + length), np.int64),
+        "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+        "logits_from": np.array([length - keep]),
+    }
+
+
+def encoder_inputs(ids: np.ndarray) -> dict[str, np.ndarray]:
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -1,0 +1,53 @@
+"""CTranslate2: its own generator and encoder. It quantizes on loading, and has no bf16 on the CPU."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import ctranslate2
+import numpy as np
+
+from ..catalog import Model
+from ..workspace import Workspace
+from .base import Runner, Setting
+
+
+class CTranslate2(Runner):
+    @staticmethod
+    def export(model: Model, workspace: Workspace, target: Path) -> None:
+        converter = ctranslate2.converters.TransformersConverter(str(workspace.checkpoint(model)))
+        converter.convert(str(target), quantization="float32", force=True)
+
+    def __init__(self, setting: Setting) -> None:
+        os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"  # its performance guide's advice for MKL
+        path = setting.workspace.model_dir(setting.model, "ctranslate2")
+        loader = ctranslate2.Generator if setting.model.is_decoder else ctranslate2.Encoder
+        compute_type = {"fp32": "float32", "int8": "int8"}[setting.format]
+        self.model = loader(str(path), compute_type=compute_type, inter_threads=1, intra_threads=setting.threads)
+        self.vocabulary = json.loads((path / "vocabulary.json").read_text(encoding="utf-8"))
+        self.description = f"{ctranslate2.__version__}, {self.model.compute_type}"
+
+    def generate(self, ids: np.ndarray, count: int, on_step: Callable[[], None]) -> np.ndarray:
+        def on_token(step: ctranslate2.GenerationStepResult) -> bool:
+            if step.batch_id == len(ids) - 1:
+                on_step()
+            return False
+
+        results = self.model.generate_batch(
+            [[self.vocabulary[token] for token in row] for row in ids.tolist()],
+            max_length=count,
+            end_token=[],
+            include_prompt_in_result=False,  # otherwise the prompt is fed one token at a time
+            callback=on_token,
+        )
+        return np.array([result.sequences_ids[0] for result in results])
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        return np.array(self.model.forward_batch(ids.tolist()))
+
+    def encode(self, ids: np.ndarray) -> np.ndarray:
+        return np.array(self.model.forward_batch(ids.tolist()).last_hidden_state)
+
+
+RUNNER = CTranslate2

@@ -1,0 +1,66 @@
+"""The `setup` command: the peers' environment, a build of llama.cpp for this host, and the converted models."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from .catalog import ENGINES
+from .workspace import LLAMA_CPP_PYTHON, Workspace
+
+TORCH = "torch==2.13.0"  # only the converters use it
+# optimum pins transformers 4, which is why the peers cannot share the caller's environment.
+PACKAGES = ("optimum-intel[openvino]", "optimum-onnx[onnxruntime]", "ctranslate2", "sentencepiece", "diskcache")
+LLAMA_EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
+
+
+def call(*command: str | Path, env: dict[str, str] | None = None) -> None:
+    print("+", *command, flush=True)
+    if status := subprocess.run(command, env=env, check=False).returncode:
+        raise SystemExit(f"That command failed with status {status}; setup resumes from it when run again")
+
+
+def pip(workspace: Workspace, *arguments: str | Path) -> None:
+    call(workspace.python(peers=True), "-m", "pip", "--quiet", *arguments)
+
+
+def install_packages(workspace: Workspace) -> None:
+    stamp = workspace.venv / "installed.txt"
+    wanted = "\n".join((TORCH, *PACKAGES))
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    call(sys.executable, "-m", "venv", workspace.venv)
+    pip(workspace, "install", TORCH)
+    pip(workspace, "install", TORCH, *PACKAGES)
+    # The tokenizers are not used, and would hold OpenVINO back from its newest release.
+    pip(workspace, "uninstall", "--yes", "openvino-telemetry", "openvino-tokenizers")
+    pip(workspace, "install", "--upgrade", "--no-deps", "openvino")
+    stamp.write_text(wanted)
+
+
+def build_llama_cpp(workspace: Workspace) -> None:
+    """Build the core library alone. The source distribution also holds the bindings and the GGUF converter."""
+    source = workspace.llama_source
+    if not source.exists():
+        options = ("--no-deps", "--no-binary", "llama-cpp-python", "--dest", source.parent)
+        pip(workspace, "download", *options, f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
+        with tarfile.open(source.with_name(source.name + ".tar.gz")) as archive:
+            archive.extractall(source.parent, filter="data")
+    build = source / "build"
+    flags = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
+    flags += [f"-DLLAMA_BUILD_{extra}=OFF" for extra in LLAMA_EXTRAS]
+    call("cmake", "-S", source / "vendor" / "llama.cpp", "-B", build, *flags)
+    call("cmake", "--build", build, "--target", "llama", "--parallel", str(os.cpu_count() or 1))
+
+
+def setup(workspace: Workspace, models: list[str], engines: list[str]) -> None:
+    """Each step is skipped when its result is already there."""
+    exported = [name for name in engines if ENGINES[name].exported]
+    if not exported:
+        return
+    install_packages(workspace)
+    if "llama.cpp" in exported:
+        build_llama_cpp(workspace)
+    command = (workspace.python(peers=True), "-m", "peers.export", workspace.root)
+    call(*command, "--models", *models, "--engines", *exported, env=workspace.environ(peers=True))

@@ -1,0 +1,112 @@
+"""The `run` command: choose the cells, order them, and record each result as it comes."""
+
+import datetime
+import platform
+import re
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from .catalog import ENGINES, MODELS, tasks_of
+from .results import Cell, Results
+from .supervisor import Supervisor
+from .tables import figure
+from .workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Options:
+    models: list[str]
+    engines: list[str]
+    formats: list[str]
+    json: Path
+    threads: int
+    text: Path | None = None
+    minutes: float = 19
+    patience: float = 1
+    resume: bool = False
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name = re.search(r"model name\s*: (.*)", text)
+    features = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile") if flag in text]
+    return (name[1] if name else platform.machine()) + (f" ({', '.join(features)})" if features else "")
+
+
+def schedule(options: Options) -> list[list[Cell]]:
+    """The cells of each worker, in order.
+
+    Engines take turns on a model, so that the figures that are compared are close in time. Eager bf16 and
+    torch.compile can take minutes, so they come last, where the end of the budget costs least.
+    """
+
+    def cells(engine: str, models: list[str], formats: list[str]) -> list[Cell]:
+        return [
+            Cell(engine, model, weight_format, task)
+            for weight_format in formats
+            if engine in options.engines and weight_format in options.formats
+            if weight_format in ENGINES[engine].formats
+            for model in models
+            for task in tasks_of(MODELS[model])
+        ]
+
+    native = [name for name in ENGINES if name not in ("transformers", "compile")]
+    groups = [cells(engine, [model], options.formats) for model in options.models for engine in native]
+    quickest_first: list[str] = [name for name in ("minilm", "bert", "gpt2", "smollm2") if name in options.models]
+    groups += [cells(engine, quickest_first, ["fp32", "bf16"]) for engine in ("transformers", "compile")]
+    return [group for group in groups if group]
+
+
+def open_results(options: Options) -> Results:
+    conditions = {
+        "processor": processor(),
+        "threads": options.threads,
+        "text": options.text.name if options.text else "the Python language reference",
+    }
+    if not (options.resume and options.json.exists()):
+        return Results(conditions | {"date": datetime.date.today().isoformat()})
+    results = Results.load(options.json)
+    for key, value in conditions.items():
+        if results.conditions[key] != value:
+            raise SystemExit(f"--resume: {options.json} has {key} {results.conditions[key]!r}, not {value!r}")
+    return results
+
+
+def run(workspace: Workspace, options: Options) -> Results:
+    start = time.monotonic()
+    if any(ENGINES[name].exported for name in options.engines) and not workspace.venv.exists():
+        raise SystemExit(f"{workspace.root} has no peers: run `compare_peers.py setup` first, or pass its --dir")
+    results = open_results(options)
+    groups = [[cell for cell in group if not results.is_measured(cell)] for group in schedule(options)]
+    cells = [cell for group in groups for cell in group]
+    if not cells:
+        print("Nothing to measure")
+        return results
+    workspace.root.mkdir(parents=True, exist_ok=True)
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    log = workspace.root / "run.log"
+    log.write_bytes(b"")
+    print(f"{len(cells)} cells in at most {options.minutes:g} minutes; the engines' own output goes to {log}")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [workspace.python(peers=False), "-m", "peers.reference", str(workspace.root), scratch]
+        command += ["--threads", str(options.threads), "--models", *{cell.model for cell in cells}]
+        command += ["--text", str(options.text)] if options.text else []
+        if subprocess.run(command, env=workspace.environ(peers=False), check=False).returncode:
+            raise SystemExit("Could not compute the fp32 reference")
+        results.records |= {cell: {"status": "not run"} for cell in cells if cell not in results.records}
+        results.save(options.json)
+        deadline = start + 60 * options.minutes
+        supervisor = Supervisor(workspace, Path(scratch), log, options.threads, options.patience, deadline)
+        for group in groups:
+            for cell, record in supervisor.run(group):
+                results.records[cell] = record
+                results.save(options.json)
+                outcome = record.get("detail") or figure(record)
+                print(f"{time.monotonic() - start:5.0f} s  {' '.join(cell):42} {outcome}", flush=True)
+    if missing := sum(not results.is_measured(cell) for cell in cells):
+        print(f"{missing} cells have no figure; --resume tries them again")
+    return results
