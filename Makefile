@@ -1,0 +1,36 @@
+# `make demo` and `make test` do all the set-up on a fresh machine.
+# `make test PYTHON=/path/to/python` uses an environment of your own, and installs nothing.
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+TORCH := torch==2.13.0
+PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
+
+.DEFAULT_GOAL := test
+.PHONY: setup demo lint test test-slow
+
+ifneq ($(origin PYTHON),command line)
+setup: $(VENV)/.installed
+endif
+
+$(VENV)/.installed: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --disable-pip-version-check -q "$(TORCH)"
+	$(VENV)/bin/python -m pip install --disable-pip-version-check -q -e ".[test,lint]"
+	touch $@
+
+demo: setup
+	$(PYTHON) scripts/demo.py
+
+lint: setup
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+
+test: lint
+	$(PYTEST) -n 2
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+include $(wildcard tests/*.mk tests/cuda/*.mk)

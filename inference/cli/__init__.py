@@ -1,0 +1,1 @@
+"""The commands: `python -m inference generate | accuracy | bench | build | report`."""
