@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..config import InferenceConfig
 from ..runtime import plan
 from ..runtime.step import Step
 from . import checks, memory
@@ -15,6 +16,13 @@ from .function import Caller, Function
 
 
 class _NormOp(BaseOp):
+    def __init__(self, config: InferenceConfig | None = None) -> None:
+        super().__init__(config)
+        # DeepSpeed's users call the residual forms on the class. On an op they must follow its own config and flags,
+        # and torch.compile cannot trace a descriptor that would serve both.
+        setattr(self, f"{self.name}_residual", self._residual)
+        setattr(self, f"{self.name}_residual_store_pre_ln_res", self._residual_and_sum)
+
     def _in_step(
         self, step: Step, x: Tensor, gain: Tensor | None, shift: Tensor | None, epsilon: float, out: Tensor
     ) -> None:
@@ -34,16 +42,6 @@ class _NormOp(BaseOp):
         )  # fmt: skip
 
 
-class _OnClassOrInstance:
-    """A method that DeepSpeed's users also call on the class, which then stands in for `self`."""
-
-    def __init__(self, method: Any) -> None:
-        self._method, self.__doc__ = method, method.__doc__
-
-    def __get__(self, instance: BaseOp | None, owner: type[BaseOp]) -> Any:
-        return partial(self._method, owner if instance is None else instance)
-
-
 class LayerNormOp(_NormOp):
     name = "layer_norm"
 
@@ -60,8 +58,7 @@ class LayerNormOp(_NormOp):
         """`(vals - mean) / sqrt(variance + epsilon) * gamma + beta` on `[..., W]`; `zero_centered` adds 1 to gamma."""
         return layer_norm(self, vals, None, None, gamma, beta, _epsilon(epsilon), bool(zero_centered), out=out)
 
-    @_OnClassOrInstance
-    def layer_norm_residual(
+    def _residual(
         self: Caller,
         vals: Tensor,
         bias: Tensor | None,
@@ -76,8 +73,7 @@ class LayerNormOp(_NormOp):
         """The norm of `vals + bias + res`, a sum that stays in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
         return layer_norm(self, vals, bias, res, gamma, beta, _epsilon(epsilon), bool(zero_centered), out=out)
 
-    @_OnClassOrInstance
-    def layer_norm_residual_store_pre_ln_res(
+    def _residual_and_sum(
         self: Caller,
         vals: Tensor,
         bias: Tensor | None,
@@ -90,6 +86,9 @@ class LayerNormOp(_NormOp):
     ) -> tuple[Tensor, Tensor]:
         """`layer_norm_residual`, and the sum."""
         return layer_norm_and_sum(self, vals, bias, res, gamma, beta, _epsilon(epsilon), bool(zero_centered))
+
+    layer_norm_residual: Any = classmethod(_residual)
+    layer_norm_residual_store_pre_ln_res: Any = classmethod(_residual_and_sum)
 
 
 class RMSNormOp(_NormOp):
@@ -107,8 +106,7 @@ class RMSNormOp(_NormOp):
         """`vals / sqrt(mean(vals^2) + epsilon) * gamma` on `[..., W]`; `zero_centered` adds 1 to gamma."""
         return rms_norm(self, vals, None, None, gamma, None, _epsilon(epsilon), bool(zero_centered), out=out)
 
-    @_OnClassOrInstance
-    def rms_norm_residual(
+    def _residual(
         self: Caller,
         vals: Tensor,
         bias: Tensor | None,
@@ -122,8 +120,7 @@ class RMSNormOp(_NormOp):
         """The norm of `vals + bias + res`, a sum that stays in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
         return rms_norm(self, vals, bias, res, gamma, None, _epsilon(epsilon), bool(zero_centered), out=out)
 
-    @_OnClassOrInstance
-    def rms_norm_residual_store_pre_ln_res(
+    def _residual_and_sum(
         self: Caller,
         vals: Tensor,
         bias: Tensor | None,
@@ -135,6 +132,9 @@ class RMSNormOp(_NormOp):
     ) -> tuple[Tensor, Tensor]:
         """`rms_norm_residual`, and the sum."""
         return rms_norm_and_sum(self, vals, bias, res, gamma, None, _epsilon(epsilon), bool(zero_centered))
+
+    rms_norm_residual: Any = classmethod(_residual)
+    rms_norm_residual_store_pre_ln_res: Any = classmethod(_residual_and_sum)
 
 
 def _epsilon(value: float) -> float:
@@ -185,6 +185,10 @@ def _reference(
     return (result, total.to(vals.dtype, copy=True).contiguous()) if with_sum else result
 
 
+def _vector(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if vector is None else (vector if vector.dtype == dtype else vector.to(dtype)).contiguous()
+
+
 def _matrix(x: Tensor) -> tuple[Tensor, int]:
     """`x` as evenly spaced rows of adjacent elements, and the spacing."""
     width = x.shape[-1]
@@ -207,13 +211,15 @@ def _native(
     zero_centered: bool,
 ) -> Any:
     dtype, device, count, width = vals.dtype, vals.device, vals.numel(), vals.shape[-1]
-    vectors = (bias, gamma, beta)
-    shared = dtype if all(vector is None or vector.dtype == dtype for vector in vectors) else torch.float32
-    bias, gamma, beta = (v if v is None else (v if v.dtype == shared else v.to(shared)).contiguous() for v in vectors)
+    shared = dtype
+    for vector in (bias, gamma, beta):
+        if vector is not None and vector.dtype != dtype:
+            shared = torch.float32
+    bias, gamma, beta = _vector(bias, shared), _vector(gamma, shared), _vector(beta, shared)
     x, x_stride = _matrix(vals)
     res, res_stride = (None, 0) if res is None else _matrix(res)
     out = memory.destination(out, vals, x, res, bias, gamma, beta)
-    total = memory.fresh(vals.shape, dtype, device) if with_sum else None
+    total = memory.fresh(vals) if with_sum else None
     if count:
         op._launch(
             op.name, dtype, device, count,

@@ -58,7 +58,7 @@ def out_of_reach(queries: int, keys: int, causal: bool, window: int, device: tor
 
 def _rounded(value: float, like: Tensor) -> Tensor:
     """As the kernels round it. Given a number, torch would refuse one that overflows."""
-    return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device="cpu").to(like.dtype)
+    return (like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32)) * value).to(like.dtype)
 
 
 def _check_fill(x: Tensor, mask: Tensor, value: float) -> None:
@@ -122,7 +122,7 @@ def _attention_native(
     op: BaseOp, _: None, keep: Tensor, queries: int, causal: bool, window: int, dtype: torch.dtype
 ) -> Tensor:
     batch, keys = keep.shape
-    out = memory.fresh((batch, 1, queries, keys), dtype, keep.device)
+    out = memory.on_huge_pages(keep.new_empty((batch, 1, queries, keys), dtype=dtype))
     if out.numel():
         op._launch(
             "mask_attention", dtype, keep.device, out.numel(),

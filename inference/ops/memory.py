@@ -31,9 +31,13 @@ def rows(tensor: Tensor, shape: Sequence[int]) -> tuple[Tensor, int, int, int]:
     return tensor, outer[-3], outer[-2], outer[-1]
 
 
-def fresh(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An empty tensor that a kernel will fill. Faulting it in 4 KB at a time would take longer than the kernel."""
-    result = torch.empty(shape, dtype=dtype, device=device)
+def fresh(like: Tensor) -> Tensor:
+    """A contiguous tensor like `like`, for a kernel to fill."""
+    return on_huge_pages(torch.empty_like(like, memory_format=torch.contiguous_format))
+
+
+def on_huge_pages(result: Tensor) -> Tensor:
+    """Advises Linux about a new, contiguous tensor. Faulting it in 4 KB at a time takes longer than any kernel here."""
     if result.nbytes >= 2 * _HUGE_PAGE and result.is_cpu and _libc is not None:
         skipped = -result.data_ptr() % _HUGE_PAGE
         start, length = result.data_ptr() + skipped, (result.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
@@ -47,7 +51,7 @@ def destination(out: Tensor | None, like: Tensor, source: Tensor, *others: Tenso
         in_place = out.data_ptr() == source.data_ptr() and source.is_contiguous()
         if not any(overlap(out, other) for other in (others if in_place else (source, *others)) if other is not None):
             return out
-    return fresh(like.shape, like.dtype, like.device)
+    return fresh(like)
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
