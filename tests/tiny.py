@@ -10,19 +10,36 @@ from inference import init_inference
 VOCABULARY = 101
 _SPECIAL = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
+_DENSE = {**_SIZES, "intermediate_size": 72}
+_GROUPED = {**_DENSE, "num_key_value_heads": 2}
+_LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 CONFIGS = {
     "gpt2": _SIZES,
-    "llama": {**_SIZES, "intermediate_size": 72, "num_key_value_heads": 2},
-    "bert": {**_SIZES, "intermediate_size": 72},
+    "llama": _GROUPED,
+    "bert": _DENSE,
+    "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 6},
+    "distilbert": {**_SIZES, "hidden_dim": 72},
+    "gemma": {**_GROUPED, "head_dim": 16},
+    "gpt_neo": {**_SIZES, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "gpt_neox": {**_DENSE, "rotary_pct": 0.5},
+    "gptj": {**_SIZES, "rotary_dim": 8},
+    "mistral": {**_GROUPED, "sliding_window": 4},
+    "nemotron": _GROUPED,
+    "opt": {**_SIZES, "ffn_dim": 72},
+    "phi3": _GROUPED,
+    "qwen2": {**_GROUPED, **_LATE_WINDOW},
+    "qwen3": {**_GROUPED, "head_dim": 16},
+    "roberta": _DENSE,
+    "xlm-roberta": _DENSE,
 }
-ENCODERS = ["bert"]
+ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 
 def model(family, task=None, **options):
     """A stock model with eager attention; `task` is an Auto class, by default the family's language model."""
     task = task or (transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM)
-    config = transformers.AutoConfig.for_model(family, **_SPECIAL | CONFIGS[family] | options)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SPECIAL | CONFIGS[family] | options))
     built = task.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for parameter in built.parameters():

@@ -1,3 +1,5 @@
+"""BERT: post-norm blocks, with learned positions and token types."""
+
 from typing import Any
 
 from ..config import Architecture

@@ -33,6 +33,12 @@ def linear(*paths: str) -> Matrix:
     return Matrix(paths)
 
 
+def interleaved_qkv(path: str, heads: int, head_size: int) -> Matrix:
+    """One module that holds the first head's query, key and value, then the second head's, and so on."""
+    rows = torch.arange(3 * heads * head_size, device="cpu").view(heads, 3, head_size)
+    return Matrix((path,), order=rows.transpose(0, 1).flatten())
+
+
 @dataclass(frozen=True)
 class BlockMap:
     attention_norm: str
@@ -45,6 +51,17 @@ class BlockMap:
     down: Matrix
     query_norm: str | None = None
     key_norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a forward was given: `length` tokens a row after `past` cached ones, and a 2-D mask if any."""
+
+    length: int
+    past: int
+    ids: torch.Tensor | None
+    mask: torch.Tensor | None
+    positions: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -63,8 +80,16 @@ class ModelMap:
     project_out: Matrix | None = None
     frequencies: Callable[[int], tuple[NDArray[np.float32], float]] | None = None
     """RoPE's angles per position and its factor, for a sequence length."""
+    frequencies_switch: int | None = None
+    """The longest sequence with the first set of frequencies, if a longer one has another."""
     body: str = ""
     """The module whose forward is replaced, if not the base model itself."""
+    place: Callable[[Tokens], torch.Tensor | None] | None = None
+    """Each token's row of the position table, where that is not `position_ids` or a count from 0."""
+    packs: bool = True
+    """Whether a restart of `position_ids` begins another sequence."""
+    always_causal: bool = False
+    """The triangle and the windows hold whatever the mask and `is_causal` say."""
 
 
 _ACTIVATIONS: dict[str, Activation] = {

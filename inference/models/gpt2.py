@@ -1,3 +1,5 @@
+"""GPT-2: learned positions, and matrices stored transposed."""
+
 from typing import Any
 
 from ..config import Architecture
