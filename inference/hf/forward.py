@@ -9,8 +9,8 @@ from transformers import DynamicCache
 
 from ..engine.runner import Runner
 from ..models.family import ModelMap
-from ..runtime.batch import pack
 from . import cache, compat
+from .conventions import pack_for
 
 
 class Replacement:
@@ -33,6 +33,7 @@ class BodyForward(Replacement):
     def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
         super().__init__(module, runner)
         self._output = layout.output
+        self._layout = layout
         self._types_are_words = layout.types == layout.words
         parameters = self.__signature__.parameters.values()
         self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -54,6 +55,8 @@ class BodyForward(Replacement):
             return "a gradient through inputs_embeds"
         if given.get("encoder_hidden_states") is not None:
             return "cross-attention"
+        if isinstance(given.get("attention_mask"), dict):
+            return "a dict of attention masks"
         return None if kv_cache is None else cache.obstacle(kv_cache)
 
     def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
@@ -84,7 +87,8 @@ class BodyForward(Replacement):
         buffers = None if kv_cache is None else cache.adopt(kv_cache, len(model.blocks))
         states: list[torch.Tensor] | None = [] if self._option(given, "output_hidden_states") else None
         attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
-        batch = pack(
+        batch = pack_for(
+            self._layout,
             shape,
             self.runner.device,
             ids=ids,

@@ -11,10 +11,13 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from ..engine.decoding import Decoding
 from ..engine.runner import Runner
+from ..models.family import ModelMap
 from ..ops.sample import MAX_BANNED, Sampling
-from ..runtime.batch import Batch, pack
+from ..runtime.batch import Batch
 from . import compat
+from .conventions import may_switch_frequencies, pack_for
 from .forward import Replacement
+from .lockstep import FirstRanksScores
 
 # transformers does not pass these on to a custom loop, or the caller would look into them afterwards.
 _STOCK_LOOP_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer", *compat.CACHE_NAMES)
@@ -31,12 +34,13 @@ class _NeedsStockLoop(Exception):
 
 
 class Generate(Replacement):
-    def __init__(self, module: Any, runner: Runner) -> None:
+    def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
         super().__init__(module, runner, "generate")
+        self._layout = layout
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= 4 and all(kwargs.get(name) is None for name in _STOCK_LOOP_ARGUMENTS):
-            loop = partial(_loop, self.runner, kwargs.get("streamer"))
+            loop = partial(_loop, self.runner, self._layout, kwargs.get("streamer"))
             try:
                 return self.stock(*args, **kwargs | {"streamer": None, "custom_generate": loop})
             except _NeedsStockLoop:
@@ -46,6 +50,7 @@ class Generate(Replacement):
 
 def _loop(
     runner: Runner,
+    layout: ModelMap,
     streamer: Any,
     /,
     model: Any,
@@ -62,8 +67,10 @@ def _loop(
     if config.do_sample and runner.model.config.stock_sampling:
         raise _NeedsStockLoop
     sampling, banned_until = _sampling(logits_processor, config.do_sample)
-    prompts = _prompts(runner, model, input_ids, inputs)
+    prompts = _prompts(runner, layout, model, input_ids, inputs)
     stop = _Stop(stopping_criteria, config.max_length)
+    if may_switch_frequencies(layout, prompts, stop.length):
+        raise _NeedsStockLoop
     padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
 
     if streamer is not None:
@@ -96,6 +103,8 @@ def _sampling(processors: Any, do_sample: bool) -> tuple[Sampling, int]:
     until = 0
     for processor in processors:
         kind = type(processor)
+        if kind is FirstRanksScores:  # Our loop shares the first rank's picks instead.
+            continue
         if kind in waiting and do_sample:
             keeps_more = getattr(processor, "min_tokens_to_keep", 1) > 1
             if keeps_more or getattr(processor, "filter_value", -np.inf) > -np.inf:
@@ -115,13 +124,14 @@ def _sampling(processors: Any, do_sample: bool) -> tuple[Sampling, int]:
     return Sampling(**(settings if do_sample else {}), banned=max(banned, default=())), until
 
 
-def _prompts(runner: Runner, model: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> Batch:
+def _prompts(runner: Runner, layout: ModelMap, model: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> Batch:
     mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
     compat.pop_cache(inputs)
     others = {name for name, value in inputs.items() if value is not None} - {"logits_to_keep", "use_cache"}
     if others or input_ids.dim() != 2 or not input_ids.numel() or getattr(model.config, "is_causal", True) is False:
         raise _NeedsStockLoop
-    batch = pack((len(input_ids), input_ids.shape[1]), runner.device, ids=input_ids, mask=mask, positions=positions)
+    shape = len(input_ids), input_ids.shape[1]
+    batch = pack_for(layout, shape, runner.device, ids=input_ids, mask=mask, positions=positions)
     if batch.dense is not None or (mask is not None and not mask[:, -1].all()):
         raise _NeedsStockLoop
     runner.model.check_ids(input_ids.numpy(force=True))

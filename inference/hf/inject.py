@@ -15,6 +15,7 @@ from ..models.family import UnsupportedModel
 from ..runtime import comm, memory
 from .forward import BodyForward, HeadForward, WordsForward
 from .generate import Generate
+from .lockstep import ShardedGenerate
 from .parameter import PackedParameter
 from .weights import WeightReader
 
@@ -27,7 +28,7 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     """
     requested = load_config(config, **kwargs)
     _check_model(model)
-    device = requested.device or model.device
+    device = comm.local_device(requested, model.device)
     dtype = _activation_dtype(requested, model.dtype, device)
     if not requested.replace_with_kernel_inject and requested.mp_size == 1:
         if requested.dtype == torch.int8:
@@ -41,7 +42,7 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     head = model.get_output_embeddings()
     reader = WeightReader(base, layout, head)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        runner = Runner(Transformer(Storage(settings, device, dtype, comm.join(settings)), reader.read()))
+        runner = Runner(Transformer(Storage(settings, device, dtype, comm.join(settings, device)), reader.read()))
         reader.replace(model, runner.model)
         _cast(model, runner.device, dtype)
     del reader
@@ -51,7 +52,9 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
         HeadForward(head, runner).install()
         # Our loop feeds the head straight from the last block, so nothing may stand between them.
         if model.can_generate() and set(model.children()) == {base, head}:
-            Generate(model, runner).install()
+            Generate(model, runner, layout).install()
+    if settings.mp_size > 1 and model.can_generate():
+        ShardedGenerate(model, runner).install()
     model.eval().requires_grad_(False)
     memory.trim()
     return InferenceEngine(model, settings, runner)

@@ -37,7 +37,8 @@ class Attention(nn.Module):
         parts = [(0, queries), (config.heads, kv), (config.heads + config.kv_heads, kv)]
         rows = [((base + heads.start) * size, (base + heads.stop) * size) for base, heads in parts]
 
-        self.layer = layer
+        self.layer, self.own_heads = layer, queries
+        self._ranks, self._all_heads = storage.ranks, config.heads
         self.cache_shape = CacheShape(len(kv), size, storage.dtype, storage.device)
         self.norm = storage.norm(weights.norm)
         self.qkv = storage.matrix(take_rows(weights.qkv, rows))
@@ -46,9 +47,10 @@ class Attention(nn.Module):
         if weights.query_norm and weights.key_norm:
             self.gains = storage.gain(weights.query_norm.weight), storage.gain(weights.key_norm.weight)
         scale = size**-0.5 if config.scale_attention else 1.0
+        self._slopes = alibi_slopes(config.heads).to(storage.device) if config.alibi else None
         self.scoring = Scoring(
             scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
-            alibi_slopes(config.heads)[queries.start : queries.stop].to(storage.device) if config.alibi else None,
+            None if self._slopes is None else self._slopes[queries.start : queries.stop].clone(),
             config.window(layer),
         )
         self.linear, self.rope, self.attention = LinearOp(config), RopeOp(config), AttentionOp(config)
@@ -71,18 +73,33 @@ class Attention(nn.Module):
         queries = self.heads.split(arena.qkv[: step.count])[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
         scores = queries @ keys.mT
         alibi = None
-        if scoring.slopes is not None:
-            alibi = (scoring.slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, length)
+        if self._slopes is not None:
+            alibi = (self._slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, length)
         weights = self.softmax(
             scores,
-            dense.bias,
+            self._own_bias(dense.bias),
             alibi,
             triangular=dense.causal,
             local_attention=dense.windowed and scoring.window > 0,
             window_size=max(scoring.window, 1),
             layer_scale=scoring.scale,
+            head_offset=self.own_heads.start,
             out=scores,
         )
         if dense.probabilities is not None:
-            dense.probabilities.append(weights.to(self.cache_shape.dtype))
+            dense.probabilities.append(self._of_all_heads(weights).to(self.cache_shape.dtype))
         arena.context[: step.count] = (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
+
+    def _own_bias(self, bias: torch.Tensor) -> torch.Tensor:
+        if bias.shape[1] not in (1, self._all_heads):
+            raise ValueError(f"attention_mask has {bias.shape[1]} heads, not 1 or {self._all_heads}")
+        return bias if bias.shape[1] == 1 else bias[:, self.own_heads.start : self.own_heads.stop]
+
+    def _of_all_heads(self, weights: torch.Tensor) -> torch.Tensor:
+        """Gathers by a sum with zeros, since the ranks' parts may differ in size."""
+        if self._ranks.size == 1:
+            return weights
+        gathered = weights.new_zeros(len(weights), self._all_heads, *weights.shape[2:])
+        gathered[:, self.own_heads.start : self.own_heads.stop] = weights
+        self._ranks.all_reduce(gathered)
+        return gathered

@@ -21,8 +21,6 @@ def share(count: int, ranks: Ranks) -> range:
 
 def share_heads(config: InferenceConfig, ranks: Ranks) -> tuple[range, range, Heads]:
     """This rank's query heads, and the KV heads that they read. Ranks that share a KV head each keep a copy."""
-    if ranks.size > config.heads:
-        raise ValueError(f"mp_size={ranks.size} is more than the model's {config.heads} attention heads")
     group = config.heads // config.kv_heads
     queries = share(config.heads, ranks)
     kv = range(queries[0] // group, queries[-1] // group + 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..config import Architecture
 from ..ops.embedding import EmbeddingOp
 from ..ops.linear import LinearOp
 from ..runtime.step import POSITION, TYPE, CacheView, DenseMask, Table
@@ -37,6 +38,10 @@ class Transformer(nn.Module):
     def __init__(self, storage: Storage, weights: TransformerWeights) -> None:
         super().__init__()
         self.storage, self.config = storage, storage.config
+        if storage.ranks.size > 1:
+            settings = self.config.model_dump_json(include={*Architecture.model_fields, "dtype"})
+            sample = weights.words.detach()[-1].float().numpy(force=True)  # Tells checkpoints and seeds apart.
+            storage.ranks.agree("model and dtype", settings, sample.tobytes())
         head = weights.head
         self.head = head and storage.matrix(head, conditioned=True)
         tied = self.head if head and head.weight is weights.words else None
@@ -70,6 +75,8 @@ class Transformer(nn.Module):
 
     def load(self, arena: Arena, table: Table, cache: CacheView, length: int, dense: DenseMask | None = None) -> None:
         """Sets the arena's step. `length` is one past the largest position of the whole pass."""
+        if self.storage.ranks.size > 1:
+            self.storage.ranks.agree("input", table.tobytes(), length, dense is None or dense.probabilities is None)
         arena.step.load(table, cache, self._frequencies and turns(self._frequencies, table[:, POSITION], length), dense)
 
     def forward(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:

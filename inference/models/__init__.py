@@ -3,7 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import bert, bloom, distilbert, gemma, gpt2, gpt_neo, gpt_neox, gptj, llama, mistral, nemotron, opt, phi3, qwen, roberta
+from . import (
+    bert,
+    bloom,
+    distilbert,
+    gemma,
+    gpt2,
+    gpt_neo,
+    gpt_neox,
+    gptj,
+    llama,
+    mistral,
+    nemotron,
+    opt,
+    phi3,
+    qwen,
+    roberta,
+)
 from .family import ModelMap, UnsupportedModel
 
 FAMILIES: dict[str, Callable[[Any], ModelMap]] = {

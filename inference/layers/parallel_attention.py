@@ -1,0 +1,137 @@
+"""`TensorParallelAttention`: the attention of a block by itself, for models that are not from transformers."""
+
+import torch
+from torch import nn
+
+from ..config import DTYPE_NAMES, InferenceConfig
+from ..runtime import comm
+from ..runtime.batch import Batch, pack
+from ..runtime.kv_cache import KVCache
+from ..runtime.step import POSITION, CacheView
+from .arena import Arena
+from .attention import Attention, AttentionWeights
+from .positions import plain_frequencies, turns
+from .storage import Affine, Storage
+
+_CHUNK = 512
+
+
+class TensorParallelAttention(nn.Module):
+    """Self-attention whose heads are split over `config.mp_size` ranks, with one all-reduce after the projection.
+
+    Every rank passes the full weights, laid out as in `nn.Linear`, and keeps a packed copy of its own heads alone.
+    `qkv_weight` is `[(heads + 2 * num_kv) * head_dim, hidden_size]`: all query heads, then all key heads, then all
+    value heads. `out_weight` is `[hidden_size, heads * head_dim]`. `layer` is the index that `local_layers` and
+    `scale_attn_by_inverse_layer_idx` read.
+    """
+
+    def __init__(
+        self,
+        config: InferenceConfig,
+        qkv_weight: torch.Tensor,
+        out_weight: torch.Tensor,
+        qkv_bias: torch.Tensor | None = None,
+        out_bias: torch.Tensor | None = None,
+        *,
+        layer: int = 0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(config, InferenceConfig):
+            raise TypeError(f"TensorParallelAttention takes an InferenceConfig, not {type(config).__name__}")
+        if config.hidden_size <= 0 or config.heads <= 0:
+            raise ValueError("TensorParallelAttention needs hidden_size and heads in its config")
+        if layer < 0:
+            raise ValueError(f"layer={layer} is negative")
+        _check_floating(qkv_weight=qkv_weight, out_weight=out_weight)
+        biases = {"qkv_bias": qkv_bias, "out_bias": out_bias}
+        _check_floating(**{name: bias for name, bias in biases.items() if bias is not None})
+        device = comm.local_device(config, qkv_weight.device)
+        dtype = config.dtype if config.dtype is not None and config.dtype.is_floating_point else qkv_weight.dtype
+        self.config = config
+        self._storage = Storage(config, device, dtype, comm.join(config, device))
+        weights = AttentionWeights(Affine(qkv_weight, qkv_bias), Affine(out_weight, out_bias))
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            self._attention = Attention(self._storage, weights, layer)
+        self._frequencies = plain_frequencies(config) if config.rotary_dim > 0 else None
+
+    @property
+    def heads(self) -> range:
+        """The query heads that this rank holds."""
+        return self._attention.own_heads
+
+    def new_cache(self) -> KVCache:
+        """An empty cache for this rank's KV heads. It grows as calls add to it; its `length` counts the tokens."""
+        return KVCache.empty(1)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        residual: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        cache: KVCache | None = None,
+    ) -> torch.Tensor:
+        """`attention(hidden_states) @ out_weight.T + out_bias + residual`, `[B, T, hidden_size]`, on every rank.
+
+        `attention_mask` is `[B, cached + T]` with 0 at padding, or an additive 4-D mask that replaces the config's
+        triangle and window. `position_ids`, for RoPE, count on from the cached tokens by default.
+        """
+        self._check(hidden_states, residual, cache)
+        rows, length, width = hidden_states.shape
+        result = hidden_states.new_empty(rows, length, width)
+        if not result.numel():
+            return result
+        cache = cache or self.new_cache()
+        batch = pack(
+            (rows, length),
+            result.device,
+            mask=attention_mask,
+            positions=position_ids,
+            past=cache.length,
+            causal=self.config.triangular_masking,
+            keep_padding=True,
+        )
+        view = cache.reserve(self._attention.cache_shape, rows, batch.past + length)
+        with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
+            self._run(batch, view, hidden_states, residual, result.view(-1, width))
+        cache.commit(batch.past + length)
+        return result
+
+    def _run(
+        self, batch: Batch, cache: CacheView, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        attention, layers = self._attention, self._attention.layer + 1
+        cache = CacheView(cache.layers * layers)
+        x, residual = x.flatten(0, 1), None if residual is None else residual.flatten(0, 1)
+        rows = slice(0, 0)
+        for table in batch.chunks(_CHUNK, whole_sequences=not batch.causal):
+            self._storage.ranks.agree("input", table.tobytes(), batch.rows, batch.length)
+            rows = slice(rows.stop, rows.stop + len(table))
+            arena = Arena(len(table), self._storage, attention.heads, layers, 0, self.config.hidden_size)
+            angles = self._frequencies and turns(self._frequencies, table[:, POSITION], batch.past + batch.length)
+            arena.step.load(table, cache, angles, batch.dense)
+            added = None if residual is None else residual[rows].float().contiguous()
+            attention(arena, arena.hidden.copy_(x[rows]), added, arena.middle)
+            out[rows] = arena.middle
+
+    def _check(self, x: torch.Tensor, residual: torch.Tensor | None, cache: KVCache | None) -> None:
+        given = {"hidden_states": x} | ({} if residual is None else {"residual": residual})
+        _check_floating(**given)
+        width, device = self.config.hidden_size, self._storage.device
+        for name, tensor in given.items():
+            if tensor.dim() != 3 or tensor.shape != (*x.shape[:2], width):
+                raise ValueError(f"{name} has shape {list(tensor.shape)}, not [batch, length, {width}]")
+            if tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device}, but the weights are on {device}")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError(f"{name} needs a gradient, and this block has no backward: use torch.no_grad()")
+        if cache is not None and not isinstance(cache, KVCache):
+            raise TypeError(f"cache must come from new_cache(), not be a {type(cache).__name__}")
+
+
+def _check_floating(**tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in DTYPE_NAMES or not tensor.is_floating_point():
+            found = getattr(tensor, "dtype", type(tensor).__name__)
+            raise TypeError(f"{name} must be an fp32, fp16 or bf16 tensor, not {found}")
