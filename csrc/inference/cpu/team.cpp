@@ -14,6 +14,7 @@ struct Team {
   alignas(64) std::atomic<int> arrived{0};
   alignas(64) std::atomic<unsigned> phase{0};
   std::atomic<bool> out_of_memory{false};
+  void* shared = nullptr;
 };
 
 int64_t Context::ticket() { return team->tickets.fetch_add(1, std::memory_order_relaxed); }
@@ -35,19 +36,40 @@ void Context::barrier() {
   }
 }
 
-void* Context::scratch_bytes(size_t bytes) {
-  thread_local struct Buffer {
-    void* data = nullptr;
-    size_t size = 0;
-    ~Buffer() { std::free(data); }
-  } buffer;
-  if (!buffer.data || bytes > buffer.size) {
-    std::free(buffer.data);
-    buffer.size = size_t(round_up(int64_t(bytes) + 1, 64));
-    buffer.data = std::aligned_alloc(64, buffer.size);
-    if (!buffer.data) team->out_of_memory = true;
+namespace {
+
+class Buffer {
+ public:
+  ~Buffer() { std::free(data_); }
+
+  // Kept between calls so that its pages stay mapped, unless one huge input left it far too large.
+  void* get(size_t bytes, Team& team) {
+    if (!data_ || bytes > size_ || (size_ > (64u << 20) && bytes < size_ / 16)) {
+      std::free(data_);
+      size_ = size_t(round_up(int64_t(bytes) + 1, 64));
+      data_ = std::aligned_alloc(64, size_);
+      if (!data_) team.out_of_memory = true;
+    }
+    return data_;
   }
-  return buffer.data;
+
+ private:
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace
+
+void* Context::scratch_bytes(size_t bytes) {
+  thread_local Buffer buffer;
+  return buffer.get(bytes, *team);
+}
+
+void* Context::shared_bytes(size_t bytes) {
+  thread_local Buffer buffer;
+  if (thread == 0) team->shared = buffer.get(bytes, *team);
+  barrier();
+  return team->shared;
 }
 
 void replay(const std::vector<Call>& calls, int threads, uintptr_t) {

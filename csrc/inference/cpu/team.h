@@ -34,6 +34,9 @@ struct Context {
   template <class T>
   T* scratch(int64_t count) { return static_cast<T*>(scratch_bytes(size_t(count) * sizeof(T))); }
   void* scratch_bytes(size_t bytes);
+
+  // One block for the whole team, on the same terms. Every thread must ask, and a barrier is part of asking.
+  void* shared_bytes(size_t bytes);
 };
 
 }  // namespace fi

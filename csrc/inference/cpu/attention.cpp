@@ -1,0 +1,265 @@
+// Attention with a running softmax, which never holds more than one block of scores.
+//
+// With many queries, each takes a lane: keys and values are then only broadcast, in the cache's own layout, and the
+// softmax needs no reduction across lanes. With few, each query takes whole vectors along the head.
+#include "params/attention.h"
+
+#include <cmath>
+
+#include "cpu/lanes.h"
+#include "cpu/team.h"
+
+namespace fi {
+namespace {
+
+constexpr int kQueries = 2 * kLanes;        // In a tile.
+constexpr int kKeys = 32;                   // In a tile's block: all its buffers then fit L1.
+constexpr int kRows = kRegisters / 4;       // Keys, or channels, whose sums are in registers at once.
+constexpr int kLoneKeys = 256;              // In a lone query's block.
+constexpr float kLowest = -3e38f;           // Starts the running maximum: -inf less -inf would be NaN.
+
+Range visible(const AttentionParams& p, const Token& token) {
+  return {p.window ? std::max(token.first, token.slot - p.window + 1) : token.first, token.last};
+}
+
+const float* query_of(const AttentionParams& p, int64_t t, int64_t head) {
+  return p.qkv + (t * (p.heads + 2 * p.kv_heads) + head) * p.head_size;
+}
+
+template <class T>
+struct Cached {
+  const T *keys, *values;
+
+  Cached(const AttentionParams& p, int64_t row, int64_t kv_head) {
+    const int64_t start = (row * p.kv_heads + kv_head) * p.cache->capacity * p.head_size;
+    keys = static_cast<const T*>(p.cache->keys) + start;
+    values = static_cast<const T*>(p.cache->values) + start;
+  }
+};
+
+template <class T>
+FI_INLINE void prefetch(const T* begin, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(begin + i, 0, 2);
+}
+
+// out = out * keep + the sum over j of weights[j] * values[j], for V vectors of channels, the last of n lanes.
+template <int V, class T>
+FI_INLINE void add_values(float* out, float keep, const float* weights, const T* values, int64_t count, int64_t size,
+                          int n) {
+  const auto lanes = [n](int v) { return v == V - 1 ? n : kLanes; };
+  vf sums[V];
+  FI_UNROLL for (int v = 0; v < V; ++v) sums[v] = load(out + v * kLanes, lanes(v)) * keep;
+  for (int64_t j = 0; j < count; ++j)
+    FI_UNROLL for (int v = 0; v < V; ++v) sums[v] += load(values + j * size + v * kLanes, lanes(v)) * weights[j];
+  FI_UNROLL for (int v = 0; v < V; ++v) store(out + v * kLanes, sums[v], lanes(v));
+}
+
+template <class T>
+void attend_alone(const AttentionParams& p, int64_t t, int64_t head) {
+  const Token& token = p.tokens[t];
+  const Cached<T> cached(p, token.row, (head + p.group_offset) / p.group);
+  const Range seen = visible(p, token);
+  const int64_t size = p.head_size;
+  const float *query = query_of(p, t, head), slope = p.slopes ? p.slopes[head] : 0;
+  float* out = p.out + (t * p.heads + head) * size;
+  std::fill_n(out, size, 0.0f);
+  float largest = kLowest, total = 0;
+  alignas(64) float scores[kLoneKeys];
+  for (int64_t start = seen.begin; start < seen.end; start += kLoneKeys) {
+    const int64_t count = std::min<int64_t>(kLoneKeys, seen.end - start);
+    vf top = splat(largest), sum{};
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const int n = int(std::min<int64_t>(kLanes, count - j));
+      const T* keys = cached.keys + (start + j) * size;
+      if (start + j + kLanes < seen.end) prefetch(keys + kLanes * size, kLanes * size);
+      prefetch(cached.values + (start + j) * size, n * size);
+      vf dots[kLanes] = {};
+      for_vectors(size, [&](int64_t i, int lanes) {
+        const vf q = load(query + i, lanes);
+        FI_UNROLL for (int k = 0; k < kLanes; ++k) dots[k] += q * load(keys + (k < n ? k * size : 0) + i, lanes);
+      });
+      const vf distance = to_floats(iota() + int32_t(start + j - token.slot));
+      const vf score = first(sum_each(dots) * p.scale + distance * slope, n, -kInfinity);
+      store(scores + j, score);
+      top = vmax(top, score);
+    }
+    const float now = reduce_max(top), keep = std::exp(largest - now);
+    for (int64_t j = 0; j < count; j += kLanes) {
+      const vf weight = vexp(load(scores + j) - now);
+      store(scores + j, weight);
+      sum += weight;
+    }
+    largest = now;
+    total = total * keep + reduce_add(sum);
+    const T* values = cached.values + start * size;
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= size; i += 4 * kLanes) add_values<4>(out + i, keep, scores, values + i, count, size, kLanes);
+    for (; i < size; i += kLanes)
+      add_values<1>(out + i, keep, scores, values + i, count, size, int(std::min<int64_t>(kLanes, size - i)));
+  }
+  if (total != 0) for_vectors(size, [&](int64_t i, int n) { store(out + i, load(out + i, n) * (1 / total), n); });
+}
+
+// The buffers of a tile, whose lanes are queries: pairs of a token and a head that share a sequence and a KV head.
+struct Tile {
+  int64_t width;                     // The head size, padded to whole vectors.
+  vf (*queries)[2], (*outputs)[2];   // [width]
+  float* block;                      // [kKeys][width]: keys, and then values, widened.
+  vf scores[kKeys][2];
+  vi first[2], last[2], slot[2];
+  vf slope[2], largest[2], total[2], keep[2];
+};
+
+// sums[r] += the sum over k of a[r * row_stride + k * stride] * b[k].
+FI_INLINE void accumulate(vf (&sums)[kRows][2], const float* a, int64_t row_stride, int64_t stride, const vf (*b)[2],
+                          int64_t count) {
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k, a += stride) {
+    const vf low = b[k][0], high = b[k][1];
+    FI_UNROLL for (int r = 0; r < kRows; ++r) {
+      const vf x = splat(a[r * row_stride]);
+      sums[r][0] += x * low;
+      sums[r][1] += x * high;
+    }
+  }
+}
+
+// Turns the block of keys that starts at `start` into softmax weights. `edge` says that some query misses some key.
+void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
+  for (int j = 0; j < count; j += kRows) {
+    vf sums[kRows][2] = {};
+    accumulate(sums, tile.block + j * tile.width, tile.width, 1, tile.queries, tile.width);
+    FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) tile.scores[j + i / 2][i % 2] = sums[i / 2][i % 2];
+  }
+  for (int v = 0; v < 2; ++v) {
+    vf top = tile.largest[v], sum{};
+    for (int j = 0; j < count; ++j) {
+      vf& score = tile.scores[j][v];
+      if (alibi) score += to_floats(start + j - tile.slot[v]) * tile.slope[v];
+      if (edge) score = start + j < tile.first[v] ? splat(-kInfinity) : start + j < tile.last[v] ? score : splat(-kInfinity);
+      top = vmax(top, score);
+    }
+    for (int j = 0; j < count; ++j) sum += tile.scores[j][v] = vexp(tile.scores[j][v] - top);
+    tile.keep[v] = vexp(tile.largest[v] - top);
+    tile.total[v] = tile.total[v] * tile.keep[v] + sum;
+    tile.largest[v] = top;
+  }
+}
+
+void add_values(Tile& tile, int count) {
+  for (int64_t i = 0; i < tile.width; i += kRows) {
+    vf sums[kRows][2];
+    FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) sums[k / 2][k % 2] = tile.outputs[i + k / 2][k % 2] * tile.keep[k % 2];
+    accumulate(sums, tile.block + i, 1, tile.width, tile.scores, count);
+    FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) tile.outputs[i + k / 2][k % 2] = sums[k / 2][k % 2];
+  }
+}
+
+template <class T>
+void widen_block(Tile& tile, const T* rows, int count, int64_t size) {
+  float* block = tile.block;
+  const int64_t width = tile.width;
+  for (int j = 0; j < count; ++j)
+    for_vectors(size, [&](int64_t i, int n) { store(block + j * width + i, load(rows + j * size + i, n)); });
+  std::fill(block + count * width, block + round_up(count, kRows) * width, 0.0f);
+}
+
+void load_queries(Tile& tile, const float* const* rows, int64_t size, float scale) {
+  for (int v = 0; v < 2; ++v) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      vf square[kLanes];
+      const int n = int(std::min<int64_t>(kLanes, size - i));
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = load(rows[v * kLanes + k] + i, n) * scale;
+      transpose(square);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) tile.queries[i + k][v] = square[k], tile.outputs[i + k][v] = vf{};
+    }
+    tile.largest[v] = splat(kLowest);
+    tile.total[v] = vf{};
+  }
+}
+
+void store_outputs(const Tile& tile, float* const* rows, int64_t size) {
+  for (int v = 0; v < 2; ++v) {
+    const vf inverse = tile.total[v] == 0.0f ? vf{} : 1.0f / tile.total[v];
+    for (int64_t i = 0; i < size; i += kLanes) {
+      vf square[kLanes];
+      const int n = int(std::min<int64_t>(kLanes, size - i));
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = tile.outputs[i + k][v] * inverse;
+      transpose(square);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) store(rows[v * kLanes + k] + i, square[k], n);
+    }
+  }
+}
+
+// Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
+template <class T>
+void attend_tile(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads, Range queries) {
+  const int64_t size = p.head_size, group = heads.end - heads.begin;
+  Tile tile;
+  tile.width = round_up(size, kLanes);
+  float* memory = context.scratch<float>(tile.width * (2 * kQueries + kKeys));
+  if (!memory) return;
+  tile.queries = reinterpret_cast<vf(*)[2]>(memory);
+  tile.outputs = tile.queries + tile.width;
+  tile.block = memory + 2 * kQueries * tile.width;
+
+  const float* inputs[kQueries];
+  float* outputs[kQueries];
+  Range any{INT32_MAX, 0}, all{0, INT32_MAX};
+  int64_t t = start + queries.begin / group, head = heads.begin + queries.begin % group;
+  for (int lane = 0; lane < kQueries; ++lane) {
+    const Range seen = visible(p, p.tokens[t]);
+    const int v = lane / kLanes, k = lane % kLanes;
+    inputs[lane] = query_of(p, t, head);
+    outputs[lane] = p.out + (t * p.heads + head) * size;
+    tile.first[v][k] = int32_t(seen.begin);
+    tile.last[v][k] = int32_t(seen.end);
+    tile.slot[v][k] = int32_t(p.tokens[t].slot);
+    tile.slope[v][k] = p.slopes ? p.slopes[head] : 0;
+    if (seen.begin < seen.end) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
+    all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
+    if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;  // Spare lanes repeat.
+  }
+
+  load_queries(tile, inputs, size, p.scale);
+  const Cached<T> cached(p, p.tokens[start].row, kv_head);
+  for (int64_t key = any.begin; key < any.end; key += kKeys) {
+    const int count = int(std::min<int64_t>(kKeys, any.end - key));
+    widen_block(tile, cached.keys + key * size, count, size);
+    weigh_keys(tile, int32_t(key), count, key < all.begin || key + count > all.end, p.slopes);
+    widen_block(tile, cached.values + key * size, count, size);
+    add_values(tile, count);
+  }
+  store_outputs(tile, outputs, size);
+}
+
+template <class T>
+void attention(const AttentionParams& p, Context& context) {
+  // Every thread walks the same list of jobs, and does those whose ticket it drew.
+  int64_t job = 0, drawn = context.ticket();
+  const auto share_out = [&](int64_t jobs, auto work) {
+    for (; drawn < job + jobs; drawn = context.ticket()) work(drawn - job);
+    job += jobs;
+  };
+  for (int64_t start = 0, end = 0; start < p.step->count; start = end) {
+    const Token& opening = p.tokens[start];
+    while (end < p.step->count && p.tokens[end].row == opening.row && p.tokens[end].first == opening.first) ++end;
+    for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
+      const int64_t head = kv_head * p.group - p.group_offset;
+      const Range heads{std::max<int64_t>(head, 0), std::min(head + p.group, p.heads)};
+      const int64_t group = heads.end - heads.begin, queries = (end - start) * group;
+      if (queries <= kQueries / 4) {
+        share_out(queries, [&](int64_t q) { attend_alone<T>(p, start + q / group, heads.begin + q % group); });
+        continue;
+      }
+      share_out(ceil_div(queries, kQueries), [&](int64_t index) {  // Last first: under a triangle they cost most.
+        const int64_t q = round_up(queries, kQueries) - (index + 1) * kQueries;
+        attend_tile<T>(p, context, start, kv_head, heads, {q, std::min(q + kQueries, queries)});
+      });
+    }
+  }
+}
+
+FI_FLOAT_KERNELS(attention, AttentionParams, attention);
+
+}  // namespace
+}  // namespace fi

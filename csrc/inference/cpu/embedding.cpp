@@ -1,0 +1,56 @@
+// Gathers word rows out of the panels that a tied head multiplies by, and adds the position and type rows.
+#include "params/embedding.h"
+
+#include "cpu/formats.h"
+#include "cpu/team.h"
+
+namespace fi {
+namespace {
+
+// W is the stored element, G of which stand together for each output.
+template <class W, int G>
+void word_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&out)[kBlockVectors]) {
+  const int64_t panel_start = id / kPanel * round_up(p.width, kBlock);
+  const W* lane = static_cast<const W*>(p.weight) + (panel_start + start) * kPanel + id % kPanel * G;
+  W row[kBlock];
+  for (int i = 0; i < kBlock; i += G) std::memcpy(row + i, lane + i * kPanel, G * sizeof(W));
+  if constexpr (std::is_same_v<W, uint8_t>) {
+    float values[kBlock];
+    for (int i = 0; i < kBlock; ++i) values[i] = row[i];
+    for (int i = 0; i < kBlockVectors; ++i) out[i] = (load(values + i * kLanes) - 128.0f) * (p.scales[id] / 8);
+    hadamard(out);
+  } else {
+    for (int i = 0; i < kBlockVectors; ++i) out[i] = load(row + i * kLanes);
+  }
+}
+
+template <class W, int G>
+void embedding(const EmbeddingParams& p, Context& context) {
+  const int64_t blocks = ceil_div(p.width, kBlock);
+  const Range mine = context.share(p.step->count * blocks);
+  for (int64_t item = mine.begin; item < mine.end; ++item) {
+    const Token& token = p.tokens[item / blocks];
+    const int64_t start = item % blocks * kBlock;
+    const bool looked_up = p.weight && token.id >= 0;
+    float* out = p.out + item / blocks * p.width;
+    vf word[kBlockVectors];
+    if (looked_up) word_block<W, G>(p, token.id, start, word);
+    for_vectors(std::min(kBlock, p.width - start), [&](int64_t offset, int n) {
+      const int64_t i = start + offset;
+      vf v = looked_up ? word[offset / kLanes] : load(out + i, n);
+      if (looked_up && p.columns) v = v * load(p.columns + i, n) + load(p.mean + i, n);
+      if (looked_up) v *= p.scale;
+      if (p.positions) v += load(p.positions + token.position * p.width + i, n);
+      if (p.types) v += load(p.types + token.type * p.width + i, n);
+      store(out + i, v, n);
+    });
+  }
+}
+
+FI_KERNEL(embedding_fp32, EmbeddingParams, embedding<float, 1>);
+FI_KERNEL(embedding_fp16, EmbeddingParams, embedding<fp16, 1>);
+FI_KERNEL(embedding_bf16, EmbeddingParams, embedding<bf16, 2>);
+FI_KERNEL(embedding_int8, EmbeddingParams, embedding<uint8_t, 4>);
+
+}  // namespace
+}  // namespace fi

@@ -1,0 +1,127 @@
+// How each weight format is multiplied. A panel holds 32 outputs (see ops/weight.py), and is read a line at a time:
+// one 32-bit lane, or in fp16 one half, for each output. A format gives:
+//   Block, encode()   one row's 64 activations, in the form that the product broadcasts from;
+//   kLines, kLineBytes   the weight lines that meet one Block;
+//   Sum, add_line()   the accumulator, and the product of one line with R rows.
+#pragma once
+
+#include "cpu/lanes.h"
+#include "params/linear.h"
+
+namespace fi {
+
+constexpr int kPanel = 32;
+constexpr int kBlockVectors = kBlock / kLanes;
+
+struct FloatActivations {
+  using Sum = vf;
+  struct Block { float x[kBlock]; };
+
+  static FI_INLINE void encode(vf (&x)[kBlockVectors], Block& block) {
+    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(block.x + i * kLanes, x[i]);
+  }
+
+  template <int R, int V>
+  static FI_INLINE void add_input(vf (&sums)[R][V], const vf (&weights)[V], const Block* rows, int input) {
+    FI_UNROLL for (int r = 0; r < R; ++r) {
+      const vf x = splat(rows[r].x[input]);
+      FI_UNROLL for (int v = 0; v < V; ++v) sums[r][v] += x * weights[v];
+    }
+  }
+};
+
+template <class W>
+struct Plain : FloatActivations {
+  static constexpr int kLines = kBlock, kLineBytes = kPanel * sizeof(W);
+
+  template <int R, int V>
+  static FI_INLINE void add_line(vf (&sums)[R][V], const char* weights, const Block* rows, int line) {
+    vf w[V];
+    FI_UNROLL for (int v = 0; v < V; ++v) w[v] = load(reinterpret_cast<const W*>(weights) + v * kLanes);
+    add_input(sums, w, rows, line);
+  }
+};
+
+// bf16 weights, widened exactly, against fp32 activations.
+struct WideBf16 : FloatActivations {
+  static constexpr int kLines = kBlock / 2, kLineBytes = kPanel * 4;
+
+  template <int R, int V>
+  static FI_INLINE void add_line(vf (&sums)[R][V], const char* weights, const Block* rows, int line) {
+    vf w[V];
+    FI_UNROLL for (int v = 0; v < V; ++v) w[v] = (vf)(load_bits<vu>(weights + v * sizeof(vu)) << 16);
+    add_input(sums, w, rows, 2 * line);
+    FI_UNROLL for (int v = 0; v < V; ++v) w[v] = (vf)(load_bits<vu>(weights + v * sizeof(vu)) & 0xffff0000);
+    add_input(sums, w, rows, 2 * line + 1);
+  }
+};
+
+// For formats in which one instruction multiplies a lane of several weights by a lane of several activations.
+template <class Format>
+struct DotProduct {
+  static constexpr int kLineBytes = kPanel * 4;
+
+  template <class Sum, int R, int V, class Block>
+  static FI_INLINE void add_line(Sum (&sums)[R][V], const char* weights, const Block* rows, int line) {
+    vi w[V];
+    FI_UNROLL for (int v = 0; v < V; ++v) w[v] = load_bits<vi>(weights + v * sizeof(vi));
+    FI_UNROLL for (int r = 0; r < R; ++r) {
+      const vi x = splat(rows[r].lanes[line]);
+      FI_UNROLL for (int v = 0; v < V; ++v) {
+        sums[r][v] = Format::dot(sums[r][v], w[v], x);
+#if defined(__x86_64__)
+        asm("" : "+v"(sums[r][v]));  // Or g++ regroups the integer additions, and runs out of registers.
+#endif
+      }
+    }
+  }
+};
+
+#if defined(__AVX512BF16__)
+struct DotBf16 : DotProduct<DotBf16> {
+  using Sum = vf;
+  static constexpr int kLines = kBlock / 2;
+  struct Block { int32_t lanes[kLines]; };
+
+  static FI_INLINE void encode(vf (&x)[kBlockVectors], Block& block) {
+    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(reinterpret_cast<bf16*>(block.lanes) + i * kLanes, x[i]);
+  }
+  static FI_INLINE vf dot(vf sum, vi w, vi x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
+};
+#endif
+
+// Each Block is rotated and has a scale of its own, so an outlier costs precision in one block only.
+struct Int8 : DotProduct<Int8> {
+  using Sum = vi;
+  static constexpr int kLines = kBlock / 4;
+  struct Block {
+    int32_t lanes[kLines];
+    int32_t start;  // Cancels the 128 that makes the weights unsigned.
+    float scale;
+  };
+
+  static FI_INLINE void encode(vf (&x)[kBlockVectors], Block& block) {
+    hadamard(x);
+    vf largest = vabs(x[0]), total{};
+    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+      largest = vmax(largest, vabs(x[i]));
+#if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+      // Without VNNI, neighbouring products are added in 16 bits. 255 * 128 fits, so the scale also keeps the sum of
+      // two neighbours within 127 before rounding. That costs half a bit, where 7-bit activations would cost one.
+      largest = vmax(largest, vabs(x[i] + swap_lanes<1>(x[i])));
+#endif
+    }
+    const float bound = reduce_max(largest);
+    const float factor = bound > 1e-30f ? 127 / bound : 0;
+    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+      const vf shifted = x[i] * factor + kRounder;
+      store_bytes(reinterpret_cast<int8_t*>(block.lanes) + i * kLanes, (vi)((vu)shifted - (vu)splat(kRounder)));
+      total += shifted - kRounder;
+    }
+    block.start = bound < kInfinity ? -128 * int32_t(reduce_add(total)) : 0;
+    block.scale = bound * (1.0f / (127 * 8));  // 8 makes the rotation orthonormal.
+  }
+  static FI_INLINE vi dot(vi sum, vi w, vi x) { return dot4(sum, w, x); }
+};
+
+}  // namespace fi

@@ -1,0 +1,48 @@
+// Operations across the lanes of several vectors, each built from log2(kLanes) exchanges.
+#pragma once
+
+#include "cpu/simd.h"
+
+#define FI_UNROLL _Pragma("GCC unroll 32")
+
+namespace fi {
+
+template <int D>
+FI_INLINE vf pick_lanes(vf clear, vf set) { return (iota() & D) != 0 ? set : clear; }
+
+template <int D = kLanes / 2>
+FI_INLINE void transpose(vf (&v)[kLanes]) {
+  FI_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & D) continue;
+    const vf a = v[i], b = v[i + D];
+    v[i] = pick_lanes<D>(a, swap_lanes<D>(b));
+    v[i + D] = pick_lanes<D>(swap_lanes<D>(a), b);
+  }
+  if constexpr (D > 1) transpose<D / 2>(v);
+}
+
+// Lane i of the result is the sum of the lanes of v[i].
+template <int D = kLanes / 2>
+FI_INLINE vf sum_each(vf (&v)[kLanes]) {
+  FI_UNROLL for (int i = 0; i < D; ++i)
+    v[i] = pick_lanes<D>(v[i], v[i + D]) + swap_lanes<D>(pick_lanes<D>(v[i + D], v[i]));
+  if constexpr (D > 1) return sum_each<D / 2>(v);
+  else return v[0];
+}
+
+// Multiplies N * kLanes values by Sylvester's Hadamard matrix, whose entries are 1 and -1.
+template <int N, int D = N * kLanes / 2>
+FI_INLINE void hadamard(vf (&v)[N]) {
+  FI_UNROLL for (int i = 0; i < N; ++i) {
+    if constexpr (D < kLanes) {
+      v[i] = v[i] * pick_lanes<D>(splat(1.0f), splat(-1.0f)) + swap_lanes<D>(v[i]);
+    } else if (!(i & D / kLanes)) {
+      const vf a = v[i], b = v[i + D / kLanes];
+      v[i] = a + b;
+      v[i + D / kLanes] = a - b;
+    }
+  }
+  if constexpr (D > 1) hadamard<N, D / 2>(v);
+}
+
+}  // namespace fi

@@ -1,0 +1,162 @@
+// Linear layers at every row count. The rows are normalised and encoded once; each thread then streams its panels.
+//
+// Rows are cut into bands that fit L2, a band into tiles that fit the registers, and long rows into slices. While a
+// band meets one slice of a panel, the next slice is prefetched, so memory and arithmetic overlap at every size.
+#include "cpu/epilogue.h"
+#include "cpu/moments.h"
+#include "cpu/team.h"
+#include "cpu/tile.h"
+
+namespace fi {
+namespace {
+
+constexpr int64_t kBandBytes = 400 << 10;   // One slice of a band's activations.
+constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
+constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
+constexpr int64_t kStreamAhead = 4096;      // How far a lone tile prefetches.
+
+template <class F>
+class Product {
+  using Block = typename F::Block;
+  static constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes;
+
+ public:
+  Product(const LinearParams& p, int64_t rows) : p_(p), rows_(rows), blocks_(ceil_div(p.inputs, kBlock)) {
+    panels_ = ceil_div(p.outputs, p.gated ? kPanel / 2 : kPanel);
+    slice_ = rows <= kTileRows ? blocks_ : ceil_div(blocks_, ceil_div(blocks_ * kBlockBytes, kSliceBytes));
+    const int64_t fitting = std::max<int64_t>(kTileRows, kBandBytes / (slice_ * sizeof(Block)));
+    band_rows_ = ceil_div(rows, ceil_div(rows, fitting));
+    bands_ = ceil_div(rows, band_rows_);
+    height_ = tile_height(int(ceil_div(band_rows_, ceil_div(band_rows_, kTileRows))));
+    tiles_ = ceil_div(band_rows_, height_);
+  }
+
+  void run(Context& context) {
+    const size_t encoded = bands_ * tiles_ * height_ * blocks_ * sizeof(Block), bytes = encoded + rows_ * sizeof(float);
+    // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
+    const bool alone = rows_ <= 2;
+    char* memory = static_cast<char*>(alone ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
+    const Range mine = context.share(bands_ * panels_), own_rows = alone ? Range{0, rows_} : context.share(rows_);
+    if (!memory) return;
+    for (int64_t i = 0; i < kStreamAhead; i += 64) __builtin_prefetch(weights(mine.begin % panels_, 0) + i, 0, 2);
+    a_ = reinterpret_cast<Block*>(memory);
+    lift_ = p_.mean ? reinterpret_cast<float*>(memory + encoded) : nullptr;
+    for (int64_t row = own_rows.begin; row < own_rows.end; ++row) encode(row);
+    if (!alone) context.barrier();
+
+    float* partial = nullptr;
+    if (slice_ < blocks_ && !(partial = context.scratch<float>(kGroupPanels * tiles_ * height_ * kPanel))) return;
+    for (int64_t item = mine.begin; item < mine.end;) {
+      const int64_t panel = item % panels_, count = std::min({kGroupPanels, panels_ - panel, mine.end - item});
+      multiply(item / panels_, {panel, panel + count}, partial);
+      item += count;
+    }
+  }
+
+ private:
+  struct Tile {
+    int64_t row;
+    int count, height;  // Its rows, and those with the zero rows that pad it.
+    Block* a;
+  };
+
+  Tile tile(int64_t band, int64_t index) const {
+    const int64_t row = band * band_rows_ + index * height_;
+    const int count = int(std::min<int64_t>(height_, std::min(rows_, (band + 1) * band_rows_) - row));
+    return {row, count, tile_height(count), a_ + (band * tiles_ + index) * height_ * blocks_};
+  }
+
+  const char* weights(int64_t panel, int64_t block) const {
+    return static_cast<const char*>(p_.weight) + (panel * blocks_ + block) * kBlockBytes;
+  }
+
+  void encode(int64_t row) const {
+    const LinearParams p = p_;  // A copy, which the stores below cannot be thought to change.
+    const Tile home = tile(row / band_rows_, row % band_rows_ / height_);
+    const float* x = p.x + row * p.inputs;
+    const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
+    vf lift{};
+    const auto input = [&](int64_t i, int n) {
+      vf v = load(x + i, n);
+      if (p.norm) v = (v - norm.mean) * norm.scale;
+      if (p.gain) v *= load(p.gain + i, n);
+      if (p.shift) v += load(p.shift + i, n);
+      if (p.mean) lift += v * load(p.mean + i, n);
+      return p.columns ? v * load(p.columns + i, n) : v;
+    };
+    Block* out = home.a + (row - home.row);
+    for (int64_t i = 0; i < p.inputs; i += kBlock, out += home.height) {
+      vf v[kBlockVectors];
+      if (i + kBlock <= p.inputs) {
+        FI_UNROLL for (int j = 0; j < kBlockVectors; ++j) v[j] = input(i + j * kLanes, kLanes);
+      } else {
+        alignas(64) float last[kBlock] = {};
+        for (int j = 0; i + j < p.inputs; j += kLanes) {
+          const int n = int(std::min<int64_t>(kLanes, p.inputs - i - j));
+          store(last + j, input(i + j, n), n);
+        }
+        FI_UNROLL for (int j = 0; j < kBlockVectors; ++j) v[j] = load(last + j * kLanes);
+      }
+      F::encode(v, *out);
+      if (row == home.row + home.count - 1) std::fill_n(out + 1, home.height - home.count, Block{});
+    }
+    if (lift_) lift_[row] = reduce_add(lift);
+  }
+
+  void multiply(int64_t band, Range panels, float* partial) const {
+    const auto finish = finisher(p_.activation);
+    constexpr int kTurnCacheLines = kTurnBytes / 64;
+    const int share = int(ceil_div(kTurnCacheLines, tiles_));
+    alignas(64) float whole[kTileRows * kPanel];
+    for (int64_t block = 0; block < blocks_; block += slice_) {
+      const int64_t count = std::min(slice_, blocks_ - block);
+      const bool last = block + count == blocks_;
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        const char* next = tiles_ == 1              ? weights(panel, block) + kStreamAhead
+                           : panel + 1 < panels.end ? weights(panel + 1, block)
+                           : last                   ? weights(panels.end % panels_, 0)
+                                                    : weights(panels.begin, block + count);
+        for (int64_t index = 0, wanted = kTurnCacheLines; index < tiles_; ++index) {
+          const Tile t = tile(band, index);
+          if (t.count <= 0) break;
+          const Ahead ahead{next, int(std::min<int64_t>(share, wanted))};
+          next += count * kBlockBytes / kTurnCacheLines * ahead.count;
+          wanted -= ahead.count;
+          float* c = partial ? partial + ((panel - panels.begin) * tiles_ + index) * height_ * kPanel : whole;
+          if (last) prefetch_outputs(p_, t.row, t.count, panel);
+          tile_kernel<F>(t.height)(t.a + block * t.height, weights(panel, block), count, c, block > 0, ahead);
+          if (last) finish(p_, c, t.row, t.count, panel, lift_);
+        }
+      }
+    }
+  }
+
+  const LinearParams& p_;
+  int64_t rows_, blocks_, panels_, slice_, bands_, band_rows_, tiles_;
+  int height_;
+  Block* a_ = nullptr;
+  float* lift_ = nullptr;
+};
+
+int64_t row_count(const LinearParams& p) { return p.step ? p.step->count : p.rows; }
+
+template <class F>
+void linear(const LinearParams& p, Context& context) {
+  if (row_count(p) > 0) Product<F>(p, row_count(p)).run(context);
+}
+
+void linear_bf16(const LinearParams& p, Context& context) {
+#if defined(__AVX512BF16__)
+  // A few rows are bound by memory, so they may as well keep their precision.
+  if (!p.exact && row_count(p) > 4) return linear<DotBf16>(p, context);
+#endif
+  linear<WideBf16>(p, context);
+}
+
+FI_KERNEL(linear_fp32, LinearParams, linear<Plain<float>>);
+FI_KERNEL(linear_fp16, LinearParams, linear<Plain<fp16>>);
+FI_KERNEL(linear_bf16, LinearParams, linear_bf16);
+FI_KERNEL(linear_int8, LinearParams, linear<Int8>);
+
+}  // namespace
+}  // namespace fi

@@ -1,0 +1,157 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inference.ops.linear import LinearOp, Norm
+from inference.ops.weight import pack
+from inference.runtime.memory import Slabs
+
+from .steps import FORMATS, error, step_of, threads
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: x.clamp(min=0),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
+    "silu": lambda x: x / (1 + torch.exp(-x)),
+}
+# Matrix units round the activations and the result to the weight's format; int8 rounds both factors to 8 bits.
+TOLERANCE = {torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int8: 2.5e-2}
+
+
+def packed(matrix, bias, dtype, device, **options):
+    slabs = Slabs() if LinearOp()._backend(device) == "cpu" else None
+    return pack(matrix, bias, dtype, device, slabs, **options)
+
+
+def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", gated=False, extras=False):
+    x = torch.randn(rows, inputs) + (3 if norm else 0)
+    matrix = torch.randn(outputs * (1 + gated), inputs) / math.sqrt(inputs)
+    matrix = matrix.to(dtype).float() if dtype.is_floating_point else matrix
+    bias, residual = (torch.randn(len(matrix)), torch.randn(rows, outputs)) if extras else (None, None)
+    gain, shift = torch.randn(inputs), torch.randn(inputs)
+
+    y = x.double()
+    if norm:
+        y = y - y.mean(1, keepdim=True) if norm == "layer" else y
+        y = y / (y.square().mean(1, keepdim=True) + 1e-5).sqrt() * gain + shift
+    y = y @ matrix.double().T + (bias if extras else 0)
+    expected = ACTIVATIONS[activation](y[:, :outputs]) * (y[:, outputs:] if gated else 1) + (residual if extras else 0)
+
+    out = residual.to(device) if extras else torch.full((rows, outputs), torch.nan, device=device)
+    LinearOp()(
+        x.to(device),
+        packed(matrix, bias, dtype, device, gated=gated),
+        out,
+        norm=norm and Norm(norm == "layer", gain.to(device), shift.to(device), 1e-5),
+        activation=activation,
+        residual=out if extras else None,
+    )
+    # A handful of outputs may all be small by chance, so the error is taken against at least unit size.
+    assert (out.cpu() - expected).norm() <= TOLERANCE[dtype] * max(expected.norm(), math.sqrt(out.numel() + 8))
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_every_tile_height(dtype, device):
+    for rows in (0, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 25):
+        check(device, dtype, rows, 100, 40, extras=True)
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_plain_and_gated(activation, dtype, device):
+    check(device, dtype, 3, 64, 37, norm="layer", activation=activation, extras=True)
+    check(device, dtype, 2, 72, 37, norm="rms", activation=activation, gated=True, extras=True)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("shape", [(1, 5000, 300), (14, 4200, 300), (301, 1100, 290), (409, 4160, 33)], ids=str)
+def test_several_slices_and_bands(shape, dtype, device):
+    with threads(3):
+        check(device, dtype, *shape, norm="rms", extras=True)
+
+
+@given(
+    st.sampled_from(FORMATS),
+    st.tuples(st.integers(1, 30), st.integers(8, 200), st.integers(1, 100)),
+    st.sampled_from([None, "layer", "rms"]),
+    st.booleans(),
+    st.integers(1, 3),
+)
+def test_any_shape(device, dtype, shape, norm, extras, count):
+    with threads(count):
+        check(device, dtype, *shape, norm=norm, extras=extras)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activation_over_its_whole_range(activation, device):
+    x = torch.cat([torch.linspace(-12, 12, 60), torch.tensor([-1e4, -100, 100, 1e4])])[None]
+    out = torch.empty_like(x, device=device)
+    LinearOp()(x.to(device), packed(torch.eye(64), None, torch.float32, device), out, activation=activation)
+    torch.testing.assert_close(out.cpu().double(), ACTIVATIONS[activation](x.double()), rtol=1e-6, atol=1e-6)
+
+
+def test_only_the_steps_rows_are_written(device):
+    out = torch.full((4, 8), 7.0, device=device)
+    weight = packed(torch.ones(8, 16), None, torch.float32, device)
+    LinearOp()(torch.ones(4, 16, device=device), weight, out, step=step_of([[0] * 7] * 3, device, capacity=4))
+    assert out[:, 0].tolist() == [16, 16, 16, 7]
+
+
+def test_int8_does_not_saturate(device):
+    # A single channel rotates to a constant block, so every byte of both factors is at its largest.
+    x, matrix = torch.zeros(5, 128), torch.zeros(32, 128)
+    x[:, 0], matrix[:, 0] = 1, 1
+    out = torch.empty(5, 32, device=device)
+    LinearOp()(x.to(device), packed(matrix, None, torch.int8, device), out)
+    assert (out - 1).abs().max() < 0.01
+
+
+def test_a_conditioned_head_keeps_the_differences_between_logits(device):
+    matrix = (torch.randn(200, 64) + 30 * torch.randn(64)) * torch.logspace(-2, 1, 64)
+    x = torch.randn(4, 64) / torch.logspace(-2, 1, 64)
+    out = torch.empty(4, 200, device=device)
+    LinearOp()(x.to(device), packed(matrix, None, torch.int8, device, conditioned=True), out)
+    expected = x.double() @ matrix.double().T
+    assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_a_nan_reaches_its_own_row_only(dtype, device):
+    x = torch.randn(3, 70)
+    x[1, 5] = torch.nan
+    out = torch.empty(3, 9, device=device)
+    LinearOp()(x.to(device), packed(torch.randn(9, 70), None, dtype, device), out)
+    assert out.isnan().sum(1).tolist() == [0, 9, 0]
+
+
+def test_fp32_weights_that_are_bf16_values_lose_nothing(device):
+    matrix, x = torch.randn(40, 96).bfloat16().float(), torch.randn(9, 96)
+    weight, out = packed(matrix, None, torch.float32, device), torch.empty(9, 40, device=device)
+    LinearOp()(x.to(device), weight, out)
+    assert weight.data.dtype == (torch.bfloat16 if weight.in_panels else torch.float32)
+    assert error(out, x.double() @ matrix.double().T) < 1e-6
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("slabs", [None, Slabs()], ids=["rows", "panels"])
+def test_unpacking_gives_the_matrix_back(slabs, dtype, gated):
+    matrix = torch.randn(70, 74).T
+    weight = pack(matrix, None, dtype, matrix.device, slabs, gated=gated, conditioned=not gated)
+    if dtype.is_floating_point:
+        assert torch.equal(weight.unpack(dtype), matrix.to(dtype))
+    else:
+        assert weight.data.itemsize == 1
+        assert error(weight.unpack(torch.float32), matrix.double()) < 0.01
+
+
+def test_a_mismatched_buffer_is_refused_by_name(device):
+    weight = packed(torch.ones(8, 16), None, torch.float32, device)
+    with pytest.raises(ValueError, match=r"out must be contiguous float32 \[2, 8\]"):
+        LinearOp()(torch.ones(2, 16, device=device), weight, torch.ones(2, 9, device=device))
