@@ -6,6 +6,7 @@ renamed into the cache with their checksum, under an OS lock, so a build may be 
 
 import hashlib
 import importlib.util
+import itertools
 import os
 import re
 import shlex
@@ -55,21 +56,29 @@ class Recipe:
     root: Path = SOURCES
 
 
+def program(command: tuple[str, ...]) -> tuple[str, ...]:
+    """The words before the first option: the compiler, after a launcher such as ccache if there is one."""
+    return tuple(itertools.takewhile(lambda word: not word.startswith("-"), command))
+
+
 @cache
-def compiler_version(program: str) -> str:
+def compiler_version(*words: str) -> str:
     try:
-        done = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace", check=True)
+        done = subprocess.run([*words, "--version"], capture_output=True, text=True, errors="replace", check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise BuildError(f"The compiler {program!r} does not run ({error}).") from None
+        raise BuildError(f"The compiler {shlex.join(words)!r} does not run ({error}).") from None
     return done.stdout.strip()
 
 
 def host_compiler(flags: Flags) -> tuple[str, ...]:
     """The C++ compiler, with the options that every host file takes."""
-    program, *options = [flags.cxx] if shutil.which(flags.cxx) else shlex.split(flags.cxx)
-    found = shutil.which(program)
+    try:
+        name, *options = [flags.cxx] if shutil.which(flags.cxx) else shlex.split(flags.cxx)
+    except ValueError as error:
+        raise BuildError(f"CXX={flags.cxx!r} is not a command ({error}).") from None
+    found = shutil.which(name)
     if found is None:
-        raise BuildError(f"No C++ compiler: {program!r} was not found. Install g++, or point CXX at a compiler.")
+        raise BuildError(f"No C++ compiler: {name!r} was not found. Install g++, or point CXX at a compiler.")
     return (os.path.abspath(found), *options, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
 
 
@@ -97,13 +106,12 @@ def load(recipe: Recipe, flags: Flags) -> ModuleType:
 
 def build(recipe: Recipe, flags: Flags) -> Path:
     """The path of the library, which is compiled unless a sound copy is cached."""
-    objects = {f"{_unit_key(unit, recipe.root)}.o": unit for unit in recipe.units}
-    key = _digest(*objects, *recipe.link, *recipe.libraries)
-    library = flags.cache_dir.absolute() / f"{recipe.name}-{key}.so"
+    objects = _objects(recipe)
+    library = _library(recipe, objects, flags)
     try:
         if not _is_sound(library):
             (library.parent / "objects").mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(library.with_suffix(".lock")):
+            with _locked(library.with_suffix(".lock"), recipe.name):
                 if not _is_sound(library):
                     _compile(recipe, objects, library, flags)
     except OSError as error:
@@ -111,6 +119,29 @@ def build(recipe: Recipe, flags: Flags) -> Path:
             f"Cannot build in {library.parent} ({error}). Point DS_KI_CACHE_DIR at a writable directory."
         ) from error
     return library
+
+
+def cached(recipe: Recipe, flags: Flags) -> Path | None:
+    """The path of the library, if `build` would have nothing to do."""
+    library = _library(recipe, _objects(recipe), flags)
+    return library if _is_sound(library) else None
+
+
+def _objects(recipe: Recipe) -> dict[str, Unit]:
+    return {f"{_unit_key(unit, recipe.root)}.o": unit for unit in recipe.units}
+
+
+def _library(recipe: Recipe, objects: dict[str, Unit], flags: Flags) -> Path:
+    return flags.cache_dir.absolute() / f"{recipe.name}-{_digest(*objects, *recipe.link, *recipe.libraries)}.so"
+
+
+def _locked(path: Path, name: str) -> filelock.AcquireReturnProxy:
+    lock = filelock.FileLock(path)
+    try:
+        return lock.acquire(timeout=1)
+    except filelock.Timeout:
+        print(f"fused-inference: waiting for another process to build the {name} kernels", file=sys.stderr, flush=True)
+        return lock.acquire()
 
 
 def _digest(*parts: str | bytes) -> str:
@@ -127,7 +158,7 @@ def _unit_key(unit: Unit, root: Path) -> str:
             texts[path] = path.read_bytes()
             for name in map(os.fsdecode, _INCLUDE.findall(texts[path])):
                 pending += [Path(os.path.normpath(folder / name)) for folder in (path.parent, root)]
-    return _digest(compiler_version(unit.command[0]), *unit.command, unit.source, *texts.values())
+    return _digest(compiler_version(*program(unit.command)), *unit.command, unit.source, *texts.values())
 
 
 def _checksum_file(path: Path) -> Path:
@@ -137,7 +168,7 @@ def _checksum_file(path: Path) -> Path:
 def _is_sound(path: Path) -> bool:
     try:
         return _checksum_file(path).read_bytes() == _digest(path.read_bytes()).encode()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return False
 
 
@@ -162,6 +193,8 @@ def _compile(recipe: Recipe, objects: dict[str, Unit], library: Path, flags: Fla
         rules.append(_rule("lib.so", list(missing), [*recipe.link, "-shared", *inputs, *recipe.libraries, "-olib.so"]))
         (work / "build.ninja").write_bytes(os.fsencode("".join(rules)))
         _run_ninja(work, recipe.name, flags)
+        if _objects(recipe) != objects:  # The new code would be cached, for good, under the old code's hash.
+            raise BuildError(f"The sources in {recipe.root} changed while they were being compiled: try again.")
         for name in missing:
             _publish(work / name, store / name)
         _publish(work / "lib.so", library)
@@ -172,10 +205,13 @@ def _rule(output: str, inputs: list[str], command: list[str]) -> str:
 
 
 def _run_ninja(work: Path, name: str, flags: Flags) -> None:
+    runner = shutil.which(Path(ninja.BIN_DIR, "ninja"))
+    if runner is None:
+        raise BuildError("The ninja package has lost its program: pip install --force-reinstall ninja.")
     title = f"fused-inference: building the {name} kernels (first use only)"
     live = sys.stderr.isatty() and not flags.verbose
     print(title, end="" if live else "\n", file=sys.stderr, flush=True)
-    command = [str(Path(ninja.BIN_DIR, "ninja")), "-j", str(flags.max_jobs), *(["-v"] if flags.verbose else [])]
+    command = [runner, "-j", str(flags.max_jobs), *(["-v"] if flags.verbose else [])]
     log = []
     with subprocess.Popen(
         command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -191,4 +227,7 @@ def _run_ninja(work: Path, name: str, flags: Flags) -> None:
     if live:
         print(file=sys.stderr)
     if process.returncode:
-        raise BuildError(f"Compiling the {name} kernels failed:\n{''.join(log[:40])}DS_KI_VERBOSE=1 shows all output.")
+        cause = next((line for line in log if re.search(r"\b(error|fatal)\b *:", line)), "".join(log[-2:]))
+        error = BuildError(f"Compiling the {name} kernels failed ({cause.strip()}).")
+        error.add_note(f"{''.join(log[:40])}DS_KI_VERBOSE=1 shows all of the output.")
+        raise error
