@@ -1,6 +1,8 @@
 """The environment flags. No other module reads them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +46,25 @@ def integer(name: str) -> int | None:
     if value and not value.isdecimal():
         raise ValueError(f"{name}={value!r} is not a whole number")
     return int(value) if value else None
+
+
+def wants_tracebacks() -> bool:
+    """DS_KI_VERBOSE alone, for reporting an error that may lie in another flag."""
+    return _text("DS_KI_VERBOSE").lower() in _TRUE
+
+
+@contextmanager
+def falling_back() -> Iterator[None]:
+    """Ops and engines constructed meanwhile run on torch, as under DS_KI_FALLBACK=True."""
+    before = os.environ.get("DS_KI_FALLBACK")
+    os.environ["DS_KI_FALLBACK"] = "True"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["DS_KI_FALLBACK"]
+        else:
+            os.environ["DS_KI_FALLBACK"] = before
 
 
 def _text(name: str) -> str:

@@ -1,1 +1,54 @@
 """The commands: `python -m inference generate | accuracy | bench | build | report`."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from .. import env
+from .arguments import parse
+
+__all__ = ["guarded", "main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: 0 for success, 1 for accuracy past its threshold, 2 for an error."""
+    args = parse(argv)
+    # Imported late: torch and transformers take seconds, and `report` must run where they are broken.
+    return guarded(lambda: import_module(f".{args.command}", __name__).run(args))
+
+
+def guarded(command: Callable[[], int]) -> int:
+    """Runs a command, and turns what it raises into a message and an exit status."""
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails again.
+        return 141
+    except Exception as error:
+        if env.wants_tracebacks():
+            raise
+        print(f"fused-inference: error: {describe(error)}", file=sys.stderr)
+        return 2
+
+
+def describe(error: Exception) -> str:
+    """One line, followed only by the error's notes, which is where a compiler's output goes."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ValueError) and hasattr(error, "errors"):  # pydantic's, which lists each wrong field.
+        return "; ".join(_field_error(each) for each in error.errors())
+    text = " ".join(str(error).split())
+    if not text or not isinstance(error, ValueError | OSError | RuntimeError | MemoryError):
+        text = f"{type(error).__name__}: {text} (DS_KI_VERBOSE=1 shows the traceback)"
+    return "\n".join([text, *getattr(error, "__notes__", ())])
+
+
+def _field_error(error: dict) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    return f"config key {'.'.join(map(str, error['loc']))!r}: {message}" if error["loc"] else message

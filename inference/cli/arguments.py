@@ -1,0 +1,105 @@
+"""The command line. It imports nothing heavy, so that help and mistakes are answered at once."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .. import __version__
+
+BACKENDS = ("stock", "native", "fallback")
+WORKLOADS = ("decode", "sample", "batch", "prefill", "encode")
+_MODEL = "a Hugging Face model id, or a folder written by save_pretrained"
+_DTYPES = "fp32, fp16, bf16 or int8"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def threshold(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
+    return float(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(prog="fused-inference", description="Run Hugging Face models faster from PyTorch.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary, add_options in [
+        ("generate", "stream greedy text from a model, then print the speed", _generate),
+        ("accuracy", "compare our answers with those of stock transformers in fp32", _accuracy),
+        ("bench", "time a model beside stock transformers and the hardware's limits", _bench),
+        ("build", "compile the kernels ahead of their first use", _build),
+        ("report", "show versions, compilers, processor features, GPUs and the build cache", _json),
+    ]:
+        add_options(commands.add_parser(name, help=summary, description=summary))
+    return parser.parse_args(argv)
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, not tables")
+
+
+def _engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON config; the other options override it")
+    parser.add_argument("--device", help="a torch device such as cuda (default: cpu)")
+    parser.add_argument("--threads", type=count, metavar="N", help="CPU threads (default: torch's choice)")
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--prompt", default="Why is the sky blue?", metavar="TEXT", help="default: %(default)s")
+    add("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
+    add("--raw", action="store_true", help="continue the prompt as it is, without the model's chat template")
+    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    _engine(parser)
+
+
+def _accuracy(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--dtype", nargs="+", help=f"one or more of {_DTYPES} (default: fp32)")
+    add("--backends", nargs="+", type=str.lower, choices=BACKENDS, help="what to score (default: all three)")
+    add("--text", type=Path, metavar="FILE", help="text or JSON lines to compare on (default: a built-in text)")
+    add("--samples", type=count, metavar="N", help="windows of the text (default: 4), or an encoder's passages (16)")
+    add("--length", type=count, metavar="N", help="tokens in each (default: 256, or as many as the model takes)")
+    add("--lambada", type=Path, metavar="FILE", help="also score the last word of each passage of these JSON lines")
+    add("--limit", type=count, metavar="N", help="score only the first N passages of --lambada")
+    add("--max-kl", type=threshold, metavar="X", help="fail above this mean KL divergence (default: by dtype)")
+    add("--min-cosine", type=threshold, metavar="X", help="fail below this pooled cosine (default: by dtype)")
+    add("--layers", action="store_true", help="show the error after each layer")
+    add("--plot", type=Path, metavar="FILE", help="also draw --layers into a .png, .svg or .pdf (needs matplotlib)")
+    _engine(parser)
+    _json(parser)
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    subject = parser.add_mutually_exclusive_group(required=True).add_argument
+    subject("--model", metavar="ID", help=_MODEL)
+    subject("--random-1b", action="store_true", help="random weights in the shape of Llama-3.2-1B; no download")
+    subject("--ops", action="store_true", help="time the lone ops, not a model")
+    add = parser.add_argument
+    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    add("--workloads", nargs="+", type=str.lower, choices=WORKLOADS, help="default: all that suit the model")
+    add("--no-stock", action="store_true", help="do not time stock transformers")
+    add("--batch", type=count, default=8, metavar="N", help="rows of batch decode and encoding (default: 8)")
+    add("--length", type=count, metavar="N", help="tokens of prefill (default: 512), or of each encoded row (128)")
+    add("--new-tokens", type=count, default=64, metavar="N", help="tokens to decode (default: 64)")
+    add("--repeats", type=count, default=5, metavar="N", help="timed runs, of which the median counts (default: 5)")
+    _engine(parser)
+    _json(parser)
+
+
+def _build(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), default="cpu", help="default: cpu")

@@ -1,0 +1,99 @@
+"""`report`: what this machine has. It compiles nothing, and a line that cannot be found out says why."""
+
+import json
+import os
+import platform
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from .. import __version__, env
+from . import describe
+
+_PACKAGES = ("torch", "transformers", "pydantic", "pybind11", "ninja")
+
+
+def run(args: Namespace) -> int:
+    probes: dict[str, Callable[[], str]] = {
+        "fused-inference": lambda: f"{__version__} in {Path(env.__file__).parent}",
+        "Python": lambda: f"{platform.python_version()} on {platform.platform()}",
+        **{name: partial(metadata.version, name) for name in _PACKAGES},
+        "C++ compiler": _compiler,
+        "nvcc": _nvcc,
+        "CPU": _processor,
+        "Threads": _threads,
+        "GPUs": _gpus,
+        "Ops on torch": lambda: ", ".join(sorted(env.read().fallback)) or "none",
+        "Cache": _cache,
+        "CPU kernels": _cpu_kernels,
+    }
+    found = {name: _attempt(probe) for name, probe in probes.items()}
+    print(json.dumps(found, indent=2) if args.json else "\n".join(f"{key:<17}{text}" for key, text in found.items()))
+    return 0
+
+
+def _attempt(probe: Callable[[], str]) -> str:
+    try:
+        text = probe()
+    except Exception as error:
+        text = f"unavailable: {describe(error)}"
+    return text.encode("ascii", "backslashreplace").decode()  # Printable whatever the locale or the path.
+
+
+# Each probe imports what it needs, so that one broken package spoils only its own lines.
+def _compiler() -> str:
+    from ..runtime import builder
+
+    command = builder.program(builder.host_compiler(env.read()))
+    return f"{' '.join(command)}: {builder.compiler_version(*command).splitlines()[0]}"
+
+
+def _nvcc() -> str:
+    from ..runtime import builder
+
+    home = env.read().cuda_home
+    path = shutil.which("nvcc", path=str(Path(home, "bin")) if home else None)
+    return f"{path}: {builder.compiler_version(path).splitlines()[-1]}" if path else "none"
+
+
+def _processor() -> str:
+    from ..runtime import cpu_recipe
+
+    flags = env.read()
+    features = " ".join(cpu_recipe.used_features(flags)) or "no vector extensions"
+    return f"{platform.machine()}, {cpu_recipe.instruction_set(flags)} kernels ({features})"
+
+
+def _threads() -> str:
+    import torch
+
+    return f"{torch.get_num_threads()}, on {os.cpu_count()} logical cores"
+
+
+def _gpus() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "none" if torch.version.cuda else "none (this build of torch has no CUDA)"
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return "; ".join(f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB" for card in cards)
+
+
+def _cache() -> str:
+    folder = env.read().cache_dir.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    libraries = list(folder.glob("*.so"))
+    size = sum(path.stat().st_size for path in (*libraries, *folder.glob("objects/*.o")))
+    access = "writable" if writable else "not writable: set DS_KI_CACHE_DIR"
+    return f"{folder} ({len(libraries)} builds in {size / 1e6:.1f} MB, {access})"
+
+
+def _cpu_kernels() -> str:
+    from ..runtime import builder, cpu_recipe
+
+    flags = env.read()
+    return str(builder.cached(cpu_recipe.recipe(flags), flags) or "not built yet: the first use, or `build`, does it")

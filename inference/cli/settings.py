@@ -1,0 +1,48 @@
+"""From a command's options to an `InferenceConfig`, before transformers is imported."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from .. import env
+from ..config import InferenceConfig, load_config
+
+
+def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
+    """Checks all that needs no model. Under a launcher, the model is sharded over every process."""
+    env.read()
+    if args.model is not None:
+        _check_folder(args.model)
+    options = {"dtype": dtype, "device": args.device}
+    config = load_config(args.config, **{name: value for name, value in options.items() if value is not None})
+    processes = env.integer("WORLD_SIZE") or 1
+    if config.mp_size not in (1, processes):
+        launch = f"torchrun --nproc-per-node {config.mp_size} -m inference {args.command} ..."
+        raise ValueError(f"mp_size={config.mp_size} needs as many processes, not {processes}: run {launch}")
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    return load_config(config, mp_size=processes, device=_own_device(config.device or torch.device("cpu")))
+
+
+def _check_folder(name: str) -> None:
+    path = Path(name)
+    if not name.strip():
+        raise ValueError("--model is empty")
+    if path.is_file():
+        raise ValueError(f"{name} is a file: --model takes the folder that holds config.json and the weights")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ValueError(f"{name} holds no config.json: --model takes a folder written by save_pretrained")
+    if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
+        raise ValueError(f"There is no model folder {name}")
+
+
+def _own_device(device: torch.device) -> torch.device:
+    if device.type == "cpu":
+        return device
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    index = (env.integer("LOCAL_RANK") or 0) if device.index is None else device.index
+    if index >= present:
+        raise ValueError(f"There is no device {device.type}:{index}: torch {torch.__version__} sees {present} of them")
+    return torch.device(device.type, index)

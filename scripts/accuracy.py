@@ -1,0 +1,55 @@
+"""Runs `python -m inference accuracy` over the models, dtypes and back ends that the docs report, and prints Markdown.
+
+Decoders are scored on 4 windows of 256 tokens, encoders on 16 passages. Any other option is passed on to the command.
+"""
+
+import argparse
+import sys
+from typing import Any
+
+from inference.cli import accuracy, guarded, output
+from inference.cli.arguments import Parser, parse
+
+MODELS = [
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-bert/bert-base-uncased",
+    "sentence-transformers/all-MiniLM-L6-v2",
+]
+
+
+def markdown(report: dict[str, Any]) -> str:
+    columns = output.filled(accuracy.COLUMNS, report["results"])
+    lines = [
+        [heading for heading, _ in columns.values()],
+        ["--:" if spec else "---" for _, spec in columns.values()],
+        *(output.cells(columns, row) for row in report["results"]),
+    ]
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"### {report['model']}\n\nOn {report['sample']}.\n\n{table}\n"
+
+
+def matrix(requests: list[argparse.Namespace]) -> int:
+    reports = []
+    for request in requests:
+        reports.append(accuracy.measure(request))
+        if not request.json:
+            output.say(markdown(reports[-1]))
+    if requests[0].json:
+        output.print_json(reports)
+    return 0 if all(report["passed"] for report in reports) else 1
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=MODELS, metavar="ID")
+    parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16", "int8"])
+    parser.add_argument("--text", metavar="FILE", help="text or JSON lines (default: the built-in text)")
+    args, others = parser.parse_known_args(argv)
+    options = ["--dtype", *args.dtype, *([f"--text={args.text}"] if args.text else []), *others]
+    requests = [parse(["accuracy", f"--model={model}", *options]) for model in args.models]
+    return guarded(lambda: matrix(requests))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

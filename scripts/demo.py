@@ -1,0 +1,54 @@
+"""Asks a small chat model one question: stock, then wrapped in the same dtype, then in int8."""
+
+import argparse
+import sys
+
+import torch
+
+from inference import init_inference
+from inference.cli import generate, guarded, output, speed
+from inference.cli.arguments import Parser, count
+from inference.cli.checkpoint import Checkpoint
+
+COLUMNS = {
+    "model": ("", ""),
+    "rate": ("Tokens/s", ".1f"),
+    "speedup": ("Speed-up", ".1f"),
+    "bandwidth": ("GB/s", ".1f"),
+    "text": ("Text", ""),
+}
+
+
+def demo(args: argparse.Namespace) -> int:
+    checkpoint = Checkpoint(args.model)
+    tokenizer = checkpoint.tokenizer
+    ids = generate.encode(tokenizer, args.prompt, chat=bool(tokenizer.chat_template))
+    output.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")
+    rows, stock = [], None
+    for name, dtype in {"stock fp32": None, "wrapped fp32": "fp32", "wrapped int8": "int8"}.items():
+        model = checkpoint.load(torch.float32)
+        if dtype is not None:
+            model = init_inference(model, dtype=dtype)
+        output.say(f"\n--- {name}" + (f": {model!r}" if dtype else ""))
+        result = generate.stream(model, tokenizer, ids, args.max_new_tokens, echo=False)
+        stock = stock or result
+        if result.step is None or stock.step is None:
+            raise ValueError("The answer is one token long, which is too short to time")
+        text = "the same" if torch.equal(result.tokens, stock.tokens) else "differs"
+        rates = {"rate": 1 / result.step, "bandwidth": speed.streamed_bytes(model) / result.step / 1e9}
+        rows.append({"model": name, **rates, "speedup": stock.step / result.step, "text": dtype and text})
+    output.table(COLUMNS, rows)
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="ID")
+    parser.add_argument("--prompt", default="Why is the sky blue?", metavar="TEXT")
+    parser.add_argument("--max-new-tokens", type=count, default=64, metavar="N")
+    args = parser.parse_args(argv)
+    return guarded(lambda: demo(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
