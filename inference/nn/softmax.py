@@ -61,7 +61,9 @@ class MatchedScaleMaskSoftmax(nn.Module):
             mask = future if mask is None else mask | future
         scores = input.float() * scale  # A new tensor: Megatron's mask_func writes in place.
         if mask is not None:
-            scores, mask = self.mask_func(scores, mask), mask.all(-1, keepdim=True)
+            scores = self.mask_func(scores, mask)
+            # Megatron hides a key by writing -10000, which would win over visible scores that are lower still.
+            mask = mask.all(-1, keepdim=True) | (mask & (scores <= -10000))
         return softmax(None, scores, mask, None, 1.0, False, 0, None, 0.0).to(input.dtype)
 
 

@@ -31,6 +31,7 @@ class SpecAugment(nn.Module):
         self.freq_masks = checks.whole("freq_masks", freq_masks)
         self.time_masks = checks.whole("time_masks", time_masks)
         self.freq_width = checks.whole("freq_width", freq_width)
+        self.time_width: int | float
         if isinstance(time_width, Integral):
             self.time_width = checks.whole("time_width", time_width)
         else:

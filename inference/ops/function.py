@@ -97,7 +97,7 @@ def _watched(tensors: list[Tensor]) -> bool:
 
 def _present(owner: type[BaseOp]) -> BaseOp:
     """An op under the flags as they stand now."""
-    return _built(owner, env.read())
+    return _built(owner, env.read())  # type: ignore[arg-type]  # mypy takes a Module class to be unhashable.
 
 
 @cache

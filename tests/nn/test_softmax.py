@@ -21,7 +21,11 @@ def module(kind="padding", fused=True, mask_func=None, scale=None):
     return MatchedScaleMaskSoftmax(False, False, kind, fused, mask_func, True, scale)
 
 
-@pytest.mark.parametrize(("fused", "mask_func"), [(True, megatron_mask), (False, megatron_mask), (False, None)])
+PATHS = [(True, megatron_mask), (False, megatron_mask), (False, None)]
+each_path = pytest.mark.parametrize(("fused", "mask_func"), PATHS)
+
+
+@each_path
 @given(data=st.data(), dtype=floats, keys=widths, kind=st.sampled_from([*AttnMaskType, "padding", "causal"]))
 def test_every_path_computes_one_function(device, fused, mask_func, data, dtype, keys, kind):
     x = torch.randn(2, 2, 5, keys).to(device, dtype)
@@ -34,10 +38,10 @@ def test_every_path_computes_one_function(device, fused, mask_func, data, dtype,
     assert_rounded_once(got, softmax64(x, mask, None, scale or 1, "causal" in str(kind)))
 
 
-@pytest.mark.parametrize("fused", [True, False])
-def test_a_hidden_key_loses_to_very_low_scores(device, fused):
+@each_path
+def test_a_hidden_key_loses_to_very_low_scores(device, fused, mask_func):
     mask = torch.tensor([[False, True, False], [True, True, True]], device=device)
-    got = module(fused=fused)(torch.full((1, 1, 2, 3), -20000.0, device=device), mask)
+    got = module(fused=fused, mask_func=mask_func)(torch.full((1, 1, 2, 3), -20000.0, device=device), mask)
     assert got[0, 0].tolist() == [[0.5, 0, 0.5], [0, 0, 0]]
 
 
