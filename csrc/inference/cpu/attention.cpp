@@ -117,8 +117,8 @@ FI_INLINE void accumulate(vf (&sums)[kRows][2], const float* a, int64_t row_stri
     const vf low = b[k][0], high = b[k][1];
     FI_UNROLL for (int r = 0; r < kRows; ++r) {
       const vf x = splat(a[r * row_stride]);
-      sums[r][0] += x * low;
-      sums[r][1] += x * high;
+      multiply_add(sums[r][0], x, low);
+      multiply_add(sums[r][1], x, high);
     }
   }
 }

@@ -25,7 +25,7 @@ struct FloatActivations {
   static FI_INLINE void add_input(vf (&sums)[R][V], const vf (&weights)[V], const Block* rows, int input) {
     FI_UNROLL for (int r = 0; r < R; ++r) {
       const vf x = splat(rows[r].x[input]);
-      FI_UNROLL for (int v = 0; v < V; ++v) sums[r][v] += x * weights[v];
+      FI_UNROLL for (int v = 0; v < V; ++v) multiply_add(sums[r][v], x, weights[v]);
     }
   }
 };
@@ -69,9 +69,7 @@ struct DotProduct {
       const vi x = splat(rows[r].lanes[line]);
       FI_UNROLL for (int v = 0; v < V; ++v) {
         sums[r][v] = Format::dot(sums[r][v], w[v], x);
-#if defined(__x86_64__)
-        asm("" : "+v"(sums[r][v]));  // Or g++ regroups the integer additions, and runs out of registers.
-#endif
+        pin(sums[r][v]);
       }
     }
   }

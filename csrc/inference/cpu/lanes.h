@@ -7,6 +7,25 @@
 
 namespace fi {
 
+// Keeps v in its register at this point of the program. Left alone, g++ reorders a tile's sums until they spill.
+template <class V>
+FI_INLINE void pin(V& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#endif
+}
+
+// sum += a * b, in place: of the three forms of FMA, g++ often picks one that costs a move.
+FI_INLINE void multiply_add(vf& sum, vf a, vf b) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 template <int D>
 FI_INLINE vf pick_lanes(vf clear, vf set) { return (iota() & D) != 0 ? set : clear; }
 

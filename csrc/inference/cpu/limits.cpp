@@ -51,12 +51,9 @@ void peak(const PeakParams& p, Context& context) {
   const vi x = (vi)splat(p.sink[context.thread]);
   for (int64_t round = 0; round < p.rounds; ++round) {
     FI_UNROLL for (int i = 0; i < kSums; ++i) {
-#if defined(__x86_64__)
-      asm volatile("" : "+v"(w), "+v"(sums[i]));  // Hides that every product is the same.
-#else
-      asm volatile("" : "+w"(w), "+w"(sums[i]));
-#endif
+      pin(w);  // Hides that every product is the same.
       sums[i] = F::dot(sums[i], w, x);
+      pin(sums[i]);
     }
   }
   FI_UNROLL for (int i = 1; i < kSums; ++i) sums[0] += sums[i];

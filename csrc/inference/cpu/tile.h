@@ -58,6 +58,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
           F::add_line(sums[i % kChains], w + i * F::kLineBytes, rows, line + i);
       }
       if constexpr (kInteger) {
+        asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
         FI_UNROLL for (int i = 0; i < R * V; ++i)
           store(out(i / V, i % V), load(out(i / V, i % V)) + to_floats(sums[0][i / V][i % V]) * rows[i / V].scale);
       }
