@@ -18,7 +18,7 @@ constexpr int64_t kStreamAhead = 4096;      // How far a lone tile prefetches.
 template <class F>
 class Product {
   using Block = typename F::Block;
-  static constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes;
+  static constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes, kTileRows = kTallestTile<F>;
 
  public:
   Product(const LinearParams& p, int64_t rows) : p_(p), rows_(rows), blocks_(ceil_div(p.inputs, kBlock)) {
@@ -46,11 +46,15 @@ class Product {
 
     float* partial = nullptr;
     if (slice_ < blocks_ && !(partial = context.scratch<float>(kGroupPanels * tiles_ * height_ * kPanel))) return;
-    for (int64_t item = mine.begin; item < mine.end;) {
-      const int64_t panel = item % panels_, count = std::min({kGroupPanels, panels_ - panel, mine.end - item});
-      multiply(item / panels_, {panel, panel + count}, partial);
-      item += count;
-    }
+    const auto work = [&](Range items) {
+      for (int64_t item = items.begin, count; item < items.end; item += count) {
+        const int64_t panel = item % panels_;
+        count = std::min({kGroupPanels, panels_ - panel, items.end - item});
+        multiply(item / panels_, {panel, panel + count}, partial);
+      }
+    };
+    if (alone) return work(mine);  // Memory sets the pace, and it is the same for every thread.
+    for (Range items; items = context.claim(bands_ * panels_, kGroupPanels), items.begin < items.end;) work(items);
   }
 
  private:

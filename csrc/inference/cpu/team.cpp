@@ -10,6 +10,11 @@
 namespace fi {
 
 struct Team {
+  // How much of one thread's share is claimed. Phases use the two counts in turn, so the idle one can be cleared.
+  struct alignas(64) Claimed {
+    std::atomic<int64_t> count[2] = {};
+  };
+  std::vector<Claimed> claimed;
   alignas(64) std::atomic<int64_t> tickets{0};
   alignas(64) std::atomic<int> arrived{0};
   alignas(64) std::atomic<unsigned> phase{0};
@@ -19,9 +24,24 @@ struct Team {
 
 int64_t Context::ticket() { return team->tickets.fetch_add(1, std::memory_order_relaxed); }
 
+Range Context::claim(int64_t count, int64_t most) {
+  for (int step = 0; step < std::min(threads, 4); ++step) {
+    const int owner = (thread + step) % threads;
+    const Range whole = Context{owner, threads, team}.share(count);
+    std::atomic<int64_t>& claimed = team->claimed[owner].count[team->phase.load(std::memory_order_relaxed) & 1];
+    const int64_t left = whole.end - whole.begin - claimed.load(std::memory_order_relaxed);
+    if (left <= 0) continue;
+    const int64_t size = std::clamp<int64_t>(left / 4, 1, most);  // Parts shrink, so that threads finish together.
+    const int64_t begin = whole.begin + claimed.fetch_add(size, std::memory_order_relaxed);
+    if (begin < whole.end) return {begin, std::min(begin + size, whole.end)};
+  }
+  return {0, 0};
+}
+
 // libgomp's barrier makes a system call each time, and a decode step has hundreds of barriers.
 void Context::barrier() {
   const unsigned phase = team->phase.load(std::memory_order_relaxed);
+  team->claimed[thread].count[~phase & 1].store(0, std::memory_order_relaxed);
   if (team->arrived.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
     team->arrived.store(0, std::memory_order_relaxed);
     team->tickets.store(0, std::memory_order_relaxed);
@@ -73,7 +93,7 @@ void* Context::shared_bytes(size_t bytes) {
 }
 
 void replay(const std::vector<Call>& calls, int threads, uintptr_t) {
-  Team team;
+  Team team{std::vector<Team::Claimed>(std::max(threads, 1))};
   const auto walk = [&](int thread, int size) {
     Context context{thread, size, &team};
     for (const Call& call : calls) {

@@ -27,6 +27,11 @@ struct Context {
   // 0, 1, 2, ... each given to one thread, for work of uneven cost. The count restarts at every barrier.
   int64_t ticket();
 
+  // The next part of [0, count), at most `most` long and empty when all is taken. It comes from this thread's own
+  // share, and then from its neighbours': cores differ in speed, by design or because they are shared. One
+  // sequence of claims is allowed between two barriers.
+  Range claim(int64_t count, int64_t most);
+
   void barrier();
 
   // Private to the thread, aligned to 64 bytes, and valid until it asks again. If memory has run out the result

@@ -8,8 +8,11 @@
 
 namespace fi {
 
-// Three quarters of the registers hold sums. Shorter tiles come in few heights, to keep the build quick.
-constexpr int kTileRows = kRegisters * 3 / 8;
+// Three quarters of the registers hold sums; integer products need more temporaries, and leave them half.
+template <class F>
+constexpr int kTallestTile = std::is_same_v<typename F::Sum, vi> ? kRegisters / 4 : kRegisters * 3 / 8;
+
+// Shorter tiles come in few heights, to keep the build quick.
 constexpr int tile_height(int rows) { return rows <= 2 ? rows : rows <= 8 ? rows + rows % 2 : 12; }
 
 // Weights to bring into L2 meanwhile: `count` cache lines for every kTurnBytes multiplied.
@@ -22,7 +25,7 @@ constexpr int kTurnBytes = 512;
 template <int R>
 constexpr int pass_vectors() {
   int vectors = kPanel / kLanes;
-  while (vectors * R > 2 * kTileRows) vectors /= 2;
+  while (vectors * R > kRegisters * 3 / 4) vectors /= 2;
   return vectors;
 }
 
@@ -70,7 +73,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   }
 }
 
-template <class F, int R = kTileRows>
+template <class F, int R = kTallestTile<F>>
 FI_INLINE auto tile_kernel(int height) {
   if constexpr (R == 1) return &multiply_tile<F, 1>;
   else return height == R ? &multiply_tile<F, R> : tile_kernel<F, R == 12 ? 8 : R == 2 ? 1 : R - 2>(height);
