@@ -57,8 +57,13 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
           const char* coming = reinterpret_cast<const char*>(rows + R) + line / kTurnLines * kShare * 64;
           FI_UNROLL for (int i = 0; i < kShare; ++i) __builtin_prefetch(coming + i * 64);
         }
-        FI_UNROLL for (int i = 0; i < kTurnLines; ++i)
-          F::add_line(sums[i % kChains], w + i * F::kLineBytes, rows, line + i);
+        FI_UNROLL for (int i = 0; i < kTurnLines; ++i) {
+          const char* weights = w + i * F::kLineBytes;
+          // From L2 to L1, which the hardware does too late: this takes fp32 from 0.6 to 0.8 of peak.
+          if constexpr (R > 2)
+            FI_UNROLL for (int j = 0; j < V * kLanes * F::kLineBytes / kPanel; j += 64) __builtin_prefetch(weights + 1024 + j);
+          F::add_line(sums[i % kChains], weights, rows, line + i);
+        }
       }
       if constexpr (kInteger) {
         asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
