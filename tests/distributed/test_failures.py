@@ -1,0 +1,112 @@
+"""A launch that does not fit, or a rank that is lost, is an error and never a hang."""
+
+import os
+
+import pytest
+import torch
+
+from inference import InferenceConfig, init_inference
+from inference.runtime import comm
+
+from .. import tiny
+from ..models.backends import on_torch
+from .launcher import Launcher
+
+
+@on_torch
+@pytest.mark.parametrize(
+    ("variables", "settings", "message"),
+    [
+        ({}, {"mp_size": 2}, "torchrun --nproc-per-node 2"),
+        ({"RANK": "0", "WORLD_SIZE": "3"}, {"mp_size": 2}, "mp_size=2 does not fit a world size of 3"),
+        ({"RANK": "0", "WORLD_SIZE": "1"}, {"mp_size": 2}, "mp_size=2 does not fit a world size of 1"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, {"mp_size": 2}, "RANK=2 is not below"),
+        ({"RANK": "first", "WORLD_SIZE": "2"}, {"mp_size": 2}, "RANK='first'"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, {"mp_size": 2}, "MASTER_ADDR"),
+        ({"DS_KI_RANK_TIMEOUT": "0"}, {"mp_size": 2}, "DS_KI_RANK_TIMEOUT"),
+        ({}, {"mp_size": 5}, "more than the model's 4 attention heads"),
+        ({}, {"mp_size": 2, "tp_group": -100}, "tp_group must be a process group"),
+    ],
+)
+def test_a_launch_that_does_not_fit(variables, settings, message, device, monkeypatch):
+    for name in "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT":
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    model = tiny.model("gpt2")
+    with pytest.raises(ValueError, match=message):
+        init_inference(model, **settings)
+    assert all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
+
+
+def wrong_sizes(rank, device):
+    world = init_inference(tiny.model("gpt2"), mp_size=3).mp_group
+    with pytest.raises(ValueError, match="does not fit a world size of 3"):
+        init_inference(tiny.model("gpt2"), mp_size=2)
+    with pytest.raises(ValueError, match="mp_size=2, but tp_group has 3 ranks"):
+        init_inference(tiny.model("gpt2"), mp_size=2, tp_group=world)
+    return world.size()
+
+
+def test_a_running_group_of_another_size(ranks):
+    assert ranks(3).run(wrong_sizes) == [3] * 3
+
+
+def lose_a_rank(rank, device, how):
+    init_inference(tiny.model("gpt2"), mp_size=2)
+    os.environ["DS_KI_RANK_TIMEOUT"] = "3" if how == "idles" and rank == 0 else "120"
+    torch.distributed.barrier()
+    engine, batch = init_inference(tiny.model("gpt2"), mp_size=2), tiny.padded([5], "left")
+    engine(**batch)
+    if rank and how == "dies":
+        os._exit(1)
+    if rank:
+        return None
+    messages = []
+    for _ in range(2):
+        with pytest.raises(comm.RankError) as caught:
+            engine.generate(**batch, max_new_tokens=4)
+        messages.append(str(caught.value))
+    return messages
+
+
+@pytest.mark.parametrize("how", ["dies", "idles"])
+def test_a_lost_rank_is_an_error_from_then_on(how):
+    with Launcher(2) as group:
+        (first, second), _ = group.run(lose_a_rank, how)
+    assert first.startswith("Rank 0 of 2 lost the others")
+    assert second == first
+
+
+def start_alone(rank, device):
+    with pytest.raises(comm.RankError) as caught:
+        init_inference(tiny.model("gpt2"), mp_size=2)
+    return str(caught.value)
+
+
+def test_a_rank_that_never_starts():
+    with Launcher(1, WORLD_SIZE=2, DS_KI_RANK_TIMEOUT=1) as group:
+        assert "Rank 0 of 2 did not meet the others" in group.run(start_alone)[0]
+
+
+@pytest.mark.parametrize(
+    ("asked", "own", "gpus", "expected"),
+    [
+        ("cuda", "cpu", 4, "cuda:2"),
+        (None, "cuda:0", 4, "cuda:2"),
+        (None, "cuda:3", 4, "cuda:3"),
+        ("cuda:0", "cpu", 4, "cuda:0"),
+        ("cuda", "cpu", 1, "cuda"),
+        (None, "cpu", 4, "cpu"),
+        ("cuda", "cpu", 2, None),
+    ],
+)
+def test_each_rank_takes_the_gpu_of_its_local_rank(asked, own, gpus, expected, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    config = InferenceConfig(mp_size=4, device=asked)
+    if expected is None:
+        with pytest.raises(ValueError, match="LOCAL_RANK=2 has no GPU"):
+            comm.local_device(config, torch.device(own))
+    else:
+        assert comm.local_device(config, torch.device(own)) == torch.device(expected)

@@ -1,0 +1,93 @@
+"""All ranks make the same tokens, and ranks that were given different work say so."""
+
+import pytest
+import torch
+import transformers
+
+from inference import init_inference
+
+from .. import tiny
+
+REQUESTS = {
+    "our-loop": {},
+    "stock-loop": {"typical_p": 0.9},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "prompt-lookup": {"prompt_lookup_num_tokens": 2},
+    "assistant": {"assistant_model": "gpt2"},
+}
+
+
+def sample(rank, device, size, request):
+    engine = init_inference(tiny.model("llama"), mp_size=size)
+    if "assistant_model" in request:
+        request["assistant_model"] = tiny.model(request["assistant_model"])
+    torch.manual_seed(rank)
+    before = torch.get_rng_state()
+    tokens = engine.generate(**tiny.padded([6], "left"), do_sample=True, max_new_tokens=12, **request)
+    assert torch.equal(torch.get_rng_state(), before) == (rank > 0)
+    return tokens.tolist()
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_ranks_seeded_differently_sample_what_the_first_would_alone(name, ranks):
+    [alone] = ranks(1).run(sample, 1, REQUESTS[name])
+    assert ranks(2).run(sample, 2, REQUESTS[name]) == [alone, alone]
+
+
+def with_other_logits(rank, device, request):
+    model = tiny.model("llama")
+    model.lm_head.weight += rank * torch.randn_like(model.lm_head.weight)
+    return init_inference(model, mp_size=2).generate(**tiny.padded([6], "left"), max_new_tokens=6, **request).tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+def test_the_first_ranks_logits_decide(options, ranks):
+    expected = tiny.model("llama").generate(**tiny.padded([6], "left"), max_new_tokens=6, **options).tolist()
+    assert ranks(2).run(with_other_logits, options) == [expected, expected]
+
+
+class StopAtNine(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return torch.full((len(input_ids),), input_ids.shape[1] >= 9)
+
+
+def stopped_by_one(rank, device, request):
+    engine = init_inference(tiny.model("llama"), mp_size=2)
+    ids = tiny.padded([6], "left")["input_ids"]
+    criteria = transformers.StoppingCriteriaList([StopAtNine()] if rank else [])
+    stopped = engine.generate(ids, None, None, criteria, min_new_tokens=9, max_new_tokens=9, **request)
+    # One rank's clock has run out before the first token.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transformers.MaxTimeCriteria, "__call__", lambda self, ids, *_, **__: torch.tensor([rank == 1]))
+        late = engine.generate(ids, max_time=100.0, min_new_tokens=9, max_new_tokens=9, **request)
+    return stopped.shape[1], late.shape[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 2}], ids=["our-loop", "stock-loop"])
+def test_one_ranks_reason_to_stop_stops_all(options, ranks):
+    assert ranks(2).run(stopped_by_one, options) == [(9, 7)] * 2
+
+
+def disagree(rank, device):
+    with pytest.raises(ValueError, match=r"same model and dtype: ranks \[1\] differ"):
+        init_inference(tiny.model("gpt2"), mp_size=2, dtype=["fp32", "int8"][rank])
+    model = tiny.model("gpt2")
+    model.transformer.wte.weight += rank
+    with pytest.raises(ValueError, match="same model"):
+        init_inference(model, mp_size=2)
+
+    engine, batch = init_inference(tiny.model("gpt2"), mp_size=2), tiny.padded([6], "left")
+    for ids in batch["input_ids"] - rank, batch["input_ids"][:, rank:]:
+        with pytest.raises(ValueError, match="same input"):
+            engine(ids)
+        with pytest.raises(ValueError, match="same input"):
+            engine.generate(ids, max_new_tokens=2)
+    with pytest.raises(ValueError, match="same arguments to generate"):
+        engine.generate(**batch, max_new_tokens=2 + rank)
+    with pytest.raises(RuntimeError, match="shard"):
+        engine.module.state_dict()
+    return tiny.relative_error(engine(**batch).logits, tiny.model("gpt2")(**batch).logits)
+
+
+def test_different_work_is_an_error_on_every_rank_and_the_engine_goes_on(ranks):
+    assert max(ranks(2).run(disagree)) < 1e-5

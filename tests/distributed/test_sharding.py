@@ -1,0 +1,163 @@
+"""Sharded models give the one-rank answers."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from inference import init_inference
+from inference.layers import TensorParallelAttention
+
+from .. import tiny
+from ..layers import reference
+from ..models.backends import MAIN, TOLERANCE
+from ..models.variants import CHANGED
+
+BEST = MAIN[0]
+
+
+def answers(model, device):
+    batch = tiny.padded([2, 5, 9], "left", device)
+    logits = model(**batch).logits[batch["attention_mask"].bool()]
+    return logits, model.generate(**batch, max_new_tokens=8, min_new_tokens=8) if model.can_generate() else None
+
+
+def sharded_answers(rank, device, family, options, settings):
+    return answers(init_inference(tiny.model(family, **options), device=device, **settings), device)
+
+
+def check_against_stock(group, family, options, backend=BEST, dtype="fp32", **settings):
+    settings = {"mp_size": group.size, "dtype": dtype} | settings
+    results = group.run(sharded_answers, family, options, settings, backend=backend)
+    logits, tokens = answers(tiny.model(family, **options), "cpu")
+    for our_logits, our_tokens in results:
+        assert tiny.relative_error(our_logits.cpu(), logits) < TOLERANCE[dtype]
+        assert tokens is None or torch.equal(our_tokens.cpu(), tokens if dtype == "fp32" else results[0][1].cpu())
+
+
+@pytest.mark.parametrize("family", CHANGED)
+def test_every_family_on_two_ranks(family, ranks):
+    check_against_stock(ranks(2), family, CHANGED[family])
+
+
+@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_heads_that_do_not_divide(family, size, ranks):
+    check_against_stock(ranks(size), family, {})
+
+
+@pytest.mark.parametrize(("heads", "kv", "size"), [(8, 2, 2), (8, 2, 4), (9, 3, 2), (9, 3, 3), (9, 3, 4), (6, 6, 4)])
+def test_grouped_heads_with_biases(heads, kv, size, ranks):
+    shape = {"hidden_size": 72, "intermediate_size": 70, "num_attention_heads": heads, "num_key_value_heads": kv}
+    check_against_stock(ranks(size), "llama", CHANGED["llama"] | shape)
+
+
+@pytest.mark.parametrize("backend", MAIN)
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_every_dtype(dtype, backend, ranks):
+    shape = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+    check_against_stock(ranks(2), "llama", CHANGED["llama"] | shape, backend, dtype)
+
+
+def test_without_kernel_injection_it_is_still_sharded(ranks):
+    check_against_stock(ranks(2), "gpt2", {}, replace_with_kernel_inject=False)
+
+
+def general_path(rank, device, family):
+    stock, engine = tiny.model(family), init_inference(tiny.model(family), mp_size=4)
+    batch = tiny.padded([7, 7], "left")
+    batch["attention_mask"][0, 2] = 0
+    if family != "bloom":
+        batch["attention_mask"] = torch.randn(2, stock.config.num_attention_heads, 7, 7)
+    actual, expected = (model(**batch, output_attentions=True) for model in (engine, stock))
+    pairs = zip((actual.logits, *actual.attentions), (expected.logits, *expected.attentions), strict=True)
+    return max(tiny.relative_error(ours[..., 3:, :], theirs[..., 3:, :]) for ours, theirs in pairs)
+
+
+@pytest.mark.parametrize("family", ["bloom", "llama"])
+def test_attention_weights_and_masks_cover_all_heads(family, ranks):
+    assert max(ranks(4).run(general_path, family, backend=BEST)) < TOLERANCE["fp32"]
+
+
+def held_bytes(rank, device, size):
+    shape = {"hidden_size": 768, "intermediate_size": 768, "num_attention_heads": 12, "num_key_value_heads": 12}
+    engine = init_inference(tiny.model("llama", num_hidden_layers=1, **shape), mp_size=size)
+    cache = engine.module.base_model(**tiny.padded([5], "left"), use_cache=True)[1]
+    plain = sum(each.nbytes for each in engine.parameters() if type(each) is torch.nn.Parameter)
+    return block_bytes(engine) + plain, cache.layers[0].keys.nbytes
+
+
+def block_bytes(engine):
+    halves = [(block.attention, block.mlp) for block in engine._runner.model.blocks]
+    return sum(each.nbytes for a, m in halves for each in (a.qkv, a.out.weight, m.up, m.down.weight))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_rank_holds_its_share_of_the_blocks_and_the_cache(size, ranks):
+    whole = 7 * 768 * 768 * 4, 5 * 768 * 4
+    assert ranks(size).run(held_bytes, size, backend=BEST) == [(whole[0] // size, whole[1] // size)] * size
+
+
+def lone_attention(rank, device, name, size, dtype):
+    config, weights = reference.case(name, mp_size=size, dtype=dtype, device=device)
+    block = TensorParallelAttention(config, *weights)
+    x, residual = torch.randn(2, 2, 7, 48).to(device)
+    cache, sums = block.new_cache(), []
+    ranks, reduce = block._storage.ranks, block._storage.ranks.all_reduce
+    ranks.all_reduce = lambda tensor: (sums.append(tensor.dtype), reduce(tensor))
+    steps = [slice(7)] if name == "encoder" else [slice(6), slice(6, 7)]
+    result = torch.cat([block(x[:, step], residual=residual[:, step], cache=cache) for step in steps], 1)
+    assert sums.count(torch.float32) == len(steps)
+    return tiny.relative_error(result, reference.attention(config, weights, x) + residual), block.heads
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2, "int8"), (2, "fp16"), (3, "bf16"), (4, "fp32")])
+@pytest.mark.parametrize("name", reference.SETTINGS)
+def test_the_public_block(name, size, dtype, ranks):
+    errors, heads = zip(*ranks(size).run(lone_attention, name, size, dtype, backend=BEST), strict=True)
+    assert max(errors) < reference.TOLERANCE[dtype]
+    assert [head for own in heads for head in own] == list(range(reference.SETTINGS[name]["heads"]))
+
+
+def two_copies(rank, device, own_groups):
+    """Each copy of the model has its own input, which a sum over the wrong ranks would mix."""
+    init_inference(tiny.model("gpt2"), mp_size=4)
+    group = [dist.new_group(members) for members in ([0, 2], [1, 3])][rank % 2] if own_groups else None
+    engine = init_inference(tiny.model("gpt2"), tensor_parallel={"tp_size": 2, "tp_group": group})
+    members = dist.get_process_group_ranks(engine.mp_group)
+    batch = tiny.padded([4 + members[0]], "left")
+    assert tiny.relative_error(engine(**batch).logits, tiny.model("gpt2")(**batch).logits) < TOLERANCE["fp32"]
+    torch.manual_seed(rank)
+    return members, engine.generate(**batch, do_sample=True, max_new_tokens=6).tolist()
+
+
+@pytest.mark.parametrize(("own_groups", "pairs"), [(False, [[0, 1], [2, 3]]), (True, [[0, 2], [1, 3]])])
+def test_four_processes_hold_two_copies(own_groups, pairs, ranks):
+    results = ranks(4).run(two_copies, own_groups)
+    for first, second in pairs:
+        assert results[first] == results[second]
+        assert results[first][0] == [first, second]
+
+
+def real_answers(rank, device, name, size):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(["The tide comes in twice a day because", "Bread is"], return_tensors="pt", padding=True)
+    engine = init_inference(model, mp_size=size)
+    tokens = engine.generate(**batch, max_new_tokens=24, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+    return engine(**batch).logits[batch["attention_mask"].bool()], tokens, block_bytes(engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_weights(name, ranks):
+    [(logits, tokens, whole)] = ranks(1).run(real_answers, name, 1, backend=BEST)
+    for size in 2, 3, 4:
+        results = ranks(size).run(real_answers, name, size, backend=BEST)
+        error = max(tiny.relative_error(result[0], logits) for result in results)
+        shares = [round(result[2] / whole, 3) for result in results]
+        print(f"{name} on {size} ranks: relative error {error:.1e}, shares of the block weights {shares}")
+        assert error < 1e-4
+        assert all(torch.equal(result[1], tokens) for result in results)
+        assert max(shares) < 1.25 / size
