@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from .. import tiny
 from ..conftest import select_backend
 
 # Importing takes many seconds, so the ranks are forked from one process that has done it.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "tests.tiny", "transformers.models.llama.modeling_llama"])
+_FAMILIES = [family.replace("-", "_") for family in tiny.CONFIGS]
+_CONTEXT.set_forkserver_preload([__name__, *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES)])
 _PATIENCE = 600
 
 

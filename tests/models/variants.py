@@ -15,7 +15,11 @@ _BERT = {"hidden_act": "relu", "layer_norm_eps": 0.1, "type_vocab_size": 3}
 _LLAMA = {"hidden_act": "gelu_new", "rms_norm_eps": 0.1, "tie_word_embeddings": True}
 _BIASES = {"attention_bias": True, "mlp_bias": True}
 _SIZES = {"n_inner": 40, "activation_function": "relu", "layer_norm_epsilon": 0.1}
-_EARLY_WINDOW = {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+_EARLY_WINDOW = {
+    "use_sliding_window": True,
+    "sliding_window": 3,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 # One for each family: it runs in every dtype, on every back end and over two ranks.
 CHANGED = {
