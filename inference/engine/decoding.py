@@ -1,5 +1,7 @@
 """Token-by-token decoding, with the whole step, head and sampler included, in one replay."""
 
+from typing import Any, Self
+
 import numpy as np
 import torch
 
@@ -7,22 +9,37 @@ from ..ops.sample import Sampling
 from ..runtime.batch import Batch
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import ID, LAST, POSITION, ROW, SLOT, Table
+from .program import Program
 from .runner import Runner
+
+_ADVANCE = np.bincount([POSITION, SLOT, LAST])
 
 
 class Decoding:
-    """Continues a batch whose rows each end in a real token. Finished rows can be dropped, and then cost nothing."""
+    """Continues a batch whose rows each end in a real token. Finished rows can be dropped, and then cost nothing.
 
-    def __init__(self, runner: Runner, prompts: Batch, new_tokens: int) -> None:
-        self._runner, self._model, self._rows = runner, runner.model, prompts.rows
+    Each step is `next` or `logits`, then `feed`. The caller's cache gains the tokens that were run when the `with`
+    block ends, unless an error ends it.
+    """
+
+    def __init__(self, runner: Runner, prompts: Batch, new_tokens: int, cache: KVCache | None = None) -> None:
+        self._runner, self._model, self._prompts = runner, runner.model, prompts
         self._model.check_tables(prompts.table)
-        self._cache = KVCache.empty(len(self._model.blocks))
-        self._length = prompts.length
-        self._reserve(prompts.length + min(max(new_tokens, 0), self._model.config.max_out_tokens))
-        self._table = prompts.table[prompts.table[:, SLOT] == prompts.length - 1]
+        self._cache = cache or KVCache.empty(len(self._model.blocks))
+        self._length = prompts.past + prompts.length
+        ahead = min(max(new_tokens, 0), self._model.config.max_out_tokens)
+        self._view = runner.reserve(prompts, self._cache, self._length + ahead)
+        last = self._length - 1
+        self._table = prompts.table[prompts.table[:, SLOT] == last]
         ends: list[torch.Tensor] = []
-        runner.run(prompts, self._view, lambda table, x: ends.append(x[table[:, SLOT] == prompts.length - 1]))
+        runner.run(prompts, self._view, lambda table, x: ends.append(x[table[:, SLOT] == last]))
         self._prefilled: torch.Tensor | None = torch.cat(ends)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: Any, *details: Any) -> None:
+        self._cache.commit(self._length if error is None else self._prompts.past)
 
     @property
     def rows(self) -> Table:
@@ -33,35 +50,40 @@ class Decoding:
         """Continues only those of `rows` where `chosen` is true."""
         self._table = self._table[chosen]
 
+    def feed(self, tokens: Table) -> None:
+        """Names the token that each of `rows` goes on with."""
+        self._table[:, ID] = tokens
+        self._prefilled = None
+
     def next(self, sampling: Sampling) -> Table:
-        """The next token of each of `rows`."""
+        """A token for each of `rows`, the same on every rank; -1 where the logits are not finite."""
+        with self._runner.program(len(self._table)) as program:
+            self._load(program)
+            program.prepare_draw(sampling)
+            (program.decode if self._prefilled is None else program.pick)()
+            return self._runner.picks(program)
+
+    def logits(self) -> torch.Tensor:
+        """A new fp32 `[len(rows), vocabulary]`."""
+        with self._runner.program(len(self._table)) as program:
+            self._load(program)
+            if self._prefilled is None:
+                program.body()
+            return self._runner.logits(program.arena.outer[: len(self._table)], torch.float32)
+
+    def _load(self, program: Program) -> None:
         table = self._table
         if self._prefilled is None:
             self._advance()
-        with self._runner.program(len(table)) as program:
-            self._model.load(program.arena, table, self._view, int(table[:, POSITION].max()) + 1)
-            program.prepare_draw(sampling)
-            if self._prefilled is None:
-                program.decode()
-            else:
-                program.arena.outer[: len(table)] = self._prefilled
-                self._prefilled = None
-                program.pick()
-            picks = program.picks[: len(table)]
-            self._model.storage.ranks.broadcast(picks)
-            table[:, ID] = picks.numpy(force=True)
-        if table[:, ID].min() < 0:
-            raise FloatingPointError("The logits are not finite: check the weights, or use bf16 or fp32 for fp16")
-        return table[:, ID].copy()
+        self._model.load(program.arena, table, self._view, int(table[:, POSITION].max()) + 1)
+        if self._prefilled is not None:
+            program.arena.outer[: len(table)] = self._prefilled
 
     def _advance(self) -> None:
-        self._table[:, [POSITION, SLOT, LAST]] += 1
+        self._table += _ADVANCE
         self._model.check_ids(self._table[:, ID])
         self._model.check_tables(self._table)
-        if self._length == self._view.layers[0][0].shape[2]:
+        if self._length == self._view.slots:
             self._cache.commit(self._length)
-            self._reserve(self._length + 1)
+            self._view = self._runner.grow(self._cache, self._prompts.rows, self._length + 1)
         self._length += 1
-
-    def _reserve(self, slots: int) -> None:
-        self._view = self._cache.reserve(self._model.cache_shape, self._rows, slots)

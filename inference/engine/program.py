@@ -52,6 +52,11 @@ class Program:
         if sampling.temperature > 0:
             self._uniform[: self.arena.step.count].uniform_()
 
+    def draw(self, logits: torch.Tensor) -> None:
+        """From the caller's own logits to `picks`."""
+        self._logits[: len(logits)] = logits
+        self._sample(self.arena.step, self._logits, self._settings, self._uniform, self.picks)
+
     @cached_property
     def _logits(self) -> torch.Tensor:
         assert self._model.head is not None

@@ -2,18 +2,20 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from ..layers.transformer import Transformer
-from ..ops.sample import SampleOp
+from ..ops.sample import SampleOp, Sampling
 from ..runtime import memory
-from ..runtime.batch import Batch, in_one_row
+from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.kv_cache import KVCache
-from ..runtime.step import POSITION, CacheView, Table
+from ..runtime.step import COLUMNS, POSITION, CacheView, Table
+from . import budget
 from .program import Program
 
 
@@ -40,7 +42,7 @@ class Runner:
     @contextmanager
     def program(self, tokens: int) -> Iterator[Program]:
         """The sole use of a program with room for `tokens`."""
-        with self._lock, self._plain_arithmetic():
+        with self._lock, torch.no_grad(), self._no_autocast():
             capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
             program = self._programs.get(capacity) or Program(self.model, self._sample, capacity)
             if capacity <= self.chunk:
@@ -50,10 +52,19 @@ class Runner:
             finally:
                 program.arena.step.release()
 
-    @contextmanager
-    def _plain_arithmetic(self) -> Iterator[None]:
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            yield
+    def _no_autocast(self) -> AbstractContextManager[Any]:
+        kind = self.device.type
+        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+    def check_ids(self, ids: torch.Tensor) -> None:
+        """Also that there is room for their table, which is the first thing that grows with a request."""
+        self.check_count(ids.numel())
+        self.model.check_ids(integers("input_ids", ids))
+
+    def check_count(self, tokens: int) -> None:
+        budget.require(tokens * COLUMNS * 8, torch.device("cpu"), f"{tokens:,} tokens")
+        width = self.model.words.inputs * self.dtype.itemsize
+        budget.require(tokens * width, self.device, f"{tokens:,} tokens")
 
     def forward(
         self,
@@ -65,7 +76,8 @@ class Runner:
         """The last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list `states`,
         if given, receives each block's input."""
         self.model.check_tables(batch.table)
-        view = self._reserve(batch, cache)
+        self._check_size(batch, cache, states is not None)
+        view = self._passing_view(batch) if cache is None else self.reserve(batch, cache, batch.past + batch.length)
         result = self._output(batch, self.model.words.inputs)
         if states is not None:
             states += [self._output(batch, self.model.config.hidden_size) for _ in self.model.blocks]
@@ -101,37 +113,71 @@ class Runner:
                     program.body()
                 collect(table, arena.outer[: len(table)])
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """The LM head, on `[..., width]`."""
+    def logits(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The LM head, on `[..., width]`. The result has the model's dtype by default."""
         head = self.model.head
         assert head is not None
         if hidden.dim() == 0 or hidden.shape[-1] != head.inputs:
             raise ValueError(f"The LM head takes {head.inputs} features, not shape {list(hidden.shape)}")
-        result = memory.empty((*hidden.shape[:-1], head.outputs), self.dtype, self.device)
+        dtype = dtype or self.dtype
+        budget.require(hidden.shape[:-1].numel() * head.outputs * dtype.itemsize, self.device, "The logits")
+        result = memory.empty((*hidden.shape[:-1], head.outputs), dtype, self.device)
         rows, outputs = hidden.reshape(-1, head.inputs), result.view(-1, head.outputs)
         wide = None
-        if self.dtype != torch.float32:
+        if dtype != torch.float32:
             wide = memory.empty((min(len(rows), self.chunk), head.outputs), torch.float32, self.device)
-        with self._plain_arithmetic():
+        with torch.no_grad(), self._no_autocast():
             for x, out in zip(rows.split(self.chunk), outputs.split(self.chunk), strict=True):
                 self.model.linear(x.float().contiguous(), head, out if wide is None else wide[: len(x)])
                 if wide is not None:
                     out.copy_(wide[: len(x)])
         return result
 
-    def _reserve(self, batch: Batch, cache: KVCache | None) -> CacheView | None:
-        end = batch.past + batch.length
-        if cache is None:
-            if batch.dense is None:
-                return None
-            shared = KVCache.empty(1).reserve(self.model.cache_shape, batch.rows, end)
-            return CacheView(shared.layers * len(self.model.blocks))
-        view = cache.reserve(self.model.cache_shape, batch.rows, end)
+    def draw(self, logits: torch.Tensor, sampling: Sampling) -> Table:
+        """A token for each row of `[rows, vocabulary]` logits, as `picks` gives them."""
+        with self.program(len(logits)) as program:
+            program.arena.step.load(np.zeros((len(logits), COLUMNS), np.int64))
+            program.prepare_draw(sampling)
+            program.draw(logits)
+            return self.picks(program)
+
+    def picks(self, program: Program) -> Table:
+        """The first rank's tokens for the loaded step; -1 where the logits are not finite."""
+        picks = program.picks[: program.arena.step.count]
+        self.model.storage.ranks.broadcast(picks)
+        return picks.numpy(force=True).copy()
+
+    def reserve(self, batch: Batch, cache: KVCache, slots: int) -> CacheView:
+        """The cache's buffers, ready for the batch and with at least `slots` slots."""
+        view = self.grow(cache, batch.rows, slots)
         if batch.skips_padding:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
+            rows, places = (torch.from_numpy(index).to(self.device) for index in batch.skipped())
             for layer in view.layers:
                 for part in layer:
-                    part[:, :, batch.past : end] = 0
+                    part[rows, :, places] = 0
         return view
+
+    def grow(self, cache: KVCache, rows: int, slots: int) -> CacheView:
+        budget.require(cache.missing_bytes(self.model.cache_shape, rows, slots), self.device, "The KV cache")
+        return cache.reserve(self.model.cache_shape, rows, slots)
+
+    def _passing_view(self, batch: Batch) -> CacheView | None:
+        """For a pass that keeps no cache: every layer overwrites the one before. None if the arena's will do."""
+        if batch.dense is None:
+            return None
+        return CacheView(self.grow(KVCache.empty(1), batch.rows, batch.length).layers * len(self.model.blocks))
+
+    def _check_size(self, batch: Batch, cache: KVCache | None, with_states: bool) -> None:
+        config, tokens, end = self.model.config, batch.rows * batch.length, batch.past + batch.length
+        size = tokens * config.hidden_size * self.dtype.itemsize * (1 + with_states * len(self.model.blocks))
+        if cache is not None:
+            size += cache.missing_bytes(self.model.cache_shape, batch.rows, end)
+        at_once = batch.length if cache is None or not batch.causal else 0
+        if batch.dense is not None:
+            at_once, kept = tokens, (batch.dense.probabilities is not None) * len(self.model.blocks)
+            size += tokens * end * config.heads * (4 + kept * self.dtype.itemsize)
+        size += 4 * at_once * (8 * config.hidden_size + config.intermediate_size)
+        budget.require(size, self.device, "This forward")
 
     def _output(self, batch: Batch, width: int) -> torch.Tensor:
         result = memory.empty((batch.rows, batch.length, width), self.dtype, self.device)

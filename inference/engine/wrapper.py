@@ -1,8 +1,7 @@
 """`InferenceEngine`: the handle that `init_inference` returns."""
 
+import inspect
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,32 +13,64 @@ from ..runtime import backend
 from .runner import Runner
 
 
+class _Timer:
+    times: list[float] | None = None
+
+
+class _Timed:
+    """A method of the model, with its signature, which libraries read to choose what to pass."""
+
+    def __init__(self, module: Any, method: str, timer: _Timer) -> None:
+        self._module, self.__name__, self._timer = module, method, timer
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(self._module, self.__name__))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        method = self._module if self.__name__ == "forward" else getattr(self._module, self.__name__)
+        if self._timer.times is None:
+            return method(*args, **kwargs)
+        start = self._clock()
+        result = method(*args, **kwargs)
+        self._timer.times.append(1000 * (self._clock() - start))
+        return result
+
+    def _clock(self) -> float:
+        if self._module.device.type != "cpu":
+            torch.accelerator.synchronize(self._module.device)
+        return time.perf_counter()
+
+
 class InferenceEngine(nn.Module):
     """Stands for the converted model, `module`: calls, `generate` and unknown attributes all reach it."""
 
+    module: Any
+    inference_config: InferenceConfig
+    _runner: Runner | None
+    _timer: _Timer
+
     def __init__(self, module: nn.Module, config: InferenceConfig, runner: Runner | None) -> None:
         super().__init__()
-        self.module: Any = module
-        self.inference_config = config
-        self.training = module.training
-        self._runner = runner
-        self._times: list[float] | None = None
+        self.add_module("module", module)
+        timer = _Timer()
+        methods = {name: _Timed(module, name, timer) for name in ("forward", "generate") if hasattr(module, name)}
+        vars(self).update(methods, inference_config=config, training=module.training, _runner=runner, _timer=timer)
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name == "module" or name.startswith("__"):
+            if name in ("module", "_modules") or name.startswith("__"):
                 raise
             return getattr(self.module, name)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._timed():
-            return self.module(*args, **kwargs)
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._timed():
-            return self.module.generate(*args, **kwargs)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`engine.generation_config = ...` must reach the model, which is what reads it."""
+        if name in vars(self) or name == "module" or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
 
     @property
     def backend(self) -> str:
@@ -54,13 +85,13 @@ class InferenceEngine(nn.Module):
 
     def profile_model_time(self, use_cuda_events: bool = True) -> None:
         """From now on, times every call and every `generate`. The argument is DeepSpeed's, and changes nothing."""
-        self._times = self._times or []
+        self._timer.times = self._timer.times or []
 
     def model_times(self) -> list[float]:
         """The milliseconds of each call since the last reading."""
-        if self._times is None:
+        if self._timer.times is None:
             raise RuntimeError("Call profile_model_time() before model_times()")
-        times, self._times = self._times, []
+        times, self._timer.times = self._timer.times, []
         return times
 
     def destroy(self) -> None:
@@ -86,17 +117,3 @@ class InferenceEngine(nn.Module):
         assert self._runner is not None
         op = self._runner.model.linear
         return op._flags.fallback if op.config.replace_with_kernel_inject else frozenset(env.OPS)
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        if self._times is None:
-            yield
-            return
-        start = self._clock()
-        yield
-        self._times.append(1000 * (self._clock() - start))
-
-    def _clock(self) -> float:
-        if self.module.device.type != "cpu":
-            torch.accelerator.synchronize(self.module.device)
-        return time.perf_counter()

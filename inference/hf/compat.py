@@ -5,7 +5,8 @@ import inspect
 from functools import cache
 from typing import Any
 
-from transformers import masking_utils, modeling_outputs
+from transformers import generation, masking_utils, modeling_outputs
+from transformers.utils import output_capturing
 
 CACHE_NAMES = ("cache", "past_key_values")
 
@@ -17,7 +18,7 @@ def pop_cache(arguments: dict[str, Any]) -> Any:
 
 @cache
 def _output_class(name: str) -> tuple[type, str | None]:
-    output = getattr(modeling_outputs, name)
+    output = getattr(generation if name.startswith("Generate") else modeling_outputs, name)
     fields = {field.name for field in dataclasses.fields(output)}
     return output, next((key for key in CACHE_NAMES if key in fields), None)
 
@@ -30,3 +31,19 @@ def model_output(name: str, kv_cache: Any, **fields: Any) -> Any:
 @cache
 def encoders_split_packed_sequences() -> bool:
     return "position_ids" in inspect.signature(masking_utils.create_bidirectional_mask).parameters
+
+
+def mask_length(mask: Any, generation_config: Any) -> int | None:
+    """In `generate`. Newer releases drop a mask of ones and note its length."""
+    return getattr(generation_config, "_mask_length", None) if mask is None else int(mask.shape[1])
+
+
+def select_states(states: tuple[Any, ...], wanted: Any) -> tuple[Any, ...]:
+    """`output_hidden_states` as indices: of all the states in newer releases, of the layers' outputs in older."""
+    if hasattr(output_capturing, "resolve_hidden_states_indices"):
+        chosen = output_capturing.selected_hidden_states(wanted)
+        if chosen is not None:
+            return tuple(x if i in chosen or i - len(states) in chosen else None for i, x in enumerate(states))
+    elif isinstance(wanted, list | tuple | set):
+        return tuple(x if i in wanted else None for i, x in enumerate(states[1:]))
+    return states

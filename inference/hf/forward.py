@@ -1,69 +1,86 @@
-"""The forwards that replace the stock ones. They are objects, since `deepcopy` would share a closure."""
+"""The forwards that replace those of the base model, its word table and the LM head."""
 
-import inspect
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
 
 from ..engine.runner import Runner
 from ..models.family import ModelMap
+from ..runtime.batch import integers_like
 from . import cache, compat
 from .conventions import pack_for
+from .parameter import PackedParameter
+from .replacement import Replacement
+from .task import reads_padding
+from .watch import Watch
 
 
-class Replacement:
-    """Stands in for one method of one module, and shows the original's signature to those who inspect it."""
-
-    def __init__(self, module: Any, runner: Runner, method: str = "forward") -> None:
-        self.module, self.runner = module, runner
-        self.__name__ = method
-        self.__signature__ = inspect.signature(self.stock)
-
-    @property
-    def stock(self) -> Any:
-        return getattr(type(self.module), self.__name__).__get__(self.module)
-
-    def install(self) -> None:
-        setattr(self.module, self.__name__, self)
+class Pass(NamedTuple):
+    hidden: torch.Tensor
+    cache: Any
+    states: list[torch.Tensor] | None
+    attentions: list[torch.Tensor] | None
 
 
 class BodyForward(Replacement):
     def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
         super().__init__(module, runner)
-        self._output = layout.output
         self._layout = layout
         self._types_are_words = layout.types == layout.words
+        self._recorded = getattr(module, "_can_record_outputs", None) or {}
         parameters = self.__signature__.parameters.values()
         self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def install(self) -> None:
+        """After the parameters and the word table's forward have been replaced."""
+        self._watch = Watch(self.module, leave=("pooler",))
+        super().install()
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
             self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
         given = dict(zip(self._positional, args, strict=False)) | kwargs
         kv_cache = compat.pop_cache(given)
         if reason := self._obstacle(given, kv_cache):
-            warnings.warn(f"fused-inference cannot serve {reason}; the much slower stock forward runs", stacklevel=2)
-            return self.stock(*args, **kwargs)
-        return self._forward(given, kv_cache)
+            return self._stock_instead(reason, *args, **kwargs)
+        hidden, kv_cache, states, attentions = self.run(given, kv_cache)
+
+        pooler = self._attributes["_modules"].get("pooler")
+        pooled = {} if pooler is None else {"pooler_output": pooler(hidden)}
+        output = compat.model_output(self._layout.output, kv_cache, last_hidden_state=hidden, **pooled)
+        if states is not None:
+            wanted = self._option(given, "output_hidden_states") if self._recorded else True
+            output["hidden_states"] = compat.select_states((*states, hidden), wanted)
+        if attentions is not None:
+            output["attentions"] = tuple(attentions)
+            if "cross_attentions" in self._recorded:
+                output["cross_attentions"] = ()
+        return output if self._option(given, "return_dict", True) else output.to_tuple()
 
     def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
-        if self.module.training:
-            return "training mode (call eval())"
         if torch.is_grad_enabled() and getattr(given.get("inputs_embeds"), "requires_grad", False):
             return "a gradient through inputs_embeds"
         if given.get("encoder_hidden_states") is not None:
             return "cross-attention"
         if isinstance(given.get("attention_mask"), dict):
             return "a dict of attention masks"
-        return None if kv_cache is None else cache.obstacle(kv_cache)
+        if given.get("cu_seq_lens_q") is not None:
+            return "cu_seq_lens_q (restart position_ids instead)"
+        if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
+            return "tie_last_hidden_states=False"
+        return self._watch.obstacle() or (None if kv_cache is None else cache.obstacle(kv_cache))
 
     def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
         value = given.get(name)
-        return getattr(self.module.config, name, default) if value is None else value
+        value = getattr(self._attributes["config"], name, None) if value is None else value
+        return default if value is None else value
 
-    def _forward(self, given: dict[str, Any], kv_cache: Any) -> Any:
+    def is_causal(self, given: dict[str, Any]) -> bool:
+        return self.runner.model.config.triangular_masking and self._option(given, "is_causal", True) is not False
+
+    def run(self, given: dict[str, Any], kv_cache: Any) -> Pass:
+        """Our path, from the forward's arguments by name."""
         model = self.runner.model
         ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
         leading = self._input_shape(ids, embeddings)
@@ -72,12 +89,14 @@ class BodyForward(Replacement):
             _as_rows(given.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
         )
         ids = _as_rows(ids, leading)
-        if ids is not None and not ids.is_floating_point():
-            model.check_ids(ids.numpy(force=True))
+        if ids is not None:
+            self.runner.check_ids(ids)
         if embeddings is not None:
+            self.runner.check_count(leading.numel())
             embeddings = embeddings.reshape(*shape, -1)
         if types is not None and self._types_are_words:
             words = self.module.get_input_embeddings()
+            _check_word_types(types, shape, model.words.outputs)
             ids, embeddings, types = None, (words(ids) if embeddings is None else embeddings) + words(types), None
 
         decoder = model.config.triangular_masking
@@ -96,22 +115,13 @@ class BodyForward(Replacement):
             positions=positions,
             types=types,
             past=buffers.length if buffers else 0,
-            causal=decoder and self._option(given, "is_causal", True) is not False,
+            causal=self.is_causal(given),
             restarts=kv_cache is None and (decoder or compat.encoders_split_packed_sequences()),
+            keep_padding=reads_padding.get() or (not decoder and _starts_with_padding(mask)),
             probabilities=attentions,
         )
         hidden = self.runner.forward(batch, buffers, embeddings, states).view(*leading, -1)
-
-        pooler = getattr(self.module, "pooler", None)
-        output = compat.model_output(
-            self._output,
-            kv_cache if use_cache else None,
-            last_hidden_state=hidden,
-            hidden_states=None if states is None else (*states, hidden),
-            attentions=None if attentions is None else tuple(attentions),
-            **({} if pooler is None else {"pooler_output": pooler(hidden)}),
-        )
-        return output if self._option(given, "return_dict", True) else output.to_tuple()
+        return Pass(hidden, kv_cache if use_cache else None, states, attentions)
 
     def _input_shape(self, ids: Any, embeddings: Any) -> torch.Size:
         if (ids is None) == (embeddings is None):
@@ -119,6 +129,8 @@ class BodyForward(Replacement):
         name, value = ("input_ids", ids) if embeddings is None else ("inputs_embeds", embeddings)
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        if embeddings is not None and not value.is_floating_point():
+            raise TypeError(f"inputs_embeds must be floating, not {value.dtype}")
         width = self.runner.model.words.inputs
         if embeddings is not None and (value.dim() < 3 or value.shape[-1] != width):
             raise ValueError(f"inputs_embeds has shape {list(value.shape)}, not [batch, length, {width}]")
@@ -134,18 +146,47 @@ def _as_rows(values: Any, leading: torch.Size) -> Any:
     return values
 
 
-class HeadForward(Replacement):
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+def _starts_with_padding(mask: Any) -> bool:
+    """An encoder's pooler and heads read the first position, whatever stands there."""
+    return isinstance(mask, torch.Tensor) and mask.dim() == 2 and not mask[:, :1].all()
+
+
+def _check_word_types(types: Any, shape: tuple[int, int], vocabulary: int) -> None:
+    values = integers_like("token_type_ids", types, shape)
+    if values.min() < 0 or values.max() >= vocabulary:
+        raise ValueError(f"token_type_ids is out of range: this model looks them up among its {vocabulary} tokens")
+
+
+class _PackedForward(Replacement):
+    """The forward of a module whose own matrix is packed."""
+
+    def __init__(self, module: Any, runner: Runner) -> None:
+        super().__init__(module, runner)
+        self._parameters = dict(module._parameters)
+
+    def _call(self, input: torch.Tensor) -> torch.Tensor:
+        now = self._attributes["_parameters"]
+        if any(now.get(name) is not parameter for name, parameter in self._parameters.items()):
+            return self._stock_instead("a parameter that was replaced after init_inference", input)
         if torch.is_grad_enabled() and input.requires_grad:
-            return self.stock(input)
+            return self._stock_instead("a gradient through the LM head", input)
+        return self._apply(input.unpack() if isinstance(input, PackedParameter) else input)
+
+    def _apply(self, input: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class HeadForward(_PackedForward):
+    def _apply(self, input: torch.Tensor) -> torch.Tensor:
         return self.runner.logits(input)
 
 
-class WordsForward(Replacement):
+class WordsForward(_PackedForward):
     """Gathers the rows that are asked for, where the stock forward would unpack the whole table."""
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def _apply(self, input: torch.Tensor) -> torch.Tensor:
         model = self.runner.model
-        model.check_ids(input.numpy(force=True))
-        rows = model.words.gather(input.flatten().to(self.runner.device)) * model.config.embedding_scale
-        return rows.to(self.runner.dtype).view(*input.shape, model.words.inputs)
+        self.runner.check_ids(input)
+        with torch.autocast(self.runner.device.type, enabled=False):
+            rows = model.words.gather(input.flatten().to(self.runner.device, torch.int64))
+        return (rows * model.config.embedding_scale).to(self.runner.dtype).view(*input.shape, model.words.inputs)

@@ -1,6 +1,5 @@
-"""Our own loop for plain greedy decoding and sampling. Every other request runs transformers' loop on our forward."""
+"""Our own loop for greedy decoding and sampling. Every other request runs transformers' loop on our forward."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,46 +11,63 @@ from transformers.generation.configuration_utils import GenerationMode
 from ..engine.decoding import Decoding
 from ..engine.runner import Runner
 from ..models.family import ModelMap
-from ..ops.sample import MAX_BANNED, Sampling
 from ..runtime.batch import Batch
-from . import compat
+from . import cache, compat
 from .conventions import may_switch_frequencies, pack_for
-from .forward import Replacement
-from .lockstep import FirstRanksScores
+from .replacement import Replacement
+from .rules import Choice, NeedsStockLoop, Stop
+from .watch import Watch
 
-# transformers does not pass these on to a custom loop, or the caller would look into them afterwards.
-_STOCK_LOOP_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer", *compat.CACHE_NAMES)
-_WARPERS = {
-    transformers.TemperatureLogitsWarper: "temperature",
-    transformers.TopKLogitsWarper: "top_k",
-    transformers.TopPLogitsWarper: "top_p",
-    transformers.MinPLogitsWarper: "min_p",
-}
-
-
-class _NeedsStockLoop(Exception):
-    """Raised before any token is made or streamed, once transformers has resolved what the request asks for."""
+# transformers does not pass these on to a custom loop.
+_STOCK_LOOP_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "token_healing")
 
 
 class Generate(Replacement):
     def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
+        """Made after the forwards have been replaced."""
         super().__init__(module, runner, "generate")
-        self._layout = layout
+        self.layout = layout
+        self._watch = Watch(module)
+        self._forward = vars(module).get("forward")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) <= 4 and all(kwargs.get(name) is None for name in _STOCK_LOOP_ARGUMENTS):
-            loop = partial(_loop, self.runner, self._layout, kwargs.get("streamer"))
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) <= 4 and not any(kwargs.get(name) for name in _STOCK_LOOP_ARGUMENTS) and self._is_plain():
+            given_cache = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
+            loop = partial(_loop, self, kwargs.get("streamer"), given_cache)
             try:
-                return self.stock(*args, **kwargs | {"streamer": None, "custom_generate": loop})
-            except _NeedsStockLoop:
+                request = self._without_tokenizer(args, kwargs)
+                return self.stock(*args, **request | {"streamer": None, "custom_generate": loop})
+            except NeedsStockLoop:
                 pass
         return self.stock(*args, **kwargs)
 
+    def _is_plain(self) -> bool:
+        """Our loop calls no module, so nothing may be attached to one."""
+        model = self.module
+        hooked = model._forward_hooks or model._forward_pre_hooks
+        patched = vars(model).get("forward", self._forward) is not self._forward
+        return not (model.training or hooked or patched or self._watch.obstacle())
+
+    def _without_tokenizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """transformers drops the tokenizer on the way to a custom loop, so its stop strings become a criterion."""
+        if kwargs.get("tokenizer") is None:
+            return kwargs
+        configs = (self.module.generation_config, *args[1:2], kwargs.get("generation_config"))
+        if len(args) > 3 or any(each and (each.stop_strings is not None or each.token_healing) for each in configs):
+            raise NeedsStockLoop
+        request = {name: value for name, value in kwargs.items() if name not in ("tokenizer", "stop_strings")}
+        if kwargs.get("stop_strings") is not None:
+            criteria = list(kwargs.get("stopping_criteria") or ())
+            if not any(type(each) is transformers.StopStringCriteria for each in criteria):  # The caller's own wins.
+                criteria.insert(0, transformers.StopStringCriteria(kwargs["tokenizer"], kwargs["stop_strings"]))
+            request["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
+        return request
+
 
 def _loop(
-    runner: Runner,
-    layout: ModelMap,
+    owner: Generate,
     streamer: Any,
+    given_cache: bool,
     /,
     model: Any,
     input_ids: torch.Tensor,
@@ -59,107 +75,103 @@ def _loop(
     stopping_criteria: Any,
     generation_config: Any,
     **inputs: Any,
-) -> torch.Tensor:
-    config = generation_config
-    plain = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
-    if not plain or config.return_dict_in_generate or model.training or model._forward_hooks:
-        raise _NeedsStockLoop
-    if config.do_sample and runner.model.config.stock_sampling:
-        raise _NeedsStockLoop
-    sampling, banned_until = _sampling(logits_processor, config.do_sample)
-    prompts = _prompts(runner, layout, model, input_ids, inputs)
-    stop = _Stop(stopping_criteria, config.max_length)
-    if may_switch_frequencies(layout, prompts, stop.length):
-        raise _NeedsStockLoop
+) -> Any:
+    runner, config, kv_cache = owner.runner, generation_config, compat.pop_cache(inputs)
+    if not given_cache and not config.return_dict_in_generate:
+        kv_cache = None  # Nobody will see the one that transformers made.
+    _check_request(runner, config, kv_cache)
+    choice, stop = Choice(logits_processor, config), Stop(stopping_criteria, config.max_length)
+    past = 0 if kv_cache is None else kv_cache.get_seq_length()
+    prompts = _prompts(owner, model, input_ids, inputs, config, past)
+    if may_switch_frequencies(owner.layout, prompts, stop.length - past):
+        raise NeedsStockLoop
     padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    # Finished rows are dropped, unless the caller's code sees every row, as it does in transformers' loop.
+    drops_rows = stop.tokens.size > 0 and kv_cache is None and not choice.needs_logits
 
     if streamer is not None:
         streamer.put(input_ids.cpu())
-    decoding = Decoding(runner, prompts, stop.length - prompts.length)
-    columns = [input_ids.numpy(force=True).astype(np.int64)]
-    for length in range(prompts.length, max(stop.length, prompts.length + 1)):
-        if length == max(banned_until, prompts.length):
-            sampling = replace(sampling, banned=())
-        column = np.full((prompts.rows, 1), padding, np.int64)
-        column[decoding.rows, 0] = decoding.next(sampling)
-        columns.append(column)
-        if streamer is not None:
-            streamer.put(torch.tensor(column[:, 0]))
-        going = ~stop(columns, input_ids.device)[decoding.rows]
-        if not going.any():
-            break
-        if stop.tokens.size:  # Without an end token, transformers lets stopped rows run on.
-            decoding.keep(going)
+    start = input_ids.shape[1]
+    buffers = None if kv_cache is None else cache.adopt(kv_cache, len(runner.model.blocks))
+    history = _History(input_ids)
+    done = np.zeros(prompts.rows, bool)
+    with Decoding(runner, prompts, stop.length - start, buffers) as decoding:
+        for length in range(start, max(stop.length, start + 1)):
+            sampling = choice.sampling if length < choice.banned_until else choice.unbanned
+            column = np.full(prompts.rows, padding, np.int64)
+            if choice.needs_logits:
+                column[:] = runner.draw(choice.process(history.tensor(), decoding.logits()), sampling)
+            else:
+                column[decoding.rows] = decoding.next(sampling)
+            if stop.tokens.size:  # Without an end token, transformers lets stopped rows run on.
+                column[done] = padding
+            if column.min() < 0 and (column[~done] < 0).any():
+                raise FloatingPointError("The logits are not finite: check the weights, or use bf16 or fp32 for fp16")
+            history.append(column)
+            if streamer is not None:
+                streamer.put(torch.tensor(column, device="cpu"))
+            done |= (column[:, None] == stop.tokens).any(1)
+            if stop.others:
+                done |= stop.others(history.tensor(), choice.scores).numpy(force=True)
+            if done.all():
+                break
+            if drops_rows:
+                decoding.keep(~done[decoding.rows])
+            decoding.feed(column[decoding.rows])
     if streamer is not None:
         streamer.end()
-    return torch.from_numpy(np.concatenate(columns, axis=1)).to(input_ids.device)
+    if not config.return_dict_in_generate:
+        return history.tensor()
+    fields = {"sequences": history.tensor(), "scores": choice.scores, "logits": choice.logits}
+    return compat.model_output("GenerateDecoderOnlyOutput", kv_cache, **fields)
 
 
-def _sampling(processors: Any, do_sample: bool) -> tuple[Sampling, int]:
-    """The sampler's settings, and the length at which its ban on the end tokens lifts."""
-    settings: dict[str, Any] = {"temperature": 1.0}
-    waiting = list(_WARPERS)
-    banned: set[tuple[int, ...]] = set()
-    until = 0
-    for processor in processors:
-        kind = type(processor)
-        if kind is FirstRanksScores:  # Our loop shares the first rank's picks instead.
-            continue
-        if kind in waiting and do_sample:
-            keeps_more = getattr(processor, "min_tokens_to_keep", 1) > 1
-            if keeps_more or getattr(processor, "filter_value", -np.inf) > -np.inf:
-                raise _NeedsStockLoop
-            waiting = waiting[waiting.index(kind) + 1 :]
-            settings[_WARPERS[kind]] = getattr(processor, _WARPERS[kind])
-            continue
-        if kind is transformers.MinLengthLogitsProcessor:
-            until = max(until, processor.min_length)
-        elif kind is transformers.MinNewTokensLengthLogitsProcessor:
-            until = max(until, processor.prompt_length_to_skip + processor.min_new_tokens)
-        else:
-            raise _NeedsStockLoop
-        banned.add(tuple(processor.eos_token_id.flatten().tolist()))
-        if len(banned) > 1 or len(max(banned)) > MAX_BANNED or len(waiting) < len(_WARPERS):
-            raise _NeedsStockLoop
-    return Sampling(**(settings if do_sample else {}), banned=max(banned, default=())), until
+def _check_request(runner: Runner, config: Any, kv_cache: Any) -> None:
+    if (
+        config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+        or (config.do_sample and runner.model.config.stock_sampling)
+        or (config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states))
+        or config.cache_implementation == "quantized"
+        or (kv_cache is not None and (config.use_cache is False or cache.obstacle(kv_cache)))
+    ):
+        raise NeedsStockLoop
 
 
-def _prompts(runner: Runner, layout: ModelMap, model: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> Batch:
+def _prompts(
+    owner: Generate, model: Any, input_ids: torch.Tensor, inputs: dict[str, Any], config: Any, past: int
+) -> Batch:
+    """The tokens after the `past` cached ones."""
     mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
-    compat.pop_cache(inputs)
     others = {name for name, value in inputs.items() if value is not None} - {"logits_to_keep", "use_cache"}
     if others or input_ids.dim() != 2 or not input_ids.numel() or getattr(model.config, "is_causal", True) is False:
-        raise _NeedsStockLoop
-    shape = len(input_ids), input_ids.shape[1]
-    batch = pack_for(layout, shape, runner.device, ids=input_ids, mask=mask, positions=positions)
+        raise NeedsStockLoop
+    rows, length = input_ids.shape
+    if past and (past >= length or compat.mask_length(mask, config) != length):
+        raise NeedsStockLoop  # The ids do not begin with the cached tokens.
+    if positions is not None:
+        positions = positions[..., past - length :]
+    ids, runner = input_ids[:, past:], owner.runner
+    runner.check_ids(ids)
+    batch = pack_for(
+        owner.layout, (rows, length - past), runner.device, ids=ids, mask=mask, positions=positions, past=past
+    )
     if batch.dense is not None or (mask is not None and not mask[:, -1].all()):
-        raise _NeedsStockLoop
-    runner.model.check_ids(input_ids.numpy(force=True))
+        raise NeedsStockLoop
     return batch
 
 
-class _Stop:
-    """The stopping criteria, with the two usual ones checked without torch."""
+class _History:
+    """The prompts and the tokens so far."""
 
-    def __init__(self, criteria: Any, length: int) -> None:
-        self.length = length
-        self.tokens = np.empty(0, np.int64)
-        self._others = transformers.StoppingCriteriaList()
-        self._done: np.ndarray | bool = False
-        for criterion in criteria:
-            if type(criterion) is transformers.MaxLengthCriteria:
-                self.length = criterion.max_length
-            elif type(criterion) is transformers.EosTokenCriteria:
-                self.tokens = np.append(self.tokens, criterion.eos_token_id.numpy(force=True))
-            elif hasattr(criterion, "eos_token_id"):
-                raise _NeedsStockLoop
-            else:
-                self._others.append(criterion)
+    def __init__(self, prompts: torch.Tensor) -> None:
+        self._joined = prompts.long()
+        self._columns: list[np.ndarray] = []
 
-    def __call__(self, columns: list[np.ndarray], device: torch.device) -> np.ndarray:
-        """Which rows have stopped by now."""
-        done = (columns[-1] == self.tokens).any(1) | self._done
-        if self._others:
-            done |= self._others(torch.from_numpy(np.concatenate(columns, axis=1)).to(device), None).numpy(force=True)
-        self._done = done
-        return done
+    def append(self, column: np.ndarray) -> None:
+        self._columns.append(column)
+
+    def tensor(self) -> torch.Tensor:
+        if self._columns:
+            new = torch.from_numpy(np.stack(self._columns, axis=1)).to(self._joined.device)
+            self._joined, self._columns = torch.cat([self._joined, new], 1), []
+        return self._joined

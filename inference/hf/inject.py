@@ -13,10 +13,12 @@ from ..layers.storage import Storage
 from ..layers.transformer import Transformer
 from ..models.family import UnsupportedModel
 from ..runtime import comm, memory
+from . import self_check
 from .forward import BodyForward, HeadForward, WordsForward
 from .generate import Generate
 from .lockstep import ShardedGenerate
 from .parameter import PackedParameter
+from .task import TaskForward, stock_class_name
 from .weights import WeightReader
 
 
@@ -40,19 +42,29 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     layout = models.describe(base)
     settings = _with_architecture(requested, layout.architecture, dtype=requested.dtype or dtype, device=device)
     head = model.get_output_embeddings()
+    body = base.get_submodule(layout.body)
+    _check_forwards(model, body, head)
+    # Our loop feeds the head straight from the last block, so nothing may stand between them.
+    generates = model.can_generate() and set(model.children()) == {base, head}
+    generates = generates and bool(stock_class_name(model)) and "generate" not in vars(model)
     reader = WeightReader(base, layout, head)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         runner = Runner(Transformer(Storage(settings, device, dtype, comm.join(settings, device)), reader.read()))
+        forward = BodyForward(body, runner, layout)
+        if settings.self_check:
+            self_check.check(model, forward, generates)
+            runner.release()
         reader.replace(model, runner.model)
         _cast(model, runner.device, dtype)
     del reader
-    BodyForward(base.get_submodule(layout.body), runner, layout).install()
     WordsForward(base.get_submodule(layout.words), runner).install()
+    forward.install()
     if head is not None:
         HeadForward(head, runner).install()
-        # Our loop feeds the head straight from the last block, so nothing may stand between them.
-        if model.can_generate() and set(model.children()) == {base, head}:
-            Generate(model, runner, layout).install()
+    if model is not base:
+        TaskForward(model, runner).install()
+    if generates:
+        Generate(model, runner, layout).install()
     if settings.mp_size > 1 and model.can_generate():
         ShardedGenerate(model, runner).install()
     model.eval().requires_grad_(False)
@@ -69,6 +81,23 @@ def _check_model(model: Any) -> None:
         raise UnsupportedModel(f"{type(model).__name__} is a PEFT wrapper: call merge_and_unload() first")
     if not isinstance(model, PreTrainedModel):
         raise UnsupportedModel(f"init_inference takes a transformers PreTrainedModel, not {type(model).__name__}")
+
+
+def _check_forwards(model: Any, body: Any, head: Any) -> None:
+    """Our path stands for the stock arithmetic, so the modules that it bypasses must have no other."""
+    bypassed = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
+    for name, module in model.named_modules():
+        place = f"{name or 'The model'} ({type(module).__name__})"
+        if "forward" in vars(module) and (module in bypassed or module is model):
+            raise UnsupportedModel(
+                f"{place} has a patched forward. If accelerate's hooks did that, load the model without device_map "
+                "or offloading; otherwise patch it after init_inference."
+            )
+        if module in bypassed and not type(module).forward.__module__.startswith(("torch.", "transformers.")):
+            raise UnsupportedModel(
+                f"{place} has a forward from {type(module).forward.__module__}, which our kernels would skip. "
+                "Use the stock class: merge PEFT adapters with merge_and_unload(), and load unquantized."
+            )
 
 
 def _activation_dtype(config: InferenceConfig, own: torch.dtype, device: torch.device) -> torch.dtype:

@@ -9,7 +9,7 @@ import transformers
 
 from ..engine.runner import Runner
 from ..runtime.comm import Ranks
-from .forward import Replacement
+from .replacement import Replacement
 
 # These read nothing but the tokens, and transformers looks for them by class.
 _FROM_TOKENS = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria, transformers.StopStringCriteria)
@@ -44,7 +44,7 @@ class ShardedGenerate(Replacement):
         super().__init__(module, runner, "generate")
         self._inner = vars(module).get("generate")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1:
             self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
             args, kwargs = args[:1], dict(zip(list(self.__signature__.parameters)[1:], args[1:], strict=False)) | kwargs

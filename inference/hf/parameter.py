@@ -17,7 +17,6 @@ class PackedParameter(torch.Tensor):
     source: Source
     _is_param = True
 
-    @staticmethod
     def __new__(cls, source: Source, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
         parameter: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         parameter.source = source
@@ -32,10 +31,13 @@ class PackedParameter(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__set__:  # How nn.Module casts and moves. It would relabel without converting.
-            if args[1] is args[0]:
+            if args[1] is args[0] or _same(*args):  # tie_weights pads a head's bias by nothing.
                 return None
             raise RuntimeError(_READ_ONLY)
-        if func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__reduce_ex__):
+        if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):
+            if args[1] if len(args) > 1 else (kwargs or {}).get("requires_grad", True):
+                raise RuntimeError("The weights of a model converted by init_inference cannot be trained.")
+        elif func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__reduce_ex__):
             args = (args[0].unpack(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -62,6 +64,10 @@ class PackedParameter(torch.Tensor):
         return f"PackedParameter({list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
+def _same(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device) and torch.equal(old, new)
+
+
 def _refuse(parameter: PackedParameter) -> None:
     raise RuntimeError(_READ_ONLY)
 
@@ -75,3 +81,10 @@ def unpack_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, me
                 value = state[prefix + name]
                 unpacked[id(parameter)] = parameter.unpack() if isinstance(value, PackedParameter) else value
             state[prefix + name] = unpacked[id(parameter)]
+
+
+def refuse_loading(module: torch.nn.Module, state: dict[str, Any], prefix: str, *details: Any) -> None:
+    """A hook for `load_state_dict`, which would change the parameters that are not packed before it failed."""
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if isinstance(parameter, PackedParameter) and prefix + name in state:
+            raise RuntimeError(f"Cannot load {prefix + name}. {_READ_ONLY}")

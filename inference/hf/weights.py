@@ -14,7 +14,7 @@ from ..layers.storage import Affine
 from ..layers.transformer import Transformer, TransformerWeights
 from ..models.family import BlockMap, Matrix, ModelMap, UnsupportedModel
 from ..ops.weight import Weight
-from .parameter import PackedParameter, Source, unpack_state
+from .parameter import PackedParameter, Source, refuse_loading, unpack_state
 
 
 class WeightReader:
@@ -55,6 +55,7 @@ class WeightReader:
             slots.update({name: handles[old] for name, old in slots.items() if old in handles})
         for owner in {model, self._base}:
             owner.register_state_dict_post_hook(unpack_state)
+            owner.register_load_state_dict_pre_hook(refuse_loading)
 
     def _sources(self, packed: Transformer) -> Iterator[tuple[int, Source]]:
         layout, dtype = self._layout, packed.storage.dtype

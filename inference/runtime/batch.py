@@ -8,6 +8,8 @@ import torch
 
 from .step import COLUMNS, FIRST, ID, LAST, POSITION, ROW, SLOT, TYPE, DenseMask, Table
 
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -25,6 +27,13 @@ class Batch:
     def places(self, table: Table) -> torch.Tensor:
         """Where some of its tokens stand in the flattened `[rows * length]` batch."""
         return torch.from_numpy(table[:, ROW] * self.length + table[:, SLOT] - self.past)
+
+    def skipped(self) -> tuple[Table, Table]:
+        """The cache row and the slot of each piece of padding that is left out."""
+        left_out = np.ones((self.rows, self.length), bool)
+        left_out[self.table[:, ROW], self.table[:, SLOT] - self.past] = False
+        rows, columns = left_out.nonzero()
+        return rows, columns + self.past
 
     def chunks(self, size: int, whole_sequences: bool) -> Iterator[Table]:
         """Runs of at most `size` tokens. With `whole_sequences`, a longer sequence makes a run by itself."""
@@ -75,9 +84,9 @@ def pack(
     rows, length = shape
     table = np.empty((rows, length, COLUMNS), np.int64)
     slots = np.arange(past, past + length)
-    table[..., ID] = -1 if ids is None else _integers("input_ids", ids, shape)
-    table[..., TYPE] = 0 if types is None else _integers("token_type_ids", types, shape)
-    table[..., POSITION] = slots if positions is None else _integers("position_ids", positions, shape)
+    table[..., ID] = -1 if ids is None else integers_like("input_ids", ids, shape)
+    table[..., TYPE] = 0 if types is None else integers_like("token_type_ids", types, shape)
+    table[..., POSITION] = slots if positions is None else integers_like("position_ids", positions, shape)
     table[..., ROW] = np.arange(rows)[:, None]
     table[..., SLOT] = slots
     table[..., FIRST] = 0
@@ -85,15 +94,18 @@ def pack(
 
     keys = None
     ranges_suffice = probabilities is None
+    if mask is not None and not isinstance(mask, torch.Tensor):
+        raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
     if mask is not None and mask.dim() == 4:
         ranges_suffice = False
     elif mask is not None:
         keys = _key_mask(mask, rows, past, length)
+    if keys is not None and not keys.all():
         first, last = keys.argmax(1), keys.shape[1] - keys[:, ::-1].argmax(1)
         count = keys.sum(1)
         ranges_suffice &= bool(((count == last - first) | (count == 0)).all())
         table[..., FIRST], table[..., LAST] = first[:, None], (first + count)[:, None]
-    elif restarts and positions is not None:
+    if mask is None and restarts and positions is not None:
         _split_sequences(table)
     if causal:
         np.minimum(table[..., LAST], slots + 1, out=table[..., LAST])
@@ -101,16 +113,22 @@ def pack(
     if not ranges_suffice:
         dense = _dense_mask(table, mask, keys, past, causal, device, probabilities)
         return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), dense)
-    kept = table.reshape(-1, COLUMNS) if keys is None or keep_padding else table[keys[:, past:]]
-    return Batch(rows, length, past, causal, kept, None)
+    if keys is None or keep_padding or keys.all():
+        return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), None)
+    return Batch(rows, length, past, causal, table[keys[:, past:]], None)
 
 
-def _integers(name: str, values: torch.Tensor, shape: tuple[int, int]) -> Table:
-    if not isinstance(values, torch.Tensor) or values.is_floating_point() or values.dtype == torch.bool:
+def integers(name: str, values: torch.Tensor) -> Table:
+    if not isinstance(values, torch.Tensor) or values.dtype not in _INTEGERS:
         raise TypeError(f"{name} must be a tensor of integers, not {getattr(values, 'dtype', type(values).__name__)}")
-    if tuple(values.shape) not in (shape, (1, shape[1]), shape[1:]):
-        raise ValueError(f"{name} has shape {list(values.shape)}, but the input is {list(shape)}")
     return values.numpy(force=True)
+
+
+def integers_like(name: str, values: torch.Tensor, shape: tuple[int, int]) -> Table:
+    found = integers(name, values)
+    if found.shape not in (shape, (1, shape[1]), shape[1:]):
+        raise ValueError(f"{name} has shape {list(values.shape)}, but the input is {list(shape)}")
+    return found
 
 
 def _key_mask(mask: torch.Tensor, rows: int, past: int, length: int) -> np.ndarray:
@@ -120,9 +138,9 @@ def _key_mask(mask: torch.Tensor, rows: int, past: int, length: int) -> np.ndarr
             f"in a batch of {rows} need {[rows, past + length]}"
         )
     values = (mask.float() if mask.is_floating_point() else mask).numpy(force=True)
-    if values.min() < 0:
+    if not values.min() >= 0:
         raise ValueError("A 2-D attention_mask has 1 at tokens and 0 at padding; an additive mask must be 4-D")
-    return np.broadcast_to(values != 0, (rows, past + length))
+    return values != 0 if len(values) == rows else np.repeat(values != 0, rows, 0)
 
 
 def _split_sequences(table: Table) -> None:

@@ -28,9 +28,13 @@ class Growing:
 
     def set(self, value: torch.Tensor | None) -> None:
         """A prefix of the buffer only shortens it. Anything else is the caller's memory, and is never written."""
-        if value is None or value.dim() != 4:
+        if value is None or value.shape == (0,):
             self.buffer, self.length = None, 0
             return
+        if value.dim() != 4:
+            raise ValueError(
+                f"Cached keys and values are [batch, KV heads, length, head size], not {list(value.shape)}"
+            )
         own = self.buffer
         self.length = value.shape[2]
         if own is None or _layout(own) != _layout(value) or self.length > own.shape[2]:
@@ -38,7 +42,7 @@ class Growing:
 
     def select_rows(self, rows: torch.Tensor) -> None:
         """Like `set(get()[rows])`, with one copy and the spare room kept."""
-        if (old := self.buffer) is not None:
+        if (old := self.buffer) is not None and self.length:
             self.buffer = old.new_empty(len(rows), *old.shape[1:])
             self.buffer[:, :, : self.length] = old[:, :, : self.length].index_select(0, rows.to(old.device))
 
@@ -49,11 +53,11 @@ class Growing:
             found = (old.shape[0], old.shape[1], old.shape[3])
             if found != (wanted := (rows, shape.kv_heads, shape.head_size)):
                 raise ValueError(f"The cache holds (batch, KV heads, head size) = {found}; this call needs {wanted}")
-            if old.shape[2] >= slots and old.dtype == shape.dtype and old.device == shape.device:
+            writable = not old.is_inference() or torch.is_inference_mode_enabled()
+            if old.shape[2] >= slots and old.dtype == shape.dtype and old.device == shape.device and writable:
                 return old
             slots = max(slots, self.length * 3 // 2 + 16)
-        with torch.inference_mode(False):  # The cache may be used again outside inference mode.
-            new = torch.empty(rows, shape.kv_heads, slots, shape.head_size, dtype=shape.dtype, device=shape.device)
+        new = torch.empty(rows, shape.kv_heads, slots, shape.head_size, dtype=shape.dtype, device=shape.device)
         if old is not None:
             new[:, :, : self.length] = old[:, :, : self.length]
         self.buffer = new
@@ -80,6 +84,12 @@ class KVCache:
     @property
     def length(self) -> int:
         return self.layers[0][0].length
+
+    def missing_bytes(self, shape: CacheShape, rows: int, slots: int) -> int:
+        """The least that `reserve` will add to the memory in use."""
+        first = self.layers[0][0].buffer
+        missing = max(slots - (0 if first is None else first.shape[2]), 0)
+        return 2 * len(self.layers) * rows * shape.kv_heads * missing * shape.head_size * shape.dtype.itemsize
 
     def reserve(self, shape: CacheShape, rows: int, slots: int) -> CacheView:
         buffers = []

@@ -20,6 +20,11 @@ class CacheView:
     layers: list[tuple[torch.Tensor, torch.Tensor]]
 
     @cached_property
+    def slots(self) -> int:
+        """How many every layer has. In a caller's cache, layers may differ."""
+        return min(keys.shape[2] for keys, _ in self.layers)
+
+    @cached_property
     def words(self) -> Table:
         return np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in self.layers], np.int64).reshape(-1)
 
