@@ -1,5 +1,6 @@
 """`InferenceConfig`: what the model is, and how to run it."""
 
+import difflib
 import json
 import os
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
 
-from .deepspeed_keys import translate
+from .deepspeed_keys import KEYS, TENSOR_PARALLEL, translate
 
 Activation = Literal["none", "gelu", "gelu_tanh", "relu", "relu2", "silu"]
 
@@ -137,7 +138,17 @@ class InferenceConfig(Architecture, Execution):
     @model_validator(mode="before")
     @classmethod
     def _deepspeed_keys(cls, values: Any) -> Any:
-        return translate(values) if isinstance(values, Mapping) else values
+        if not isinstance(values, Mapping):
+            return values
+        values = translate(values)
+        if unknown := [key for key in values if key not in cls.model_fields]:
+            raise ValueError("; ".join(_unknown_key(str(key), [*cls.model_fields, *KEYS]) for key in unknown))
+        return values
+
+
+def _unknown_key(key: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(key.strip().lower(), known, n=1, cutoff=0.7)
+    return f"unknown config key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
 
 
 DeepSpeedInferenceConfig = InferenceConfig
@@ -155,12 +166,16 @@ def load_config(source: ConfigSource, **overrides: Any) -> InferenceConfig:
         values = source or {}
     else:
         raise TypeError(f"config must be an InferenceConfig, a dict or a JSON file's path, not {type(source).__name__}")
-    return InferenceConfig(**{**translate(values), **translate(overrides)})
+    kept = {key: value for key, value in values.items() if key not in overrides or key in TENSOR_PARALLEL}
+    return InferenceConfig.model_validate(translate(kept) | translate(overrides))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    if not data.strip():
+        raise ValueError(f"{path} is empty: a config with no settings is {{}}")
     try:
-        values = json.loads(path.read_bytes())
+        values = json.loads(data)
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
