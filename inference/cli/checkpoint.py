@@ -30,6 +30,9 @@ class Checkpoint:
         with torch.device("meta"):
             self.skeleton = self.model_class(self.config)
         self.positions: int = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        if self.is_encoder:  # RoBERTa's positions start after its padding id.
+            table = getattr(self.skeleton.base_model.embeddings, "position_embeddings", None)
+            self.positions -= 0 if getattr(table, "padding_idx", None) is None else self.config.pad_token_id + 1
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -46,9 +49,12 @@ class Checkpoint:
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
         """The stock model on the CPU, by default in its own dtype."""
-        model, found = self.model_class.from_pretrained(self.name, dtype=dtype or "auto", output_loading_info=True)
+        try:
+            model, found = self.model_class.from_pretrained(self.name, dtype=dtype or "auto", output_loading_info=True)
+        except Exception as error:  # Each file format has errors of its own.
+            raise ValueError(f"The weights of {self.name} do not load: {_first_line(error)}") from error
         if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
-            raise ValueError(f"{self.name} lacks {len(missing)} weights of {type(model).__name__}, as {missing[0]}")
+            raise ValueError(f"{self.name} lacks {len(missing)} weights of {type(model).__name__}: {missing[:3]}")
         return model.eval().requires_grad_(False)
 
     def check_request(self, settings: InferenceConfig, rows: int, length: int, outputs: int = 0) -> None:

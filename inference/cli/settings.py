@@ -7,6 +7,7 @@ import torch
 
 from .. import env
 from ..config import InferenceConfig, load_config
+from ..runtime import comm
 
 
 def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
@@ -22,7 +23,10 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
         raise ValueError(f"mp_size={config.mp_size} needs as many processes, not {processes}: run {launch}")
     if args.threads:
         torch.set_num_threads(args.threads)
-    return load_config(config, mp_size=processes, device=_own_device(config.device or torch.device("cpu")))
+    config = load_config(config, mp_size=processes)
+    device = comm.local_device(config, torch.device("cpu"))
+    _check_device(device)
+    return load_config(config, device=device)
 
 
 def _check_folder(name: str) -> None:
@@ -37,12 +41,10 @@ def _check_folder(name: str) -> None:
         raise ValueError(f"There is no model folder {name}")
 
 
-def _own_device(device: torch.device) -> torch.device:
+def _check_device(device: torch.device) -> None:
     if device.type == "cpu":
-        return device
+        return
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    index = (env.integer("LOCAL_RANK") or 0) if device.index is None else device.index
-    if index >= present:
-        raise ValueError(f"There is no device {device.type}:{index}: torch {torch.__version__} sees {present} of them")
-    return torch.device(device.type, index)
+    if (device.index or 0) >= present:
+        raise ValueError(f"There is no device {device}: torch {torch.__version__} sees {present} of that type")

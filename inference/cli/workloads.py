@@ -62,7 +62,7 @@ class Workload:
 def choose(args: Namespace, is_encoder: bool, positions: int) -> list[Workload]:
     """The workloads asked for. Default lengths shrink to what the model takes."""
     if is_encoder:
-        length = args.length or min(_PASSAGE, positions // 2)
+        length = args.length or min(_PASSAGE, positions)
         suited = [Workload("encode", args.batch, length), Workload("encode", 1, min(_QUERY, length))]
     else:
         prompt = min(_PROMPT, positions // 2)

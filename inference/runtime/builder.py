@@ -17,6 +17,7 @@ import sysconfig
 import tempfile
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
@@ -204,14 +205,20 @@ def _rule(output: str, inputs: list[str], command: list[str]) -> str:
     return f"build {output}: run {' '.join(inputs)}\n  line = {shlex.join(command).replace('$', '$$')}\n"
 
 
-def _run_ninja(work: Path, name: str, flags: Flags) -> None:
-    runner = shutil.which(Path(ninja.BIN_DIR, "ninja"))
-    if runner is None:
+def _ninja() -> str:
+    """The package looks only in the running environment; if it was inherited from another, its record knows where."""
+    recorded = [str(file.locate()) for file in metadata.files("ninja") or () if file.name == "ninja"]
+    found = next(filter(None, map(shutil.which, [os.path.join(ninja.BIN_DIR, "ninja"), *recorded])), None)
+    if found is None:
         raise BuildError("The ninja package has lost its program: pip install --force-reinstall ninja.")
+    return os.path.abspath(found)
+
+
+def _run_ninja(work: Path, name: str, flags: Flags) -> None:
     title = f"fused-inference: building the {name} kernels (first use only)"
     live = sys.stderr.isatty() and not flags.verbose
     print(title, end="" if live else "\n", file=sys.stderr, flush=True)
-    command = [runner, "-j", str(flags.max_jobs), *(["-v"] if flags.verbose else [])]
+    command = [_ninja(), "-j", str(flags.max_jobs), *(["-v"] if flags.verbose else [])]
     log = []
     with subprocess.Popen(
         command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"

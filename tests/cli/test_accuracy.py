@@ -1,0 +1,154 @@
+import json
+import math
+import os
+
+import pytest
+import torch
+import transformers
+
+from inference import hf
+from inference.cli import files, lambada
+from inference.engine.decoding import Decoding
+from scripts import accuracy as matrix
+from tests import tiny
+from tests.cli import saved
+
+SMALL = ("--samples", 2, "--length", 16)
+
+
+def by_name(report):
+    return {f"{row['backend']} {row['dtype']}": row for row in report["results"]}
+
+
+def spoil(monkeypatch, name, change):
+    """Plants a fault: our engines, and not the reference, are made from a changed weight."""
+    real = hf.init_inference
+
+    def faulty(model, *arguments, **options):
+        change(model.get_parameter(name))
+        return real(model, *arguments, **options)
+
+    monkeypatch.setattr(hf, "init_inference", faulty)
+
+
+def test_decoder_figures_match_their_formulas(cli, gpt2):
+    result = cli("accuracy", "--model", gpt2, *SMALL, "--dtype", "fp32", "bf16", "--json")
+    rows = by_name(result.json())
+    assert result.status == 0 and "DS_KI_FALLBACK" not in os.environ
+    assert list(rows) == ["stock fp32", "native fp32", "fallback fp32", "stock bf16", "native bf16", "fallback bf16"]
+    for name, backend in {"native fp32": "cpu", "fallback fp32": "torch"}.items():
+        assert f"backend={backend}" in rows[name]["engine"]
+        assert abs(rows[name]["kl"]) < 1e-9 and rows[name]["top1"] == rows[name]["greedy_match"] == 1
+
+    ids = saved.tokenizer()(files.BUILT_IN_TEXT.read_text()[:32], return_tensors="pt").input_ids.view(2, 16)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(gpt2)(ids, labels=ids)
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(gpt2, dtype=torch.bfloat16)
+    logits = torch.cat([rounded(row[None]).logits for row in ids]).double()
+    p, q = (torch.distributions.Categorical(logits=each) for each in (exact.logits.double(), logits))
+    assert rows["stock fp32"]["perplexity"] == pytest.approx(exact.loss.exp().item(), rel=1e-5)
+    assert rows["stock bf16"]["kl"] == pytest.approx(torch.distributions.kl_divergence(p, q).mean().item(), rel=1e-3)
+    assert rows["stock bf16"]["top1"] == (logits.argmax(-1) == exact.logits.argmax(-1)).double().mean().item()
+
+
+@pytest.mark.parametrize("family", ["gpt_neo", "opt", "bloom"])
+def test_lambada_in_batches_matches_one_passage_at_a_time(cli, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(lambada, "_BATCH_TOKENS", 70)
+    model, tokenizer = tiny.model(family), saved.tokenizer()
+    texts = ["A b", "Some longer words", "x y z", "The end of it all", "ab cd", "long " * 20 + "end", "not scored"]
+
+    def last_word(text):
+        ids = tokenizer(text, return_tensors="pt").input_ids[:, 0 if family == "bloom" else -65 :]
+        n = len(text) - text.rindex(" ")
+        return model(ids[:, :-1]).logits[0, -n:].double().log_softmax(-1), ids[0, -n:]
+
+    scored = [last_word(text) for text in texts[:6]]
+    surprise = -sum(scores.gather(1, target[:, None]).sum().item() for scores, target in scored)
+    path = tmp_path / "passages.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    options = ("--lambada", path, "--limit", 6, "--backends", "native", "--json")
+    report = cli("accuracy", "--model", saved.save(tmp_path / "model", family), *SMALL, *options).json()
+    stock, native = report["results"]
+    assert report["lambada_passages"] == 6 and "lambada_accuracy" not in stock
+    assert native["lambada_perplexity"] == pytest.approx(math.exp(surprise / 6), rel=1e-4)
+
+
+def test_a_lambada_passage_needs_every_target_token():
+    model, tokenizer = tiny.model("gpt2"), saved.tokenizer()
+    first, second = saved.tokenizer().batch_decode(
+        model.generate(torch.tensor([[20, 30]]), max_new_tokens=2)[0, 2:, None]
+    )
+    context, wrong = tokenizer.decode([20, 30]), "a" if second != "a" else "b"
+    pairs = [(context, first + second), (context, first + wrong), (context, first), (context, first + wrong + first)]
+    assert lambada.Lambada(tokenizer, pairs, 64).score(model, "")["lambada_accuracy"] == 0.5
+
+
+def test_encoder_cosine_matches_unpadded_passages(cli, bert, tmp_path):
+    texts = ["One", "A second, longer passage", "Third"]
+    (tmp_path / "a.txt").write_text("\n".join(texts))
+    report = cli("accuracy", "--model", bert, "--text", tmp_path / "a.txt", "--dtype", "fp32", "fp16", "--json").json()
+
+    def pooled(dtype):
+        model = transformers.AutoModel.from_pretrained(bert, dtype=dtype)
+        inputs = [saved.tokenizer()(text, return_tensors="pt").input_ids for text in texts]
+        return torch.cat([model(ids)[0].double().mean(1) for ids in inputs])
+
+    lowest = torch.cosine_similarity(pooled(torch.float32), pooled(torch.float16)).min().item()
+    rows = by_name(report)
+    assert report["passed"] and report["sample"] == "3 passages"
+    assert 1 - rows["stock fp16"]["cosine"] == pytest.approx(1 - lowest, rel=0.5)
+    assert rows["native fp32"]["cosine"] > 1 - 1e-10 and rows["native fp32"]["label_agreement"] == 1
+
+
+@pytest.mark.parametrize("task", ["MaskedLM", "TokenClassification", "QuestionAnswering", None])
+def test_encoder_heads(cli, tmp_path, task):
+    saved.save(tmp_path, "roberta", getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel"))
+    report = cli("accuracy", "--model", tmp_path, "--samples", 2, "--backends", "native", "--json").json()
+    assert report["passed"] and report["results"][1].get("label_agreement") == (1 if task else None)
+
+
+def test_a_fault_fails_and_layers_locates_it(cli, gpt2, monkeypatch, tmp_path):
+    spoil(monkeypatch, "transformer.h.1.mlp.c_proj.weight", lambda weight: weight.mul_(1.1))
+    arguments = ("accuracy", "--model", gpt2, *SMALL, "--backends", "native")
+    result = cli(*arguments, "--layers", "--plot", tmp_path / "layers.png")
+    assert result.status == 1 and str(gpt2) in result.out
+    assert "FAIL: native fp32: the mean KL divergence" in result.out and "error enters at layer 1" in result.out
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+    assert cli(*arguments, "--max-kl", 1).status == 0
+
+
+def test_a_fault_in_an_encoder_fails(cli, bert, monkeypatch):
+    spoil(monkeypatch, "bert.encoder.layer.0.output.dense.weight", torch.Tensor.neg_)
+    result = cli("accuracy", "--model", bert, "--backends", "native")
+    assert result.status == 1 and "the lowest pooled cosine" in result.out
+
+
+def test_nan_fails_and_is_still_json(cli, gpt2, monkeypatch):
+    spoil(monkeypatch, "transformer.ln_f.bias", lambda bias: bias.fill_(math.nan))
+    result = cli("accuracy", "--model", gpt2, *SMALL, "--backends", "native", "--layers", "--json")
+    assert result.status == 1 and result.json()["results"][1]["kl"] is None
+
+
+def test_a_fault_in_decoding_alone_fails(cli, gpt2, monkeypatch):
+    real = Decoding.next
+    monkeypatch.setattr(Decoding, "next", lambda self, *arguments: (real(self, *arguments) + 1) % tiny.VOCABULARY)
+    result = cli("accuracy", "--model", gpt2, *SMALL, "--backends", "native")
+    assert result.status == 1 and "greedy decoding chose" in result.out
+
+
+def test_the_fallback_flag_leaves_native_out(cli, gpt2, monkeypatch):
+    monkeypatch.setenv("DS_KI_FALLBACK", "True")
+    assert list(by_name(cli("accuracy", "--model", gpt2, *SMALL, "--json").json())) == ["stock fp32", "fallback fp32"]
+    assert "DS_KI_FALLBACK" in cli("accuracy", "--model", gpt2, "--backends", "native").error()
+
+
+def test_progress_shows_on_a_terminal(cli, gpt2, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = cli("accuracy", "--model", gpt2, *SMALL, "--backends", "native", "--json")
+    assert "native fp32" in result.err and result.json()["passed"]
+
+
+def test_the_matrix_script(cli, chat, bert):
+    result = cli("--models", chat, bert, "--backends", "native", *SMALL, entry=matrix.main)
+    assert result.status == 0 and result.out.count("### ") == 2
+    assert all(result.out.count(f"| native | {dtype} |") == 2 for dtype in ("fp32", "fp16", "bf16", "int8"))

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def test_report_finds_what_build_made(cli):
+    built = cli("build")
+    library = built.out.strip().partition(" s: ")[2]
+    assert built.status == 0 and Path(library).is_file()
+    report = cli("report", "--json").json()
+    assert report["CPU kernels"] == library
+    assert torch.__version__.startswith(report["torch"])
+    assert not any("unavailable" in report[name] for name in ("C++ compiler", "CPU", "GPUs", "Cache"))
+
+
+def test_report_compiles_nothing(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("DS_KI_CACHE_DIR", str(tmp_path / "cache"))
+    assert "not built yet" in cli("report").out
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flag, value, remedy",
+    [("CXX", "absent++", "Install g++"), ("DS_KI_CACHE_DIR", "{file}/cache", "DS_KI_CACHE_DIR")],
+    ids=["no compiler", "unwritable cache"],
+)
+def test_a_machine_that_cannot_build(cli, gpt2, monkeypatch, tmp_path, flag, value, remedy):
+    (tmp_path / "file").touch()  # Nobody can make a folder under a file, not even root.
+    monkeypatch.setenv(flag, value.format(file=tmp_path / "file"))
+    report = cli("report")
+    assert report.status == 0 and remedy in report.out
+    generate = ("generate", "--model", gpt2, "--max-new-tokens", 2)
+    for command in (("build",), generate):
+        error = cli(*command).error()
+        assert remedy in error and "DS_KI_FALLBACK=True" in error
+    monkeypatch.setenv("DS_KI_FALLBACK", "True")
+    assert cli(*generate).status == 0
+
+
+def test_report_with_a_bad_flag(cli, monkeypatch):
+    monkeypatch.setenv("DS_KI_CPU_ISA", "sse9")
+    result = cli("report")
+    assert result.status == 0 and "DS_KI_CPU_ISA='sse9'" in result.out
+
+
+def test_report_where_torch_does_not_import():
+    script = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('inference')"
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", script, "report"], cwd=root, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "GPUs             unavailable" in done.stdout and " kernels (" in done.stdout

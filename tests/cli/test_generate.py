@@ -1,0 +1,56 @@
+import json
+import re
+
+import pytest
+
+from scripts import demo
+from tests.cli import saved
+
+
+@pytest.mark.parametrize("fallback, backend", [("False", "cpu"), ("True", "torch")])
+def test_continues_the_prompt_as_stock_does(cli, gpt2, monkeypatch, fallback, backend):
+    monkeypatch.setenv("DS_KI_FALLBACK", fallback)
+    prompt = "[red]a[/b] :smile:"
+    result = cli("generate", "--model", gpt2, "--prompt", prompt, "--max-new-tokens", 12)
+    assert result.status == 0
+    assert result.out.startswith(f"{prompt}{saved.stock_text(gpt2, prompt, 12)}\n")
+    assert re.search(r"18 prompt tokens in \d+ ms, 12 new at [\d.]+ tokens/s, [\d.]+ GB/s", result.out)
+    assert f"backend={backend}" in result.out
+
+
+def test_uses_the_chat_template_unless_raw(cli, chat):
+    arguments = ("generate", "--model", chat, "--prompt", "Why?", "--max-new-tokens", 8)
+    assert cli(*arguments).out.startswith(saved.stock_text(chat, "Q:Why? A:", 8) + "\n")
+    assert cli(*arguments, "--raw").out.startswith(f"Why?{saved.stock_text(chat, 'Why?', 8)}\n")
+
+
+def test_is_greedy_whatever_the_checkpoint_prefers(cli, gpt2, tmp_path):
+    saved.save(tmp_path, "gpt2")
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 9.0, "num_beams": 2}')
+    result = cli("generate", "--model", tmp_path, "--prompt", "Hi", "--max-new-tokens", 8)
+    assert result.out.startswith(f"Hi{saved.stock_text(gpt2, 'Hi', 8)}\n")
+
+
+def test_one_token_has_no_rate(cli, gpt2):
+    result = cli("generate", "--model", gpt2, "--max-new-tokens", 1)
+    assert result.status == 0 and "1 new\n" in result.out
+
+
+def test_the_last_position_can_be_used(cli, gpt2):
+    assert cli("generate", "--model", gpt2, "--prompt", "a" * 62, "--max-new-tokens", 3).status == 0
+
+
+def test_options_override_the_config_file(cli, gpt2, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"dtype": "int8", "replace_method": "auto"}))
+    arguments = ("generate", "--model", gpt2, "--max-new-tokens", 2, "--config", config)
+    assert "int8 weights" in cli(*arguments).out
+    assert "bf16 weights" in cli(*arguments, "--dtype", "BFloat16").out
+
+
+def test_demo_shows_stock_beside_wrapped(cli, chat):
+    result = cli("--model", chat, "--max-new-tokens", 8, entry=demo.main)
+    assert result.status == 0
+    assert result.out.count(saved.stock_text(chat, "Q:Why is the sky blue? A:", 8)) >= 2
+    assert re.search(r"stock fp32 +[\d.]+ +1\.0 ", result.out)
+    assert re.search(r"wrapped fp32( +[\d.]+){3} +the same", result.out)
