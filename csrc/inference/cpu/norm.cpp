@@ -58,43 +58,61 @@ FI_INLINE Moments centre(float* s, int64_t width, float mean, bool centred, floa
   return {rest, 1 / std::sqrt(std::max(reduce_add(squares) / width - rest * rest, 0.0f) + epsilon)};
 }
 
+// Writes x + bias + residual to `s`, and to p.sum if that is wanted, and returns the sum over the row.
+template <class T>
+FI_INLINE float read_row(float* s, const NormParams& p, int64_t row, int64_t width, const float* bias) {
+  const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
+  const T* residual = p.residual ? static_cast<const T*>(p.residual) + row * p.residual_stride : nullptr;
+  const auto alone = [&](int64_t i, int n) { return load(x + i, n); };
+  const auto fused = [&](int64_t i, int n) {
+    const vf value = load(x + i, n) + load(bias + i);
+    return residual ? value + load(residual + i, n) : value;
+  };
+  const float total = p.bias || residual ? gather(s, width, fused) : gather(s, width, alone);
+  if (p.sum) {
+    T* sum = static_cast<T*>(p.sum) + row * width;
+    for_vectors(width, [&](int64_t i, int n) { store(sum + i, load(s + i), n); });
+  }
+  return total;
+}
+
 template <class T>
 void norm(const NormParams& p, Context& context, bool centred) {
   const Range rows = context.share(p.step ? p.step->count : p.rows);
   if (rows.begin == rows.end) return;
-  const int64_t width = p.width, padded = round_up(width, 16);
-  float* s = context.scratch<float>(4 * padded);
-  if (!s) return;
-  float *gain = s + padded, *shift = gain + padded, *bias = shift + padded;
+  // Each pass ends in a chain of shuffles and divisions that the next waits for. Short rows therefore take each pass
+  // in groups, and one row's arithmetic fills another's wait.
+  constexpr int64_t kMostRows = 4;
+  const int64_t width = p.width, padded = round_up(width, 16), group = std::clamp<int64_t>(1024 / padded, 1, kMostRows);
+  float* gain = context.scratch<float>((3 + group) * padded);
+  if (!gain) return;
+  float *shift = gain + padded, *bias = shift + padded, *buffer = bias + padded;
   expand(gain, p, p.gain, 1, p.zero_centered ? 1 : 0);
   expand(shift, p, p.shift, -0.0f, 0);
   if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
-    T* out = static_cast<T*>(p.out) + row * width;
-    const bool more = row + 1 < rows.end;
-    const T* next_x = more ? x + p.x_stride : x;
-    const T* next_out = more ? out + width : out;
 
-    float total;
-    if (p.bias || p.residual) {
-      const T* residual = p.residual ? static_cast<const T*>(p.residual) + row * p.residual_stride : nullptr;
-      total = gather(s, width, [&](int64_t i, int n) {
-        const vf value = load(x + i, n) + load(bias + i);
-        return residual ? value + load(residual + i, n) : value;
+  for (int64_t row = rows.begin; row < rows.end; row += group) {
+    const int64_t count = std::min(group, rows.end - row);
+    const auto ahead = [&](int64_t k) { return std::min(row + k + group, rows.end - 1); };
+    float means[kMostRows];
+    Moments rests[kMostRows];
+    for (int64_t k = 0; k < count; ++k) {
+      const float total = read_row<T>(buffer + k * padded, p, row + k, width, bias);
+      means[k] = centred ? total / width : 0;
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      const T* next = static_cast<const T*>(p.x) + ahead(k) * p.x_stride;
+      rests[k] = centre(buffer + k * padded, width, means[k], centred, p.epsilon, next);
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      const float* s = buffer + k * padded;
+      const T* next = static_cast<T*>(p.out) + ahead(k) * width;
+      const Moments rest = rests[k];
+      write_row(static_cast<T*>(p.out) + (row + k) * width, width, [&](int64_t i) {
+        __builtin_prefetch(next + i, 1);
+        return (load(s + i) - rest.mean) * rest.scale * load(gain + i) + load(shift + i);
       });
-    } else {
-      total = gather(s, width, [&](int64_t i, int n) { return load(x + i, n); });
     }
-    if (p.sum) {
-      T* sum = static_cast<T*>(p.sum) + row * width;
-      for_vectors(width, [&](int64_t i, int n) { store(sum + i, load(s + i), n); });
-    }
-    const Moments rest = centre(s, width, centred ? total / width : 0, centred, p.epsilon, next_x);
-    write_row(out, width, [&](int64_t i) {
-      __builtin_prefetch(next_out + i, 1);
-      return (load(s + i) - rest.mean) * rest.scale * load(gain + i) + load(shift + i);
-    });
   }
 }
 
