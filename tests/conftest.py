@@ -5,12 +5,24 @@ from hypothesis import HealthCheck, settings
 from inference import env
 from inference.runtime import cpu_recipe
 
+from .cuda import emulator
+
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
-BACKENDS = [*env.ISAS, "torch"]
+BACKENDS = [*env.ISAS, "torch", "emulated", *(["cuda"] if torch.cuda.is_available() else [])]
+_MARKS = {"emulated": pytest.mark.emulated, "cuda": pytest.mark.gpu}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Lets -m select the CUDA back ends, however a test names them."""
+    for item in items:
+        name = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if name in _MARKS:
+            item.add_marker(_MARKS[name])
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +37,16 @@ def select_backend(name, monkeypatch):
         monkeypatch.setenv("DS_KI_CPU_ISA", name)
         if cpu_recipe.instruction_set(env.read()) != name:
             pytest.skip(f"this processor has no {name}")
-    return torch.device("cpu")
+    if name == "emulated":
+        if emulator.missing():
+            pytest.skip(emulator.missing())
+        emulator.install(monkeypatch)
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     """Runs the test once on every back end. Its value is where the test must put its tensors."""
+    if request.param == "emulated" and request.node.get_closest_marker("large"):
+        pytest.skip("too large for the CUDA emulator")
     return select_backend(request.param, monkeypatch)

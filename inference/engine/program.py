@@ -1,5 +1,6 @@
 """An arena of one size, and the plans that are recorded over it when first needed."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from ..layers.transformer import Transformer
 from ..ops.sample import SETTINGS_SIZE, SampleOp, Sampling
 from ..runtime import memory
+from ..runtime.graph import Graphed
 from ..runtime.plan import Plan
 
 
@@ -22,9 +24,9 @@ class Program:
             self.picks = torch.zeros(capacity, dtype=torch.int64, device=device)
 
     @cached_property
-    def body(self) -> Plan:
+    def body(self) -> Callable[[], None]:
         """From the step's tokens to the hidden states in `arena.outer`."""
-        return Plan(lambda: self._model(self.arena))
+        return self._graphed(Plan(lambda: self._model(self.arena)))
 
     @cached_property
     def pick(self) -> Plan:
@@ -33,7 +35,7 @@ class Program:
         return Plan(lambda: self._pick(logits))
 
     @cached_property
-    def decode(self) -> Plan:
+    def decode(self) -> Callable[[], None]:
         """From the step's tokens to `picks`."""
         logits = self._logits
 
@@ -41,7 +43,7 @@ class Program:
             self._model(self.arena)
             self._pick(logits)
 
-        return Plan(step)
+        return self._graphed(Plan(step))
 
     def prepare_draw(self, sampling: Sampling) -> None:
         """Sets the sampler up for the loaded step, with random numbers from torch's generator."""
@@ -62,6 +64,10 @@ class Program:
         assert self._model.head is not None
         with torch.inference_mode(False):
             return memory.empty((self.arena.capacity, self._model.head.outputs), torch.float32, self.picks.device)
+
+    def _graphed(self, plan: Plan) -> Callable[[], None]:
+        wanted = self.picks.is_cuda and self._model.config.enable_cuda_graph
+        return Graphed(plan, self.picks.device) if wanted and plan.capturable else plan
 
     def _pick(self, logits: torch.Tensor) -> None:
         self._model.linear(self.arena.outer, self._model.head, logits, step=self.arena.step)

@@ -13,6 +13,7 @@ from ..layers.transformer import Transformer
 from ..ops.sample import SampleOp, Sampling
 from ..runtime import memory
 from ..runtime.batch import Batch, in_one_row, integers
+from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import COLUMNS, POSITION, CacheView, Table
 from . import budget
@@ -30,6 +31,7 @@ class Runner:
         self._sample = SampleOp(model.config)
         self._programs: dict[int, Program] = {}
         self._lock = threading.RLock()
+        self._streams = StreamOrder(self.device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
@@ -37,12 +39,14 @@ class Runner:
     def release(self) -> None:
         """Frees the arenas and plans. They are made again if needed."""
         with self._lock:
+            self._streams.finish()
             self._programs.clear()
 
     @contextmanager
     def program(self, tokens: int) -> Iterator[Program]:
         """The sole use of a program with room for `tokens`."""
         with self._lock, torch.no_grad(), self._no_autocast():
+            self._streams.take_turn()
             capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
             program = self._programs.get(capacity) or Program(self.model, self._sample, capacity)
             if capacity <= self.chunk:

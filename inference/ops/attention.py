@@ -1,17 +1,23 @@
 """Attention over the cache, in two ops: `RopeOp` writes this step's keys and values, `AttentionOp` reads them all."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ..runtime import backend
 from ..runtime.batch import sequence_starts
-from ..runtime.plan import submit_python
+from ..runtime.plan import GRAPH_ROWS, scratch, submit_python
 from ..runtime.step import FIRST, LAST, ROW, SLOT, Step
+from . import prefill
 from .base import BaseOp
 from .buffers import check_rows
+
+_CUDA_HEAD_SIZE = 256  # A warp's 32 lanes hold 8 channels each.
+_FEW_TOKENS = 8  # The CUDA kernel reads the keys once for each token; with more to a sequence, SDPA's tiles win.
 
 
 @dataclass(frozen=True)
@@ -121,14 +127,11 @@ class AttentionOp(BaseOp):
         """Each token attends to its range of keys. One that has none gets zeros."""
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width))
         check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
-        if self._backend(qkv.device) == "torch":
-            submit_python(lambda: _attend(step, layer, heads, qkv, scoring, out))
+        where = self._backend(qkv.device)
+        if where == "torch":
+            submit_python(partial(_attend_in_groups if qkv.is_cuda else _attend, step, layer, heads, qkv, scoring, out))
             return
-        self._launch(
-            "attention",
-            cache_dtype,
-            qkv.device,
-            **_shared_fields(step, layer, heads, qkv),
+        fields = _shared_fields(step, layer, heads, qkv) | dict(
             group=heads.group,
             group_offset=heads.group_offset,
             out=out,
@@ -136,6 +139,47 @@ class AttentionOp(BaseOp):
             scale=scoring.scale,
             window=scoring.window,
         )
+        if where == "cpu":
+            self._launch("attention", cache_dtype, qkv.device, **fields)
+            return
+
+        def decode(rows: int) -> None:
+            self._launch("attention", cache_dtype, qkv.device, **fields | _split_fields(rows, heads, qkv.device))
+
+        def choose() -> None:
+            if heads.size <= _CUDA_HEAD_SIZE and step.count <= _FEW_TOKENS * len(sequence_starts(step.table)):
+                decode(step.count)
+            else:
+                _attend_in_groups(step, layer, heads, qkv, scoring, out)
+
+        if heads.size <= _CUDA_HEAD_SIZE and len(qkv) <= GRAPH_ROWS:
+            decode(len(qkv))
+        else:
+            submit_python(choose)
+
+
+def _split_fields(rows: int, heads: Heads, device: torch.device) -> dict[str, object]:
+    """Splits each token's keys until every multiprocessor has about four blocks. A block takes up to 4 heads."""
+    blocks = max(rows, 1) * heads.kv * -(-heads.group // 4)
+    splits = min(-(-4 * backend.gpu_limits(device).multiprocessors // blocks), 32)
+    if splits == 1:
+        return {"rows": rows, "splits": 1, "partials": None, "arrivals": None}
+    partials = scratch(rows * heads.queries * splits * (heads.size + 2), torch.float32, device)
+    arrivals = scratch(rows * heads.queries, torch.int32, device)
+    return {"rows": rows, "splits": splits, "partials": partials, "arrivals": arrivals}
+
+
+def _attend_in_groups(
+    step: Step, layer: int, heads: Heads, qkv: torch.Tensor, scoring: Scoring, out: torch.Tensor
+) -> None:
+    key = heads, scoring.window, scoring.slopes is not None
+    if key not in step.derived:
+        kv_heads = (torch.arange(heads.queries, device=qkv.device)[:, None] + heads.group_offset) // heads.group
+        step.derived[key] = kv_heads, prefill.groups(step.table, *key[1:], qkv.device)
+    kv_heads, groups = step.derived[key]
+    queries, results = heads.split(qkv)[0], out[: step.count].zero_().unflatten(1, (-1, heads.size))
+    for group in groups:
+        prefill.attend(group, queries, step.cache.layers[layer], kv_heads, scoring.scale, scoring.slopes, results)
 
 
 def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, scoring: Scoring, out: torch.Tensor) -> None:

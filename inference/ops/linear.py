@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..config import Activation
-from ..runtime.plan import submit_python
+from ..runtime import backend
+from ..runtime.plan import GRAPH_ROWS, submit_python
 from ..runtime.step import Step
 from .base import BaseOp
 from .buffers import check_rows
@@ -67,10 +69,7 @@ class LinearOp(BaseOp):
 
             submit_python(run)
             return
-        self._launch(
-            "linear",
-            weight.data.dtype,
-            x.device,
+        fields = dict(
             step=step and step.header,
             rows=len(x),
             inputs=weight.inputs,
@@ -91,6 +90,45 @@ class LinearOp(BaseOp):
             gated=weight.gated,
             exact=weight.exact,
         )
+        if self._backend(x.device) == "cuda" and not _suits_gemv(len(x), weight):
+            fixed = step is None or len(x) <= GRAPH_ROWS
+            submit_python(partial(self._through_cublas, weight, None if fixed else step, fields), capturable=fixed)
+        else:
+            self._launch("linear", weight.data.dtype, x.device, **fields)
+
+    def _through_cublas(self, weight: Weight, step: Step | None, fields: dict[str, Any]) -> None:
+        """With no `step`, cuBLAS also multiplies rows that are not in use. Rows do not mix, so they do no harm."""
+        rows, device = fields["rows"] if step is None else step.count, weight.data.device
+        staged = torch.empty(rows, weight.data.shape[1], dtype=_operand_dtype(weight), device=device)
+        common = None if weight.mean is None else torch.empty(rows, dtype=torch.float32, device=device)
+        fields = fields | {"rows": rows, "common": common}
+        self._launch("linear_prologue", weight.data.dtype, device, **fields, staged=staged)
+        self._launch("linear_epilogue", torch.float32, device, **fields, staged=_narrow_product(staged, weight))
+
+
+def _suits_gemv(rows: int, weight: Weight) -> bool:
+    """The CUDA kernel takes 1 or 4 rows at a time, in shared memory. Past a few tiles the tensor cores win; int8 stays
+    longer, because cuBLAS needs it widened first."""
+    staged_bytes = 4 * (1 if rows == 1 else 4) * weight.data.shape[1]
+    fits = staged_bytes + 1024 <= backend.gpu_limits(weight.data.device).shared_bytes
+    return fits and rows <= (8 if weight.scales is None else 16)
+
+
+def _operand_dtype(weight: Weight) -> torch.dtype:
+    return weight.data.dtype if weight.scales is None else torch.bfloat16  # It holds every int8 value.
+
+
+def _narrow_product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
+    """`x`, in the operand dtype, times the stored rows. The sums are fp32, and are not rounded."""
+
+    def times(matrix: torch.Tensor) -> torch.Tensor:
+        matrix = matrix[:, : x.shape[1]].to(x.dtype).T
+        if x.is_cuda and x.dtype != torch.float32:
+            return torch.mm(x, matrix, out_dtype=torch.float32)
+        return x.float() @ matrix.float()  # Only CUDA has `out_dtype`.
+
+    parts = [weight.data] if weight.scales is None else [weight.data[rows] for rows in weight.chunks()]
+    return times(parts[0]) if len(parts) == 1 else torch.cat([times(part) for part in parts], 1)
 
 
 def reference(x: torch.Tensor, weight: Weight, activation: Activation) -> torch.Tensor:
@@ -110,7 +148,9 @@ def reference(x: torch.Tensor, weight: Weight, activation: Activation) -> torch.
 
 
 def _product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
-    """fp32 `x` times the stored values, which are widened a chunk at a time."""
+    """fp32 `x` times the stored values, which are widened a chunk at a time. A GPU narrows `x` instead."""
+    if x.is_cuda:
+        return _narrow_product(x.to(_operand_dtype(weight)), weight)
     if weight.data.dtype == torch.float32 and not weight.in_panels:
         return F.linear(x, weight.data[:, : x.shape[1]])
     return torch.cat([F.linear(x, weight.stored(rows)[:, : x.shape[1]].float()) for rows in weight.chunks()], 1)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..env import Flags
-from . import builder, cpu_recipe
+from . import builder, cpu_recipe, cuda_recipe
 
 # Below this many elements, waking the other threads costs more than they save.
 _SERIAL_WORK = 1 << 15
@@ -28,6 +28,19 @@ class Backend:
             calls.run(1 if work is not None and work < _SERIAL_WORK else torch.get_num_threads(), 0)
 
 
+@dataclass(frozen=True)
+class GpuLimits:
+    multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one block may have."""
+
+
+@cache
+def gpu_limits(device: torch.device) -> GpuLimits:
+    properties = torch.cuda.get_device_properties(device)
+    return GpuLimits(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
 def kind(device: torch.device) -> str | None:
     """Which kernels serve the device: "cpu", "cuda" or none."""
     return device.type if device.type in ("cpu", "cuda") else None
@@ -42,7 +55,7 @@ def get(device: torch.device, flags: Flags) -> Backend:
 
 @cache
 def load(name: str, flags: Flags) -> Backend:
-    recipe = cpu_recipe.recipe(flags)
+    recipe = (cuda_recipe if name == "cuda" else cpu_recipe).recipe(flags)
     module = builder.load(recipe, flags)
     if flags.verbose:
         print(f"fused-inference: loaded {module.__file__}", file=sys.stderr)

@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .backend import Backend
 
+GRAPH_ROWS = 128
+"""On CUDA, ops on at most this many rows do the same work whatever the step holds, so a graph can capture them."""
+
 _recording: ContextVar["Plan | None"] = ContextVar("recording", default=None)
 
 
@@ -43,6 +46,9 @@ class Plan:
     def __init__(self, body: Callable[[], None]) -> None:
         """Calls `body`, recording the ops that it submits and running none."""
         self.segments: list[Callable[[], object]] = []
+        self.capturable = True
+        """Whether every replay queues the same work on the device, which is what a CUDA graph repeats."""
+        self.scratch: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         token = _recording.set(self)
         try:
             with _OnlyViews():
@@ -55,7 +61,9 @@ class Plan:
             segment()
 
 
-def submit_native(backend: Backend, device: torch.device, kernel: str, fields: dict[str, Any], work: int | None) -> None:
+def submit_native(
+    backend: Backend, device: torch.device, kernel: str, fields: dict[str, Any], work: int | None
+) -> None:
     """Binds `kernel` to its params, where tensors stand for their addresses, and runs or records it."""
     tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
     call = getattr(backend.module, kernel)(**fields | {name: value.data_ptr() for name, value in tensors.items()})
@@ -69,10 +77,25 @@ def submit_native(backend: Backend, device: torch.device, kernel: str, fields: d
         plan.segments.append(_Segment(backend, device, call, list(tensors.values())))
 
 
-def submit_python(function: Callable[[], object]) -> None:
-    """Runs `function` now, or at this place in every replay of the plan being recorded."""
+def submit_python(function: Callable[[], object], *, capturable: bool = False) -> None:
+    """Runs `function` now, or at this place in every replay of the plan being recorded.
+
+    A `capturable` function reads nothing of the step on the host, and never waits for the device.
+    """
     plan = _recording.get()
     if plan is None:
         function()
     else:
         plan.segments.append(function)
+        plan.capturable &= capturable
+
+
+def scratch(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A kernel's working memory, at first zero. The calls of one plan that ask for the same size share it."""
+    plan = _recording.get()
+    if plan is None:
+        return torch.zeros(size, dtype=dtype, device=device)
+    if (size, dtype) not in plan.scratch:
+        with torch._C._DisableTorchDispatch():
+            plan.scratch[size, dtype] = torch.zeros(size, dtype=dtype, device=device)
+    return plan.scratch[size, dtype]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,6 +62,8 @@ class Step:
         self.count = 0
         self.cache = CacheView([])
         self.dense: DenseMask | None = None
+        self.derived: dict[object, Any] = {}
+        """What one layer works out from the current tokens and the others can use again."""
 
     @property
     def table(self) -> Table:
@@ -79,6 +82,7 @@ class Step:
     ) -> None:
         """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
         self.count, self.cache, self.dense = len(table), cache or CacheView([]), dense
+        self.derived.clear()
         self._header[0] = self.count
         self._cache_layers[:] = cache.words if cache else 0
         self._table[: self.count] = table

@@ -1,0 +1,72 @@
+// For many rows cuBLAS forms the product, between one kernel that prepares its input and one that finishes its output.
+#include "cuda/linear.cuh"
+
+namespace fi {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct StagedParams : LinearParams {
+  void* staged;   // The prologue writes [rows, padded inputs]; the epilogue reads fp32 [rows, stored rows].
+  float* common;  // [rows]: x . mean, from the one to the other. Null if there is no mean.
+
+  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
+            mean, activation, gated, exact, staged, common)
+};
+
+// int8 is multiplied as bf16, which holds each of its values.
+template <class W>
+__global__ void prologue_kernel(StagedParams p) {
+  constexpr bool kInt8 = std::is_same_v<W, int8_t>;
+  using T = std::conditional_t<kInt8, bf16, W>;
+  const int64_t row = blockIdx.x;
+  await_inputs();
+  if (row >= rows_in(p.step, p.rows)) return;
+  const float common = prologue<kInt8>(
+      p, Team(blockDim.x), [&](float (&v)[4], int at) { read(v, p.x + row * p.inputs + at, int(p.inputs) - at); },
+      [&](const float (&v)[4], int at) { write(static_cast<T*>(p.staged) + row * padded_inputs(p) + at, v, 4); });
+  if (p.common && threadIdx.x == 0) p.common[row] = common;
+}
+
+__global__ void epilogue_kernel(StagedParams p) {
+  const int64_t row = blockIdx.x, at = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) * 4;
+  const int left = narrow(p.outputs - at);
+  await_inputs();
+  if (row >= rows_in(p.step, p.rows)) return;
+  const float* products = static_cast<const float*>(p.staged) + row * p.outputs * (p.gated ? 2 : 1);
+  const float common = p.common ? p.common[row] : 0;
+  float v[4], partner[4] = {1, 1, 1, 1}, residual[4] = {};
+  read(v, products + at, left);
+  if (p.gated) read(partner, products + p.outputs + at, left);
+  if (p.residual) read(residual, p.residual + row * p.outputs + at, left);
+  const auto complete = [&](float (&values)[4], int64_t stored) {
+    float scale[4] = {1, 1, 1, 1}, bias[4] = {};
+    if (p.scales) read(scale, p.scales + stored, left);
+    if (p.bias) read(bias, p.bias + stored, left);
+    FI_UNROLL
+    for (int i = 0; i < 4; ++i) values[i] = values[i] * scale[i] + common + bias[i];
+  };
+  complete(v, at);
+  if (p.gated) complete(partner, p.outputs + at);
+  FI_UNROLL
+  for (int i = 0; i < 4; ++i) v[i] = activate(v[i], p.activation) * partner[i] + residual[i];
+  write(p.out + row * p.outputs + at, v, left);
+}
+
+int threads_for(int64_t width, int limit) { return int(std::min<int64_t>(ceil_div(width, 4 * kWarp) * kWarp, limit)); }
+
+template <class W>
+void linear_prologue(const StagedParams& p, Context& context) {
+  launch(prologue_kernel<W>, {p.rows}, threads_for(p.inputs, kMaxTeam), 0, context, p);
+}
+
+void linear_epilogue(const StagedParams& p, Context& context) {
+  launch(epilogue_kernel, {p.rows, ceil_div(p.outputs, 4 * kThreads)}, threads_for(p.outputs, kThreads), 0, context, p);
+}
+
+FI_FLOAT_KERNELS(linear_prologue, StagedParams, linear_prologue);
+FI_KERNEL(linear_prologue_int8, StagedParams, linear_prologue<int8_t>);
+FI_KERNEL(linear_epilogue_fp32, StagedParams, linear_epilogue);
+
+}  // namespace
+}  // namespace fi

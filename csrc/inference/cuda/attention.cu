@@ -1,0 +1,185 @@
+// Decode attention. A block takes one token, up to kHeads query heads that share a KV head, and one split of the keys.
+// A few lanes share each key, 8 channels to a lane, and keep a running softmax. The grid is fixed, as a graph needs;
+// a token uses only as many splits as its keys fill, and whichever of them ends last joins their results.
+#include "params/attention.h"
+
+#include "cuda/pack.cuh"
+
+namespace fi {
+namespace {
+
+constexpr int kThreads = 128, kChannels = 8;
+constexpr int kKeys = 4;          // Keys, and as many values, in flight for each lane.
+constexpr int kLeastSplit = 128;  // Fewer keys take less time than joining them would.
+
+struct SplitAttentionParams : AttentionParams {
+  int64_t splits;
+  float* partials;     // [rows, heads, splits, head_size + 2]: weighted values, the largest score, the sum of weights.
+  unsigned* arrivals;  // [rows, heads], zero before and after. Both may be null with one split.
+
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, scale, window,
+            splits, partials, arrivals)
+};
+
+// Below every real score, and finite, so that a part with no keys has the weight 0 and never NaN.
+constexpr float kNoScore = -3e38f;
+
+// One channel of several partial softmaxes, joined.
+struct Joined {
+  float value = 0, largest = kNoScore, total = 0;
+
+  FI_DEVICE void add(float other_value, float other_largest, float other_total) {
+    const float both = fmaxf(largest, other_largest);
+    const float own = __expf(largest - both), other = __expf(other_largest - both);
+    value = value * own + other_value * other, total = total * own + other_total * other, largest = both;
+  }
+  FI_DEVICE float result() const { return total == 0 ? 0 : value / total; }
+};
+
+template <class T, int kHeads>
+__global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParams p, int lanes) {
+  __shared__ float team_values[kHeads][kThreads * kChannels];
+  __shared__ float team_largest[kHeads][kThreads], team_total[kHeads][kThreads];
+  __shared__ bool is_last;
+  const int64_t row = blockIdx.x;
+  const int size = int(p.head_size), group = int(p.group), split = blockIdx.z;
+  const int parts = ceil_div(group, kHeads), kv_head = blockIdx.y / parts;
+  const int group_start = kv_head * group - int(p.group_offset), part_start = group_start + blockIdx.y % parts * kHeads;
+  const int head = most(part_start, 0);
+  const int heads = least(least(part_start + kHeads, group_start + group), int(p.heads)) - head;
+  const bool real = row < rows_in(p.step, p.rows) && heads > 0;
+  const Token token = real ? p.tokens[row] : Token{};
+  const CacheLayer cache = *p.cache;
+  const int64_t first = p.window > 0 ? most(token.first, token.slot + 1 - p.window) : token.first;
+  const int keys = narrow(token.last - first), splits = least(most(ceil_div(keys, kLeastSplit), 1), int(p.splits));
+  const int share = ceil_div(keys, splits), begin = split * share, end = least(begin + share, keys);
+  const int64_t line = (token.row * p.kv_heads + kv_head) * cache.capacity + first;
+  // The second-level cache is coherent, so the first keys may be drawn into it before the newest is written.
+  constexpr int kPiece = 64 / sizeof(T);
+  for (int at = threadIdx.x * kPiece; at < least(end - begin, kLeastSplit) * size; at += kThreads * kPiece) {
+    prefetch(static_cast<const T*>(cache.keys) + (line + begin) * size + at);
+    prefetch(static_cast<const T*>(cache.values) + (line + begin) * size + at);
+  }
+  await_inputs();
+  if (!real || split >= splits) return;
+
+  const Team team(lanes);
+  const int teams = kThreads / lanes, channel = team.rank * kChannels, left = size - channel;
+  const int64_t origin = line * size + channel;
+  const int distance = int(first - token.slot);
+  float query[kHeads][kChannels], values[kHeads][kChannels] = {}, largest[kHeads], total[kHeads] = {}, slope[kHeads];
+  FI_UNROLL
+  for (int h = 0; h < kHeads; ++h) {
+    read(query[h], p.qkv + (row * (p.heads + 2 * p.kv_heads) + head + h) * size + channel, h < heads ? left : 0);
+    slope[h] = p.slopes && h < heads ? p.slopes[head + h] : 0;
+    largest[h] = kNoScore;
+  }
+
+  // A warp takes adjacent keys, and its lanes stay together for the exchanges.
+  const int per_warp = kWarp / lanes;
+  FI_ROLLED
+  for (int base = begin + threadIdx.x / kWarp * per_warp * kKeys; base < end; base += teams * kKeys) {
+    const int own = base + team.index % per_warp;
+    Pack<T, kChannels> key[kKeys], value[kKeys];
+    FI_UNROLL
+    for (int k = 0; k < kKeys; ++k) {
+      const int j = own + k * per_warp, count = j < end ? left : 0;
+      key[k] = load<kChannels>(static_cast<const T*>(cache.keys) + origin + int64_t(j) * size, count);
+      value[k] = load<kChannels>(static_cast<const T*>(cache.values) + origin + int64_t(j) * size, count);
+    }
+    float scores[kHeads][kKeys] = {};
+    FI_UNROLL
+    for (int n = 0; n < kHeads * kKeys; ++n) {
+      FI_UNROLL
+      for (int i = 0; i < kChannels; ++i) scores[n / kKeys][n % kKeys] += query[n / kKeys][i] * key[n % kKeys][i];
+    }
+    FI_ROLLED
+    for (int apart = 1; apart < lanes; apart *= 2) {
+      FI_UNROLL
+      for (int n = 0; n < kHeads * kKeys; ++n)
+        scores[n / kKeys][n % kKeys] += exchange(scores[n / kKeys][n % kKeys], apart);
+    }
+    FI_UNROLL
+    for (int h = 0; h < kHeads; ++h) {
+      const float before = largest[h];
+      FI_UNROLL
+      for (int k = 0; k < kKeys; ++k) {
+        const int j = own + k * per_warp;
+        scores[h][k] = j < end ? scores[h][k] * p.scale + slope[h] * float(distance + j) : -kInfinity;
+        largest[h] = fmaxf(largest[h], scores[h][k]);
+      }
+      const float shrink = __expf(before - largest[h]);
+      total[h] *= shrink;
+      FI_UNROLL
+      for (int i = 0; i < kChannels; ++i) values[h][i] *= shrink;
+      FI_UNROLL
+      for (int k = 0; k < kKeys; ++k) {
+        const float weight = __expf(scores[h][k] - largest[h]);
+        total[h] += weight;
+        FI_UNROLL
+        for (int i = 0; i < kChannels; ++i) values[h][i] += weight * value[k][i];
+      }
+    }
+  }
+
+  FI_UNROLL
+  for (int h = 0; h < kHeads; ++h) {
+    FI_UNROLL
+    for (int i = 0; i < kChannels; ++i) team_values[h][threadIdx.x * kChannels + i] = values[h][i];
+    if (team.rank == 0) team_largest[h][team.index] = largest[h], team_total[h][team.index] = total[h];
+  }
+  __syncthreads();
+  float* out = p.out + (row * p.heads + head) * size;
+  const auto partial = [&](int h, int s) {
+    return p.partials + ((row * p.heads + head + h) * p.splits + s) * (size + 2);
+  };
+  for (int item = threadIdx.x; item < heads * size; item += kThreads) {
+    const int h = item / size, c = item % size;
+    Joined joined;
+    _Pragma("unroll 4")
+    for (int t = 0; t < teams; ++t)
+      joined.add(team_values[h][t * lanes * kChannels + c], team_largest[h][t], team_total[h][t]);
+    if (splits == 1) {
+      out[item] = joined.result();
+    } else {
+      partial(h, split)[c] = joined.value;
+      if (c == 0) partial(h, split)[size] = joined.largest, partial(h, split)[size + 1] = joined.total;
+    }
+  }
+  if (splits == 1) return;
+
+  // The fences order every block's results before its count, and the count before the last block's reads. Those
+  // skip the first-level cache, which other multiprocessors' writes do not reach. The count wraps back to zero.
+  __threadfence();
+  __syncthreads();  // Between blocks.
+  if (threadIdx.x == 0) {
+    is_last = atomicInc(p.arrivals + row * p.heads + head, splits - 1) == unsigned(splits - 1);
+    __threadfence();
+  }
+  __syncthreads();
+  if (!is_last) return;
+  for (int item = threadIdx.x; item < heads * size; item += kThreads) {
+    Joined joined;
+    _Pragma("unroll 4")
+    for (int s = 0; s < splits; ++s) {
+      const float* from = partial(item / size, s);
+      joined.add(__ldcg(from + item % size), __ldcg(from + size), __ldcg(from + size + 1));
+    }
+    out[item] = joined.result();
+  }
+}
+
+template <class T>
+void attention(const SplitAttentionParams& p, Context& context) {
+  if (p.head_size > kWarp * kChannels) throw std::runtime_error("the head size is above 256");
+  int lanes = 1;
+  while (lanes * kChannels < p.head_size) lanes *= 2;
+  const int heads = p.group == 1 ? 1 : 4;
+  const Grid grid{p.rows, p.kv_heads * ceil_div(p.group, heads), p.splits};
+  launch(heads == 1 ? attention_kernel<T, 1> : attention_kernel<T, 4>, grid, kThreads, 0, context, p, lanes);
+}
+
+FI_FLOAT_KERNELS(attention, SplitAttentionParams, attention);
+
+}  // namespace
+}  // namespace fi

@@ -1,0 +1,58 @@
+// One warp for each 128 channels of each token.
+#include "params/embedding.h"
+
+#include "cuda/pack.cuh"
+
+namespace fi {
+namespace {
+
+template <class W>
+__global__ void embedding_kernel(EmbeddingParams p) {
+  const int64_t row = blockIdx.x;
+  await_inputs();
+  if (row >= rows_in(p.step, p.rows)) return;
+  const Token token = p.tokens[row];
+  const int at = (blockIdx.y * kWarp + threadIdx.x) * 4, left = int(p.width) - at;
+  float* out = p.out + row * p.width + at;
+  float v[4], term[4];
+  const auto add = [&](const float* from) {
+    read(term, from + at, left);
+    FI_UNROLL
+    for (int i = 0; i < 4; ++i) v[i] += term[i];
+  };
+  const auto multiply = [&](float factor) {
+    FI_UNROLL
+    for (int i = 0; i < 4; ++i) v[i] *= factor;
+  };
+  if (p.weight && token.id >= 0) {
+    const int padded = ceil_div(int(p.width), kBlock) * kBlock;
+    read(v, static_cast<const W*>(p.weight) + token.id * padded + at, padded - at);
+    if constexpr (std::is_same_v<W, int8_t>) {
+      hadamard(v);
+      multiply(p.scales[token.id]);
+      if (p.columns) {
+        read(term, p.columns + at, left);
+        FI_UNROLL
+        for (int i = 0; i < 4; ++i) v[i] *= term[i];
+      }
+      if (p.mean) add(p.mean);
+    }
+    multiply(p.scale);
+  } else {
+    read(v, out, left);
+  }
+  if (p.positions) add(p.positions + token.position * p.width);
+  if (p.types) add(p.types + token.type * p.width);
+  write(out, v, left);
+}
+
+template <class W>
+void embedding(const EmbeddingParams& p, Context& context) {
+  launch(embedding_kernel<W>, {p.rows, ceil_div(p.width, 4 * kWarp)}, kWarp, 0, context, p);
+}
+
+FI_FLOAT_KERNELS(embedding, EmbeddingParams, embedding);
+FI_KERNEL(embedding_int8, EmbeddingParams, embedding<int8_t>);
+
+}  // namespace
+}  // namespace fi

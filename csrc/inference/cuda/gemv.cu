@@ -1,0 +1,169 @@
+// A few rows times a matrix, at the speed of reading the matrix. Each block prepares its own copy of x in shared
+// memory. Each warp then streams pairs of weight rows (a gate and its partner, or two neighbours), and asks for the
+// next stretch of them before it multiplies the last, so that the memory bus never waits for arithmetic.
+#include "cuda/linear.cuh"
+
+namespace fi {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarp;
+constexpr int kDepth = 4;  // Loads in flight for each row and lane: 32 KB a block.
+constexpr int kStretch = kDepth * kWarp;
+constexpr int kLine = 128;
+
+// Where 4 inputs lie in shared memory. A lane reads 1, 2 or 4 adjacent quads for one pack of weights; this spreads
+// the reads of each 8 lanes over all the banks.
+template <class W>
+FI_DEVICE int swizzle(int quad) { return quad ^ (quad >> 3 & (kPerPack<W> / 4 - 1)); }
+
+// Sums each of N values over the warp, and returns that of number lane / (32 / N). Each exchange halves the values
+// that a lane carries, so 8 sums take 9 exchanges, not 40.
+template <int N>
+FI_DEVICE float scatter_sums(const float (&sums)[N], int distance = kWarp / 2) {
+  if constexpr (N == 1) {
+    return reduce_lanes(sums[0], Sum(), 2 * distance);
+  } else {
+    const bool upper = threadIdx.x & distance;
+    float kept[N / 2];
+    FI_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      const float low = sums[i], high = sums[i + N / 2];
+      kept[i] = (upper ? high : low) + exchange(upper ? low : high, distance);
+    }
+    return scatter_sums(kept, distance / 2);
+  }
+}
+
+// Copies a row of x to shared memory and prepares it there. Returns x . mean.
+template <class W>
+FI_DEVICE float stage(const LinearParams& p, const Team& team, const float* x, int inputs, float4* staged) {
+  const int padded = padded_inputs(p), gap = 4 * team.size;
+  const auto put = [&](const float (&v)[4], int at) { staged[swizzle<W>(at / 4)] = {v[0], v[1], v[2], v[3]}; };
+  const auto get = [&](float (&v)[4], int at) {
+    const float4 quad = staged[swizzle<W>(at / 4)];
+    v[0] = quad.x, v[1] = quad.y, v[2] = quad.z, v[3] = quad.w;
+  };
+  FI_ROLLED
+  for (int at = 4 * team.rank; at < padded; at += kPacks * gap) {
+    float v[kPacks][4];
+    FI_UNROLL
+    for (int k = 0; k < kPacks; ++k) read(v[k], x + at + k * gap, inputs - at - k * gap);
+    FI_UNROLL
+    for (int k = 0; k < kPacks; ++k)
+      if (at + k * gap < padded) put(v[k], at + k * gap);
+  }
+  constexpr bool kInt8 = std::is_same_v<W, int8_t>;
+  return kInt8 || p.norm != kNoNorm ? prologue<kInt8>(p, team, get, put) : 0;
+}
+
+// The grid is (tiles of kTokens rows, blocks of a tile): tiles that read the same weights run side by side.
+template <class W, int kTokens>
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p) {
+  constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = kWarp / (2 * kTokens);
+  __shared__ float commons[kTokens];
+  const int lane = threadIdx.x % kWarp, padded = padded_inputs(p), packs = padded / kPerPack<W>;
+  const int outputs = int(p.outputs), pairs = p.gated ? outputs : ceil_div(outputs, 2), stride = gridDim.y * kWarps;
+  const auto stored_row = [&](int pair, int half) {
+    return p.gated ? pair + half * outputs : least(2 * pair + half, outputs - 1);
+  };
+  const auto row_of = [&](int pair, int half) {
+    return static_cast<const uint4*>(p.weight) + int64_t(stored_row(pair, half)) * packs;
+  };
+  Pack<W> next[2][kDepth] = {};
+  const auto fetch = [&](int pair, int from) {
+    FI_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint4* row = row_of(pair, half) + from + lane;
+      FI_UNROLL
+      for (int k = 0; k < kDepth; ++k) {
+        if (pair >= pairs || from + lane + k * kWarp >= packs) continue;
+        const uint4 v = load_once(row + k * kWarp);
+        next[half][k] = {{v.x, v.y, v.z, v.w}};
+      }
+    }
+  };
+
+  // Weights do not depend on the kernel before this one, so they start to flow while it ends.
+  int pair = blockIdx.y * kWarps + threadIdx.x / kWarp;
+  fetch(pair, 0);
+  if (const int at = kStretch + lane * (kLine / 16); pair < pairs && at < packs)
+    prefetch(row_of(pair, 0) + at), prefetch(row_of(pair, 1) + at);
+  if (const int at = (blockIdx.y * kThreads + threadIdx.x) * (kLine / 4); at < p.inputs) {
+    if (p.gain) prefetch(p.gain + at);
+    if (p.shift) prefetch(p.shift + at);
+  }
+  const int first = blockIdx.x * kTokens, tokens = int(rows_in(p.step, p.rows)) - first;
+  await_inputs();
+  if (tokens <= 0) return;
+
+  float4* staged = dynamic_shared();
+  const Team team(kThreads / kTokens);
+  const float common = stage<W>(p, team, p.x + (first + team.index) * p.inputs, team.index < tokens ? int(p.inputs) : 0,
+                                staged + team.index * (padded / 4));
+  if (team.rank == 0) commons[team.index] = common;
+  __syncthreads();
+
+  const int token = lane / (2 * kLanesPerSum), half = lane / kLanesPerSum % 2;
+  for (; pair < pairs; pair += stride) {
+    // The epilogue's operands are asked for now, and arrive while the row is multiplied.
+    const int column = p.gated ? pair : 2 * pair + half;
+    const int64_t place = (first + token) * p.outputs + column;
+    const bool writes = lane % kLanesPerSum == 0 && token < tokens && (p.gated ? half == 0 : column < outputs);
+    const float scale = p.scales ? p.scales[stored_row(pair, half)] : 1;
+    const float bias = p.bias ? p.bias[stored_row(pair, half)] : 0;
+    const float residual = writes && p.residual ? p.residual[place] : 0;
+
+    float sums[2 * kTokens] = {};
+    FI_ROLLED
+    for (int from = 0; from < packs; from += kStretch) {
+      Pack<W> weights[2][kDepth];
+      FI_UNROLL
+      for (int k = 0; k < kDepth; ++k) weights[0][k] = next[0][k], weights[1][k] = next[1][k];
+      const bool more = from + kStretch < packs;
+      fetch(more ? pair : pair + stride, more ? from + kStretch : 0);
+      FI_UNROLL
+      for (int k = 0; k < kDepth; ++k) {
+        const int pack = from + lane + k * kWarp;
+        if (pack >= packs) continue;
+        FI_UNROLL
+        for (int q = 0; q < kQuads; ++q) {
+          FI_UNROLL
+          for (int t = 0; t < kTokens; ++t) {
+            const float4 x = staged[t * (padded / 4) + swizzle<W>(pack * kQuads + q)];
+            FI_UNROLL
+            for (int h = 0; h < 2; ++h) {
+              const Pack<W>& w = weights[h][k];
+              float& sum = sums[2 * t + h];
+              sum += w[4 * q] * x.x, sum += w[4 * q + 1] * x.y, sum += w[4 * q + 2] * x.z, sum += w[4 * q + 3] * x.w;
+            }
+          }
+        }
+      }
+    }
+
+    const float value = scatter_sums(sums) * scale + commons[token] + bias;
+    const float partner = p.gated ? exchange(value, kLanesPerSum) : 1;
+    if (writes) p.out[place] = activate(value, p.activation) * partner + residual;
+  }
+}
+
+// ops/linear.py sends here only what fits in shared memory.
+template <class W>
+void linear(const LinearParams& p, Context& context) {
+  if (p.rows == 0) return;
+  const int tokens = p.rows == 1 ? 1 : 4;
+  const size_t shared = sizeof(float) * tokens * padded_inputs(p);
+  // No more blocks than can run at once, since each repeats the prologue; and the same number of pairs for each warp.
+  const int64_t tiles = ceil_div(p.rows, tokens);
+  const int64_t groups = ceil_div(p.gated ? p.outputs : ceil_div(p.outputs, 2), kWarps);
+  const int resident = context.multiprocessors * (2 * (shared + 2048) <= size_t(context.shared_limit) ? 2 : 1);
+  const int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
+  const auto kernel = tokens == 1 ? gemv_kernel<W, 1> : gemv_kernel<W, 4>;
+  launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, shared, context, p);
+}
+
+FI_FLOAT_KERNELS(linear, LinearParams, linear);
+FI_KERNEL(linear_int8, LinearParams, linear<int8_t>);
+
+}  // namespace
+}  // namespace fi

@@ -1,0 +1,35 @@
+// The statistics of a norm, for the norm kernels and the prologue of a product.
+#pragma once
+
+#include "cuda/team.cuh"
+
+namespace fi {
+
+// The normalised row is ((x - mean) - rest) * scale: `rest` is what rounding left out of the mean.
+struct Moments {
+  float mean = 0, rest = 0, scale = 1;
+
+  FI_DEVICE float operator()(float x) const { return ((x - mean) - rest) * scale; }
+};
+
+// `visit(f)` calls f on each of this thread's elements. Every thread of the block must call this.
+template <class Visit>
+FI_DEVICE Moments moments(const Team& team, int64_t width, bool centred, float epsilon, Visit visit) {
+  Moments m;
+  float sum = 0, squares = 0;
+  if (centred) {
+    visit([&](float x) { sum += x; });
+    m.mean = team.reduce(sum, Sum()) / float(width);
+    sum = 0;
+  }
+  visit([&](float x) {
+    const float deviation = x - m.mean;
+    sum += deviation, squares += deviation * deviation;
+  });
+  if (centred) m.rest = team.reduce(sum, Sum()) / float(width);
+  const float variance = team.reduce(squares, Sum()) / float(width) - m.rest * m.rest;
+  m.scale = 1 / sqrtf((variance < 0 ? 0 : variance) + epsilon);  // Unlike fmaxf, this keeps a NaN.
+  return m;
+}
+
+}  // namespace fi

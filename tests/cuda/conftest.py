@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from ..conftest import select_backend
+from . import emulator
+
+_GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
+
+
+@pytest.fixture(params=[*(pytest.param(order, marks=pytest.mark.emulated) for order in emulator.ORDERS), *_GPU])
+def cuda(request, monkeypatch):
+    """Like `device`, for the CUDA kernels alone: emulated in each order of threads, and on a GPU if there is one."""
+    if request.param == "gpu":
+        yield select_backend("cuda", monkeypatch)
+        return
+    device = select_backend("emulated", monkeypatch)
+    with emulator.schedule(request.param):
+        yield device
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    return select_backend("emulated", monkeypatch)

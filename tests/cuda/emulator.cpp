@@ -1,0 +1,150 @@
+// The scheduler behind emulator.h. It refuses what a GPU would, and threads that part ways at a barrier or a shuffle.
+#include <algorithm>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "cuda/platform.cuh"
+
+uint3 threadIdx, blockIdx;
+dim3 blockDim, gridDim;
+
+// Saves the callee-saved registers on this stack, and resumes another. swapcontext would add a system call.
+extern "C" void switch_stack(void** from, void* to);
+asm(R"(
+  .text
+  .type switch_stack, @function
+switch_stack:
+  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi)
+  mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+  ret
+)");
+
+namespace fi {
+namespace {
+
+constexpr int kLanes = 32, kMaxThreads = 1024;
+constexpr size_t kStack = 32 * 1024 + 320;  // Not a power of two, or the tops of the stacks would share cache sets.
+constexpr int kMultiprocessors = 4, kSharedLimit = 99 * 1024;  // emulator.py has the same numbers.
+enum Order { kForward, kReverse, kShuffled };
+enum Stop { kDone = -1, kShuffle = -2 };  // Or the line of a barrier.
+
+struct Fiber {
+  void* stack;
+  int stop;
+  bool awaited;
+};
+
+std::mutex turn;
+Fiber fibers[kMaxThreads];
+alignas(64) char stacks[kMaxThreads][kStack];
+void* scheduler;
+const std::function<void()>* body;
+float4* shared_memory;
+uint64_t offered[2][kLanes];  // A lane may offer its next value before a later lane has taken this one.
+int round_parity, lane_step, last_lane;
+Order order = kForward;
+std::mt19937 generator;
+std::string dropped_file;
+int dropped_line = 0;
+
+// Hands over to the warp's next lane, or after the last one to the scheduler.
+inline void pause(int stop) {
+  Fiber& self = fibers[threadIdx.x];
+  self.stop = stop;
+  if (int(threadIdx.x % kLanes) == last_lane) return switch_stack(&self.stack, scheduler);
+  threadIdx.x += lane_step;
+  switch_stack(&self.stack, fibers[threadIdx.x].stack);
+}
+
+void enter() {
+  (*body)();
+  pause(kDone);
+}
+
+// Runs a warp to its next barrier or its end, and returns which.
+int run_warp(int warp) {
+  const Fiber* lanes = fibers + warp * kLanes;
+  do {
+    threadIdx.x = warp * kLanes + (kLanes - 1 - last_lane);
+    round_parity ^= 1;
+    switch_stack(&scheduler, fibers[threadIdx.x].stack);
+    for (int lane = 1; lane < kLanes; ++lane)
+      if (lanes[lane].stop != lanes[0].stop)
+        throw std::runtime_error("the lanes of a warp diverge at a shuffle or barrier");
+  } while (lanes[0].stop == kShuffle);
+  return lanes[0].stop;
+}
+
+template <class T>
+void arrange(std::vector<T>& items) {
+  std::iota(items.begin(), items.end(), 0);
+  if (order == kReverse) std::reverse(items.begin(), items.end());
+  if (order == kShuffled) std::shuffle(items.begin(), items.end(), generator);
+}
+
+void run_block(int threads, std::vector<int>& warps) {
+  for (int thread = 0; thread < threads; ++thread) {
+    void** top = reinterpret_cast<void**>(stacks[thread] + kStack);
+    top[-1] = nullptr, top[-2] = reinterpret_cast<void*>(enter);
+    fibers[thread] = {top - 8, 0, false};
+  }
+  for (int stop = 0; stop != kDone;) {
+    arrange(warps);
+    stop = run_warp(warps[0]);
+    for (size_t i = 1; i < warps.size(); ++i)
+      if (run_warp(warps[i]) != stop) throw std::runtime_error("the warps of a block diverge at a barrier");
+  }
+  for (int thread = 0; thread < threads; ++thread)
+    if (!fibers[thread].awaited) throw std::runtime_error("a thread returned without await_inputs");
+}
+
+}  // namespace
+
+Context open_context(uintptr_t stream) { return {stream, kMultiprocessors, kSharedLimit, false, 0}; }
+
+void await_inputs() { fibers[threadIdx.x].awaited = true; }
+
+float4* dynamic_shared() { return shared_memory; }
+
+void barrier(const char* file, int line) {
+  if (line != dropped_line || !std::strstr(file, dropped_file.c_str())) pause(line);
+}
+
+uint64_t shuffle(uint64_t value, int distance) {
+  const int lane = threadIdx.x % kLanes;
+  uint64_t* values = offered[round_parity];
+  values[lane] = value;
+  pause(kShuffle);
+  return values[(lane ^ distance) % kLanes];
+}
+
+void emulate(const std::function<void()>& thread, dim3 grid, int threads, size_t shared) {
+  if (threads <= 0 || threads > kMaxThreads || threads % kLanes || shared + 1024 > kSharedLimit)
+    throw std::runtime_error("the launch asks for too much, or for part of a warp");
+  const std::lock_guard<std::mutex> lock(turn);
+  std::vector<float4> memory(shared / sizeof(float4));
+  std::vector<int> warps(threads / kLanes);
+  std::vector<uint64_t> blocks(uint64_t(grid.x) * grid.y * grid.z);
+  body = &thread, shared_memory = memory.data(), gridDim = grid, blockDim = dim3(threads);
+  lane_step = order == kReverse ? -1 : 1, last_lane = order == kReverse ? 0 : kLanes - 1;
+  arrange(blocks);
+  for (const uint64_t block : blocks) {
+    blockIdx = {unsigned(block % grid.x), unsigned(block / grid.x % grid.y), unsigned(block / grid.x / grid.y)};
+    std::fill(memory.begin(), memory.end(), float4{NAN, NAN, NAN, NAN});
+    run_block(threads, warps);
+  }
+}
+
+}  // namespace fi
+
+// Sets the order of blocks, warps and lanes, and takes out the barrier at a line of a file (line 0 for none).
+extern "C" __attribute__((visibility("default"))) void configure(int order, const char* file, int line) {
+  fi::order = fi::Order(order), fi::dropped_file = file, fi::dropped_line = line;
+  fi::generator.seed(0);
+}

@@ -1,0 +1,71 @@
+// CUDA C++ on the CPU, for the tests. Each thread is a fiber; blocks run one after another, and each warp runs alone
+// up to its next barrier, which is the order that exposes a missing one. This is included before each kernel source.
+#pragma once
+
+#define __host__
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <vector_types.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#undef __shared__
+#undef __launch_bounds__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __syncthreads() ::fi::barrier(__FILE__, __LINE__)
+#define __expf expf
+
+extern uint3 threadIdx, blockIdx;
+extern dim3 blockDim, gridDim;
+
+namespace fi {
+
+void emulate(const std::function<void()>& thread, dim3 grid, int threads, size_t shared);
+void barrier(const char* file, int line);
+uint64_t shuffle(uint64_t value, int distance);
+
+// The twins of cuda/platform.cuh.
+void await_inputs();
+float4* dynamic_shared();
+inline uint4 load_once(const uint4* from) { return *from; }
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
+
+template <class To, class From>
+To same_bits(From from) {
+  To to{};
+  std::memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+
+}  // namespace fi
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  return fi::same_bits<T>(fi::shuffle(fi::same_bits<uint64_t>(value), distance));
+}
+
+inline float __uint_as_float(unsigned bits) { return fi::same_bits<float>(bits); }
+inline unsigned __float_as_uint(float value) { return fi::same_bits<unsigned>(value); }
+inline int __clz(int value) { return value ? __builtin_clz(value) : 32; }
+inline float __ldcg(const float* from) { return *from; }
+inline void __threadfence() {}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const auto byte = [&](int i) { return unsigned((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255); };
+  return byte(0) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24;
+}
+
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+
+inline unsigned atomicInc(unsigned* to, unsigned limit) {
+  const unsigned old = *to;
+  *to = old >= limit ? 0 : old + 1;
+  return old;
+}

@@ -1,0 +1,86 @@
+"""Whole models on the CUDA path, with their graphs and streams."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from inference import init_inference
+from inference.runtime import graph
+from inference.runtime.plan import GRAPH_ROWS
+
+from .. import tiny
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_prefill_and_decode_match_stock(cuda, family):
+    stock, engine = tiny.pair(family, cuda)
+    assert engine.backend == "cuda"
+    for lengths in [2, 5], [60, 41, 33]:  # Our own kernels throughout; then cuBLAS and SDPA.
+        batch = tiny.padded(lengths, "right", cuda)
+        real = batch["attention_mask"].bool()
+        assert tiny.relative_error(engine(**batch).logits[real], stock(**batch).logits[real]) < 1e-5
+    if family != "bert":
+        request = tiny.padded([2, 9], "left", cuda) | {"max_new_tokens": 5}
+        assert torch.equal(engine.generate(**request), stock.generate(**request))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("tokens", "fallback", "capturable"),
+    [(1, "", True), (GRAPH_ROWS, "", True), (GRAPH_ROWS + 1, "", False), (1, "rope", False), (1, "sample", False)],
+)
+def test_plans_that_read_the_step_on_the_host_are_not_captured(emulated, monkeypatch, tokens, fallback, capturable):
+    monkeypatch.setenv("DS_KI_FALLBACK", fallback)
+    with tiny.pair("llama")[1]._runner.program(tokens) as program:
+        assert program.decode.capturable == capturable
+
+
+@pytest.mark.emulated
+def test_a_graph_is_captured_once_after_one_plain_run(monkeypatch):
+    log = []
+    captured = SimpleNamespace(replay=lambda: log.append("replay"))
+    monkeypatch.setattr(graph, "_capture", lambda plan, device: log.append("capture") or captured)
+    run = graph.Graphed(lambda: log.append("plain"), torch.device("cpu"))
+    for _ in range(3):
+        run()
+    assert log == ["plain", "capture", "replay", "replay"]
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("rows", [1, 3, 20])
+def test_graphs_change_no_token(rows, dtype):
+    stock = tiny.model("llama", max_position_embeddings=512).cuda()
+    engines = [init_inference(copy.deepcopy(stock), dtype=dtype, enable_cuda_graph=on) for on in (False, True)]
+    for length in 4, 300, 7:  # New caches under the same graph, and keys in several splits.
+        request = tiny.padded([length] * rows, "left", "cuda") | {"max_new_tokens": 12, "eos_token_id": None}
+        assert torch.equal(*(engine.generate(**request) for engine in engines))
+    for engine, on in zip(engines, (False, True), strict=True):
+        with engine._runner.program(rows) as program:
+            assert (getattr(program.decode, "_graph", None) is not None) == on
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_threads_on_side_streams_share_an_engine():
+    stock, engine = tiny.pair("llama", "cuda")
+    batches = [tiny.padded([length], "left", "cuda")["input_ids"] for length in (5, 6, 7, 8)]
+    expected = [stock(ids).logits for ids in batches]
+    torch.cuda.synchronize()
+
+    def worst_error(ids, logits):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            errors = []
+            for _ in range(5):
+                torch.cuda._sleep(2_000_000)  # A kernel that strayed to another stream would run too soon.
+                errors.append(tiny.relative_error(engine(ids).logits, logits))
+            return max(errors)
+
+    with ThreadPoolExecutor(len(batches)) as pool:
+        assert max(pool.map(worst_error, batches, expected)) < 1e-5
