@@ -20,7 +20,7 @@ def read_bandwidth(device: torch.device) -> float:
     if device.type != "cpu":
         return 2 * _BYTES / _best_seconds(partial(torch.empty_like(data).copy_, data), device)
     read = partial(_run, "read_fp32", data=data, bytes=_BYTES, sink=_sink())
-    patterns = [(1, 0), (1, 4096), (2, 2048), (4, 0), (4, 1024), (8, 0)]
+    patterns = [(1, 0), (1, 4096), (2, 2048), (4, 0), (4, 1024), (8, 512)]
     return _BYTES / min(_best_seconds(partial(read, streams=n, ahead=ahead), device) for n, ahead in patterns)
 
 

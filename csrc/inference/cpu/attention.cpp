@@ -37,11 +37,6 @@ struct Cached {
   }
 };
 
-template <class T>
-FI_INLINE void prefetch(const T* begin, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(begin + i, 0, 2);
-}
-
 // out = out * keep + the sum over j of weights[j] * values[j], for V vectors of channels, the last of n lanes.
 template <int V, class T>
 FI_INLINE void add_values(float* out, float keep, const float* weights, const T* values, int64_t count, int64_t size,
@@ -55,7 +50,7 @@ FI_INLINE void add_values(float* out, float keep, const float* weights, const T*
 }
 
 template <class T>
-void attend_alone(const AttentionParams& p, int64_t t, int64_t head) {
+void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) {
   const Token& token = p.tokens[t];
   const Cached<T> cached(p, token.row, (head + p.group_offset) / p.group);
   const Range seen = visible(p, token);
@@ -71,8 +66,10 @@ void attend_alone(const AttentionParams& p, int64_t t, int64_t head) {
     for (int64_t j = 0; j < count; j += kLanes) {
       const int n = int(std::min<int64_t>(kLanes, count - j));
       const T* keys = cached.keys + (start + j) * size;
-      if (start + j + kLanes < seen.end) prefetch(keys + kLanes * size, kLanes * size);
-      prefetch(cached.values + (start + j) * size, n * size);
+      if (cold) {  // The weights have pushed the cache out to memory since the last step.
+        prefetch(keys + n * size, std::min<int64_t>(kLanes, seen.end - start - j - n) * size);
+        prefetch(cached.values + (start + j) * size, n * size);
+      }
       vf dots[kLanes] = {};
       for_vectors(size, [&](int64_t i, int lanes) {
         const vf q = load(query + i, lanes);
@@ -248,7 +245,12 @@ void attention(const AttentionParams& p, Context& context) {
       const Range heads{std::max<int64_t>(head, 0), std::min(head + p.group, p.heads)};
       const int64_t group = heads.end - heads.begin, queries = (end - start) * group;
       if (queries <= kQueries / 4) {
-        share_out(queries, [&](int64_t q) { attend_alone<T>(p, start + q / group, heads.begin + q % group); });
+        // Queries that read the same keys stay on one core, if that leaves enough jobs to go round.
+        const int64_t together = p.step->count * p.kv_heads >= 2 * context.threads * (end - start) ? queries : 1;
+        share_out(queries / together, [&](int64_t index) {
+          for (int64_t q = index * together; q < (index + 1) * together; ++q)
+            attend_alone<T>(p, start + q / group, heads.begin + q % group, q == index * together);
+        });
         continue;
       }
       share_out(ceil_div(queries, kQueries), [&](int64_t index) {  // Last first: under a triangle they cost most.

@@ -54,14 +54,14 @@ inline auto finisher(int64_t activation) {
   return kAll[activation];
 }
 
-// The rows of a tile's output are far apart, so each would be a miss of its own.
-inline void prefetch_outputs(const LinearParams& p, int64_t row, int count, int64_t panel) {
+// What `finish_as` touches lies scattered, so each line would be a miss of its own.
+inline void prefetch_finish(const LinearParams& p, int64_t row, int count, int64_t panel) {
+  if (p.scales) prefetch(p.scales + panel * kPanel, kPanel);
+  if (p.bias) prefetch(p.bias + panel * kPanel, kPanel);
   for (int64_t r = row; r < row + count; ++r) {
     const int64_t at = r * p.outputs + panel * (p.gated ? kPanel / 2 : kPanel);
-    for (int i = 0; i < (p.gated ? kPanel / 2 : kPanel); i += 16) {
-      __builtin_prefetch(p.out + at + i, 0, 2);
-      if (p.residual) __builtin_prefetch(p.residual + at + i, 0, 2);
-    }
+    prefetch(p.out + at, p.gated ? kPanel / 2 : kPanel);
+    if (p.residual) prefetch(p.residual + at, p.gated ? kPanel / 2 : kPanel);
   }
 }
 

@@ -1,6 +1,6 @@
 // How each weight format is multiplied. A panel holds 32 outputs (see ops/weight.py), and is read a line at a time:
 // one 32-bit lane, or in fp16 one half, for each output. A format gives:
-//   Block, encode()   one row's 64 activations, in the form that the product broadcasts from;
+//   Block, encode()   64 activations in the form that the product broadcasts from, made up to kLanes at a time;
 //   kLines, kLineBytes   the weight lines that meet one Block;
 //   Sum, add_line()   the accumulator, and the product of one line with R rows.
 #pragma once
@@ -12,13 +12,15 @@ namespace fi {
 
 constexpr int kPanel = 32;
 constexpr int kBlockVectors = kBlock / kLanes;
+using FloatBlock = vf[kBlockVectors];
 
 struct FloatActivations {
   using Sum = vf;
   struct Block { float x[kBlock]; };
 
-  static FI_INLINE void encode(vf (&x)[kBlockVectors], Block& block) {
-    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(block.x + i * kLanes, x[i]);
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+    for (int b = 0; b < count; ++b)
+      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(out[b * stride].x + i * kLanes, x[b][i]);
   }
 
   template <int R, int V>
@@ -81,8 +83,9 @@ struct DotBf16 : DotProduct<DotBf16> {
   static constexpr int kLines = kBlock / 2;
   struct Block { int32_t lanes[kLines]; };
 
-  static FI_INLINE void encode(vf (&x)[kBlockVectors], Block& block) {
-    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(reinterpret_cast<bf16*>(block.lanes) + i * kLanes, x[i]);
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+    for (int b = 0; b < count; ++b)
+      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(reinterpret_cast<bf16*>(out + b * stride) + i * kLanes, x[b][i]);
   }
   static FI_INLINE vf dot(vf sum, vi w, vi x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
 };
@@ -98,26 +101,36 @@ struct Int8 : DotProduct<Int8> {
     float scale;
   };
 
-  static FI_INLINE void encode(vf (&x)[kBlockVectors], Block& block) {
-    hadamard(x);
-    vf largest = vabs(x[0]), total{};
-    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-      largest = vmax(largest, vabs(x[i]));
+  // The blocks share their reductions and their division, whose latency would otherwise be most of the cost.
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+    vf each[kLanes];
+    FI_UNROLL for (vf& v : each) v = vf{};
+    for (int b = 0; b < count; ++b) {
+      hadamard(x[b]);
+      vf largest{};
+      FI_UNROLL for (const vf v : x[b]) {
+        largest = vmax(largest, vabs(v));
 #if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
-      // Without VNNI, neighbouring products are added in 16 bits. 255 * 128 fits, so the scale also keeps the sum of
-      // two neighbours within 127 before rounding. That costs half a bit, where 7-bit activations would cost one.
-      largest = vmax(largest, vabs(x[i] + swap_lanes<1>(x[i])));
+        // Without VNNI, neighbouring products are added in 16 bits. 255 * 128 fits, so the scale also keeps the sum
+        // of two neighbours within 127 before rounding. That costs half a bit, where 7-bit activations would cost one.
+        largest = vmax(largest, vabs(v + swap_lanes<1>(v)));
 #endif
+      }
+      each[b] = largest;
     }
-    const float bound = reduce_max(largest);
-    const float factor = bound > 1e-30f ? 127 / bound : 0;
-    FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-      const vf shifted = x[i] * factor + kRounder;
-      store_bytes(reinterpret_cast<int8_t*>(block.lanes) + i * kLanes, (vi)((vu)shifted - (vu)splat(kRounder)));
-      total += shifted - kRounder;
+    const vf bounds = max_each(each), factors = bounds > 1e-30f ? 127.0f / bounds : vf{};
+    for (int b = 0; b < count; ++b) {
+      vf total{};
+      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
+        const vf shifted = x[b][i] * factors[b] + kRounder;
+        store_bytes(reinterpret_cast<int8_t*>(out + b * stride) + i * kLanes, (vi)((vu)shifted - (vu)splat(kRounder)));
+        total += shifted - kRounder;
+      }
+      each[b] = total;
     }
-    block.start = bound < kInfinity ? -128 * int32_t(reduce_add(total)) : 0;
-    block.scale = bound * (1.0f / (127 * 8));  // 8 makes the rotation orthonormal.
+    const vi starts = __builtin_convertvector(bounds < kInfinity ? sum_each(each) * -128.0f : vf{}, vi);
+    const vf scales = bounds * (1.0f / (127 * 8));  // 8 makes the rotation orthonormal.
+    for (int b = 0; b < count; ++b) out[b * stride].start = starts[b], out[b * stride].scale = scales[b];
   }
   static FI_INLINE vi dot(vi sum, vi w, vi x) { return dot4(sum, w, x); }
 };

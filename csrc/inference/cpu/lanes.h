@@ -17,6 +17,12 @@ FI_INLINE void pin(V& v) {
 #endif
 }
 
+// Into L2.
+template <class T>
+FI_INLINE void prefetch(const T* begin, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(begin + i, 0, 2);
+}
+
 // sum += a * b, in place: of the three forms of FMA, g++ often picks one that costs a move.
 FI_INLINE void multiply_add(vf& sum, vf a, vf b) {
 #if defined(__AVX2__)
@@ -40,14 +46,16 @@ FI_INLINE void transpose(vf (&v)[kLanes]) {
   if constexpr (D > 1) transpose<D / 2>(v);
 }
 
-// Lane i of the result is the sum of the lanes of v[i].
-template <int D = kLanes / 2>
-FI_INLINE vf sum_each(vf (&v)[kLanes]) {
+// Lane i of the result combines the lanes of v[i].
+template <int D = kLanes / 2, class Combine>
+FI_INLINE vf reduce_each(vf (&v)[kLanes], Combine combine) {
   FI_UNROLL for (int i = 0; i < D; ++i)
-    v[i] = pick_lanes<D>(v[i], v[i + D]) + swap_lanes<D>(pick_lanes<D>(v[i + D], v[i]));
-  if constexpr (D > 1) return sum_each<D / 2>(v);
+    v[i] = combine(pick_lanes<D>(v[i], v[i + D]), swap_lanes<D>(pick_lanes<D>(v[i + D], v[i])));
+  if constexpr (D > 1) return reduce_each<D / 2>(v, combine);
   else return v[0];
 }
+FI_INLINE vf sum_each(vf (&v)[kLanes]) { return reduce_each(v, [](vf a, vf b) { return a + b; }); }
+FI_INLINE vf max_each(vf (&v)[kLanes]) { return reduce_each(v, [](vf a, vf b) { return vmax(a, b); }); }
 
 // Multiplies N * kLanes values by Sylvester's Hadamard matrix, whose entries are 1 and -1.
 template <int N, int D = N * kLanes / 2>

@@ -38,23 +38,27 @@ class Product {
     char* memory = static_cast<char*>(alone ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
     const Range mine = context.share(bands_ * panels_), own_rows = alone ? Range{0, rows_} : context.share(rows_);
     if (!memory) return;
-    for (int64_t i = 0; i < kStreamAhead; i += 64) __builtin_prefetch(weights(mine.begin % panels_, 0) + i, 0, 2);
+    if (alone) prefetch(p_.x, p_.inputs);
+    if (p_.gain) prefetch(p_.gain, p_.inputs);
+    if (p_.shift) prefetch(p_.shift, p_.inputs);
+    prefetch(weights(mine.begin % panels_, 0), kNearAhead);
     a_ = reinterpret_cast<Block*>(memory);
     lift_ = p_.mean ? reinterpret_cast<float*>(memory + encoded) : nullptr;
     for (int64_t row = own_rows.begin; row < own_rows.end; ++row) encode(row);
     if (!alone) context.barrier();
 
+    // Memory sets the pace for so few rows, and it is the same for every thread.
+    if (alone) return rows_ == 1 ? stream<1>(mine) : stream<2>(mine);
+
     float* partial = nullptr;
     if (slice_ < blocks_ && !(partial = context.scratch<float>(kGroupPanels * tiles_ * height_ * kPanel))) return;
-    const auto work = [&](Range items) {
+    for (Range items; items = context.claim(bands_ * panels_, kGroupPanels), items.begin < items.end;) {
       for (int64_t item = items.begin, count; item < items.end; item += count) {
         const int64_t panel = item % panels_;
-        count = std::min({kGroupPanels, panels_ - panel, items.end - item});
+        count = std::min(panels_ - panel, items.end - item);
         multiply(item / panels_, {panel, panel + count}, partial);
       }
-    };
-    if (alone) return work(mine);  // Memory sets the pace, and it is the same for every thread.
-    for (Range items; items = context.claim(bands_ * panels_, kGroupPanels), items.begin < items.end;) work(items);
+    }
   }
 
  private:
@@ -80,31 +84,41 @@ class Product {
     const float* x = p.x + row * p.inputs;
     const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
     vf lift{};
-    const auto input = [&](int64_t i, int n) {
-      vf v = load(x + i, n);
-      if (p.norm) v = (v - norm.mean) * norm.scale;
-      if (p.gain) v *= load(p.gain + i, n);
-      if (p.shift) v += load(p.shift + i, n);
-      if (p.mean) lift += v * load(p.mean + i, n);
-      return p.columns ? v * load(p.columns + i, n) : v;
-    };
     Block* out = home.a + (row - home.row);
-    for (int64_t i = 0; i < p.inputs; i += kBlock, out += home.height) {
-      vf v[kBlockVectors];
-      if (i + kBlock <= p.inputs) {
-        FI_UNROLL for (int j = 0; j < kBlockVectors; ++j) v[j] = input(i + j * kLanes, kLanes);
-      } else {
-        alignas(64) float last[kBlock] = {};
-        for (int j = 0; i + j < p.inputs; j += kLanes) {
-          const int n = int(std::min<int64_t>(kLanes, p.inputs - i - j));
-          store(last + j, input(i + j, n), n);
-        }
-        FI_UNROLL for (int j = 0; j < kBlockVectors; ++j) v[j] = load(last + j * kLanes);
-      }
-      F::encode(v, *out);
-      if (row == home.row + home.count - 1) std::fill_n(out + 1, home.height - home.count, Block{});
+    for (int64_t block = 0; block < blocks_; block += kLanes) {
+      const int count = int(std::min<int64_t>(kLanes, blocks_ - block));
+      const int64_t start = block * kBlock;
+      FloatBlock values[kLanes];
+      FI_UNROLL for (vf& v : values[count - 1]) v = vf{};
+      for_vectors(std::min(count * kBlock, p.inputs - start), [&](int64_t offset, int n) {
+        const int64_t i = start + offset;
+        __builtin_prefetch(x + p.inputs + i, 0, 2);
+        vf v = load(x + i, n);
+        if (p.norm) v = (v - norm.mean) * norm.scale;
+        if (p.gain) v *= load(p.gain + i, n);
+        if (p.shift) v += load(p.shift + i, n);
+        if (p.mean) lift += v * load(p.mean + i, n);
+        store(reinterpret_cast<float*>(values) + offset, p.columns ? v * load(p.columns + i, n) : v, n);
+      });
+      F::encode(values, count, out + block * home.height, home.height);
     }
+    if (row == home.row + home.count - 1 && home.count < home.height)
+      for (int64_t block = 0; block < blocks_; ++block)
+        std::fill_n(out + block * home.height + 1, home.height - home.count, Block{});
     if (lift_) lift_[row] = reduce_add(lift);
+  }
+
+  // Cuts the panels into S runs and reads them side by side; what is left over goes in fewer.
+  template <int R, int S = kStreams<R>>
+  void stream(Range panels) const {
+    const int64_t each = (panels.end - panels.begin) / S;
+    alignas(64) float c[S][R * kPanel];
+    for (int64_t panel = panels.begin; panel < panels.begin + each; ++panel) {
+      for (int s = 0; s < S; ++s) prefetch_finish(p_, 0, R, panel + s * each);
+      multiply_tile<F, R, S>(a_, weights(panel, 0), blocks_, c[0], false, {}, each * blocks_ * kBlockBytes);
+      for (int s = 0; s < S; ++s) finisher(p_.activation)(p_, c[s], 0, R, panel + s * each, lift_);
+    }
+    if constexpr (S > 1) stream<R, S / 2>({panels.begin + S * each, panels.end});
   }
 
   void multiply(int64_t band, Range panels, float* partial) const {
@@ -127,8 +141,8 @@ class Product {
           next += count * kBlockBytes / kTurnCacheLines * ahead.count;
           wanted -= ahead.count;
           float* c = partial ? partial + ((panel - panels.begin) * tiles_ + index) * height_ * kPanel : whole;
-          if (last) prefetch_outputs(p_, t.row, t.count, panel);
-          tile_kernel<F>(t.height)(t.a + block * t.height, weights(panel, block), count, c, block > 0, ahead);
+          if (last) prefetch_finish(p_, t.row, t.count, panel);
+          tile_kernel<F>(t.height)(t.a + block * t.height, weights(panel, block), count, c, block > 0, ahead, 0);
           if (last) finish(p_, c, t.row, t.count, panel, lift_);
         }
       }

@@ -87,9 +87,13 @@ void* Context::scratch_bytes(size_t bytes) {
 
 void* Context::shared_bytes(size_t bytes) {
   thread_local Buffer buffer;
-  if (thread == 0) team->shared = buffer.get(bytes, *team);
-  barrier();
-  return team->shared;
+  if (bytes > shared_size) {
+    if (thread == 0) team->shared = buffer.get(bytes, *team);
+    barrier();
+    shared = team->shared;
+    shared_size = bytes;
+  }
+  return shared;
 }
 
 void replay(const std::vector<Call>& calls, int threads, uintptr_t) {

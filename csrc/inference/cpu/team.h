@@ -20,6 +20,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 struct Context {
   int thread, threads;
   Team* team;
+  void* shared = nullptr;
+  size_t shared_size = 0;
 
   // This thread's contiguous part of [0, count).
   Range share(int64_t count) const { return {count * thread / threads, count * (thread + 1) / threads}; }
@@ -40,7 +42,7 @@ struct Context {
   T* scratch(int64_t count) { return static_cast<T*>(scratch_bytes(size_t(count) * sizeof(T))); }
   void* scratch_bytes(size_t bytes);
 
-  // One block for the whole team, on the same terms. Every thread must ask, and a barrier is part of asking.
+  // One block for the whole team, on the same terms. Every thread must ask for the same size: growing is a barrier.
   void* shared_bytes(size_t bytes);
 };
 

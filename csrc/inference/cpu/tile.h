@@ -29,52 +29,53 @@ constexpr int pass_vectors() {
   return vectors;
 }
 
-// c[R][kPanel] (+)= the product of `blocks` blocks. `a` is [blocks][R].
-template <class F, int R>
+// Panels that a row or two read side by side. The hardware prefetches for each, and four draw a tenth more than one.
+template <int R>
+constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, 4);
+
+// How far ahead a tile fetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
+constexpr int kNearAhead = 1024;
+
+// c[S][R][kPanel] (+)= the product of `blocks` blocks with S panels, `apart` bytes from each other. `a` is [blocks][R].
+template <class F, int R, int S = 1>
 __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const char* panel, int64_t blocks, float* c,
-                                             bool add, Ahead ahead) {
-  constexpr int V = pass_vectors<R>(), kTurnLines = kTurnBytes / F::kLineBytes;
+                                             bool add, Ahead ahead, int64_t apart) {
+  constexpr int V = pass_vectors<R>(), kSums = S * R * V, kTurnLines = kTurnBytes / F::kLineBytes / S;
+  constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
-  constexpr int kChains = !kInteger && R * V <= 4 ? 2 : 1;  // Enough sums in flight to hide the FMA's latency.
   for (int column = 0; column < kPanel; column += V * kLanes, ahead.count = 0) {
-    const char* w = panel + column * (F::kLineBytes / kPanel);
-    const auto out = [&](int r, int v) { return c + r * kPanel + column + v * kLanes; };
-    typename F::Sum sums[kChains][R][V];
-    FI_UNROLL for (int i = 0; i < R * V; ++i) {
-      if constexpr (kInteger) {
-        if (!add) store(out(i / V, i % V), vf{});
-      } else {
-        sums[kChains - 1][i / V][i % V] = vf{};
-        sums[0][i / V][i % V] = add ? load(out(i / V, i % V)) : vf{};
-      }
+    const char* w = panel + column / kLanes * kVectorBytes;
+    typename F::Sum sums[S][R][V];
+    const auto sum = [&](int i) -> auto& { return sums[i / V / R][i / V % R][i % V]; };
+    const auto out = [&](int i) { return c + i / V * kPanel + column + i % V * kLanes; };
+    FI_UNROLL for (int i = 0; i < kSums; ++i) {
+      if constexpr (!kInteger) sum(i) = add ? load(out(i)) : vf{};
+      else if (!add) store(out(i), vf{});
     }
     for (const auto* rows = a; rows < a + blocks * R; rows += R) {
-      if constexpr (kInteger) FI_UNROLL for (int i = 0; i < R * V; ++i) sums[0][i / V][i % V] = splat(rows[i / V].start);
-      _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kTurnLines, w += kTurnBytes) {
-        for (int i = 0; i < ahead.count; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
+      if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(rows[i / V % R].start);
+      _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kTurnLines) {
+        if constexpr (S == 1)
+          for (int i = 0; i < ahead.count; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
         if constexpr (R > 2) {  // The rows of a tile lie too far apart for the hardware to see a stream.
           constexpr int kShare = (R * sizeof *rows * kTurnLines / F::kLines + 63) / 64;
           const char* coming = reinterpret_cast<const char*>(rows + R) + line / kTurnLines * kShare * 64;
           FI_UNROLL for (int i = 0; i < kShare; ++i) __builtin_prefetch(coming + i * 64);
         }
-        FI_UNROLL for (int i = 0; i < kTurnLines; ++i) {
-          const char* weights = w + i * F::kLineBytes;
-          // From L2 to L1, which the hardware does too late: this takes fp32 from 0.6 to 0.8 of peak.
-          if constexpr (R > 2)
-            FI_UNROLL for (int j = 0; j < V * kLanes * F::kLineBytes / kPanel; j += 64) __builtin_prefetch(weights + 1024 + j);
-          F::add_line(sums[i % kChains], weights, rows, line + i);
+        FI_UNROLL for (int i = 0; i < kTurnLines; ++i, w += F::kLineBytes) {
+          FI_UNROLL for (int s = 0; s < S; ++s) {
+            FI_UNROLL for (int j = 0; j < V * kVectorBytes; j += 64)
+              __builtin_prefetch(w + s * apart + kNearAhead + j, 0, R > 2 ? 3 : 2);
+            F::add_line(sums[s], w + s * apart, rows, line + i);
+          }
         }
       }
       if constexpr (kInteger) {
         asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
-        FI_UNROLL for (int i = 0; i < R * V; ++i)
-          store(out(i / V, i % V), load(out(i / V, i % V)) + to_floats(sums[0][i / V][i % V]) * rows[i / V].scale);
+        FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), load(out(i)) + to_floats(sum(i)) * rows[i / V % R].scale);
       }
     }
-    if constexpr (!kInteger) {
-      FI_UNROLL for (int i = 0; i < R * V; ++i)
-        store(out(i / V, i % V), kChains == 1 ? sums[0][i / V][i % V] : sums[0][i / V][i % V] + sums[kChains - 1][i / V][i % V]);
-    }
+    if constexpr (!kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
   }
 }
 
