@@ -1,0 +1,51 @@
+"""The VNNI and BF16 paths, on a processor that may have neither."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from inference import env
+from inference.runtime import backend, builder, cpu_recipe
+
+from ..conftest import select_backend
+from ..ops import test_linear
+
+
+def linear_kernels(*options):
+    """The library with only the linear kernels, which alone get `options`."""
+    recipe = cpu_recipe.recipe(env.read())
+    units = {Path(unit.source).stem: unit for unit in recipe.units}
+    linear = replace(units["linear"], command=(*units["linear"].command, *options))
+    return replace(recipe, units=(units["bindings"], units["team"], linear))
+
+
+def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
+    device = select_backend("avx512", monkeypatch)
+    twins = Path(__file__).with_name("dot_twins.h")
+    module = builder.load(linear_kernels("-include", str(twins), "-w"), env.read())
+    monkeypatch.setattr(backend, "get", lambda device, flags: backend.Backend(module))
+    for dtype in torch.bfloat16, torch.int8:
+        test_linear.test_every_tile_height(dtype, device)
+        test_linear.test_several_slices_and_bands((14, 4200, 300), dtype, device)
+        test_linear.test_a_nan_reaches_its_own_row_only(dtype, device)
+    test_linear.test_int8_does_not_saturate(device)
+    test_linear.test_fp32_weights_that_are_bf16_values_lose_nothing(device)
+
+
+@pytest.mark.parametrize(
+    ("isa", "options", "instructions"),
+    [
+        ("avx512", ["-mavx512vnni", "-mavx512bf16"], [b"vpdpbusd", b"vdpbf16ps"]),
+        ("avx2", ["-mavxvnni"], [b"{vex} vpdpbusd"]),
+    ],
+    ids=["avx512", "avx2"],
+)
+def test_the_real_instructions_compile(isa, options, instructions, monkeypatch):
+    select_backend(isa, monkeypatch)
+    command = linear_kernels(*options).units[-1].command
+    source = builder.SOURCES / "cpu" / "limits.cpp"  # It is small, and uses each format's instruction.
+    assembly = subprocess.check_output([*command, "-I", builder.SOURCES, "-S", source, "-o", "-"])
+    assert all(instruction in assembly for instruction in instructions)
