@@ -84,3 +84,15 @@ def test_threads_on_side_streams_share_an_engine():
 
     with ThreadPoolExecutor(len(batches)) as pool:
         assert max(pool.map(worst_error, batches, expected)) < 1e-5
+
+
+@needs_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("fallback", ["False", "True"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("bf16", 4e-2), ("int8", 6e-2)])
+def test_every_format_on_both_paths(dtype, tolerance, fallback, monkeypatch):
+    monkeypatch.setenv("DS_KI_FALLBACK", fallback)
+    stock, engine = tiny.pair("llama", "cuda", dtype=dtype)
+    for lengths in [3], [60, 60, 60]:
+        batch = tiny.padded(lengths, "right", "cuda")
+        assert tiny.relative_error(engine(**batch).logits, stock(**batch).logits) < tolerance

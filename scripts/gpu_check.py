@@ -1,0 +1,128 @@
+"""Builds the CUDA module, tests it, runs compute-sanitizer on it and times it, in under ten minutes.
+
+It needs no network, no install and no model. A step that fails or overruns is reported, and the rest go on. Only the
+standard library is imported here, so that a missing package is a line in the report.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SECONDS = 570
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+SPEED = [sys.executable, str(ROOT / "scripts" / "gpu_speed.py")]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    command: list[str]
+    seconds: float
+    flags: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: str
+    seconds: float
+    output: str
+
+
+def stages(rehearse: bool) -> list[list[Step]]:
+    """The steps of one stage run side by side. A timing has a stage to itself."""
+    build = Step("build", [sys.executable, "-m", "inference", "build", "--device", "cuda"], 150)
+    machine = Step("machine", [*SPEED, "machine"], 60)
+    small = ["--rehearse"] if rehearse else []
+    timings = [[Step(name, [*SPEED, name, *small], seconds)] for name, seconds in (("decode", 170), ("ops", 150))]
+    if rehearse:
+        emulated = Step("tests", [*PYTEST, "-m", "emulated", "-k", "shuffled", "tests/cuda/test_kernels.py"], 150)
+        return [[build, machine], [emulated], *timings]
+
+    workers = ["-n", str(max((os.cpu_count() or 1) // 2, 1))]
+    checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", *workers], 150, (("OMP_NUM_THREADS", "1"),))]
+    home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    sanitizer = shutil.which("compute-sanitizer") or str(Path(home, "bin", "compute-sanitizer"))
+    for tool in "memcheck", "racecheck", "synccheck":
+        # Our kernels are those in the namespace fi. Without torch's pool, each tensor has bounds of its own.
+        options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=_ZN2fi", "--print-limit", "20"]
+        command = [sanitizer, *options, *PYTEST, "-m", "gpu", "tests/cuda/test_kernels.py"]
+        checks.append(Step(tool, command, 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"), ("OMP_NUM_THREADS", "1"))))
+    return [[build, machine], checks, *timings]
+
+
+def run(step: Step, environment: dict[str, str], deadline: float) -> Result:
+    start = time.monotonic()
+    if start >= deadline:
+        return Result(step.name, "not run: no time left", 0, "")
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
+        try:
+            process = subprocess.Popen(
+                step.command, cwd=ROOT, env=environment | dict(step.flags), stdout=log, stderr=log, process_group=0
+            )
+        except OSError as error:
+            return Result(step.name, "did not start", 0, str(error))
+        try:
+            code = process.wait(min(step.seconds, deadline - start))
+            status = "passed" if code == 0 else f"failed with status {code}"
+        except subprocess.TimeoutExpired:
+            status = "ran out of time"
+        with suppress(ProcessLookupError):  # Its workers would disturb the timings.
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        log.seek(0)
+        return Result(step.name, status, time.monotonic() - start, log.read())
+
+
+def report(results: list[Result]) -> str:
+    summary = "".join(f"{each.name:<10} {each.seconds:4.0f} s  {each.status}\n" for each in results)
+    return summary + "".join(f"\n===== {each.name} =====\n{each.output}" for each in results)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wheels", type=Path, metavar="DIR", help="wheels to import from, as `make gpu-wheels` saves")
+    parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-report.txt", metavar="FILE")
+    parser.add_argument("--only", nargs="+", metavar="STEP", help="run just these steps")
+    parser.add_argument("--rehearse", action="store_true", help="with no GPU: emulated tests, tiny timings on the CPU")
+    args = parser.parse_args()
+    wheels = sorted(args.wheels.glob("*.whl")) if args.wheels else []
+    if args.wheels and not wheels:
+        parser.error(f"there are no wheels in {args.wheels}: run `make gpu-wheels` where there is a network")
+    planned = stages(args.rehearse)
+    names = [step.name for stage in planned for step in stage]
+    if not set(args.only or ()) <= set(names):
+        parser.error(f"--only takes some of: {', '.join(names)}")
+    args.report.parent.mkdir(parents=True, exist_ok=True)
+
+    deadline = time.monotonic() + SECONDS
+    results: list[Result] = []
+    with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(names)) as pool:
+        for wheel in wheels:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(site)
+        path = os.pathsep.join(filter(None, [str(ROOT), site, os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+        for stage in planned:
+            chosen = [step for step in stage if step.name in (args.only or names)]
+            for result in pool.map(lambda step: run(step, environment, deadline), chosen):
+                print(f"{result.name}: {result.status}", *result.output.splitlines()[-12:], sep="\n    ", flush=True)
+                results.append(result)
+                args.report.write_text(report(results), encoding="utf-8")
+    print(f"The whole report is in {args.report}")
+    return int(any(result.status != "passed" for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
