@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache
 
+from ..engine import budget
 from ..engine.runner import Runner
 from ..models.family import ModelMap
 from ..runtime.batch import integers_like
@@ -106,6 +107,10 @@ class BodyForward(Replacement):
         buffers = None if kv_cache is None else cache.adopt(kv_cache, len(model.blocks))
         states: list[torch.Tensor] | None = [] if self._option(given, "output_hidden_states") else None
         attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
+        past = buffers.length if buffers else 0
+        if attentions is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
+            size = 4 * model.config.heads * leading.numel() * (past + shape[1])
+            budget.require(size, self.runner.device, "The attention scores")
         batch = pack_for(
             self._layout,
             shape,
@@ -114,7 +119,7 @@ class BodyForward(Replacement):
             mask=mask,
             positions=positions,
             types=types,
-            past=buffers.length if buffers else 0,
+            past=past,
             causal=self.is_causal(given),
             restarts=kv_cache is None and (decoder or compat.encoders_split_packed_sequences()),
             keep_padding=reads_padding.get() or (not decoder and _starts_with_padding(mask)),

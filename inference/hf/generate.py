@@ -146,8 +146,11 @@ def _prompts(
     if others or input_ids.dim() != 2 or not input_ids.numel() or getattr(model.config, "is_causal", True) is False:
         raise NeedsStockLoop
     rows, length = input_ids.shape
-    if past and (past >= length or compat.mask_length(mask, config) != length):
+    covered = compat.mask_length(mask, config)
+    if past and (past >= length or covered != length):
         raise NeedsStockLoop  # The ids do not begin with the cached tokens.
+    if covered not in (None, length):
+        raise ValueError(f"attention_mask has shape {[rows, covered]}, but input_ids has {[rows, length]}")
     if positions is not None:
         positions = positions[..., past - length :]
     ids, runner = input_ids[:, past:], owner.runner
