@@ -88,7 +88,9 @@ def _check_forwards(model: Any, body: Any, head: Any) -> None:
     bypassed = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
     for name, module in model.named_modules():
         place = f"{name or 'The model'} ({type(module).__name__})"
-        if "forward" in vars(module) and (module in bypassed or module is model):
+        # Removing accelerate's hook leaves the stock method behind, on the instance.
+        patched = getattr(module.forward, "__func__", None) is not type(module).forward
+        if "forward" in vars(module) and patched and (module in bypassed or module is model):
             raise UnsupportedModel(
                 f"{place} has a patched forward. If accelerate's hooks did that, load the model without device_map "
                 "or offloading; otherwise patch it after init_inference."
