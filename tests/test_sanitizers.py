@@ -12,8 +12,12 @@ from inference.runtime import builder, cpu_recipe
 
 FILES = [
     "tests/nn/test_softmax.py",
+    "tests/ops/test_attention.py",
+    "tests/ops/test_embedding.py",
     "tests/ops/test_layer_norm.py",
+    "tests/ops/test_linear.py",
     "tests/ops/test_mask.py",
+    "tests/ops/test_sample.py",
     "tests/ops/test_softmax.py",
 ]
 """Each test in these that takes the `device` fixture is run, unless it is marked slow or large."""

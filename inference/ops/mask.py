@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.memory import on_huge_pages
 from . import checks, memory
 from .base import BaseOp
 from .function import Function
@@ -122,7 +123,7 @@ def _attention_native(
     op: BaseOp, _: None, keep: Tensor, queries: int, causal: bool, window: int, dtype: torch.dtype
 ) -> Tensor:
     batch, keys = keep.shape
-    out = memory.on_huge_pages(keep.new_empty((batch, 1, queries, keys), dtype=dtype))
+    out = on_huge_pages(keep.new_empty((batch, 1, queries, keys), dtype=dtype))
     if out.numel():
         op._launch(
             "mask_attention", dtype, keep.device, out.numel(),

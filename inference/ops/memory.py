@@ -1,18 +1,15 @@
 """Brings tensors of any strides into the layouts that the kernels read and write."""
 
-import ctypes
 import math
-import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..runtime.memory import on_huge_pages
+
 ELEMENT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 """The numbers of params/element.h."""
-
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 def four_sizes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -34,15 +31,6 @@ def rows(tensor: Tensor, shape: Sequence[int]) -> tuple[Tensor, int, int, int]:
 def fresh(like: Tensor) -> Tensor:
     """A contiguous tensor like `like`, for a kernel to fill."""
     return on_huge_pages(torch.empty_like(like, memory_format=torch.contiguous_format))
-
-
-def on_huge_pages(result: Tensor) -> Tensor:
-    """Advises Linux about a new, contiguous tensor. Faulting it in 4 KB at a time takes longer than any kernel here."""
-    if result.nbytes >= 2 * _HUGE_PAGE and result.is_cpu and _libc is not None:
-        skipped = -result.data_ptr() % _HUGE_PAGE
-        start, length = result.data_ptr() + skipped, (result.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # Only a hint.
-    return result
 
 
 def destination(out: Tensor | None, like: Tensor, source: Tensor, *others: Tensor | None) -> Tensor:

@@ -12,7 +12,11 @@ _libc = ctypes.CDLL(None)
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+    return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+
+
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Advises Linux about a new, contiguous tensor."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)

@@ -1,13 +1,12 @@
 """What the tests of a block's ops share."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import torch
 
 from inference.runtime.step import CacheView, Step
 
-FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+from .exact import FLOATS
+
 FORMATS = [*FLOATS, torch.int8]
 
 
@@ -20,13 +19,3 @@ def step_of(tokens, device, capacity=None, cache=None, turns=None):
 
 def error(actual, expected):
     return (actual.cpu().double() - expected).norm() / expected.norm().clamp(min=1e-30)
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from inference import InferenceConfig
 from inference.ops.attention import AttentionOp, Heads, RopeOp, Scoring
 
-from .steps import FLOATS, error, step_of, threads
+from .exact import FLOATS, threads
+from .steps import error, step_of
 
 # SDPA on a GPU rounds the queries and the weights to the cache's dtype.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}

@@ -9,7 +9,8 @@ from inference.ops.linear import LinearOp, Norm
 from inference.ops.weight import pack
 from inference.runtime.memory import Slabs
 
-from .steps import FORMATS, error, step_of, threads
+from .exact import threads
+from .steps import FORMATS, error, step_of
 
 ACTIVATIONS = {
     "none": lambda x: x,

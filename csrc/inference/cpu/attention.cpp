@@ -12,11 +12,11 @@
 namespace fi {
 namespace {
 
-constexpr int kQueries = 2 * kLanes;        // In a tile.
-constexpr int kKeys = 32;                   // In a tile's block: all its buffers then fit L1.
-constexpr int kRows = kRegisters / 4;       // Keys, or channels, whose sums are in registers at once.
-constexpr int kLoneKeys = 256;              // In a lone query's block.
-constexpr float kLowest = -3e38f;           // Starts the running maximum: -inf less -inf would be NaN.
+constexpr int kQueries = 2 * kLanes;   // In a tile.
+constexpr int kKeys = 32;              // In a tile's block: all its buffers then fit L1.
+constexpr int kRows = kRegisters / 4;  // Keys, or channels, whose sums are in registers at once.
+constexpr int kLoneKeys = 256;         // In a lone query's block.
+constexpr float kLowest = -3e38f;      // Starts the running maximum: -inf less -inf would be NaN.
 
 Range visible(const AttentionParams& p, const Token& token) {
   return {p.window ? std::max(token.first, token.slot - p.window + 1) : token.first, token.last};
@@ -90,7 +90,8 @@ void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) 
     total = total * keep + reduce_add(sum);
     const T* values = cached.values + start * size;
     int64_t i = 0;
-    for (; i + 4 * kLanes <= size; i += 4 * kLanes) add_values<4>(out + i, keep, scores, values + i, count, size, kLanes);
+    for (; i + 4 * kLanes <= size; i += 4 * kLanes)
+      add_values<4>(out + i, keep, scores, values + i, count, size, kLanes);
     for (; i < size; i += kLanes)
       add_values<1>(out + i, keep, scores, values + i, count, size, int(std::min<int64_t>(kLanes, size - i)));
   }
@@ -132,7 +133,8 @@ void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
     for (int j = 0; j < count; ++j) {
       vf& score = tile.scores[j][v];
       if (alibi) score += to_floats(start + j - tile.slot[v]) * tile.slope[v];
-      if (edge) score = start + j < tile.first[v] ? splat(-kInfinity) : start + j < tile.last[v] ? score : splat(-kInfinity);
+      if (edge) score = start + j >= tile.first[v] ? score : splat(-kInfinity);
+      if (edge) score = start + j < tile.last[v] ? score : splat(-kInfinity);
       top = vmax(top, score);
     }
     for (int j = 0; j < count; ++j) sum += tile.scores[j][v] = vexp(tile.scores[j][v] - top);
@@ -145,7 +147,8 @@ void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
 void add_values(Tile& tile, int count) {
   for (int64_t i = 0; i < tile.width; i += kRows) {
     vf sums[kRows][2];
-    FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) sums[k / 2][k % 2] = tile.outputs[i + k / 2][k % 2] * tile.keep[k % 2];
+    FI_UNROLL for (int k = 0; k < 2 * kRows; ++k)
+      sums[k / 2][k % 2] = tile.outputs[i + k / 2][k % 2] * tile.keep[k % 2];
     accumulate(sums, tile.block + i, 1, tile.width, tile.scores, count);
     FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) tile.outputs[i + k / 2][k % 2] = sums[k / 2][k % 2];
   }
@@ -189,7 +192,8 @@ void store_outputs(const Tile& tile, float* const* rows, int64_t size) {
 
 // Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
 template <class T>
-void attend_tile(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads, Range queries) {
+void attend_tile(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads,
+                 Range queries) {
   const int64_t size = p.head_size, group = heads.end - heads.begin;
   Tile tile;
   tile.width = round_up(size, kLanes);

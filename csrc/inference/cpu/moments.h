@@ -1,4 +1,4 @@
-// The statistics of a norm, shared by the norm kernels and the prologues of other kernels.
+// Sums along a row, and the statistics of a norm that is the prologue of another kernel.
 #pragma once
 
 #include <cmath>

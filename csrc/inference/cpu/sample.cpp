@@ -24,7 +24,9 @@ class Row {
         sharpness_(float(std::min(1 / std::max(settings.temperature, 1e-300), 3e38))),
         candidates_(static_cast<Candidate*>(scratch)), tops_(reinterpret_cast<float*>(candidates_ + size)) {}
 
-  static size_t scratch_bytes(int64_t size) { return size * sizeof(Candidate) + 2 * ceil_div(size, kRun) * sizeof(float); }
+  static size_t scratch_bytes(int64_t size) {
+    return size * sizeof(Candidate) + 2 * ceil_div(size, kRun) * sizeof(float);
+  }
 
   int64_t pick(double uniform) {
     if (!find_tops()) return -1;
@@ -90,14 +92,14 @@ class Row {
 
   int64_t pick_among_best(double uniform) {
     const int64_t k = settings_.top_k < double(size_) ? int64_t(settings_.top_k) : 0;
-    const auto before = [](Candidate a, Candidate b) { return a.logit > b.logit || (a.logit == b.logit && a.id < b.id); };
+    const auto before = [](Candidate a, Candidate b) { return a.logit == b.logit ? a.id < b.id : a.logit > b.logit; };
     double total = 0;
     if (k) {
       collect(top_k_floor(k));
       if (count_ > k) {
         std::nth_element(candidates_, candidates_ + k - 1, candidates_ + count_, before);
-        const float kth = candidates_[k - 1].logit;
-        count_ = std::remove_if(candidates_, candidates_ + count_, [&](Candidate c) { return c.logit < kth; }) - candidates_;
+        const auto below = [kth = candidates_[k - 1].logit](Candidate c) { return c.logit < kth; };
+        count_ = std::remove_if(candidates_, candidates_ + count_, below) - candidates_;
       }
       for (int64_t i = 0; i < count_; ++i) total += weight(candidates_[i].logit);
     } else {  // Reaches further down until the nucleus, or all that min-p allows, is inside.

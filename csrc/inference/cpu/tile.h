@@ -72,7 +72,8 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
       }
       if constexpr (kInteger) {
         asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
-        FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), load(out(i)) + to_floats(sum(i)) * rows[i / V % R].scale);
+        FI_UNROLL for (int i = 0; i < kSums; ++i)
+          store(out(i), load(out(i)) + to_floats(sum(i)) * rows[i / V % R].scale);
       }
     }
     if constexpr (!kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
