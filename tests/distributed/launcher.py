@@ -17,7 +17,8 @@ from ..conftest import select_backend
 # Importing takes many seconds, so the ranks are forked from one process that has done it.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _FAMILIES = [family.replace("-", "_") for family in tiny.CONFIGS]
-_CONTEXT.set_forkserver_preload([__name__, *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES)])
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
+_CONTEXT.set_forkserver_preload([__name__, *_MODELS, "sklearn.metrics"])  # Assisted generation loads the last, if present.
 _PATIENCE = 600
 
 

@@ -29,7 +29,7 @@ def test_outputs_have_the_stock_class_states_and_attentions(family, device):
     real = batch["attention_mask"].bool()
     actual, expected = (model(**batch, output_hidden_states=True, output_attentions=True) for model in (engine, stock))
     assert type(actual) is type(expected)
-    assert set(actual) ^ set(expected) <= {"cross_attentions"}
+    assert list(actual) == list(expected)
     for ours, theirs in zip(actual.hidden_states, expected.hidden_states, strict=True):
         assert tiny.relative_error(ours[real], theirs[real]) < TOLERANCE["fp32"]
     for ours, theirs in zip(actual.attentions, expected.attentions, strict=True):
