@@ -64,6 +64,7 @@ def measure(model: Any, body: BodyForward, generates: bool) -> dict[str, float]:
         # An offset common to all tokens changes no probability, and in GPT-2 is large enough to hide any fault.
         errors["the LM head"] = _error(ours - ours.mean(1, keepdim=True), logits - logits.mean(1, keepdim=True))
         if generates:
+            runner.model.storage.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
             picks = torch.from_numpy(runner.draw(ours, Sampling())).to(ours.device)
             errors["the sampler"] = (picks != ours.argmax(1)).float().mean().item()
     return errors

@@ -18,7 +18,9 @@ from ..conftest import select_backend
 _CONTEXT = multiprocessing.get_context("forkserver")
 _FAMILIES = [family.replace("-", "_") for family in tiny.CONFIGS]
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
-_CONTEXT.set_forkserver_preload([__name__, *_MODELS, "sklearn.metrics"])  # Assisted generation loads the last, if present.
+_CONTEXT.set_forkserver_preload(
+    [__name__, *_MODELS, "sklearn.metrics"]
+)  # Assisted generation loads the last, if present.
 _PATIENCE = 600
 
 
@@ -31,7 +33,7 @@ class Launcher:
         self._store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, timeout=timedelta(seconds=60), master_listen_fd=listener.detach()
         )
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size, "DS_KI_RANK_TIMEOUT": 120}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size, "DS_KI_RANK_TIMEOUT": 90}
         shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1), **variables}
         self._pipes, self._processes = [], []
         for rank in range(size):
