@@ -36,7 +36,7 @@ class DecoderAgreement:
         if not self.rows:
             raise ValueError("The text is too short: a decoder needs at least two tokens of it")
         self._count = sum(map(len, self.rows))
-        self.summary = f"{self._count:,} tokens in {len(self.rows)} windows"
+        self.summary = f"{self._count:,} tokens in windows of {len(self.rows[0])}"
         self._logits: list[torch.Tensor] = []
         self._greedy: torch.Tensor | None = None
         """The reference's logits at each step, `[rows, steps, vocabulary]`."""

@@ -70,7 +70,10 @@ class _Bench:
         whole = config.model_copy(update={"dtype": self._stock_dtype, "mp_size": 1})
         for workload in chosen:
             length = workload.length + max(workload.new_tokens - 1, 0)
-            checkpoint.check_request(whole if with_stock else config, workload.rows, length)
+            # Stock holds a layer's activations for the whole batch at once: about 16 times the hidden states.
+            width = 16 * checkpoint.config.hidden_size * self._stock_dtype.itemsize if self._stock_dtype else 0
+            activations = workload.rows * workload.length * width
+            checkpoint.check_request(whole if with_stock else config, workload.rows, length, activations)
 
     def measure(self) -> dict[str, Any]:
         report, ours = self._ours()

@@ -57,8 +57,8 @@ class Checkpoint:
             raise ValueError(f"{self.name} lacks {len(missing)} weights of {type(model).__name__}: {missing[:3]}")
         return model.eval().requires_grad_(False)
 
-    def check_request(self, settings: InferenceConfig, rows: int, length: int, outputs: int = 0) -> None:
-        """Refuses `rows` sequences of `length` tokens, with `outputs` bytes of results, if they cannot fit."""
+    def check_request(self, settings: InferenceConfig, rows: int, length: int, extra: int = 0) -> None:
+        """Refuses `rows` sequences of `length` tokens, with `extra` bytes beside them, if they cannot fit."""
         if length > self.positions:
             raise ValueError(f"The request takes {length:,} positions, and {self.name} has {self.positions:,}")
         config, dtype = self.config, settings.dtype or self.own_dtype()
@@ -68,7 +68,7 @@ class Checkpoint:
         token_bytes = (cached + config.hidden_size) * max(dtype.itemsize, 2)
         needed = (self.skeleton.num_parameters() * dtype.itemsize + rows * length * token_bytes) // settings.mp_size
         what = f"{self.name} with {rows:,} x {length:,} tokens"
-        footprint.require(needed + outputs, settings.device or torch.device("cpu"), what)
+        footprint.require(needed + extra, settings.device or torch.device("cpu"), what)
 
 
 def decode_plainly(model: Any) -> Any:

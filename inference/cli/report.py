@@ -37,10 +37,9 @@ def run(args: Namespace) -> int:
 
 def _attempt(probe: Callable[[], str]) -> str:
     try:
-        text = probe()
+        return probe()
     except Exception as error:
-        text = f"unavailable: {describe(error)}"
-    return text.encode("ascii", "backslashreplace").decode()  # Printable whatever the locale or the path.
+        return f"unavailable: {describe(error)}"
 
 
 # Each probe imports what it needs, so that one broken package spoils only its own lines.

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import re
 
@@ -29,6 +31,12 @@ def test_is_greedy_whatever_the_checkpoint_prefers(cli, gpt2, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 9.0, "num_beams": 2}')
     result = cli("generate", "--model", tmp_path, "--prompt", "Hi", "--max-new-tokens", 8)
     assert result.out.startswith(f"Hi{saved.stock_text(gpt2, 'Hi', 8)}\n")
+
+
+def test_text_that_the_terminal_cannot_show(cli, gpt2):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
+        assert cli("generate", "--model", gpt2, "--prompt", "café", "--max-new-tokens", 2).status == 0
+    assert out.buffer.getvalue().startswith(rb"caf\xe9")
 
 
 def test_one_token_has_no_rate(cli, gpt2):
