@@ -66,9 +66,10 @@ class Runner:
         self.model.check_ids(integers("input_ids", ids))
 
     def check_count(self, tokens: int) -> None:
-        budget.require(tokens * COLUMNS * 8, torch.device("cpu"), f"{tokens:,} tokens")
-        width = self.model.words.inputs * self.dtype.itemsize
-        budget.require(tokens * width, self.device, f"{tokens:,} tokens")
+        if tokens > self.chunk:
+            width = self.model.words.inputs * self.dtype.itemsize
+            budget.require(tokens * COLUMNS * 8, torch.device("cpu"), f"{tokens:,} tokens")
+            budget.require(tokens * width, self.device, f"{tokens:,} tokens")
 
     def forward(
         self,
@@ -189,11 +190,14 @@ class Runner:
 
 
 def _scatter(batch: Batch, output: torch.Tensor, table: Table, values: torch.Tensor) -> None:
-    places, rows = batch.places(table), output.flatten(0, 1)
-    if batch.skips_padding:
-        rows[places] = values[: len(table)].to(output.dtype)
+    rows, count = output.flatten(0, 1), len(table)
+    values = values if values.shape[0] == count else values[:count]
+    if count == rows.shape[0]:
+        rows.copy_(values)
+    elif batch.skips_padding:
+        rows[batch.places(table)] = values.to(output.dtype)
     else:
-        rows.narrow(0, int(places[0]), len(table)).copy_(values[: len(table)])
+        rows.narrow(0, int(batch.places(table[:1])), count).copy_(values)
 
 
 def _scatter_next(batch: Batch, outputs: Iterator[torch.Tensor], table: Table, values: torch.Tensor) -> None:

@@ -125,7 +125,8 @@ class BodyForward(Replacement):
             keep_padding=reads_padding.get() or (not decoder and _starts_with_padding(mask)),
             probabilities=attentions,
         )
-        hidden = self.runner.forward(batch, buffers, embeddings, states).view(*leading, -1)
+        hidden = self.runner.forward(batch, buffers, embeddings, states)
+        hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
         return Pass(hidden, kv_cache if use_cache else None, states, attentions)
 
     def _input_shape(self, ids: Any, embeddings: Any) -> torch.Size:
@@ -153,7 +154,7 @@ def _as_rows(values: Any, leading: torch.Size) -> Any:
 
 def _starts_with_padding(mask: Any) -> bool:
     """An encoder's pooler and heads read the first position, whatever stands there."""
-    return isinstance(mask, torch.Tensor) and mask.dim() == 2 and not mask[:, :1].all()
+    return isinstance(mask, torch.Tensor) and mask.dim() == 2 and [0] in mask[:, :1].tolist()
 
 
 def _check_word_types(types: Any, shape: tuple[int, int], vocabulary: int) -> None:

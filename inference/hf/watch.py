@@ -20,23 +20,29 @@ class Watch:
         self._hooks = [each for module in self._modules for each in (module._forward_hooks, module._forward_pre_hooks)]
         slots = (each for module in self._modules for each in (module._modules, module._parameters))
         self._slots: list[dict[str, Any]] = [each for each in (root._parameters, *slots) if each]
-        self._contents = self._read(list(map(vars, self._modules)))
+        self._attributes = list(map(vars, self._modules))
+        self._contents = self._read()
 
-    def _read(self, attributes: list[dict[str, Any]]) -> list[Any]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _attributes=list(map(vars, state["_modules"])))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_attributes": None}  # Copies of these would not be the copied modules' own.
+
+    def _read(self) -> list[Any]:
         return [
             *map(self._children.get, self._chosen),
-            *map(dict.get, attributes, repeat("forward")),
+            *map(dict.get, self._attributes, repeat("forward")),
             *chain.from_iterable(map(dict.values, self._slots)),
         ]
 
     def obstacle(self) -> str | None:
         """Why skipping these modules would give another result than calling them, if it might."""
-        attributes = list(map(vars, self._modules))
-        if any(map(_training, attributes)):
+        if any(map(_training, self._attributes)):
             return "training mode (call eval())"
         if any(map(is_users_hook, chain.from_iterable(map(dict.values, filter(None, self._hooks))))):
             return "forward hooks on inner modules (remove them)"
-        contents = self._read(attributes)
+        contents = self._read()
         if len(contents) != len(self._contents) or not all(map(is_, contents, self._contents)):
             return "a module, parameter or forward that was replaced after init_inference"
         return None

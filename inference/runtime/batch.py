@@ -59,6 +59,8 @@ def sequence_starts(table: Table) -> list[int]:
 
 def in_one_row(table: Table) -> Table:
     """Whole sequences, moved end to end into one cache row: all the cache that a pass needs if it keeps none."""
+    if not len(table) or (table[-1, ROW] == 0 and table[-1, SLOT] == len(table) - 1):
+        return table
     moved = table.copy()
     moved[:, [SLOT, FIRST, LAST]] += (np.arange(len(table)) - table[:, SLOT])[:, None]
     moved[:, ROW] = 0
@@ -82,14 +84,14 @@ def pack(
     """`mask` is `[rows, past + length]` with 0 at padding, or 4-D. `restarts` reads a break in the positions as the
     start of another sequence. `probabilities` asks for the attention weights, which only a dense step has."""
     rows, length = shape
-    table = np.empty((rows, length, COLUMNS), np.int64)
+    table = np.zeros((rows, length, COLUMNS), np.int64)
     slots = np.arange(past, past + length)
     table[..., ID] = -1 if ids is None else integers_like("input_ids", ids, shape)
-    table[..., TYPE] = 0 if types is None else integers_like("token_type_ids", types, shape)
+    if types is not None:
+        table[..., TYPE] = integers_like("token_type_ids", types, shape)
     table[..., POSITION] = slots if positions is None else integers_like("position_ids", positions, shape)
     table[..., ROW] = np.arange(rows)[:, None]
     table[..., SLOT] = slots
-    table[..., FIRST] = 0
     table[..., LAST] = past + length
 
     keys = None
@@ -100,7 +102,9 @@ def pack(
         ranges_suffice = False
     elif mask is not None:
         keys = _key_mask(mask, rows, past, length)
-    if keys is not None and not keys.all():
+    if keys is not None and keys.all() and ranges_suffice:
+        keys = None
+    if keys is not None:
         first, last = keys.argmax(1), keys.shape[1] - keys[:, ::-1].argmax(1)
         count = keys.sum(1)
         ranges_suffice &= bool(((count == last - first) | (count == 0)).all())
@@ -113,7 +117,7 @@ def pack(
     if not ranges_suffice:
         dense = _dense_mask(table, mask, keys, past, causal, device, probabilities)
         return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), dense)
-    if keys is None or keep_padding or keys.all():
+    if keys is None or keep_padding:
         return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), None)
     return Batch(rows, length, past, causal, table[keys[:, past:]], None)
 
