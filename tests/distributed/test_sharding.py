@@ -10,7 +10,7 @@ from inference.layers import TensorParallelAttention
 
 from .. import tiny
 from ..layers import reference
-from ..models.backends import MAIN, TOLERANCE
+from ..models.backends import MAIN, TOLERANCE, on_main_backends
 from ..models.variants import CHANGED
 
 BEST = MAIN[0]
@@ -52,9 +52,12 @@ def test_grouped_heads_with_biases(heads, kv, size, ranks):
     check_against_stock(ranks(size), "llama", CHANGED["llama"] | shape)
 
 
-@pytest.mark.parametrize("backend", MAIN)
+@on_main_backends
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_every_dtype(dtype, backend, ranks):
+def test_every_dtype(dtype, device, ranks, request):
+    backend = request.node.callspec.params["device"]
+    if backend == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
     shape = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
     check_against_stock(ranks(2), "llama", CHANGED["llama"] | shape, backend, dtype)
 
