@@ -29,32 +29,34 @@ class _Frozen(BaseModel):
 class Architecture(_Frozen):
     """What the model is. A size of 0 (or DeepSpeed's -1) means "not given"."""
 
-    hidden_size: int = Field(0, ge=-1)
-    intermediate_size: int = Field(0, ge=-1)
-    heads: int = Field(0, ge=-1)
-    num_kv: int = Field(0, ge=-1, description="Key and value heads; by default one for each query head")
-    head_dim: int = Field(0, ge=-1, description="By default hidden_size / heads")
-    num_hidden_layers: int = Field(0, ge=-1)
+    hidden_size: int = Field(default=0, ge=-1)
+    intermediate_size: int = Field(default=0, ge=-1)
+    heads: int = Field(default=0, ge=-1)
+    num_kv: int = Field(default=0, ge=-1, description="Key and value heads; by default one for each query head")
+    head_dim: int = Field(default=0, ge=-1, description="By default hidden_size / heads")
+    num_hidden_layers: int = Field(default=0, ge=-1)
 
-    layer_norm_eps: float = Field(1e-12, ge=0)
+    layer_norm_eps: float = Field(default=1e-12, ge=0)
     pre_layer_norm: bool = True
     norm_type: Literal["layer_norm", "rms_norm"] = "layer_norm"
-    zero_centered_norm: bool = Field(False, description="The gain of every norm is 1 + weight")
+    zero_centered_norm: bool = Field(default=False, description="The gain of every norm is 1 + weight")
 
     scale_attention: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     triangular_masking: bool = True
     local_attention: bool = False
-    window_size: int = Field(256, ge=1)
-    local_layers: tuple[int, ...] | None = Field(None, description="The layers that keep the window; by default all")
+    window_size: int = Field(default=256, ge=1)
+    local_layers: tuple[int, ...] | None = Field(
+        default=None, description="The layers that keep the window; by default all"
+    )
     alibi: bool = False
-    rotary_dim: int = Field(0, ge=-1)
-    rope_theta: float = Field(10000.0, gt=0)
-    rotate_every_two: bool = Field(False, description="RoPE turns neighbouring channels, not the two halves")
+    rotary_dim: int = Field(default=0, ge=-1)
+    rope_theta: float = Field(default=10000.0, gt=0)
+    rotate_every_two: bool = Field(default=False, description="RoPE turns neighbouring channels, not the two halves")
 
     activation: Activation = "gelu"
     gated_mlp: bool = False
-    parallel_residual: bool = Field(False, description="The attention and the MLP both read the block's input")
+    parallel_residual: bool = Field(default=False, description="The attention and the MLP both read the block's input")
     embedding_scale: float = 1.0
 
     @property
@@ -92,15 +94,17 @@ class Architecture(_Frozen):
 class Execution(_Frozen):
     """How to run it."""
 
-    dtype: torch.dtype | None = Field(None, description="The weight format; by default the model's own")
-    device: torch.device | None = Field(None, description="By default the model's own")
-    mp_size: int = Field(1, ge=1)
-    tp_group: Any = Field(None, exclude=True)
+    dtype: torch.dtype | None = Field(default=None, description="The weight format; by default the model's own")
+    device: torch.device | None = Field(default=None, description="By default the model's own")
+    mp_size: int = Field(default=1, ge=1)
+    tp_group: Any = Field(default=None, exclude=True)
     replace_with_kernel_inject: bool = True
     enable_cuda_graph: bool = True
-    max_out_tokens: int = Field(1024, ge=1, description="The most cache slots reserved ahead of need; never a limit")
-    self_check: bool = Field(True, description="Compare a few tokens with the stock model in init_inference")
-    stock_sampling: bool = Field(False, description="Sample in transformers' loop, for its exact seeded stream")
+    max_out_tokens: int = Field(
+        default=1024, ge=1, description="The most cache slots reserved ahead of need; never a limit"
+    )
+    self_check: bool = Field(default=True, description="Compare a few tokens with the stock model in init_inference")
+    stock_sampling: bool = Field(default=False, description="Sample in transformers' loop, for its exact seeded stream")
 
     @property
     def activation_dtype(self) -> torch.dtype:

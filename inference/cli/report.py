@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import shutil
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -51,11 +50,12 @@ def _compiler() -> str:
 
 
 def _nvcc() -> str:
-    from ..runtime import builder
+    from ..runtime import builder, cuda_recipe
 
-    home = env.read().cuda_home
-    path = shutil.which("nvcc", path=str(Path(home, "bin")) if home else None)
-    return f"{path}: {builder.compiler_version(path).splitlines()[-1]}" if path else "none"
+    flags = env.read()
+    path = str(cuda_recipe.toolkit(flags).nvcc)
+    targets = " ".join(cuda_recipe.architectures(flags))
+    return f"{path}: {builder.compiler_version(path).splitlines()[-1]}, compiling for {targets}"
 
 
 def _processor() -> str:

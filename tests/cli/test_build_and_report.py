@@ -40,6 +40,13 @@ def test_a_machine_that_cannot_build(cli, gpt2, monkeypatch, tmp_path, flag, val
     assert cli(*generate).status == 0
 
 
+def test_no_nvcc(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert cli("report").status == 0
+    error = cli("build", "--device", "cuda").error()
+    assert "nvcc" in error and "CUDA_HOME" in error
+
+
 def test_report_with_a_bad_flag(cli, monkeypatch):
     monkeypatch.setenv("DS_KI_CPU_ISA", "sse9")
     result = cli("report")
