@@ -32,7 +32,7 @@ class Decoding:
         last = self._length - 1
         self._table = prompts.table[prompts.table[:, SLOT] == last]
         ends: list[torch.Tensor] = []
-        runner.run(prompts, self._view, lambda table, x: ends.append(x[table[:, SLOT] == last]))
+        runner.run(prompts, self._view, lambda table, x: ends.append(x[table[:, SLOT] == last]), fill=True)
         self._prefilled: torch.Tensor | None = torch.cat(ends)
 
     def __enter__(self) -> Self:
@@ -77,7 +77,8 @@ class Decoding:
             self._advance()
         self._model.load(program.arena, table, self._view, int(table[:, POSITION].max()) + 1)
         if self._prefilled is not None:
-            program.arena.outer[: len(table)] = self._prefilled
+            program.arena.hidden[: len(table)] = self._prefilled
+            program.finish()
 
     def _advance(self) -> None:
         self._table += _ADVANCE

@@ -29,6 +29,16 @@ class Program:
         return self._graphed(Plan(lambda: self._model(self.arena)))
 
     @cached_property
+    def fill(self) -> Callable[[], None]:
+        """From the step's tokens to their cache, and the last block's input in `arena.hidden`."""
+        return self._graphed(Plan(lambda: self._model.fill(self.arena)))
+
+    @cached_property
+    def finish(self) -> Plan:
+        """From there to the hidden states in `arena.outer`."""
+        return Plan(lambda: self._model.finish(self.arena))
+
+    @cached_property
     def pick(self) -> Plan:
         """From the hidden states in `arena.outer` to `picks`."""
         logits = self._logits

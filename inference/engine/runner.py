@@ -98,8 +98,10 @@ class Runner:
         collect: Callable[[Table, torch.Tensor], None],
         embeddings: torch.Tensor | None = None,
         states: list[torch.Tensor] | None = None,
+        fill: bool = False,
     ) -> None:
-        """Gives `collect` the tokens of each chunk and their last hidden states, which it must copy."""
+        """Gives `collect` the tokens of each chunk and their last hidden states, which it must copy. With `fill`
+        they are the last block's inputs instead, and only the cache is complete."""
         length = int(batch.table[:, POSITION].max(initial=0)) + 1
         for table in batch.chunks(self.chunk, whole_sequences=cache is None or not batch.causal):
             with self.program(len(table)) as program:
@@ -115,8 +117,8 @@ class Runner:
                 elif batch.dense is not None:
                     self.model(arena)
                 else:
-                    program.body()
-                collect(table, arena.outer[: len(table)])
+                    (program.fill if fill else program.body)()
+                collect(table, (arena.hidden if fill else arena.outer)[: len(table)])
 
     def logits(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The LM head, on `[..., width]`. The result has the model's dtype by default."""

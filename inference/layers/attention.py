@@ -56,10 +56,14 @@ class Attention(nn.Module):
         self.linear, self.rope, self.attention = LinearOp(config), RopeOp(config), AttentionOp(config)
         self.softmax = SoftmaxOp(config)
 
+    def project(self, arena: Arena, x: torch.Tensor) -> None:
+        """Makes the queries, and puts the keys and values in the cache."""
+        self.linear(x, self.qkv, arena.qkv, step=arena.step, norm=self.norm)
+        self.rope(arena.step, self.layer, self.heads, arena.qkv, self.cache_shape.dtype, self.gains)
+
     def forward(self, arena: Arena, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         step, dtype = arena.step, self.cache_shape.dtype
-        self.linear(x, self.qkv, arena.qkv, step=step, norm=self.norm)
-        self.rope(step, self.layer, self.heads, arena.qkv, dtype, self.gains)
+        self.project(arena, x)
         if step.dense is None:
             self.attention(step, self.layer, self.heads, arena.qkv, dtype, self.scoring, arena.context)
         else:

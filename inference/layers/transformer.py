@@ -81,6 +81,23 @@ class Transformer(nn.Module):
 
     def forward(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
         """From the step's ids, or embeddings in `arena.outer`, to `arena.outer`. `observe` sees each block's input."""
+        self._reach_last_block(arena, observe)
+        self.finish(arena)
+
+    def fill(self, arena: Arena) -> None:
+        """All that a prompt needs: its cache, and the last block's input in `arena.hidden`. Only the token that
+        ends it goes on to `finish`, which spares the others most of a block."""
+        self._reach_last_block(arena, None)
+        self.blocks[-1].attention.project(arena, arena.hidden)
+
+    def finish(self, arena: Arena) -> None:
+        """From the last block's input to `arena.outer`."""
+        self.blocks[-1](arena)
+        self.final_norm(arena.step, arena.hidden)
+        if self.project_out is not None:
+            self.linear(arena.hidden, self.project_out, arena.outer, step=arena.step)
+
+    def _reach_last_block(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None) -> None:
         step, scale = arena.step, self.config.embedding_scale
         if self.project_in is None:
             self.embedding(step, arena.hidden, self.words, self.positions, self.types, scale)
@@ -92,10 +109,8 @@ class Transformer(nn.Module):
         for block in self.blocks:
             if observe is not None:
                 observe(arena.hidden)
-            block(arena)
-        self.final_norm(step, arena.hidden)
-        if self.project_out is not None:
-            self.linear(arena.hidden, self.project_out, arena.outer, step=step)
+            if block is not self.blocks[-1]:
+                block(arena)
 
 
 def _check_range(name: str, values: Table, count: int, what: str) -> None:
