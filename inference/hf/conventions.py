@@ -29,7 +29,8 @@ def pack_for(layout: ModelMap, shape: tuple[int, int], device: torch.device, **g
         batch = pack(shape, device, **given)
     if (switch := layout.frequencies_switch) is not None and batch.skips_padding:
         # The stock model picks its frequencies by the largest position, padding included.
-        padded = pack(shape, device, **given | {"keep_padding": True})
+        given["keep_padding"] = True
+        padded = pack(shape, device, **given)
         if batch.table[:, POSITION].max(initial=0) < switch <= padded.table[:, POSITION].max():
             batch = padded
     if layout.always_causal and batch.dense is not None:

@@ -43,12 +43,12 @@ class Transformer(nn.Module):
             sample = weights.words.detach()[-1].float().numpy(force=True)  # Tells checkpoints and seeds apart.
             storage.ranks.agree("model and dtype", settings, sample.tobytes())
         head = weights.head
-        self.head = head and storage.matrix(head, conditioned=True)
+        self.head = None if head is None else storage.matrix(head, conditioned=True)
         tied = self.head if head and head.weight is weights.words else None
         self.words = tied or storage.matrix(Affine(weights.words), conditioned=True)
         self.positions, self.types = storage.vector(weights.positions), storage.vector(weights.types)
-        self.project_in = weights.project_in and storage.matrix(weights.project_in)
-        self.project_out = weights.project_out and storage.matrix(weights.project_out)
+        self.project_in = None if weights.project_in is None else storage.matrix(weights.project_in)
+        self.project_out = None if weights.project_out is None else storage.matrix(weights.project_out)
         self.embedding_norm = LoneNorm(storage, weights.embedding_norm)
         self.blocks = [Block(storage, *halves, layer) for layer, halves in enumerate(weights.blocks)]
         self.final_norm = LoneNorm(storage, weights.final_norm)
