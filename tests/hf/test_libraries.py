@@ -33,12 +33,13 @@ def test_generation_pipeline_takes_our_loop(tokenizer, monkeypatch):
     calls = count_stock_loops(monkeypatch)
     greedy = {"do_sample": False, "max_new_tokens": 6}
     text = pipes[0](TEXTS[0], **greedy, return_full_text=False)[0]["generated_text"]
-    expected = [pipes[0](TEXTS, **greedy, batch_size=2), pipes[0](TEXTS[0], **greedy, stop_sequence=text[:3])]
+    stop = {"stop_strings": [text[:3]], "tokenizer": tokenizer}
+    expected = [pipes[0](TEXTS, **greedy, batch_size=2), pipes[0](TEXTS[0], **greedy, **stop)]
     assert len(expected[1][0]["generated_text"]) < len(TEXTS[0] + text)
     for pipe in pipes[1:]:
         assert pipe(TEXTS, **greedy, batch_size=2) == expected[0]
         assert pipe(TEXTS[0], max_new_tokens=4)[0]["generated_text"].startswith(TEXTS[0])  # It samples by default.
-    assert pipes[-1](TEXTS[0], **greedy, stop_sequence=text[:3]) == expected[1]
+    assert pipes[-1](TEXTS[0], **greedy, **stop) == expected[1]
     assert not calls
 
 
