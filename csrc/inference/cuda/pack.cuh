@@ -79,7 +79,11 @@ FI_DEVICE Pack<T, N> load(const T* from, int count) {
 template <class T, int N>
 FI_DEVICE void store(T* to, const Pack<T, N>& pack, int count) {
   if (count >= N && reinterpret_cast<uintptr_t>(to) % alignof(Pack<T, N>) == 0) {
-    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+    // Given a plain assignment, the compiler shares its last word with the branch below, and splits it into four.
+    static_assert(sizeof pack == 16 || sizeof pack == 8);
+    const auto& w = pack.words;
+    if constexpr (sizeof pack == 16) __stwb(reinterpret_cast<uint4*>(to), uint4{w[0], w[1], w[2], w[3]});
+    else __stwb(reinterpret_cast<uint2*>(to), uint2{w[0], w[1]});
   } else if (count > 0) {
     FI_UNROLL
     for (int i = 0; i < N; ++i)

@@ -28,8 +28,9 @@ FI_DEVICE void add_bias(float (&logits)[N], const SoftmaxParams& p, int64_t mask
   for (int i = 0; i < N; ++i) logits[i] = bias[i] == -kInfinity ? -kInfinity : logits[i] + bias[i];
 }
 
+// Left to itself (0), the compiler spills a few registers of the tiled form to fit in a second block.
 template <class T, bool kTiled>
-__global__ void __launch_bounds__(kMaxTeam) softmax_kernel(SoftmaxParams p, int team_size) {
+__global__ void __launch_bounds__(kMaxTeam, kTiled ? 1 : 0) softmax_kernel(SoftmaxParams p, int team_size) {
   constexpr int N = kPerPack<T>;
   const Team team(team_size);
   const int64_t row = team.row();
