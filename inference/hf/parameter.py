@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 Source = Callable[[], torch.Tensor]
+_SET_DATA, _SET_REQUIRES_GRAD = (getattr(torch.Tensor, name).__set__ for name in ("data", "requires_grad"))
 _READ_ONLY = (
     "The weights of a model converted by init_inference cannot be changed, cast or moved. Do that before "
     "init_inference, or pass it dtype= and device=."
@@ -30,11 +31,11 @@ class PackedParameter(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__set__:  # How nn.Module casts and moves. It would relabel without converting.
+        if func == _SET_DATA:  # How nn.Module casts and moves. It would relabel without converting.
             if args[1] is args[0] or _same(*args):  # tie_weights pads a head's bias by nothing.
                 return None
             raise RuntimeError(_READ_ONLY)
-        if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):
+        if func in (torch.Tensor.requires_grad_, _SET_REQUIRES_GRAD):
             if args[1] if len(args) > 1 else (kwargs or {}).get("requires_grad", True):
                 raise RuntimeError("The weights of a model converted by init_inference cannot be trained.")
         elif func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__reduce_ex__):
@@ -43,7 +44,7 @@ class PackedParameter(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         for index, argument in enumerate(func._schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
@@ -60,7 +61,7 @@ class PackedParameter(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedParameter":
         return self._viewed(self.source, self.shape)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedParameter({list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 

@@ -32,8 +32,8 @@ class WeightReader:
             types=None if layout.types == layout.words else self._table(layout.types),
             embedding_norm=self._norm(layout.embedding_norm),
             final_norm=self._norm(layout.final_norm),
-            project_in=layout.project_in and self._matrix(layout.project_in),
-            project_out=layout.project_out and self._matrix(layout.project_out),
+            project_in=self._matrix(layout.project_in) if layout.project_in else None,
+            project_out=self._matrix(layout.project_out) if layout.project_out else None,
             head=self._head and self._affine(_checked(self._head, "The LM head", nn.Linear)),
             frequencies=layout.frequencies,
         )
