@@ -38,7 +38,8 @@ class GpuLimits:
 @cache
 def gpu_limits(device: torch.device) -> GpuLimits:
     properties = torch.cuda.get_device_properties(device)
-    return GpuLimits(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs omit it.
+    return GpuLimits(properties.multi_processor_count, shared_bytes)
 
 
 def kind(device: torch.device) -> str | None:
