@@ -140,7 +140,8 @@ class AttentionOp(BaseOp):
             window=scoring.window,
         )
         if where == "cpu":
-            self._launch("attention", cache_dtype, qkv.device, **fields)
+            exact = cache_dtype != torch.bfloat16 and self.config.dtype != torch.int8
+            self._launch("attention", cache_dtype, qkv.device, **fields, exact=exact)
             return
 
         def decode(rows: int) -> None:

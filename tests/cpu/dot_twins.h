@@ -1,5 +1,5 @@
-// Included first, this makes the kernels take their VNNI and BF16 paths on any AVX-512 processor, with each of the
-// two instructions replaced by its definition.
+// Included first, this makes the kernels take their VNNI and BF16 paths on any AVX-512 processor, with each of their
+// instructions replaced by its definition.
 #pragma once
 
 #include <immintrin.h>
@@ -22,7 +22,19 @@ inline __m512 twin_dpbf16(__m512 sum, __m512i a, __m512i b) {
   return _mm512_fmadd_ps(even(a), even(b), _mm512_fmadd_ps(odd(a), odd(b), sum));
 }
 
+inline __m512i twin_cvtne2ps(__m512 high, __m512 low) {
+  uint32_t bits[32];
+  uint16_t rounded[32];
+  std::memcpy(bits, &low, 64), std::memcpy(bits + 16, &high, 64);
+  for (int i = 0; i < 32; ++i) {
+    const bool is_nan = (bits[i] & 0x7fffffff) > 0x7f800000;
+    rounded[i] = is_nan ? bits[i] >> 16 | 0x40 : (bits[i] + 0x7fff + (bits[i] >> 16 & 1)) >> 16;
+  }
+  return _mm512_loadu_si512(rounded);
+}
+
 #define __AVX512VNNI__ 1
 #define __AVX512BF16__ 1
 #define _mm512_dpbusd_epi32(sum, a, b) twin_dpbusd(sum, a, b)
+#define _mm512_cvtne2ps_pbh(high, low) twin_cvtne2ps(high, low)
 #define _mm512_dpbf16_ps(sum, a, b) twin_dpbf16(sum, (__m512i)(a), (__m512i)(b))

@@ -11,21 +11,23 @@ from inference import env
 from inference.runtime import backend, builder, cpu_recipe
 
 from ..conftest import select_backend
-from ..ops import test_linear
+from ..ops import test_attention, test_linear
 
 
-def linear_kernels(*options):
-    """The library with only the linear kernels, which alone get `options`."""
+def product_kernels(*options):
+    """The library with only the linear and attention kernels, which alone get `options`."""
     recipe = cpu_recipe.recipe(env.read())
     units = {Path(unit.source).stem: unit for unit in recipe.units}
-    linear = replace(units["linear"], command=(*units["linear"].command, *options))
-    return replace(recipe, units=(units["bindings"], units["team"], linear))
+    products = [replace(units[name], command=(*units[name].command, *options)) for name in ("linear", "attention")]
+    return replace(recipe, units=(units["bindings"], units["team"], *products))
 
 
 def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
     device = select_backend("avx512", monkeypatch)
+    if {"avx512_vnni", "avx512_bf16"} <= cpu_recipe.features():
+        pytest.skip("the other tests run the real instructions on this processor")
     twins = Path(__file__).with_name("dot_twins.h")
-    module = builder.load(linear_kernels("-include", str(twins), "-w"), env.read())
+    module = builder.load(product_kernels("-include", str(twins), "-w"), env.read())
     monkeypatch.setattr(backend, "get", lambda device, flags: backend.Backend(module))
     for dtype in torch.bfloat16, torch.int8:
         test_linear.test_every_tile_height(dtype, device)
@@ -33,6 +35,8 @@ def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
         test_linear.test_a_nan_reaches_its_own_row_only(dtype, device)
     test_linear.test_int8_does_not_saturate(device)
     test_linear.test_fp32_weights_that_are_bf16_values_lose_nothing(device)
+    for case in test_attention.CASES:
+        test_attention.test_matches_float64(case, torch.bfloat16, device)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,7 @@ def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
 )
 def test_the_real_instructions_compile(isa, options, instructions, monkeypatch):
     select_backend(isa, monkeypatch)
-    command = linear_kernels(*options).units[-1].command
+    command = product_kernels(*options).units[-1].command
     source = builder.SOURCES / "cpu" / "limits.cpp"  # It is small, and uses each format's instruction.
     assembly = subprocess.check_output([*command, "-I", builder.SOURCES, "-S", source, "-o", "-"])
     assert all(instruction in assembly for instruction in instructions)

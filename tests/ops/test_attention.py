@@ -9,11 +9,11 @@ from inference.ops.attention import AttentionOp, Heads, RopeOp, Scoring
 from .exact import FLOATS, threads
 from .steps import error, step_of
 
-# SDPA on a GPU rounds the queries and the weights to the cache's dtype.
+# SDPA on a GPU, and AVX512-BF16, round the queries and the weights to the cache's dtype.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
-def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False):
+def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, weights=None):
     """Each sequence is (first key, cached keys, new tokens). Slots outside it hold NaN, and must not be read."""
     capacity = max(map(sum, sequences)) + 3
     keys, values = (torch.full((len(sequences), heads.kv, capacity, heads.size), torch.nan) for _ in range(2))
@@ -39,8 +39,8 @@ def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False):
     out = torch.zeros(len(qkv), heads.queries * heads.size, device=device)
     step = step_of(tokens, device, len(qkv), (keys.to(device), values.to(device)))
     scoring = Scoring(scale, slopes.to(device) if alibi else None, window)
-    AttentionOp()(step, 0, heads, qkv.to(device), dtype, scoring, out)
-    assert error(out, expected.flatten(1)) < TOLERANCE[dtype]
+    AttentionOp(InferenceConfig(dtype=weights))(step, 0, heads, qkv.to(device), dtype, scoring, out)
+    assert error(out, expected.flatten(1)) < TOLERANCE[torch.bfloat16 if weights == "int8" else dtype]
 
 
 CASES = {
@@ -69,10 +69,11 @@ def test_matches_float64(case, dtype, device):
     st.fixed_dictionaries({"causal": st.booleans(), "window": st.sampled_from([0, 1, 6]), "alibi": st.booleans()}),
     st.integers(1, 3),
 )
-def test_any_shape(device, shape, sequences, options, count):
+@pytest.mark.parametrize("weights", ["fp32", "int8"])
+def test_any_shape(device, weights, shape, sequences, options, count):
     kv, size, group = shape
     with threads(count):
-        check(device, torch.float32, Heads(kv * group, kv, size, group), sequences, **options)
+        check(device, torch.float32, Heads(kv * group, kv, size, group), sequences, **options, weights=weights)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])

@@ -98,80 +98,135 @@ void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) 
   if (total != 0) for_vectors(size, [&](int64_t i, int n) { store(out + i, load(out + i, n) * (1 / total), n); });
 }
 
+// How a tile multiplies: each 32-bit lane holds kDepth numbers, and one instruction adds all their products.
+struct Singles {
+  static constexpr int kDepth = 1;
+  static FI_INLINE vf join(const vf* v) { return v[0]; }
+  static FI_INLINE vf interleave(const vf* v) { return v[0]; }
+  static FI_INLINE void add(vf& sum, vf a, vf b) { multiply_add(sum, a, b); }
+};
+
+#if defined(__AVX512BF16__)
+struct Pairs {
+  static constexpr int kDepth = 2;
+  static FI_INLINE vf join(const vf* v) { return (vf)join_bf16(v[0], v[1]); }
+  static FI_INLINE vf interleave(const vf* v) { return (vf)interleave_halves(join_bf16(v[0], v[1])); }
+  static FI_INLINE void add(vf& sum, vf a, vf b) { sum = dot2(sum, (vi)a, (vi)b), pin(sum); }
+};
+#else
+using Pairs = Singles;
+#endif
+
 // The buffers of a tile, whose lanes are queries: pairs of a token and a head that share a sequence and a KV head.
 struct Tile {
-  int64_t width;                     // The head size, padded to whole vectors.
-  vf (*queries)[2], (*outputs)[2];   // [width]
-  float* block;                      // [kKeys][width]: keys, and then values, widened.
+  int64_t width;     // The head size, padded to kDepth whole vectors.
+  vf (*queries)[2];  // [width / kDepth]
+  vf (*outputs)[2];  // [width]
+  float* block;      // Keys as [kKeys][width / kDepth], and then values as [kKeys / kDepth][width].
   vf scores[kKeys][2];
   vi first[2], last[2], slot[2];
   vf slope[2], largest[2], total[2], keep[2];
 };
 
+// kDepth vectors from channel i of a row, which is zero past its size.
+template <class M, class T>
+FI_INLINE vf load_channels(const T* row, int64_t i, int64_t size, float scale = 1) {
+  vf parts[M::kDepth];
+  if (i + M::kDepth * kLanes <= size) {
+    FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = load(row + i + d * kLanes) * scale;
+  } else {
+    FI_UNROLL for (int d = 0; d < M::kDepth; ++d, i += kLanes)
+      parts[d] = i < size ? load(row + i, int(std::min<int64_t>(kLanes, size - i))) * scale : vf{};
+  }
+  return M::join(parts);
+}
+
 // sums[r] += the sum over k of a[r * row_stride + k * stride] * b[k].
+template <class M>
 FI_INLINE void accumulate(vf (&sums)[kRows][2], const float* a, int64_t row_stride, int64_t stride, const vf (*b)[2],
                           int64_t count) {
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k, a += stride) {
     const vf low = b[k][0], high = b[k][1];
     FI_UNROLL for (int r = 0; r < kRows; ++r) {
-      const vf x = splat(a[r * row_stride]);
-      multiply_add(sums[r][0], x, low);
-      multiply_add(sums[r][1], x, high);
+      const vf x = (vf)splat(load_bits<int32_t>(a + r * row_stride));
+      M::add(sums[r][0], x, low);
+      M::add(sums[r][1], x, high);
     }
   }
 }
 
-// Turns the block of keys that starts at `start` into softmax weights. `edge` says that some query misses some key.
-void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
+template <class M, class T>
+void score_keys(Tile& tile, const T* keys, int count, int64_t size) {
+  const int64_t depth = tile.width / M::kDepth;
+  float* block = tile.block;
+  for (int j = 0; j < count; ++j)
+    for (int64_t i = 0; i < depth; i += kLanes)
+      store(block + j * depth + i, load_channels<M>(keys + j * size, i * M::kDepth, size));
+  std::fill(block + count * depth, block + round_up(count, kRows) * depth, 0.0f);
   for (int j = 0; j < count; j += kRows) {
     vf sums[kRows][2] = {};
-    accumulate(sums, tile.block + j * tile.width, tile.width, 1, tile.queries, tile.width);
+    accumulate<M>(sums, block + j * depth, depth, 1, tile.queries, depth);
     FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) tile.scores[j + i / 2][i % 2] = sums[i / 2][i % 2];
   }
+}
+
+// Turns the scores of the keys from `start` on into softmax weights. `edge` says that some query misses some key.
+template <class M>
+void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
   for (int v = 0; v < 2; ++v) {
-    vf top = tile.largest[v], sum{};
-    for (int j = 0; j < count; ++j) {
-      vf& score = tile.scores[j][v];
-      if (alibi) score += to_floats(start + j - tile.slot[v]) * tile.slope[v];
-      if (edge) score = start + j >= tile.first[v] ? score : splat(-kInfinity);
-      if (edge) score = start + j < tile.last[v] ? score : splat(-kInfinity);
-      top = vmax(top, score);
+    if (alibi || edge) {
+      for (int j = 0; j < count; ++j) {
+        const vf score = tile.scores[j][v] + to_floats(start + j - tile.slot[v]) * tile.slope[v];
+        const vf so_far = start + j >= tile.first[v] ? score : splat(-kInfinity);
+        tile.scores[j][v] = start + j < tile.last[v] ? so_far : splat(-kInfinity);
+      }
     }
-    for (int j = 0; j < count; ++j) sum += tile.scores[j][v] = vexp(tile.scores[j][v] - top);
+    if (count % 2) tile.scores[count][v] = splat(-kInfinity);
+    vf top = tile.largest[v], odd_top = top, sum{};
+    for (int j = 0; j < count; j += 2) top = vmax(top, tile.scores[j][v]), odd_top = vmax(odd_top, tile.scores[j + 1][v]);
+    top = vmax(top, odd_top);
+    for (int j = 0; j < count; j += 2) {
+      const vf weights[2] = {vexp(tile.scores[j][v] - top), vexp(tile.scores[j + 1][v] - top)};
+      sum += weights[0] + weights[1];
+      FI_UNROLL for (int k = 0; k < 2; k += M::kDepth) tile.scores[(j + k) / M::kDepth][v] = M::interleave(weights + k);
+    }
     tile.keep[v] = vexp(tile.largest[v] - top);
     tile.total[v] = tile.total[v] * tile.keep[v] + sum;
     tile.largest[v] = top;
   }
 }
 
-void add_values(Tile& tile, int count) {
-  for (int64_t i = 0; i < tile.width; i += kRows) {
+template <class M, class T>
+void add_values(Tile& tile, const T* values, int count, int64_t size) {
+  const int64_t width = tile.width, depth = ceil_div(count, M::kDepth);
+  float* block = tile.block;
+  for (int j = 0; j < count; j += M::kDepth) {
+    for_vectors(size, [&](int64_t i, int n) {
+      vf parts[M::kDepth];
+      FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = j + d < count ? load(values + (j + d) * size + i, n) : vf{};
+      store(block + j / M::kDepth * width + i, M::interleave(parts));
+    });
+  }
+  for (int64_t i = 0; i < size; i += kRows) {
     vf sums[kRows][2];
     FI_UNROLL for (int k = 0; k < 2 * kRows; ++k)
       sums[k / 2][k % 2] = tile.outputs[i + k / 2][k % 2] * tile.keep[k % 2];
-    accumulate(sums, tile.block + i, 1, tile.width, tile.scores, count);
+    accumulate<M>(sums, block + i, 1, width, tile.scores, depth);
     FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) tile.outputs[i + k / 2][k % 2] = sums[k / 2][k % 2];
   }
 }
 
-template <class T>
-void widen_block(Tile& tile, const T* rows, int count, int64_t size) {
-  float* block = tile.block;
-  const int64_t width = tile.width;
-  for (int j = 0; j < count; ++j)
-    for_vectors(size, [&](int64_t i, int n) { store(block + j * width + i, load(rows + j * size + i, n)); });
-  std::fill(block + count * width, block + round_up(count, kRows) * width, 0.0f);
-}
-
+template <class M>
 void load_queries(Tile& tile, const float* const* rows, int64_t size, float scale) {
   for (int v = 0; v < 2; ++v) {
-    for (int64_t i = 0; i < size; i += kLanes) {
+    for (int64_t i = 0; i < tile.width / M::kDepth; i += kLanes) {
       vf square[kLanes];
-      const int n = int(std::min<int64_t>(kLanes, size - i));
-      FI_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = load(rows[v * kLanes + k] + i, n) * scale;
+      FI_UNROLL for (int k = 0; k < kLanes; ++k)
+        square[k] = load_channels<M>(rows[v * kLanes + k], i * M::kDepth, size, scale);
       transpose(square);
-      FI_UNROLL for (int k = 0; k < kLanes; ++k) tile.queries[i + k][v] = square[k], tile.outputs[i + k][v] = vf{};
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) tile.queries[i + k][v] = square[k];
     }
+    for (int64_t i = 0; i < tile.width; ++i) tile.outputs[i][v] = vf{};
     tile.largest[v] = splat(kLowest);
     tile.total[v] = vf{};
   }
@@ -191,12 +246,12 @@ void store_outputs(const Tile& tile, float* const* rows, int64_t size) {
 }
 
 // Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
-template <class T>
+template <class M, class T>
 void attend_tile(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads,
                  Range queries) {
   const int64_t size = p.head_size, group = heads.end - heads.begin;
   Tile tile;
-  tile.width = round_up(size, kLanes);
+  tile.width = round_up(size, M::kDepth * kLanes);
   float* memory = context.scratch<float>(tile.width * (2 * kQueries + kKeys));
   if (!memory) return;
   tile.queries = reinterpret_cast<vf(*)[2]>(memory);
@@ -221,14 +276,13 @@ void attend_tile(const AttentionParams& p, Context& context, int64_t start, int6
     if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;  // Spare lanes repeat.
   }
 
-  load_queries(tile, inputs, size, p.scale);
+  load_queries<M>(tile, inputs, size, p.scale);
   const Cached<T> cached(p, p.tokens[start].row, kv_head);
   for (int64_t key = any.begin; key < any.end; key += kKeys) {
     const int count = int(std::min<int64_t>(kKeys, any.end - key));
-    widen_block(tile, cached.keys + key * size, count, size);
-    weigh_keys(tile, int32_t(key), count, key < all.begin || key + count > all.end, p.slopes);
-    widen_block(tile, cached.values + key * size, count, size);
-    add_values(tile, count);
+    score_keys<M>(tile, cached.keys + key * size, count, size);
+    weigh_keys<M>(tile, int32_t(key), count, key < all.begin || key + count > all.end, p.slopes);
+    add_values<M>(tile, cached.values + key * size, count, size);
   }
   store_outputs(tile, outputs, size);
 }
@@ -259,7 +313,8 @@ void attention(const AttentionParams& p, Context& context) {
       }
       share_out(ceil_div(queries, kQueries), [&](int64_t index) {  // Last first: under a triangle they cost most.
         const int64_t q = round_up(queries, kQueries) - (index + 1) * kQueries;
-        attend_tile<T>(p, context, start, kv_head, heads, {q, std::min(q + kQueries, queries)});
+        const auto attend = p.exact ? attend_tile<Singles, T> : attend_tile<Pairs, T>;
+        attend(p, context, start, kv_head, heads, {q, std::min(q + kQueries, queries)});
       });
     }
   }

@@ -85,10 +85,10 @@ struct DotBf16 : DotProduct<DotBf16> {
 
   static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
     for (int b = 0; b < count; ++b)
-      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i)
-        store(reinterpret_cast<bf16*>(out + b * stride) + i * kLanes, x[b][i]);
+      FI_UNROLL for (int i = 0; i < kBlockVectors; i += 2)
+        store_bits(out[b * stride].lanes + i / 2 * kLanes, join_bf16(x[b][i], x[b][i + 1]));
   }
-  static FI_INLINE vf dot(vf sum, vi w, vi x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
+  static FI_INLINE vf dot(vf sum, vi w, vi x) { return dot2(sum, w, x); }
 };
 #endif
 

@@ -37,8 +37,10 @@ struct AttentionParams {
   const float* slopes;  // [heads] or null.
   float scale;
   int64_t window;  // If above 0, only keys with j > slot - window.
+  int64_t exact;   // On the CPU: the products' operands must not be rounded to bf16.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, scale, window)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, scale, window,
+            exact)
 };
 
 }  // namespace fi

@@ -50,4 +50,16 @@ FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
 #endif
 }
 
+#if defined(__AVX512BF16__)
+// 32 numbers rounded to bf16, those of `low` first.
+FI_INLINE vi join_bf16(vf low, vf high) { return (vi)_mm512_cvtne2ps_pbh(high, low); }
+
+// Lane i gets the 16-bit numbers i and 16 + i.
+FI_INLINE vi interleave_halves(vi v) {
+  return (vi)_mm512_permutexvar_epi16((__m512i)(iota() * 0x10001 + (16 << 16)), (__m512i)v);
+}
+
+FI_INLINE vf dot2(vf sum, vi a, vi b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif
+
 }  // namespace fi
