@@ -1,0 +1,46 @@
+"""The README's examples, run as written but for the model, which is a tiny one of the same family."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.cli import saved
+
+ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("readme")
+    return str(saved.save(folder, "llama", chat_template=saved.CHAT_TEMPLATE, max_position_embeddings=1024))
+
+
+def test_the_python_example_continues_its_prompt(model, capsys):
+    (example,) = re.findall(r"^```python\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
+    names = {}
+    exec(example.replace(f'"{MODEL}"', repr(model)), names)
+    assert re.fullmatch("The longest river in Africa is.{2,}", capsys.readouterr().out, re.DOTALL)
+    assert names["engine"].backend == "cpu"
+
+
+@pytest.mark.parametrize(("command", "shown"), [("generate", "tokens/s"), ("accuracy", "Mean KL"), ("bench", "prefill")])
+def test_a_command_runs(command, shown, model, cli):
+    (line,) = re.findall(rf"^python -m inference ({command} .*)$", README, re.MULTILINE)
+    result = cli(*(model if word == MODEL else word for word in shlex.split(line)))
+    assert result.status == 0, result.err
+    assert shown in result.out
+
+
+def test_every_page_is_listed():
+    assert all(f"(docs/{page.name})" in README for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\(([\w./]+)[#)]", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
