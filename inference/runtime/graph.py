@@ -1,6 +1,8 @@
 """CUDA graphs of plans, and the order of work when several streams share an engine."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -31,9 +33,15 @@ def _capture(plan: Plan, device: torch.device) -> torch.cuda.CUDAGraph:
     """Runs nothing, so unlike `torch.cuda.graph` it need not wait for the device or empty the allocator."""
     # torch lends streams from a pool. Callers seldom draw on the urgent ones, whose work would be captured too.
     stream = torch.cuda.Stream(device, priority=-1)
-    # A capture in inference mode would leave the generator with state that later ones outside it cannot update.
-    with _capturing, torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device), torch.cuda.stream(stream):
-        torch.cuda.current_blas_handle()  # cuBLAS cannot start up inside a capture.
+    with (
+        _capturing,
+        # A capture in inference mode would leave the generator with state that later ones outside it cannot update.
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.cuda.device(device),
+        nullcontext() if plan.native else _own_cublas_workspace(),
+        torch.cuda.stream(stream),
+    ):
         graph = torch.cuda.CUDAGraph()
         # "relaxed" lets other threads, and the garbage collector in this one, go on using CUDA.
         graph.capture_begin(capture_error_mode="relaxed")
@@ -42,6 +50,21 @@ def _capture(plan: Plan, device: torch.device) -> torch.cuda.CUDAGraph:
         finally:
             graph.capture_end()
     return graph
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Makes a capture take cuBLAS's workspace from the graph's own pool, as torch.compile does.
+
+    A graph keeps only the address. torch's cached workspace is shared by all graphs captured on one stream, and is
+    freed when one of them is destroyed or torch.compile records one.
+    """
+    torch.cuda.current_blas_handle()  # cuBLAS cannot start up inside a capture.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class StreamOrder:

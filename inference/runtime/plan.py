@@ -56,6 +56,11 @@ class Plan:
         finally:
             _recording.reset(token)
 
+    @property
+    def native(self) -> bool:
+        """Whether only our own kernels run."""
+        return all(isinstance(segment, _Segment) for segment in self.segments)
+
     def __call__(self) -> None:
         for segment in self.segments:
             segment()

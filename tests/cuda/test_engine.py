@@ -66,6 +66,25 @@ def test_graphs_change_no_token(rows, dtype):
             assert (getattr(program.decode, "_graph", None) is not None) == on
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(("tokens", "native"), [(8, True), (9, False)])
+def test_a_plan_knows_whether_it_calls_cublas(emulated, tokens, native):
+    with tiny.pair("llama")[1]._runner.program(tokens) as program:
+        assert program.decode.native == native
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_a_graph_outlives_torchs_cublas_workspaces():
+    # cuBLAS uses its workspace to split long sums.
+    _, engine = tiny.pair("llama", "cuda", dtype="bf16", intermediate_size=16384)
+    batch = tiny.padded([16], "left", "cuda")
+    results = [engine(**batch).logits for _ in range(2)]
+    torch._C._cuda_clearCublasWorkspaces()  # As torch.compile does around a graph of its own.
+    torch.cuda.empty_cache()
+    assert torch.equal(engine(**batch).logits, results[1])
+
+
 @needs_gpu
 @pytest.mark.gpu
 def test_threads_on_side_streams_share_an_engine():
