@@ -78,6 +78,9 @@ def run(step: Step, environment: dict[str, str], deadline: float) -> Result:
             status = "passed" if code == 0 else f"failed with status {code}"
         except subprocess.TimeoutExpired:
             status = "ran out of time"
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):  # pytest then prints its failures so far.
+                os.killpg(process.pid, signal.SIGINT)
+                process.wait(10)
         with suppress(ProcessLookupError):  # Its workers would disturb the timings.
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
