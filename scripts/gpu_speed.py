@@ -10,6 +10,7 @@ import transformers
 
 from inference import init_inference
 from inference.cli import bench_ops, random_model, speed
+from inference.ops import SoftmaxOp
 from inference.runtime import limits
 
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -23,14 +24,16 @@ def ops(device: torch.device) -> None:
     # Far larger than the second-level cache, and long enough to hide the launch.
     bench_ops.SCORES = (16, 16, 1024, 1024) if device.type == "cuda" else (2, 2, 8, 8)
     for dtype in (torch.bfloat16, torch.float32) if device.type == "cuda" else (torch.bfloat16,):
-        for case in bench_ops.dense_cases(device, dtype):
-            if case.name in ("softmax", "layer_norm", "rms_norm"):
-                row = bench_ops._measure(case)
-                verdict(f"{case.name} {row['dtype']} over a copy", row["vs_copy"], 0.9)
-                if "compile_error" in row:
-                    print(f"torch.compile failed: {row['compile_error']}")
-                else:
-                    verdict(f"{case.name} {row['dtype']} over torch.compile", row["vs_compiled"], 1.0)
+        cases = {case.name: case for case in bench_ops.dense_cases(device, dtype)}
+        # The other softmax is causal, so it reads half as much as the copy that it is held against.
+        plain = bench_ops.Case("plain softmax", cases["softmax"].x, SoftmaxOp(), lambda x: x.softmax(-1))
+        for case in plain, cases["softmax"], cases["layer_norm"], cases["rms_norm"]:
+            row = bench_ops._measure(case)
+            verdict(f"{case.name} {row['dtype']} over a copy", row["vs_copy"], 0.9)
+            if "compile_error" in row:
+                print(f"torch.compile failed: {row['compile_error']}")
+            else:
+                verdict(f"{case.name} {row['dtype']} over torch.compile", row["vs_compiled"], 1.0)
 
 
 def decode(device: torch.device) -> None:
