@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from inference import init_inference
+from inference.ops import SoftmaxOp
 from inference.runtime import graph
 from inference.runtime.plan import GRAPH_ROWS
 
@@ -87,6 +88,19 @@ def test_a_graph_outlives_torchs_cublas_workspaces():
 
 @needs_gpu
 @pytest.mark.gpu
+def test_an_op_is_queued_on_the_current_stream_and_does_not_wait():
+    op, x = SoftmaxOp(), torch.randn(1, 1, 4, 100, device="cuda")
+    expected, late, out = op(x), torch.zeros_like(x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(1_000_000_000)  # A kernel that strayed to another stream would read the zeros.
+        op(late.copy_(x), out=out)
+        assert not stream.query()
+        assert torch.equal(out, expected)
+
+
+@needs_gpu
+@pytest.mark.gpu
 def test_threads_on_side_streams_share_an_engine():
     stock, engine = tiny.pair("llama", "cuda")
     batches = [tiny.padded([length], "left", "cuda")["input_ids"] for length in (5, 6, 7, 8)]
@@ -95,11 +109,7 @@ def test_threads_on_side_streams_share_an_engine():
 
     def worst_error(ids, logits):
         with torch.cuda.stream(torch.cuda.Stream()):
-            errors = []
-            for _ in range(5):
-                torch.cuda._sleep(2_000_000)  # A kernel that strayed to another stream would run too soon.
-                errors.append(tiny.relative_error(engine(ids).logits, logits))
-            return max(errors)
+            return max(tiny.relative_error(engine(ids).logits, logits) for _ in range(5))
 
     with ThreadPoolExecutor(len(batches)) as pool:
         assert max(pool.map(worst_error, batches, expected)) < 1e-5
