@@ -89,7 +89,7 @@ class Step:
         if turns is not None:
             self._turns[: self.count] = turns
         if self._words is not self._host:
-            # CUDA stages pageable memory before this returns, without waiting for the stream's earlier work.
+            # CUDA stages pageable memory before this returns, so the next step may overwrite it.
             self._words.copy_(self._host, non_blocking=self._words.is_cuda)
 
     def release(self) -> None:
