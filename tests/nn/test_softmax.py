@@ -74,8 +74,8 @@ def test_dropout_follows_the_seed_and_doubles_what_it_keeps(device, dtype):
     first, second = dropped(x, seed=1), dropped(x)
     with threads(3):
         assert torch.equal(dropped(x, seed=1), first)
-    assert ((first == 0) != (second == 0)).float().mean() == pytest.approx(0.5, abs=0.015)
-    assert (first == 0).float().mean() == pytest.approx(0.5, abs=0.015)
+    assert ((first == 0) != (second == 0)).float().mean().item() == pytest.approx(0.5, abs=0.015)
+    assert (first == 0).float().mean().item() == pytest.approx(0.5, abs=0.015)
     assert_rounded_once(first, 2 * softmax64(x) * (first != 0).cpu())
 
 
@@ -91,7 +91,7 @@ def test_dropout_is_independent_between_rows_and_columns(device):
 @pytest.mark.parametrize("rate", [0, 0.1, 1])
 def test_the_rate_comes_from_the_module_unless_given(device, rate):
     got = fuse_add_softmax_dropout(True, torch.nn.Dropout(rate), None, torch.zeros(200, 100, device=device), 64)
-    assert (got == 0).float().mean() == pytest.approx(rate, abs=0.01 if 0 < rate < 1 else 0)
+    assert (got == 0).float().mean().item() == pytest.approx(rate, abs=0.01 if 0 < rate < 1 else 0)
 
 
 def test_nothing_is_drawn_when_not_training(device):
