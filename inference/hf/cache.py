@@ -1,5 +1,6 @@
 """Our growing buffers inside transformers' `DynamicCache`, which keeps its own crop, reorder and copy."""
 
+import copy
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ class BufferedLayer(DynamicLayer):
     is_initialized = property(lambda self: self.parts[0].buffer is not None, lambda self, value: None)
     dtype = property(lambda self: self.keys.dtype)
     device = property(lambda self: self.keys.device)
+
+    def __copy__(self) -> "BufferedLayer":
+        """A stock layer never writes to its tensors, so its shallow copy is independent. Ours needs its own buffers."""
+        return copy.deepcopy(self)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]

@@ -106,6 +106,16 @@ def test_cropped_cache(family, device):
     assert cache.get_seq_length() == 8
 
 
+def test_cache_forked_by_copying_its_layers():
+    stock, engine = tiny.pair("llama")
+    tokens = ids(2, 8)
+    cache = cache_of(engine(tokens[:, :6]))
+    fork = copy.copy(cache)
+    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    engine(ids(2, 1), **{CACHE: fork})
+    assert_same(engine(tokens[:, 6:], **{CACHE: cache}).logits, stock(tokens).logits[:, 6:])
+
+
 @pytest.mark.parametrize("family", DECODERS)
 def test_cache_passes_between_stock_and_ours(family, device):
     stock, engine = tiny.pair(family, device)
