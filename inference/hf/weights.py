@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
 from ..layers.attention import AttentionWeights
@@ -15,6 +16,9 @@ from ..layers.transformer import Transformer, TransformerWeights
 from ..models.family import BlockMap, Matrix, ModelMap, UnsupportedModel
 from ..ops.weight import Weight
 from .parameter import PackedParameter, Source, refuse_loading, unpack_state
+
+_STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
+_EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 
 
 class WeightReader:
@@ -79,9 +83,21 @@ class WeightReader:
                 yield id(module.weight), partial(_unpack, weight, matrix, rows, dtype) if complete else _sharded
 
     def _block(self, names: BlockMap) -> tuple[AttentionWeights, MlpWeights]:
+        self._check_activation(names.up.paths[0].rpartition(".")[0])
         norms = map(self._norm, (names.attention_norm, names.query_norm, names.key_norm))
         attention = AttentionWeights(self._matrix(names.qkv), self._matrix(names.attention_out), *norms)
         return attention, MlpWeights(self._matrix(names.up), self._matrix(names.down), self._norm(names.mlp_norm))
+
+    def _check_activation(self, mlp: str) -> None:
+        """The architecture comes from the config, which an edit after loading can leave at odds with the modules."""
+        name = self._layout.architecture.activation
+        x = torch.linspace(-8, 8, 65, dtype=torch.float32, device="cpu")
+        expected = ACT2FN[_STOCK_ACTIVATIONS.get(name, name)](x)
+        for field, module in self._base.get_submodule(mlp).named_children():
+            if "act" in field and (list(module.parameters()) or not _computes(module, x, expected)):
+                raise UnsupportedModel(
+                    f"{mlp}.{field} is a {type(module).__name__}, not the config's {name}. {_EDITED}"
+                )
 
     def _module(self, path: str, kind: type) -> Any:
         try:
@@ -106,7 +122,13 @@ class WeightReader:
     def _norm(self, path: str | None) -> Affine | None:
         if path is None:
             return None
-        norm = self._affine(self._module(path, nn.Module))
+        module, expected = self._module(path, nn.Module), self._layout.architecture.layer_norm_eps
+        found = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        if found != expected:
+            raise UnsupportedModel(
+                f"{path} ({type(module).__name__}) has the epsilon {found}, not the config's {expected}. {_EDITED}"
+            )
+        norm = self._affine(module)
         self._small += [] if norm.weight is None else [norm.weight]
         return norm
 
@@ -133,6 +155,10 @@ def _checked(module: Any, name: str, kind: type) -> Any:
     if weight is not None and weight.is_meta:
         raise UnsupportedModel(f"{name} has no values: it is on the meta device. Load the model without offloading.")
     return module
+
+
+def _computes(module: nn.Module, x: torch.Tensor, expected: torch.Tensor) -> bool:
+    return torch.allclose(module.forward(x.clone()), expected, rtol=0, atol=2e-5)  # The two GELUs differ by 5e-4.
 
 
 def _join(parts: list[torch.Tensor], order: torch.Tensor | None) -> torch.Tensor:

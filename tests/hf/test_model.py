@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import weakref
+from operator import attrgetter
 
 import pytest
 import torch
@@ -224,6 +225,23 @@ def test_changed_arithmetic_is_refused():
     model = tiny.model("llama")
     model.model.layers[0].forward = torch.tanh
     assert_refused(model, r"model\.layers\.0 .* patched forward")
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "field", "value", "message"),
+    [
+        ("gpt2", "transformer.h.1.mlp", "act", torch.nn.GELU(), r"h\.1\.mlp\.act is a GELU"),
+        ("opt", "model.decoder.layers.0", "activation_fn", torch.nn.PReLU(init=0), "is a PReLU"),
+        ("bert", "config", "hidden_act", "gelu_new", "not the config's gelu_tanh"),
+        ("gpt2", "config", "layer_norm_epsilon", 1e-4, "epsilon 1e-05, not the config's 0.0001"),
+        ("llama", "model.norm", "variance_epsilon", 1e-3, "epsilon 0.001"),
+        ("llama", "model", "norm", torch.nn.Identity(), r"norm \(Identity\)"),
+    ],
+)
+def test_modules_at_odds_with_the_config_are_refused(family, owner, field, value, message):
+    model = tiny.model(family)
+    setattr(attrgetter(owner)(model), field, value)
+    assert_refused(model, message)
 
 
 def test_second_conversion_is_refused():
