@@ -57,7 +57,9 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
         reader.replace(model, runner.model)
         _cast(model, runner.device, dtype)
     del reader
-    WordsForward(base.get_submodule(layout.words), runner).install()
+    words = base.get_submodule(layout.words)
+    _drop_training_hooks(words)
+    WordsForward(words, runner).install()
     forward.install()
     if head is not None:
         HeadForward(head, runner).install()
@@ -100,6 +102,14 @@ def _check_forwards(model: Any, body: Any, head: Any) -> None:
                 f"{place} has a forward from {type(module).forward.__module__}, which our kernels would skip. "
                 "Use the stock class: merge PEFT adapters with merge_and_unload(), and load unquantized."
             )
+
+
+def _drop_training_hooks(words: torch.nn.Module) -> None:
+    """Gradient checkpointing and PEFT leave hooks that change no value, but would send every call to the stock
+    forward. `disable_input_require_grads` removes only the latest."""
+    for key, hook in list(words._forward_hooks.items()):
+        if getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads."):
+            del words._forward_hooks[key]
 
 
 def _activation_dtype(config: InferenceConfig, own: torch.dtype, device: torch.device) -> torch.dtype:

@@ -192,6 +192,14 @@ def test_outer_hooks_fire_on_the_fast_path(path):
     assert len(calls) == 4
 
 
+def test_model_fresh_from_fine_tuning_takes_the_fast_path():
+    model, tokens = tiny.model("llama"), ids(1, 4)
+    expected = model(tokens).logits
+    model.enable_input_require_grads()
+    model.enable_input_require_grads()
+    assert_same(init_inference(model.train())(tokens).logits, expected)
+
+
 def test_signatures_are_the_stock_ones():
     stock, engine = tiny.pair("gpt2")
     for model in engine, engine.module:
