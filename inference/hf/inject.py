@@ -31,6 +31,7 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     requested = load_config(config, **kwargs)
     _check_model(model)
     device = comm.local_device(requested, model.device)
+    _check_device(model.device, device)
     dtype = _activation_dtype(requested, model.dtype, device)
     if not requested.replace_with_kernel_inject and requested.mp_size == 1:
         if requested.dtype == torch.int8:
@@ -83,6 +84,13 @@ def _check_model(model: Any) -> None:
         raise UnsupportedModel(f"{type(model).__name__} is a PEFT wrapper: call merge_and_unload() first")
     if not isinstance(model, PreTrainedModel):
         raise UnsupportedModel(f"init_inference takes a transformers PreTrainedModel, not {type(model).__name__}")
+
+
+def _check_device(own: torch.device, target: torch.device) -> None:
+    if own.type == "meta":
+        raise UnsupportedModel("The model has no values: it is on the meta device. Load it without offloading.")
+    if target.type == "meta":
+        raise ValueError("device='meta' holds no values, so no model can run there")
 
 
 def _check_forwards(model: Any, body: Any, head: Any) -> None:

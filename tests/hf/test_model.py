@@ -252,6 +252,12 @@ def test_modules_at_odds_with_the_config_are_refused(family, owner, field, value
     assert_refused(model, message)
 
 
+def test_the_meta_device_is_refused():
+    assert_refused(tiny.model("gpt2"), "device='meta'", ValueError, device="meta")
+    with pytest.raises(UnsupportedModel, match="on the meta device"):
+        init_inference(tiny.model("gpt2").to("meta"))
+
+
 def test_second_conversion_is_refused():
     engine = tiny.pair("gpt2")[1]
     for model in engine, engine.module:
