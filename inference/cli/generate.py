@@ -46,6 +46,7 @@ def stream(model: Any, tokenizer: Any, ids: torch.Tensor, new_tokens: int, echo:
     """Prints the continuation as it comes; after the prompt if `echo`."""
     from transformers import TextStreamer
 
-    speed.timed_generate(model, ids[:, :1], 2)  # What happens only once is no part of the speed.
+    options = {"tokenizer": tokenizer} if model.generation_config.stop_strings else {}
+    speed.timed_generate(model, ids[:, :1], 2, **options)  # What happens only once is no part of the speed.
     streamer = TextStreamer(tokenizer, skip_prompt=not echo, skip_special_tokens=True)
-    return speed.timed_generate(model, ids, new_tokens, streamer if output.is_first_rank() else None)
+    return speed.timed_generate(model, ids, new_tokens, streamer if output.is_first_rank() else None, **options)

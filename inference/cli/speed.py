@@ -38,7 +38,8 @@ class _Clock:
 def timed_generate(model: Any, ids: torch.Tensor, new_tokens: int, streamer: Any = None, **options: Any) -> Generation:
     """Continues `ids`, `[rows, length]` with no padding; greedily unless `options` say otherwise."""
     ids, clock = ids.to(model.device), _Clock(streamer)
-    options = {"do_sample": False, "num_beams": 1, "attention_mask": torch.ones_like(ids)} | options
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    options = greedy | {"attention_mask": torch.ones_like(ids)} | options
     start = time.perf_counter()
     sequences = model.generate(ids, max_new_tokens=new_tokens, streamer=clock, return_dict_in_generate=False, **options)
     total = time.perf_counter() - start

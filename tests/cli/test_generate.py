@@ -33,6 +33,15 @@ def test_is_greedy_whatever_the_checkpoint_prefers(cli, gpt2, tmp_path):
     assert result.out.startswith(f"Hi{saved.stock_text(gpt2, 'Hi', 8)}\n")
 
 
+def test_a_checkpoint_with_stop_strings_and_several_sequences(cli, gpt2, tmp_path):
+    saved.save(tmp_path, "gpt2")
+    text = saved.stock_text(gpt2, "Hi", 8)
+    preferred = {"do_sample": True, "num_return_sequences": 2, "stop_strings": [text[:3]]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(preferred))
+    result = cli("generate", "--model", tmp_path, "--prompt", "Hi", "--max-new-tokens", 8)
+    assert result.status == 0 and result.out.startswith(f"Hi{text[:3]}\n")
+
+
 def test_text_that_the_terminal_cannot_show(cli, gpt2):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
         assert cli("generate", "--model", gpt2, "--prompt", "café", "--max-new-tokens", 2).status == 0
