@@ -25,8 +25,10 @@ class Checkpoint:
         self.is_encoder = masked and not getattr(self.config, "is_decoder", False)
         tasks = transformers.MODEL_MAPPING if self.is_encoder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         self.model_class = tasks[type(self.config)]
-        if self.is_encoder and task_head and self.config.architectures:
-            self.model_class = getattr(transformers, self.config.architectures[0], self.model_class)
+        saved_as = (self.config.architectures or [""])[0]
+        # A multiple-choice head takes groups of passages, which no command forms.
+        if self.is_encoder and task_head and saved_as and not saved_as.endswith("ForMultipleChoice"):
+            self.model_class = getattr(transformers, saved_as, self.model_class)
         with torch.device("meta"):
             self.skeleton = self.model_class(self.config)
         self.positions: int = getattr(self.config, "max_position_embeddings", None) or sys.maxsize

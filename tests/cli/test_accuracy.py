@@ -99,11 +99,12 @@ def test_encoder_cosine_matches_unpadded_passages(cli, bert, tmp_path):
     assert rows["native fp32"]["cosine"] > 1 - 1e-10 and rows["native fp32"]["label_agreement"] == 1
 
 
-@pytest.mark.parametrize("task", ["MaskedLM", "TokenClassification", "QuestionAnswering", None])
+@pytest.mark.parametrize("task", ["MaskedLM", "TokenClassification", "QuestionAnswering", "MultipleChoice", None])
 def test_encoder_heads(cli, tmp_path, task):
     saved.save(tmp_path, "roberta", getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel"))
     report = cli("accuracy", "--model", tmp_path, "--samples", 2, "--backends", "native", "--json").json()
-    assert report["passed"] and report["results"][1].get("label_agreement") == (1 if task else None)
+    labels = None if task in ("MultipleChoice", None) else 1
+    assert report["passed"] and report["results"][1].get("label_agreement") == labels
 
 
 def test_a_fault_fails_and_layers_locates_it(cli, gpt2, monkeypatch, tmp_path):
