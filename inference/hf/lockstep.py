@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
 
 from ..engine.runner import Runner
 from ..runtime.comm import Ranks
@@ -51,7 +52,9 @@ class ShardedGenerate(Replacement):
         ranks = self.runner.model.storage.ranks
         config = kwargs.get("generation_config") or self.module.generation_config
         plain = sorted((name, value) for name, value in kwargs.items() if isinstance(value, int | float | str))
-        ranks.agree("arguments to generate", repr(plain), config.to_json_string())
+        # Not as JSON: the config that an assistant model is given holds tensors.
+        fields = tree_map_only(torch.Tensor, torch.Tensor.tolist, config.to_dict())
+        ranks.agree("arguments to generate", repr(plain), repr(sorted(fields.items())))
 
         kwargs["logits_processor"] = transformers.LogitsProcessorList(
             [*(kwargs.get("logits_processor") or ()), FirstRanksScores(ranks)]

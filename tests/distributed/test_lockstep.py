@@ -91,3 +91,13 @@ def disagree(rank, device):
 
 def test_different_work_is_an_error_on_every_rank_and_the_engine_goes_on(ranks):
     assert max(ranks(2).run(disagree)) < 1e-5
+
+
+def assisted(rank, device):
+    model, draft = (init_inference(tiny.model(family), mp_size=2).module for family in ("llama", "gpt2"))
+    return model.generate(**tiny.padded([6], "left"), max_new_tokens=8, assistant_model=draft).tolist()
+
+
+def test_a_sharded_assistant(ranks):
+    expected = tiny.model("llama").generate(**tiny.padded([6], "left"), max_new_tokens=8).tolist()
+    assert ranks(2).run(assisted) == [expected] * 2
