@@ -18,6 +18,7 @@ from ..ops.weight import Weight
 from .parameter import PackedParameter, Source, refuse_loading, unpack_state
 
 _STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
+_ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl")
 _EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 
 
@@ -94,7 +95,7 @@ class WeightReader:
         x = torch.linspace(-8, 8, 65, dtype=torch.float32, device="cpu")
         expected = ACT2FN[_STOCK_ACTIVATIONS.get(name, name)](x)
         for field, module in self._base.get_submodule(mlp).named_children():
-            if "act" in field and (list(module.parameters()) or not _computes(module, x, expected)):
+            if field.endswith(_ACTIVATION_FIELDS) and (list(module.parameters()) or not _computes(module, x, expected)):
                 raise UnsupportedModel(
                     f"{mlp}.{field} is a {type(module).__name__}, not the config's {name}. {_EDITED}"
                 )

@@ -240,6 +240,7 @@ def test_changed_arithmetic_is_refused():
     [
         ("gpt2", "transformer.h.1.mlp", "act", torch.nn.GELU(), r"h\.1\.mlp\.act is a GELU"),
         ("opt", "model.decoder.layers.0", "activation_fn", torch.nn.PReLU(init=0), "is a PReLU"),
+        ("bloom", "transformer.h.0.mlp", "gelu_impl", torch.nn.GELU(), "is a GELU"),
         ("bert", "config", "hidden_act", "gelu_new", "not the config's gelu_tanh"),
         ("gpt2", "config", "layer_norm_epsilon", 1e-4, "epsilon 1e-05, not the config's 0.0001"),
         ("llama", "model.norm", "variance_epsilon", 1e-3, "epsilon 0.001"),
