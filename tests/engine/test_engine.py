@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from inference import InferenceEngine, init_inference
+from inference import InferenceEngine, env, init_inference
 from inference.runtime.plan import Plan
 
 from .. import tiny
@@ -96,3 +96,14 @@ def test_memory_is_flat_over_a_thousand_generate_calls():
     before = _resident()
     run(1000)
     assert _resident() - before < 4 << 20  # Keeping each call's cache would add about 50 MB.
+
+
+@pytest.mark.parametrize("op", env.OPS)
+def test_one_op_on_torch_and_the_rest_native(op, monkeypatch):
+    monkeypatch.setenv("DS_KI_FALLBACK", op)
+    batch = tiny.padded([2, 5], "left")
+    for family in "gpt2", "qwen3":
+        stock, engine = tiny.pair(family)
+        assert engine.backend == "cpu" and f"on torch: {op})" in repr(engine)
+        assert_same(engine(**batch), stock(**batch), batch["attention_mask"].bool())
+        assert_same(engine.generate(**batch, max_new_tokens=4), stock.generate(**batch, max_new_tokens=4))
