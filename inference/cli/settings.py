@@ -7,7 +7,7 @@ import torch
 
 from .. import env
 from ..config import InferenceConfig, load_config
-from ..runtime import comm
+from ..runtime import backend, comm
 
 
 def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
@@ -25,7 +25,7 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
         torch.set_num_threads(args.threads)
     config = load_config(config, mp_size=processes)
     device = comm.local_device(config, torch.device("cpu"))
-    _check_device(device)
+    backend.check_present(device)
     return load_config(config, device=device)
 
 
@@ -39,12 +39,3 @@ def _check_folder(name: str) -> None:
         raise ValueError(f"{name} holds no config.json: --model takes a folder written by save_pretrained")
     if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
         raise ValueError(f"There is no model folder {name}")
-
-
-def _check_device(device: torch.device) -> None:
-    if device.type == "cpu":
-        return
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    if (device.index or 0) >= present:
-        raise ValueError(f"There is no device {device}: torch {torch.__version__} sees {present} of that type")

@@ -12,7 +12,7 @@ from ..engine.runner import Runner
 from ..layers.storage import Storage
 from ..layers.transformer import Transformer
 from ..models.family import UnsupportedModel
-from ..runtime import comm, memory
+from ..runtime import backend, comm, memory
 from . import self_check
 from .forward import BodyForward, HeadForward, WordsForward
 from .generate import Generate
@@ -91,6 +91,8 @@ def _check_device(own: torch.device, target: torch.device) -> None:
         raise UnsupportedModel("The model has no values: it is on the meta device. Load it without offloading.")
     if target.type == "meta":
         raise ValueError("device='meta' holds no values, so no model can run there")
+    if target != own:
+        backend.check_present(target)
 
 
 def _check_forwards(model: Any, body: Any, head: Any) -> None:

@@ -5,6 +5,7 @@ from operator import is_, itemgetter
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _training = itemgetter("training")
 
@@ -42,6 +43,8 @@ class Watch:
             return "training mode (call eval())"
         if any(map(is_users_hook, chain.from_iterable(map(dict.values, filter(None, self._hooks))))):
             return "forward hooks on inner modules (remove them)"
+        if _global_forward_hooks or _global_forward_pre_hooks:
+            return "forward hooks on all modules (remove them)"
         contents = self._read()
         if len(contents) != len(self._contents) or not all(map(is_, contents, self._contents)):
             return "a module, parameter or forward that was replaced after init_inference"

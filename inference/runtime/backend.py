@@ -42,6 +42,15 @@ def gpu_limits(device: torch.device) -> GpuLimits:
     return GpuLimits(properties.multi_processor_count, shared_bytes)
 
 
+def check_present(device: torch.device) -> None:
+    if device.type == "cpu":
+        return
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if (device.index or 0) >= present:
+        raise ValueError(f"There is no device {device}: torch {torch.__version__} sees {present} of that type")
+
+
 def kind(device: torch.device) -> str | None:
     """Which kernels serve the device: "cpu", "cuda" or none."""
     return device.type if device.type in ("cpu", "cuda") else None

@@ -28,7 +28,9 @@ def test_the_python_example_continues_its_prompt(model, capsys):
     assert names["engine"].backend == "cpu"
 
 
-@pytest.mark.parametrize(("command", "shown"), [("generate", "tokens/s"), ("accuracy", "Mean KL"), ("bench", "prefill")])
+@pytest.mark.parametrize(
+    ("command", "shown"), [("generate", "tokens/s"), ("accuracy", "Mean KL"), ("bench", "prefill")]
+)
 def test_a_command_runs(command, shown, model, cli):
     (line,) = re.findall(rf"^python -m inference ({command} .*)$", README, re.MULTILINE)
     result = cli(*(model if word == MODEL else word for word in shlex.split(line)))

@@ -10,6 +10,7 @@ from operator import attrgetter
 import pytest
 import torch
 import transformers
+from torch.nn.modules.module import register_module_forward_hook
 
 from inference import init_inference
 from inference.hf.parameter import PackedParameter
@@ -141,6 +142,11 @@ def _hook_words(model):
     return model.model.embed_tokens.register_forward_pre_hook(lambda module, args: (args[0] // 2,)).remove
 
 
+def _hook_every_module(model):
+    mlp = model.model.layers[0].mlp
+    return register_module_forward_hook(lambda module, args, output: 3 * output if module is mlp else None).remove
+
+
 def _swap(owner, name, new):
     old = getattr(owner, name)
     setattr(owner, name, new)
@@ -159,6 +165,7 @@ def _parameter(*shape):
 EDITS = {
     "hook": _steer,
     "hook on the words": _hook_words,
+    "global hook": _hook_every_module,
     "patched forward": _patch,
     "module": lambda model: _swap(model.model.layers[0], "mlp", torch.nn.Tanh()),
     "fewer layers": lambda model: _swap(model.model, "layers", model.model.layers[:1]),
@@ -257,6 +264,10 @@ def test_the_meta_device_is_refused():
     assert_refused(tiny.model("gpt2"), "device='meta'", ValueError, device="meta")
     with pytest.raises(UnsupportedModel, match="on the meta device"):
         init_inference(tiny.model("gpt2").to("meta"))
+
+
+def test_a_missing_device_is_refused():
+    assert_refused(tiny.model("gpt2"), "no device cuda:99", ValueError, device="cuda:99")
 
 
 def test_second_conversion_is_refused():
