@@ -111,7 +111,7 @@ struct Pairs {
   static constexpr int kDepth = 2;
   static FI_INLINE vf join(const vf* v) { return (vf)join_bf16(v[0], v[1]); }
   static FI_INLINE vf interleave(const vf* v) { return (vf)interleave_halves(join_bf16(v[0], v[1])); }
-  static FI_INLINE void add(vf& sum, vf a, vf b) { sum = dot2(sum, (vi)a, (vi)b), pin(sum); }
+  static FI_INLINE void add(vf& sum, vf a, vf b) { sum = dot2(sum, (vi)a, (vi)b); }
 };
 #else
 using Pairs = Singles;
@@ -164,7 +164,8 @@ void score_keys(Tile& tile, const T* keys, int count, int64_t size) {
       store(block + j * depth + i, load_channels<M>(keys + j * size, i * M::kDepth, size));
   std::fill(block + count * depth, block + round_up(count, kRows) * depth, 0.0f);
   for (int j = 0; j < count; j += kRows) {
-    vf sums[kRows][2] = {};
+    vf sums[kRows][2];
+    FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = vf{};
     accumulate<M>(sums, block + j * depth, depth, 1, tile.queries, depth);
     FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) tile.scores[j + i / 2][i % 2] = sums[i / 2][i % 2];
   }
