@@ -35,6 +35,7 @@ def parser() -> argparse.ArgumentParser:
     add("--threads", type=int, default=cores, help="for every engine (%(default)s)")
     add("--minutes", type=float, default=Options.minutes, help="the budget of the whole run (%(default)s)")
     add("--patience", type=float, default=Options.patience, help="multiplies each cell's time box")
+    add("--rounds", type=int, default=Options.rounds, help="times each cell this often, and keeps its best")
     add("--resume", action="store_true", help="keep the figures in --json, and measure only the missing ones")
 
     add = commands.add_parser("report", help="print the results as Markdown").add_argument

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .catalog import ENGINES, WORKLOADS
+from .catalog import ACCURACY, ENGINES, WORKLOADS
 
 Record = dict[str, Any]  # `status` is "ok", "failed", "timeout" or "not run"
 
@@ -37,11 +37,24 @@ class Results:
     def is_measured(self, cell: Cell) -> bool:
         return self.records.get(cell, {}).get("status") == "ok"
 
-    def rate(self, cell: Cell) -> float | None:
-        """A timed cell's speed on a scale where more is faster."""
+    def is_wanted(self, cell: Cell, rounds: int) -> bool:
+        """Whether it has yet to be measured that often. Errors do not vary, and are measured once."""
+        return not self.is_measured(cell) or (cell.task != ACCURACY and self.records[cell]["rounds"] < rounds)
+
+    def add(self, cell: Cell, record: Record) -> None:
+        """A cell that was timed before keeps its best figures."""
+        if not self.is_measured(cell):
+            self.records[cell] = record | {"rounds": 1}
+        elif record["status"] == "ok":
+            kept, best = self.records[cell], min if WORKLOADS[cell.task].unit == "ms" else max
+            kept |= {name: best(kept[name], record[name]) for name in ("value", "limit") if name in record}
+            kept["rounds"] += 1
+
+    def rate(self, cell: Cell, figure: str = "value") -> float | None:
+        """A timed cell's speed, or its `limit`, on a scale where more is faster."""
         if not self.is_measured(cell):
             return None
-        value = self.records[cell]["value"]
+        value = self.records[cell][figure]
         return 1000 / value if WORKLOADS[cell.task].unit == "ms" else value
 
     def lead(self, model: str, weight_format: str, task: str) -> tuple[float, str] | None:

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from .catalog import ENGINES, MODELS, tasks_of
@@ -26,6 +27,7 @@ class Options:
     text: Path | None = None
     minutes: float = 19
     patience: float = 1
+    rounds: int = 1
     resume: bool = False
 
 
@@ -81,8 +83,8 @@ def run(workspace: Workspace, options: Options) -> Results:
     if any(ENGINES[name].exported for name in options.engines) and not workspace.venv.exists():
         raise SystemExit(f"{workspace.root} has no peers: run `compare_peers.py setup` first, or pass its --dir")
     results = open_results(options)
-    groups = [[cell for cell in group if not results.is_measured(cell)] for group in schedule(options)]
-    cells = [cell for group in groups for cell in group]
+    groups = schedule(options)
+    cells = [cell for group in groups for cell in group if results.is_wanted(cell, options.rounds)]
     if not cells:
         print("Nothing to measure")
         return results
@@ -101,9 +103,9 @@ def run(workspace: Workspace, options: Options) -> Results:
         results.save(options.json)
         deadline = start + 60 * options.minutes
         supervisor = Supervisor(workspace, Path(scratch), log, options.threads, options.patience, deadline)
-        for group in groups:
-            for cell, record in supervisor.run(group):
-                results.records[cell] = record
+        for rounds, group in product(range(1, options.rounds + 1), groups):
+            for cell, record in supervisor.run([cell for cell in group if results.is_wanted(cell, rounds)]):
+                results.add(cell, record)
                 results.save(options.json)
                 outcome = record.get("detail") or figure(record)
                 print(f"{time.monotonic() - start:5.0f} s  {' '.join(cell):42} {outcome}", flush=True)

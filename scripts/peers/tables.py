@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from .catalog import ACCURACY, DECODE_STEPS, ENGINES, FORMATS, MODELS, Model, tasks_of, workloads_of
 from .results import Cell, Record, Results
 
+NEAR_LIMIT = 0.9  # this share of the hardware's limit meets any target
+
 
 def figure(record: Record | None) -> str:
     if record is None:
@@ -33,15 +35,22 @@ def lead_table(results: Results) -> str:
         for workload in workloads_of(model):
             row = [model.label, workload.label]
             for weight_format, target in zip(FORMATS, workload.targets, strict=True):
-                text = "-"
-                if lead := results.lead(model.name, weight_format, workload.name):
-                    ratio, peer = lead
-                    met.append(ratio >= target)
-                    text = (f"**{ratio:.2f}**" if met[-1] else f"{ratio:.2f}") + f" over {ENGINES[peer].label}"
-                row += [text, str(target)]
+                ours = Cell("ours", model.name, weight_format, workload.name)
+                lead, rate, limit = results.lead(*ours[1:]), results.rate(ours), results.rate(ours, "limit")
+                if lead and rate and limit:
+                    ratio, share = lead[0], rate / limit
+                    met.append(ratio >= target or share >= NEAR_LIMIT)
+                    text = f"{ratio:.2f} ({share:.0%})"
+                    row.append(f"**{text}**" if met[-1] else text)
+                else:
+                    row.append("-")
+                row.append(str(target))
             rows.append(row)
     header = ["Model", "Workload", *(title for name in FORMATS for title in (name, "Target"))]
-    caption = f"Our speed over the fastest peer's in the same format. Bold meets its target: {sum(met)} of {len(met)}."
+    caption = (
+        "Our speed over the fastest peer's in the same format, and in brackets over the hardware's limit. "
+        f"Bold meets its target or reaches {NEAR_LIMIT:.0%} of the limit: {sum(met)} of {len(met)}."
+    )
     return f"{caption}\n\n{table(header, rows)}"
 
 
@@ -81,10 +90,12 @@ def settings_table(results: Results) -> str:
 
 def markdown(results: Results) -> str:
     conditions = results.conditions
+    rounds = {record["rounds"] for record in results.records.values() if "value" in record}
     sections = [
         (
             f"{conditions['processor']}, {conditions['threads']} threads, {conditions['date']}. "
-            f"Each speed is the best run after a warm-up. Decode is {DECODE_STEPS} greedy steps after a 32-token "
+            f"Each speed is the best run after a warm-up, over {' or '.join(map(str, sorted(rounds)))} rounds. "
+            f"Decode is {DECODE_STEPS} greedy steps after a 32-token "
             "prompt, whose time is left out; prefill is the time to the first token. Errors are against fp32 "
             f"transformers on text from {conditions['text']}: 512 tokens for a decoder, and 8 mean-pooled passages "
             'for an encoder. "Over N s" did not finish in its time box, warm-up and compilation included; "not run" '

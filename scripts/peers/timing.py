@@ -27,11 +27,15 @@ def seconds(runner: Runner, workload: Workload, ids: np.ndarray, steps: int) -> 
 
 
 def measure(runner: Runner, workload: Workload, ids: np.ndarray) -> dict[str, float]:
-    """The best of the runs that follow a warm-up, as a `value` in the workload's unit."""
+    """The best of the runs that follow a warm-up, as a `value` in the workload's unit, and any `limit` likewise."""
     seconds(runner, workload, ids, WARM_UP_STEPS)
     times: list[float] = []
     while sum(times) < (ENOUGH_SECONDS if len(times) > 1 else LONG_SECONDS):
         times.append(seconds(runner, workload, ids, DECODE_STEPS))
-    best = min(times)
-    tokens = workload.batch * (DECODE_STEPS if workload.kind == "decode" else workload.length)
-    return {"value": best * 1000 if workload.unit == "ms" else tokens / best, "runs": len(times)}
+    passes, tokens = (DECODE_STEPS, 1) if workload.kind == "decode" else (1, workload.length)
+    figures = {"value": min(times) / passes, "limit": runner.least_seconds(workload)}
+    return {
+        name: each * 1000 if workload.unit == "ms" else workload.batch * tokens / each
+        for name, each in figures.items()
+        if each is not None
+    }

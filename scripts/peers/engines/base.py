@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..catalog import Model
+from ..catalog import Model, Workload
 from ..workspace import Workspace
 
 
@@ -43,6 +43,10 @@ class Runner(ABC):
     @abstractmethod
     def encode(self, ids: np.ndarray) -> np.ndarray:
         """An encoder's last hidden state, `[batch, length, hidden]`."""
+
+    def least_seconds(self, workload: Workload) -> float | None:
+        """The hardware's limit for one pass through the weights, from an engine that can measure it."""
+        return None
 
 
 class SteppedRunner(Runner):

@@ -2,8 +2,13 @@
 
 from typing import Any
 
-from inference import init_inference
+import torch
 
+from inference import init_inference
+from inference.cli import speed, workloads
+from inference.runtime import limits
+
+from ..catalog import DECODE_STEPS, Workload
 from .stock import Stock
 
 
@@ -12,6 +17,13 @@ class Ours(Stock):
         engine = init_inference(model, dtype=weight_format)
         self.description = " ".join(repr(engine).split())
         return engine
+
+    def least_seconds(self, workload: Workload) -> float:
+        new_tokens = {"decode": 1 + DECODE_STEPS, "prefill": 1, "encode": 0}[workload.kind]
+        flops = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens).flops(self.model.module)
+        cpu = torch.device("cpu")
+        reading = speed.streamed_bytes(self.model) / limits.read_bandwidth(cpu)
+        return max(reading, flops / limits.peak_arithmetic(cpu, self.model.inference_config.dtype))
 
 
 RUNNER = Ours
