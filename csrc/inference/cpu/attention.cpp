@@ -123,7 +123,7 @@ struct Tile {
   vf (*queries)[2];  // [width / kDepth]
   vf (*outputs)[2];  // [width]
   float* block;      // Keys as [kKeys][width / kDepth], and then values as [kKeys / kDepth][width].
-  vf scores[kKeys][2];
+  vf scores[kKeys][2];  // As powers of 2.
   vi first[2], last[2], slot[2];
   vf slope[2], largest[2], total[2], keep[2];
 };
@@ -141,11 +141,13 @@ FI_INLINE vf load_channels(const T* row, int64_t i, int64_t size, float scale = 
   return M::join(parts);
 }
 
-// sums[r] += the sum over k of a[r * row_stride + k * stride] * b[k].
-template <class M>
+// sums[r] += the sum over k of a[r * row_stride + k * stride] * b[k]. Meanwhile as many numbers are fetched from
+// `coming`, the part of the cache that is wanted next.
+template <class M, class T>
 FI_INLINE void accumulate(vf (&sums)[kRows][2], const float* a, int64_t row_stride, int64_t stride, const vf (*b)[2],
-                          int64_t count) {
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k, a += stride) {
+                          int64_t count, const T*& coming) {
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k, a += stride, coming += kRows * M::kDepth) {
+    __builtin_prefetch(coming);
     const vf low = b[k][0], high = b[k][1];
     FI_UNROLL for (int r = 0; r < kRows; ++r) {
       const vf x = (vf)splat(load_bits<int32_t>(a + r * row_stride));
@@ -156,7 +158,7 @@ FI_INLINE void accumulate(vf (&sums)[kRows][2], const float* a, int64_t row_stri
 }
 
 template <class M, class T>
-void score_keys(Tile& tile, const T* keys, int count, int64_t size) {
+void score_keys(Tile& tile, const T* keys, int count, int64_t size, const T* coming) {
   const int64_t depth = tile.width / M::kDepth;
   float* block = tile.block;
   for (int j = 0; j < count; ++j)
@@ -166,7 +168,7 @@ void score_keys(Tile& tile, const T* keys, int count, int64_t size) {
   for (int j = 0; j < count; j += kRows) {
     vf sums[kRows][2];
     FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = vf{};
-    accumulate<M>(sums, block + j * depth, depth, 1, tile.queries, depth);
+    accumulate<M>(sums, block + j * depth, depth, 1, tile.queries, depth, coming);
     FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) tile.scores[j + i / 2][i % 2] = sums[i / 2][i % 2];
   }
 }
@@ -187,18 +189,18 @@ void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
     for (int j = 0; j < count; j += 2) top = vmax(top, tile.scores[j][v]), odd_top = vmax(odd_top, tile.scores[j + 1][v]);
     top = vmax(top, odd_top);
     for (int j = 0; j < count; j += 2) {
-      const vf weights[2] = {vexp(tile.scores[j][v] - top), vexp(tile.scores[j + 1][v] - top)};
+      const vf weights[2] = {vexp2(tile.scores[j][v] - top), vexp2(tile.scores[j + 1][v] - top)};
       sum += weights[0] + weights[1];
       FI_UNROLL for (int k = 0; k < 2; k += M::kDepth) tile.scores[(j + k) / M::kDepth][v] = M::interleave(weights + k);
     }
-    tile.keep[v] = vexp(tile.largest[v] - top);
+    tile.keep[v] = vexp2(tile.largest[v] - top);
     tile.total[v] = tile.total[v] * tile.keep[v] + sum;
     tile.largest[v] = top;
   }
 }
 
 template <class M, class T>
-void add_values(Tile& tile, const T* values, int count, int64_t size) {
+void add_values(Tile& tile, const T* values, int count, int64_t size, const T* coming) {
   const int64_t width = tile.width, depth = ceil_div(count, M::kDepth);
   float* block = tile.block;
   for (int j = 0; j < count; j += M::kDepth) {
@@ -212,7 +214,7 @@ void add_values(Tile& tile, const T* values, int count, int64_t size) {
     vf sums[kRows][2];
     FI_UNROLL for (int k = 0; k < 2 * kRows; ++k)
       sums[k / 2][k % 2] = tile.outputs[i + k / 2][k % 2] * tile.keep[k % 2];
-    accumulate<M>(sums, block + i, 1, width, tile.scores, depth);
+    accumulate<M>(sums, block + i, 1, width, tile.scores, depth, coming);
     FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) tile.outputs[i + k / 2][k % 2] = sums[k / 2][k % 2];
   }
 }
@@ -271,19 +273,19 @@ void attend_tile(const AttentionParams& p, Context& context, int64_t start, int6
     tile.first[v][k] = int32_t(seen.begin);
     tile.last[v][k] = int32_t(seen.end);
     tile.slot[v][k] = int32_t(p.tokens[t].slot);
-    tile.slope[v][k] = p.slopes ? p.slopes[head] : 0;
+    tile.slope[v][k] = p.slopes ? p.slopes[head] * kLog2E : 0;
     if (seen.begin < seen.end) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
     all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
     if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;  // Spare lanes repeat.
   }
 
-  load_queries<M>(tile, inputs, size, p.scale);
+  load_queries<M>(tile, inputs, size, p.scale * kLog2E);
   const Cached<T> cached(p, p.tokens[start].row, kv_head);
   for (int64_t key = any.begin; key < any.end; key += kKeys) {
     const int count = int(std::min<int64_t>(kKeys, any.end - key));
-    score_keys<M>(tile, cached.keys + key * size, count, size);
+    score_keys<M>(tile, cached.keys + key * size, count, size, cached.values + key * size);
     weigh_keys<M>(tile, int32_t(key), count, key < all.begin || key + count > all.end, p.slopes);
-    add_values<M>(tile, cached.values + key * size, count, size);
+    add_values<M>(tile, cached.values + key * size, count, size, cached.keys + (key + count) * size);
   }
   store_outputs(tile, outputs, size);
 }

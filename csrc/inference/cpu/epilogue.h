@@ -7,18 +7,25 @@
 
 namespace fi {
 
-FI_INLINE vf times_sigmoid(vf x, vf of) { return x / (1.0f + vexp(vmin(splat(80.0f), -of))); }
+FI_INLINE vf over_one_plus_exp2(vf x, vf power) { return x / (1.0f + vexp2(vmin(splat(115.0f), power))); }
+
+// relu(x) - |x| Phi(-|x|). The polynomial is a minimax fit of log2 Phi, which leaves the result within 3e-7.
+FI_INLINE vf gelu(vf x) {
+  const vf a = vmin(splat(6.0f), vabs(x));
+  vf p = a * 2.38614248e-5f - 6.89339708e-4f;
+  p = p * a + 7.82349892e-3f;
+  p = p * a - 5.30276559e-2f;
+  p = p * a - 4.59041536e-1f;
+  p = p * a - 1.15112185f;
+  return vmax(vf{}, x) - a * vexp2(p * a - 1.0f);
+}
 
 template <Activation A>
 FI_INLINE vf activate(vf x) {
-  if constexpr (A == kGelu) {  // erfc by Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
-    const vf t = 1.0f / (1.0f + vabs(x) * (0.3275911f * 0.70710678f));
-    const vf series = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-    const vf tail = series * t * 0.5f * vexp(x * x * -0.5f);
-    return x * (x > 0.0f ? 1.0f - tail : tail);
-  }
-  if constexpr (A == kGeluTanh) return times_sigmoid(x, x * (1.59576912f + x * x * (1.59576912f * 0.044715f)));
-  if constexpr (A == kSilu) return times_sigmoid(x, x);
+  constexpr float kSlope = -1.59576912f * kLog2E;
+  if constexpr (A == kGelu) return gelu(x);
+  if constexpr (A == kGeluTanh) return over_one_plus_exp2(x, x * (kSlope + x * x * (kSlope * 0.044715f)));
+  if constexpr (A == kSilu) return over_one_plus_exp2(x, x * -kLog2E);
   if constexpr (A == kRelu) return vmax(vf{}, x);
   if constexpr (A == kRelu2) return vmax(vf{}, x) * x;
   return x;

@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kBandBytes = 400 << 10;   // One slice of a band's activations.
 constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
 constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
+constexpr int64_t kOwnRows = 128;           // With this many each, threads get bands of their own and share no rows.
 constexpr int64_t kStreamAhead = 4096;      // How far a lone tile prefetches.
 
 template <class F>
@@ -21,11 +22,11 @@ class Product {
   static constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes, kTileRows = kTallestTile<F>;
 
  public:
-  Product(const LinearParams& p, int64_t rows) : p_(p), rows_(rows), blocks_(ceil_div(p.inputs, kBlock)) {
+  Product(const LinearParams& p, int64_t rows, int threads) : p_(p), rows_(rows), blocks_(ceil_div(p.inputs, kBlock)) {
     panels_ = ceil_div(p.outputs, p.gated ? kPanel / 2 : kPanel);
     slice_ = rows <= kTileRows ? blocks_ : ceil_div(blocks_, ceil_div(blocks_ * kBlockBytes, kSliceBytes));
     const int64_t fitting = std::max<int64_t>(kTileRows, kBandBytes / (slice_ * sizeof(Block)));
-    band_rows_ = ceil_div(rows, ceil_div(rows, fitting));
+    band_rows_ = ceil_div(rows, round_up(ceil_div(rows, fitting), rows >= kOwnRows * threads ? threads : 1));
     bands_ = ceil_div(rows, band_rows_);
     height_ = tile_height(int(ceil_div(band_rows_, ceil_div(band_rows_, kTileRows))));
     tiles_ = ceil_div(band_rows_, height_);
@@ -85,6 +86,7 @@ class Product {
     const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
     vf lift{};
     Block* out = home.a + (row - home.row);
+    const char* coming = reinterpret_cast<const char*>(home.a + (height_ + row - home.row) * blocks_);
     for (int64_t block = 0; block < blocks_; block += kLanes) {
       const int count = int(std::min<int64_t>(kLanes, blocks_ - block));
       const int64_t start = block * kBlock;
@@ -93,6 +95,7 @@ class Product {
       for_vectors(std::min(count * kBlock, p.inputs - start), [&](int64_t offset, int n) {
         const int64_t i = start + offset;
         __builtin_prefetch(x + p.inputs + i, 0, 2);
+        __builtin_prefetch(coming + i * sizeof(Block) / kBlock, 1);
         vf v = load(x + i, n);
         if (p.norm) v = (v - norm.mean) * norm.scale;
         if (p.gain) v *= load(p.gain + i, n);
@@ -160,7 +163,7 @@ int64_t row_count(const LinearParams& p) { return p.step ? p.step->count : p.row
 
 template <class F>
 void linear(const LinearParams& p, Context& context) {
-  if (row_count(p) > 0) Product<F>(p, row_count(p)).run(context);
+  if (row_count(p) > 0) Product<F>(p, row_count(p), context.threads).run(context);
 }
 
 void linear_bf16(const LinearParams& p, Context& context) {

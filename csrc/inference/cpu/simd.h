@@ -117,4 +117,19 @@ FI_INLINE vf vexp(vf x) {
   return x < -87.0f ? vf{} : p * (vf)(((vu)shifted + 127) << 23);
 }
 
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x within 2e-7, for x up to 127, and likewise 0 below -126. It is for callers that can fold kLog2E into a factor
+// of their own, and has half the multiplications.
+FI_INLINE vf vexp2(vf x) {
+  const vf shifted = x + (kRounder + 127);
+  const vf r = x - (shifted - (kRounder + 127));
+  vf p = r * 1.32647285e-3f + 9.67151299e-3f;
+  p = p * r + 5.55073358e-2f;
+  p = p * r + 2.40222424e-1f;
+  p = p * r + 6.93147004e-1f;
+  p = p * r + 1.0f;
+  return x < -126.0f ? vf{} : p * (vf)((vu)shifted << 23);
+}
+
 }  // namespace fi

@@ -8,9 +8,12 @@
 
 namespace fi {
 
-// Three quarters of the registers hold sums; integer products need more temporaries, and leave them half.
+// Integer sums are scaled into floating totals after every block. Totals in memory cost a tenth of the speed.
+constexpr bool kRoomForTotals = kRegisters >= 32;
+
+// Three quarters of the registers hold sums and any totals. With few registers, integer products leave them half.
 template <class F>
-constexpr int kTallestTile = std::is_same_v<typename F::Sum, vi> ? kRegisters / 4 : kRegisters * 3 / 8;
+constexpr int kTallestTile = std::is_same_v<typename F::Sum, vf> ? kRegisters * 3 / 8 : kRoomForTotals ? 6 : 4;
 
 // Shorter tiles come in few heights, to keep the build quick.
 constexpr int tile_height(int rows) { return rows <= 2 ? rows : rows <= 8 ? rows + rows % 2 : 12; }
@@ -46,10 +49,13 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   for (int column = 0; column < kPanel; column += V * kLanes, ahead.count = 0) {
     const char* w = panel + column / kLanes * kVectorBytes;
     typename F::Sum sums[S][R][V];
+    constexpr bool kHeld = kInteger && 2 * kSums <= kRegisters * 3 / 4;
+    [[maybe_unused]] vf totals[kSums];
     const auto sum = [&](int i) -> auto& { return sums[i / V / R][i / V % R][i % V]; };
     const auto out = [&](int i) { return c + i / V * kPanel + column + i % V * kLanes; };
     FI_UNROLL for (int i = 0; i < kSums; ++i) {
       if constexpr (!kInteger) sum(i) = add ? load(out(i)) : vf{};
+      else if constexpr (kHeld) totals[i] = add ? load(out(i)) : vf{};
       else if (!add) store(out(i), vf{});
     }
     for (const auto* rows = a; rows < a + blocks * R; rows += R) {
@@ -70,13 +76,17 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
           }
         }
       }
-      if constexpr (kInteger) {
+      if constexpr (kHeld) {
+        FI_UNROLL for (int i = 0; i < kSums; ++i)
+          multiply_add(totals[i], to_floats(sum(i)), splat(rows[i / V % R].scale));
+      } else if constexpr (kInteger) {
         asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
         FI_UNROLL for (int i = 0; i < kSums; ++i)
           store(out(i), load(out(i)) + to_floats(sum(i)) * rows[i / V % R].scale);
       }
     }
     if constexpr (!kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
+    if constexpr (kHeld) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), totals[i]);
   }
 }
 
