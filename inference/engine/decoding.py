@@ -8,7 +8,7 @@ import torch
 from ..ops.sample import Sampling
 from ..runtime.batch import Batch
 from ..runtime.kv_cache import KVCache
-from ..runtime.step import ID, LAST, POSITION, ROW, SLOT, Table
+from ..runtime.step import ID, LAST, POSITION, ROW, SLOT, Table, extremes
 from .program import Program
 from .runner import Runner
 
@@ -75,7 +75,7 @@ class Decoding:
         table = self._table
         if self._prefilled is None:
             self._advance()
-        self._model.load(program.arena, table, self._view, int(table[:, POSITION].max()) + 1)
+        self._model.load(program.arena, table, self._view, extremes(table[:, POSITION])[1] + 1)
         if self._prefilled is not None:
             program.arena.hidden[: len(table)] = self._prefilled
             program.finish()

@@ -10,6 +10,7 @@ from ..ops.sample import SETTINGS_SIZE, SampleOp, Sampling
 from ..runtime import memory
 from ..runtime.graph import Graphed
 from ..runtime.plan import Plan
+from ..runtime.step import Table
 
 
 class Program:
@@ -22,6 +23,7 @@ class Program:
             self._settings = torch.zeros(SETTINGS_SIZE, dtype=torch.float64, device=device)
             self._uniform = torch.zeros(capacity, dtype=torch.float64, device=device)
             self.picks = torch.zeros(capacity, dtype=torch.int64, device=device)
+        self._picks_view = self.picks.numpy() if self.picks.is_cpu else None
 
     @cached_property
     def body(self) -> Callable[[], None]:
@@ -68,6 +70,10 @@ class Program:
         """From the caller's own logits to `picks`."""
         self._logits[: len(logits)] = logits
         self._sample(self.arena.step, self._logits, self._settings, self._uniform, self.picks)
+
+    def read_picks(self) -> Table:
+        """On the host, and valid until the next draw."""
+        return self.picks.numpy(force=True) if self._picks_view is None else self._picks_view
 
     @cached_property
     def _logits(self) -> torch.Tensor:

@@ -15,7 +15,7 @@ from ..runtime import memory
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import KVCache
-from ..runtime.step import COLUMNS, POSITION, CacheView, Table
+from ..runtime.step import COLUMNS, POSITION, CacheView, Table, extremes
 from . import budget
 from .program import Program
 
@@ -28,6 +28,7 @@ class Runner:
         self.device, self.dtype = model.storage.device, model.storage.dtype
         # Enough tokens to be bound by arithmetic, and few enough for the arena to stay small.
         self.chunk = 512 if self.device.type == "cpu" else 4096
+        self._device_type = self.device.type
         self._sample = SampleOp(model.config)
         self._programs: dict[int, Program] = {}
         self._lock = threading.RLock()
@@ -45,7 +46,7 @@ class Runner:
     @contextmanager
     def program(self, tokens: int) -> Iterator[Program]:
         """The sole use of a program with room for `tokens`."""
-        with self._lock, torch.no_grad(), self._no_autocast():
+        with self._lock, _no_grad(), self._no_autocast():
             self._streams.take_turn()
             capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
             program = self._programs.get(capacity) or Program(self.model, self._sample, capacity)
@@ -57,7 +58,7 @@ class Runner:
                 program.arena.step.release()
 
     def _no_autocast(self) -> AbstractContextManager[Any]:
-        kind = self.device.type
+        kind = self._device_type
         return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
     def check_ids(self, ids: torch.Tensor) -> None:
@@ -102,7 +103,7 @@ class Runner:
     ) -> None:
         """Gives `collect` the tokens of each chunk and their last hidden states, which it must copy. With `fill`
         they are the last block's inputs instead, and only the cache is complete."""
-        length = int(batch.table[:, POSITION].max(initial=0)) + 1
+        length = extremes(batch.table[:, POSITION])[1] + 1
         for table in batch.chunks(self.chunk, whole_sequences=cache is None or not batch.causal):
             with self.program(len(table)) as program:
                 arena = program.arena
@@ -150,9 +151,10 @@ class Runner:
 
     def picks(self, program: Program) -> Table:
         """The first rank's tokens for the loaded step; -1 where the logits are not finite."""
-        picks = program.picks[: program.arena.step.count]
-        self.model.storage.ranks.broadcast(picks)
-        return picks.numpy(force=True).copy()
+        count, ranks = program.arena.step.count, self.model.storage.ranks
+        if ranks.size > 1:
+            ranks.broadcast(program.picks[:count])
+        return program.read_picks()[:count].copy()
 
     def reserve(self, batch: Batch, cache: KVCache, slots: int) -> CacheView:
         """The cache's buffers, ready for the batch and with at least `slots` slots."""
@@ -189,6 +191,10 @@ class Runner:
     def _output(self, batch: Batch, width: int) -> torch.Tensor:
         result = memory.empty((batch.rows, batch.length, width), self.dtype, self.device)
         return result.zero_() if batch.skips_padding else result
+
+
+def _no_grad() -> AbstractContextManager[Any]:
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 def _scatter(batch: Batch, output: torch.Tensor, table: Table, values: torch.Tensor) -> None:

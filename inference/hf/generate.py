@@ -94,29 +94,32 @@ def _loop(
     start = input_ids.shape[1]
     buffers = None if kv_cache is None else cache.adopt(kv_cache, len(runner.model.blocks))
     history = _History(input_ids)
-    done = np.zeros(prompts.rows, bool)
+    done, blank = np.zeros(prompts.rows, bool), np.full(prompts.rows, padding, np.int64)
+    ends = set(stop.tokens.tolist())
     with Decoding(runner, prompts, stop.length - start, buffers) as decoding:
         for length in range(start, max(stop.length, start + 1)):
             sampling = choice.sampling if length < choice.banned_until else choice.unbanned
-            column = np.full(prompts.rows, padding, np.int64)
+            column = blank.copy()
             if choice.needs_logits:
                 column[:] = runner.draw(choice.process(history.tensor(), decoding.logits()), sampling)
             else:
                 column[decoding.rows] = decoding.next(sampling)
-            if stop.tokens.size:  # Without an end token, transformers lets stopped rows run on.
+            if ends:  # Without an end token, transformers lets stopped rows run on.
                 column[done] = padding
-            if column.min() < 0 and (column[~done] < 0).any():
+            tokens = column.tolist()
+            if min(tokens) < 0 and (column[~done] < 0).any():
                 raise FloatingPointError("The logits are not finite: check the weights, or use bf16 or fp32 for fp16")
             history.append(column)
             if streamer is not None:
                 streamer.put(torch.tensor(column, device="cpu"))
-            done |= (column[:, None] == stop.tokens).any(1)
-            if stop.others:
-                done |= stop.others(history.tensor(), choice.scores).numpy(force=True)
-            if done.all():
-                break
-            if drops_rows:
-                decoding.keep(~done[decoding.rows])
+            if stop.others or not ends.isdisjoint(tokens):
+                done |= (column[:, None] == stop.tokens).any(1)
+                if stop.others:
+                    done |= stop.others(history.tensor(), choice.scores).numpy(force=True)
+                if done.all():
+                    break
+                if drops_rows:
+                    decoding.keep(~done[decoding.rows])
             decoding.feed(column[decoding.rows])
     if streamer is not None:
         streamer.end()

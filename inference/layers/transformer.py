@@ -9,7 +9,7 @@ from torch import nn
 from ..config import Architecture
 from ..ops.embedding import EmbeddingOp
 from ..ops.linear import LinearOp
-from ..runtime.step import POSITION, TYPE, CacheView, DenseMask, Table
+from ..runtime.step import POSITION, TYPE, CacheView, DenseMask, Table, extremes
 from .arena import Arena
 from .attention import AttentionWeights
 from .block import Block, LoneNorm
@@ -114,6 +114,7 @@ class Transformer(nn.Module):
 
 
 def _check_range(name: str, values: Table, count: int, what: str) -> None:
-    if values.size and (values.min() < 0 or values.max() >= count):
-        wrong = values.min() if values.min() < 0 else values.max()
+    least, greatest = extremes(values)
+    if least < 0 or greatest >= count:
+        wrong = least if least < 0 else greatest
         raise ValueError(f"{name} is out of range: {wrong} was given, and the model has {count} {what}")

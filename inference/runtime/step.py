@@ -14,6 +14,18 @@ ID, TYPE, POSITION, ROW, SLOT, FIRST, LAST = range(7)
 COLUMNS = 7
 
 
+def extremes(values: Table) -> tuple[int, int]:
+    """The least and the greatest, or zeros if there are none.
+
+    Between two steps the weights have pushed all code out of the processor's caches, and numpy's reductions then cost
+    tens of microseconds however few the values are.
+    """
+    if values.size > 64:
+        return int(values.min()), int(values.max())
+    few = values.ravel().tolist() or [0]
+    return min(few), max(few)
+
+
 @dataclass(frozen=True)
 class CacheView:
     """The key and value buffers of every layer, each `[rows, kv_heads, capacity, head_size]`."""
