@@ -50,7 +50,7 @@ def decode(device: torch.device) -> None:
         print(f"{label}: {1e3 * step:.3f} ms a step, {1e3 * first:.1f} ms to the first token")
         return step
 
-    bandwidth = limits.read_bandwidth(device)
+    bandwidth = limits.bandwidth(device).read()
     print(f"copy: {bandwidth / 1e9:.0f} GB/s")
     engine = init_inference(copy.deepcopy(stock), dtype="bf16")
     bf16 = seconds("bf16", engine)

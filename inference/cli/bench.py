@@ -3,13 +3,14 @@
 import statistics
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import env
 from ..config import DTYPE_NAMES, InferenceConfig
-from ..runtime import backend
+from ..runtime import backend, limits
 from . import footprint, output, settings, speed, workloads
 from .workloads import Workload
 
@@ -77,7 +78,7 @@ class _Bench:
 
     def measure(self) -> dict[str, Any]:
         report, ours = self._ours()
-        limits = report["limits"] = self._limits()
+        most = report["limits"]
         stock: Timings = {}
         if self._stock_dtype is not None:
             report["memory"]["stock"], stock = self._stock()
@@ -88,8 +89,8 @@ class _Bench:
             rates = {"gb_per_s": report["weight_bytes"] / seconds / 1e9, "gflop_per_s": flops / seconds / 1e9}
             row = {"name": workload.name, "workload": workload.label, "ms": 1000 * seconds, "call_ms": 1000 * whole}
             row |= {"tokens_per_s": workload.tokens / seconds, **rates}
-            if limits:
-                row["share_of_limit"] = max(rates[key] / limits[key] for key in rates)
+            if most:
+                row["share_of_limit"] = max(rates[key] / most[key] for key in rates)
             if stock:
                 stock_seconds, stock_whole = stock[workload]
                 row |= {"stock_tokens_per_s": workload.tokens / stock_seconds, "speedup": stock_seconds / seconds}
@@ -105,12 +106,19 @@ class _Bench:
 
         if self._native():
             backend.get(self._device, env.read())  # A first build is no part of init_inference's time.
+        gauges = self._gauges()
+        readings: dict[str, list[float]] = {name: [] for name in gauges}
+
+        def read_gauges() -> None:
+            for name, gauge in gauges.items():
+                readings[name].append(gauge.read(2) / 1e9)
+
         before = footprint.in_use(self._device)
         model = self._checkpoint.load(self._dtype if self._dtype.is_floating_point else None)
         start = time.perf_counter()
         engine = init_inference(model, self._config)
         init_seconds = time.perf_counter() - start
-        memory, timings = self._run(engine, "ours", before)
+        memory, timings = self._run(engine, "ours", before, read_gauges)
         return {
             "model": self._checkpoint.name,
             "engine": repr(engine),
@@ -121,22 +129,28 @@ class _Bench:
             "init_seconds": init_seconds,
             "weight_bytes": speed.streamed_bytes(engine),
             "memory": {"ours": memory},
+            "limits": {name: statistics.median(values) for name, values in readings.items()} or None,
         }, timings
 
     def _stock(self) -> tuple[dict[str, float], Timings]:
         before = footprint.in_use(self._device)
         return self._run(self._checkpoint.load(self._stock_dtype).to(self._device), "stock", before)
 
-    def _run(self, model: Any, label: str, before: int | None) -> tuple[dict[str, float], Timings]:
+    def _run(
+        self, model: Any, label: str, before: int | None, before_turn: Callable[[], None] = lambda: None
+    ) -> tuple[dict[str, float], Timings]:
         from .checkpoint import decode_plainly
 
         decode_plainly(getattr(model, "module", model))
         Workload("touch", 1, 2, 0 if self._checkpoint.is_encoder else 2).time(model)  # Mapped weights count once read.
         held = {"loaded_mb": footprint.in_use(self._device)}
         has_peak = footprint.reset_peak(self._device)
-        # The workloads take turns, so that a drift in the machine's speed meets all alike. The first turn warms up.
+        # The workloads and gauges take turns, so that a drift in the machine's speed meets all alike. The first turn
+        # warms up.
         samples: dict[Workload, list[tuple[float, float]]] = {workload: [] for workload in self._workloads}
         for workload in output.progress(self._workloads * (1 + self._repeats), label):
+            if workload is self._workloads[0]:
+                before_turn()
             samples[workload].append(workload.time(model))
         held["peak_mb"] = footprint.peak(self._device) if has_peak else None
         memory = {key: (size - before) / 1e6 for key, size in held.items() if size is not None and before is not None}
@@ -149,16 +163,11 @@ class _Bench:
         wanted = self._config.replace_with_kernel_inject and env.read().fallback != set(env.OPS)
         return wanted and backend.kind(self._device) is not None
 
-    def _limits(self) -> dict[str, float] | None:
-        """They are measured by kernels of ours, so there are none where nothing may be compiled."""
+    def _gauges(self) -> dict[str, limits.Gauge]:
+        """They run kernels of ours, so there are none where nothing may be compiled."""
         if not self._native():
-            return None
-        from ..runtime import limits
-
-        return {
-            "gb_per_s": limits.read_bandwidth(self._device) / 1e9,
-            "gflop_per_s": limits.peak_arithmetic(self._device, self._dtype) / 1e9,
-        }
+            return {}
+        return {"gb_per_s": limits.bandwidth(self._device), "gflop_per_s": limits.arithmetic(self._device, self._dtype)}
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -166,8 +175,8 @@ def _show(report: dict[str, Any]) -> None:
     output.say(f"{report['model']} in {report['dtype']}{beside}; threads: {report['threads']}\n{report['engine']}")
     output.table(_SPEED, report["workloads"])
     output.say(f"Medians of {report['repeats']}. When decoding, ms is the time from one token to the next.")
-    if limits := report["limits"]:
-        output.say(f"Limits in this run: {limits['gb_per_s']:,.1f} GB/s read, {limits['gflop_per_s']:,.0f} GFLOP/s.")
+    if most := report["limits"]:
+        output.say(f"Limits in this run: {most['gb_per_s']:,.1f} GB/s read, {most['gflop_per_s']:,.0f} GFLOP/s.")
     for row in report["workloads"]:
         if row["name"] == "decode" and "call_speedup" in row:
             output.say(f"The whole generate call, prompt included, is {row['call_speedup']:.2f} times stock's speed.")

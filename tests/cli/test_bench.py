@@ -19,8 +19,19 @@ def known_machine(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: next(ticks) / 100)
     for module in (speed, workloads):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(limits, "read_bandwidth", lambda device: 1e9)
-    monkeypatch.setattr(limits, "peak_arithmetic", lambda device, dtype: 2e9)
+    monkeypatch.setattr(limits, "bandwidth", lambda device: gauge(1e9))
+    monkeypatch.setattr(limits, "arithmetic", lambda device, dtype: gauge(2e9))
+
+
+def gauge(*rates):
+    readings = itertools.cycle(rates)
+    return SimpleNamespace(read=lambda tries: next(readings))
+
+
+def test_the_limit_is_the_median_of_a_reading_in_each_turn(cli, bert, monkeypatch):
+    monkeypatch.setattr(limits, "bandwidth", lambda device: gauge(9e9, 1e9, 3e9))
+    report = cli("bench", "--model", bert, "--repeats", 2, "--no-stock", "--json").json()
+    assert report["limits"] == {"gb_per_s": 3, "gflop_per_s": 2}
 
 
 def test_decoder_figures(cli, tmp_path):

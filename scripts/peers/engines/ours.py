@@ -22,8 +22,8 @@ class Ours(Stock):
         new_tokens = {"decode": 1 + DECODE_STEPS, "prefill": 1, "encode": 0}[workload.kind]
         flops = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens).flops(self.model.module)
         cpu = torch.device("cpu")
-        reading = speed.streamed_bytes(self.model) / limits.read_bandwidth(cpu)
-        return max(reading, flops / limits.peak_arithmetic(cpu, self.model.inference_config.dtype))
+        reading = speed.streamed_bytes(self.model) / limits.bandwidth(cpu).read()
+        return max(reading, flops / limits.arithmetic(cpu, self.model.inference_config.dtype).read())
 
 
 RUNNER = Ours
