@@ -47,6 +47,26 @@ def test_a_large_mean_costs_no_accuracy(device, width):
     assert_rounded_once(LayerNormOp()(x, None, None, 1e-12), norm64(x, epsilon=1e-12), atol=ATOL)
 
 
+@pytest.mark.parametrize("width", [100, 4096])
+def test_means_on_both_sides_of_one_deviation(device, width):
+    x = random(device, 41, width) + torch.linspace(-4, 4, 41, device=device)[:, None]
+    assert_rounded_once(LayerNormOp()(x, None, None, 1e-5), norm64(x), atol=ATOL)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("dtype", "width", "offset"),
+    [*((dtype, 544, 0) for dtype in FLOATS), (torch.float32, 528, 0), (torch.float32, 544, 1)],
+)
+def test_an_output_larger_than_the_cache(device, dtype, width, offset):
+    rows = random(device, 7, width, dtype=dtype)
+    x = rows.repeat(2**25 // rows.nbytes + 1, 1, 1)
+    out = x.new_zeros(offset + x.numel())[offset:].view_as(x)
+    LayerNormOp()(x, None, None, 1e-5, out=out)
+    assert_rounded_once(out[0], norm64(rows), atol=ATOL)
+    assert torch.equal(out, out[0].expand_as(out))
+
+
 @each_float
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_nan_spoils_only_its_row(device, dtype, poison):

@@ -1,4 +1,4 @@
-// Each row is read from memory once; the passes for the variance and the result find it in the cache.
+// One loop reads a row and writes an earlier one, so that memory is kept as busy as in a copy.
 #include "params/norm.h"
 
 #include "cpu/moments.h"
@@ -17,50 +17,43 @@ void expand(float* out, const NormParams& p, const void* vector, float absent, f
   for (int64_t i = 0; added != 0 && i < padded; i += kLanes) store(out + i, load(out + i) + added);
 }
 
-// Writes term(i, n) to `s` in whole vectors, and returns the sum.
-template <class Term>
-FI_INLINE float gather(float* s, int64_t width, Term term) {
-  float total = 0;
-  for (int64_t block = 0; block < width; block += kSumBlock) {
-    total += sum_vectors(std::min(kSumBlock, width - block), [&](int64_t i, int n) __attribute__((always_inline)) {
-      const vf value = term(block + i, n);
-      store(s + block + i, value);
-      return value;
-    });
-  }
-  return total;
-}
+struct Spread {
+  float mean, variance;
+};
 
-// Subtracts `mean` from the row, and returns the moments of what is left: their mean is what rounding left out of
-// the first. This pass leaves the memory bus idle, so it asks for the next row.
-template <class T>
-FI_INLINE Moments centre(float* s, int64_t width, float mean, bool centred, float epsilon, const T* next) {
+// Writes term(i, n) to `s` in whole vectors, and measures it. With `centred` false the mean is taken as zero.
+// each_pair(i) runs between the loads and the stores of every two whole vectors: a load that follows a store waits
+// for it if their addresses are a multiple of 4 KB apart, as those of rows often are.
+template <class Term, class EachPair>
+FI_INLINE Spread gather(float* s, int64_t width, bool centred, Term term, EachPair each_pair) {
   vf sum{}, squares{};
   for (int64_t block = 0; block < width; block += kSumBlock) {
     const int64_t end = std::min(block + kSumBlock, width);
     vf sum0{}, sum1{}, squares0{}, squares1{};
     int64_t i = block;
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      for (size_t k = 0; k < 2 * kLanes; k += 64 / sizeof(T)) __builtin_prefetch(next + i + k);
-      const vf a = load(s + i) - mean, b = load(s + i + kLanes) - mean;
+      const vf a = term(i, kLanes), b = term(i + kLanes, kLanes);
+      each_pair(i);
       store(s + i, a), store(s + i + kLanes, b);
       sum0 += a, sum1 += b;
       squares0 += a * a, squares1 += b * b;
     }
     for (; i < end; i += kLanes) {
-      const vf a = first(load(s + i) - mean, int(end - i), 0);
+      const int n = int(std::min<int64_t>(kLanes, end - i));
+      const vf a = first(term(i, n), n, 0);
       store(s + i, a);
       sum0 += a, squares0 += a * a;
     }
     sum += sum0 + sum1, squares += squares0 + squares1;
   }
-  const float rest = centred ? reduce_add(sum) / width : 0;
-  return {rest, 1 / std::sqrt(std::max(reduce_add(squares) / width - rest * rest, 0.0f) + epsilon)};
+  const float mean = centred ? reduce_add(sum) / width : 0;
+  return {mean, reduce_add(squares) / width - mean * mean};
 }
 
-// Writes x + bias + residual to `s`, and to p.sum if that is wanted, and returns the sum over the row.
-template <class T>
-FI_INLINE float read_row(float* s, const NormParams& p, int64_t row, int64_t width, const float* bias) {
+// Writes x + bias + residual to `s`, and to p.sum if that is wanted.
+template <class T, class EachPair>
+FI_INLINE Moments read_row(float* s, const NormParams& p, int64_t row, int64_t width, const float* bias, bool centred,
+                           EachPair each_pair) {
   const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
   const T* residual = p.residual ? static_cast<const T*>(p.residual) + row * p.residual_stride : nullptr;
   const auto alone = [&](int64_t i, int n) { return load(x + i, n); };
@@ -68,52 +61,76 @@ FI_INLINE float read_row(float* s, const NormParams& p, int64_t row, int64_t wid
     const vf value = load(x + i, n) + load(bias + i);
     return residual ? value + load(residual + i, n) : value;
   };
-  const float total = p.bias || residual ? gather(s, width, fused) : gather(s, width, alone);
+  Spread spread = p.bias || residual ? gather(s, width, centred, fused, each_pair)
+                                     : gather(s, width, centred, alone, each_pair);
   if (p.sum) {
     T* sum = static_cast<T*>(p.sum) + row * width;
     for_vectors(width, [&](int64_t i, int n) { store(sum + i, load(s + i), n); });
   }
-  return total;
+  // The variance is a difference, which loses at most one bit while the mean is within one deviation of zero. Any
+  // other row has its mean subtracted and is measured again; the new mean is what rounding left out of the first.
+  if (centred && !(spread.mean * spread.mean <= spread.variance && spread.variance < kInfinity)) {
+    const float mean = spread.mean;
+    spread = gather(s, width, true, [&](int64_t i, int) { return load(s + i) - mean; }, [](int64_t) {});
+  }
+  return {spread.mean, 1 / std::sqrt(std::max(spread.variance, 0.0f) + p.epsilon)};
+}
+
+// Asks for the two vectors that the loop will reach some way after `p`.
+template <class T>
+FI_INLINE void prefetch_pair(const T* p) {
+  constexpr size_t kAhead = 2048;
+  for (size_t i = 0; i < 2 * kLanes * sizeof(T); i += 64) __builtin_prefetch((const char*)p + kAhead + i);
+}
+
+// An output too large to stay in the cache is written past it, which saves reading its old contents.
+template <class T>
+bool bypasses_cache(const NormParams& p) {
+  constexpr int64_t kCacheBytes = 32 << 20;
+  const int64_t row_bytes = p.width * sizeof(T);
+  return !p.step && p.out != p.x && p.rows * row_bytes >= kCacheBytes && (uintptr_t(p.out) | row_bytes) % 64 == 0;
 }
 
 template <class T>
 void norm(const NormParams& p, Context& context, bool centred) {
   const Range rows = context.share(p.step ? p.step->count : p.rows);
   if (rows.begin == rows.end) return;
-  // Each pass ends in a chain of shuffles and divisions that the next waits for. Short rows therefore take each pass
-  // in groups, and one row's arithmetic fills another's wait.
-  constexpr int64_t kMostRows = 4;
-  const int64_t width = p.width, padded = round_up(width, 16), group = std::clamp<int64_t>(1024 / padded, 1, kMostRows);
-  float* gain = context.scratch<float>((3 + group) * padded);
+  const int64_t width = p.width, padded = round_up(width, 16);
+  float* gain = context.scratch<float>(6 * padded);
   if (!gain) return;
   float *shift = gain + padded, *bias = shift + padded, *buffer = bias + padded;
   expand(gain, p, p.gain, 1, p.zero_centered ? 1 : 0);
   expand(shift, p, p.shift, -0.0f, 0);
   if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
+  const bool streams = bypasses_cache<T>(p);
 
-  for (int64_t row = rows.begin; row < rows.end; row += group) {
-    const int64_t count = std::min(group, rows.end - row);
-    const auto ahead = [&](int64_t k) { return std::min(row + k + group, rows.end - 1); };
-    float means[kMostRows];
-    Moments rests[kMostRows];
-    for (int64_t k = 0; k < count; ++k) {
-      const float total = read_row<T>(buffer + k * padded, p, row + k, width, bias);
-      means[k] = centred ? total / width : 0;
+  // A row's moments end in a chain of shuffles and divisions. It is written two turns later, so nothing waits for them.
+  struct Pending {
+    float* values;
+    Moments moments;
+  } oldest{buffer, {}}, middle{buffer + padded, {}}, newest{buffer + 2 * padded, {}};
+  for (int64_t row = rows.begin; row < rows.end + 2; ++row) {
+    const bool reads = row < rows.end, writes = row >= rows.begin + 2;
+    T* out = static_cast<T*>(p.out) + (writes ? row - 2 : 0) * width;
+    const auto result = [&](int64_t i) {
+      return (load(oldest.values + i) - oldest.moments.mean) * oldest.moments.scale * load(gain + i) + load(shift + i);
+    };
+    if (reads) {
+      const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
+      const auto write_pair = [&](int64_t i) __attribute__((always_inline)) {
+        prefetch_pair(x + i);
+        if (!writes) return;
+        if (streams) return stream_pair(out + i, result(i), result(i + kLanes));
+        prefetch_pair(out + i);
+        store_pair(out + i, result(i), result(i + kLanes));
+      };
+      newest.moments = read_row<T>(newest.values, p, row, width, bias, centred, write_pair);
     }
-    for (int64_t k = 0; k < count; ++k) {
-      const T* next = static_cast<const T*>(p.x) + ahead(k) * p.x_stride;
-      rests[k] = centre(buffer + k * padded, width, means[k], centred, p.epsilon, next);
-    }
-    for (int64_t k = 0; k < count; ++k) {
-      const float* s = buffer + k * padded;
-      const T* next = static_cast<T*>(p.out) + ahead(k) * width;
-      const Moments rest = rests[k];
-      write_row(static_cast<T*>(p.out) + (row + k) * width, width, [&](int64_t i) {
-        __builtin_prefetch(next + i, 1);
-        return (load(s + i) - rest.mean) * rest.scale * load(gain + i) + load(shift + i);
-      });
-    }
+    const int64_t done = reads ? width - width % (2 * kLanes) : 0;
+    if (writes) write_row(out + done, width - done, [&](int64_t i) { return result(done + i); });
+    std::swap(oldest, middle), std::swap(middle, newest);
   }
+  if (streams) finish_streams();
 }
 
 template <class T>

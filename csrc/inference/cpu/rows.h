@@ -77,6 +77,14 @@ FI_INLINE void store_pair(T* p, vf first, vf second) {
   store(p + kLanes, second);
 }
 
+// As store_pair, past the cache. `p` is aligned to a vector.
+template <class T>
+FI_INLINE void stream_pair(T* p, vf first, vf second) {
+  T pair[2 * kLanes];
+  store_pair(pair, first, second);
+  for (size_t i = 0; i < 2 * kLanes; i += sizeof(vf) / sizeof(T)) stream(p + i, load_bits<vf>(pair + i));
+}
+
 // Writes result(i) for each vector of [0, count). It is asked for a whole vector at a short end too.
 template <class T, class Result>
 FI_INLINE void write_row(T* out, int64_t count, Result result) {

@@ -58,6 +58,7 @@ FI_INLINE vu bf16_bits(vf v) {
 //   load(p), store(p, v) for fp16 and bf16;  load(p, n), store(p, v, n) of the first n <= kLanes values, the
 //   other lanes loading as zero;  store_bytes(p, vi);  vmax(a, b), vmin(a, b), which give b if either is NaN;
 //   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters.
+// stream(p, v) stores past the cache, at an aligned p only; other threads see it after finish_streams().
 #if defined(__AVX512F__)
 #include "cpu/simd/avx512.h"
 #elif defined(__AVX2__)

@@ -9,7 +9,7 @@ namespace fi {
 // With s = (x + bias) + residual, kept in fp32:
 //   layer_norm_<dtype>: out = (s - mean(s)) / sqrt(variance(s) + epsilon) * gain + shift
 //   rms_norm_<dtype>:   out = s / sqrt(mean(s^2) + epsilon) * gain + shift
-// A mean rounded to fp32 is too coarse for rows such as 100 + i / 1000, so the deviations are centred once more.
+// A mean rounded to fp32 is too coarse for rows such as 100 + i / 1000, so their deviations are centred once more.
 //
 // No size is zero. Strides count elements. Rows are aligned only to their element.
 struct NormParams {

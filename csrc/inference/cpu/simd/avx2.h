@@ -17,6 +17,9 @@ FI_INLINE void store(bf16* p, vf v) {
   store_bits(p, _mm_packus_epi32(low_half(bits), high_half(bits)));
 }
 
+FI_INLINE void stream(void* p, vf v) { _mm256_stream_ps(static_cast<float*>(p), (__m256)v); }
+FI_INLINE void finish_streams() { _mm_sfence(); }
+
 FI_INLINE void store_bytes(void* p, vi v) {
   const __m128i shorts = _mm_packs_epi32(low_half(v), high_half(v));
   store_bits(p, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));

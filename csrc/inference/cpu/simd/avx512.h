@@ -31,6 +31,9 @@ FI_INLINE void store(T* p, vf v, int n) {
   else _mm256_mask_storeu_epi16(p, lane_mask(n), narrow(p, v));
 }
 
+FI_INLINE void stream(void* p, vf v) { _mm512_stream_ps(static_cast<float*>(p), (__m512)v); }
+FI_INLINE void finish_streams() { _mm_sfence(); }
+
 FI_INLINE void store_bytes(void* p, vi v) { store_bits(p, _mm512_cvtepi32_epi8((__m512i)v)); }
 
 FI_INLINE vf vmax(vf a, vf b) { return _mm512_max_ps(a, b); }

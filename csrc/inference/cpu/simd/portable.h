@@ -31,6 +31,9 @@ FI_INLINE void store(fp16* p, vf v) {
   store_shorts(p, magnitude | (((vu)v >> 16) & 0x8000));
 }
 
+FI_INLINE void stream(void* p, vf v) { store_bits(p, v); }
+FI_INLINE void finish_streams() {}
+
 FI_INLINE void store_bytes(void* p, vi v) { store_bits(p, __builtin_convertvector(v, bytes)); }
 
 FI_INLINE vf vmax(vf a, vf b) { return a > b ? a : b; }
