@@ -94,7 +94,8 @@ def markdown(results: Results) -> str:
     sections = [
         (
             f"{conditions['processor']}, {conditions['threads']} threads, {conditions['date']}. "
-            f"Each speed is the best run after a warm-up, over {' or '.join(map(str, sorted(rounds)))} rounds. "
+            f"Each speed is the best run after a warm-up, over {' or '.join(map(str, sorted(rounds)))} "
+            f"{'round' if rounds == {1} else 'rounds'}. "
             f"Decode is {DECODE_STEPS} greedy steps after a 32-token "
             "prompt, whose time is left out; prefill is the time to the first token. Errors are against fp32 "
             f"transformers on text from {conditions['text']}: 512 tokens for a decoder, and 8 mean-pooled passages "
