@@ -35,11 +35,24 @@ class Storage:
         backends = {op(config)._backend(self.device) for op in (LinearOp, EmbeddingOp)}
         self._slabs = Slabs() if "cpu" in backends else None
 
-    def matrix(self, layer: Affine, *, gated: bool = False, conditioned: bool = False) -> weight.Weight:
+    def matrix(
+        self, layer: Affine, *, gated: bool = False, conditioned: bool = False, after: Norm | None = None
+    ) -> weight.Weight:
+        """`after` is a norm whose gain and shift tell how large each input is."""
         assert layer.weight is not None
         bias = None if layer.bias is None else layer.bias.detach().to(self.dtype)
+        sizes = None
+        if after is not None and after.gain is not None:
+            sizes = after.gain.abs() if after.shift is None else after.gain.hypot(after.shift)
         packed = weight.pack(
-            layer.weight.detach(), bias, self.format, self.device, self._slabs, gated=gated, conditioned=conditioned
+            layer.weight.detach(),
+            bias,
+            self.format,
+            self.device,
+            self._slabs,
+            gated=gated,
+            conditioned=conditioned,
+            input_sizes=sizes,
         )
         self.nbytes += packed.nbytes
         self.narrowed |= packed.data.dtype != self.format

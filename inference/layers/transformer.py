@@ -42,8 +42,9 @@ class Transformer(nn.Module):
             settings = self.config.model_dump_json(include={*Architecture.model_fields, "dtype"})
             sample = weights.words.detach()[-1].float().numpy(force=True)  # Tells checkpoints and seeds apart.
             storage.ranks.agree("model and dtype", settings, sample.tobytes())
-        head = weights.head
-        self.head = None if head is None else storage.matrix(head, conditioned=True)
+        self.final_norm = LoneNorm(storage, weights.final_norm)
+        head, before_head = weights.head, self.final_norm.norm if weights.project_out is None else None
+        self.head = None if head is None else storage.matrix(head, conditioned=True, after=before_head)
         tied = self.head if head and head.weight is weights.words else None
         self.words = tied or storage.matrix(Affine(weights.words), conditioned=True)
         self.positions, self.types = storage.vector(weights.positions), storage.vector(weights.types)
@@ -51,7 +52,6 @@ class Transformer(nn.Module):
         self.project_out = None if weights.project_out is None else storage.matrix(weights.project_out)
         self.embedding_norm = LoneNorm(storage, weights.embedding_norm)
         self.blocks = [Block(storage, *halves, layer) for layer, halves in enumerate(weights.blocks)]
-        self.final_norm = LoneNorm(storage, weights.final_norm)
         self.embedding, self.linear = EmbeddingOp(self.config), LinearOp(self.config)
         if not self.blocks:
             raise ValueError("The model has no layers")

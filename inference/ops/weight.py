@@ -8,7 +8,7 @@ offset by 128 to be unsigned. A gated panel has 16 gate rows, then the 16 rows t
 
 int8 has one scale a row. Each block of 64 inputs is first turned by a Hadamard matrix, which leaves the product
 unchanged and spreads outliers. A conditioned matrix, for LM heads and word tables, also has its mean row taken out and
-its columns equalised: most of a head's range is common to all tokens and would swallow the precision.
+its columns balanced: most of a head's range is common to all tokens and would swallow the precision.
 """
 
 from dataclasses import dataclass
@@ -124,8 +124,12 @@ def pack(
     *,
     gated: bool = False,
     conditioned: bool = False,
+    input_sizes: torch.Tensor | None = None,
 ) -> Weight:
-    """Stores `matrix`, `[rows, inputs]` with any strides: in panels taken from `slabs`, or without them in rows."""
+    """Stores `matrix`, `[rows, inputs]` with any strides: in panels taken from `slabs`, or without them in rows.
+
+    `input_sizes`, the typical magnitude of each input, makes a conditioned int8 matrix more accurate.
+    """
     outputs, inputs = len(matrix) // (1 + gated), matrix.shape[1]
     width = inputs + -inputs % BLOCK
     exact = dtype == torch.float32
@@ -140,7 +144,7 @@ def pack(
     rows = data.numel() // width
     quantized = dtype == torch.int8
     scales = torch.empty(rows, dtype=torch.float32, device=device) if quantized else None
-    mean, columns = _condition(matrix, device) if quantized and conditioned else (None, None)
+    mean, columns = _condition(matrix, input_sizes, device) if quantized and conditioned else (None, None)
     for part in _chunks(rows, inputs, device):
         values = matrix[part].to(device)
         if mean is not None and columns is not None:
@@ -166,12 +170,21 @@ def _interleave(matrix: torch.Tensor) -> torch.Tensor:
     return halves.unflatten(1, (-1, PANEL // 2)).transpose(0, 1).flatten(0, 2)
 
 
-def _condition(matrix: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mean row, and each column's root mean square about it."""
+def _condition(
+    matrix: torch.Tensor, input_sizes: torch.Tensor | None, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean row, and what each column is divided by and its input multiplied by.
+
+    The rounding error is proportional to the product of the two factors' norms, which is least when the divisor is
+    the square root of the column's size over the input's. Unknown inputs count as loud where their columns are quiet.
+    """
     parts = _chunks(len(matrix), matrix.shape[1], device)
     mean = torch.stack([matrix[rows].to(device).float().sum(0) for rows in parts]).sum(0) / len(matrix)
     squares = torch.stack([(matrix[rows].to(device) - mean).square_().sum(0) for rows in parts]).sum(0)
     columns = (squares / len(matrix)).sqrt()
+    if input_sizes is not None:
+        relative = (input_sizes / input_sizes.mean()).nan_to_num(1)
+        columns = (columns / relative.clamp(min=1 / 64)).sqrt()  # A tied table is also read at unused inputs.
     return mean, torch.where(columns > 0, columns, 1)
 
 

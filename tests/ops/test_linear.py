@@ -122,6 +122,27 @@ def test_a_conditioned_head_keeps_the_differences_between_logits(device):
     assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
 
 
+def test_a_conditioned_head_is_balanced_against_its_inputs(device):
+    matrix, sizes = torch.randn(200, 128), torch.ones(128)
+    sizes[::64] = 30
+    x, errors = torch.randn(16, 128) * sizes, []
+    for known in None, sizes.to(device):
+        out = torch.empty(16, 200, device=device)
+        LinearOp()(x.to(device), packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=known), out)
+        errors.append(error(out, x.double() @ matrix.double().T))
+    assert errors[1] < 0.6 * errors[0]
+
+
+def test_a_conditioned_head_takes_zero_columns_and_zero_gains(device):
+    x, out = torch.randn(3, 70), torch.empty(3, 9, device=device)
+    for matrix in torch.zeros(9, 70), torch.randn(9, 70) * (torch.arange(70) < 5):
+        for sizes in None, torch.zeros(70, device=device):
+            weight = packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=sizes)
+            LinearOp()(x.to(device), weight, out)
+            expected = x.double() @ matrix.double().T
+            assert (out.cpu() - expected).norm() <= TOLERANCE[torch.int8] * expected.norm()
+
+
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_a_nan_reaches_its_own_row_only(dtype, device):
     x = torch.randn(3, 70)
