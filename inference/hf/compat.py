@@ -1,7 +1,9 @@
 """What differs between releases of transformers, found by looking and never by version number."""
 
+import ast
 import dataclasses
 import inspect
+import textwrap
 from functools import cache
 from typing import Any
 
@@ -31,6 +33,16 @@ def model_output(name: str, kv_cache: Any, **fields: Any) -> Any:
 @cache
 def encoders_split_packed_sequences() -> bool:
     return "position_ids" in inspect.signature(masking_utils.create_bidirectional_mask).parameters
+
+
+@cache
+def decoder_splits_packed_sequences(forward: Any) -> bool:
+    """False if this stock forward builds its mask without the positions, as OPT's does before 5.27.1."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    masks = (call for call in calls if ast.unparse(call.func) == "create_causal_mask")
+    # A keyword with no name is `**arguments`.
+    return all(any(each.arg in ("position_ids", None) for each in call.keywords) for call in masks)
 
 
 def mask_length(mask: Any, generation_config: Any) -> int | None:

@@ -121,13 +121,18 @@ class BodyForward(Replacement):
             types=types,
             past=past,
             causal=self.is_causal(given),
-            restarts=kv_cache is None and (decoder or compat.encoders_split_packed_sequences()),
+            restarts=kv_cache is None and positions is not None and self._splits_packed_sequences(decoder),
             keep_padding=reads_padding.get() or (not decoder and _starts_with_padding(mask)),
             probabilities=attentions,
         )
         hidden = self.runner.forward(batch, buffers, embeddings, states)
         hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
         return Pass(hidden, kv_cache if use_cache else None, states, attentions)
+
+    def _splits_packed_sequences(self, decoder: bool) -> bool:
+        if decoder:
+            return compat.decoder_splits_packed_sequences(self.stock.__func__)
+        return compat.encoders_split_packed_sequences()
 
     def _input_shape(self, ids: Any, embeddings: Any) -> torch.Size:
         if (ids is None) == (embeddings is None):

@@ -18,6 +18,7 @@ from .forward import BodyForward, HeadForward, WordsForward
 from .generate import Generate
 from .lockstep import ShardedGenerate
 from .parameter import PackedParameter
+from .step_inputs import StepInputs
 from .task import TaskForward, stock_class_name
 from .weights import WeightReader
 
@@ -68,6 +69,8 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
         TaskForward(model, runner).install()
     if generates:
         Generate(model, runner, layout).install()
+    if StepInputs.applies_to(model):
+        StepInputs(model, runner).install()
     if settings.mp_size > 1 and model.can_generate():
         ShardedGenerate(model, runner).install()
     model.eval().requires_grad_(False)

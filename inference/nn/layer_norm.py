@@ -62,7 +62,8 @@ class LPLayerNorm(nn.LayerNorm):
         gain, shift = (None if vector is None else vector.flatten() for vector in (self.weight, self.bias))
         result = layer_norm(where_supported(self._op, x), x, None, None, gain, shift, self.eps, False)
         kind = x.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        # torch 2.11 cannot compile `is_autocast_available`.
+        if kind != "meta" and torch.is_autocast_enabled(kind):
             result = result.to(torch.get_autocast_dtype(kind))
         return result.view(input.shape)
 

@@ -26,7 +26,8 @@ def check_generation(stock, engine, device):
     """Tokens from our loop, and from transformers' loop the logits too: a tiny model often repeats one token."""
     request = tiny.padded([2, 5, 9], "left", device) | NEW_TOKENS
     details = {"return_dict_in_generate": True, "output_logits": True}
-    expected, actual = stock.generate(**request, **details), engine.generate(**request, **details)
+    cached = stock.config.model_type != "phi3"  # Before 5.20, stock Phi-3 loses its context when it rebuilds a cache.
+    expected, actual = stock.generate(**request, **details, use_cache=cached), engine.generate(**request, **details)
     assert torch.equal(engine.generate(**request), expected.sequences)
     assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE["fp32"]
 
