@@ -13,6 +13,10 @@ from transformers.utils import output_capturing
 CACHE_NAMES = ("cache", "past_key_values")
 
 
+def has_cache(arguments: dict[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in CACHE_NAMES)
+
+
 def pop_cache(arguments: dict[str, Any]) -> Any:
     found = [value for name in CACHE_NAMES if (value := arguments.pop(name, None)) is not None]
     return found[0] if found else None

@@ -32,8 +32,7 @@ class Generate(Replacement):
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= 4 and not any(kwargs.get(name) for name in _STOCK_LOOP_ARGUMENTS) and self._is_plain():
-            given_cache = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
-            loop = partial(_loop, self, kwargs.get("streamer"), given_cache)
+            loop = partial(_loop, self, kwargs.get("streamer"), compat.has_cache(kwargs))
             try:
                 request = self._without_tokenizer(args, kwargs)
                 return self.stock(*args, **request | {"streamer": None, "custom_generate": loop})

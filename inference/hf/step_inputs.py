@@ -25,10 +25,6 @@ class StepInputs(Replacement):
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.stock(*args, **kwargs)
-        if _has_cache(kwargs) and not _has_cache(inputs):
+        if compat.has_cache(kwargs) and not compat.has_cache(inputs):
             return self.stock(*args, **kwargs | {"next_sequence_length": None})
         return inputs
-
-
-def _has_cache(arguments: dict[str, Any]) -> bool:
-    return any(arguments.get(name) is not None for name in compat.CACHE_NAMES)
