@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from ..config import Activation
-from ..runtime import backend
 from ..runtime.plan import GRAPH_ROWS, submit_python
 from ..runtime.step import Step
 from .base import BaseOp
@@ -107,11 +106,9 @@ class LinearOp(BaseOp):
 
 
 def _suits_gemv(rows: int, weight: Weight) -> bool:
-    """The CUDA kernel takes 1 or 4 rows at a time, in shared memory. Past a few tiles the tensor cores win; int8 stays
-    longer, because cuBLAS needs it widened first."""
-    staged_bytes = 4 * (1 if rows == 1 else 4) * weight.data.shape[1]
-    fits = staged_bytes + 1024 <= backend.gpu_limits(weight.data.device).shared_bytes
-    return fits and rows <= (8 if weight.scales is None else 16)
+    """The CUDA kernel takes 1 or 4 rows at a time. Past a few tiles the tensor cores win; int8 stays longer, because
+    cuBLAS needs it widened first."""
+    return rows <= (8 if weight.scales is None else 16)
 
 
 def _operand_dtype(weight: Weight) -> torch.dtype:

@@ -31,15 +31,11 @@ class Backend:
 @dataclass(frozen=True)
 class GpuLimits:
     multiprocessors: int
-    shared_bytes: int
-    """The most shared memory that one block may have."""
 
 
 @cache
 def gpu_limits(device: torch.device) -> GpuLimits:
-    properties = torch.cuda.get_device_properties(device)
-    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # torch's stubs omit it.
-    return GpuLimits(properties.multi_processor_count, shared_bytes)
+    return GpuLimits(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def check_present(device: torch.device) -> None:

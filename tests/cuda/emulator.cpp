@@ -30,7 +30,8 @@ namespace {
 
 constexpr int kLanes = 32, kMaxThreads = 1024;
 constexpr size_t kStack = 32 * 1024 + 320;  // Not a power of two, or the tops of the stacks would share cache sets.
-constexpr int kMultiprocessors = 4, kSharedLimit = 99 * 1024;  // emulator.py has the same numbers.
+constexpr int kMultiprocessors = 4;  // emulator.py has the same number.
+constexpr int kSharedLimit = 64 * 1024;  // A T4's, the least of any GPU that CUDA 13 compiles for.
 enum Order { kForward, kReverse, kShuffled };
 enum Stop { kDone = -1, kShuffle = -2 };  // Or the line of a barrier.
 
@@ -125,7 +126,7 @@ uint64_t shuffle(uint64_t value, int distance) {
 }
 
 void emulate(const std::function<void()>& thread, dim3 grid, int threads, size_t shared) {
-  if (threads <= 0 || threads > kMaxThreads || threads % kLanes || shared + 1024 > kSharedLimit)
+  if (threads <= 0 || threads > kMaxThreads || threads % kLanes || shared + kStaticShared > kSharedLimit)
     throw std::runtime_error("the launch asks for too much, or for part of a warp");
   const std::lock_guard<std::mutex> lock(turn);
   std::vector<float4> memory(shared / sizeof(float4));

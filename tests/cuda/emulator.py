@@ -13,7 +13,7 @@ from inference.runtime import backend, builder, cuda_recipe
 
 HERE = Path(__file__).parent
 ORDERS = ["forward", "reverse", "shuffled"]
-LIMITS = backend.GpuLimits(multiprocessors=4, shared_bytes=99 * 1024)
+LIMITS = backend.GpuLimits(multiprocessors=4)
 # Fibers switch stacks behind the sanitizer's back, so it must leave stacks alone.
 SANITIZERS = ("-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0")
 

@@ -5,6 +5,7 @@ import torch
 
 from inference.ops import LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp, attention, prefill
 from inference.ops.attention import Heads
+from inference.ops.linear import LinearOp
 from inference.ops.sample import Sampling
 from inference.runtime.plan import GRAPH_ROWS
 
@@ -46,7 +47,25 @@ def test_products_with_several_stretches_and_rounds(cuda, dtype):
     test_linear.check(cuda, dtype, 1, 4200, 139, norm="layer", extras=True)
     test_linear.check(cuda, dtype, 6, 2100, 70, norm="rms", activation="silu", gated=True, extras=True)
     test_linear.check(cuda, dtype, 17, 2100, 530, norm="layer", activation="gelu", gated=True, extras=True)
-    test_linear.check(cuda, dtype, 2, 15000, 3)  # Too wide for shared memory.
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_wide_inputs_pass_through_shared_memory_in_slices(cuda, dtype, monkeypatch):
+    monkeypatch.delattr(LinearOp, "_through_cublas")
+    # The emulator's shared memory holds four rows of 4,032 inputs, or one of 16,128. An H100's holds four of 14,464.
+    test_linear.check(cuda, dtype, 2, 4032, 5)
+    test_linear.check(cuda, dtype, 2, 4033, 5, norm="layer")
+    test_linear.check(cuda, dtype, 7, 4096, 131, norm="rms", activation="silu", gated=True, extras=True)
+    test_linear.check(cuda, dtype, 3, 15001, 19, extras=True)
+    test_linear.check(cuda, dtype, 1, 16200, 139, norm="layer", activation="gelu", extras=True)
+
+
+def test_every_slice_adds_to_a_conditioned_heads_mean(cuda):
+    x, matrix = torch.randn(3, 15000), torch.randn(9, 15000) + 30 * torch.randn(15000)
+    out = torch.empty(3, 9, device=cuda)
+    LinearOp()(x.to(cuda), test_linear.packed(matrix, None, torch.int8, cuda, conditioned=True), out)
+    expected = x.double() @ matrix.double().T
+    assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -12,13 +12,14 @@ import torch
 from inference import env
 from inference.runtime import builder
 
+from ..ops import test_linear
 from ..test_sanitizers import runtime_library
 from . import emulator, test_kernels
 
 pytestmark = pytest.mark.emulated
 CASES = {
     "attention.cu": partial(test_kernels.test_keys_split_over_blocks, dtype=torch.float32),
-    "gemv.cu": partial(test_kernels.test_products_with_several_stretches_and_rounds, dtype=torch.float32),
+    "gemv.cu": partial(test_linear.check, dtype=torch.float32, rows=2, inputs=4100, outputs=16),
     "sample.cu": partial(test_kernels.test_sampling_among_many_equal_logits, vocabulary=700),
     "team.cuh": partial(test_kernels.test_norms_in_teams_of_every_size, dtype=torch.float32),
 }

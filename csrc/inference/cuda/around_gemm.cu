@@ -22,8 +22,10 @@ __global__ void prologue_kernel(StagedParams p) {
   const int64_t row = blockIdx.x;
   await_inputs();
   if (row >= rows_in(p.step, p.rows)) return;
+  const Team team(blockDim.x);
+  const auto get = [&](float (&v)[4], int at) { read(v, p.x + row * p.inputs + at, int(p.inputs) - at); };
   const float common = prologue<kInt8>(
-      p, Team(blockDim.x), [&](float (&v)[4], int at) { read(v, p.x + row * p.inputs + at, int(p.inputs) - at); },
+      p, team, row_moments<1>(p, team, get), 0, padded_inputs(p), get,
       [&](const float (&v)[4], int at) { write(static_cast<T*>(p.staged) + row * padded_inputs(p) + at, v, 4); });
   if (p.common && threadIdx.x == 0) p.common[row] = common;
 }

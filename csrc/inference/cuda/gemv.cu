@@ -1,6 +1,7 @@
 // A few rows times a matrix, at the speed of reading the matrix. Each block prepares its own copy of x in shared
 // memory. Each warp then streams pairs of weight rows (a gate and its partner, or two neighbours), and asks for the
 // next stretch of them before it multiplies the last, so that the memory bus never waits for arithmetic.
+// Rows of x that are too wide for shared memory pass through it in slices of whole stretches.
 #include "cuda/linear.cuh"
 
 namespace fi {
@@ -10,6 +11,8 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kDepth = 4;  // Loads in flight for each row and lane: 32 KB a block.
 constexpr int kStretch = kDepth * kWarp;
 constexpr int kLine = 128;
+
+__host__ FI_DEVICE constexpr int lanes_per_sum(int tokens) { return kWarp / (2 * tokens); }
 
 // Where 4 inputs lie in shared memory. A lane reads 1, 2 or 4 adjacent quads for one pack of weights; this spreads
 // the reads of each 8 lanes over all the banks.
@@ -34,32 +37,26 @@ FI_DEVICE float scatter_sums(const float (&sums)[N], int distance = kWarp / 2) {
   }
 }
 
-// Copies a row of x to shared memory and prepares it there. Returns x . mean.
-template <class W>
-FI_DEVICE float stage(const LinearParams& p, const Team& team, const float* x, int inputs, float4* staged) {
-  const int padded = padded_inputs(p), gap = 4 * team.size;
-  const auto put = [&](const float (&v)[4], int at) { staged[swizzle<W>(at / 4)] = {v[0], v[1], v[2], v[3]}; };
+// Copies inputs [begin, end) of a row to shared memory and prepares them there. Returns their part of x . mean.
+// A slice is normed by `m`; a whole row is measured here, where it is cheapest to read.
+template <class W, bool kSliced, class Get>
+FI_DEVICE float stage(const LinearParams& p, const Team& team, Get x, Moments m, int begin, int end, float4* staged) {
+  const auto quad = [&](int at) -> float4& { return staged[swizzle<W>((at - begin) / 4)]; };
+  const auto put = [&](const float (&v)[4], int at) { quad(at) = {v[0], v[1], v[2], v[3]}; };
   const auto get = [&](float (&v)[4], int at) {
-    const float4 quad = staged[swizzle<W>(at / 4)];
-    v[0] = quad.x, v[1] = quad.y, v[2] = quad.z, v[3] = quad.w;
+    const float4 held = quad(at);
+    v[0] = held.x, v[1] = held.y, v[2] = held.z, v[3] = held.w;
   };
-  FI_ROLLED
-  for (int at = 4 * team.rank; at < padded; at += kPacks * gap) {
-    float v[kPacks][4];
-    FI_UNROLL
-    for (int k = 0; k < kPacks; ++k) read(v[k], x + at + k * gap, inputs - at - k * gap);
-    FI_UNROLL
-    for (int k = 0; k < kPacks; ++k)
-      if (at + k * gap < padded) put(v[k], at + k * gap);
-  }
+  walk<kPacks>(team, begin, end, x, put);
   constexpr bool kInt8 = std::is_same_v<W, int8_t>;
-  return kInt8 || p.norm != kNoNorm ? prologue<kInt8>(p, team, get, put) : 0;
+  if (!kInt8 && p.norm == kNoNorm) return 0;
+  return prologue<kInt8>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
 }
 
 // The grid is (tiles of kTokens rows, blocks of a tile): tiles that read the same weights run side by side.
-template <class W, int kTokens>
-__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p) {
-  constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = kWarp / (2 * kTokens);
+template <class W, int kTokens, bool kSliced>
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int slice) {
+  constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = lanes_per_sum(kTokens);
   __shared__ float commons[kTokens];
   const int lane = threadIdx.x % kWarp, padded = padded_inputs(p), packs = padded / kPerPack<W>;
   const int outputs = int(p.outputs), pairs = p.gated ? outputs : ceil_div(outputs, 2), stride = gridDim.y * kWarps;
@@ -84,10 +81,10 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p) {
   };
 
   // Weights do not depend on the kernel before this one, so they start to flow while it ends.
-  int pair = blockIdx.y * kWarps + threadIdx.x / kWarp;
-  fetch(pair, 0);
-  if (const int at = kStretch + lane * (kLine / 16); pair < pairs && at < packs)
-    prefetch(row_of(pair, 0) + at), prefetch(row_of(pair, 1) + at);
+  const int first_pair = blockIdx.y * kWarps + threadIdx.x / kWarp;
+  fetch(first_pair, 0);
+  if (const int at = kStretch + lane * (kLine / 16); first_pair < pairs && at < packs)
+    prefetch(row_of(first_pair, 0) + at), prefetch(row_of(first_pair, 1) + at);
   if (const int at = (blockIdx.y * kThreads + threadIdx.x) * (kLine / 4); at < p.inputs) {
     if (p.gain) prefetch(p.gain + at);
     if (p.shift) prefetch(p.shift + at);
@@ -98,29 +95,25 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p) {
 
   float4* staged = dynamic_shared();
   const Team team(kThreads / kTokens);
-  const float common = stage<W>(p, team, p.x + (first + team.index) * p.inputs, team.index < tokens ? int(p.inputs) : 0,
-                                staged + team.index * (padded / 4));
-  if (team.rank == 0) commons[team.index] = common;
-  __syncthreads();
+  const float* x = p.x + (first + team.index) * p.inputs;
+  const int inputs = team.index < tokens ? int(p.inputs) : 0, width = kSliced ? slice : padded;
+  const auto get = [&](float (&v)[4], int at) { read(v, x + at, inputs - at); };
+  const auto prepare = [&](Moments m, int begin, int end) {
+    const float common = stage<W, kSliced>(p, team, get, m, begin, end, staged + team.index * (width / 4));
+    if (team.rank == 0) commons[team.index] = begin ? commons[team.index] + common : common;
+    __syncthreads();
+  };
 
-  const int token = lane / (2 * kLanesPerSum), half = lane / kLanesPerSum % 2;
-  for (; pair < pairs; pair += stride) {
-    // The epilogue's operands are asked for now, and arrive while the row is multiplied.
-    const int column = p.gated ? pair : 2 * pair + half;
-    const int64_t place = (first + token) * p.outputs + column;
-    const bool writes = lane % kLanesPerSum == 0 && token < tokens && (p.gated ? half == 0 : column < outputs);
-    const float scale = p.scales ? p.scales[stored_row(pair, half)] : 1;
-    const float bias = p.bias ? p.bias[stored_row(pair, half)] : 0;
-    const float residual = writes && p.residual ? p.residual[place] : 0;
-
+  // Sums over the staged packs [start, stop) of a pair. Its last fetch is of `next_pair`, from `next_start`.
+  const auto multiply = [&](int pair, int start, int stop, int next_pair, int next_start) {
     float sums[2 * kTokens] = {};
     FI_ROLLED
-    for (int from = 0; from < packs; from += kStretch) {
+    for (int from = start; from < stop; from += kStretch) {
       Pack<W> weights[2][kDepth];
       FI_UNROLL
       for (int k = 0; k < kDepth; ++k) weights[0][k] = next[0][k], weights[1][k] = next[1][k];
-      const bool more = from + kStretch < packs;
-      fetch(more ? pair : pair + stride, more ? from + kStretch : 0);
+      const bool more = from + kStretch < stop;
+      fetch(more ? pair : next_pair, more ? from + kStretch : next_start);
       FI_UNROLL
       for (int k = 0; k < kDepth; ++k) {
         const int pack = from + lane + k * kWarp;
@@ -129,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p) {
         for (int q = 0; q < kQuads; ++q) {
           FI_UNROLL
           for (int t = 0; t < kTokens; ++t) {
-            const float4 x = staged[t * (padded / 4) + swizzle<W>(pack * kQuads + q)];
+            const float4 x = staged[t * (width / 4) + swizzle<W>((pack - start) * kQuads + q)];
             FI_UNROLL
             for (int h = 0; h < 2; ++h) {
               const Pack<W>& w = weights[h][k];
@@ -140,26 +133,64 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p) {
         }
       }
     }
+    return scatter_sums(sums);
+  };
 
-    const float value = scatter_sums(sums) * scale + commons[token] + bias;
+  // The epilogue's operands are asked for first, and arrive while `sum` multiplies the row.
+  const auto finish = [&](int pair, bool chosen, auto sum) {
+    const int token = lane / (2 * kLanesPerSum), half = lane / kLanesPerSum % 2;
+    const int column = p.gated ? pair : 2 * pair + half;
+    const int64_t place = (first + token) * p.outputs + column;
+    const bool writes = chosen && token < tokens && (p.gated ? half == 0 : column < outputs);
+    const float scale = p.scales ? p.scales[stored_row(pair, half)] : 1;
+    const float bias = p.bias ? p.bias[stored_row(pair, half)] : 0;
+    const float residual = writes && p.residual ? p.residual[place] : 0;
+    const float value = sum() * scale + commons[token] + bias;
     const float partner = p.gated ? exchange(value, kLanesPerSum) : 1;
     if (writes) p.out[place] = activate(value, p.activation) * partner + residual;
+  };
+
+  if constexpr (kSliced) {
+    // Each sum lands in kLanesPerSum lanes. The nth of them carries that of the warp's nth pair from slice to slice.
+    const int own = first_pair + lane % kLanesPerSum * stride;
+    const Moments m = row_moments<kPacks>(p, team, get);
+    float carried = 0;
+    FI_ROLLED
+    for (int begin = 0; begin < padded; begin += width) {
+      if (begin) __syncthreads();  // This slice overwrites the last.
+      const int end = least(begin + width, padded), start = begin / kPerPack<W>, stop = end / kPerPack<W>;
+      prepare(m, begin, end);
+      for (int pair = first_pair; pair < pairs; pair += stride) {
+        const bool more = pair + stride < pairs;
+        const float sum = multiply(pair, start, stop, more ? pair + stride : first_pair, more ? start : stop);
+        if (pair == own) carried += sum;
+      }
+    }
+    finish(least(own, pairs - 1), own < pairs, [&] { return carried; });
+  } else {
+    prepare({}, 0, padded);
+    for (int pair = first_pair; pair < pairs; pair += stride)
+      finish(pair, lane % kLanesPerSum == 0, [&] { return multiply(pair, 0, packs, pair + stride, 0); });
   }
 }
 
-// ops/linear.py sends here only what fits in shared memory.
 template <class W>
 void linear(const LinearParams& p, Context& context) {
   if (p.rows == 0) return;
-  const int tokens = p.rows == 1 ? 1 : 4;
-  const size_t shared = sizeof(float) * tokens * padded_inputs(p);
+  const int tokens = p.rows == 1 ? 1 : 4, bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
+  // Slices leave room for a second block if they can, which multiplies while this one stages.
+  const int half_limit = context.shared_limit / 2 - 2048;
+  const bool sliced = padded_inputs(p) > (context.shared_limit - kStaticShared) / bytes;
+  const int width = sliced ? std::max(half_limit / bytes / stretch, 1) * stretch : padded_inputs(p);
   // No more blocks than can run at once, since each repeats the prologue; and the same number of pairs for each warp.
   const int64_t tiles = ceil_div(p.rows, tokens);
   const int64_t groups = ceil_div(p.gated ? p.outputs : ceil_div(p.outputs, 2), kWarps);
-  const int resident = context.multiprocessors * (2 * (shared + 2048) <= size_t(context.shared_limit) ? 2 : 1);
-  const int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
-  const auto kernel = tokens == 1 ? gemv_kernel<W, 1> : gemv_kernel<W, 4>;
-  launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, shared, context, p);
+  const int resident = context.multiprocessors * (bytes * width <= half_limit ? 2 : 1);
+  int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
+  if (sliced) rounds = std::min(rounds, lanes_per_sum(tokens));  // A warp can carry no more pairs.
+  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<W, 1, true> : gemv_kernel<W, 4, true>)
+                             : (tokens == 1 ? gemv_kernel<W, 1, false> : gemv_kernel<W, 4, false>);
+  launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, bytes * width, context, p, width);
 }
 
 FI_FLOAT_KERNELS(linear, LinearParams, linear);

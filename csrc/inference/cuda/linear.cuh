@@ -9,29 +9,46 @@ namespace fi {
 
 __host__ FI_DEVICE int padded_inputs(const LinearParams& p) { return ceil_div(int(p.inputs), kBlock) * kBlock; }
 
-// Norms one row and, for int8, conditions and turns it. Returns x . mean, which every output gains.
-// `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's end; each `at` belongs to
-// one thread. Teams are whole warps, and every thread of the block must call this.
-template <bool kInt8, class Get, class Put>
-FI_DEVICE float prologue(const LinearParams& p, const Team& team, Get get, Put put) {
-  const int inputs = int(p.inputs), padded = padded_inputs(p);
-  float v[4], term[4], common = 0;
-  Moments m;
-  if (p.norm != kNoNorm) {
-    m = moments(team, inputs, p.norm == kLayerNorm, p.epsilon, [&](auto take) {
-      FI_ROLLED
-      for (int at = 4 * team.rank; at < inputs; at += 4 * team.size) {
-        get(v, at);
-        FI_UNROLL
-        for (int i = 0; i < 4; ++i)
-          if (at + i < inputs) take(v[i]);
-      }
-    });
-  }
+// Calls `use(v, at)` on this thread's share of inputs [begin, end), 4 at a time, with kAhead `get`s in flight.
+template <int kAhead, class Get, class Use>
+FI_DEVICE void walk(const Team& team, int begin, int end, Get get, Use use) {
+  const int gap = 4 * team.size;
   FI_ROLLED
-  for (int base = 0; base < padded; base += 4 * team.size) {
+  for (int at = begin + 4 * team.rank; at < end; at += kAhead * gap) {
+    float v[kAhead][4];
+    FI_UNROLL
+    for (int k = 0; k < kAhead; ++k) get(v[k], at + k * gap);
+    FI_UNROLL
+    for (int k = 0; k < kAhead; ++k)
+      if (at + k * gap < end) use(v[k], at + k * gap);
+  }
+}
+
+// The statistics of one row, if it has a norm. Every thread of the block must call this.
+template <int kAhead, class Get>
+FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) {
+  if (p.norm == kNoNorm) return {};
+  const int inputs = int(p.inputs);
+  return moments(team, inputs, p.norm == kLayerNorm, p.epsilon, [&](auto take) {
+    walk<kAhead>(team, 0, inputs, get, [&](const float (&v)[4], int at) {
+      FI_UNROLL
+      for (int i = 0; i < 4; ++i)
+        if (at + i < inputs) take(v[i]);
+    });
+  });
+}
+
+// Norms inputs [begin, end) of one row and, for int8, conditions and turns them. Returns their part of x . mean, which
+// every output gains. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's end;
+// each `at` belongs to one thread. Teams are whole warps, and every thread of the block must call this.
+template <bool kInt8, class Get, class Put>
+FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int begin, int end, Get get, Put put) {
+  const int inputs = int(p.inputs);
+  float v[4], term[4], common = 0;
+  FI_ROLLED
+  for (int base = begin; base < end; base += 4 * team.size) {
     const int at = base + 4 * team.rank, left = inputs - at;
-    if (at - 4 * int(threadIdx.x % kWarp) >= padded) break;  // A warp leaves together, since the turn needs all of it.
+    if (at - 4 * int(threadIdx.x % kWarp) >= end) break;  // A warp leaves together, since the turn needs all of it.
     const auto with = [&](const float* vector, auto combine) {
       if (!vector) return;
       read(term, vector + at, left);
@@ -39,7 +56,7 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Get get, Put p
       for (int i = 0; i < 4; ++i) combine(v[i], term[i]);
     };
     v[0] = v[1] = v[2] = v[3] = 0;
-    if (at < padded) get(v, at);
+    if (at < end) get(v, at);
     if (p.norm != kNoNorm) {
       FI_UNROLL
       for (int i = 0; i < 4; ++i) v[i] = i < left ? m(v[i]) : 0;
@@ -51,7 +68,7 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Get get, Put p
       with(p.columns, [](float& x, float column) { x *= column; });
       hadamard(v);
     }
-    if (at < padded) put(v, at);
+    if (at < end) put(v, at);
   }
   return kInt8 && p.mean ? team.reduce(common, Sum()) : 0;
 }

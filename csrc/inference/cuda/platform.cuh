@@ -12,6 +12,8 @@
 
 namespace fi {
 
+constexpr int kStaticShared = 1024;  // No kernel declares more bytes of shared memory than this.
+
 struct Context {
   uintptr_t stream;
   int multiprocessors;
@@ -56,10 +58,9 @@ FI_DEVICE float4* dynamic_shared() {
 template <class... Args>
 void start(void (*kernel)(Args...), dim3 grid, int threads, size_t shared, const Context& context, Args... args) {
   // Above 48 KB, static memory included, a kernel must opt in. The value is always the same, so threads cannot race.
-  constexpr int kStatic = 1024;
-  if (shared > 48 * 1024 - kStatic)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, context.shared_limit - kStatic),
-          "Reserving shared memory");
+  const int limit = context.shared_limit - kStaticShared;
+  if (shared > 48 * 1024 - kStaticShared)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "Reserving shared memory");
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
