@@ -115,16 +115,25 @@ def _operand_dtype(weight: Weight) -> torch.dtype:
     return weight.data.dtype if weight.scales is None else torch.bfloat16  # It holds every int8 value.
 
 
+def _sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `torch.mm` takes these operands with an fp32 `out_dtype`."""
+    if device.type != "cuda":
+        return False
+    if dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return dtype == torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
 def _narrow_product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
     """`x`, in the operand dtype, times the stored rows. The sums are fp32, and are not rounded."""
+    if not _sums_in_fp32(x.dtype, x.device):
+        x = x.float()
 
     def times(matrix: torch.Tensor) -> torch.Tensor:
         matrix = matrix[:, : x.shape[1]].to(x.dtype).T
-        if x.is_cuda and x.dtype != torch.float32:
-            return torch.mm(x, matrix, out_dtype=torch.float32)
-        return x.float() @ matrix.float()  # Only CUDA has `out_dtype`.
+        return x @ matrix if x.dtype == torch.float32 else torch.mm(x, matrix, out_dtype=torch.float32)
 
-    parts = [weight.data] if weight.scales is None else [weight.data[rows] for rows in weight.chunks()]
+    parts = [weight.data] if weight.data.dtype == x.dtype else [weight.data[rows] for rows in weight.chunks()]
     return times(parts[0]) if len(parts) == 1 else torch.cat([times(part) for part in parts], 1)
 
 
