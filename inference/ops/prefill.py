@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from ..runtime.batch import sequence_starts
 from ..runtime.step import FIRST, LAST, ROW, SLOT, Table
@@ -98,8 +99,36 @@ def attend(
         if slopes is not None:
             mask = torch.where(mask, slopes[:, None, None] * (key - own), -torch.inf).to(keys.dtype)
     query = queries[group.tokens].to(keys.dtype).transpose(1, 2)
-    result = F.scaled_dot_product_attention(query, keys, values, mask, is_causal=group.causal, scale=scale)
+    result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, scale)
     tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)
     if group.real is not None:
         tokens, result = tokens[group.real], result[group.real]
     out.index_copy_(0, tokens, result.float())
+
+
+def _sdpa_without_cudnn(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """Where torch would choose cuDNN, which builds a plan for each new shape and thread, calls its next choice.
+
+    `sdpa_kernel` would do the same by changing flags that all threads share.
+    """
+    inputs = query, keys, values
+    if torch._fused_sdp_choice(*inputs, mask, is_causal=causal, scale=scale) == SDPBackend.CUDNN_ATTENTION.value:
+        params = torch.backends.cuda.SDPAParams(*inputs, mask, 0.0, causal, False)
+        # Flash attention takes no mask, and its heads need no padding, since cuDNN's are multiples of 8 too.
+        if torch.backends.cuda.can_use_flash_attention(params):
+            return torch.ops.aten._scaled_dot_product_flash_attention(*inputs, is_causal=causal, scale=scale)[0]
+        if torch.backends.cuda.can_use_efficient_attention(params):
+            bias = None if mask is None else _aligned_bias(mask, query)
+            efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+            return efficient(*inputs, bias, compute_log_sumexp=False, is_causal=causal, scale=scale)[0]
+    return F.scaled_dot_product_attention(*inputs, mask, is_causal=causal, scale=scale)
+
+
+def _aligned_bias(mask: Tensor, query: Tensor) -> Tensor:
+    """The memory-efficient kernel adds its mask, does not broadcast it, and needs strides that are multiples of 8."""
+    keys = mask.shape[-1]
+    bias = query.new_zeros(*mask.shape[:-1], keys + -keys % 8)[..., :keys]
+    bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)
+    return bias.expand(*query.shape[:-1], keys)
