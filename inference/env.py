@@ -21,6 +21,7 @@ class Flags:
     cpu_isa: str
     verbose: bool
     cxx: str
+    cxx_is_set: bool
     cuda_home: str
     cuda_archs: str
     max_jobs: int
@@ -34,6 +35,7 @@ def read() -> Flags:
         cpu_isa=_choice("DS_KI_CPU_ISA", ("", *ISAS)) or ISAS[0],
         verbose=_choice("DS_KI_VERBOSE", _TRUE + _FALSE) in _TRUE,
         cxx=_text("CXX") or "c++",
+        cxx_is_set=bool(_text("CXX")),
         cuda_home=_text("CUDA_HOME"),
         cuda_archs=_text("TORCH_CUDA_ARCH_LIST"),
         max_jobs=integer("MAX_JOBS") or os.cpu_count() or 1,

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 import torch
 
 from ..env import Flags
-from .builder import SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler
+from .builder import FALLBACK_HINT, SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler
 
+_SYSTEM = Path("/usr/local")
 _WITHOUT_GPU = "8.0 9.0+PTX"
 _NAMES = {
     "turing": "7.5+PTX",
@@ -31,24 +33,55 @@ class Toolkit:
 
 
 def toolkit(flags: Flags) -> Toolkit:
-    """The one in CUDA_HOME if that is set, else nvcc's on PATH, else /usr/local/cuda."""
+    """The first whole toolkit of torch's CUDA release, else of its major version. With a CPU torch, any will do.
+
+    The driver is only known to run torch's major version; a newer runtime would build, and then find no GPU.
+    """
+    wanted = torch.version.cuda or ""
+    major = wanted.partition(".")[0]
+    usable, faults = [], []
+    for nvcc in _candidates(flags, major):
+        try:
+            release = _release(nvcc)
+            if major and release.partition(".")[0] != major:
+                faults.append(f"{nvcc} is of CUDA {release}, but torch was built for CUDA {wanted}.")
+            else:
+                usable.append(_locate(nvcc))
+        except BuildError as error:
+            faults.append(str(error).removesuffix(f" {FALLBACK_HINT}"))
+    if usable:
+        return min(usable, key=lambda each: _release(each.nvcc) != wanted)
+    place = f"in CUDA_HOME={flags.cuda_home}" if flags.cuda_home else "in site-packages, on PATH or in /usr/local"
+    remedy = f"Point CUDA_HOME at a whole CUDA {major + ' ' if major else ''}toolkit"
+    if not major or int(major) >= 13:  # The nvcc wheels of CUDA 12 hold only ptxas.
+        remedy += f", or {'unset it and ' if flags.cuda_home else ''}install this package's `cuda` extra"
+    raise BuildError(f"{' '.join(faults) or f'nvcc was not found {place}.'} {remedy}.")
+
+
+def _candidates(flags: Flags, major: str) -> list[Path]:
+    """The nvcc in CUDA_HOME if that is set; else those of NVIDIA's wheels, of PATH and of /usr/local, in that order."""
     if flags.cuda_home:
-        nvcc = shutil.which(Path(flags.cuda_home, "bin", "nvcc"))
+        names: list[Path | str] = [Path(flags.cuda_home, "bin", "nvcc")]
     else:
-        nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if nvcc is None:
-        place = f"in CUDA_HOME={flags.cuda_home}" if flags.cuda_home else "on PATH or in /usr/local/cuda"
-        raise BuildError(f"nvcc was not found {place}. Install the CUDA toolkit, or point CUDA_HOME at it.")
-    return _locate(Path(nvcc).absolute())
+        wheels = [path for entry in sys.path for path in sorted(Path(entry).glob("nvidia/cu*/bin/nvcc"))]
+        versioned = sorted(_SYSTEM.glob(f"cuda-{major}*/bin/nvcc"), reverse=True)
+        names = [*wheels, "nvcc", _SYSTEM / "cuda/bin/nvcc", *versioned]
+    return list(dict.fromkeys(Path(found).absolute() for found in map(shutil.which, names) if found))
+
+
+def _release(nvcc: Path) -> str:
+    found = re.search(r"release (\d+\.\d+)", compiler_version(str(nvcc)))
+    if found is None:
+        raise BuildError(f"{nvcc} does not name its CUDA release.")
+    return found[1]
 
 
 @cache
 def _locate(nvcc: Path) -> Toolkit:
     """Asks nvcc where its files are, since it may be a wrapper script, and installers lay them out differently."""
-    compiler_version(str(nvcc))
     plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, errors="replace").stderr
     tops = [Path(top.strip()) for top in re.findall(r"^#\$ TOP=(.+)$", plan, re.MULTILINE)]
-    named = [Path(folder) for folder in re.findall(r'"-[IL]([^"]+)"', plan)]
+    named = [Path(folder) for folder in re.findall(r'"-(?:[IL]|isystem" ")([^"]+)"', plan)]
     usual = [top / name for top in (*tops, nvcc.parent.parent) for name in ("include", "lib64", "lib")]
     folders = [*named, *usual, *nvcc.parent.parent.glob("lib/*-linux-gnu")]
 
@@ -56,12 +89,37 @@ def _locate(nvcc: Path) -> Toolkit:
         for folder in folders:
             if (folder / name).is_file():
                 return folder.resolve() / name
-        raise BuildError(f"The CUDA toolkit of {nvcc} has no {name}. Point CUDA_HOME at a whole toolkit.")
+        raise BuildError(f"The CUDA toolkit of {nvcc} has no {name}.")
 
+    find("nv/target")  # From CCCL, which the nvcc wheel does not bring.
     return Toolkit(nvcc, find("cuda_fp16.h").parent, find("libcudart_static.a"))
 
 
 def architectures(flags: Flags) -> tuple[str, ...]:
+    """Those requested. For one that nvcc does not know, the newest before it, with PTX for the driver to compile."""
+    nvcc, wanted = toolkit(flags).nvcc, requested_architectures(flags)
+    known, chosen = _known_architectures(nvcc), set()
+    for each in wanted:
+        number = int(re.sub(r"\D", "", each))
+        if number in known:
+            chosen.add(each)
+        elif older := max((other for other in known if other < number), default=0):
+            chosen.add(f"{older / 10:.1f}+PTX")
+    if not chosen:  # One GPU that is too old, such as a display's, does not stop the build for the others.
+        raise BuildError(f"{nvcc} compiles for {min(known) / 10:.1f} and later, not for {' or '.join(wanted)}.")
+    return tuple(sorted(each for each in chosen if f"{each}+PTX" not in chosen))
+
+
+@cache
+def _known_architectures(nvcc: Path) -> frozenset[int]:
+    listing = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, errors="replace").stdout
+    known = frozenset(map(int, re.findall(r"sm_(\d+)", listing)))
+    if not known:
+        raise BuildError(f"{nvcc} --list-gpu-code names no architecture.")
+    return known
+
+
+def requested_architectures(flags: Flags) -> tuple[str, ...]:
     """Such as "9.0" or "9.0+PTX": those of TORCH_CUDA_ARCH_LIST, else of the GPUs present, else 8.0 and 9.0."""
     text = flags.cuda_archs.lower().replace(";", " ").replace(",", " ")
     if text in ("", "native"):
@@ -85,10 +143,11 @@ def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
         number = each.removesuffix("+PTX").replace(".", "")
         kinds = ("sm", "compute") if each.endswith("+PTX") else ("sm",)
         targets |= {f"-gencode=arch=compute_{number},code={kind}_{number}" for kind in kinds}
-    # nvcc takes one program as its host compiler: of "ccache g++", the last.
-    program = next(filter(None, map(shutil.which, reversed(host))))
+    # nvcc takes one program as its host compiler: of "ccache g++", the last. Left alone, it takes the one that its
+    # installer chose, which may be older than `c++` because nvcc refuses compilers newer than itself.
+    ccbin = ("-ccbin", next(filter(None, map(shutil.which, reversed(host))))) if flags.cxx_is_set else ()
     host_options = "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"
-    command = (str(cuda.nvcc), "-ccbin", program, "-std=c++17", "-O2", host_options, *sorted(targets), *options)
+    command = (str(cuda.nvcc), *ccbin, "-std=c++17", "-O2", host_options, *sorted(targets), *options)
     units = [Unit(source, command) for source in sources()]
     # Keeping the runtime's symbols private stops them from binding to torch's copy, which may be another version.
     libraries = (str(cuda.runtime), "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL")

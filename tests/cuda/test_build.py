@@ -28,7 +28,7 @@ def test_the_module_builds_without_spills_and_imports():
     [("9.0", ("9.0",)), ("9.0a+ptx; 8.0 8.0", ("8.0", "9.0a+PTX")), ("Ampere", ("8.0", "8.6+PTX"))],
 )
 def test_architectures_are_read_as_torch_writes_them(text, expected):
-    assert cuda_recipe.architectures(replace(env.read(), cuda_archs=text)) == expected
+    assert cuda_recipe.requested_architectures(replace(env.read(), cuda_archs=text)) == expected
 
 
 def test_architectures_default_to_the_gpus_present(monkeypatch):
@@ -36,11 +36,11 @@ def test_architectures_default_to_the_gpus_present(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
     for count, expected in (0, ("8.0", "9.0+PTX")), (2, ("8.9",)):
         monkeypatch.setattr(torch.cuda, "device_count", lambda count=count: count)
-        assert cuda_recipe.architectures(flags) == expected
+        assert cuda_recipe.requested_architectures(flags) == expected
 
 
 def test_a_bad_architecture_or_toolkit_is_named(tmp_path):
     with pytest.raises(builder.BuildError, match="TORCH_CUDA_ARCH_LIST='sm_90'"):
-        cuda_recipe.architectures(replace(env.read(), cuda_archs="sm_90"))
+        cuda_recipe.requested_architectures(replace(env.read(), cuda_archs="sm_90"))
     with pytest.raises(builder.BuildError, match=r"nvcc was not found in CUDA_HOME.*DS_KI_FALLBACK"):
         cuda_recipe.recipe(replace(env.read(), cuda_home=str(tmp_path)))
