@@ -25,8 +25,8 @@ def missing():
         return "the CUDA emulator needs an x86-64 processor"
     try:
         cuda_recipe.toolkit(env.read())
-    except builder.BuildError:
-        return "nvcc was not found"
+    except builder.BuildError as error:
+        return str(error)
     return None
 
 
