@@ -63,6 +63,14 @@ def test_matches_float64(case, dtype, device):
     check(device, dtype, heads, sequences, **options)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 111, "alibi": True}, {"causal": False}], ids=str)
+def test_steps_long_enough_for_tiles_to_share_their_keys(options, dtype, device):
+    with threads(1):
+        check(device, dtype, Heads(6, 2, 23, 3), [(3, 130, 201), (0, 0, 37)], **options)
+
+
 @given(
     st.tuples(st.integers(1, 3), st.integers(1, 70), st.integers(1, 4)),
     st.lists(st.tuples(st.integers(0, 5), st.integers(0, 40), st.integers(1, 20)), min_size=1, max_size=3),

@@ -12,11 +12,13 @@
 namespace fi {
 namespace {
 
-constexpr int kQueries = 2 * kLanes;   // In a tile.
-constexpr int kKeys = 32;              // In a tile's block: all its buffers then fit L1.
-constexpr int kRows = kRegisters / 4;  // Keys, or channels, whose sums are in registers at once.
-constexpr int kLoneKeys = 256;         // In a lone query's block.
-constexpr float kLowest = -3e38f;      // Starts the running maximum: -inf less -inf would be NaN.
+constexpr int kQueries = 2 * kLanes;  // In a tile.
+// Keys, or channels, whose sums are in registers at once. Fewer than 12 sums leave the multipliers waiting.
+constexpr int kRows = kRegisters >= 32 ? 8 : 6;
+constexpr int kKeys = kRegisters >= 32 ? 32 : 96;  // In a block, whose keys or values then fit L1.
+constexpr int kTiles = 4;                          // In a job: they share the fetching and widening of each block.
+constexpr int kLoneKeys = 256;                     // In a lone query's block.
+constexpr float kLowest = -3e38f;                  // Starts the running maximum: -inf less -inf would be NaN.
 
 Range visible(const AttentionParams& p, const Token& token) {
   return {p.window ? std::max(token.first, token.slot - p.window + 1) : token.first, token.last};
@@ -49,6 +51,28 @@ FI_INLINE void add_values(float* out, float keep, const float* weights, const T*
   FI_UNROLL for (int v = 0; v < V; ++v) store(out + v * kLanes, sums[v], lanes(v));
 }
 
+// Lane k is the product of the query with key k, of n. Whole vectors have a loop of their own, free of branches.
+template <class T>
+FI_INLINE vf dot_keys(const float* query, const T* keys, int n, int64_t size) {
+  vf dots[kLanes];
+  FI_UNROLL for (vf& dot : dots) dot = vf{};
+  int64_t i = 0;
+  for (; n == kLanes && i + kLanes <= size; i += kLanes) {
+    const vf q = load(query + i);
+    FI_UNROLL for (int k = 0; k < kLanes; ++k) dots[k] += q * load(keys + k * size + i);
+  }
+  const vf whole = sum_each(dots);
+  if (i == size) return whole;
+  vf rest[kLanes];
+  for (int k = 0; k < kLanes; ++k) {
+    vf sum{};
+    const T* key = keys + k * size + i;
+    if (k < n) for_vectors(size - i, [&](int64_t j, int m) { sum += load(query + i + j, m) * load(key + j, m); });
+    rest[k] = sum;
+  }
+  return whole + sum_each(rest);
+}
+
 template <class T>
 void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) {
   const Token& token = p.tokens[t];
@@ -70,13 +94,8 @@ void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) 
         prefetch(keys + n * size, std::min<int64_t>(kLanes, seen.end - start - j - n) * size);
         prefetch(cached.values + (start + j) * size, n * size);
       }
-      vf dots[kLanes] = {};
-      for_vectors(size, [&](int64_t i, int lanes) {
-        const vf q = load(query + i, lanes);
-        FI_UNROLL for (int k = 0; k < kLanes; ++k) dots[k] += q * load(keys + (k < n ? k * size : 0) + i, lanes);
-      });
       const vf distance = to_floats(iota() + int32_t(start + j - token.slot));
-      const vf score = first(sum_each(dots) * p.scale + distance * slope, n, -kInfinity);
+      const vf score = first(dot_keys(query, keys, n, size) * p.scale + distance * slope, n, -kInfinity);
       store(scores + j, score);
       top = vmax(top, score);
     }
@@ -103,7 +122,7 @@ struct Singles {
   static constexpr int kDepth = 1;
   static FI_INLINE vf join(const vf* v) { return v[0]; }
   static FI_INLINE vf interleave(const vf* v) { return v[0]; }
-  static FI_INLINE void add(vf& sum, vf a, vf b) { multiply_add(sum, a, b); }
+  static FI_INLINE vf add(vf sum, vf a, vf b) { return sum + a * b; }
 };
 
 #if defined(__AVX512BF16__)
@@ -111,7 +130,7 @@ struct Pairs {
   static constexpr int kDepth = 2;
   static FI_INLINE vf join(const vf* v) { return (vf)join_bf16(v[0], v[1]); }
   static FI_INLINE vf interleave(const vf* v) { return (vf)interleave_halves(join_bf16(v[0], v[1])); }
-  static FI_INLINE void add(vf& sum, vf a, vf b) { sum = dot2(sum, (vi)a, (vi)b); }
+  static FI_INLINE vf add(vf sum, vf a, vf b) { return dot2(sum, (vi)a, (vi)b); }
 };
 #else
 using Pairs = Singles;
@@ -122,8 +141,8 @@ struct Tile {
   int64_t width;     // The head size, padded to kDepth whole vectors.
   vf (*queries)[2];  // [width / kDepth]
   vf (*outputs)[2];  // [width]
-  float* block;      // Keys as [kKeys][width / kDepth], and then values as [kKeys / kDepth][width].
-  vf scores[kKeys][2];  // As powers of 2.
+  float* results[kQueries];
+  Range any, all;  // The keys that some query sees, and those that every one does.
   vi first[2], last[2], slot[2];
   vf slope[2], largest[2], total[2], keep[2];
 };
@@ -141,81 +160,101 @@ FI_INLINE vf load_channels(const T* row, int64_t i, int64_t size, float scale = 
   return M::join(parts);
 }
 
-// sums[r] += the sum over k of a[r * row_stride + k * stride] * b[k]. Meanwhile as many numbers are fetched from
-// `coming`, the part of the cache that is wanted next.
-template <class M, class T>
-FI_INLINE void accumulate(vf (&sums)[kRows][2], const float* a, int64_t row_stride, int64_t stride, const vf (*b)[2],
-                          int64_t count, const T*& coming) {
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k, a += stride, coming += kRows * M::kDepth) {
-    __builtin_prefetch(coming);
+// Keys or values as 32-bit lanes, in rows that lie `stride` apart.
+struct Rows {
+  const float* data;
+  int64_t stride;
+};
+
+// The part of the cache that is wanted next. A product fetches one `step` of it for each of its terms.
+struct Coming {
+  const char* at;
+  int64_t step;
+};
+
+// Scores: out[r] = the sum over k of a[r][k] * b[k]. With kValues: out[r] = out[r] * keep + that of a[k][r] * b[k].
+// It stands alone so that nothing competes for its registers; tests/cpu/test_spills.py holds it to them.
+template <class M, bool kValues, int R>
+__attribute__((noinline)) void multiply_rows(vf (*out)[2], const vf* keep, Rows a, const vf (*b)[2], int64_t terms,
+                                             Coming coming) {
+  vf sums[2 * R];
+  FI_UNROLL for (int i = 0; i < 2 * R; ++i) sums[i] = kValues ? out[i / 2][i % 2] * keep[i % 2] : vf{};
+  const float* x = a.data;
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < terms; ++k, x += kValues ? a.stride : 1, coming.at += coming.step) {
+    __builtin_prefetch(coming.at);
     const vf low = b[k][0], high = b[k][1];
-    FI_UNROLL for (int r = 0; r < kRows; ++r) {
-      const vf x = (vf)splat(load_bits<int32_t>(a + r * row_stride));
-      M::add(sums[r][0], x, low);
-      M::add(sums[r][1], x, high);
+    FI_UNROLL for (int r = 0; r < R; ++r) {
+      const vf factor = (vf)splat(load_bits<int32_t>(x + (kValues ? r : r * a.stride)));
+      sums[2 * r] = M::add(sums[2 * r], factor, low);
+      sums[2 * r + 1] = M::add(sums[2 * r + 1], factor, high);
     }
   }
+  FI_UNROLL for (int i = 0; i < 2 * R; ++i) out[i / 2][i % 2] = sums[i];
 }
 
+// The same for `count` rows of `out`: R at a time, and what is left over in fewer.
+template <class M, bool kValues, class T, int R = kRows>
+FI_INLINE void multiply(vf (*out)[2], int64_t count, const vf* keep, Rows a, const vf (*b)[2], int64_t terms,
+                        const T* coming) {
+  for (; count >= R; count -= R, out += R, a.data += kValues ? R : R * a.stride, coming += R * M::kDepth * terms)
+    multiply_rows<M, kValues, R>(out, keep, a, b, terms, {(const char*)coming, R * M::kDepth * sizeof(T)});
+  if constexpr (R > 1) multiply<M, kValues, T, (R > 4 ? 4 : R / 2)>(out, count, keep, a, b, terms, coming);
+}
+
+// Whether the cache already holds what M multiplies, and is read where it lies.
 template <class M, class T>
-void score_keys(Tile& tile, const T* keys, int count, int64_t size, const T* coming) {
-  const int64_t depth = tile.width / M::kDepth;
-  float* block = tile.block;
+constexpr bool kInPlace = std::is_same_v<T, float> && M::kDepth == 1;
+
+// As [kKeys][width / kDepth].
+template <class M, class T>
+Rows stage_keys(float* block, int64_t width, const T* keys, int count, int64_t size) {
+  if constexpr (kInPlace<M, T>) return {keys, size};
+  const int64_t stride = width / M::kDepth;
   for (int j = 0; j < count; ++j)
-    for (int64_t i = 0; i < depth; i += kLanes)
-      store(block + j * depth + i, load_channels<M>(keys + j * size, i * M::kDepth, size));
-  std::fill(block + count * depth, block + round_up(count, kRows) * depth, 0.0f);
-  for (int j = 0; j < count; j += kRows) {
-    vf sums[kRows][2];
-    FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = vf{};
-    accumulate<M>(sums, block + j * depth, depth, 1, tile.queries, depth, coming);
-    FI_UNROLL for (int i = 0; i < 2 * kRows; ++i) tile.scores[j + i / 2][i % 2] = sums[i / 2][i % 2];
-  }
+    for (int64_t i = 0; i < stride; i += kLanes)
+      store(block + j * stride + i, load_channels<M>(keys + j * size, i * M::kDepth, size));
+  return {block, stride};
 }
 
-// Turns the scores of the keys from `start` on into softmax weights. `edge` says that some query misses some key.
+// As [kKeys / kDepth][width].
+template <class M, class T>
+Rows stage_values(float* block, int64_t width, const T* values, int count, int64_t size) {
+  if constexpr (kInPlace<M, T>) return {values, size};
+  for (int j = 0; j < count; j += M::kDepth) {
+    for_vectors(size, [&](int64_t i, int n) {
+      vf parts[M::kDepth];
+      FI_UNROLL for (int d = 0; d < M::kDepth; ++d)
+        parts[d] = j + d < count ? load(values + (j + d) * size + i, n) : vf{};
+      store(block + j / M::kDepth * width + i, M::interleave(parts));
+    });
+  }
+  return {block, width};
+}
+
+// Turns the scores, as powers of 2, of the keys from `start` on into softmax weights.
 template <class M>
-void weigh_keys(Tile& tile, int32_t start, int count, bool edge, bool alibi) {
+void weigh_keys(Tile& tile, vf (*scores)[2], int32_t start, int count, bool alibi) {
+  const bool edge = start < tile.all.begin || start + count > tile.all.end;  // Some query misses some key.
   for (int v = 0; v < 2; ++v) {
     if (alibi || edge) {
       for (int j = 0; j < count; ++j) {
-        const vf score = tile.scores[j][v] + to_floats(start + j - tile.slot[v]) * tile.slope[v];
+        const vf score = scores[j][v] + to_floats(start + j - tile.slot[v]) * tile.slope[v];
         const vf so_far = start + j >= tile.first[v] ? score : splat(-kInfinity);
-        tile.scores[j][v] = start + j < tile.last[v] ? so_far : splat(-kInfinity);
+        scores[j][v] = start + j < tile.last[v] ? so_far : splat(-kInfinity);
       }
     }
-    if (count % 2) tile.scores[count][v] = splat(-kInfinity);
+    if (count % 2) scores[count][v] = splat(-kInfinity);
     vf top = tile.largest[v], odd_top = top, sum{};
-    for (int j = 0; j < count; j += 2) top = vmax(top, tile.scores[j][v]), odd_top = vmax(odd_top, tile.scores[j + 1][v]);
+    for (int j = 0; j < count; j += 2) top = vmax(top, scores[j][v]), odd_top = vmax(odd_top, scores[j + 1][v]);
     top = vmax(top, odd_top);
     for (int j = 0; j < count; j += 2) {
-      const vf weights[2] = {vexp2(tile.scores[j][v] - top), vexp2(tile.scores[j + 1][v] - top)};
+      const vf weights[2] = {vexp2(scores[j][v] - top), vexp2(scores[j + 1][v] - top)};
       sum += weights[0] + weights[1];
-      FI_UNROLL for (int k = 0; k < 2; k += M::kDepth) tile.scores[(j + k) / M::kDepth][v] = M::interleave(weights + k);
+      FI_UNROLL for (int k = 0; k < 2; k += M::kDepth) scores[(j + k) / M::kDepth][v] = M::interleave(weights + k);
     }
     tile.keep[v] = vexp2(tile.largest[v] - top);
     tile.total[v] = tile.total[v] * tile.keep[v] + sum;
     tile.largest[v] = top;
-  }
-}
-
-template <class M, class T>
-void add_values(Tile& tile, const T* values, int count, int64_t size, const T* coming) {
-  const int64_t width = tile.width, depth = ceil_div(count, M::kDepth);
-  float* block = tile.block;
-  for (int j = 0; j < count; j += M::kDepth) {
-    for_vectors(size, [&](int64_t i, int n) {
-      vf parts[M::kDepth];
-      FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = j + d < count ? load(values + (j + d) * size + i, n) : vf{};
-      store(block + j / M::kDepth * width + i, M::interleave(parts));
-    });
-  }
-  for (int64_t i = 0; i < size; i += kRows) {
-    vf sums[kRows][2];
-    FI_UNROLL for (int k = 0; k < 2 * kRows; ++k)
-      sums[k / 2][k % 2] = tile.outputs[i + k / 2][k % 2] * tile.keep[k % 2];
-    accumulate<M>(sums, block + i, 1, width, tile.scores, depth, coming);
-    FI_UNROLL for (int k = 0; k < 2 * kRows; ++k) tile.outputs[i + k / 2][k % 2] = sums[k / 2][k % 2];
   }
 }
 
@@ -235,7 +274,7 @@ void load_queries(Tile& tile, const float* const* rows, int64_t size, float scal
   }
 }
 
-void store_outputs(const Tile& tile, float* const* rows, int64_t size) {
+void store_outputs(const Tile& tile, int64_t size) {
   for (int v = 0; v < 2; ++v) {
     const vf inverse = tile.total[v] == 0.0f ? vf{} : 1.0f / tile.total[v];
     for (int64_t i = 0; i < size; i += kLanes) {
@@ -243,33 +282,23 @@ void store_outputs(const Tile& tile, float* const* rows, int64_t size) {
       const int n = int(std::min<int64_t>(kLanes, size - i));
       FI_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = tile.outputs[i + k][v] * inverse;
       transpose(square);
-      FI_UNROLL for (int k = 0; k < kLanes; ++k) store(rows[v * kLanes + k] + i, square[k], n);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) store(tile.results[v * kLanes + k] + i, square[k], n);
     }
   }
 }
 
 // Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
-template <class M, class T>
-void attend_tile(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads,
-                 Range queries) {
-  const int64_t size = p.head_size, group = heads.end - heads.begin;
-  Tile tile;
-  tile.width = round_up(size, M::kDepth * kLanes);
-  float* memory = context.scratch<float>(tile.width * (2 * kQueries + kKeys));
-  if (!memory) return;
-  tile.queries = reinterpret_cast<vf(*)[2]>(memory);
-  tile.outputs = tile.queries + tile.width;
-  tile.block = memory + 2 * kQueries * tile.width;
-
+template <class M>
+void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads, Range queries) {
+  const int64_t group = heads.end - heads.begin;
   const float* inputs[kQueries];
-  float* outputs[kQueries];
   Range any{INT32_MAX, 0}, all{0, INT32_MAX};
   int64_t t = start + queries.begin / group, head = heads.begin + queries.begin % group;
   for (int lane = 0; lane < kQueries; ++lane) {
     const Range seen = visible(p, p.tokens[t]);
     const int v = lane / kLanes, k = lane % kLanes;
     inputs[lane] = query_of(p, t, head);
-    outputs[lane] = p.out + (t * p.heads + head) * size;
+    tile.results[lane] = p.out + (t * p.heads + head) * p.head_size;
     tile.first[v][k] = int32_t(seen.begin);
     tile.last[v][k] = int32_t(seen.end);
     tile.slot[v][k] = int32_t(p.tokens[t].slot);
@@ -278,16 +307,52 @@ void attend_tile(const AttentionParams& p, Context& context, int64_t start, int6
     all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
     if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;  // Spare lanes repeat.
   }
+  tile.any = any, tile.all = all;
+  load_queries<M>(tile, inputs, p.head_size, p.scale * kLog2E);
+}
 
-  load_queries<M>(tile, inputs, size, p.scale * kLog2E);
-  const Cached<T> cached(p, p.tokens[start].row, kv_head);
-  for (int64_t key = any.begin; key < any.end; key += kKeys) {
-    const int count = int(std::min<int64_t>(kKeys, any.end - key));
-    score_keys<M>(tile, cached.keys + key * size, count, size, cached.values + key * size);
-    weigh_keys<M>(tile, int32_t(key), count, key < all.begin || key + count > all.end, p.slopes);
-    add_values<M>(tile, cached.values + key * size, count, size, cached.keys + (key + count) * size);
+template <class M, class T>
+void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads,
+                  Range queries) {
+  const int64_t size = p.head_size, width = round_up(size, M::kDepth * kLanes);
+  float* block = context.scratch<float>(width * (kKeys + kTiles * 2 * kQueries));
+  if (!block) return;
+  Tile tiles[kTiles];
+  Tile* const end = tiles + ceil_div(queries.end - queries.begin, kQueries);
+  Range any{INT32_MAX, 0};
+  for (Tile* tile = tiles; tile < end; ++tile) {
+    const int64_t index = tile - tiles;
+    tile->width = width;
+    tile->queries = reinterpret_cast<vf(*)[2]>(block + kKeys * width) + 2 * index * width;
+    tile->outputs = tile->queries + width;
+    begin_tile<M>(*tile, p, start, heads, {queries.begin + index * kQueries, queries.end});
+    any = {std::min(any.begin, tile->any.begin), std::max(any.end, tile->any.end)};
   }
-  store_outputs(tile, outputs, size);
+
+  const Token& opening = p.tokens[start];
+  const Cached<T> cached(p, opening.row, kv_head);
+  vf scores[kTiles][kKeys][2];
+  // Blocks count from the sequence's first key, so that a tile rounds alike whichever others share its job.
+  for (int64_t key = any.begin - (any.begin - opening.first) % kKeys; key < any.end; key += kKeys) {
+    const int count = int(std::min<int64_t>(kKeys, any.end - key));
+    const auto for_tiles = [&](auto work) {
+      for (Tile* tile = tiles; tile < end; ++tile)
+        if (key < tile->any.end && key + count > tile->any.begin)
+          work(*tile, scores[tile - tiles], int(std::min<int64_t>(count, tile->any.end - key)));
+    };
+    const T *keys = cached.keys + key * size, *values = cached.values + key * size;
+    const Rows staged_keys = stage_keys<M>(block, width, keys, count, size);
+    for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
+      multiply<M, false>(weights, seen, nullptr, staged_keys, tile.queries, ceil_div(size, M::kDepth), values);
+      weigh_keys<M>(tile, weights, int32_t(key), seen, p.slopes);
+    });
+    const Rows staged_values = stage_values<M>(block, width, values, count, size);
+    for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
+      multiply<M, true>(tile.outputs, size, tile.keep, staged_values, weights, ceil_div(seen, M::kDepth),
+                        keys + count * size);
+    });
+  }
+  for (const Tile* tile = tiles; tile < end; ++tile) store_outputs(*tile, size);
 }
 
 template <class T>
@@ -314,10 +379,12 @@ void attention(const AttentionParams& p, Context& context) {
         });
         continue;
       }
-      share_out(ceil_div(queries, kQueries), [&](int64_t index) {  // Last first: under a triangle they cost most.
-        const int64_t q = round_up(queries, kQueries) - (index + 1) * kQueries;
-        const auto attend = p.exact ? attend_tile<Singles, T> : attend_tile<Pairs, T>;
-        attend(p, context, start, kv_head, heads, {q, std::min(q + kQueries, queries)});
+      const int64_t tiles = p.step->count * p.heads / kQueries;  // Of the whole step: a thread should get 8 jobs.
+      const int64_t each = kQueries * std::clamp<int64_t>(tiles / (8 * context.threads), 1, kTiles);
+      share_out(ceil_div(queries, each), [&](int64_t index) {  // Last first: under a causal mask they cost most.
+        const int64_t q = round_up(queries, each) - (index + 1) * each;
+        const auto attend = p.exact ? attend_tiles<Singles, T> : attend_tiles<Pairs, T>;
+        attend(p, context, start, kv_head, heads, {q, std::min(q + each, queries)});
       });
     }
   }

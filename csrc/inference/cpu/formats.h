@@ -106,8 +106,8 @@ struct Int8 : DotProduct<Int8> {
   static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
     vf each[kLanes];
     FI_UNROLL for (vf& v : each) v = vf{};
+    for (int b = 0; b < count; ++b) hadamard(x[b]);
     for (int b = 0; b < count; ++b) {
-      hadamard(x[b]);
       vf largest{};
       FI_UNROLL for (const vf v : x[b]) {
         largest = vmax(largest, vabs(v));

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <functional>
 
-#include "cpu/moments.h"
+#include "cpu/simd.h"
 #include "cpu/team.h"
 
 namespace fi {
@@ -44,7 +44,11 @@ class Row {
 
   double run_weight(int64_t run) const {
     const float* x = logits_ + run * kRun;
-    return sum_vectors(run_size(run), [&](int64_t i, int n) { return vexp((load(x + i, n) - largest_) * sharpness_); });
+    vf sum{};
+    for_vectors(run_size(run), [&](int64_t i, int n) {
+      sum += first(vexp((load(x + i, n) - largest_) * sharpness_), n, 0);
+    });
+    return reduce_add(sum);
   }
 
   double total_weight() const {

@@ -17,6 +17,13 @@ FI_INLINE void store(bf16* p, vf v) {
   store_bits(p, _mm_packus_epi32(low_half(bits), high_half(bits)));
 }
 
+// The generic forms in partial.h call memcpy, and a call anywhere in a loop sends all its vectors to the stack.
+FI_INLINE vf load(const float* p, int n) { return n == kLanes ? load(p) : _mm256_maskload_ps(p, (__m256i)(iota() < n)); }
+FI_INLINE void store(float* p, vf v, int n) {
+  if (n == kLanes) store(p, v);
+  else _mm256_maskstore_ps(p, (__m256i)(iota() < n), v);
+}
+
 FI_INLINE void stream(void* p, vf v) { _mm256_stream_ps(static_cast<float*>(p), (__m256)v); }
 FI_INLINE void finish_streams() { _mm_sfence(); }
 
