@@ -10,7 +10,8 @@ import transformers
 
 from .. import env, models
 from ..config import InferenceConfig
-from . import footprint, output
+from ..engine import budget
+from . import output
 
 
 class Checkpoint:
@@ -70,7 +71,7 @@ class Checkpoint:
         token_bytes = (cached + config.hidden_size) * max(dtype.itemsize, 2)
         needed = (self.skeleton.num_parameters() * dtype.itemsize + rows * length * token_bytes) // settings.mp_size
         what = f"{self.name} with {rows:,} x {length:,} tokens"
-        footprint.require(needed + extra, settings.device or torch.device("cpu"), what)
+        budget.require(needed + extra, settings.device or torch.device("cpu"), what, "less text or a narrower dtype")
 
 
 def decode_plainly(model: Any) -> Any:

@@ -67,9 +67,10 @@ def _processor() -> str:
 
 
 def _threads() -> str:
-    import torch
+    from ..runtime import container, threads
 
-    return f"{torch.get_num_threads()}, on {os.cpu_count()} logical cores"
+    quota = container.cpu_quota()
+    return f"{threads.count()}, on {os.cpu_count()} logical cores" + (f" with a quota of {quota}" if quota else "")
 
 
 def _gpus() -> str:

@@ -93,7 +93,7 @@ class LinearOp(BaseOp):
             fixed = step is None or len(x) <= GRAPH_ROWS
             submit_python(partial(self._through_cublas, weight, None if fixed else step, fields), capturable=fixed)
         else:
-            self._launch("linear", weight.data.dtype, x.device, **fields)
+            self._launch("linear", weight.data.dtype, x.device, len(x) * weight.data.numel(), **fields)
 
     def _through_cublas(self, weight: Weight, step: Step | None, fields: dict[str, Any]) -> None:
         """With no `step`, cuBLAS also multiplies rows that are not in use. Rows do not mix, so they do no harm."""

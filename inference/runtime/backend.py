@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..env import Flags
-from . import builder, cpu_recipe, cuda_recipe
+from . import builder, cpu_recipe, cuda_recipe, threads
 
 # Below this many elements, waking the other threads costs more than they save.
 _SERIAL_WORK = 1 << 15
@@ -25,7 +25,7 @@ class Backend:
             with torch.cuda.device(device):
                 calls.run(1, torch.cuda.current_stream(device).cuda_stream)
         else:
-            calls.run(1 if work is not None and work < _SERIAL_WORK else torch.get_num_threads(), 0)
+            calls.run(1 if work is not None and work < _SERIAL_WORK else threads.count(), 0)
 
 
 @dataclass(frozen=True)

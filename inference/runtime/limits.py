@@ -1,4 +1,4 @@
-"""What the hardware can do, measured now on torch's threads."""
+"""What the hardware can do, measured now on the kernels' threads."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 
 from .. import env
 from ..config import DTYPE_NAMES
-from . import backend, memory, plan
+from . import backend, memory, plan, threads
 
 _BYTES = 512 << 20  # Far more than any cache.
 
@@ -54,11 +54,11 @@ def arithmetic(device: torch.device, dtype: torch.dtype) -> Gauge:
         _run(f"peak_{DTYPE_NAMES[dtype]}", rounds=4_000_000, sink=_sink(), operations=operations)
 
     multiply()
-    return Gauge(int(operations) * torch.get_num_threads(), [multiply], device)
+    return Gauge(int(operations) * threads.count(), [multiply], device)
 
 
 def _sink() -> torch.Tensor:
-    return torch.ones(torch.get_num_threads(), dtype=torch.float32)
+    return torch.ones(threads.count(), dtype=torch.float32)
 
 
 def _run(kernel: str, **fields: Any) -> None:

@@ -13,6 +13,9 @@ from .backend import Backend
 GRAPH_ROWS = 128
 """On CUDA, ops on at most this many rows do the same work whatever the step holds, so a graph can capture them."""
 
+# Python hears Ctrl-C only between segments. This many multiply-adds take two cores about a tenth of a second.
+_SEGMENT_WORK = 1 << 33
+
 _recording: ContextVar["Plan | None"] = ContextVar("recording", default=None)
 
 
@@ -24,6 +27,7 @@ class _Segment:
     device: torch.device
     calls: Any
     tensors: list[torch.Tensor] = field(default_factory=list)
+    work: int = 0
 
     def __call__(self) -> None:
         self.backend.run(self.calls, self.device)
@@ -75,11 +79,14 @@ def submit_native(
     plan = _recording.get()
     if plan is None:
         backend.run(call, device, work)
-    elif plan.segments and isinstance(last := plan.segments[-1], _Segment) and last.backend is backend:
+        return
+    last = plan.segments[-1] if plan.segments else None
+    if isinstance(last, _Segment) and last.backend is backend and last.work < _SEGMENT_WORK:
         last.calls.extend(call)
-        last.tensors += tensors.values()
     else:
-        plan.segments.append(_Segment(backend, device, call, list(tensors.values())))
+        plan.segments.append(last := _Segment(backend, device, call))
+    last.tensors += tensors.values()
+    last.work += work or 0
 
 
 def submit_python(function: Callable[[], object], *, capturable: bool = False) -> None:
