@@ -24,6 +24,15 @@ def last_word_passages(path: Path) -> list[tuple[str, str]]:
     return pairs
 
 
+def checked(text: str, name: str, fault: str) -> str:
+    """Tokenizers refuse a lone surrogate obscurely. Python also keeps an argument's undecodable bytes as such."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not UTF-8 text: character {error.start + 1} is {fault}") from None
+    return text
+
+
 def _lines(path: Path) -> dict[int, str]:
     """The lines that are not blank, by their numbers."""
     try:
@@ -52,7 +61,7 @@ def _records(path: Path) -> dict[int, str]:
             raise ValueError(f"{expected}, but found {found}")
         if not isinstance(record["text"], str):
             raise ValueError(f'{expected}, but its "text" is not a string')
-        if text := record["text"].strip():
+        if text := checked(record["text"].strip(), f'{path}, line {number}: "text"', "half of a surrogate pair"):
             texts[number] = text
     if not texts:
         raise ValueError(f'{path} is empty: every "text" is blank')

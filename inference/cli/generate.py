@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import output, settings, speed
+from . import files, output, settings, speed
 
 
 def run(args: Namespace) -> int:
@@ -36,6 +36,7 @@ def run(args: Namespace) -> int:
 
 def encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
     """The prompt's tokens, `[1, length]`; as a user's turn if `chat`."""
+    files.checked(prompt, "--prompt", "a byte of another encoding")
     if chat:
         turns = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)

@@ -234,7 +234,9 @@ def _run_ninja(work: Path, name: str, flags: Flags) -> None:
     if live:
         print(file=sys.stderr)
     if process.returncode:
-        cause = next((line for line in log if re.search(r"\b(error|fatal)\b *:", line)), "".join(log[-2:]))
+        # The linker gives its reason without the word "error"; the driver then says only that it failed.
+        reasons = (line for line in log if re.search(r"\b(error|fatal)\b *:|\bld(\.\w+)?: (?!warning)", line))
+        cause = next(reasons, "".join(log[-2:]))
         error = BuildError(f"Compiling the {name} kernels failed ({cause.strip()}).")
         error.add_note(f"{''.join(log[:40])}DS_KI_VERBOSE=1 shows all of the output.")
         raise error

@@ -45,14 +45,15 @@ WITHOUT_TRANSFORMERS = [
 ]
 WITHOUT_WEIGHTS = [
     ("generate --model nobody/nothing", "Cannot load the model 'nobody/nothing'"),
+    ("generate --model {gpt2} --prompt caf\udce9", "--prompt is not UTF-8 text: character 4"),
     ("generate --model {bert}", "is an encoder"),
     ("generate --model {gpt2} --prompt ab --max-new-tokens 64", "takes 65 positions"),
     ("accuracy --model {gpt2} --length 65", "takes 65 positions"),
     ("accuracy --model {gpt2} --text short.txt", "too short"),
     ("accuracy --model {bert} --lambada good.jsonl", "--lambada needs a decoder"),
     ("bench --model {bert} --workloads decode", "these do: encode"),
-    ("bench --model {gpt2} --new-tokens 2 --batch 1000000000000", "needs about"),
-    ("bench --model {bert} --batch 1000000000000", "needs about"),
+    ("bench --model {gpt2} --new-tokens 2 --batch 1000000000000", "would take"),
+    ("bench --model {bert} --batch 1000000000000", "would take"),
 ]
 
 

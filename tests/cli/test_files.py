@@ -37,6 +37,7 @@ def test_files_as_people_save_them(tmp_path, name, change):
         (b'{"text": "a b"}\n\n{"text": "c', "line 3: .* not valid JSON"),
         (b'{"Text": "a b"}', r"line 1: .* the keys \['Text'\]"),
         (b'[{"text": "a b"}]', "line 1: expected one JSON object a line"),
+        (rb'{"text": "a \ud83d b"}', "line 1: .* character 3 is half of a surrogate pair"),
         (b'{"text": null}', "line 1: .* not a string"),
         (b'{"text": "a b"}\n{"text": "word"}', "line 2: the text needs a space"),
     ],

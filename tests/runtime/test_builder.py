@@ -196,6 +196,17 @@ def test_a_compile_error_gives_the_cause_and_leaves_the_cache_usable(project):
     assert project.load().answer == 1
 
 
+def test_a_disk_that_fills_while_linking(project, monkeypatch):
+    full = project.folder / "full"
+    full.write_text('#!/bin/sh\ncase " $* " in *" -shared "*) exec c++ "$@" -o /dev/full;; esac\nexec c++ "$@"\n')
+    full.chmod(0o755)
+    monkeypatch.setenv("CXX", shlex.quote(str(full)))
+    monkeypatch.setenv("LC_ALL", "C")
+    with pytest.raises(builder.BuildError) as caught:
+        project.load()
+    assert "No space left on device" in str(caught.value)
+
+
 @pytest.mark.parametrize("cxx, cause", [("absent++", "No C++ compiler"), ("false", "does not run"), ('"g', "CXX=")])
 def test_a_useless_compiler(project, monkeypatch, cxx, cause):
     monkeypatch.setenv("CXX", cxx)
