@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from .config import DeepSpeedInferenceConfig, InferenceConfig
     from .engine import InferenceEngine
     from .hf import init_inference
+    from .models.family import UnsupportedModel
 
-__all__ = ["DeepSpeedInferenceConfig", "InferenceConfig", "InferenceEngine", "init_inference"]
+__all__ = ["DeepSpeedInferenceConfig", "InferenceConfig", "InferenceEngine", "UnsupportedModel", "init_inference"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "DeepSpeedInferenceConfig": ".config",
     "InferenceConfig": ".config",
     "InferenceEngine": ".engine",
+    "UnsupportedModel": ".models.family",
     "init_inference": ".hf",
 }
 

@@ -104,6 +104,9 @@ class Execution(_Frozen):
         default=1024, ge=1, description="The most cache slots reserved ahead of need; never a limit"
     )
     self_check: bool = Field(default=True, description="Compare a few tokens with the stock model in init_inference")
+    skip_padding: bool | Literal["auto"] = Field(
+        default="auto", description="Leave zeros at padded positions: always, never, or where nothing can read them"
+    )
     stock_sampling: bool = Field(default=False, description="Sample in transformers' loop, for its exact seeded stream")
 
     @property
@@ -122,6 +125,11 @@ class Execution(_Frozen):
         if name not in _DTYPES:
             raise ValueError(f"dtype {value!r} is not supported: use fp32, fp16, bf16, int8 or auto")
         return _DTYPES[name]
+
+    @field_validator("skip_padding", mode="before")
+    @classmethod
+    def _parse_skip_padding(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("device", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Token-by-token decoding, with the whole step, head and sampler included, in one replay."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from .program import Program
 from .runner import Runner
 
 _ADVANCE = np.bincount([POSITION, SLOT, LAST])
+_T = TypeVar("_T")
 
 
 class Decoding:
@@ -39,7 +41,7 @@ class Decoding:
         return self
 
     def __exit__(self, error: Any, *details: Any) -> None:
-        self._cache.commit(self._length if error is None else self._prompts.past)
+        self._cache.commit(self._view, self._length if error is None else self._prompts.past)
 
     @property
     def rows(self) -> Table:
@@ -57,34 +59,45 @@ class Decoding:
 
     def next(self, sampling: Sampling) -> Table:
         """A token for each of `rows`, the same on every rank; -1 where the logits are not finite."""
-        with self._runner.program(len(self._table)) as program:
-            self._load(program)
+
+        def pick(program: Program) -> Table:
             program.prepare_draw(sampling)
             (program.decode if self._prefilled is None else program.pick)()
             return self._runner.picks(program)
 
+        parts = self._step(pick)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
     def logits(self) -> torch.Tensor:
         """A new fp32 `[len(rows), vocabulary]`."""
-        with self._runner.program(len(self._table)) as program:
-            self._load(program)
+
+        def hidden(program: Program) -> torch.Tensor:
             if self._prefilled is None:
                 program.body()
-            return self._runner.logits(program.arena.outer[: len(self._table)], torch.float32)
+            return program.arena.outer[: program.arena.step.count].clone()
 
-    def _load(self, program: Program) -> None:
-        table = self._table
+        return self._runner.logits(torch.cat(self._step(hidden)), torch.float32)
+
+    def _step(self, run: Callable[[Program], _T]) -> list[_T]:
+        """Loads the rows a chunk at a time, so that the working memory does not grow with the batch."""
         if self._prefilled is None:
             self._advance()
-        self._model.load(program.arena, table, self._view, extremes(table[:, POSITION])[1] + 1)
-        if self._prefilled is not None:
-            program.arena.hidden[: len(table)] = self._prefilled
-            program.finish()
+        length, chunk, results = extremes(self._table[:, POSITION])[1] + 1, self._runner.chunk, []
+        for start in range(0, len(self._table), chunk):
+            table = self._table[start : start + chunk]
+            with self._runner.program(len(table)) as program:
+                self._model.load(program.arena, table, self._view, length)
+                if self._prefilled is not None:
+                    program.arena.hidden[: len(table)] = self._prefilled[start : start + chunk]
+                    program.finish()
+                results.append(run(program))
+        return results
 
     def _advance(self) -> None:
         self._table += _ADVANCE
         self._model.check_ids(self._table[:, ID])
         self._model.check_tables(self._table)
         if self._length == self._view.slots:
-            self._cache.commit(self._length)
+            self._cache.commit(self._view, self._length)
             self._view = self._runner.grow(self._cache, self._prompts.rows, self._length + 1)
         self._length += 1

@@ -1,6 +1,5 @@
 """Runs a transformer over a batch, a chunk of tokens at a time, by replaying recorded plans."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -11,13 +10,15 @@ import torch
 
 from ..layers.transformer import Transformer
 from ..ops.sample import SampleOp, Sampling
-from ..runtime import memory
+from ..runtime import memory, threads
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import COLUMNS, POSITION, CacheView, Table, extremes
 from . import budget
 from .program import Program
+
+_LOGITS_AT_ONCE = 1 << 25  # They pass through one or two fp32 buffers of this size on their way to the result.
 
 
 class Runner:
@@ -28,10 +29,11 @@ class Runner:
         self.device, self.dtype = model.storage.device, model.storage.dtype
         # Enough tokens to be bound by arithmetic, and few enough for the arena to stay small.
         self.chunk = 512 if self.device.type == "cpu" else 4096
+        self.ranks = model.storage.ranks
         self._device_type = self.device.type
         self._sample = SampleOp(model.config)
         self._programs: dict[int, Program] = {}
-        self._lock = threading.RLock()
+        self._lock = threads.fork_safe_lock()
         self._streams = StreamOrder(self.device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -53,7 +55,8 @@ class Runner:
             if capacity <= self.chunk:
                 self._programs[capacity] = program
             try:
-                yield program
+                with self.ranks.unbroken():
+                    yield program
             finally:
                 program.arena.step.release()
 
@@ -88,8 +91,8 @@ class Runner:
         if states is not None:
             states += [self._output(batch, self.model.config.hidden_size) for _ in self.model.blocks]
         self.run(batch, view, partial(_scatter, batch, result), embeddings, states)
-        if cache is not None:
-            cache.commit(batch.past + batch.length)
+        if cache is not None and view is not None:
+            cache.commit(view, batch.past + batch.length)
         return result
 
     def run(
@@ -131,11 +134,11 @@ class Runner:
         budget.require(hidden.shape[:-1].numel() * head.outputs * dtype.itemsize, self.device, "The logits")
         result = memory.empty((*hidden.shape[:-1], head.outputs), dtype, self.device)
         rows, outputs = hidden.reshape(-1, head.inputs), result.view(-1, head.outputs)
-        wide = None
+        step, wide = min(self.chunk, max(_LOGITS_AT_ONCE // head.outputs // 64, 1) * 64), None
         if dtype != torch.float32:
-            wide = memory.empty((min(len(rows), self.chunk), head.outputs), torch.float32, self.device)
+            wide = memory.empty((min(len(rows), step), head.outputs), torch.float32, self.device)
         with torch.no_grad(), self._no_autocast():
-            for x, out in zip(rows.split(self.chunk), outputs.split(self.chunk), strict=True):
+            for x, out in zip(rows.split(step), outputs.split(step), strict=True):
                 self.model.linear(x.float().contiguous(), head, out if wide is None else wide[: len(x)])
                 if wide is not None:
                     out.copy_(wide[: len(x)])
@@ -143,6 +146,9 @@ class Runner:
 
     def draw(self, logits: torch.Tensor, sampling: Sampling) -> Table:
         """A token for each row of `[rows, vocabulary]` logits, as `picks` gives them."""
+        return np.concatenate([self._draw(part, sampling) for part in logits.split(self.chunk)])
+
+    def _draw(self, logits: torch.Tensor, sampling: Sampling) -> Table:
         with self.program(len(logits)) as program:
             program.arena.step.load(np.zeros((len(logits), COLUMNS), np.int64))
             program.prepare_draw(sampling)
@@ -151,9 +157,9 @@ class Runner:
 
     def picks(self, program: Program) -> Table:
         """The first rank's tokens for the loaded step; -1 where the logits are not finite."""
-        count, ranks = program.arena.step.count, self.model.storage.ranks
-        if ranks.size > 1:
-            ranks.broadcast(program.picks[:count])
+        count = program.arena.step.count
+        if self.ranks.size > 1:
+            self.ranks.broadcast(program.picks[:count])
         return program.read_picks()[:count].copy()
 
     def reserve(self, batch: Batch, cache: KVCache, slots: int) -> CacheView:

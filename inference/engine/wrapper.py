@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,9 +38,13 @@ class _Timed:
         return result
 
     def _clock(self) -> float:
-        if self._module.device.type != "cpu":
-            torch.accelerator.synchronize(self._module.device)
+        if (device := _a_weight(self._module).device).type != "cpu":
+            torch.accelerator.synchronize(device)
         return time.perf_counter()
+
+
+def _a_weight(module: Any) -> torch.Tensor:
+    return next((module if isinstance(module, nn.Module) else module.model).parameters())  # Or it is a pipeline.
 
 
 class InferenceEngine(nn.Module):
@@ -47,15 +52,23 @@ class InferenceEngine(nn.Module):
 
     module: Any
     inference_config: InferenceConfig
-    _runner: Runner | None
+    _runners: tuple[Runner, ...]
     _timer: _Timer
 
-    def __init__(self, module: nn.Module, config: InferenceConfig, runner: Runner | None) -> None:
+    def __init__(self, module: Any, config: InferenceConfig, *runners: Runner | None) -> None:
+        """There is a runner for each model that `module` holds."""
         super().__init__()
-        self.add_module("module", module)
+        self.module = module
         timer = _Timer()
         methods = {name: _Timed(module, name, timer) for name in ("forward", "generate") if hasattr(module, name)}
-        vars(self).update(methods, inference_config=config, training=module.training, _runner=runner, _timer=timer)
+        vars(self).update(methods, inference_config=config, _runners=tuple(filter(None, runners)), _timer=timer)
+        self.training = getattr(module, "training", False)
+        if type(self) is InferenceEngine:
+            self.__class__ = _engine_class(module.__class__)
+
+    @property
+    def _runner(self) -> Runner | None:
+        return self._runners[0] if self._runners else None
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -96,15 +109,17 @@ class InferenceEngine(nn.Module):
 
     def destroy(self) -> None:
         """Frees the working memory. The weights go with the model."""
-        if self._runner is not None:
-            self._runner.release()
+        for runner in self._runners:
+            runner.release()
 
     def __repr__(self) -> str:
-        parts = [type(self.module).__name__, f"backend={self.backend}", f"device={self.module.device}"]
+        weight = _a_weight(self.module)
+        parts = [type(self.module).__name__, f"backend={self.backend}", f"device={weight.device}"]
         if self._runner is None:
-            return f"InferenceEngine({', '.join(parts)}, {DTYPE_NAMES.get(self.module.dtype)}, stock modules)"
+            return f"InferenceEngine({', '.join(parts)}, {DTYPE_NAMES.get(weight.dtype)}, stock modules)"
         storage = self._runner.model.storage
-        parts.append(f"{DTYPE_NAMES[storage.format]} weights in {storage.nbytes:,} bytes")
+        size = sum(runner.model.storage.nbytes for runner in self._runners)
+        parts.append(f"{DTYPE_NAMES[storage.format]} weights in {size:,} bytes")
         if storage.narrowed:
             parts.append("stored as bf16 where that is exact")
         if self.backend != "torch" and (names := self._ops_on_torch()):
@@ -117,3 +132,26 @@ class InferenceEngine(nn.Module):
         assert self._runner is not None
         op = self._runner.model.linear
         return op._flags.fallback if op.config.replace_with_kernel_inject else frozenset(env.OPS)
+
+
+@cache
+def _engine_class(kind: Any) -> type[InferenceEngine]:
+    """Some things are asked of a class, not of an instance: `Trainer` finds the labels by its name and its forward."""
+
+    def forward(self: InferenceEngine, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def reduce(self: InferenceEngine, protocol: int) -> Any:
+        return _blank_engine, (kind,), self.__getstate__()
+
+    def passed_on(name: str) -> Any:
+        return lambda self, *args: getattr(self.module, name)(*args)
+
+    forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
+    members = {name: passed_on(name) for name in ("__getitem__", "__iter__", "__len__") if hasattr(kind, name)}
+    members |= {"forward": forward, "__reduce_ex__": reduce}
+    return type(f"InferenceEngine[{kind.__name__}]", (InferenceEngine,), members)
+
+
+def _blank_engine(kind: Any) -> InferenceEngine:
+    return object.__new__(_engine_class(kind))

@@ -1,5 +1,6 @@
 """The forwards that replace those of the base model, its word table and the LM head."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ from ..engine.runner import Runner
 from ..models.family import ModelMap
 from ..runtime.batch import integers_like
 from . import cache, compat
+from .config_watch import ConfigWatch
 from .conventions import pack_for
+from .padding import unread_padding
 from .parameter import PackedParameter
 from .replacement import Replacement
-from .task import reads_padding
+from .untracked import untracked
 from .watch import Watch
 
 
@@ -25,6 +28,8 @@ class Pass(NamedTuple):
 
 
 class BodyForward(Replacement):
+    collective = True
+
     def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
         super().__init__(module, runner)
         self._layout = layout
@@ -36,6 +41,7 @@ class BodyForward(Replacement):
     def install(self) -> None:
         """After the parameters and the word table's forward have been replaced."""
         self._watch = Watch(self.module, leave=("pooler",))
+        self._config_watch = ConfigWatch(self.module, self._layout.body)
         super().install()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +51,8 @@ class BodyForward(Replacement):
         kv_cache = compat.pop_cache(given)
         if reason := self._obstacle(given, kv_cache):
             return self._stock_instead(reason, *args, **kwargs)
+        if "past_key_values" in kwargs and "cache" in self._positional:
+            warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
         hidden, kv_cache, states, attentions = self.run(given, kv_cache)
 
         pooler = self._attributes["_modules"].get("pooler")
@@ -54,14 +62,20 @@ class BodyForward(Replacement):
             wanted = self._option(given, "output_hidden_states") if self._recorded else True
             output["hidden_states"] = compat.select_states((*states, hidden), wanted)
         if attentions is not None:
-            output["attentions"] = tuple(attentions)
+            output["attentions"] = tuple(map(untracked, attentions))
             if "cross_attentions" in self._recorded:
                 output["cross_attentions"] = ()
         return output if self._option(given, "return_dict", True) else output.to_tuple()
 
     def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
-        if torch.is_grad_enabled() and getattr(given.get("inputs_embeds"), "requires_grad", False):
-            return "a gradient through inputs_embeds"
+        if kv_cache is not None and (reason := cache.obstacle(kv_cache)):
+            return reason
+        if torch.is_grad_enabled():
+            for name, value in given.items():
+                if getattr(value, "requires_grad", False):
+                    return f"a gradient through {name}"
+            if kv_cache is not None and cache.needs_gradient(kv_cache):
+                return "a gradient through the cache"
         if given.get("encoder_hidden_states") is not None:
             return "cross-attention"
         if isinstance(given.get("attention_mask"), dict):
@@ -70,7 +84,8 @@ class BodyForward(Replacement):
             return "cu_seq_lens_q (restart position_ids instead)"
         if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
             return "tie_last_hidden_states=False"
-        return self._watch.obstacle() or (None if kv_cache is None else cache.obstacle(kv_cache))
+        body = self.module
+        return self._watch.obstacle(body) or self._config_watch.obstacle(body)
 
     def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
         value = given.get(name)
@@ -122,12 +137,21 @@ class BodyForward(Replacement):
             past=past,
             causal=self.is_causal(given),
             restarts=kv_cache is None and positions is not None and self._splits_packed_sequences(decoder),
-            keep_padding=reads_padding.get() or (not decoder and _starts_with_padding(mask)),
+            keep_padding=not self._skips_padding(mask),
             probabilities=attentions,
         )
         hidden = self.runner.forward(batch, buffers, embeddings, states)
+        if model.config.skip_padding is True and mask is not None and mask.dim() == 2 and not batch.skips_padding:
+            for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.
+                each.masked_fill_(mask[:, past:, None].to(each.device) == 0, 0)
         hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
         return Pass(hidden, kv_cache if use_cache else None, states, attentions)
+
+    def _skips_padding(self, mask: Any) -> bool:
+        config = self.runner.model.config
+        if config.skip_padding != "auto":
+            return config.skip_padding
+        return unread_padding.get() is self.runner and (config.triangular_masking or not _starts_with_padding(mask))
 
     def _splits_packed_sequences(self, decoder: bool) -> bool:
         if decoder:
@@ -173,12 +197,11 @@ class _PackedForward(Replacement):
 
     def __init__(self, module: Any, runner: Runner) -> None:
         super().__init__(module, runner)
-        self._parameters = dict(module._parameters)
+        self._watch = Watch(module)
 
     def _call(self, input: torch.Tensor) -> torch.Tensor:
-        now = self._attributes["_parameters"]
-        if any(now.get(name) is not parameter for name, parameter in self._parameters.items()):
-            return self._stock_instead("a parameter that was replaced after init_inference", input)
+        if reason := self._watch.obstacle(self.module):
+            return self._stock_instead(reason, input)
         if torch.is_grad_enabled() and input.requires_grad:
             return self._stock_instead("a gradient through the LM head", input)
         return self._apply(input.unpack() if isinstance(input, PackedParameter) else input)

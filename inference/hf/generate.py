@@ -13,6 +13,7 @@ from ..engine.runner import Runner
 from ..models.family import ModelMap
 from ..runtime.batch import Batch
 from . import cache, compat
+from .config_watch import ConfigWatch
 from .conventions import may_switch_frequencies, pack_for
 from .replacement import Replacement
 from .rules import Choice, NeedsStockLoop, Stop
@@ -27,8 +28,11 @@ class Generate(Replacement):
         """Made after the forwards have been replaced."""
         super().__init__(module, runner, "generate")
         self.layout = layout
-        self._watch = Watch(module)
-        self._forward = vars(module).get("forward")
+        self._watch, self._config_watch = Watch(module, "generate"), ConfigWatch(self._body, layout.body)
+
+    @property
+    def _body(self) -> Any:
+        return self.module.base_model.get_submodule(self.layout.body)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= 4 and not any(kwargs.get(name) for name in _STOCK_LOOP_ARGUMENTS) and self._is_plain():
@@ -44,8 +48,7 @@ class Generate(Replacement):
         """Our loop calls no module, so nothing may be attached to one."""
         model = self.module
         hooked = model._forward_hooks or model._forward_pre_hooks
-        patched = vars(model).get("forward", self._forward) is not self._forward
-        return not (model.training or hooked or patched or self._watch.obstacle())
+        return not (model.training or hooked or self._watch.obstacle(model) or self._config_watch.obstacle(self._body))
 
     def _without_tokenizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """transformers drops the tokenizer on the way to a custom loop, so its stop strings become a criterion."""

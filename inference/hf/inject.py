@@ -1,9 +1,10 @@
 """`init_inference`. Everything that can fail happens before the model is first changed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from .. import models
 from ..config import DTYPE_NAMES, Architecture, ConfigSource, InferenceConfig, load_config
@@ -13,7 +14,7 @@ from ..layers.storage import Storage
 from ..layers.transformer import Transformer
 from ..models.family import UnsupportedModel
 from ..runtime import backend, comm, memory
-from . import self_check
+from . import audit, holders, self_check
 from .forward import BodyForward, HeadForward, WordsForward
 from .generate import Generate
 from .lockstep import ShardedGenerate
@@ -24,69 +25,93 @@ from .weights import WeightReader
 
 
 def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
-    """Converts a Hugging Face model in place to run on our kernels, and puts it in eval mode.
+    """Converts a Hugging Face model in place to run on our kernels, and puts it in eval mode. `model` may also hold
+    such models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
 
     `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot
     be run correctly is refused by name and left as it was.
     """
     requested = load_config(config, **kwargs)
-    _check_model(model)
-    device = comm.local_device(requested, model.device)
-    _check_device(model.device, device)
-    dtype = _activation_dtype(requested, model.dtype, device)
-    if not requested.replace_with_kernel_inject and requested.mp_size == 1:
-        if requested.dtype == torch.int8:
-            raise ValueError("dtype='int8' needs replace_with_kernel_inject=True; DS_KI_FALLBACK runs it on torch")
-        _cast(model, device, dtype)
-        return InferenceEngine(model.eval(), requested, None)
-
-    base = model.base_model
-    layout = models.describe(base)
-    settings = _with_architecture(requested, layout.architecture, dtype=requested.dtype or dtype, device=device)
-    head = model.get_output_embeddings()
-    body = base.get_submodule(layout.body)
-    _check_forwards(model, body, head)
-    # Our loop feeds the head straight from the last block, so nothing may stand between them.
-    generates = model.can_generate() and set(model.children()) == {base, head}
-    generates = generates and bool(stock_class_name(model)) and "generate" not in vars(model)
-    reader = WeightReader(base, layout, head)
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        runner = Runner(Transformer(Storage(settings, device, dtype, comm.join(settings, device)), reader.read()))
-        forward = BodyForward(body, runner, layout)
-        if settings.self_check:
-            self_check.check(model, forward, generates)
-            runner.release()
-        reader.replace(model, runner.model)
-        _cast(model, runner.device, dtype)
-    del reader
-    words = base.get_submodule(layout.words)
-    _drop_training_hooks(words)
-    WordsForward(words, runner).install()
-    forward.install()
-    if head is not None:
-        HeadForward(head, runner).install()
-    if model is not base:
-        TaskForward(model, runner).install()
-    if generates:
-        Generate(model, runner, layout).install()
-    if StepInputs.applies_to(model):
-        StepInputs(model, runner).install()
-    if settings.mp_size > 1 and model.can_generate():
-        ShardedGenerate(model, runner).install()
-    model.eval().requires_grad_(False)
+    conversions = [_Conversion(each, requested) for each in holders.held_models(model)]
+    first = conversions[0]
+    if (first.device, first.dtype) != (first.model.device, first.model.dtype):
+        holders.follow(model, first.device, None if first.dtype == first.model.dtype else first.dtype)
+    for conversion in conversions:
+        conversion.install()
+    runners = {each.model: each.runner for each in conversions if each.runner is not None}
+    holders.keep_skipping_padding(model, runners)
+    if isinstance(model, torch.nn.Module):
+        model.eval()
     memory.trim()
-    return InferenceEngine(model, settings, runner)
+    return InferenceEngine(model, first.settings, *runners.values())
 
 
-def _check_model(model: Any) -> None:
-    if isinstance(model, InferenceEngine) or (
-        isinstance(model, torch.nn.Module) and any(isinstance(each, PackedParameter) for each in model.parameters())
-    ):
-        raise UnsupportedModel("This model has already been converted by init_inference; load it again to change it")
-    if hasattr(model, "peft_config") and not isinstance(model, PreTrainedModel):
-        raise UnsupportedModel(f"{type(model).__name__} is a PEFT wrapper: call merge_and_unload() first")
-    if not isinstance(model, PreTrainedModel):
-        raise UnsupportedModel(f"init_inference takes a transformers PreTrainedModel, not {type(model).__name__}")
+class _Conversion:
+    """Making one checks and packs a model. Only `install` changes it."""
+
+    def __init__(self, model: Any, requested: InferenceConfig) -> None:
+        self.model, self.settings = model, requested
+        self.runner: Runner | None = None
+        self.device = comm.local_device(requested, model.device)
+        _check_device(model.device, self.device)
+        self.dtype = _activation_dtype(requested, model.dtype, self.device)
+        if requested.replace_with_kernel_inject or requested.mp_size > 1:
+            with self._plain_torch():
+                self._pack()
+        elif requested.dtype == torch.int8:
+            raise ValueError("dtype='int8' needs replace_with_kernel_inject=True; DS_KI_FALLBACK runs it on torch")
+
+    @contextmanager
+    def _plain_torch(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+    def _pack(self) -> None:
+        model, base, device = self.model, self.model.base_model, self.device
+        self._layout = layout = models.describe(base)
+        resolved = {"dtype": self.settings.dtype or self.dtype, "device": device}
+        self.settings = settings = _with_architecture(self.settings, layout.architecture, **resolved)
+        head, body = model.get_output_embeddings(), base.get_submodule(layout.body)
+        audit.check_code(model, body, head)
+        # Our loop feeds the head straight from the last block, so nothing may stand between them.
+        generates = model.can_generate() and set(model.children()) == {base, head}
+        self._generates = generates and bool(stock_class_name(model)) and "generate" not in vars(model)
+        self._reader = WeightReader(base, layout, head)
+        ranks = comm.join(settings, device)
+        with ranks.call():
+            self.runner = Runner(Transformer(Storage(settings, device, self.dtype, ranks), self._reader.read()))
+            audit.check_settings(base)
+            self._forward = BodyForward(body, self.runner, layout)
+            self._task = None if model is base else TaskForward(model, self.runner)
+            if settings.self_check:
+                self_check.check(model, self._forward, self._generates)
+                self.runner.release()
+
+    def install(self) -> None:
+        model, runner = self.model, self.runner
+        with self._plain_torch():
+            if runner is not None:
+                self._reader.replace(model, runner.model)
+                del self._reader
+            _cast(model, self.device, self.dtype)
+        model.eval()
+        if runner is None:
+            return
+        model.requires_grad_(False)
+        words, head = model.base_model.get_submodule(self._layout.words), model.get_output_embeddings()
+        _drop_training_hooks(words)
+        WordsForward(words, runner).install()
+        self._forward.install()
+        if head is not None:
+            HeadForward(head, runner).install()
+        if self._task is not None:
+            self._task.install()
+        if self._generates:
+            Generate(model, runner, self._layout).install()
+        if StepInputs.applies_to(model):
+            StepInputs(model, runner).install()
+        if self.settings.mp_size > 1 and model.can_generate():
+            ShardedGenerate(model, runner).install()
 
 
 def _check_device(own: torch.device, target: torch.device) -> None:
@@ -96,25 +121,6 @@ def _check_device(own: torch.device, target: torch.device) -> None:
         raise ValueError("device='meta' holds no values, so no model can run there")
     if target != own:
         backend.check_present(target)
-
-
-def _check_forwards(model: Any, body: Any, head: Any) -> None:
-    """Our path stands for the stock arithmetic, so the modules that it bypasses must have no other."""
-    bypassed = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
-    for name, module in model.named_modules():
-        place = f"{name or 'The model'} ({type(module).__name__})"
-        # Removing accelerate's hook leaves the stock method behind, on the instance.
-        patched = getattr(module.forward, "__func__", None) is not type(module).forward
-        if "forward" in vars(module) and patched and (module in bypassed or module is model):
-            raise UnsupportedModel(
-                f"{place} has a patched forward. If accelerate's hooks did that, load the model without device_map "
-                "or offloading; otherwise patch it after init_inference."
-            )
-        if module in bypassed and not type(module).forward.__module__.startswith(("torch.", "transformers.")):
-            raise UnsupportedModel(
-                f"{place} has a forward from {type(module).forward.__module__}, which our kernels would skip. "
-                "Use the stock class: merge PEFT adapters with merge_and_unload(), and load unquantized."
-            )
 
 
 def _drop_training_hooks(words: torch.nn.Module) -> None:
@@ -152,5 +158,6 @@ def _cast(model: Any, device: torch.device, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None, copy=True)
     for module in model.modules():
         for name, buffer in module._buffers.items():
-            module._buffers[name] = None if buffer is None else buffer.to(device)
+            if buffer is not None and not isinstance(buffer, PackedParameter):
+                module._buffers[name] = buffer.to(device)
     model.config.dtype = dtype

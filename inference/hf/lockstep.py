@@ -36,11 +36,14 @@ class _AnyRanksStop(transformers.StoppingCriteria):
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         votes = self._criteria(input_ids, scores, **kwargs).to(self._ranks.device, torch.int64)
+        self._ranks.agree("work", len(votes))
         self._ranks.all_reduce(votes)
         return votes.to(input_ids.device) > 0
 
 
 class ShardedGenerate(Replacement):
+    collective = True
+
     def __init__(self, module: Any, runner: Runner) -> None:
         super().__init__(module, runner, "generate")
         self._inner = vars(module).get("generate")
@@ -49,12 +52,11 @@ class ShardedGenerate(Replacement):
         if len(args) > 1:
             self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
             args, kwargs = args[:1], dict(zip(list(self.__signature__.parameters)[1:], args[1:], strict=False)) | kwargs
-        ranks = self.runner.model.storage.ranks
+        ranks = self.runner.ranks
         config = kwargs.get("generation_config") or self.module.generation_config
-        plain = sorted((name, value) for name, value in kwargs.items() if isinstance(value, int | float | str))
+        plain = sorted((name, value) for name, value in kwargs.items() if _is_plain(value))
         # Not as JSON: the config that an assistant model is given holds tensors.
         fields = tree_map_only(torch.Tensor, torch.Tensor.tolist, config.to_dict())
-        ranks.agree("arguments to generate", repr(plain), repr(sorted(fields.items())))
 
         kwargs["logits_processor"] = transformers.LogitsProcessorList(
             [*(kwargs.get("logits_processor") or ()), FirstRanksScores(ranks)]
@@ -65,12 +67,19 @@ class ShardedGenerate(Replacement):
             local.append(transformers.MaxTimeCriteria(seconds))
             kwargs["max_time"] = None
         count = torch.tensor([len(local)], device=ranks.device)
+        ranks.agree("arguments to generate", repr(plain), repr(sorted(fields.items())))
         ranks.all_reduce(count)
         if count.item():
             shared = [each for each in criteria if type(each) in _FROM_TOKENS]
             kwargs["stopping_criteria"] = transformers.StoppingCriteriaList([*shared, _AnyRanksStop(ranks, local)])
         with _first_ranks_generator(ranks, self.runner.device):
             return (self._inner or self.stock)(*args, **kwargs)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
 
 
 @contextmanager

@@ -9,10 +9,14 @@ from typing import Any, Self
 import torch
 
 from ..engine.runner import Runner
+from ..runtime.tracing import refuse_tracing
 
 
 class Replacement:
     """Shows the original's signature to those who inspect it, and does not keep its module's weights alive."""
+
+    collective = False
+    """Whether every rank of a sharded model makes the call."""
 
     def __init__(self, module: Any, runner: Runner, method: str = "forward") -> None:
         self.runner = runner
@@ -37,7 +41,8 @@ class Replacement:
 
     @property
     def stock(self) -> Any:
-        return getattr(self._class, self.__name__).__get__(self.module)
+        module = self.module
+        return getattr(type(module), self.__name__).__get__(module)
 
     def install(self) -> None:
         setattr(self.module, self.__name__, self)
@@ -58,10 +63,15 @@ class Replacement:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._call)(*args, **kwargs)
-        if torch.jit.is_tracing():  # A trace would keep our results as constants.
-            raise RuntimeError("A model converted by init_inference cannot be traced: trace the stock model")
-        return self._call(*args, **kwargs)
+            return torch.compiler.disable(self._guarded)(args, kwargs)
+        return self._guarded(args, kwargs)
+
+    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_tracing("A model converted by init_inference")
+        if not self.collective:
+            return self._call(*args, **kwargs)
+        with self.runner.ranks.call():
+            return self._call(*args, **kwargs)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""A few tokens through both the stock model and our path, before the model is changed."""
+"""A short padded batch and one long row through both the stock model and our path, before the model is changed."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from .forward import BodyForward
 
 # Relative errors that rounding does not reach, TF32 in the stock model included. A wrong result is near 1.
 LIMITS = {torch.float32: 0.02, torch.float16: 0.1, torch.bfloat16: 0.3, torch.int8: 0.3}
-_LENGTH = 5
+_SHORT, _LONG, _FARTHEST = 5, 128, 1 << 14
 
 
 class SelfCheckError(RuntimeError):
@@ -64,29 +64,53 @@ def measure(model: Any, body: BodyForward, generates: bool) -> dict[str, float]:
         # An offset common to all tokens changes no probability, and in GPT-2 is large enough to hide any fault.
         errors["the LM head"] = _error(ours - ours.mean(1, keepdim=True), logits - logits.mean(1, keepdim=True))
         if generates:
-            runner.model.storage.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
+            runner.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
             picks = torch.from_numpy(runner.draw(ours, Sampling())).to(ours.device)
             errors["the sampler"] = (picks != ours.argmax(1)).float().mean().item()
-    return errors
+    return errors | _measure_far(model, body)
+
+
+def _measure_far(model: Any, body: BodyForward) -> dict[str, float]:
+    """Windows and rules that depend on the position show only at the end of a long row."""
+    positions = _positions(model)
+    length = min(_LONG, positions)
+    ids = _random_ids(body.runner.model.words.outputs, 1, length)
+    places, tail = torch.arange(length, device="cpu"), slice(length - max(length // 4, 1), None)
+    places[tail] += min(positions, _FARTHEST) - length
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": places[None]}
+    if "position_ids" not in body.__signature__.parameters:
+        del inputs["position_ids"]
+    expected = _stock(model, body.module, {name: x.to(model.device) for name, x in inputs.items()}, None)[0][:, tail]
+    if not expected.isfinite().all():
+        return {}
+    return {"the end of a long row": _error(body.run(inputs | {"use_cache": False}, None).hidden[:, tail], expected)}
+
+
+def _positions(model: Any) -> int:
+    """How many are sure to exist: some families keep the first two rows of their table for padding."""
+    return max(2, getattr(model.config, "max_position_embeddings", _FARTHEST) - 2)
+
+
+def _random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
+    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _sample_inputs(model: Any, vocabulary: int, decoder: bool) -> dict[str, torch.Tensor]:
     """Two rows, one of them padded on the side that its kind of model pads."""
-    length = max(2, min(_LENGTH, getattr(model.config, "max_position_embeddings", _LENGTH + 2) - 2))
-    ids = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0), device="cpu")
+    ids = _random_ids(vocabulary, 2, min(_SHORT, _positions(model)))
     mask = torch.ones_like(ids)
     mask[1, 0 if decoder else -1] = 0
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def _stock(model: Any, body: Any, inputs: dict[str, Any], whole: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The last hidden states and the head's logits, in fp32 arithmetic."""
+def _stock(model: Any, body: Any, inputs: dict[str, Any], whole: bool | None) -> tuple[torch.Tensor, Any]:
+    """In fp32 arithmetic, the last hidden states, and the logits of the `whole` model, of its head, or if None none."""
     inputs |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
     seen: list[torch.Tensor] = []
     with _undisturbed(model), nullcontext() if model.dtype == torch.float32 else _InFloat32():
         body.register_forward_hook(lambda module, args, output: seen.append(output[0]))
         output = (model if whole else body)(**inputs)
-        head = model.get_output_embeddings()
+        head = None if whole is None else model.get_output_embeddings()
         return seen[0], output.logits if whole else head and head(seen[0])
 
 

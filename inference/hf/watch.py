@@ -1,56 +1,153 @@
-"""Notices what users do to modules that our path never calls: hooks, patches, replacements and training mode."""
+"""Notices what users do to the modules that our path never calls, and to their classes and functions."""
 
-from itertools import chain, repeat
-from operator import is_, itemgetter
+import copy
+import re
+from collections.abc import Iterator
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-_training = itemgetter("training")
+from ..models import rope
+from . import stock_code
+from .replacement import Replacement
+
+# Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
+HARMLESS = re.compile(
+    r"^_|^p$|dropout|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|scale_grad_by_freq|sparse)$"
+    r"|^(config|generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_PLAIN = (bool, int, float, str, tuple, type(None))
+_GONE = object()
 
 
 class Watch:
-    """It is asked at every forward, so its scans are C loops over flat lists."""
+    """Compares a module and those inside it with what they were. That is slow, so it keeps its verdict for as long as
+    a glance finds nothing different. It holds no reference to the module itself, which would be a cycle."""
 
-    def __init__(self, root: nn.Module, leave: tuple[str, ...] = ()) -> None:
-        """Watches the parameters of `root` and its children, except those in `leave`, but holds no `root` itself."""
-        self._children = root._modules
-        self._chosen = {name: child for name, child in root.named_children() if name not in leave}
-        self._modules = [module for child in self._chosen.values() for module in child.modules()]
-        self._hooks = [each for module in self._modules for each in (module._forward_hooks, module._forward_pre_hooks)]
-        slots = (each for module in self._modules for each in (module._modules, module._parameters))
-        self._slots: list[dict[str, Any]] = [each for each in (root._parameters, *slots) if each]
-        self._attributes = list(map(vars, self._modules))
-        self._contents = self._read()
+    def __init__(self, root: nn.Module, method: str = "forward", leave: tuple[str, ...] = ()) -> None:
+        """`method` is that of `root` which asks. `leave` has the paths of inner modules that are called as usual."""
+        self._method, self._leave = method, leave
+        self._expected: dict[str, tuple[type, dict[str, Any]]] = {
+            path: (type(module), dict(_state(module))) for path, module in self._modules(root)
+        }
+        self._code = {
+            place: getattr(*place) for kind, _ in self._expected.values() for place in stock_code.places(kind)
+        }
+        self._last: tuple[_Glance, str | None] | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _attributes=list(map(vars, state["_modules"])))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
+        memo[id(self)] = twin = copy.copy(self)
+        twin._expected, twin._last = copy.deepcopy(self._expected, memo), None
+        return twin
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_attributes": None}  # Copies of these would not be the copied modules' own.
-
-    def _read(self) -> list[Any]:
-        return [
-            *map(self._children.get, self._chosen),
-            *map(dict.get, self._attributes, repeat("forward")),
-            *chain.from_iterable(map(dict.values, self._slots)),
-        ]
-
-    def obstacle(self) -> str | None:
+    def obstacle(self, root: nn.Module) -> str | None:
         """Why skipping these modules would give another result than calling them, if it might."""
-        if any(map(_training, self._attributes)):
-            return "training mode (call eval())"
-        if any(map(is_users_hook, chain.from_iterable(map(dict.values, filter(None, self._hooks))))):
-            return "forward hooks on inner modules (remove them)"
-        if _global_forward_hooks or _global_forward_pre_hooks:
+        if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._expected) > 1:
             return "forward hooks on all modules (remove them)"
-        contents = self._read()
-        if len(contents) != len(self._contents) or not all(map(is_, contents, self._contents)):
-            return "a module, parameter or forward that was replaced after init_inference"
-        return None
+        if (last := self._last) is None or not last[0].holds(root):
+            modules = dict(self._modules(root))
+            self._last = last = _Glance(modules, self._method, self._code), self._judge(modules)
+        return last[1]
+
+    def _modules(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+        yield path, module
+        for name, child in module._modules.items():
+            inner = f"{path}.{name}" if path else name
+            if child is not None and inner not in self._leave:
+                yield from self._modules(child, inner)
+
+    def _judge(self, modules: dict[str, nn.Module]) -> str | None:
+        inner = [module for path, module in modules.items() if path]
+        if any(module.training for module in inner):
+            return "training mode (call eval())"
+        if any(map(has_users_hooks, inner)):
+            return "forward hooks on inner modules (remove them)"
+        change = next(self._changes(modules), None)
+        return change and f"{change.lstrip('.')}, which was changed after init_inference"
+
+    def _changes(self, modules: dict[str, nn.Module]) -> Iterator[str]:
+        for path, (kind, expected) in self._expected.items():
+            if type(module := modules.get(path)) is not kind or module is None:
+                yield path or "the model's class"
+                continue
+            found = dict(_state(module))
+            yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _GONE)))
+            yield from (f"{path}.{name}" for name in _patched(module) if path or name != self._method)
+        yield from (f"{owner.__name__}.{name}" for (owner, name), was in self._code.items() if _get(owner, name) != was)
 
 
-def is_users_hook(hook: Any) -> bool:
+def has_users_hooks(module: nn.Module) -> bool:
     """transformers leaves hooks of its own behind once hidden states have been asked for."""
-    return getattr(hook, "__module__", None) != "transformers.utils.output_capturing"
+    hooks = (hook for name in _HOOKS for hook in vars(module)[name].values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def _get(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the module keeps what its forward may read."""
+    own, rewritten = vars(module), rope.rewritten(module)
+    names = [name for name in own if not HARMLESS.search(name) and not callable(getattr(type(module), name, None))]
+    for holder, keys in (own, names), (module._parameters, module._parameters), (module._buffers, module._buffers):
+        yield from ((holder, name) for name in keys if name not in rewritten)
+
+
+def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    yield from ((name, holder[name]) for holder, name in _settings(module))
+    yield from ((name, child is None) for name, child in module._modules.items())
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        yield "length", len(module)
+
+
+def _methods(module: nn.Module) -> list[str]:
+    """Those that the instance overrides."""
+    return [name for name in vars(module) if callable(getattr(type(module), name, None))]
+
+
+def _patched(module: nn.Module) -> Iterator[str]:
+    """Wrappers such as PEFT's and accelerate's leave the stock method behind, on the instance."""
+    for name in _methods(module):
+        method = vars(module)[name]
+        if not isinstance(method, Replacement) and method != getattr(type(module), name).__get__(module):
+            yield name
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or (isinstance(old, _PLAIN) and isinstance(new, _PLAIN)):
+        return old is new or old == new
+    # `model.to(dtype)` rounds RoPE's frequencies even if it leaves the weights alone. Ours keep their precision.
+    is_buffer = getattr(old, "_is_param", None) is False and getattr(new, "shape", None) == old.shape
+    return is_buffer and not new.requires_grad and new.dtype != old.dtype and old.to(new).equal(new)
+
+
+class _Glance:
+    """Whether anything that a verdict rests on may differ. It is asked at every forward, so it is a few C loops."""
+
+    def __init__(self, modules: dict[str, nn.Module], method: str, code: Any) -> None:
+        root, entries, self._sized = modules[""], [], []
+        for module in modules.values():
+            own = vars(module)
+            names = [name for name in _methods(module) if module is not root or name != method]
+            names += [] if module is root else ["training", *_HOOKS]
+            sized = [] if module is root else [own[name] for name in _HOOKS]
+            entries += [*_settings(module), *zip(repeat(own), names)]
+            entries += [(holder, key) for holder in (module._modules, *sized) for key in holder]
+            self._sized += [own, *sized, *([module._modules] if module._modules else [])]
+        self._holders, self._keys = map(list, zip(*entries, strict=True))
+        self._owners, self._names = map(list, zip(*code, strict=True))
+        self._inner = [module for module in modules.values() if module is not root]
+        self._values = list(map(dict.get, self._holders, self._keys))
+        self._rest = self._read(root)
+
+    def _read(self, root: nn.Module) -> list[Any]:
+        code = map(getattr, self._owners, self._names, repeat(None))
+        return [type(root), *map(type, self._inner), *map(len, self._sized), *code]
+
+    def holds(self, root: nn.Module) -> bool:
+        return all(map(is_, map(dict.get, self._holders, self._keys), self._values)) and self._read(root) == self._rest

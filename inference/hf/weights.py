@@ -13,13 +13,14 @@ from ..layers.attention import AttentionWeights
 from ..layers.mlp import MlpWeights
 from ..layers.storage import Affine
 from ..layers.transformer import Transformer, TransformerWeights
+from ..models import rope
 from ..models.family import BlockMap, Matrix, ModelMap, UnsupportedModel
 from ..ops.weight import Weight
+from .audit import EDITED, remedy
 from .parameter import PackedParameter, Source, refuse_loading, unpack_state
 
 _STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
 _ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl")
-_EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 
 
 class WeightReader:
@@ -44,7 +45,7 @@ class WeightReader:
         )
 
     def replace(self, model: nn.Module, packed: Transformer) -> None:
-        """Leaves `model` with no second copy of a matrix, and no parameter whose change would go unnoticed."""
+        """Leaves `model` with no second copy of a matrix, and no tensor whose change would go unnoticed."""
         storage = packed.storage
         sources: dict[int, Source] = {
             id(small): small.detach().to(storage.device, storage.dtype, copy=True).clone for small in self._small
@@ -58,6 +59,11 @@ class WeightReader:
         for module in model.modules():
             slots: dict[str, Any] = module._parameters
             slots.update({name: handles[old] for name, old in slots.items() if old in handles})
+        for module in self._base.modules():
+            for name, old in module._buffers.items():
+                if old is not None and name not in rope.rewritten(module):
+                    own = old.to(storage.device, copy=True)
+                    module._buffers[name] = PackedParameter(own.clone, own.shape, own.dtype, own.device, False)
         for owner in {model, self._base}:
             owner.register_state_dict_post_hook(unpack_state)
             owner.register_load_state_dict_pre_hook(refuse_loading)
@@ -96,9 +102,7 @@ class WeightReader:
         expected = ACT2FN[_STOCK_ACTIVATIONS.get(name, name)](x)
         for field, module in self._base.get_submodule(mlp).named_children():
             if field.endswith(_ACTIVATION_FIELDS) and (list(module.parameters()) or not _computes(module, x, expected)):
-                raise UnsupportedModel(
-                    f"{mlp}.{field} is a {type(module).__name__}, not the config's {name}. {_EDITED}"
-                )
+                raise UnsupportedModel(f"{mlp}.{field} is a {type(module).__name__}, not the config's {name}. {EDITED}")
 
     def _module(self, path: str, kind: type) -> Any:
         try:
@@ -127,7 +131,7 @@ class WeightReader:
         found = getattr(module, "variance_epsilon", getattr(module, "eps", None))
         if found != expected:
             raise UnsupportedModel(
-                f"{path} ({type(module).__name__}) has the epsilon {found}, not the config's {expected}. {_EDITED}"
+                f"{path} ({type(module).__name__}) has the epsilon {found}, not the config's {expected}. {EDITED}"
             )
         norm = self._affine(module)
         self._small += [] if norm.weight is None else [norm.weight]
@@ -151,7 +155,7 @@ def _checked(module: Any, name: str, kind: type) -> Any:
     if not stock_class or (weight is not None and (type(weight) is not nn.Parameter or not weight.is_floating_point())):
         raise UnsupportedModel(
             f"{name} is a {type(module).__module__}.{type(module).__name__} with a {type(weight).__name__} weight, "
-            "not a stock floating-point layer. Merge PEFT adapters with merge_and_unload(), and load unquantized."
+            f"not a stock floating-point layer. {remedy(module)}"
         )
     if weight is not None and weight.is_meta:
         raise UnsupportedModel(f"{name} has no values: it is on the meta device. Load the model without offloading.")

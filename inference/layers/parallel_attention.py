@@ -8,6 +8,7 @@ from ..runtime import comm
 from ..runtime.batch import Batch, pack
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import POSITION, CacheView
+from ..runtime.tracing import refuse_tracing
 from .arena import Arena
 from .attention import Attention, AttentionWeights
 from .positions import plain_frequencies, turns
@@ -77,6 +78,18 @@ class TensorParallelAttention(nn.Module):
         `attention_mask` is `[B, cached + T]` with 0 at padding, or an additive 4-D mask that replaces the config's
         triangle and window. `position_ids`, for RoPE, count on from the cached tokens by default.
         """
+        refuse_tracing("TensorParallelAttention")
+        with self._storage.ranks.call():
+            return self._attend(hidden_states, attention_mask, residual, position_ids, cache)
+
+    def _attend(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        position_ids: torch.Tensor | None,
+        cache: KVCache | None,
+    ) -> torch.Tensor:
         self._check(hidden_states, residual, cache)
         rows, length, width = hidden_states.shape
         result = hidden_states.new_empty(rows, length, width)
@@ -93,9 +106,9 @@ class TensorParallelAttention(nn.Module):
             keep_padding=True,
         )
         view = cache.reserve(self._attention.cache_shape, rows, batch.past + length)
-        with torch.no_grad(), torch.autocast(result.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(result.device.type, enabled=False), self._storage.ranks.unbroken():
             self._run(batch, view, hidden_states, residual, result.view(-1, width))
-        cache.commit(batch.past + length)
+        cache.commit(view, batch.past + length)
         return result
 
     def _run(

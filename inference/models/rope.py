@@ -36,6 +36,11 @@ def frequencies(rotary: Any) -> Frequencies:
     return Frequencies(_at(rotary, 0), _at(rotary, switch), switch)
 
 
+def rewritten(module: Any) -> tuple[str, ...]:
+    """What the module's own forward writes to it."""
+    return ("inv_freq", "long_inv_freq") if getattr(module, "rope_type", None) == "longrope" else ()
+
+
 def _current(rotary: Any) -> Table:
     return rotary.inv_freq.float().numpy(force=True).copy(), float(rotary.attention_scaling)
 

@@ -17,17 +17,26 @@ class CacheShape:
 
 
 class Growing:
-    """A `[rows, kv_heads, length, head_size]` tensor with room to lengthen."""
+    """A `[rows, kv_heads, length, head_size]` tensor with room to lengthen.
 
-    def __init__(self) -> None:
-        self.buffer: torch.Tensor | None = None
-        self.length = 0
+    Memory that a caller has seen is never written again: as with transformers' own cache, they may keep it.
+    """
+
+    buffer: torch.Tensor | None = None
+    length = 0
+    shared = False
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"buffer": self.get(), "length": self.length, "shared": True}
 
     def get(self) -> torch.Tensor | None:
-        return None if self.buffer is None else self.buffer[:, :, : self.length]
+        """The same tensor until the next change, with no spare room behind it."""
+        if self.buffer is not None and self.buffer.shape[2] != self.length:
+            self.buffer = self.buffer[:, :, : self.length].clone(memory_format=torch.contiguous_format)
+        self.shared = True
+        return self.buffer
 
     def set(self, value: torch.Tensor | None) -> None:
-        """A prefix of the buffer only shortens it. Anything else is the caller's memory, and is never written."""
         if value is None or value.shape == (0,):
             self.buffer, self.length = None, 0
             return
@@ -35,15 +44,12 @@ class Growing:
             raise ValueError(
                 f"Cached keys and values are [batch, KV heads, length, head size], not {list(value.shape)}"
             )
-        own = self.buffer
-        self.length = value.shape[2]
-        if own is None or _layout(own) != _layout(value) or self.length > own.shape[2]:
-            self.buffer = value.detach().clone(memory_format=torch.contiguous_format)
+        self.buffer, self.length, self.shared = value, value.shape[2], True
 
     def select_rows(self, rows: torch.Tensor) -> None:
         """Like `set(get()[rows])`, with one copy and the spare room kept."""
         if (old := self.buffer) is not None and self.length:
-            self.buffer = old.new_empty(len(rows), *old.shape[1:])
+            self.buffer, self.shared = old.new_empty(len(rows), *old.shape[1:]), False
             self.buffer[:, :, : self.length] = old[:, :, : self.length].index_select(0, rows.to(old.device))
 
     def reserve(self, shape: CacheShape, rows: int, slots: int) -> torch.Tensor:
@@ -53,19 +59,15 @@ class Growing:
             found = (old.shape[0], old.shape[1], old.shape[3])
             if found != (wanted := (rows, shape.kv_heads, shape.head_size)):
                 raise ValueError(f"The cache holds (batch, KV heads, head size) = {found}; this call needs {wanted}")
-            writable = not old.is_inference() or torch.is_inference_mode_enabled()
+            writable = not self.shared and (not old.is_inference() or torch.is_inference_mode_enabled())
             if old.shape[2] >= slots and old.dtype == shape.dtype and old.device == shape.device and writable:
                 return old
             slots = max(slots, self.length * 3 // 2 + 16)
         new = torch.empty(rows, shape.kv_heads, slots, shape.head_size, dtype=shape.dtype, device=shape.device)
         if old is not None:
-            new[:, :, : self.length] = old[:, :, : self.length]
-        self.buffer = new
+            new[:, :, : self.length] = old.detach()[:, :, : self.length]
+        self.buffer, self.shared = new, False
         return new
-
-
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.stride(), tensor.shape[:2], tensor.shape[3]
 
 
 class KVCache:
@@ -87,8 +89,8 @@ class KVCache:
 
     def missing_bytes(self, shape: CacheShape, rows: int, slots: int) -> int:
         """The least that `reserve` will add to the memory in use."""
-        first = self.layers[0][0].buffer
-        missing = max(slots - (0 if first is None else first.shape[2]), 0)
+        first = self.layers[0][0]
+        missing = max(slots - (0 if first.buffer is None or first.shared else first.buffer.shape[2]), 0)
         return 2 * len(self.layers) * rows * shape.kv_heads * missing * shape.head_size * shape.dtype.itemsize
 
     def reserve(self, shape: CacheShape, rows: int, slots: int) -> CacheView:
@@ -101,7 +103,13 @@ class KVCache:
             buffers.append(pair)
         return CacheView(buffers)
 
-    def commit(self, length: int) -> None:
-        """Called once a pass has succeeded, so that a failed or interrupted one leaves the cache as it was."""
-        for keys, values in self.layers:
-            keys.length = values.length = length
+    def commit(self, view: CacheView, length: int) -> None:
+        """Called once a pass over `view` has succeeded, so that a failed or interrupted one leaves the cache as it was.
+
+        A caller who read the cache meanwhile was given a shorter copy, so the written buffers are put back.
+        """
+        for layer, buffers in zip(self.layers, view.layers, strict=True):
+            for part, buffer in zip(layer, buffers, strict=True):
+                if part.buffer is not buffer:
+                    part.buffer, part.shared = buffer, False
+                part.length = length

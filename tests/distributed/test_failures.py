@@ -4,11 +4,14 @@ import os
 
 import pytest
 import torch
+import transformers
 
 from inference import InferenceConfig, init_inference
+from inference.layers import TensorParallelAttention
 from inference.runtime import comm
 
 from .. import tiny
+from ..layers import reference
 from ..models.backends import on_torch
 from .launcher import Launcher
 
@@ -110,3 +113,73 @@ def test_each_rank_takes_the_gpu_of_its_local_rank(asked, own, gpus, expected, m
             comm.local_device(config, torch.device(own))
     else:
         assert comm.local_device(config, torch.device(own)) == torch.device(expected)
+
+
+class Breaks:
+    """A streamer that raises at the third token, if it is to."""
+
+    def __init__(self, breaks):
+        self.left = 3 if breaks else -1
+
+    def put(self, tokens):
+        if not self.left:
+            raise ConnectionResetError
+        self.left -= 1
+
+    def end(self):
+        pass
+
+
+def fail_alone(rank, device):
+    model = tiny.model("gpt2")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError if rank else ValueError):
+        if rank:
+            patch.setattr("inference.hf.self_check._stock", lambda *args: 1 / 0)
+        init_inference(model, mp_size=2)
+    stock, engine = tiny.model("gpt2"), init_inference(model, mp_size=2)
+    config, weights = reference.case("encoder", mp_size=2)
+    block = TensorParallelAttention(config, *weights)
+    ids, plain = tiny.padded([6], "left")["input_ids"], {"max_new_tokens": 6}
+    expected = stock.generate(ids, **plain)
+    ends = [expected[0, 7].item() if rank else 2]
+    stop = transformers.StoppingCriteriaList([transformers.EosTokenCriteria(ends)])
+    messages = []
+    for call in [
+        lambda: engine(ids + 200 * rank),
+        lambda: engine.transformer(ids + 200 * rank),
+        lambda: block(torch.zeros(1, 2, 48 + rank)),
+        lambda: engine.generate(ids + 200 * rank, **plain),
+        lambda: engine.generate(ids, **plain, streamer=Breaks(rank)),
+        lambda: engine.generate(ids, **plain, streamer=Breaks(rank), prompt_lookup_num_tokens=1),
+        lambda: engine.generate(ids, **plain, eos_token_id=ends),
+        lambda: engine.generate(ids, **plain, stopping_criteria=stop),
+    ]:
+        with pytest.raises((ValueError, ConnectionResetError)) as caught:
+            call()
+        messages.append(repr(caught.value))
+        assert torch.equal(engine.generate(ids, **plain), expected)
+    return messages
+
+
+def test_one_rank_fails_alone_and_the_next_call_works(ranks):
+    first, second = ranks(2).run(fail_alone)
+    causes = ["out of range"] * 2 + ["has shape", "out of range"] + ["ConnectionResetError"] * 2
+    assert all("failed on ranks [1]" in message for message in first[:6])
+    assert all(cause in message for cause, message in zip(causes, second, strict=False))
+    assert all("not given the same" in message for message in first[6:] + second[6:])
+
+
+def fork_and_call(rank, device):
+    engine, ids = init_inference(tiny.model("gpt2"), mp_size=2), torch.tensor([[3, 4]])
+    if not (child := os.fork()):
+        try:
+            engine(ids)
+        except comm.RankError as error:
+            os._exit(7 * ("forked process" in str(error)))
+        finally:
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), engine(ids).logits.shape
+
+
+def test_a_forked_child_is_no_rank(ranks):
+    assert ranks(2).run(fork_and_call) == [(7, (1, 2, tiny.VOCABULARY))] * 2

@@ -7,31 +7,34 @@ import transformers
 from inference import init_inference
 
 from .. import tiny
+from ..hf.test_generate import in_loop
 
 REQUESTS = {
-    "our-loop": {},
-    "stock-loop": {"typical_p": 0.9},
-    "beams": {"num_beams": 3, "num_return_sequences": 2},
-    "prompt-lookup": {"prompt_lookup_num_tokens": 2},
-    "assistant": {"assistant_model": "gpt2"},
+    "our-loop": ("ours", {}),
+    "our-loop-with-logits": ("ours", {"typical_p": 0.9}),
+    "stock-loop": ("stock", {}),
+    "beams": ("stock", {"num_beams": 3, "num_return_sequences": 2}),
+    "prompt-lookup": ("stock", {"prompt_lookup_num_tokens": 2}),
+    "assistant": ("stock", {"assistant_model": "gpt2"}),
 }
 
 
-def sample(rank, device, size, request):
+def sample(rank, device, size, loop, request):
     engine = init_inference(tiny.model("llama"), mp_size=size)
     if "assistant_model" in request:
         request["assistant_model"] = tiny.model(request["assistant_model"])
     torch.manual_seed(rank)
     before = torch.get_rng_state()
-    tokens = engine.generate(**tiny.padded([6], "left"), do_sample=True, max_new_tokens=12, **request)
+    with in_loop(loop, engine.module):
+        tokens = engine.generate(**tiny.padded([6], "left"), do_sample=True, max_new_tokens=12, **request)
     assert torch.equal(torch.get_rng_state(), before) == (rank > 0)
     return tokens.tolist()
 
 
 @pytest.mark.parametrize("name", REQUESTS)
 def test_ranks_seeded_differently_sample_what_the_first_would_alone(name, ranks):
-    [alone] = ranks(1).run(sample, 1, REQUESTS[name])
-    assert ranks(2).run(sample, 2, REQUESTS[name]) == [alone, alone]
+    [alone] = ranks(1).run(sample, 1, *REQUESTS[name])
+    assert ranks(2).run(sample, 2, *REQUESTS[name]) == [alone, alone]
 
 
 def with_other_logits(rank, device, request):
@@ -51,21 +54,22 @@ class StopAtNine(transformers.StoppingCriteria):
         return torch.full((len(input_ids),), input_ids.shape[1] >= 9)
 
 
-def stopped_by_one(rank, device, request):
+def stopped_by_one(rank, device, loop):
     engine = init_inference(tiny.model("llama"), mp_size=2)
     ids = tiny.padded([6], "left")["input_ids"]
     criteria = transformers.StoppingCriteriaList([StopAtNine()] if rank else [])
-    stopped = engine.generate(ids, None, None, criteria, min_new_tokens=9, max_new_tokens=9, **request)
+    with in_loop(loop, engine.module):
+        stopped = engine.generate(ids, None, None, criteria, min_new_tokens=9, max_new_tokens=9)
     # One rank's clock has run out before the first token.
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, in_loop(loop, engine.module):
         patch.setattr(transformers.MaxTimeCriteria, "__call__", lambda self, ids, *_, **__: torch.tensor([rank == 1]))
-        late = engine.generate(ids, max_time=100.0, min_new_tokens=9, max_new_tokens=9, **request)
+        late = engine.generate(ids, max_time=100.0, min_new_tokens=9, max_new_tokens=9)
     return stopped.shape[1], late.shape[1]
 
 
-@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 2}], ids=["our-loop", "stock-loop"])
-def test_one_ranks_reason_to_stop_stops_all(options, ranks):
-    assert ranks(2).run(stopped_by_one, options) == [(9, 7)] * 2
+@pytest.mark.parametrize("loop", ["ours", "stock"])
+def test_one_ranks_reason_to_stop_stops_all(loop, ranks):
+    assert ranks(2).run(stopped_by_one, loop) == [(9, 7)] * 2
 
 
 def disagree(rank, device):

@@ -1,4 +1,5 @@
 import gc
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -41,6 +42,8 @@ def test_without_kernels_the_model_is_only_cast():
     engine = init_inference(tiny.model("llama"), dtype="bf16", replace_with_kernel_inject=False)
     assert engine.backend == "torch" and "forward" not in vars(engine.module.model)
     assert engine(ids(1, 3)).logits.dtype == torch.bfloat16
+    loaded = pickle.loads(pickle.dumps(engine))
+    assert type(loaded) is type(engine) and loaded(ids(1, 3)).logits.dtype == torch.bfloat16
 
 
 def test_threads_and_engines_give_their_solo_results(device):  # noqa: F811
@@ -74,6 +77,32 @@ def test_interrupt_leaves_the_engine_and_the_cache_usable(replays, device, monke
     with ThreadPoolExecutor(1) as pool:  # Another thread, which a lock that was left held would block.
         result = pool.submit(engine.generate, tokens, **request, **{CACHE: cache}).result(timeout=60)
     assert_same(result, stock.generate(tokens, **request))
+
+
+def test_a_long_pass_returns_to_python_often_enough_to_hear_an_interrupt():
+    runner = tiny.pair("bert", hidden_size=768, intermediate_size=3072)[1]._runner
+    for tokens, segments in (64, 1), (8192, 7):
+        with runner.program(tokens) as program:
+            assert len(program.body.segments) == segments
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=["sampler", "logits"])
+def test_a_large_batch_decodes_in_parts(options, device):  # noqa: F811
+    stock, engine = tiny.pair("llama", device)
+    engine._runner.chunk = 4
+    request = tiny.padded([1 + row % 5 for row in range(11)], "left") | {"max_new_tokens": 6} | options
+    request["eos_token_id"] = list(range(12))
+    assert_same(engine.generate(**request), stock.generate(**request))
+    assert max(engine._runner._programs) == 4
+
+
+def test_logits_pass_through_a_bounded_buffer(device, monkeypatch):  # noqa: F811
+    stock, engine = tiny.pair("llama", device, dtype="bf16")
+    monkeypatch.setattr("inference.engine.runner._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
+    hidden, rows = torch.randn(150, 48), []
+    engine._runner.model.linear.register_forward_pre_hook(lambda op, args: rows.append(len(args[2])))
+    assert tiny.relative_error(engine.lm_head(hidden), stock.lm_head(hidden)) < 0.01
+    assert rows == [64, 64, 22]
 
 
 def _resident():

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from inference import init_inference
-from inference.engine import budget
+from inference.runtime import container
 
 from .. import tiny
 from .compare import CACHE, FAMILIES, assert_same, cache_of, ids
@@ -109,7 +109,14 @@ def test_request_larger_than_any_memory(task):
 
 def test_cache_larger_than_the_free_memory(monkeypatch):
     engine = tiny.pair("llama")[1]
-    monkeypatch.setattr(budget, "available", lambda: 100e6)
+    monkeypatch.setattr(container, "free_memory", lambda: 100e6)
     with pytest.raises(MemoryError, match=r"The KV cache would take 0\.4 GB"):
         engine.generate(ids(1000, 2), max_new_tokens=1000)
     assert engine.generate(ids(1000, 2), max_new_tokens=1).shape == (1000, 3)
+
+
+def test_logits_larger_than_the_free_memory(monkeypatch):
+    engine = tiny.pair("llama", vocab_size=50_000)[1]
+    monkeypatch.setattr(container, "free_memory", lambda: 100e6)
+    with pytest.raises(MemoryError, match=r"The logits would take 0\.2 GB"):
+        engine.generate(ids(1000, 1), max_new_tokens=1, repetition_penalty=1.1)

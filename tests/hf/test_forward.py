@@ -166,3 +166,29 @@ def test_autocast_changes_nothing(device):
 def test_logits_of_a_packed_view(device):
     stock, engine = tiny.pair("gpt2", device)
     assert_same(*(m.lm_head(m.transformer.wte.weight[:5]) for m in (engine, stock)))
+
+
+def test_gradient_of_the_attentions():
+    stock, engine = tiny.pair("llama")
+    tokens = ids(1, 4)
+    weights = engine(tokens, output_attentions=True).attentions[0]
+    for ask in weights.retain_grad, lambda: weights.register_hook(print), lambda: torch.autograd.grad(tokens, weights):
+        with pytest.raises(RuntimeError, match="keeps no gradient for its attentions"):
+            ask()
+    assert type(copy.deepcopy(weights)) is type(weights[0]) is torch.Tensor
+
+    def as_advised(model):
+        output = model(inputs_embeds=model.get_input_embeddings()(tokens).requires_grad_(), output_attentions=True)
+        return torch.autograd.grad(output.logits.sum(), output.attentions)
+
+    with pytest.warns(UserWarning, match="gradient"):
+        assert_same(as_advised(engine), as_advised(stock))
+
+
+def test_old_name_of_the_cache_warns_as_in_stock(recwarn):
+    warned = []
+    for model in tiny.pair("llama", task=transformers.AutoModel):
+        recwarn.clear()
+        model(ids(1, 3), past_key_values=transformers.DynamicCache())
+        warned.append([each.category for each in recwarn if "past_key_values" in str(each.message)])
+    assert warned[0] == warned[1]

@@ -1,4 +1,5 @@
 import copy
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -60,6 +61,17 @@ def count_stock_loops(monkeypatch):
     calls, call = [], TaskForward._call
     monkeypatch.setattr(TaskForward, "_call", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
     return calls
+
+
+@contextmanager
+def in_loop(which, model):
+    """Asserts that `generate` ran in "ours" or in the "stock" loop. A hook on the model is what asks for the latter."""
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as hooks:
+        calls = count_stock_loops(patch)
+        if which == "stock":
+            hooks.enter_context(model.register_forward_hook(lambda *args: None))
+        yield
+    assert bool(calls) == (which == "stock")
 
 
 @pytest.mark.parametrize("family", DECODERS)

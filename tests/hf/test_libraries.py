@@ -12,6 +12,7 @@ from .. import tiny
 from .compare import assert_same, ids
 from .test_generate import count_stock_loops
 from .test_model import assert_refused
+from .test_padding import record_skipping
 
 TEXTS = ["The capital of France is", "Once", "Water boils at one hundred degrees, and ice melts at"]
 
@@ -47,34 +48,91 @@ def test_generation_pipeline_takes_our_loop(tokenizer, monkeypatch):
     ("task", "head"),
     [
         ("fill-mask", transformers.AutoModelForMaskedLM),
+        ("feature-extraction", transformers.AutoModel),
         ("text-classification", transformers.AutoModelForSequenceClassification),
         ("token-classification", transformers.AutoModelForTokenClassification),
     ],
 )
-def test_encoder_pipelines(task, head):
+def test_encoder_pipelines(task, head, monkeypatch):
     words = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
-    texts = [f"{text} [MASK]." for text in TEXTS]
-    expected, actual = (
-        transformers.pipeline(task, model, tokenizer=words)(texts, batch_size=3)
-        for model in tiny.pair("bert", task=head, vocab_size=len(words))
-    )
+    texts, stock = [f"{text} [MASK]." for text in TEXTS], tiny.model("bert", head, vocab_size=len(words))
+    pipe, converted = (transformers.pipeline(task, each, tokenizer=words) for each in (stock, copy.deepcopy(stock)))
+    engine, passes = init_inference(converted), record_skipping(monkeypatch)
+    assert engine.module is converted and "backend=cpu" in repr(engine)
+    expected, actual = (each(texts, batch_size=3) for each in (pipe, engine))
+    assert passes == [task != "feature-extraction"]
+    if task == "feature-extraction":
+        assert_same(torch.tensor(actual), torch.tensor(expected))
+        return
     if task != "text-classification":
         expected, actual = ([each for row in rows for each in row] for rows in (expected, actual))
     assert actual == [each | {"score": pytest.approx(each["score"], rel=1e-4)} for each in expected]
 
 
-def test_sentence_transformers():
+def test_sentence_transformers(monkeypatch):
     from sentence_transformers import SentenceTransformer
 
     encoder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     expected = encoder.encode(TEXTS, convert_to_tensor=True)
-    engine = init_inference(encoder[0].auto_model)
-    for assign in False, True:
-        if assign:
-            setattr(encoder[0], next(name for name, each in encoder[0].named_children()), engine)
-        engine.destroy()
-        assert_same(encoder.encode(TEXTS, convert_to_tensor=True), expected)
-        assert engine._runner._programs
+    tokens = encoder(encoder.preprocess(TEXTS))["token_embeddings"]
+    inner = copy.deepcopy(encoder)
+    setattr(inner[0], next(name for name, each in inner[0].named_children()), init_inference(inner[0].auto_model))
+    engine, passes = init_inference(encoder), record_skipping(monkeypatch)
+    for each in encoder, engine, copy.deepcopy(encoder), inner:
+        assert_same(each.encode(TEXTS, convert_to_tensor=True), expected)
+    assert_same(engine(engine.preprocess(TEXTS))["token_embeddings"], tokens)
+    assert passes == [True, True, True, False, False]
+    assert len(engine) == 3 and engine[0] is encoder[0]
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        encoder.start_multi_process_pool(["cpu"])
+    assert_same(encoder.encode(TEXTS, convert_to_tensor=True), expected)
+
+
+def test_cross_encoder(tmp_path, monkeypatch):
+    from sentence_transformers import CrossEncoder
+
+    words = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    model = tiny.model("bert", transformers.AutoModelForSequenceClassification, vocab_size=len(words), num_labels=1)
+    for each in words, model:
+        each.save_pretrained(tmp_path)
+    ranker, pairs = CrossEncoder(str(tmp_path), device="cpu"), [(TEXTS[1], text) for text in TEXTS]
+    expected = ranker.predict(pairs, convert_to_tensor=True)
+    engine, passes = init_inference(ranker), record_skipping(monkeypatch)
+    assert_same(engine.predict(pairs, convert_to_tensor=True), expected)
+    assert passes == [True]
+
+
+class Towers(torch.nn.Module):
+    def __init__(self, *models):
+        super().__init__()
+        self.towers, self.out = torch.nn.ModuleList(models), torch.nn.Linear(48, 3)
+
+    def forward(self, tokens):
+        return self.out(sum(tower(tokens)[0] for tower in self.towers))
+
+
+def test_a_module_that_holds_models():
+    bert, llama = (tiny.model(family, transformers.AutoModel) for family in ("bert", "llama"))
+    t5 = transformers.T5Model(transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=2))
+    assert_refused(Towers(bert, t5), "'t5' family")
+    assert_refused(Towers(), "holds such models, not Towers")
+    towers, tokens = Towers(bert, llama, bert), ids(2, 5)
+    expected = towers(tokens)
+    engine = init_inference(towers, dtype="fp16")
+    assert len(engine._runners) == 2 and engine(tokens).dtype == torch.float16
+    assert tiny.relative_error(engine(tokens), expected) < 0.01
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering"])
+def test_trainer_finds_the_labels(task, tmp_path):
+    labels = {"labels": 1} if task == "SequenceClassification" else {"start_positions": 1, "end_positions": 2}
+    data = [{"input_ids": row, "unused": 0, **labels} for row in ids(3, 5)]
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True)
+    expected, actual = (
+        transformers.Trainer(model, arguments, compute_metrics=lambda found: {"seen": 1}).predict(data).metrics
+        for model in tiny.pair("bert", task=getattr(transformers, f"AutoModelFor{task}"))
+    )
+    assert (actual["test_loss"], actual["test_seen"]) == (pytest.approx(expected["test_loss"], rel=1e-4), 1)
 
 
 def test_lm_eval(tokenizer, monkeypatch):
@@ -106,6 +164,33 @@ def test_peft_is_refused_until_merged():
     assert_refused(adapted, "merge_and_unload")
     assert_refused(adapted.get_base_model(), "merge_and_unload")
     assert_same(init_inference(adapted.merge_and_unload())(tokens).logits, expected)
+
+
+def test_merging_is_not_advised_where_it_cannot_work():
+    import peft
+
+    prompt = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM")
+    activated = peft.LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[3], task_type="CAUSAL_LM")
+    for config in prompt, activated, peft.PolyConfig(target_modules=["q_proj"]):
+        assert_refused(peft.get_peft_model(tiny.model("llama"), config), "cannot be merged")
+
+
+@pytest.mark.parametrize("converted_first", [True, False])
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_peft_prompts_steer_generate(kind, converted_first, device):
+    import peft
+
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+
+    request = tiny.padded([6], "left") | {"max_new_tokens": 6}
+    stock, model = adapted(tiny.model("llama")), tiny.model("llama")
+    ours = adapted(init_inference(model).module) if converted_first else init_inference(adapted(model))
+    expected, plain = (each.generate(**request) for each in (stock, tiny.model("llama")))
+    assert not torch.equal(expected, plain)
+    assert torch.equal(ours.generate(**request), expected)
+    assert torch.equal(model.generate(**request), plain)
 
 
 def test_accelerate_hooks_are_refused_until_removed():

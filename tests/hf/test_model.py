@@ -10,13 +10,15 @@ from operator import attrgetter
 import pytest
 import torch
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules.module import register_module_forward_hook
 
-from inference import init_inference
+from inference import UnsupportedModel, init_inference
 from inference.hf.parameter import PackedParameter
-from inference.models.family import UnsupportedModel
+from inference.layers import TensorParallelAttention
 
 from .. import tiny
+from ..layers import reference
 from .compare import FAMILIES, assert_same, ids
 
 
@@ -76,8 +78,6 @@ def test_changes_are_refused_and_no_ops_pass(family, subtests):
             change()
     with pytest.raises(TypeError, match="save_pretrained"):
         torch.save(model, io.BytesIO())
-    with pytest.raises(RuntimeError, match="cannot be traced"):
-        torch.jit.trace(lambda x: model(x).logits, tokens)
     engine.to("cpu").to(torch.float32).float().cpu().eval().requires_grad_(False)
     model.resize_token_embeddings(tiny.VOCABULARY)
     assert (model.dtype, model.device, model.config.vocab_size) == (torch.float32, tokens.device, tiny.VOCABULARY)
@@ -172,6 +172,8 @@ EDITS = {
     "parameter": lambda model: _swap(model.model.norm, "weight", _parameter(48)),
     "word table": lambda model: _swap(model.model.embed_tokens, "weight", _parameter(tiny.VOCABULARY, 48)),
     "head matrix": lambda model: _swap(model.lm_head, "weight", _parameter(tiny.VOCABULARY, 48)),
+    "buffer": lambda model: _swap(model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq / 4),
+    "class": lambda model: _swap(model.model.layers[0].mlp.act_fn, "__class__", torch.nn.Tanh),
     "training": lambda model: model.train().eval,
 }
 
@@ -222,6 +224,43 @@ def test_torch_compile_leaves_our_path_alone():
         compiled = torch.compile(model, backend="eager")
         for tokens in ids(1, 4), ids(1, 4), ids(2, 7):
             assert_same(compiled(tokens)[0], (stock.model if model is engine.module.model else stock)(tokens)[0])
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda call, x: torch.jit.trace(call, x),
+        lambda call, x: make_fx(call)(x),
+        lambda call, x: make_fx(call, pre_dispatch=True)(x),
+        lambda call, x: make_fx(call, tracing_mode="fake")(x),
+        lambda call, x: torch.func.vmap(call)(x[None]),
+        lambda call, x: torch.func.jvp(call, (x,), (x,)),
+    ],
+)
+def test_tracing_is_refused(trace, device):
+    stock, engine = tiny.pair("llama", device)
+    x = torch.randn(1, 4, 48)
+    config, weights = reference.case("encoder")
+
+    def as_function(call):
+        return lambda x: call(x)
+
+    for call in lambda x: engine(inputs_embeds=x).logits, engine.lm_head, TensorParallelAttention(config, *weights):
+        with pytest.raises(RuntimeError, match=r"cannot (be traced|run under torch\.func).* the stock model"):
+            trace(as_function(call), x)
+    assert_same(engine(inputs_embeds=x), stock(inputs_embeds=x))
+
+
+def test_one_graph_cannot_hold_our_path():
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(tiny.pair("llama")[1].module, backend="eager", fullgraph=True)(ids(1, 4))
+
+
+def test_model_loaded_with_a_device_map(tmp_path):
+    stock, tokens = tiny.model("llama"), ids(1, 4)
+    stock.save_pretrained(tmp_path)
+    assert_same(init_inference(type(stock).from_pretrained(tmp_path, device_map="cpu"))(tokens), stock(tokens))
 
 
 def test_unsupported_family_is_refused():

@@ -34,8 +34,8 @@ def test_faulty_attention_is_caught(family, dtype, monkeypatch):
 def test_fault_in_the_cache_is_caught(monkeypatch):
     commit = KVCache.commit
 
-    def forgetful(cache, length):
-        commit(cache, length)
+    def forgetful(cache, *rest):
+        commit(cache, *rest)
         cache.layers[0][1].buffer.zero_()
 
     monkeypatch.setattr(KVCache, "commit", forgetful)
@@ -56,7 +56,7 @@ def test_fault_in_the_head_is_caught(family, monkeypatch):
 
 
 def test_change_in_transformers_is_caught_unless_switched_off(monkeypatch):
-    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", torch.neg)
     model = tiny.model("llama")
     assert_refused(model, f"transformers {transformers.__version__}", SelfCheckError)
     assert init_inference(model, self_check=False)(ids(1, 3)).logits.isfinite().all()

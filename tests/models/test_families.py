@@ -7,10 +7,14 @@ import transformers
 from inference import models
 
 from .. import tiny
+from ..hf.test_generate import in_loop
 from .backends import TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED, OTHERS, longrope
 
 NEW_TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
+# The head is more than one matrix, or the frequencies change on the way.
+ONLY_STOCK_LOOP = {"bert-decoder", "roberta-decoder", "llama-longrope"}
+ONLY_STOCK_LOOP |= {f"phi3-switch-{place}" for place in ("in-prompt", "after-prompt", "on-the-way")}
 
 
 def check_scoring(stock, engine, device, tolerance, sides=("right", "left")):
@@ -22,14 +26,17 @@ def check_scoring(stock, engine, device, tolerance, sides=("right", "left")):
         assert tiny.relative_error(logits[real], stock(**batch).logits[real]) < tolerance
 
 
-def check_generation(stock, engine, device):
-    """Tokens from our loop, and from transformers' loop the logits too: a tiny model often repeats one token."""
+def check_generation(stock, engine, device, loops=("ours", "stock")):
+    """The tokens, and the logits too: a tiny model often repeats one token."""
     request = tiny.padded([2, 5, 9], "left", device) | NEW_TOKENS
     details = {"return_dict_in_generate": True, "output_logits": True}
     cached = stock.config.model_type != "phi3"  # Before 5.20, stock Phi-3 loses its context when it rebuilds a cache.
-    expected, actual = stock.generate(**request, **details, use_cache=cached), engine.generate(**request, **details)
-    assert torch.equal(engine.generate(**request), expected.sequences)
-    assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE["fp32"]
+    expected = stock.generate(**request, **details, use_cache=cached)
+    for loop in loops:
+        with in_loop(loop, engine.module):
+            tokens, actual = engine.generate(**request), engine.generate(**request, **details)
+        assert torch.equal(tokens, expected.sequences)
+        assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE["fp32"]
 
 
 def test_the_tables_cover_every_family():
@@ -74,7 +81,7 @@ def test_other_options(name, device):
     family, options = OTHERS[name]
     stock, engine = tiny.pair(family, device, transformers.AutoModelForCausalLM, **options)
     check_scoring(stock, engine, device, TOLERANCE["fp32"])
-    check_generation(stock, engine, device)
+    check_generation(stock, engine, device, ["stock"] if name in ONLY_STOCK_LOOP else ["ours", "stock"])
 
 
 @on_torch

@@ -1,0 +1,59 @@
+"""The functions that our kernels stand for, and whether they are still those that torch and transformers wrote."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_AUTHORS = ("torch", "transformers", "kernels")  # The last is transformers' own source of hub kernels.
+REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+
+
+@cache
+def places(kind: type) -> tuple[tuple[Any, str], ...]:
+    """Where a call to a module of this class finds its code, as owners and attribute names: the class's methods, and
+    the functions in the file of a transformers model."""
+    authors = [each for each in kind.__mro__ if each is not nn.Module and {"forward", "generate"} & vars(each).keys()]
+    methods = {name for each in authors for name, value in vars(each).items() if inspect.isfunction(value)}
+    names = {"forward", *(name for name in methods if not name.startswith("__"))} - {"extra_repr", "reset_parameters"}
+    files = [sys.modules[each.__module__] for each in authors if each.__module__.startswith("transformers.models.")]
+    functions = [(file, name) for file in files for name, value in vars(file).items() if _is_function(value)]
+    return (*((kind, name) for name in sorted(names)), *functions)
+
+
+def _is_function(value: Any) -> bool:
+    """In effect: transformers wraps some in an object."""
+    return callable(value) and not isinstance(value, type) and not type(value).__module__.startswith("typing")
+
+
+def foreign_author(function: Callable[..., Any] | None) -> str | None:
+    """The module that wrote this function or a wrapper around it, unless all are stock."""
+    while function is not None:
+        function = getattr(function, "__func__", function)
+        if isinstance(function, partial) and not function.args and function.keywords.keys() <= {"implementation"}:
+            function = function.func  # How transformers registers a hub kernel's attention.
+        if isinstance(function, FunctionType):
+            home = str(function.__globals__.get("__name__"))  # `functools.wraps` copies `__module__`, but not this.
+            stock = home.partition(".")[0] in (*_AUTHORS, *sys.stdlib_module_names)
+        else:
+            home = str(function.__module__ if inspect.isbuiltin(function) else type(function).__module__)
+            stock = home.partition(".")[0] in (*_AUTHORS, "math")
+        if not stock:
+            return home
+        function = getattr(function, "__wrapped__", None)
+    return None
+
+
+def foreign_attention(config: Any) -> str | None:
+    """Names the attention that the config selects, unless it and its mask are transformers' own."""
+    name = config._attn_implementation or "eager"
+    attend, mask = (registry.get(name) for registry in REGISTRIES)
+    if mask is None or foreign_author(attend) or foreign_author(mask):
+        return f"the custom attention function {name!r}"
+    return None

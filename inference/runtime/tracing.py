@@ -1,0 +1,21 @@
+"""Native kernels work on addresses, so whatever follows torch's operators would miss them."""
+
+import torch
+from torch._C import _TorchDispatchModeKey
+from torch.autograd import forward_ad
+
+_TRACERS = (_TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.FUNCTIONAL)
+
+
+def refuse_tracing(what: str) -> None:
+    """A trace would keep our results as constants, or as memory that nothing fills."""
+    if torch.compiler.is_dynamo_compiling():
+        return  # It leaves to Python what it cannot follow.
+    if (
+        torch.jit.is_tracing()
+        or any(map(torch._C._get_dispatch_mode, _TRACERS))
+        or torch._ops._get_dispatch_mode_pre_dispatch(_TorchDispatchModeKey.PROXY)
+    ):
+        raise RuntimeError(f"{what} cannot be traced or exported: trace the stock model")
+    if torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
+        raise RuntimeError(f"{what} cannot run under torch.func or forward-mode gradients: use the stock model")
