@@ -1,8 +1,10 @@
 """Attention over the cache, in two ops: `RopeOp` writes this step's keys and values, `AttentionOp` reads them all."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ import torch.nn.functional as F
 from ..runtime import backend
 from ..runtime.batch import sequence_starts
 from ..runtime.plan import GRAPH_ROWS, scratch, submit_python
-from ..runtime.step import FIRST, LAST, ROW, SLOT, Step
+from ..runtime.step import FIRST, LAST, ROW, SLOT, Step, Table
 from . import prefill
 from .base import BaseOp
 from .buffers import check_rows
@@ -90,14 +92,17 @@ class RopeOp(BaseOp):
     def _reference(
         self, step: Step, layer: int, heads: Heads, qkv: torch.Tensor, gains: tuple[torch.Tensor, torch.Tensor] | None
     ) -> None:
-        queries, keys, values = heads.split(qkv[: step.count])
+        rows = qkv[: step.count]
+        queries, keys, values = heads.split(rows)
         for x, gain in zip((queries, keys), gains or (), strict=False):
             x[:] = F.rms_norm(x, x.shape[-1:], gain, self.config.layer_norm_eps)
         if width := step.turns.shape[1]:
             cos, sin = step.turns[: step.count, None].chunk(2, -1)
-            for x in queries[..., :width], keys[..., :width]:
-                a, b = (x[..., 0::2], x[..., 1::2]) if self.config.rotate_every_two else x.chunk(2, -1)
-                a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+            x = rows.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv, :width]
+            a, b = (x[..., 0::2], x[..., 1::2]) if self.config.rotate_every_two else x.chunk(2, -1)
+            a_sin = a * sin
+            a.mul_(cos).addcmul_(b, sin, value=-1)
+            b.mul_(cos).add_(a_sin)
         for cached, new in zip(step.cache.layers[layer], (keys, values), strict=True):
             cached[step.column(ROW), :, step.column(SLOT)] = new.to(cached.dtype)
 
@@ -183,23 +188,49 @@ def _attend_in_groups(
         prefill.attend(group, queries, step.cache.layers[layer], kv_heads, scoring.scale, scoring.slopes, results)
 
 
-def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, scoring: Scoring, out: torch.Tensor) -> None:
-    """One SDPA call for each sequence, so that no unwritten cache slot is read."""
-    queries = heads.split(qkv)[0]
-    for start, stop in pairwise([*sequence_starts(step.table), step.count]):
-        table = step.table[start:stop]
-        first = np.maximum(table[:, FIRST], table[:, SLOT] + 1 - scoring.window) if scoring.window else table[:, FIRST]
-        row, low, high = table[0, ROW], first.min(), table[:, LAST].max()
-        if high <= low:
-            out[start:stop] = 0
-            continue
-        keys, values = (heads.per_query(part[row : row + 1, :, low:high].float()) for part in step.cache.layers[layer])
-        slots = np.arange(low, high)
-        seen = (slots >= first[:, None]) & (slots < table[:, LAST, None])
-        mask = None if seen.all() else torch.from_numpy(seen).to(qkv.device)
+class _Run(NamedTuple):
+    """Sequences in neighbouring cache rows whose tokens see the same slots, and so share one SDPA call."""
+
+    tokens: slice
+    rows: slice
+    keys: slice
+    mask: torch.Tensor | None
+
+
+def _runs(table: Table, scoring: Scoring, device: torch.device) -> Iterator[_Run]:
+    sequences = np.split(table, sequence_starts(table)[1:]) if len(table) else []
+    start = 0
+    for _, group in groupby(
+        enumerate(sequences), lambda each: (each[1][0, ROW] - each[0], each[1][:, SLOT:].tobytes())
+    ):
+        own, *others = (tokens for _, tokens in group)
+        first = np.maximum(own[:, FIRST], own[:, SLOT] + 1 - scoring.window) if scoring.window else own[:, FIRST]
+        slots = np.arange(first.min(), own[:, LAST].max())
+        seen = (slots >= first[:, None]) & (slots < own[:, LAST, None])
+        mask = None if seen.all() else torch.from_numpy(seen).to(device)
         if scoring.slopes is not None:
-            bias = scoring.slopes[:, None, None] * torch.from_numpy(slots - table[:, SLOT, None]).to(qkv.device)
+            bias = scoring.slopes[:, None, None] * torch.from_numpy(slots - own[:, SLOT, None]).to(device)
             mask = (bias if mask is None else bias.masked_fill(~mask, -torch.inf))[None]
-        query = queries[None, start:stop].transpose(1, 2)
-        result = F.scaled_dot_product_attention(query, keys, values, mask, scale=scoring.scale)
-        out[start:stop] = result[0].transpose(0, 1).flatten(1)
+        row, count, low = int(own[0, ROW]), 1 + len(others), int(first.min())
+        yield _Run(
+            slice(start, start := start + count * len(own)), slice(row, row + count), slice(low, low + len(slots)), mask
+        )
+
+
+def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, scoring: Scoring, out: torch.Tensor) -> None:
+    """Reads the cache where it lies, and no slot of it that is unwritten."""
+    key = scoring.window, scoring.slopes is not None
+    if key not in step.derived:
+        step.derived[key] = list(_runs(step.table, scoring, qkv.device))
+    whole_groups = heads.group_offset == 0 and heads.queries == heads.kv * heads.group
+    for run in step.derived[key]:
+        if run.keys.start == run.keys.stop:
+            out[run.tokens] = 0
+            continue
+        keys, values = (part[run.rows, :, run.keys].float() for part in step.cache.layers[layer])
+        if not whole_groups:
+            keys, values = heads.per_query(keys), heads.per_query(values)
+        shape = (len(keys), -1, heads.queries, heads.size)
+        queries = qkv[run.tokens, : heads.queries * heads.size].view(shape).transpose(1, 2)
+        result = F.scaled_dot_product_attention(queries, keys, values, run.mask, scale=scoring.scale, enable_gqa=True)
+        out[run.tokens].view(shape).copy_(result.transpose(1, 2))

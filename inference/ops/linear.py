@@ -1,14 +1,16 @@
 """A matrix product with its norm before it, and its bias, activation, gate and residual after it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..config import Activation
+from ..runtime import cpu_recipe
 from ..runtime.plan import GRAPH_ROWS, submit_python
 from ..runtime.step import Step
 from .base import BaseOp
@@ -142,8 +144,8 @@ def reference(x: torch.Tensor, weight: Weight, activation: Activation) -> torch.
         result = _product(x, weight)
     else:
         result = _product(rotate(x if weight.columns is None else x * weight.columns), weight).mul_(weight.scales)
-    if weight.mean is not None:
-        result += (x @ weight.mean)[:, None]
+        if weight.mean is not None:
+            result.addr_(x @ weight.mean, (weight.scales > 0).float())
     if weight.bias is not None:
         result += weight.bias
     result = weight.in_layer_order(result)
@@ -154,9 +156,31 @@ def reference(x: torch.Tensor, weight: Weight, activation: Activation) -> torch.
 
 
 def _product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
-    """fp32 `x` times the stored values, which are widened a chunk at a time. A GPU narrows `x` instead."""
+    """fp32 `x` times the stored values. Where it pays, `x` is narrowed; else they are widened a chunk at a time."""
     if x.is_cuda:
         return _narrow_product(x.to(_operand_dtype(weight)), weight)
-    if weight.data.dtype == torch.float32 and not weight.in_panels:
-        return F.linear(x, weight.data[:, : x.shape[1]])
+    if not weight.in_panels:
+        matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
+        if matrix.dtype == torch.float32:
+            return F.linear(x, matrix)
+        if x.is_cpu and 0 < len(x) <= _narrow_rows(matrix.dtype):
+            if matrix.dtype == torch.int8:
+                return torch._weight_int8pack_mm(x.bfloat16(), matrix, _ones(len(matrix))).float()
+            result = F.linear(x.to(matrix.dtype), matrix).float()
+            if matrix.dtype != torch.float16 or math.isfinite(result.sum()):  # fp16 may have overflowed.
+                return result
     return torch.cat([F.linear(x, weight.stored(rows)[:, : x.shape[1]].float()) for rows in weight.chunks()], 1)
+
+
+@cache
+def _narrow_rows(dtype: torch.dtype) -> float:
+    """Up to this many rows, torch's CPU product in the stored format beats widening the matrix."""
+    if dtype == torch.int8:
+        return 64
+    return math.inf if ("avx512_bf16" if dtype == torch.bfloat16 else "avx512_fp16") in cpu_recipe.features() else 8
+
+
+@cache
+def _ones(count: int) -> torch.Tensor:
+    """torch takes an int8 matrix's scales in bf16, which would round ours."""
+    return torch.ones(count, dtype=torch.bfloat16, device="cpu")

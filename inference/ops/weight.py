@@ -8,7 +8,8 @@ offset by 128 to be unsigned. A gated panel has 16 gate rows, then the 16 rows t
 
 int8 has one scale a row. Each block of 64 inputs is first turned by a Hadamard matrix, which leaves the product
 unchanged and spreads outliers. A conditioned matrix, for LM heads and word tables, also has its mean row taken out and
-its columns balanced: most of a head's range is common to all tokens and would swallow the precision.
+its columns balanced: most of a head's range is common to all tokens and would swallow the precision. A row that
+is smaller as it stands, such as a padding token's zeros, keeps the mean, and says so by a scale that is not positive.
 """
 
 from dataclasses import dataclass
@@ -90,7 +91,9 @@ class Weight:
         if self.scales is not None:
             values = rotate(values * self.scales[rows, None])
         values = values[:, : self.inputs]
-        return values if self.columns is None or self.mean is None else values * self.columns + self.mean
+        if self.columns is None or self.mean is None or self.scales is None:
+            return values
+        return values * self.columns + self.mean * (self.scales[rows, None] > 0)
 
     def in_layer_order(self, values: torch.Tensor) -> torch.Tensor:
         """Reorders a last axis that follows the stored rows: padding goes, and gate rows come first."""
@@ -147,11 +150,12 @@ def pack(
     mean, columns = _condition(matrix, input_sizes, device) if quantized and conditioned else (None, None)
     for part in _chunks(rows, inputs, device):
         values = matrix[part].to(device)
+        values, whole = _pad(values, part.stop - part.start - len(values), 0), None
         if mean is not None and columns is not None:
-            values = (values - mean).div_(columns)
-        values = _pad(values, part.stop - part.start - len(values), width - inputs)
+            values, whole = _centre(values / columns, mean / columns)
+        values = _pad(values, 0, width - inputs)
         if scales is not None:
-            values, scales[part] = _quantize(values.float())
+            values, scales[part] = _quantize(values.float(), whole)
         _store(data, part, values.to(dtype, memory_format=torch.contiguous_format))
     if bias is not None:
         bias = F.pad(bias.to(device, torch.float32), (0, rows - len(bias)))
@@ -188,10 +192,18 @@ def _condition(
     return mean, torch.where(columns > 0, columns, 1)
 
 
-def _quantize(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _centre(rows: torch.Tensor, mean: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Takes the mean out of the rows that this makes smaller, and says which are left whole."""
+    whole = 2 * (rows @ mean) <= mean @ mean
+    return rows.addr_(whole.float() - 1, mean), whole
+
+
+def _quantize(values: torch.Tensor, whole: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     turned = rotate(values)
     scales = torch.maximum(turned.amax(1), -turned.amin(1)) / 127
-    return turned.mul_(torch.where(scales > 0, 1 / scales, 0)[:, None]).round_(), scales
+    if whole is not None:
+        scales = torch.where(whole, -scales, scales.clamp(min=torch.finfo(torch.float32).tiny))
+    return turned.mul_(torch.where(scales != 0, 1 / scales, 0)[:, None]).round_(), scales
 
 
 def _store(data: torch.Tensor, rows: slice, values: torch.Tensor) -> None:

@@ -1,10 +1,12 @@
 """Every family against stock transformers."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
-from inference import models
+from inference import init_inference, models
 
 from .. import tiny
 from ..hf.test_generate import in_loop
@@ -82,6 +84,16 @@ def test_other_options(name, device):
     stock, engine = tiny.pair(family, device, transformers.AutoModelForCausalLM, **options)
     check_scoring(stock, engine, device, TOLERANCE["fp32"])
     check_generation(stock, engine, device, ["stock"] if name in ONLY_STOCK_LOOP else ["ours", "stock"])
+
+
+@on_main_backends
+def test_a_zero_row_as_the_first_token_in_int8(device):
+    """The first norm would blow the row's rounding error up to full size."""
+    stock = tiny.model("llama").to(device)
+    stock.model.embed_tokens.weight.add_(0.1)[0] = 0
+    tokens, engine = torch.tensor([[0, 5, 6, 7]], device=device), init_inference(copy.deepcopy(stock), dtype="int8")
+    logits = engine(tokens).logits
+    assert not logits[:, 0].any() and tiny.relative_error(logits, stock(tokens).logits) < TOLERANCE["int8"]
 
 
 @on_torch

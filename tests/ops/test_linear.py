@@ -104,6 +104,14 @@ def test_only_the_steps_rows_are_written(device):
     assert out[:, 0].tolist() == [16, 16, 16, 7]
 
 
+def test_activations_past_the_range_of_fp16_weights(device):
+    if device.type == "cuda" and LinearOp().fallback:
+        pytest.skip("torch's GPU product narrows the activations, as the stock model does")
+    out = torch.empty(2, 8, device=device)
+    LinearOp()(torch.full((2, 16), 1e5, device=device), packed(torch.ones(8, 16), None, torch.float16, device), out)
+    assert (out == 16e5).all()
+
+
 def test_int8_does_not_saturate(device):
     # A single channel rotates to a constant block, so every byte of both factors is at its largest.
     x, matrix = torch.zeros(5, 128), torch.zeros(32, 128)

@@ -38,7 +38,8 @@ void embedding(const EmbeddingParams& p, Context& context) {
     for_vectors(std::min(kBlock, p.width - start), [&](int64_t offset, int n) {
       const int64_t i = start + offset;
       vf v = looked_up ? word[offset / kLanes] : load(out + i, n);
-      if (looked_up && p.columns) v = v * load(p.columns + i, n) + load(p.mean + i, n);
+      if (looked_up && p.columns) v *= load(p.columns + i, n);
+      if (looked_up && p.mean && p.scales[token.id] > 0) v += load(p.mean + i, n);
       if (looked_up) v *= p.scale;
       if (p.positions) v += load(p.positions + token.position * p.width + i, n);
       if (p.types) v += load(p.types + token.type * p.width + i, n);

@@ -43,12 +43,13 @@ void finish_as(const LinearParams& p, const float* c, int64_t row, int count, in
     const int n = int(std::min<int64_t>(kLanes, columns - i)), partner = p.gated ? i + width : i;
     const vf scale = part(p.scales, i, 1), bias = part(p.bias, i, 0);
     const vf up_scale = part(p.scales, partner, 1), up_bias = part(p.bias, partner, 0);
+    const vf lifted = scale > 0 ? splat(1) : splat(0), up_lifted = up_scale > 0 ? splat(1) : splat(0);
     const float* residual = p.residual;
     float* out = p.out;
     for (int64_t r = 0, at = row * stride + panel * width + i; r < count; ++r, at += stride) {
       const float raised = lift ? lift[row + r] : 0;
-      vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + raised));
-      if (partner != i) y *= load(c + r * kPanel + partner) * up_scale + (up_bias + raised);
+      vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + raised * lifted));
+      if (partner != i) y *= load(c + r * kPanel + partner) * up_scale + (up_bias + raised * up_lifted);
       if (residual) y += load(residual + at, n);
       store(out + at, y, n);
     }

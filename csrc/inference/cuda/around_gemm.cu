@@ -46,7 +46,7 @@ __global__ void epilogue_kernel(StagedParams p) {
     if (p.scales) read(scale, p.scales + stored, left);
     if (p.bias) read(bias, p.bias + stored, left);
     FI_UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = values[i] * scale[i] + common + bias[i];
+    for (int i = 0; i < 4; ++i) values[i] = values[i] * scale[i] + (scale[i] > 0 ? common : 0) + bias[i];
   };
   complete(v, at);
   if (p.gated) complete(partner, p.outputs + at);

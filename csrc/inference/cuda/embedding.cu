@@ -35,7 +35,7 @@ __global__ void embedding_kernel(EmbeddingParams p) {
         FI_UNROLL
         for (int i = 0; i < 4; ++i) v[i] *= term[i];
       }
-      if (p.mean) add(p.mean);
+      if (p.mean && p.scales[token.id] > 0) add(p.mean);
     }
     multiply(p.scale);
   } else {

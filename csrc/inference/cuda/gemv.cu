@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int s
     const float scale = p.scales ? p.scales[stored_row(pair, half)] : 1;
     const float bias = p.bias ? p.bias[stored_row(pair, half)] : 0;
     const float residual = writes && p.residual ? p.residual[place] : 0;
-    const float value = sum() * scale + commons[token] + bias;
+    const float value = sum() * scale + (scale > 0 ? commons[token] : 0) + bias;
     const float partner = p.gated ? exchange(value, kLanesPerSum) : 1;
     if (writes) p.out[place] = activate(value, p.activation) * partner + residual;
   };

@@ -39,7 +39,7 @@ FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) 
 }
 
 // Norms inputs [begin, end) of one row and, for int8, conditions and turns them. Returns their part of x . mean, which
-// every output gains. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's end;
+// centred rows gain. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's end;
 // each `at` belongs to one thread. Teams are whole warps, and every thread of the block must call this.
 template <bool kInt8, class Get, class Put>
 FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int begin, int end, Get get, Put put) {

@@ -29,7 +29,7 @@ struct LinearParams {
   const float* bias;     // In the order of the stored rows, or null.
   const float* scales;   // int8: one for each stored row.
   const float* columns;  // Conditioned int8: [inputs], multiplies x before the rotation. Else null.
-  const float* mean;     // Conditioned int8: [inputs]; x . mean is added to every output. Else null.
+  const float* mean;     // Conditioned int8: [inputs]; outputs whose scale is above 0 gain x . mean. Else null.
   int64_t activation, gated;
   int64_t exact;  // x must not be rounded to the weight's format.
 
