@@ -43,7 +43,7 @@ void finish_as(const LinearParams& p, const float* c, int64_t row, int count, in
     const int n = int(std::min<int64_t>(kLanes, columns - i)), partner = p.gated ? i + width : i;
     const vf scale = part(p.scales, i, 1), bias = part(p.bias, i, 0);
     const vf up_scale = part(p.scales, partner, 1), up_bias = part(p.bias, partner, 0);
-    const vf lifted = scale > 0 ? splat(1) : splat(0), up_lifted = up_scale > 0 ? splat(1) : splat(0);
+    const vf lifted = scale > 0 ? splat(1.0f) : vf{}, up_lifted = up_scale > 0 ? splat(1.0f) : vf{};
     const float* residual = p.residual;
     float* out = p.out;
     for (int64_t r = 0, at = row * stride + panel * width + i; r < count; ++r, at += stride) {
