@@ -57,17 +57,18 @@ def fallback(args: argparse.Namespace) -> None:
 
 def watch(args: argparse.Namespace) -> None:
     """Times the watches inside real queries, where each finds the processor's caches as the last pass left them."""
-    ids = torch.randint(1000, (1, args.prompt or 12))
+    ids = torch.randint(1000, (1, args.prompt or 16))
     for name in "fp32", "int8":
         model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         forward = init_inference(model, dtype=name).module.forward
-        checks: list[float] = []
-        forward._obstacle = partial(_timed, forward._obstacle, checks)
+        checks: dict[Any, list[float]] = {forward._watch: [], forward._config_watch: []}
+        for each, times in checks.items():
+            each.obstacle = partial(_timed, each.obstacle, times)
         queries: list[float] = []
         with torch.inference_mode():
             for _ in range(500 * args.rounds):
                 _timed(partial(model, ids, torch.ones_like(ids)), queries)
-        check, query = (1e6 * statistics.median(each) for each in (checks, queries))
+        check, query = 1e6 * sum(map(statistics.median, checks.values())), 1e6 * statistics.median(queries)
         print(f"{name}: {check:.0f} of {query:.0f} microseconds, {check / query:.1%}")
 
 

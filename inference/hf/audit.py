@@ -15,9 +15,7 @@ from .watch import HARMLESS
 
 EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 # The families read these from the modules themselves. Under eager attention `is_causal` is unused.
-_FOLLOWED = re.compile(
-    r"inv_freq|attention_scaling|max_seq_len|embed_scale|padding_idx|num_embeddings|vocab_size|layer_idx|is_causal"
-)
+_FOLLOWED = re.compile(r"inv_freq|attention_scaling|max_seq_len|embed_scale|padding_idx|vocab_size|layer_idx|is_causal")
 
 
 def check_code(model: Any, body: Any, head: Any) -> None:

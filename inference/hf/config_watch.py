@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import models
 from . import stock_code
+from .watch import equal
 
 
 class ConfigWatch:
@@ -22,9 +23,9 @@ class ConfigWatch:
         fields, (seen, verdict) = vars(config), self._last
         name = fields.get("_attn_implementation_internal") or "eager"
         functions = [(each._local_mapping.get(name), each._global_mapping.get(name)) for each in stock_code.REGISTRIES]
-        if not _equal((fields, functions), seen):
+        if not equal([*fields.values(), functions], seen):
             verdict = stock_code.foreign_attention(config) or self._judge(body)
-            self._last = ({key: _copied(value) for key, value in fields.items()}, functions), verdict
+            self._last = [*map(_copied, fields.values()), functions], verdict
         return verdict
 
     def _taken(self, body: Any) -> Any:
@@ -42,10 +43,3 @@ class ConfigWatch:
 
 def _copied(value: Any) -> Any:
     return copy.deepcopy(value) if isinstance(value, list | dict) else value
-
-
-def _equal(first: Any, second: Any) -> bool:
-    try:
-        return bool(first == second)
-    except (RuntimeError, ValueError):  # A user's field holds an array.
-        return False

@@ -1,6 +1,7 @@
 """Notices what users do to the modules that our path never calls, and to their classes and functions."""
 
 import copy
+import gc
 import re
 from collections.abc import Iterator
 from itertools import repeat
@@ -9,6 +10,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
 from ..models import rope
 from . import stock_code
@@ -16,10 +18,12 @@ from .replacement import Replacement
 
 # Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
 HARMLESS = re.compile(
-    r"^_|^p$|dropout|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|scale_grad_by_freq|sparse)$"
+    r"^_|^p$|dropout|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|num_embeddings)$"
+    r"|^(scale_grad_by_freq|sparse|elementwise_affine|chunk_size_feed_forward|seq_len_dim)$"
     r"|^(config|generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_NO_MODE = (nn.Linear, nn.LayerNorm, nn.Embedding)  # They do the same in training.
 _PLAIN = (bool, int, float, str, tuple, type(None))
 _GONE = object()
 
@@ -62,7 +66,7 @@ class Watch:
 
     def _judge(self, modules: dict[str, nn.Module]) -> str | None:
         inner = [module for path, module in modules.items() if path]
-        if any(module.training for module in inner):
+        if any(module.training and type(module) not in _NO_MODE for module in inner):
             return "training mode (call eval())"
         if any(map(has_users_hooks, inner)):
             return "forward hooks on inner modules (remove them)"
@@ -90,16 +94,18 @@ def _get(owner: Any, name: str) -> Any:
     return getattr(owner, name, None)
 
 
-def _settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where the module keeps what its forward may read."""
-    own, rewritten = vars(module), rope.rewritten(module)
-    names = [name for name in own if not HARMLESS.search(name) and not callable(getattr(type(module), name, None))]
-    for holder, keys in (own, names), (module._parameters, module._parameters), (module._buffers, module._buffers):
-        yield from ((holder, name) for name in keys if name not in rewritten)
+def _settings(module: nn.Module) -> list[str]:
+    """The plain attributes that its forward may read."""
+    return [name for name in vars(module) if not HARMLESS.search(name) and not _is_method(module, name)]
+
+
+def _is_method(module: nn.Module, name: str) -> bool:
+    return callable(getattr(type(module), name, None))
 
 
 def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield from ((name, holder[name]) for holder, name in _settings(module))
+    values = {name: vars(module)[name] for name in _settings(module)} | module._parameters | module._buffers
+    yield from ((name, value) for name, value in values.items() if name not in rope.rewritten(module))
     yield from ((name, child is None) for name, child in module._modules.items())
     if isinstance(module, nn.ModuleList | nn.Sequential):
         yield "length", len(module)
@@ -107,7 +113,7 @@ def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _methods(module: nn.Module) -> list[str]:
     """Those that the instance overrides."""
-    return [name for name in vars(module) if callable(getattr(type(module), name, None))]
+    return [name for name in vars(module) if _is_method(module, name)]
 
 
 def _patched(module: nn.Module) -> Iterator[str]:
@@ -127,27 +133,53 @@ def _same(old: Any, new: Any) -> bool:
 
 
 class _Glance:
-    """Whether anything that a verdict rests on may differ. It is asked at every forward, so it is a few C loops."""
+    """Whether anything that a verdict rests on may differ. It is asked at every forward, when the last one has pushed
+    all of this out of the processor's caches, so it is a few C loops that touch as little as they can."""
 
     def __init__(self, modules: dict[str, nn.Module], method: str, code: Any) -> None:
-        root, entries, self._sized = modules[""], [], []
-        for module in modules.values():
-            own = vars(module)
-            names = [name for name in _methods(module) if module is not root or name != method]
-            names += [] if module is root else ["training", *_HOOKS]
-            sized = [] if module is root else [own[name] for name in _HOOKS]
-            entries += [*_settings(module), *zip(repeat(own), names)]
-            entries += [(holder, key) for holder in (module._modules, *sized) for key in holder]
-            self._sized += [own, *sized, *([module._modules] if module._modules else [])]
-        self._holders, self._keys = map(list, zip(*entries, strict=True))
-        self._owners, self._names = map(list, zip(*code, strict=True))
+        root = modules[""]
         self._inner = [module for module in modules.values() if module is not root]
-        self._values = list(map(dict.get, self._holders, self._keys))
-        self._rest = self._read(root)
+        self._attributes = list(map(vars, modules.values()))
+        entries = [
+            (vars(module), name)
+            for module in modules.values()
+            for name in (*_settings(module), *_methods(module), *([] if type(module) in _NO_MODE else ["training"]))
+            if module is not root or name != method
+        ]
+        self._holders, self._keys = [holder for holder, _ in entries], [name for _, name in entries]
+        self._owners, self._names = map(list, zip(*code, strict=True))
+        self._hooks_made, self._hooks = RemovableHandle.next_id, self._hook_tables()
+        self._hooked = any(map(has_users_hooks, self._inner))
+        slots = [vars(module)[name] for module in modules.values() for name in ("_modules", "_parameters", "_buffers")]
+        self._filled = list(filter(None, slots + self._hooks))
+        self._empty = [each for each in self._hooks if not each]
+        self._seen = self._read(root)
 
-    def _read(self, root: nn.Module) -> list[Any]:
-        code = map(getattr, self._owners, self._names, repeat(None))
-        return [type(root), *map(type, self._inner), *map(len, self._sized), *code]
+    def _hook_tables(self) -> list[Any]:
+        return [vars(module)[name] for module in self._inner for name in _HOOKS]
+
+    def _read(self, root: nn.Module) -> tuple[Any, ...]:
+        return (
+            gc.get_referents(*self._filled),  # Their values, at half the cost of any other way.
+            type(root),
+            [*map(type, self._inner)],
+            [*map(len, self._attributes)],
+            [*map(dict.get, self._holders, self._keys)],
+            [*map(getattr, self._owners, self._names, repeat(None))],
+        )
 
     def holds(self, root: nn.Module) -> bool:
-        return all(map(is_, map(dict.get, self._holders, self._keys), self._values)) and self._read(root) == self._rest
+        # Hooks are often cleared by giving the module a new table, which matters if it had some or then gets some.
+        if self._hooked or self._hooks_made != RemovableHandle.next_id:
+            if not all(map(is_, self._hook_tables(), self._hooks)):
+                return False
+            self._hooks_made = RemovableHandle.next_id
+        return not any(self._empty) and equal(self._read(root), self._seen)
+
+
+def equal(first: Any, second: Any) -> bool:
+    """For containers, which compare by identity first. Two different tensors in them count as unequal."""
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):
+        return False

@@ -11,11 +11,13 @@ def refuse_tracing(what: str) -> None:
     """A trace would keep our results as constants, or as memory that nothing fills."""
     if torch.compiler.is_dynamo_compiling():
         return  # It leaves to Python what it cannot follow.
-    if (
-        torch.jit.is_tracing()
-        or any(map(torch._C._get_dispatch_mode, _TRACERS))
-        or torch._ops._get_dispatch_mode_pre_dispatch(_TorchDispatchModeKey.PROXY)
-    ):
+    any_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
+    if torch._C._is_tracing() or (any_mode and _in_tracing_mode()):
         raise RuntimeError(f"{what} cannot be traced or exported: trace the stock model")
     if torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
         raise RuntimeError(f"{what} cannot run under torch.func or forward-mode gradients: use the stock model")
+
+
+def _in_tracing_mode() -> bool:
+    before_dispatch = torch._ops._get_dispatch_mode_pre_dispatch(_TorchDispatchModeKey.PROXY)
+    return before_dispatch is not None or any(map(torch._C._get_dispatch_mode, _TRACERS))

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import weakref
+from collections import OrderedDict
 from operator import attrgetter
 
 import pytest
@@ -138,6 +139,13 @@ def _steer(model):
     return model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: 3 * output).remove
 
 
+def _steer_from_a_new_table(model):
+    mlp = model.model.layers[0].mlp
+    mlp._forward_hooks = OrderedDict()
+    _steer(model)
+    return lambda: setattr(mlp, "_forward_hooks", OrderedDict())
+
+
 def _hook_words(model):
     return model.model.embed_tokens.register_forward_pre_hook(lambda module, args: (args[0] // 2,)).remove
 
@@ -164,6 +172,7 @@ def _parameter(*shape):
 
 EDITS = {
     "hook": _steer,
+    "hook in a new table": _steer_from_a_new_table,
     "hook on the words": _hook_words,
     "global hook": _hook_every_module,
     "patched forward": _patch,
@@ -182,6 +191,7 @@ EDITS = {
 def test_edited_model_runs_the_stock_forward_until_restored(edit):
     stock, engine = tiny.pair("llama")
     tokens = ids(1, 4)
+    engine.generate(tokens, max_new_tokens=1), engine(tokens)  # The watches have seen the model as it was.
     restores = [EDITS[edit](model) for model in (stock, engine.module)]
     with pytest.warns(UserWarning, match="stock forward"):
         assert_same(engine(tokens), stock(tokens))
