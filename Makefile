@@ -1,8 +1,9 @@
-# `make demo` and `make test` do all the set-up on a fresh machine.
+# `make demo` and `make test` each install what they need on a fresh machine.
 # `make test PYTHON=/path/to/python` uses an environment of your own, and installs nothing.
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 TORCH := torch==2.13.0
+INSTALL := $(VENV)/bin/python -m pip install --disable-pip-version-check --no-compile -q
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
 
 .DEFAULT_GOAL := test
@@ -10,15 +11,20 @@ PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
 
 ifneq ($(origin PYTHON),command line)
 setup: $(VENV)/.installed
+demo: $(VENV)/.runnable
 endif
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.runnable: pyproject.toml
 	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --disable-pip-version-check -q "$(TORCH)"
-	$(VENV)/bin/python -m pip install --disable-pip-version-check -q -e ".[test,lint]"
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) -e .
 	touch $@
 
-demo: setup
+$(VENV)/.installed: $(VENV)/.runnable
+	$(INSTALL) -e ".[test,lint]"
+	touch $@
+
+demo:
 	$(PYTHON) scripts/demo.py
 
 lint: setup

@@ -103,7 +103,7 @@ class Execution(_Frozen):
     max_out_tokens: int = Field(
         default=1024, ge=1, description="The most cache slots reserved ahead of need; never a limit"
     )
-    self_check: bool = Field(default=True, description="Compare a few tokens with the stock model in init_inference")
+    self_check: bool = Field(default=True, description="Compare with the stock model in init_inference")
     skip_padding: bool | Literal["auto"] = Field(
         default="auto", description="Leave zeros at padded positions: always, never, or where nothing can read them"
     )
