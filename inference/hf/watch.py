@@ -54,7 +54,7 @@ class Watch:
             return "forward hooks on all modules (remove them)"
         if (last := self._last) is None or not last[0].holds(root):
             modules = dict(self._modules(root))
-            self._last = last = _Glance(modules, self._method, self._code), self._judge(modules)
+            self._last = last = _Glance(modules, self._code), self._judge(modules)
         return last[1]
 
     def _modules(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -136,15 +136,15 @@ class _Glance:
     """Whether anything that a verdict rests on may differ. It is asked at every forward, when the last one has pushed
     all of this out of the processor's caches, so it is a few C loops that touch as little as they can."""
 
-    def __init__(self, modules: dict[str, nn.Module], method: str, code: Any) -> None:
+    def __init__(self, modules: dict[str, nn.Module], code: Any) -> None:
         root = modules[""]
         self._inner = [module for module in modules.values() if module is not root]
         self._attributes = list(map(vars, modules.values()))
-        entries = [
+        self._root_methods = _methods(root)
+        entries = [(vars(root), name) for name in _settings(root)] + [
             (vars(module), name)
-            for module in modules.values()
+            for module in self._inner
             for name in (*_settings(module), *_methods(module), *([] if type(module) in _NO_MODE else ["training"]))
-            if module is not root or name != method
         ]
         self._holders, self._keys = [holder for holder, _ in entries], [name for _, name in entries]
         self._owners, self._names = map(list, zip(*code, strict=True))
@@ -162,6 +162,8 @@ class _Glance:
         return (
             gc.get_referents(*self._filled),  # Their values, at half the cost of any other way.
             type(root),
+            # The root's replacements hold watches, so holding them here would be a cycle.
+            [isinstance(each, Replacement) or each for each in map(vars(root).get, self._root_methods)],
             [*map(type, self._inner)],
             [*map(len, self._attributes)],
             [*map(dict.get, self._holders, self._keys)],

@@ -119,7 +119,7 @@ def test_dropped_model_is_freed_without_the_collector(family, device):
         engine(ids(1, 4))
         if family != "bert":
             engine.generate(ids(1, 4), max_new_tokens=2)
-            engine.generate(ids(1, 4), max_new_tokens=2, num_beams=2)
+            engine.generate(**tiny.padded([2, 4], "left"), max_new_tokens=2, num_beams=2)
         weights = weakref.ref(engine._runner.model.words.data)
         del engine
         assert weights() is None
