@@ -149,7 +149,7 @@ def _engine_class(kind: Any) -> type[InferenceEngine]:
 
     forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
     members = {name: passed_on(name) for name in ("__getitem__", "__iter__", "__len__") if hasattr(kind, name)}
-    members |= {"forward": forward, "__reduce_ex__": reduce}
+    members |= {"forward": forward, "__reduce_ex__": reduce, "__bool__": lambda self: True}
     return type(f"InferenceEngine[{kind.__name__}]", (InferenceEngine,), members)
 
 

@@ -15,12 +15,17 @@ from .watch import HARMLESS
 
 EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 # The families read these from the modules themselves. Under eager attention `is_causal` is unused.
-_FOLLOWED = re.compile(r"inv_freq|attention_scaling|max_seq_len|embed_scale|padding_idx|vocab_size|layer_idx|is_causal")
+_FOLLOWED = re.compile(r"inv_freq|attention_scaling|embed_scale|padding_idx|is_causal")
+# Counts, limits and choices between equal ways to compute, which go stale when layers or tables are cut.
+_INERT = re.compile(
+    r"vocab_size|layer_id|n_layers|max_(seq_len|\w*positions)|upcast_attn|pretraining_tp|slow_but_exact"
+)
 
 
 def check_code(model: Any, body: Any, head: Any) -> None:
     skipped = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
-    if attention := stock_code.foreign_attention(body.config):
+    configs = (vars(each)["config"] for each in body.modules() if "config" in vars(each))
+    if attention := next(filter(None, map(stock_code.foreign_attention, configs)), None):
         raise UnsupportedModel(f"Our kernels would skip {attention}. Load the model with 'sdpa' or 'eager' attention.")
     for name, module in model.named_modules():
         place = f"{name or 'The model'} ({type(module).__name__})"
@@ -67,7 +72,7 @@ def check_settings(base: Any) -> None:
         if (twin := built.get(path)) is not None and type(twin) is type(module):
             found = vars(module) | module._buffers
             for name, expected in (vars(twin) | twin._buffers).items():
-                exempt = HARMLESS.search(name) or _FOLLOWED.search(name)
+                exempt = any(each.search(name) for each in (HARMLESS, _FOLLOWED, _INERT))
                 if not exempt and not _agrees(found.get(name, expected), expected):
                     place = f"{path}.{name}".lstrip(".")
                     values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"
@@ -91,7 +96,7 @@ def stock_class(module: nn.Module) -> type:
 def _rebuilt(model: Any) -> nn.Module:
     """What transformers makes of the model's config now, without weights."""
     config = copy.deepcopy(model.config)
-    config._attn_implementation = "eager"
+    config._attn_implementation, config.pad_token_id = "eager", 0  # A pad token may lie past the table.
     try:
         with torch.device("cpu"), _NoWeights():
             return stock_class(model)(config)

@@ -10,6 +10,7 @@ from ..engine import budget
 from ..engine.runner import Runner
 from ..models.family import ModelMap
 from ..runtime.batch import integers_like
+from ..runtime.tracing import transform
 from . import cache, compat
 from .config_watch import ConfigWatch
 from .conventions import pack_for
@@ -85,7 +86,7 @@ class BodyForward(Replacement):
         if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
             return "tie_last_hidden_states=False"
         body = self.module
-        return self._watch.obstacle(body) or self._config_watch.obstacle(body)
+        return transform() or self._watch.obstacle(body) or self._config_watch.obstacle(body)
 
     def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
         value = given.get(name)
@@ -200,7 +201,7 @@ class _PackedForward(Replacement):
         self._watch = Watch(module)
 
     def _call(self, input: torch.Tensor) -> torch.Tensor:
-        if reason := self._watch.obstacle(self.module):
+        if reason := transform() or self._watch.obstacle(self.module):
             return self._stock_instead(reason, input)
         if torch.is_grad_enabled() and input.requires_grad:
             return self._stock_instead("a gradient through the LM head", input)

@@ -80,9 +80,14 @@ def _library_class(value: Any, library: str) -> str:
     return type(value).__name__ if type(value).__module__.startswith(f"{library}.") else ""
 
 
+def _is_untouched(module: nn.Module) -> bool:
+    """No code of the user's sees what it returns."""
+    return isinstance(vars(module).get("forward"), Replacement | None) and not has_users_hooks(module)
+
+
 class _PipelineForward(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        return call_skipping(None if has_users_hooks(self.module.model) else self.runner, self.stock, args, kwargs)
+        return call_skipping(self.runner if _is_untouched(self.module.model) else None, self.stock, args, kwargs)
 
 
 class _Encode(Replacement):
@@ -98,6 +103,4 @@ class _Encode(Replacement):
         names = [_library_class(stage, "sentence_transformers") for stage in stages]
         if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]) <= set(_AFTER_POOLING):
             return False
-        if any("forward" in vars(stage) for stage in (self.module, *stages)):
-            return False
-        return not any(map(has_users_hooks, (self.module, *stages, *stages[0].children())))
+        return all(map(_is_untouched, (self.module, *stages, *stages[0].children())))

@@ -33,9 +33,9 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     """
     requested = load_config(config, **kwargs)
     conversions = [_Conversion(each, requested) for each in holders.held_models(model)]
-    first = conversions[0]
-    if (first.device, first.dtype) != (first.model.device, first.model.dtype):
-        holders.follow(model, first.device, None if first.dtype == first.model.dtype else first.dtype)
+    first, cast = conversions[0], [each.dtype for each in conversions if each.dtype != each.model.dtype]
+    if cast or any(each.device != each.model.device for each in conversions):
+        holders.follow(model, first.device, cast[0] if cast else None)
     for conversion in conversions:
         conversion.install()
     runners = {each.model: each.runner for each in conversions if each.runner is not None}

@@ -40,7 +40,7 @@ def check(model: Any, body: BodyForward, generates: bool) -> None:
 def measure(model: Any, body: BodyForward, generates: bool) -> dict[str, float]:
     """The relative error of each stage. None is measured if the stock model's own output is not finite."""
     runner, decoder = body.runner, body.runner.model.config.triangular_masking
-    inputs = _sample_inputs(model, runner.model.words.outputs, decoder)
+    inputs = _sample_inputs(body, decoder)
     hidden, logits = _stock(model, body.module, {name: x.to(model.device) for name, x in inputs.items()}, generates)
     real = inputs["attention_mask"].bool()
     hidden = hidden.cpu()
@@ -72,11 +72,11 @@ def measure(model: Any, body: BodyForward, generates: bool) -> dict[str, float]:
 
 def _measure_far(model: Any, body: BodyForward) -> dict[str, float]:
     """Windows and rules that depend on the position show only at the end of a long row."""
-    positions = _positions(model)
+    positions = _positions(body)
     length = min(_LONG, positions)
     ids = _random_ids(body.runner.model.words.outputs, 1, length)
     places, tail = torch.arange(length, device="cpu"), slice(length - max(length // 4, 1), None)
-    places[tail] += min(positions, _FARTHEST) - length
+    places[tail] += positions - length
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": places[None]}
     if "position_ids" not in body.__signature__.parameters:
         del inputs["position_ids"]
@@ -86,18 +86,22 @@ def _measure_far(model: Any, body: BodyForward) -> dict[str, float]:
     return {"the end of a long row": _error(body.run(inputs | {"use_cache": False}, None).hidden[:, tail], expected)}
 
 
-def _positions(model: Any) -> int:
-    """How many are sure to exist: some families keep the first two rows of their table for padding."""
-    return max(2, getattr(model.config, "max_position_embeddings", _FARTHEST) - 2)
+def _positions(body: BodyForward) -> int:
+    """How many are sure to exist. A config may claim more than the tables and buffers hold, and some families keep
+    two rows for padding."""
+    module, table = body.module, body.runner.model.positions
+    sizes = [_FARTHEST + 2, *(max(each.shape) for each in module.buffers() if each.dim() > 1)]
+    sizes += [getattr(module.config, "max_position_embeddings", sizes[0]), sizes[0] if table is None else len(table)]
+    return max(2, min(sizes) - 2)
 
 
 def _random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
     return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-def _sample_inputs(model: Any, vocabulary: int, decoder: bool) -> dict[str, torch.Tensor]:
+def _sample_inputs(body: BodyForward, decoder: bool) -> dict[str, torch.Tensor]:
     """Two rows, one of them padded on the side that its kind of model pads."""
-    ids = _random_ids(vocabulary, 2, min(_SHORT, _positions(model)))
+    ids = _random_ids(body.runner.model.words.outputs, 2, min(_SHORT, _positions(body)))
     mask = torch.ones_like(ids)
     mask[1, 0 if decoder else -1] = 0
     return {"input_ids": ids, "attention_mask": mask}

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 _ASKING = (torch.Tensor.retain_grad, torch.Tensor.register_hook, torch.autograd.grad)
+_COPYING = (torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__, torch.Tensor.__repr__)  # These keep the class.
 
 
 class _Untracked(torch.Tensor):
@@ -19,8 +19,9 @@ class _Untracked(torch.Tensor):
                 "require one, which runs the stock forward, or use the stock model."
             )
         with torch._C.DisableTorchFunctionSubclass():
-            args, kwargs = tree_map_only(cls, lambda each: each.as_subclass(torch.Tensor), (args, kwargs or {}))
-            return func(*args, **kwargs)
+            if func in _COPYING:
+                args = (args[0].as_subclass(torch.Tensor), *args[1:])
+            return func(*args, **(kwargs or {}))
 
 
 def untracked(weights: torch.Tensor) -> torch.Tensor:

@@ -18,9 +18,9 @@ from .replacement import Replacement
 
 # Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
 HARMLESS = re.compile(
-    r"^_|^p$|dropout|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|num_embeddings)$"
+    r"^_|^p$|drop|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|num_embeddings)$"
     r"|^(scale_grad_by_freq|sparse|elementwise_affine|chunk_size_feed_forward|seq_len_dim)$"
-    r"|^(config|generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
+    r"|^(generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _NO_MODE = (nn.Linear, nn.LayerNorm, nn.Embedding)  # They do the same in training.
@@ -36,7 +36,7 @@ class Watch:
         """`method` is that of `root` which asks. `leave` has the paths of inner modules that are called as usual."""
         self._method, self._leave = method, leave
         self._expected: dict[str, tuple[type, dict[str, Any]]] = {
-            path: (type(module), dict(_state(module))) for path, module in self._modules(root)
+            path: (type(module), self._state(path, module)) for path, module in self._modules(root)
         }
         self._code = {
             place: getattr(*place) for kind, _ in self._expected.values() for place in stock_code.places(kind)
@@ -53,7 +53,8 @@ class Watch:
         if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._expected) > 1:
             return "forward hooks on all modules (remove them)"
         if (last := self._last) is None or not last[0].holds(root):
-            modules = dict(self._modules(root))
+            # A module that was only attached, such as a new head, is never called.
+            modules = {path: module for path, module in self._modules(root) if path in self._expected}
             self._last = last = _Glance(modules, self._code), self._judge(modules)
         return last[1]
 
@@ -63,6 +64,17 @@ class Watch:
             inner = f"{path}.{name}" if path else name
             if child is not None and inner not in self._leave:
                 yield from self._modules(child, inner)
+
+    def _state(self, path: str, module: nn.Module) -> dict[str, Any]:
+        state = {name: vars(module)[name] for name in _settings(module)} | module._parameters | module._buffers
+        state |= {name: child is None for name, child in module._modules.items()}
+        if isinstance(module, nn.ModuleList | nn.Sequential):
+            state["length"] = len(module)
+        unused = ("padding_idx",) if isinstance(module, nn.Embedding) else ()  # It only stops a gradient.
+        # The root's config has a watch of its own.
+        for name in *rope.rewritten(module), *unused, *(() if path else ("config", *self._leave)):
+            state.pop(name, None)
+        return state
 
     def _judge(self, modules: dict[str, nn.Module]) -> str | None:
         inner = [module for path, module in modules.items() if path]
@@ -78,7 +90,7 @@ class Watch:
             if type(module := modules.get(path)) is not kind or module is None:
                 yield path or "the model's class"
                 continue
-            found = dict(_state(module))
+            found = self._state(path, module)
             yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _GONE)))
             yield from (f"{path}.{name}" for name in _patched(module) if path or name != self._method)
         yield from (f"{owner.__name__}.{name}" for (owner, name), was in self._code.items() if _get(owner, name) != was)
@@ -101,14 +113,6 @@ def _settings(module: nn.Module) -> list[str]:
 
 def _is_method(module: nn.Module, name: str) -> bool:
     return callable(getattr(type(module), name, None))
-
-
-def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    values = {name: vars(module)[name] for name in _settings(module)} | module._parameters | module._buffers
-    yield from ((name, value) for name, value in values.items() if name not in rope.rewritten(module))
-    yield from ((name, child is None) for name, child in module._modules.items())
-    if isinstance(module, nn.ModuleList | nn.Sequential):
-        yield "length", len(module)
 
 
 def _methods(module: nn.Module) -> list[str]:
@@ -140,6 +144,7 @@ class _Glance:
         root = modules[""]
         self._inner = [module for module in modules.values() if module is not root]
         self._attributes = list(map(vars, modules.values()))
+        self._configured = [vars(module) for module in self._inner if "config" in vars(module)]
         self._root_methods = _methods(root)
         entries = [(vars(root), name) for name in _settings(root)] + [
             (vars(module), name)
@@ -166,6 +171,7 @@ class _Glance:
             [isinstance(each, Replacement) or each for each in map(vars(root).get, self._root_methods)],
             [*map(type, self._inner)],
             [*map(len, self._attributes)],
+            [id(each.get("config")) for each in self._configured],  # Equal configs may select another attention.
             [*map(dict.get, self._holders, self._keys)],
             [*map(getattr, self._owners, self._names, repeat(None))],
         )

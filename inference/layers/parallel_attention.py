@@ -8,7 +8,7 @@ from ..runtime import comm
 from ..runtime.batch import Batch, pack
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import POSITION, CacheView
-from ..runtime.tracing import refuse_tracing
+from ..runtime.tracing import refuse_tracing, transform
 from .arena import Arena
 from .attention import Attention, AttentionWeights
 from .positions import plain_frequencies, turns
@@ -79,6 +79,8 @@ class TensorParallelAttention(nn.Module):
         triangle and window. `position_ids`, for RoPE, count on from the cached tokens by default.
         """
         refuse_tracing("TensorParallelAttention")
+        if not torch.compiler.is_dynamo_compiling() and (active := transform()):
+            raise RuntimeError(f"TensorParallelAttention cannot run under {active}")
         with self._storage.ranks.call():
             return self._attend(hidden_states, attention_mask, residual, position_ids, cache)
 

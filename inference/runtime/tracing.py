@@ -14,8 +14,12 @@ def refuse_tracing(what: str) -> None:
     any_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
     if torch._C._is_tracing() or (any_mode and _in_tracing_mode()):
         raise RuntimeError(f"{what} cannot be traced or exported: trace the stock model")
-    if torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
-        raise RuntimeError(f"{what} cannot run under torch.func or forward-mode gradients: use the stock model")
+
+
+def transform() -> str | None:
+    """Names what wraps or extends the tensors of this call, if anything does."""
+    active = torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+    return "torch.func or forward-mode gradients" if active else None
 
 
 def _in_tracing_mode() -> bool:

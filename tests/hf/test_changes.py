@@ -42,6 +42,14 @@ def select_attention(patch, models):
         patch.setattr(model.config, "_attn_implementation", "sinks")
 
 
+def select_in_one_layer(patch, models):
+    register(patch, "sinks")
+    for model in models:
+        own = copy.deepcopy(model.config)
+        own._attn_implementation = "sinks"
+        patch.setattr(model.model.layers[0].self_attn, "config", own)
+
+
 def doubled(owner, name):
     def change(patch, models):
         original = getattr(owner, name)
@@ -52,6 +60,7 @@ def doubled(owner, name):
 
 CODE = {
     "attention selected": (select_attention, "sinks"),
+    "attention in one layer": (select_in_one_layer, "(sinks|self_attn.config)"),
     "attention overridden": (lambda patch, _: register(patch, "eager"), "attention function"),
     "class": (doubled(modeling_llama.LlamaMLP, "forward"), "forward"),
     "torch's class": (doubled(torch.nn.Embedding, "forward"), "forward"),
@@ -185,13 +194,40 @@ def test_harmless_changes_keep_the_fast_path(monkeypatch):
     model.config.update({"pad_token_id": 7, "use_cache": False, "table": torch.zeros(3)})
     model.model.layers[0].note = "mine"
     model.model.layers[0].self_attn.attention_dropout = 0.5
+    model.model.embed_tokens.padding_idx = 5
     model.set_attn_implementation("sdpa")
     model.to(torch.bfloat16).train().eval().tie_weights()
     model.model.layers = torch.nn.ModuleList(model.model.layers).eval()
+    model.value_head = model.model.probe = torch.nn.Dropout()
     assert torch.equal(model(tokens).logits, before)
     calls.clear()
     model.generate(tokens, max_new_tokens=2)
     assert not calls
+
+
+def test_a_removed_pooler_keeps_the_fast_path():
+    models, tokens = tiny.pair("bert", task=transformers.AutoModel), ids(1, 5)
+    for model in models:
+        model.pooler = None
+    assert_same(*(model(tokens) for model in models))
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("bert", {"max_position_embeddings": 1000}),
+        ("gpt2", {"n_positions": 1000, "reorder_and_upcast_attn": True}),
+        ("gptj", {"n_positions": 30}),
+        ("opt", {"max_position_embeddings": 30, "layerdrop": 0.5}),
+        ("llama", {"pad_token_id": tiny.VOCABULARY}),
+        ("distilbert", {"n_layers": 1}),
+    ],
+)
+def test_a_config_edit_that_changes_nothing_converts(family, fields):
+    model, tokens = tiny.model(family), ids(1, 5)
+    model.config.update(fields)
+    expected = model(tokens)
+    assert_same(init_inference(model)(tokens), expected)
 
 
 def test_longrope_returns_from_the_stock_forward():

@@ -176,6 +176,7 @@ def test_gradient_of_the_attentions():
         with pytest.raises(RuntimeError, match="keeps no gradient for its attentions"):
             ask()
     assert type(copy.deepcopy(weights)) is type(weights[0]) is torch.Tensor
+    assert weights.unsqueeze_(0).dim() == weights.dim() == 5
 
     def as_advised(model):
         output = model(inputs_embeds=model.get_input_embeddings()(tokens).requires_grad_(), output_attentions=True)

@@ -1,6 +1,7 @@
 """The libraries that people hand a model to."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -81,7 +82,10 @@ def test_sentence_transformers(monkeypatch):
     for each in encoder, engine, copy.deepcopy(encoder), inner:
         assert_same(each.encode(TEXTS, convert_to_tensor=True), expected)
     assert_same(engine(engine.preprocess(TEXTS))["token_embeddings"], tokens)
-    assert passes == [True, True, True, False, False]
+    with monkeypatch.context() as patch:
+        patch.setattr(encoder[0].auto_model, "forward", functools.partial(encoder[0].auto_model.forward))
+        encoder.encode(TEXTS)
+    assert passes == [True, True, True, False, False, False]
     assert len(engine) == 3 and engine[0] is encoder[0]
     with pytest.raises(TypeError, match="cannot be pickled"):
         encoder.start_multi_process_pool(["cpu"])

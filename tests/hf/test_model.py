@@ -243,8 +243,6 @@ def test_torch_compile_leaves_our_path_alone():
         lambda call, x: make_fx(call)(x),
         lambda call, x: make_fx(call, pre_dispatch=True)(x),
         lambda call, x: make_fx(call, tracing_mode="fake")(x),
-        lambda call, x: torch.func.vmap(call)(x[None]),
-        lambda call, x: torch.func.jvp(call, (x,), (x,)),
     ],
 )
 def test_tracing_is_refused(trace, device):
@@ -256,9 +254,26 @@ def test_tracing_is_refused(trace, device):
         return lambda x: call(x)
 
     for call in lambda x: engine(inputs_embeds=x).logits, engine.lm_head, TensorParallelAttention(config, *weights):
-        with pytest.raises(RuntimeError, match=r"cannot (be traced|run under torch\.func).* the stock model"):
+        with pytest.raises(RuntimeError, match="cannot be traced"):
             trace(as_function(call), x)
     assert_same(engine(inputs_embeds=x), stock(inputs_embeds=x))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda call, x: torch.func.vmap(call)(x[None]),
+        lambda call, x: torch.func.jvp(call, (x,), (x,)),
+        lambda call, x: torch.func.grad(lambda x: call(x).sum())(x),
+    ],
+)
+def test_function_transforms_run_the_stock_forward(transform):
+    models, x = tiny.pair("llama"), torch.randn(1, 4, 48)
+    with pytest.warns(UserWarning, match="stock forward"):
+        assert_same(*(transform(lambda x, model=model: model(inputs_embeds=x).logits, x) for model in models))
+    config, weights = reference.case("encoder")
+    with pytest.raises(RuntimeError, match=r"cannot run under torch\.func"):
+        transform(TensorParallelAttention(config, *weights), x)
 
 
 def test_one_graph_cannot_hold_our_path():
