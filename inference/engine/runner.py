@@ -139,9 +139,10 @@ class Runner:
             wide = memory.empty((min(len(rows), step), head.outputs), torch.float32, self.device)
         with torch.no_grad(), self._no_autocast():
             for x, out in zip(rows.split(step), outputs.split(step), strict=True):
-                self.model.linear(x.float().contiguous(), head, out if wide is None else wide[: len(x)])
-                if wide is not None:
-                    out.copy_(wide[: len(x)])
+                with self._lock:  # A fork must not find another thread inside a math library.
+                    self.model.linear(x.float().contiguous(), head, out if wide is None else wide[: len(x)])
+                    if wide is not None:
+                        out.copy_(wide[: len(x)])
         return result
 
     def draw(self, logits: torch.Tensor, sampling: Sampling) -> Table:
