@@ -92,19 +92,22 @@ class RopeOp(BaseOp):
     def _reference(
         self, step: Step, layer: int, heads: Heads, qkv: torch.Tensor, gains: tuple[torch.Tensor, torch.Tensor] | None
     ) -> None:
+        if self.name not in step.derived:
+            step.derived[self.name] = step.column(ROW), step.column(SLOT), *step.turns[: step.count, None].chunk(2, -1)
+        cache_rows, slots, *turns = step.derived[self.name]
         rows = qkv[: step.count]
         queries, keys, values = heads.split(rows)
         for x, gain in zip((queries, keys), gains or (), strict=False):
             x[:] = F.rms_norm(x, x.shape[-1:], gain, self.config.layer_norm_eps)
         if width := step.turns.shape[1]:
-            cos, sin = step.turns[: step.count, None].chunk(2, -1)
+            cos, sin = turns
             x = rows.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv, :width]
             a, b = (x[..., 0::2], x[..., 1::2]) if self.config.rotate_every_two else x.chunk(2, -1)
             a_sin = a * sin
             a.mul_(cos).addcmul_(b, sin, value=-1)
             b.mul_(cos).add_(a_sin)
         for cached, new in zip(step.cache.layers[layer], (keys, values), strict=True):
-            cached[step.column(ROW), :, step.column(SLOT)] = new.to(cached.dtype)
+            cached[cache_rows, :, slots] = new.to(cached.dtype)
 
 
 @dataclass(frozen=True)

@@ -64,9 +64,15 @@ class LinearOp(BaseOp):
         if self._backend(x.device) == "torch":
 
             def run() -> None:
-                rows = slice(None if step is None else step.count)
-                result = reference(x[rows] if norm is None else norm(x[rows]), weight, activation)
-                out[rows] = result if residual is None else result + residual[rows]
+                given, added, target = x, residual, out
+                if step is not None and step.count < x.shape[0]:  # Even a slice is a noticeable part of a decode step.
+                    given, target = x[: step.count], out[: step.count]
+                    added = None if residual is None else residual[: step.count]
+                result = reference(given if norm is None else norm(given), weight, activation)
+                if added is None:
+                    target.copy_(result)
+                else:
+                    torch.add(result, added, out=target)
 
             submit_python(run)
             return
@@ -148,7 +154,8 @@ def reference(x: torch.Tensor, weight: Weight, activation: Activation) -> torch.
             result.addr_(x @ weight.mean, (weight.scales > 0).float())
     if weight.bias is not None:
         result += weight.bias
-    result = weight.in_layer_order(result)
+    if weight.in_panels:
+        result = weight.in_layer_order(result)
     if not weight.gated:
         return _ACTIVATIONS[activation](result)
     gate, up = result.chunk(2, -1)
@@ -163,9 +170,9 @@ def _product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:
             return F.linear(x, matrix)
-        if x.is_cpu and 0 < len(x) <= _narrow_rows(matrix.dtype):
+        if x.is_cpu and 0 < x.shape[0] <= _narrow_rows(matrix.dtype):
             if matrix.dtype == torch.int8:
-                return torch._weight_int8pack_mm(x.bfloat16(), matrix, _ones(len(matrix))).float()
+                return torch._weight_int8pack_mm(x.bfloat16(), matrix, _ones(matrix.shape[0])).float()
             result = F.linear(x.to(matrix.dtype), matrix).float()
             if matrix.dtype != torch.float16 or math.isfinite(result.sum()):  # fp16 may have overflowed.
                 return result
