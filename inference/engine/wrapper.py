@@ -94,7 +94,7 @@ class InferenceEngine(nn.Module):
 
     @property
     def mp_group(self) -> Any:
-        return None if self._runner is None else self._runner.model.storage.ranks.group
+        return None if self._runner is None else self._runner.ranks.group
 
     def profile_model_time(self, use_cuda_events: bool = True) -> None:
         """From now on, times every call and every `generate`. The argument is DeepSpeed's, and changes nothing."""

@@ -41,7 +41,7 @@ def measure(model: Any, body: BodyForward, generates: bool) -> dict[str, float]:
     """The relative error of each stage. None is measured if the stock model's own output is not finite."""
     runner, decoder = body.runner, body.runner.model.config.triangular_masking
     inputs = _sample_inputs(body, decoder)
-    hidden, logits = _stock(model, body.module, {name: x.to(model.device) for name, x in inputs.items()}, generates)
+    hidden, logits = _stock(model, body.module, inputs, generates, model.get_output_embeddings())
     real = inputs["attention_mask"].bool()
     hidden = hidden.cpu()
     if not hidden[real].isfinite().all():
@@ -80,7 +80,7 @@ def _measure_far(model: Any, body: BodyForward) -> dict[str, float]:
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": places[None]}
     if "position_ids" not in body.__signature__.parameters:
         del inputs["position_ids"]
-    expected = _stock(model, body.module, {name: x.to(model.device) for name, x in inputs.items()}, None)[0][:, tail]
+    expected = _stock(model, body.module, inputs)[0][:, tail]
     if not expected.isfinite().all():
         return {}
     return {"the end of a long row": _error(body.run(inputs | {"use_cache": False}, None).hidden[:, tail], expected)}
@@ -107,14 +107,14 @@ def _sample_inputs(body: BodyForward, decoder: bool) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def _stock(model: Any, body: Any, inputs: dict[str, Any], whole: bool | None) -> tuple[torch.Tensor, Any]:
-    """In fp32 arithmetic, the last hidden states, and the logits of the `whole` model, of its head, or if None none."""
+def _stock(model: Any, body: Any, inputs: dict[str, Any], whole: bool = False, head: Any = None) -> tuple[Any, Any]:
+    """In fp32 arithmetic, the last hidden states, and the logits of the `whole` model, or else of `head` if given."""
+    inputs = {name: x.to(model.device) for name, x in inputs.items()}
     inputs |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
     seen: list[torch.Tensor] = []
     with _undisturbed(model), nullcontext() if model.dtype == torch.float32 else _InFloat32():
         body.register_forward_hook(lambda module, args, output: seen.append(output[0]))
         output = (model if whole else body)(**inputs)
-        head = None if whole is None else model.get_output_embeddings()
         return seen[0], output.logits if whole else head and head(seen[0])
 
 

@@ -170,7 +170,7 @@ class AttentionOp(BaseOp):
 def _split_fields(rows: int, heads: Heads, device: torch.device) -> dict[str, object]:
     """Splits each token's keys until every multiprocessor has about four blocks. A block takes up to 4 heads."""
     blocks = max(rows, 1) * heads.kv * -(-heads.group // 4)
-    splits = min(-(-4 * backend.gpu_limits(device).multiprocessors // blocks), 32)
+    splits = min(-(-4 * backend.multiprocessors(device) // blocks), 32)
     if splits == 1:
         return {"rows": rows, "splits": 1, "partials": None, "arrivals": None}
     partials = scratch(rows * heads.queries * splits * (heads.size + 2), torch.float32, device)

@@ -28,14 +28,9 @@ class Backend:
             calls.run(1 if work is not None and work < _SERIAL_WORK else threads.count(), 0)
 
 
-@dataclass(frozen=True)
-class GpuLimits:
-    multiprocessors: int
-
-
 @cache
-def gpu_limits(device: torch.device) -> GpuLimits:
-    return GpuLimits(torch.cuda.get_device_properties(device).multi_processor_count)
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def check_present(device: torch.device) -> None:

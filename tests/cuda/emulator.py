@@ -13,7 +13,7 @@ from inference.runtime import backend, builder, cuda_recipe
 
 HERE = Path(__file__).parent
 ORDERS = ["forward", "reverse", "shuffled"]
-LIMITS = backend.GpuLimits(multiprocessors=4)
+MULTIPROCESSORS = 4
 # Fibers switch stacks behind the sanitizer's back, so it must leave stacks alone.
 SANITIZERS = ("-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0")
 
@@ -59,7 +59,7 @@ def install(monkeypatch, emulated=None):
     emulated = emulated or build()
     monkeypatch.setattr(backend, "kind", lambda device: "cuda" if device.type == "cpu" else None)
     monkeypatch.setattr(backend, "load", lambda name, flags: emulated)
-    monkeypatch.setattr(backend, "gpu_limits", lambda device: LIMITS)
+    monkeypatch.setattr(backend, "multiprocessors", lambda device: MULTIPROCESSORS)
 
 
 @contextmanager
