@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .config import DeepSpeedInferenceConfig, InferenceConfig
     from .engine import InferenceEngine
+    from .families.family import UnsupportedModel
     from .hf import init_inference
-    from .models.family import UnsupportedModel
 
 __all__ = ["DeepSpeedInferenceConfig", "InferenceConfig", "InferenceEngine", "UnsupportedModel", "init_inference"]
 __version__ = "0.1.0"
@@ -16,7 +16,7 @@ _HOMES = {
     "DeepSpeedInferenceConfig": ".config",
     "InferenceConfig": ".config",
     "InferenceEngine": ".engine",
-    "UnsupportedModel": ".models.family",
+    "UnsupportedModel": ".families.family",
     "init_inference": ".hf",
 }
 

@@ -7,7 +7,8 @@ import argparse
 import sys
 from typing import Any
 
-from inference.cli import accuracy, guarded, output
+from inference import terminal
+from inference.cli import accuracy, guarded
 from inference.cli.arguments import Parser, parse
 
 MODELS = [
@@ -19,11 +20,11 @@ MODELS = [
 
 
 def markdown(report: dict[str, Any]) -> str:
-    columns = output.filled(accuracy.COLUMNS, report["results"])
+    columns = terminal.filled(accuracy.COLUMNS, report["results"])
     lines = [
         [heading for heading, _ in columns.values()],
         ["--:" if spec else "---" for _, spec in columns.values()],
-        *(output.cells(columns, row) for row in report["results"]),
+        *(terminal.cells(columns, row) for row in report["results"]),
     ]
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return f"### {report['model']}\n\nOn {report['sample']}.\n\n{table}\n"
@@ -34,9 +35,9 @@ def matrix(requests: list[argparse.Namespace]) -> int:
     for request in requests:
         reports.append(accuracy.measure(request))
         if not request.json:
-            output.say(markdown(reports[-1]))
+            terminal.say(markdown(reports[-1]))
     if requests[0].json:
-        output.print_json(reports)
+        terminal.print_json(reports)
     return 0 if all(report["passed"] for report in reports) else 1
 
 

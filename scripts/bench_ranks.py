@@ -19,7 +19,7 @@ import torch.distributed as dist
 import transformers
 
 from inference import init_inference
-from inference.runtime.comm import Ranks
+from inference.distributed.ranks import Ranks
 
 
 def time_collectives(spent: dict[str, float]) -> None:

@@ -5,10 +5,11 @@ import sys
 
 import torch
 
-from inference import init_inference
-from inference.cli import generate, guarded, output, speed
+from inference import init_inference, terminal
+from inference.bench import speed
+from inference.cli import generate, guarded
 from inference.cli.arguments import Parser, count
-from inference.cli.checkpoint import Checkpoint
+from inference.hf.loading.checkpoint import Checkpoint
 
 COLUMNS = {
     "model": ("", ""),
@@ -23,13 +24,13 @@ def demo(args: argparse.Namespace) -> int:
     checkpoint = Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer
     ids = generate.encode(tokenizer, args.prompt, chat=bool(tokenizer.chat_template))
-    output.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")
+    terminal.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")
     rows, stock = [], None
     for name, dtype in {"stock fp32": None, "wrapped fp32": "fp32", "wrapped int8": "int8"}.items():
         model = checkpoint.load(torch.float32)
         if dtype is not None:
             model = init_inference(model, dtype=dtype)
-        output.say(f"\n--- {name}" + (f": {model!r}" if dtype else ""))
+        terminal.say(f"\n--- {name}" + (f": {model!r}" if dtype else ""))
         result = generate.stream(model, tokenizer, ids, args.max_new_tokens, echo=False)
         stock = stock or result
         if result.step is None or stock.step is None:
@@ -37,7 +38,7 @@ def demo(args: argparse.Namespace) -> int:
         text = "the same" if torch.equal(result.tokens, stock.tokens) else "differs"
         rates = {"rate": 1 / result.step, "bandwidth": speed.streamed_bytes(model) / result.step / 1e9}
         rows.append({"model": name, **rates, "speedup": stock.step / result.step, "text": dtype and text})
-    output.table(COLUMNS, rows)
+    terminal.table(COLUMNS, rows)
     return 0
 
 

@@ -9,9 +9,8 @@ import torch
 import transformers
 
 from inference import init_inference
-from inference.cli import bench_ops, random_model, speed
+from inference.bench import limits, ops, random_model, speed
 from inference.ops import SoftmaxOp
-from inference.runtime import limits
 
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 
@@ -20,15 +19,15 @@ def verdict(label: str, measured: float, target: float) -> None:
     print(f"{label}: {measured:.2f}, target {target}: {'met' if measured >= target else 'MISSED'}")
 
 
-def ops(device: torch.device) -> None:
+def standalone_ops(device: torch.device) -> None:
     # Far larger than the second-level cache, and long enough to hide the launch.
-    bench_ops.SCORES = (16, 16, 1024, 1024) if device.type == "cuda" else (2, 2, 8, 8)
+    ops.SCORES = (16, 16, 1024, 1024) if device.type == "cuda" else (2, 2, 8, 8)
     for dtype in (torch.bfloat16, torch.float32) if device.type == "cuda" else (torch.bfloat16,):
-        cases = {case.name: case for case in bench_ops.dense_cases(device, dtype)}
+        cases = {case.name: case for case in ops.dense_cases(device, dtype)}
         # The other softmax is causal, so it reads half as much as the copy that it is held against.
-        plain = bench_ops.Case("plain softmax", cases["softmax"].x, SoftmaxOp(), lambda x: x.softmax(-1))
+        plain = ops.Case("plain softmax", cases["softmax"].x, SoftmaxOp(), lambda x: x.softmax(-1))
         for case in plain, cases["softmax"], cases["layer_norm"], cases["rms_norm"]:
-            row = bench_ops._measure(case)
+            row = ops.measure(case)
             verdict(f"{case.name} {row['dtype']} over a copy", row["vs_copy"], 0.9)
             if "compile_error" in row:
                 print(f"torch.compile failed: {row['compile_error']}")
@@ -71,7 +70,7 @@ def machine(device: torch.device) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (machine, decode, ops)}
+    parts = {"machine": machine, "decode": decode, "ops": standalone_ops}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing")

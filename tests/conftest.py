@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from inference import env
-from inference.runtime import cpu_recipe
+from inference.build import cpu_recipe
 
 from .cuda import emulator
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from inference import env
-from inference.runtime import builder, cpu_recipe
+from inference.build import builder, cpu_recipe
 
 FILES = [
     "tests/nn/test_softmax.py",

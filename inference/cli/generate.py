@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
-from . import files, output, settings, speed
+from .. import terminal
+from ..bench import speed
+from ..evaluate import texts
+from . import settings
 
 
 def run(args: Namespace) -> int:
@@ -14,7 +17,7 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
 
     from ..hf import init_inference
-    from .checkpoint import Checkpoint
+    from ..hf.loading.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(args.model)
     if checkpoint.is_encoder:
@@ -30,13 +33,13 @@ def run(args: Namespace) -> int:
         rate = speed.streamed_bytes(engine) / result.step / 1e9
         summary += f" at {1 / result.step:.1f} tokens/s, {rate:.1f} GB/s of weights"
         summary += " on each rank" if config.mp_size > 1 else ""
-    output.say(f"{summary}\n{engine!r}")
+    terminal.say(f"{summary}\n{engine!r}")
     return 0
 
 
 def encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
     """The prompt's tokens, `[1, length]`; as a user's turn if `chat`."""
-    files.checked(prompt, "--prompt", "a byte of another encoding")
+    texts.checked(prompt, "--prompt", "a byte of another encoding")
     if chat:
         turns = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
@@ -50,4 +53,4 @@ def stream(model: Any, tokenizer: Any, ids: torch.Tensor, new_tokens: int, echo:
     options = {"tokenizer": tokenizer} if model.generation_config.stop_strings else {}
     speed.timed_generate(model, ids[:, :1], 2, **options)  # What happens only once is no part of the speed.
     streamer = TextStreamer(tokenizer, skip_prompt=not echo, skip_special_tokens=True)
-    return speed.timed_generate(model, ids, new_tokens, streamer if output.is_first_rank() else None, **options)
+    return speed.timed_generate(model, ids, new_tokens, streamer if terminal.is_first_rank() else None, **options)

@@ -43,14 +43,14 @@ def _attempt(probe: Callable[[], str]) -> str:
 
 # Each probe imports what it needs, so that one broken package spoils only its own lines.
 def _compiler() -> str:
-    from ..runtime import builder
+    from ..build import builder
 
     command = builder.program(builder.host_compiler(env.read()))
     return f"{' '.join(command)}: {builder.compiler_version(*command).splitlines()[0]}"
 
 
 def _nvcc() -> str:
-    from ..runtime import builder, cuda_recipe
+    from ..build import builder, cuda_recipe
 
     flags = env.read()
     path = str(cuda_recipe.toolkit(flags).nvcc)
@@ -59,7 +59,7 @@ def _nvcc() -> str:
 
 
 def _processor() -> str:
-    from ..runtime import cpu_recipe
+    from ..build import cpu_recipe
 
     flags = env.read()
     features = " ".join(cpu_recipe.used_features(flags)) or "no vector extensions"
@@ -93,7 +93,7 @@ def _cache() -> str:
 
 
 def _cpu_kernels() -> str:
-    from ..runtime import builder, cpu_recipe
+    from ..build import builder, cpu_recipe
 
     flags = env.read()
     return str(builder.cached(cpu_recipe.recipe(flags), flags) or "not built yet: the first use, or `build`, does it")

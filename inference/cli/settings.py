@@ -7,7 +7,8 @@ import torch
 
 from .. import env
 from ..config import InferenceConfig, load_config
-from ..runtime import backend, comm
+from ..distributed import groups
+from ..runtime import backend
 
 
 def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
@@ -24,7 +25,7 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
     if args.threads:
         torch.set_num_threads(args.threads)
     config = load_config(config, mp_size=processes)
-    device = comm.local_device(config, torch.device("cpu"))
+    device = groups.local_device(config, torch.device("cpu"))
     backend.check_present(device)
     return load_config(config, device=device)
 

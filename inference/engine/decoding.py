@@ -6,11 +6,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import torch
 
-from ..ops.sample import Sampling
+from ..ops.plan.sample import Sampling
 from ..runtime.batch import Batch
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import ID, LAST, POSITION, ROW, SLOT, Table, extremes
-from .program import Program
+from .bucket import Program
 from .runner import Runner
 
 _ADVANCE = np.bincount([POSITION, SLOT, LAST])

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from ..layers.transformer import Transformer
-from ..ops.sample import SampleOp, Sampling
-from ..runtime import memory, threads
+from ..ops.plan.sample import SampleOp, Sampling
+from ..runtime import huge_pages, threads
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import COLUMNS, POSITION, CacheView, Table, extremes
 from . import budget
-from .program import Program
+from .bucket import Program
 
 _LOGITS_AT_ONCE = 1 << 25  # They pass through one or two fp32 buffers of this size on their way to the result.
 
@@ -132,11 +132,11 @@ class Runner:
             raise ValueError(f"The LM head takes {head.inputs} features, not shape {list(hidden.shape)}")
         dtype = dtype or self.dtype
         budget.require(hidden.shape[:-1].numel() * head.outputs * dtype.itemsize, self.device, "The logits")
-        result = memory.empty((*hidden.shape[:-1], head.outputs), dtype, self.device)
+        result = huge_pages.empty((*hidden.shape[:-1], head.outputs), dtype, self.device)
         rows, outputs = hidden.reshape(-1, head.inputs), result.view(-1, head.outputs)
         step, wide = min(self.chunk, max(_LOGITS_AT_ONCE // head.outputs // 64, 1) * 64), None
         if dtype != torch.float32:
-            wide = memory.empty((min(len(rows), step), head.outputs), torch.float32, self.device)
+            wide = huge_pages.empty((min(len(rows), step), head.outputs), torch.float32, self.device)
         with torch.no_grad(), self._no_autocast():
             for x, out in zip(rows.split(step), outputs.split(step), strict=True):
                 with self._lock:  # A fork must not find another thread inside a math library.
@@ -196,7 +196,7 @@ class Runner:
         budget.require(size, self.device, "This forward")
 
     def _output(self, batch: Batch, width: int) -> torch.Tensor:
-        result = memory.empty((batch.rows, batch.length, width), self.dtype, self.device)
+        result = huge_pages.empty((batch.rows, batch.length, width), self.dtype, self.device)
         return result.zero_() if batch.skips_padding else result
 
 

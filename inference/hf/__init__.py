@@ -1,5 +1,5 @@
 """The seam to transformers: the model keeps its class and module tree, and a few forwards are replaced."""
 
-from .inject import init_inference
+from .conversion.convert import init_inference
 
 __all__ = ["init_inference"]

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from ..ops.attention import Heads
-from ..runtime import memory
+from ..ops.plan.attention import Heads
+from ..runtime import huge_pages
 from ..runtime.step import CacheView, Step
 from .storage import Storage
 
@@ -18,7 +18,7 @@ class Arena:
         config = storage.config
         self.capacity = capacity
         self.step = Step(capacity, layers, storage.device, max(config.rotary_dim, 0))
-        new = partial(memory.empty, dtype=torch.float32, device=storage.device)
+        new = partial(huge_pages.empty, dtype=torch.float32, device=storage.device)
         self.hidden = new((capacity, config.hidden_size))
         self.middle = new((capacity, config.hidden_size))
         self.qkv = new((capacity, heads.qkv_width))

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from ..ops import SoftmaxOp
-from ..ops.attention import AttentionOp, RopeOp, Scoring
-from ..ops.linear import LinearOp
+from ..ops.plan.attention import AttentionOp, RopeOp, Scoring
+from ..ops.plan.linear import LinearOp
 from ..runtime.kv_cache import CacheShape
 from ..runtime.step import DenseMask
 from .arena import Arena

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..ops.linear import LinearOp
+from ..ops.plan.linear import LinearOp
 from .arena import Arena
 from .sharding import SummedProjection, check_shape, share, take_rows
 from .storage import Affine, Storage

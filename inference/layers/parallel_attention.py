@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ..config import DTYPE_NAMES, InferenceConfig
-from ..runtime import comm
+from ..distributed import groups
 from ..runtime.batch import Batch, pack
 from ..runtime.kv_cache import KVCache
 from ..runtime.step import POSITION, CacheView
@@ -46,10 +46,10 @@ class TensorParallelAttention(nn.Module):
         _check_floating(qkv_weight=qkv_weight, out_weight=out_weight)
         biases = {"qkv_bias": qkv_bias, "out_bias": out_bias}
         _check_floating(**{name: bias for name, bias in biases.items() if bias is not None})
-        device = comm.local_device(config, qkv_weight.device)
+        device = groups.local_device(config, qkv_weight.device)
         dtype = config.dtype if config.dtype is not None and config.dtype.is_floating_point else qkv_weight.dtype
         self.config = config
-        self._storage = Storage(config, device, dtype, comm.join(config, device))
+        self._storage = Storage(config, device, dtype, groups.join(config, device))
         weights = AttentionWeights(Affine(qkv_weight, qkv_bias), Affine(out_weight, out_bias))
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             self._attention = Attention(self._storage, weights, layer)

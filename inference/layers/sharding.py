@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from ..config import InferenceConfig
-from ..ops.attention import Heads
-from ..ops.linear import LinearOp
-from ..runtime.comm import Ranks
+from ..distributed.ranks import Ranks
+from ..ops.plan.attention import Heads
+from ..ops.plan.linear import LinearOp
 from ..runtime.plan import submit_python
 from ..runtime.step import Step
 from .storage import Affine, Storage

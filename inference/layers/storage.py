@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from ..config import InferenceConfig
-from ..ops import weight
-from ..ops.embedding import EmbeddingOp
-from ..ops.linear import LinearOp, Norm
-from ..runtime.comm import Ranks
-from ..runtime.memory import Slabs
+from ..distributed.ranks import Ranks
+from ..ops.plan.embedding import EmbeddingOp
+from ..ops.plan.linear import LinearOp, Norm
+from ..runtime.huge_pages import Slabs
+from ..weights import packed
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Storage:
 
     def matrix(
         self, layer: Affine, *, gated: bool = False, conditioned: bool = False, after: Norm | None = None
-    ) -> weight.Weight:
+    ) -> packed.Weight:
         """`after` is a norm whose gain and shift tell how large each input is."""
         assert layer.weight is not None
         bias = None if layer.bias is None else layer.bias.detach().to(self.dtype)
         sizes = None
         if after is not None and after.gain is not None:
             sizes = after.gain.abs() if after.shift is None else after.gain.hypot(after.shift)
-        packed = weight.pack(
+        result = packed.pack(
             layer.weight.detach(),
             bias,
             self.format,
@@ -54,9 +54,9 @@ class Storage:
             conditioned=conditioned,
             input_sizes=sizes,
         )
-        self.nbytes += packed.nbytes
-        self.narrowed |= packed.data.dtype != self.format
-        return packed
+        self.nbytes += result.nbytes
+        self.narrowed |= result.data.dtype != self.format
+        return result
 
     def vector(self, values: torch.Tensor | None) -> torch.Tensor | None:
         """An fp32 copy, rounded to the model's dtype so that a saved and reloaded model gives the same answers."""

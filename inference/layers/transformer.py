@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ..config import Architecture
-from ..ops.embedding import EmbeddingOp
-from ..ops.linear import LinearOp
+from ..ops.plan.embedding import EmbeddingOp
+from ..ops.plan.linear import LinearOp
 from ..runtime.step import POSITION, TYPE, CacheView, DenseMask, Table, extremes
 from .arena import Arena
 from .attention import AttentionWeights

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..config import InferenceConfig
 from ..runtime import plan
 from ..runtime.step import Step
-from . import checks, memory
+from . import checks, strides
 from .base import BaseOp
 from .function import Caller, Function
 
@@ -37,7 +37,7 @@ class _NormOp(BaseOp):
         self._launch(
             self.name, torch.float32, x.device, x.numel(),
             step=step.header, rows=rows, width=width, x=x, x_stride=width, residual=None, residual_stride=0,
-            out=out, sum=None, bias=None, gain=gain, shift=shift, vector_type=memory.ELEMENT_TYPES[torch.float32],
+            out=out, sum=None, bias=None, gain=gain, shift=shift, vector_type=strides.ELEMENT_TYPES[torch.float32],
             zero_centered=0, epsilon=epsilon,
         )  # fmt: skip
 
@@ -218,14 +218,14 @@ def _native(
     bias, gamma, beta = _vector(bias, shared), _vector(gamma, shared), _vector(beta, shared)
     x, x_stride = _matrix(vals)
     res, res_stride = (None, 0) if res is None else _matrix(res)
-    out = memory.destination(out, vals, x, res, bias, gamma, beta)
-    total = memory.fresh(vals) if with_sum else None
+    out = strides.destination(out, vals, x, res, bias, gamma, beta)
+    total = strides.fresh(vals) if with_sum else None
     if count:
         op._launch(
             op.name, dtype, device, count,
             step=None, rows=count // width, width=width, x=x, x_stride=x_stride,
             residual=res, residual_stride=res_stride, out=out, sum=total,
-            bias=bias, gain=gamma, shift=beta, vector_type=memory.ELEMENT_TYPES[shared],
+            bias=bias, gain=gamma, shift=beta, vector_type=strides.ELEMENT_TYPES[shared],
             zero_centered=int(zero_centered), epsilon=epsilon,
         )  # fmt: skip
     return (out, total) if with_sum else out

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.memory import on_huge_pages
-from . import checks, memory
+from ..runtime.huge_pages import on_huge_pages
+from . import checks, strides
 from .base import BaseOp
 from .function import Function
 
@@ -81,11 +81,11 @@ def _fill_native(op: BaseOp, out: Tensor | None, x: Tensor, mask: Tensor, value:
     source = x
     if mask.shape == shape and mask.is_contiguous() and x.is_contiguous():  # One long row has no short tails.
         source, mask, shape = x.view(-1), mask.view(-1), torch.Size([count])
-    size0, size1, size2, width = memory.four_sizes(shape)
+    size0, size1, size2, width = strides.four_sizes(shape)
     whole_rows = mask.ndim == 0 or mask.shape[-1] == 1
-    source, x_stride0, x_stride1, x_stride2 = memory.rows(source, shape)
-    mask, mask_stride0, mask_stride1, mask_stride2 = memory.rows(mask, (*shape[:-1], 1) if whole_rows else shape)
-    out = memory.destination(out, x, source, mask)
+    source, x_stride0, x_stride1, x_stride2 = strides.rows(source, shape)
+    mask, mask_stride0, mask_stride1, mask_stride2 = strides.rows(mask, (*shape[:-1], 1) if whole_rows else shape)
+    out = strides.destination(out, x, source, mask)
     op._launch(
         "mask", x.dtype, x.device, count,
         size0=size0, size1=size1, size2=size2, width=width, out=out, value=value,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from . import checks, dropout, memory
+from . import checks, dropout, strides
 from .base import BaseOp
 from .function import Function
 from .mask import out_of_reach
@@ -146,7 +146,7 @@ def _reference(
 
 def _for_kernel(tensor: Tensor) -> Tensor:
     """The minimum of float64 becomes -inf, so it still excludes its key."""
-    return tensor if tensor.dtype in memory.ELEMENT_TYPES else tensor.float()
+    return tensor if tensor.dtype in strides.ELEMENT_TYPES else tensor.float()
 
 
 _FLOORS = {torch.bool: 0.0, **{dtype: torch.finfo(dtype).min for dtype in checks.FLOATS}}
@@ -168,20 +168,20 @@ def _native(
     shape, count = scores.shape, scores.numel()
     if count == 0:
         return scores.new_empty(shape)
-    batch, heads, queries, keys = memory.four_sizes(shape)
-    source, scores_batch, scores_head, scores_query = memory.rows(scores, shape)
-    mask, mask_batch, mask_head, mask_query = _NO_ROWS if mask is None else memory.rows(_for_kernel(mask), shape)
-    alibi, alibi_batch, alibi_head, _ = _NO_ROWS if alibi is None else memory.rows(_for_kernel(alibi), shape)
-    out = memory.destination(out, scores, source, mask, alibi)
+    batch, heads, queries, keys = strides.four_sizes(shape)
+    source, scores_batch, scores_head, scores_query = strides.rows(scores, shape)
+    mask, mask_batch, mask_head, mask_query = _NO_ROWS if mask is None else strides.rows(_for_kernel(mask), shape)
+    alibi, alibi_batch, alibi_head, _ = _NO_ROWS if alibi is None else strides.rows(_for_kernel(alibi), shape)
+    out = strides.destination(out, scores, source, mask, alibi)
     op._launch(
         "softmax", scores.dtype, scores.device, 4 * count,
         batch=batch, heads=heads, queries=queries, keys=keys, out=out,
         scores=source, scores_batch=scores_batch, scores_head=scores_head, scores_query=scores_query,
         mask=mask, mask_batch=mask_batch, mask_head=mask_head, mask_query=mask_query,
-        mask_type=0 if mask is None else memory.ELEMENT_TYPES[mask.dtype],
+        mask_type=0 if mask is None else strides.ELEMENT_TYPES[mask.dtype],
         mask_floor=0.0 if mask is None else _FLOORS[mask.dtype],
         alibi=alibi, alibi_batch=alibi_batch, alibi_head=alibi_head,
-        alibi_type=0 if alibi is None else memory.ELEMENT_TYPES[alibi.dtype],
+        alibi_type=0 if alibi is None else strides.ELEMENT_TYPES[alibi.dtype],
         scale=scale, causal=int(causal), window=min(window, keys),
         seed=None if seed is None else seed.contiguous(),
         drop_below=dropout.drop_below(rate), keep_scale=dropout.keep_scale(rate),

@@ -1,1 +1,1 @@
-"""Builds, loads and replays the native kernels."""
+"""Loads the native kernels, and records and replays calls to them."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from ..build import builder, cpu_recipe, cuda_recipe
 from ..env import Flags
-from . import builder, cpu_recipe, cuda_recipe, threads
+from . import threads
 
 # Below this many elements, waking the other threads costs more than they save.
 _SERIAL_WORK = 1 << 15

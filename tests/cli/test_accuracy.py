@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from inference import hf
-from inference.cli import files, lambada
 from inference.engine.decoding import Decoding
+from inference.evaluate import lambada, texts
 from scripts import accuracy as matrix
 from tests import tiny
 from tests.cli import saved
@@ -40,7 +40,7 @@ def test_decoder_figures_match_their_formulas(cli, gpt2):
         assert f"backend={backend}" in rows[name]["engine"]
         assert abs(rows[name]["kl"]) < 1e-9 and rows[name]["top1"] == rows[name]["greedy_match"] == 1
 
-    ids = saved.tokenizer()(files.BUILT_IN_TEXT.read_text()[:32], return_tensors="pt").input_ids.view(2, 16)
+    ids = saved.tokenizer()(texts.BUILT_IN_TEXT.read_text()[:32], return_tensors="pt").input_ids.view(2, 16)
     exact = transformers.AutoModelForCausalLM.from_pretrained(gpt2)(ids, labels=ids)
     rounded = transformers.AutoModelForCausalLM.from_pretrained(gpt2, dtype=torch.bfloat16)
     logits = torch.cat([rounded(row[None]).logits for row in ids]).double()

@@ -5,8 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from inference.cli import footprint, random_model, speed, workloads
-from inference.runtime import limits
+from inference.bench import footprint, limits, random_model, speed, workloads
 from tests import tiny
 
 QUICK = ("--new-tokens", 4, "--repeats", 1, "--batch", 2)

@@ -1,22 +1,20 @@
-import json
-
 import pytest
 import torch
 
-from inference.cli import bench_ops
+from inference.bench import ops
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(bench_ops, "SCORES", (2, 3, 20, 20))
-    monkeypatch.setattr(bench_ops, "SPECTROGRAM", (2, 40, 80))
+    monkeypatch.setattr(ops, "SCORES", (2, 3, 20, 20))
+    monkeypatch.setattr(ops, "SPECTROGRAM", (2, 40, 80))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
 def test_each_op_is_timed_against_its_own_formula():
-    for case in (*bench_ops.dense_cases(CPU, torch.float32), *bench_ops.span_cases(CPU)):
+    for case in (*ops.dense_cases(CPU, torch.float32), *ops.span_cases(CPU)):
         ours, formula = case.ours(case.x.clone()), case.formula(case.x.clone())
         kept = (ours != 0) & (formula != 0) if "dropout" in case.name else ...
         torch.testing.assert_close(ours[kept], formula[kept])
@@ -24,9 +22,8 @@ def test_each_op_is_timed_against_its_own_formula():
             assert (ours == 0).float().mean() == pytest.approx(case.share)
 
 
-def test_the_report_holds_every_time_and_target(capsys):
-    bench_ops.run(json_output=True)
-    report = json.loads(capsys.readouterr().out)
+def test_the_report_holds_every_time_and_target(cli):
+    report = cli("bench", "--ops", "--json").json()
     assert len(report["rows"]) == 14
     assert all(row[f"{name}_ms"] > 0 for row in report["rows"] for name in ("ours", "eager", "compiled", "copy"))
     softmax = report["rows"][0]
@@ -37,13 +34,12 @@ def test_the_report_holds_every_time_and_target(capsys):
     assert report["spans"]["masked_ratio"] == pytest.approx(0.4375 / 0.049375, rel=0.01)
 
 
-def test_the_table_says_when_torch_cannot_compile(monkeypatch, capsys):
+def test_the_table_says_when_torch_cannot_compile(monkeypatch, cli):
     def refuse(*_, **__):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(torch, "compile", refuse)
-    bench_ops.run(json_output=False)
-    text = capsys.readouterr().out
+    text = cli("bench", "--ops").out
     assert "torch.compile failed: no compiler" in text
     assert "softmax bf16, target 1.5 x compiled: not measured" in text
     assert "layer_norm_residual" in text

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from inference.cli import guarded
-from inference.cli.checkpoint import Checkpoint
+from inference.hf.loading.checkpoint import Checkpoint
 from tests.cli import saved
 
 FILES = {"empty": "", "broken.jsonl": "{", "typo.json": '{"dtpye": 1}', "two.json": '{"mp_size": 2}', "short.txt": "a"}

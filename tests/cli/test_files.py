@@ -1,6 +1,6 @@
 import pytest
 
-from inference.cli import files
+from inference.evaluate import texts
 
 TEXTS = ["Café au lait", "two\u2028 lines"]
 RECORDS = '{"text": "Café au lait"}\n{"id": 2, "text": "two\u2028 lines"}\n'
@@ -20,9 +20,9 @@ AS_SAVED = {
 def test_files_as_people_save_them(tmp_path, name, change):
     path = tmp_path / name
     path.write_bytes(change("\n".join(TEXTS) + "\n" if name == "a.txt" else RECORDS).encode())
-    assert files.passages(path) == TEXTS
+    assert texts.passages(path) == TEXTS
     if name != "a.txt":
-        assert files.last_word_passages(path) == [("Café au", " lait"), ("two\u2028", " lines")]
+        assert texts.last_word_passages(path) == [("Café au", " lait"), ("two\u2028", " lines")]
 
 
 @pytest.mark.parametrize(
@@ -46,4 +46,4 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
     path = tmp_path / "bad.jsonl"
     path.write_bytes(content)
     with pytest.raises(ValueError, match=f"bad.jsonl.*{cause}"):
-        files.last_word_passages(path)
+        texts.last_word_passages(path)

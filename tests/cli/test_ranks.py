@@ -5,8 +5,8 @@ import io
 import json
 
 from inference import env
+from inference.build import cpu_recipe
 from inference.cli import main
-from inference.runtime import cpu_recipe
 from tests.cli import saved
 from tests.distributed.launcher import Launcher
 

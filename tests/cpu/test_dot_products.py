@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from inference import env
-from inference.runtime import backend, builder, cpu_recipe
+from inference.build import builder, cpu_recipe
+from inference.runtime import backend
 
 from ..conftest import select_backend
 from ..ops import test_attention, test_linear

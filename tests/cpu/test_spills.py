@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from inference import env
-from inference.runtime import builder, cpu_recipe
+from inference.build import builder, cpu_recipe
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 assembly")
 

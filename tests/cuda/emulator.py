@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from inference import env
-from inference.runtime import backend, builder, cuda_recipe
+from inference.build import builder, cuda_recipe
+from inference.runtime import backend
 
 HERE = Path(__file__).parent
 ORDERS = ["forward", "reverse", "shuffled"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inference import env
-from inference.runtime import builder, cuda_recipe
+from inference.build import builder, cuda_recipe
 
 from . import emulator
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from inference.ops import LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp, attention, prefill
-from inference.ops.attention import Heads
-from inference.ops.linear import LinearOp
-from inference.ops.sample import Sampling
+from inference.ops import LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp
+from inference.ops.plan import attention, sdpa
+from inference.ops.plan.attention import Heads
+from inference.ops.plan.linear import LinearOp
+from inference.ops.plan.sample import Sampling
 from inference.runtime.plan import GRAPH_ROWS
 
 from ..ops import test_attention, test_linear, test_sample
@@ -87,9 +88,9 @@ LONG_STEPS = {
 
 @pytest.mark.parametrize("case", LONG_STEPS)
 def test_long_steps_choose_sdpa_or_the_kernel(cuda, case, monkeypatch):
-    monkeypatch.setattr(prefill, "_MASKED_QUERIES", 64)
-    calls, attend = [], prefill.attend
-    monkeypatch.setattr(prefill, "attend", lambda *args: calls.append(attend(*args)))
+    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 64)
+    calls, attend = [], sdpa.attend
+    monkeypatch.setattr(sdpa, "attend", lambda *args: calls.append(attend(*args)))
     sequences, options = LONG_STEPS[case]
     for dtype in torch.float32, torch.bfloat16:
         test_attention.check(cuda, dtype, Heads(3, 2, 16, 2, 1), sequences, **options)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from inference import env
-from inference.runtime import builder
+from inference.build import builder
 
 from ..ops import test_linear
 from ..test_sanitizers import runtime_library

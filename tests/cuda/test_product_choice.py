@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from inference.ops import linear
-from inference.ops.weight import pack
+from inference.ops.plan import linear
+from inference.weights.packed import pack
 
 from ..ops import test_linear
 

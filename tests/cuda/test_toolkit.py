@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from inference import env
-from inference.runtime import builder, cuda_recipe
+from inference.build import builder, cuda_recipe
 
 pytestmark = pytest.mark.emulated
 NVCC = """#!/bin/sh

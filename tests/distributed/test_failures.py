@@ -7,12 +7,13 @@ import torch
 import transformers
 
 from inference import InferenceConfig, init_inference
+from inference.distributed import groups
+from inference.distributed.ranks import RankError
 from inference.layers import TensorParallelAttention
-from inference.runtime import comm
 
 from .. import tiny
+from ..families.backends import on_torch
 from ..layers import reference
-from ..models.backends import on_torch
 from .launcher import Launcher
 
 
@@ -67,7 +68,7 @@ def lose_a_rank(rank, device, how):
         return None
     messages = []
     for _ in range(2):
-        with pytest.raises(comm.RankError) as caught:
+        with pytest.raises(RankError) as caught:
             engine.generate(**batch, max_new_tokens=4)
         messages.append(str(caught.value))
     return messages
@@ -82,7 +83,7 @@ def test_a_lost_rank_is_an_error_from_then_on(how):
 
 
 def start_alone(rank, device):
-    with pytest.raises(comm.RankError) as caught:
+    with pytest.raises(RankError) as caught:
         init_inference(tiny.model("gpt2"), mp_size=2)
     return str(caught.value)
 
@@ -110,9 +111,9 @@ def test_each_rank_takes_the_gpu_of_its_local_rank(asked, own, gpus, expected, m
     config = InferenceConfig(mp_size=4, device=asked)
     if expected is None:
         with pytest.raises(ValueError, match="LOCAL_RANK=2 has no GPU"):
-            comm.local_device(config, torch.device(own))
+            groups.local_device(config, torch.device(own))
     else:
-        assert comm.local_device(config, torch.device(own)) == torch.device(expected)
+        assert groups.local_device(config, torch.device(own)) == torch.device(expected)
 
 
 class Breaks:
@@ -134,7 +135,7 @@ def fail_alone(rank, device):
     model = tiny.model("gpt2")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError if rank else ValueError):
         if rank:
-            patch.setattr("inference.hf.self_check._stock", lambda *args: 1 / 0)
+            patch.setattr("inference.hf.conversion.self_check._stock", lambda *args: 1 / 0)
         init_inference(model, mp_size=2)
     stock, engine = tiny.model("gpt2"), init_inference(model, mp_size=2)
     config, weights = reference.case("encoder", mp_size=2)
@@ -174,7 +175,7 @@ def fork_and_call(rank, device):
     if not (child := os.fork()):
         try:
             engine(ids)
-        except comm.RankError as error:
+        except RankError as error:
             os._exit(7 * ("forked process" in str(error)))
         finally:
             os._exit(1)

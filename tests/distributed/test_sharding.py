@@ -9,9 +9,9 @@ from inference import init_inference
 from inference.layers import TensorParallelAttention
 
 from .. import tiny
+from ..families.backends import MAIN, TOLERANCE, on_main_backends
+from ..families.variants import CHANGED
 from ..layers import reference
-from ..models.backends import MAIN, TOLERANCE, on_main_backends
-from ..models.variants import CHANGED
 
 BEST = MAIN[0]
 

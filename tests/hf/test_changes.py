@@ -14,10 +14,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 from inference import UnsupportedModel, init_inference
-from inference.hf.self_check import SelfCheckError
+from inference.hf.conversion.self_check import SelfCheckError
 
 from .. import tiny
-from ..models.variants import longrope
+from ..families.variants import longrope
 from .compare import assert_same, ids
 from .test_generate import count_stock_loops
 from .test_model import assert_refused
@@ -179,7 +179,7 @@ def test_self_check_sees_the_end_of_a_long_row():
     ]:
         model = tiny.model("llama", **options)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("inference.hf.audit.check_code", lambda *args: None)
+            patch.setattr("inference.hf.conversion.audit.check_code", lambda *args: None)
             if change == "window":
                 select_attention(patch, [model])
             else:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from inference import init_inference
-from inference.hf.task import TaskForward
+from inference.hf.patching.task import TaskForward
 
 from .. import tiny
 from .compare import CACHE, DECODERS, assert_same, cache_of, ids

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules.module import register_module_forward_hook
 
 from inference import UnsupportedModel, init_inference
-from inference.hf.parameter import PackedParameter
+from inference.hf.patching.parameter import PackedParameter
 from inference.layers import TensorParallelAttention
 
 from .. import tiny

@@ -4,7 +4,7 @@ import transformers
 
 from inference import init_inference
 from inference.engine.runner import Runner
-from inference.hf.self_check import SelfCheckError
+from inference.hf.conversion.self_check import SelfCheckError
 from inference.runtime.kv_cache import KVCache
 
 from .. import tiny
@@ -25,7 +25,7 @@ def test_supported_models_pass(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_faulty_attention_is_caught(family, dtype, monkeypatch):
     monkeypatch.setenv("DS_KI_FALLBACK", "attention")
-    monkeypatch.setattr("inference.ops.attention._attend", lambda *args: args[-1].copy_(args[3][:, :48]))
+    monkeypatch.setattr("inference.ops.plan.attention._attend", lambda *args: args[-1].copy_(args[3][:, :48]))
     model = tiny.model(family).train()
     message = rf"{type(model).__name__} .* in {dtype}: the (prefill|forward) .* relative error of \d"
     assert_refused(model, message, SelfCheckError, dtype=dtype)
@@ -44,7 +44,7 @@ def test_fault_in_the_cache_is_caught(monkeypatch):
 
 def test_fault_in_the_sampler_is_caught(monkeypatch):
     monkeypatch.setenv("DS_KI_FALLBACK", "sample")
-    monkeypatch.setattr("inference.ops.sample._pick", lambda logits, *rest: logits.argmin(1))
+    monkeypatch.setattr("inference.ops.plan.sample._pick", lambda logits, *rest: logits.argmin(1))
     assert_refused(tiny.model("llama"), "the sampler", SelfCheckError)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from inference import InferenceConfig
 from inference.layers import TensorParallelAttention
 
-from ..models.backends import on_torch
+from ..families.backends import on_torch
 from ..tiny import relative_error
 from .reference import SETTINGS, TOLERANCE, attention, case
 

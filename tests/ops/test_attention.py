@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference import InferenceConfig
-from inference.ops.attention import AttentionOp, Heads, RopeOp, Scoring
+from inference.ops.plan.attention import AttentionOp, Heads, RopeOp, Scoring
 
 from .exact import FLOATS, threads
 from .steps import error, step_of

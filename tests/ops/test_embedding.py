@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from inference.ops.embedding import EmbeddingOp
-from inference.ops.linear import LinearOp
+from inference.ops.plan.embedding import EmbeddingOp
+from inference.ops.plan.linear import LinearOp
 
 from .steps import FORMATS, error, step_of
 from .test_linear import packed

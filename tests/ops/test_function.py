@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from inference import InferenceConfig
+from inference.build.builder import BuildError
 from inference.nn import LayerNorm1P, LPLayerNorm, MatchedScaleMaskSoftmax, SpecAugment, fuse_add_softmax_dropout
 from inference.ops import BaseOp, LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp
-from inference.runtime.builder import BuildError
 
 KERNELS = {"softmax", "layer_norm", "rms_norm", "mask", "mask_attention", "mask_spans"}
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inference.ops.linear import LinearOp, Norm
-from inference.ops.weight import pack
-from inference.runtime.memory import Slabs
+from inference.ops.plan.linear import LinearOp, Norm
+from inference.runtime.huge_pages import Slabs
+from inference.weights.packed import pack
 
 from .exact import threads
 from .steps import FORMATS, error, step_of

@@ -4,7 +4,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from inference.ops.sample import SampleOp, Sampling
+from inference.ops.plan.sample import SampleOp, Sampling
 
 from .steps import step_of
 

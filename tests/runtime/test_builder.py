@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from inference import env
-from inference.runtime import builder, cpu_recipe
+from inference.build import builder, cpu_recipe
 
 SOURCE = """
 #include "inner/outer.h"

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from inference import init_inference
-from inference.cli import speed, workloads
-from inference.runtime import limits
+from inference.bench import limits, speed, workloads
 
 from ..catalog import DECODE_STEPS, Workload
 from .stock import Stock

@@ -1,0 +1,1 @@
+"""Measures speed and memory, beside stock transformers and the hardware's limits."""

@@ -1,0 +1,42 @@
+"""How much memory this process holds. Linux says; elsewhere the host's figures are None."""
+
+import gc
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ..runtime import huge_pages
+
+
+def _proc_bytes(file: str, field: str) -> int | None:
+    with suppress(OSError):
+        if found := re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE):
+            return 1024 * int(found[1])
+    return None
+
+
+def in_use(device: torch.device) -> int | None:
+    """Bytes held, once garbage has been given back."""
+    gc.collect()
+    huge_pages.trim()
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else _proc_bytes("/proc/self/status", "VmRSS")
+
+
+def reset_peak(device: torch.device) -> bool:
+    """Whether `peak` now counts from here."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return True
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def peak(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return _proc_bytes("/proc/self/status", "VmHWM")

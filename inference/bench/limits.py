@@ -1,0 +1,65 @@
+"""What the hardware can do, measured now on the kernels' threads."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import env
+from ..config import DTYPE_NAMES
+from ..runtime import backend, huge_pages, plan, threads
+
+_BYTES = 512 << 20  # Far more than any cache.
+
+
+class Gauge:
+    """Several ways to do one amount of work. It holds their memory, so a reading allocates nothing."""
+
+    def __init__(self, amount: float, ways: list[Callable[[], object]], device: torch.device) -> None:
+        self._amount, self._ways, self._device = amount, ways, device
+        self.read(1)  # To warm up.
+
+    def read(self, tries: int = 5) -> float:
+        """The amount a second, at the best try of the best way."""
+        return self._amount / min(self._seconds(way) for way in self._ways for _ in range(tries))
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        return time.perf_counter() - start
+
+
+def bandwidth(device: torch.device) -> Gauge:
+    """In bytes. On the CPU they are read in several patterns; on a GPU they are a copy's reads and writes."""
+    data = huge_pages.empty((_BYTES,), torch.uint8, device).fill_(1)
+    if device.type != "cpu":
+        return Gauge(2 * _BYTES, [partial(torch.empty_like(data).copy_, data)], device)
+    read = partial(_run, "read_fp32", data=data, bytes=_BYTES, sink=_sink())
+    patterns = [(1, 0), (1, 4096), (2, 2048), (4, 0), (4, 1024), (8, 512)]
+    return Gauge(_BYTES, [partial(read, streams=n, ahead=ahead) for n, ahead in patterns], device)
+
+
+def arithmetic(device: torch.device, dtype: torch.dtype) -> Gauge:
+    """In operations, a multiply-add being two, with the instructions that serve this weight format."""
+    if device.type != "cpu":
+        square = torch.ones(4096, 4096, dtype=dtype if dtype.is_floating_point else torch.float16, device=device)
+        return Gauge(2 * 4096**3, [partial(torch.mm, square, square, out=torch.empty_like(square))], device)
+    operations = torch.zeros(1, dtype=torch.int64)
+
+    def multiply() -> None:
+        _run(f"peak_{DTYPE_NAMES[dtype]}", rounds=4_000_000, sink=_sink(), operations=operations)
+
+    multiply()
+    return Gauge(int(operations) * threads.count(), [multiply], device)
+
+
+def _sink() -> torch.Tensor:
+    return torch.ones(threads.count(), dtype=torch.float32)
+
+
+def _run(kernel: str, **fields: Any) -> None:
+    plan.submit_native(backend.load("cpu", env.read()), torch.device("cpu"), kernel, fields, None)

@@ -1,0 +1,128 @@
+"""A model's speed and memory beside stock transformers and the limits of the hardware."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import env, terminal
+from ..config import DTYPE_NAMES, InferenceConfig
+from ..hf import init_inference
+from ..hf.loading.checkpoint import Checkpoint, decode_plainly
+from ..runtime import backend
+from . import footprint, limits, speed
+from .workloads import Workload
+
+Timings = dict[Workload, tuple[float, float]]
+
+
+class ModelBench:
+    """Holds one model at a time, so that the memory of each is its own."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, config: InferenceConfig, chosen: list[Workload], repeats: int, with_stock: bool
+    ) -> None:
+        self._checkpoint, self._config, self._workloads, self._repeats = checkpoint, config, chosen, repeats
+        self._device = config.device or torch.device("cpu")
+        self._dtype = config.dtype or checkpoint.own_dtype()
+        usual = torch.float32 if self._device.type == "cpu" else torch.float16  # Stock has no int8.
+        self._stock_dtype = (usual if self._dtype == torch.int8 else self._dtype) if with_stock else None
+        whole = config.model_copy(update={"dtype": self._stock_dtype, "mp_size": 1})
+        for workload in chosen:
+            length = workload.length + max(workload.new_tokens - 1, 0)
+            # Stock holds a layer's activations for the whole batch at once: about 16 times the hidden states.
+            width = 16 * checkpoint.config.hidden_size * self._stock_dtype.itemsize if self._stock_dtype else 0
+            activations = workload.rows * workload.length * width
+            checkpoint.check_request(whole if with_stock else config, workload.rows, length, activations)
+
+    def measure(self) -> dict[str, Any]:
+        """What `bench --json` prints."""
+        report, ours = self._ours()
+        most = report["limits"]
+        stock: Timings = {}
+        if self._stock_dtype is not None:
+            report["memory"]["stock"], stock = self._stock()
+            report["stock_dtype"] = DTYPE_NAMES[self._stock_dtype]
+        report["workloads"] = rows = []
+        for workload, (seconds, whole) in ours.items():
+            flops = workload.flops(self._checkpoint.skeleton) / self._config.mp_size
+            rates = {"gb_per_s": report["weight_bytes"] / seconds / 1e9, "gflop_per_s": flops / seconds / 1e9}
+            row = {"name": workload.name, "workload": workload.label, "ms": 1000 * seconds, "call_ms": 1000 * whole}
+            row |= {"tokens_per_s": workload.tokens / seconds, **rates}
+            if most:
+                row["share_of_limit"] = max(rates[key] / most[key] for key in rates)
+            if stock:
+                stock_seconds, stock_whole = stock[workload]
+                row |= {"stock_tokens_per_s": workload.tokens / stock_seconds, "speedup": stock_seconds / seconds}
+                row |= {"stock_call_ms": 1000 * stock_whole, "call_speedup": stock_whole / whole}
+            rows.append(row)
+        step = {workload.name: seconds for workload, (seconds, _) in ours.items()}
+        if "decode" in step and "sample" in step:
+            report["sampling_over_greedy"] = step["decode"] / step["sample"]
+        return report
+
+    def _ours(self) -> tuple[dict[str, Any], Timings]:
+        if self._native():
+            backend.get(self._device, env.read())  # A first build is no part of init_inference's time.
+        gauges = self._gauges()
+        readings: dict[str, list[float]] = {name: [] for name in gauges}
+
+        def read_gauges() -> None:
+            for name, gauge in gauges.items():
+                readings[name].append(gauge.read(2) / 1e9)
+
+        before = footprint.in_use(self._device)
+        model = self._checkpoint.load(self._dtype if self._dtype.is_floating_point else None)
+        start = time.perf_counter()
+        engine = init_inference(model, self._config)
+        init_seconds = time.perf_counter() - start
+        memory, timings = self._run(engine, "ours", before, read_gauges)
+        return {
+            "model": self._checkpoint.name,
+            "engine": repr(engine),
+            "dtype": DTYPE_NAMES[self._dtype],
+            "threads": torch.get_num_threads(),
+            "ranks": self._config.mp_size,
+            "repeats": self._repeats,
+            "init_seconds": init_seconds,
+            "weight_bytes": speed.streamed_bytes(engine),
+            "memory": {"ours": memory},
+            "limits": {name: statistics.median(values) for name, values in readings.items()} or None,
+        }, timings
+
+    def _stock(self) -> tuple[dict[str, float], Timings]:
+        before = footprint.in_use(self._device)
+        return self._run(self._checkpoint.load(self._stock_dtype).to(self._device), "stock", before)
+
+    def _run(
+        self, model: Any, label: str, before: int | None, before_round: Callable[[], None] = lambda: None
+    ) -> tuple[dict[str, float], Timings]:
+        decode_plainly(getattr(model, "module", model))
+        Workload("touch", 1, 2, 0 if self._checkpoint.is_encoder else 2).time(model)  # Mapped weights count once read.
+        held = {"loaded_mb": footprint.in_use(self._device)}
+        has_peak = footprint.reset_peak(self._device)
+        # The workloads and gauges are interleaved, so that a drift in the machine's speed meets all alike. The first round
+        # warms up.
+        samples: dict[Workload, list[tuple[float, float]]] = {workload: [] for workload in self._workloads}
+        for workload in terminal.progress(self._workloads * (1 + self._repeats), label):
+            if workload is self._workloads[0]:
+                before_round()
+            samples[workload].append(workload.time(model))
+        held["peak_mb"] = footprint.peak(self._device) if has_peak else None
+        memory = {key: (size - before) / 1e6 for key, size in held.items() if size is not None and before is not None}
+        return memory, {
+            workload: (statistics.median(one for one, _ in timed), statistics.median(whole for _, whole in timed))
+            for workload, (_, *timed) in samples.items()
+        }
+
+    def _native(self) -> bool:
+        wanted = self._config.replace_with_kernel_inject and env.read().fallback != set(env.OPS)
+        return wanted and backend.kind(self._device) is not None
+
+    def _gauges(self) -> dict[str, limits.Gauge]:
+        """They run kernels of ours, so there are none where nothing may be compiled."""
+        if not self._native():
+            return {}
+        return {"gb_per_s": limits.bandwidth(self._device), "gflop_per_s": limits.arithmetic(self._device, self._dtype)}

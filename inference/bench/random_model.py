@@ -1,0 +1,36 @@
+"""A model with Llama-3.2-1B's shape and random weights: too large for any processor cache, and no download."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from ..hf.loading.checkpoint import Checkpoint
+
+SHAPE = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+_DRAWN = 1_000_003  # Repeated to fill a matrix, as drawing a billion takes long. A prime, so that rows differ.
+
+
+class RandomLlama(Checkpoint):
+    def __init__(self) -> None:
+        config = transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, dtype=torch.bfloat16)
+        super().__init__("random-1b", config)
+
+    def load(self, dtype: torch.dtype | None = None) -> Any:
+        with no_init_weights():
+            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype or self.own_dtype())
+        model.tie_weights()
+        values = 0.02 * torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0))
+        for parameter in model.requires_grad_(False).parameters():
+            for part in parameter.view(-1).split(_DRAWN):
+                part.copy_(values[: len(part)] + (parameter.dim() == 1))  # The only vectors are the norms' gains.
+        return model.eval()

@@ -1,0 +1,56 @@
+"""What `bench` times, and the least work that each timing stands for."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import speed
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    rows: int
+    length: int
+    new_tokens: int = 0
+    """0 for an encoder's pass, 1 for prefill, more for decoding."""
+
+    @property
+    def decodes(self) -> bool:
+        return self.new_tokens > 1
+
+    @property
+    def tokens(self) -> int:
+        """How many are processed in the time that `time` gives first."""
+        return self.rows if self.decodes else self.rows * self.length
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.rows} x {self.length}" + (f" + {self.new_tokens}" if self.decodes else "")
+
+    def time(self, model: Any) -> tuple[float, float]:
+        """The seconds of one pass through the weights (a step, when decoding), and of the whole call."""
+        shape, generator = (self.rows, self.length), torch.Generator().manual_seed(0)
+        ids = torch.randint(model.config.vocab_size, shape, generator=generator).to(model.device)
+        if self.new_tokens:
+            sampling = {"do_sample": True, "top_k": 50, "top_p": 0.9} if self.name == "sample" else {}
+            result = speed.timed_generate(model, ids, self.new_tokens, **sampling)
+            return result.step or result.total, result.total
+        mask = torch.ones_like(ids)
+        start = time.perf_counter()
+        model(input_ids=ids, attention_mask=mask)[0][0, 0, 0].item()  # Reading a value waits for the device.
+        elapsed = time.perf_counter() - start
+        return elapsed, elapsed
+
+    def flops(self, skeleton: Any) -> float:
+        """The arithmetic of one pass: the blocks' matrices, attention, and the head on each row's last token."""
+        config, head = skeleton.config, skeleton.get_output_embeddings()
+        matrices = sum(each.numel() for each in speed.streamed_parameters(skeleton.base_model) if each.dim() == 2)
+        if self.decodes:
+            keys = self.length + self.new_tokens / 2
+        else:
+            keys = self.length / 2 if self.new_tokens else self.length
+        attention = 2 * config.num_hidden_layers * config.hidden_size * keys
+        return 2 * (self.tokens * (matrices + attention) + (0 if head is None else self.rows * head.weight.numel()))

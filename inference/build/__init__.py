@@ -1,0 +1,1 @@
+"""Compiles the kernels on first use, and caches them."""

@@ -1,0 +1,1 @@
+"""The processes that share a model. No other package touches torch.distributed."""

@@ -1,0 +1,1 @@
+"""Measures how closely an engine agrees with stock transformers."""

@@ -1,0 +1,131 @@
+"""Before conversion: our path stands for the stock arithmetic, so the modules that it skips must have no other."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from ...families.family import UnsupportedModel
+from ..patching import stock_code
+from ..patching.watch import HARMLESS
+
+EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
+# The families read these from the modules themselves. Under eager attention `is_causal` is unused.
+_FOLLOWED = re.compile(r"inv_freq|attention_scaling|embed_scale|padding_idx|is_causal")
+# Counts, limits and choices between equal ways to compute, which go stale when layers or tables are cut.
+_INERT = re.compile(
+    r"vocab_size|layer_id|n_layers|max_(seq_len|\w*positions)|upcast_attn|pretraining_tp|slow_but_exact"
+)
+
+
+def check_code(model: Any, body: Any, head: Any) -> None:
+    skipped = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
+    configs = (vars(each)["config"] for each in body.modules() if "config" in vars(each))
+    if attention := next(filter(None, map(stock_code.foreign_attention, configs)), None):
+        raise UnsupportedModel(f"Our kernels would skip {attention}. Load the model with 'sdpa' or 'eager' attention.")
+    for name, module in model.named_modules():
+        place = f"{name or 'The model'} ({type(module).__name__})"
+        if module in skipped or module is model:
+            methods = [method for owner, method in stock_code.places(module.__class__) if owner is type(module)]
+            for method in vars(module).keys() & (["forward"] if module is model is not body else methods):
+                # Removing accelerate's hook leaves the stock method behind, on the instance.
+                if getattr(vars(module)[method], "__func__", None) is not getattr(type(module), method):
+                    raise UnsupportedModel(
+                        f"{place} has a patched {method}. If accelerate's hooks did that, load the model without "
+                        "offloading or several devices; otherwise patch it after init_inference."
+                    )
+        if module in skipped:
+            stock = stock_class(module)
+            for owner, method in stock_code.places(module.__class__):
+                # A subclass's new methods are reached only through one that it overrides.
+                reached = owner is not type(module) or method == "forward" or hasattr(stock, method)
+                if reached and (author := stock_code.foreign_author(getattr(owner, method))):
+                    raise UnsupportedModel(
+                        f"{place} has a {method} from {author}, which our kernels would skip. {remedy(module)}"
+                    )
+
+
+def remedy(module: nn.Module) -> str:
+    """How to turn a layer back into a stock one."""
+    if parametrize.is_parametrized(module):
+        return "Make the change permanent with torch.nn.utils.parametrize.remove_parametrizations()."
+    if hasattr(module, "weight_mask"):
+        return "Make the pruning permanent with torch.nn.utils.prune.remove()."
+    if not type(module).__module__.startswith("peft."):
+        return "Use transformers' own layers, and load unquantized."
+    try:
+        if not hasattr(module, "modules_to_save"):
+            copy.deepcopy(module).merge()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError, RuntimeError, ValueError):
+        return "This kind of PEFT adapter cannot be merged into the weights: run it on the stock model."
+    return "Merge the adapter with merge_and_unload() first."
+
+
+def check_settings(base: Any) -> None:
+    """Modules copy the config when they are built. If either was edited since, stock follows the modules."""
+    built = dict(_rebuilt(base).named_modules())
+    for path, module in base.named_modules():
+        if (twin := built.get(path)) is not None and type(twin) is type(module):
+            found = vars(module) | module._buffers
+            for name, expected in (vars(twin) | twin._buffers).items():
+                exempt = any(each.search(name) for each in (HARMLESS, _FOLLOWED, _INERT))
+                if not exempt and not _agrees(found.get(name, expected), expected):
+                    place = f"{path}.{name}".lstrip(".")
+                    values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"
+                    raise UnsupportedModel(f"{place} is not what the config makes it{values}. {EDITED}")
+
+
+def has_stock_head(model: Any) -> bool:
+    """Whether the modules around the base model, and its pooler, are of the classes that transformers puts there."""
+    built = {path: type(module) for path, module in _rebuilt(model).named_modules()}
+    return all(
+        built.get(path, type(module)) is type(module) and not stock_code.foreign_author(module.forward)
+        for path, module in model.named_modules()
+        if path and ("pooler" in path or not path.startswith(model.base_model_prefix))
+    )
+
+
+def stock_class(module: nn.Module) -> type:
+    return next(each for each in type(module).__mro__ if each.__module__.startswith(("torch.", "transformers.")))
+
+
+def _rebuilt(model: Any) -> nn.Module:
+    """What transformers makes of the model's config now, without weights."""
+    config = copy.deepcopy(model.config)
+    config._attn_implementation, config.pad_token_id = "eager", 0  # A pad token may lie past the table.
+    try:
+        with torch.device("cpu"), _NoWeights():
+            return stock_class(model)(config)
+    except Exception as error:  # Each family checks its config in its own way.
+        raise UnsupportedModel(f"transformers cannot build a model from this config ({error}). {EDITED}") from error
+
+
+class _NoWeights(TorchFunctionMode):
+    """Matrices start as `torch.empty`, and are then filled in place. Buffers are computed, and stay real."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty:
+            return func(*args, **kwargs | {"device": "meta"})
+        target, name = args[0] if args else kwargs.get("tensor"), func.__name__
+        if isinstance(target, torch.Tensor) and name.endswith("_") and not name.endswith("__") and target.is_meta:
+            return target
+        return func(*args, **kwargs)
+
+
+def _agrees(found: Any, expected: Any) -> bool:
+    if isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor):
+        if found.dim() != expected.dim():
+            return False
+        # Tables may have been cut or lengthened with the positions, and rounded with the model.
+        shared = tuple(slice(min(sizes)) for sizes in zip(found.shape, expected.shape, strict=True))
+        found, expected = found[shared].cpu(), expected[shared]
+        if expected.is_floating_point():
+            return torch.allclose(found.float(), expected.float(), rtol=2**-7, atol=2**-20)
+        return torch.equal(found.to(expected.dtype), expected)
+    plain = (bool, int, float, type(None))
+    return found == expected if isinstance(found, plain) and isinstance(expected, plain) else True

@@ -1,0 +1,1 @@
+"""`generate` on a converted model."""

@@ -1,0 +1,1 @@
+"""The methods and parameters that replace a converted model's own, and the watch on all the others."""

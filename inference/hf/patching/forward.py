@@ -1,0 +1,228 @@
+"""The forwards that replace those of the base model, its word table and the LM head."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+from ...engine import budget
+from ...engine.runner import Runner
+from ...families.family import ModelMap
+from ...runtime.batch import integers_like
+from ...runtime.tracing import transform
+from .. import compat
+from . import cache
+from .config_watch import ConfigWatch
+from .conventions import pack_for
+from .padding import unread_padding
+from .parameter import PackedParameter
+from .replacement import Replacement
+from .untracked import untracked
+from .watch import Watch
+
+
+class Pass(NamedTuple):
+    hidden: torch.Tensor
+    cache: Any
+    states: list[torch.Tensor] | None
+    attentions: list[torch.Tensor] | None
+
+
+class BodyForward(Replacement):
+    collective = True
+
+    def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
+        super().__init__(module, runner)
+        self._layout = layout
+        self._types_are_words = layout.types == layout.words
+        self._recorded = getattr(module, "_can_record_outputs", None) or {}
+        parameters = self.__signature__.parameters.values()
+        self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    def install(self) -> None:
+        """After the parameters and the word table's forward have been replaced."""
+        self._watch = Watch(self.module, leave=("pooler",))
+        self._config_watch = ConfigWatch(self.module, self._layout.body)
+        super().install()
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
+            self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
+        given = dict(zip(self._positional, args, strict=False)) | kwargs
+        kv_cache = compat.pop_cache(given)
+        if reason := self._obstacle(given, kv_cache):
+            return self._stock_instead(reason, *args, **kwargs)
+        if "past_key_values" in kwargs and "cache" in self._positional:
+            warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
+        hidden, kv_cache, states, attentions = self.run(given, kv_cache)
+
+        pooler = self._attributes["_modules"].get("pooler")
+        pooled = {} if pooler is None else {"pooler_output": pooler(hidden)}
+        output = compat.model_output(self._layout.output, kv_cache, last_hidden_state=hidden, **pooled)
+        if states is not None:
+            wanted = self._option(given, "output_hidden_states") if self._recorded else True
+            output["hidden_states"] = compat.select_states((*states, hidden), wanted)
+        if attentions is not None:
+            output["attentions"] = tuple(map(untracked, attentions))
+            if "cross_attentions" in self._recorded:
+                output["cross_attentions"] = ()
+        return output if self._option(given, "return_dict", True) else output.to_tuple()
+
+    def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
+        if kv_cache is not None and (reason := cache.obstacle(kv_cache)):
+            return reason
+        if torch.is_grad_enabled():
+            for name, value in given.items():
+                if getattr(value, "requires_grad", False):
+                    return f"a gradient through {name}"
+            if kv_cache is not None and cache.needs_gradient(kv_cache):
+                return "a gradient through the cache"
+        if given.get("encoder_hidden_states") is not None:
+            return "cross-attention"
+        if isinstance(given.get("attention_mask"), dict):
+            return "a dict of attention masks"
+        if given.get("cu_seq_lens_q") is not None:
+            return "cu_seq_lens_q (restart position_ids instead)"
+        if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
+            return "tie_last_hidden_states=False"
+        body = self.module
+        return transform() or self._watch.obstacle(body) or self._config_watch.obstacle(body)
+
+    def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
+        value = given.get(name)
+        value = getattr(self._attributes["config"], name, None) if value is None else value
+        return default if value is None else value
+
+    def is_causal(self, given: dict[str, Any]) -> bool:
+        return self.runner.model.config.triangular_masking and self._option(given, "is_causal", True) is not False
+
+    def run(self, given: dict[str, Any], kv_cache: Any) -> Pass:
+        """Our path, from the forward's arguments by name."""
+        model = self.runner.model
+        ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
+        leading = self._input_shape(ids, embeddings)
+        shape = (leading[:-1].numel(), leading[-1])
+        mask, positions, types = (
+            _as_rows(given.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
+        )
+        ids = _as_rows(ids, leading)
+        if ids is not None:
+            self.runner.check_ids(ids)
+        if embeddings is not None:
+            self.runner.check_count(leading.numel())
+            embeddings = embeddings.reshape(*shape, -1)
+        if types is not None and self._types_are_words:
+            words = self.module.get_input_embeddings()
+            _check_word_types(types, shape, model.words.outputs)
+            ids, embeddings, types = None, (words(ids) if embeddings is None else embeddings) + words(types), None
+
+        decoder = model.config.triangular_masking
+        use_cache = decoder and self._option(given, "use_cache")
+        if use_cache and kv_cache is None:
+            kv_cache = DynamicCache(config=self.module.config)
+        buffers = None if kv_cache is None else cache.adopt(kv_cache, len(model.blocks))
+        states: list[torch.Tensor] | None = [] if self._option(given, "output_hidden_states") else None
+        attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
+        past = buffers.length if buffers else 0
+        if attentions is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
+            size = 4 * model.config.heads * leading.numel() * (past + shape[1])
+            budget.require(size, self.runner.device, "The attention scores")
+        batch = pack_for(
+            self._layout,
+            shape,
+            self.runner.device,
+            ids=ids,
+            mask=mask,
+            positions=positions,
+            types=types,
+            past=past,
+            causal=self.is_causal(given),
+            restarts=kv_cache is None and positions is not None and self._splits_packed_sequences(decoder),
+            keep_padding=not self._skips_padding(mask),
+            probabilities=attentions,
+        )
+        hidden = self.runner.forward(batch, buffers, embeddings, states)
+        if model.config.skip_padding is True and mask is not None and mask.dim() == 2 and not batch.skips_padding:
+            for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.
+                each.masked_fill_(mask[:, past:, None].to(each.device) == 0, 0)
+        hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
+        return Pass(hidden, kv_cache if use_cache else None, states, attentions)
+
+    def _skips_padding(self, mask: Any) -> bool:
+        config = self.runner.model.config
+        if config.skip_padding != "auto":
+            return config.skip_padding
+        return unread_padding.get() is self.runner and (config.triangular_masking or not _starts_with_padding(mask))
+
+    def _splits_packed_sequences(self, decoder: bool) -> bool:
+        if decoder:
+            return compat.decoder_splits_packed_sequences(self.stock.__func__)
+        return compat.encoders_split_packed_sequences()
+
+    def _input_shape(self, ids: Any, embeddings: Any) -> torch.Size:
+        if (ids is None) == (embeddings is None):
+            raise ValueError("Give exactly one of input_ids and inputs_embeds")
+        name, value = ("input_ids", ids) if embeddings is None else ("inputs_embeds", embeddings)
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        if embeddings is not None and not value.is_floating_point():
+            raise TypeError(f"inputs_embeds must be floating, not {value.dtype}")
+        width = self.runner.model.words.inputs
+        if embeddings is not None and (value.dim() < 3 or value.shape[-1] != width):
+            raise ValueError(f"inputs_embeds has shape {list(value.shape)}, not [batch, length, {width}]")
+        if value.dim() == 0 or value.numel() == 0:
+            raise ValueError(f"{name} holds no tokens: its shape is {list(value.shape)}")
+        return value.shape if embeddings is None else value.shape[:-1]
+
+
+def _as_rows(values: Any, leading: torch.Size) -> Any:
+    """GPT-2 takes `[length]` and `[batch, choices, length]` as well as `[batch, length]`."""
+    if isinstance(values, torch.Tensor) and len(leading) != 2 and values.shape[:-1] == leading[:-1]:
+        return values.reshape(-1, values.shape[-1])
+    return values
+
+
+def _starts_with_padding(mask: Any) -> bool:
+    """An encoder's pooler and heads read the first position, whatever stands there."""
+    return isinstance(mask, torch.Tensor) and mask.dim() == 2 and [0] in mask[:, :1].tolist()
+
+
+def _check_word_types(types: Any, shape: tuple[int, int], vocabulary: int) -> None:
+    values = integers_like("token_type_ids", types, shape)
+    if values.min() < 0 or values.max() >= vocabulary:
+        raise ValueError(f"token_type_ids is out of range: this model looks them up among its {vocabulary} tokens")
+
+
+class _PackedForward(Replacement):
+    """The forward of a module whose own matrix is packed."""
+
+    def __init__(self, module: Any, runner: Runner) -> None:
+        super().__init__(module, runner)
+        self._watch = Watch(module)
+
+    def _call(self, input: torch.Tensor) -> torch.Tensor:
+        if reason := transform() or self._watch.obstacle(self.module):
+            return self._stock_instead(reason, input)
+        if torch.is_grad_enabled() and input.requires_grad:
+            return self._stock_instead("a gradient through the LM head", input)
+        return self._apply(input.unpack() if isinstance(input, PackedParameter) else input)
+
+    def _apply(self, input: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class HeadForward(_PackedForward):
+    def _apply(self, input: torch.Tensor) -> torch.Tensor:
+        return self.runner.logits(input)
+
+
+class WordsForward(_PackedForward):
+    """Gathers the rows that are asked for, where the stock forward would unpack the whole table."""
+
+    def _apply(self, input: torch.Tensor) -> torch.Tensor:
+        model = self.runner.model
+        self.runner.check_ids(input)
+        with torch.autocast(self.runner.device.type, enabled=False):
+            rows = model.words.gather(input.flatten().to(self.runner.device, torch.int64))
+        return (rows * model.config.embedding_scale).to(self.runner.dtype).view(*input.shape, model.words.inputs)

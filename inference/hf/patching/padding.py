@@ -1,0 +1,18 @@
+"""Under `skip_padding="auto"`, a body computes its padded positions unless its caller says that nothing reads them."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from ...engine.runner import Runner
+
+unread_padding: ContextVar[Runner | None] = ContextVar("unread_padding", default=None)
+
+
+def call_skipping(runner: Runner | None, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls `function`, in which the model of `runner`, and no other, may skip its padding."""
+    token = unread_padding.set(runner)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        unread_padding.reset(token)

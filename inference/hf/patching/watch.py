@@ -1,0 +1,193 @@
+"""Notices what users do to the modules that our path never calls, and to their classes and functions."""
+
+import copy
+import gc
+import re
+from collections.abc import Iterator
+from itertools import repeat
+from operator import is_
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.hooks import RemovableHandle
+
+from ...families import rope
+from . import stock_code
+from .replacement import Replacement
+
+# Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
+HARMLESS = re.compile(
+    r"^_|^p$|drop|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|num_embeddings)$"
+    r"|^(scale_grad_by_freq|sparse|elementwise_affine|chunk_size_feed_forward|seq_len_dim)$"
+    r"|^(generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_NO_MODE = (nn.Linear, nn.LayerNorm, nn.Embedding)  # They do the same in training.
+_PLAIN = (bool, int, float, str, tuple, type(None))
+_GONE = object()
+
+
+class Watch:
+    """Compares a module and those inside it with what they were. That is slow, so it keeps its verdict for as long as
+    a glance finds nothing different. It holds no reference to the module itself, which would be a cycle."""
+
+    def __init__(self, root: nn.Module, method: str = "forward", leave: tuple[str, ...] = ()) -> None:
+        """`method` is that of `root` which asks. `leave` has the paths of inner modules that are called as usual."""
+        self._method, self._leave = method, leave
+        self._expected: dict[str, tuple[type, dict[str, Any]]] = {
+            path: (type(module), self._state(path, module)) for path, module in self._modules(root)
+        }
+        self._code = {
+            place: getattr(*place) for kind, _ in self._expected.values() for place in stock_code.places(kind)
+        }
+        self._last: tuple[_Glance, str | None] | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
+        memo[id(self)] = twin = copy.copy(self)
+        twin._expected, twin._last = copy.deepcopy(self._expected, memo), None
+        return twin
+
+    def obstacle(self, root: nn.Module) -> str | None:
+        """Why skipping these modules would give another result than calling them, if it might."""
+        if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._expected) > 1:
+            return "forward hooks on all modules (remove them)"
+        if (last := self._last) is None or not last[0].holds(root):
+            # A module that was only attached, such as a new head, is never called.
+            modules = {path: module for path, module in self._modules(root) if path in self._expected}
+            self._last = last = _Glance(modules, self._code), self._judge(modules)
+        return last[1]
+
+    def _modules(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+        yield path, module
+        for name, child in module._modules.items():
+            inner = f"{path}.{name}" if path else name
+            if child is not None and inner not in self._leave:
+                yield from self._modules(child, inner)
+
+    def _state(self, path: str, module: nn.Module) -> dict[str, Any]:
+        state = {name: vars(module)[name] for name in _settings(module)} | module._parameters | module._buffers
+        state |= {name: child is None for name, child in module._modules.items()}
+        if isinstance(module, nn.ModuleList | nn.Sequential):
+            state["length"] = len(module)
+        unused = ("padding_idx",) if isinstance(module, nn.Embedding) else ()  # It only stops a gradient.
+        # The root's config has a watch of its own.
+        for name in *rope.rewritten(module), *unused, *(() if path else ("config", *self._leave)):
+            state.pop(name, None)
+        return state
+
+    def _judge(self, modules: dict[str, nn.Module]) -> str | None:
+        inner = [module for path, module in modules.items() if path]
+        if any(module.training and type(module) not in _NO_MODE for module in inner):
+            return "training mode (call eval())"
+        if any(map(has_users_hooks, inner)):
+            return "forward hooks on inner modules (remove them)"
+        change = next(self._changes(modules), None)
+        return change and f"{change.lstrip('.')}, which was changed after init_inference"
+
+    def _changes(self, modules: dict[str, nn.Module]) -> Iterator[str]:
+        for path, (kind, expected) in self._expected.items():
+            if type(module := modules.get(path)) is not kind or module is None:
+                yield path or "the model's class"
+                continue
+            found = self._state(path, module)
+            yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _GONE)))
+            yield from (f"{path}.{name}" for name in _patched(module) if path or name != self._method)
+        yield from (f"{owner.__name__}.{name}" for (owner, name), was in self._code.items() if _get(owner, name) != was)
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """transformers leaves hooks of its own behind once hidden states have been asked for."""
+    hooks = (hook for name in _HOOKS for hook in vars(module)[name].values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def _get(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _settings(module: nn.Module) -> list[str]:
+    """The plain attributes that its forward may read."""
+    return [name for name in vars(module) if not HARMLESS.search(name) and not _is_method(module, name)]
+
+
+def _is_method(module: nn.Module, name: str) -> bool:
+    return callable(getattr(type(module), name, None))
+
+
+def _methods(module: nn.Module) -> list[str]:
+    """Those that the instance overrides."""
+    return [name for name in vars(module) if _is_method(module, name)]
+
+
+def _patched(module: nn.Module) -> Iterator[str]:
+    """Wrappers such as PEFT's and accelerate's leave the stock method behind, on the instance."""
+    for name in _methods(module):
+        method = vars(module)[name]
+        if not isinstance(method, Replacement) and method != getattr(type(module), name).__get__(module):
+            yield name
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or (isinstance(old, _PLAIN) and isinstance(new, _PLAIN)):
+        return old is new or old == new
+    # `model.to(dtype)` rounds RoPE's frequencies even if it leaves the weights alone. Ours keep their precision.
+    is_buffer = getattr(old, "_is_param", None) is False and getattr(new, "shape", None) == old.shape
+    return is_buffer and not new.requires_grad and new.dtype != old.dtype and old.to(new).equal(new)
+
+
+class _Glance:
+    """Whether anything that a verdict rests on may differ. It is asked at every forward, when the last one has pushed
+    all of this out of the processor's caches, so it is a few C loops that touch as little as they can."""
+
+    def __init__(self, modules: dict[str, nn.Module], code: Any) -> None:
+        root = modules[""]
+        self._inner = [module for module in modules.values() if module is not root]
+        self._attributes = list(map(vars, modules.values()))
+        self._configured = [vars(module) for module in self._inner if "config" in vars(module)]
+        self._root_methods = _methods(root)
+        entries = [(vars(root), name) for name in _settings(root)] + [
+            (vars(module), name)
+            for module in self._inner
+            for name in (*_settings(module), *_methods(module), *([] if type(module) in _NO_MODE else ["training"]))
+        ]
+        self._holders, self._keys = [holder for holder, _ in entries], [name for _, name in entries]
+        self._owners, self._names = map(list, zip(*code, strict=True))
+        self._hooks_made, self._hooks = RemovableHandle.next_id, self._hook_tables()
+        self._hooked = any(map(has_users_hooks, self._inner))
+        slots = [vars(module)[name] for module in modules.values() for name in ("_modules", "_parameters", "_buffers")]
+        self._filled = list(filter(None, slots + self._hooks))
+        self._empty = [each for each in self._hooks if not each]
+        self._seen = self._read(root)
+
+    def _hook_tables(self) -> list[Any]:
+        return [vars(module)[name] for module in self._inner for name in _HOOKS]
+
+    def _read(self, root: nn.Module) -> tuple[Any, ...]:
+        return (
+            gc.get_referents(*self._filled),  # Their values, at half the cost of any other way.
+            type(root),
+            # The root's replacements hold watches, so holding them here would be a cycle.
+            [isinstance(each, Replacement) or each for each in map(vars(root).get, self._root_methods)],
+            [*map(type, self._inner)],
+            [*map(len, self._attributes)],
+            [id(each.get("config")) for each in self._configured],  # Equal configs may select another attention.
+            [*map(dict.get, self._holders, self._keys)],
+            [*map(getattr, self._owners, self._names, repeat(None))],
+        )
+
+    def holds(self, root: nn.Module) -> bool:
+        # Hooks are often cleared by giving the module a new table, which matters if it had some or then gets some.
+        if self._hooked or self._hooks_made != RemovableHandle.next_id:
+            if not all(map(is_, self._hook_tables(), self._hooks)):
+                return False
+            self._hooks_made = RemovableHandle.next_id
+        return not any(self._empty) and equal(self._read(root), self._seen)
+
+
+def equal(first: Any, second: Any) -> bool:
+    """For containers, which compare by identity first. Two different tensors in them count as unequal."""
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):
+        return False

@@ -1,0 +1,134 @@
+"""Attention for long steps on a GPU: sequences of like length go to SDPA together, in the cache's dtype."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from ...runtime.batch import sequence_starts
+from ...runtime.step import FIRST, LAST, ROW, SLOT, Table
+
+_MASKED_QUERIES = 512  # A run that needs a mask is cut into pieces, which bounds the mask and skips unseen keys.
+_CALL_KEYS = 1 << 16  # Bounds the copy of the cache that one call gathers.
+
+
+@dataclass(frozen=True)
+class Group:
+    """S runs of tokens, padded to Q queries and K keys by repeating their last ones, so no unwritten slot is read."""
+
+    tokens: Tensor
+    """`[S, Q]`: places in the step."""
+    rows: Tensor
+    """`[S, 1, 1]`: cache rows."""
+    slots: Tensor
+    """`[S, 1, K]`: cache slots."""
+    causal: bool
+    bounds: Tensor | None
+    """`[3, S, 1, Q or 1, 1]`: each query's first key, last key and own slot, counted within K. None for no mask."""
+    real: Tensor | None
+    """The places in `tokens.flatten()` that are not padding, if any are."""
+
+
+def groups(table: Table, window: int, biased: bool, device: torch.device) -> list[Group]:
+    """Covers the tokens that see a key. `biased` asks for `bounds` even where no key is hidden."""
+    first = np.maximum(table[:, FIRST], table[:, SLOT] + 1 - window) if window else table[:, FIRST]
+    last = table[:, LAST]
+    alike = defaultdict(list)
+    for start, stop in pairwise([*sequence_starts(table), len(table)]):
+        run = start + np.flatnonzero(last[start:stop] > first[start:stop])
+        if not len(run):
+            continue
+        low, lengths = first[run[0]], last[run] - first[run]
+        kind = "masked"
+        if not biased and (first[run] == low).all():
+            kind = "full" if (lengths == lengths[0]).all() else kind
+            kind = "causal" if (lengths == np.arange(1, len(run) + 1)).all() else kind
+        for piece in np.array_split(run, -(-len(run) // _MASKED_QUERIES) if kind == "masked" else 1):
+            keys = int(last[piece].max() - first[piece].min())
+            alike[kind, (len(piece) - 1).bit_length(), (keys - 1).bit_length()].append(piece)
+    result = []
+    for (kind, _, bits), pieces in alike.items():
+        size = max(_CALL_KEYS >> bits, 1)
+        result += [_group(table, first, pieces[at : at + size], kind, device) for at in range(0, len(pieces), size)]
+    return result
+
+
+def _group(table: Table, first: Table, pieces: list[Table], kind: str, device: torch.device) -> Group:
+    counts = np.array([len(piece) for piece in pieces])
+    places = np.arange(counts.max())
+    tokens = np.stack([piece[np.minimum(places, len(piece) - 1)] for piece in pieces])
+    low, high = first[tokens].min(1, keepdims=True), table[tokens, LAST].max(1, keepdims=True)
+    slots = np.minimum(low + np.arange((high - low).max()), high - 1)
+    bounds = (np.stack([first[tokens], table[tokens, LAST], table[tokens, SLOT]]) - low)[:, :, None, :, None]
+    unmasked = kind == "causal" or (kind == "full" and np.ptp(high - low) == 0)
+
+    def send(values: Table) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
+
+    return Group(
+        send(tokens),
+        send(table[tokens[:, 0], ROW][:, None, None]),
+        send(slots[:, None]),
+        kind == "causal",
+        None if unmasked else send(bounds[:, :, :, :1] if kind == "full" else bounds),
+        send(np.flatnonzero(places < counts[:, None])) if np.ptp(counts) else None,
+    )
+
+
+def attend(
+    group: Group,
+    queries: Tensor,
+    cache: tuple[Tensor, Tensor],
+    kv_heads: Tensor,
+    scale: float,
+    slopes: Tensor | None,
+    out: Tensor,
+) -> None:
+    """`queries` and `out` are fp32 `[tokens, heads, size]`. `kv_heads`, `[heads, 1]`, is what each head reads."""
+    keys, values = (part[group.rows, kv_heads, group.slots] for part in cache)
+    mask = None
+    if group.bounds is not None:
+        first, last, own = group.bounds
+        key = torch.arange(keys.shape[2], device=keys.device)
+        mask = (key >= first) & (key < last)
+        if slopes is not None:
+            mask = torch.where(mask, slopes[:, None, None] * (key - own), -torch.inf).to(keys.dtype)
+    query = queries[group.tokens].to(keys.dtype).transpose(1, 2)
+    result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, scale)
+    tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)
+    if group.real is not None:
+        tokens, result = tokens[group.real], result[group.real]
+    out.index_copy_(0, tokens, result.float())
+
+
+def _sdpa_without_cudnn(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    """Where torch would choose cuDNN, which builds a plan for each new shape and thread, calls its next choice.
+
+    `sdpa_kernel` would do the same by changing flags that all threads share.
+    """
+    inputs = query, keys, values
+    if torch._fused_sdp_choice(*inputs, mask, is_causal=causal, scale=scale) == SDPBackend.CUDNN_ATTENTION.value:
+        params = torch.backends.cuda.SDPAParams(*inputs, mask, 0.0, causal, False)
+        # Flash attention takes no mask, and its heads need no padding, since cuDNN's are multiples of 8 too.
+        if torch.backends.cuda.can_use_flash_attention(params):
+            return torch.ops.aten._scaled_dot_product_flash_attention(*inputs, is_causal=causal, scale=scale)[0]
+        if torch.backends.cuda.can_use_efficient_attention(params):
+            bias = None if mask is None else _aligned_bias(mask, query)
+            efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+            return efficient(*inputs, bias, compute_log_sumexp=False, is_causal=causal, scale=scale)[0]
+    return F.scaled_dot_product_attention(*inputs, mask, is_causal=causal, scale=scale)
+
+
+def _aligned_bias(mask: Tensor, query: Tensor) -> Tensor:
+    """The memory-efficient kernel adds its mask, does not broadcast it, and needs strides that are multiples of 8."""
+    keys = mask.shape[-1]
+    bias = query.new_zeros(*mask.shape[:-1], keys + -keys % 8)[..., :keys]
+    bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)
+    return bias.expand(*query.shape[:-1], keys)

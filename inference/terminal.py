@@ -1,0 +1,72 @@
+"""Tables, JSON and progress bars. Only the first rank prints, and no text is ever read as markup."""
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+from . import env
+
+Item = TypeVar("Item")
+Columns = Mapping[str, tuple[str, str]]
+"""For each key of a row: its heading and its format spec. Text has an empty spec."""
+
+
+def is_first_rank() -> bool:
+    return not env.integer("RANK")
+
+
+def _console(stderr: bool = False) -> Console:
+    # A file has no width to fit, and a cut figure would be a wrong one.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False, quiet=not is_first_rank())
+
+
+def say(text: str = "") -> None:
+    if is_first_rank():
+        print(text, flush=True)
+
+
+def filled(columns: Columns, rows: Sequence[Mapping[str, Any]]) -> Columns:
+    """The columns in which some row has a value."""
+    return {key: column for key, column in columns.items() if any(row.get(key) is not None for row in rows)}
+
+
+def cells(columns: Columns, row: Mapping[str, Any]) -> list[str]:
+    return ["" if row.get(key) is None else format(row[key], spec) for key, (_, spec) in columns.items()]
+
+
+def table(columns: Columns, rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = filled(columns, rows)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading, spec in columns.values():
+        grid.add_column(heading, justify="right" if spec else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*cells(columns, row))
+    _console().print(grid)
+
+
+def print_json(document: Any) -> None:
+    say(json.dumps(_finite(document), indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def progress(items: Sequence[Item], label: str) -> Iterable[Item]:
+    """A bar on a terminal. It is drawn between items and not from a thread, which would disturb timings."""
+    console = _console(stderr=True)
+    hidden = console.quiet or not console.is_terminal
+    return items if hidden else track(items, label, console=console, transient=True, auto_refresh=False)

@@ -1,0 +1,1 @@
+"""Weight formats, packing, and the store that holds a model's packed weights by name."""

@@ -1,0 +1,111 @@
+"""Every family against stock transformers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from inference import families, init_inference
+
+from .. import tiny
+from ..hf.test_generate import in_loop
+from .backends import TOLERANCE, on_main_backends, on_torch
+from .variants import CHANGED, OTHERS, longrope
+
+NEW_TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
+# The head is more than one matrix, or the frequencies change on the way.
+ONLY_STOCK_LOOP = {"bert-decoder", "roberta-decoder", "llama-longrope"}
+ONLY_STOCK_LOOP |= {f"phi3-switch-{place}" for place in ("in-prompt", "after-prompt", "on-the-way")}
+
+
+def check_scoring(stock, engine, device, tolerance, sides=("right", "left")):
+    for side in sides:
+        batch = tiny.padded([2, 5, 9], side, device)
+        real = batch["attention_mask"].bool()
+        logits = engine(**batch).logits
+        assert logits.isfinite().all()
+        assert tiny.relative_error(logits[real], stock(**batch).logits[real]) < tolerance
+
+
+def check_generation(stock, engine, device, loops=("ours", "stock")):
+    """The tokens, and the logits too: a tiny model often repeats one token."""
+    request = tiny.padded([2, 5, 9], "left", device) | NEW_TOKENS
+    details = {"return_dict_in_generate": True, "output_logits": True}
+    cached = stock.config.model_type != "phi3"  # Before 5.20, stock Phi-3 loses its context when it rebuilds a cache.
+    expected = stock.generate(**request, **details, use_cache=cached)
+    for loop in loops:
+        with in_loop(loop, engine.module):
+            tokens, actual = engine.generate(**request), engine.generate(**request, **details)
+        assert torch.equal(tokens, expected.sequences)
+        assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE["fp32"]
+
+
+def test_the_tables_cover_every_family():
+    assert set(families.FAMILIES) == set(tiny.CONFIGS) == set(CHANGED)
+
+
+@on_main_backends
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("family", CHANGED)
+def test_every_dtype_scores_and_generates(family, dtype, device):
+    stock, engine = tiny.pair(family, device, dtype=dtype, **CHANGED[family])
+    check_scoring(stock, engine, device, TOLERANCE[dtype], sides=["right"])
+    if family in tiny.ENCODERS:
+        return
+    prompts = tiny.padded([2, 5, 9], "left", device)
+    tokens = engine.generate(**prompts, **NEW_TOKENS)
+    if dtype == "fp32":
+        assert torch.equal(tokens, stock.generate(**prompts, **NEW_TOKENS))
+        return
+    # Rounding may turn a near tie, so each pick is held to the stock logits for the tokens before it.
+    mask = torch.nn.functional.pad(prompts["attention_mask"], (0, 8), value=1)
+    logits = stock(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, 8:-1]
+    spread = logits.square().mean().sqrt()
+    logits[..., stock.config.eos_token_id] = -torch.inf
+    shortfall = logits.amax(2) - logits.gather(2, tokens[:, 9:, None])[..., 0]
+    assert shortfall.max() < 3 * TOLERANCE[dtype] * spread
+
+
+@on_torch
+@pytest.mark.parametrize("changed", [False, True], ids=["defaults", "changed"])
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_both_paddings_and_both_loops(family, changed, device):
+    stock, engine = tiny.pair(family, device, **(CHANGED[family] if changed else {}))
+    check_scoring(stock, engine, device, TOLERANCE["fp32"])
+    if family in tiny.DECODERS:
+        check_generation(stock, engine, device)
+
+
+@on_torch
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_options(name, device):
+    family, options = OTHERS[name]
+    stock, engine = tiny.pair(family, device, transformers.AutoModelForCausalLM, **options)
+    check_scoring(stock, engine, device, TOLERANCE["fp32"])
+    check_generation(stock, engine, device, ["stock"] if name in ONLY_STOCK_LOOP else ["ours", "stock"])
+
+
+@on_main_backends
+def test_a_zero_row_as_the_first_token_in_int8(device):
+    """The first norm would blow the row's rounding error up to full size."""
+    stock = tiny.model("llama").to(device)
+    stock.model.embed_tokens.weight.add_(0.1)[0] = 0
+    tokens, engine = torch.tensor([[0, 5, 6, 7]], device=device), init_inference(copy.deepcopy(stock), dtype="int8")
+    logits = engine(tokens).logits
+    assert not logits[:, 0].any() and tiny.relative_error(logits, stock(tokens).logits) < TOLERANCE["int8"]
+
+
+@on_torch
+def test_longrope_counts_the_padding_as_the_stock_model_does(device):
+    stock, engine = tiny.pair("phi3", device, **longrope(8))
+    batch = {name: rows[:2] for name, rows in tiny.padded([2, 5, 9], "right", device).items()}
+    real = batch["attention_mask"].bool()
+    assert tiny.relative_error(engine(**batch).logits[real], stock(**batch).logits[real]) < TOLERANCE["fp32"]
+
+
+@on_torch
+@pytest.mark.parametrize("family", CHANGED)
+def test_the_weights_read_back_as_they_were(family, device):
+    stock, engine = tiny.pair(family, device, **CHANGED[family])
+    torch.testing.assert_close(engine.module.state_dict(), stock.state_dict(), rtol=0, atol=0)
