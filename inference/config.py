@@ -22,6 +22,14 @@ _DTYPES = {
 }
 
 
+def floating_dtype(requested: torch.dtype | None, own: torch.dtype, device: torch.device | None) -> torch.dtype:
+    """The dtype of the outputs and the cache, when a model in `own` is run in the `requested` weight format."""
+    if requested is not None and requested.is_floating_point:
+        return requested
+    on_gpu = device is not None and device.type == "cuda"
+    return torch.float16 if requested is not None and on_gpu and own == torch.float32 else own
+
+
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
 
@@ -52,7 +60,7 @@ class Architecture(_Frozen):
     alibi: bool = False
     rotary_dim: int = Field(default=0, ge=-1)
     rope_theta: float = Field(default=10000.0, gt=0)
-    rotate_every_two: bool = Field(default=False, description="RoPE turns neighbouring channels, not the two halves")
+    rotate_every_two: bool = Field(default=False, description="RoPE pairs neighbouring channels, not the two halves")
 
     activation: Activation = "gelu"
     gated_mlp: bool = False
@@ -111,10 +119,8 @@ class Execution(_Frozen):
 
     @property
     def activation_dtype(self) -> torch.dtype:
-        """The floating dtype of the tensors that a lone op makes."""
-        if self.dtype is torch.int8 and self.device is not None and self.device.type == "cuda":
-            return torch.float16
-        return self.dtype if self.dtype is not None and self.dtype.is_floating_point else torch.float32
+        """The floating dtype of the tensors that a standalone op makes."""
+        return floating_dtype(self.dtype, torch.float32, self.device)
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -1,9 +1,7 @@
 """The environment flags. No other module reads them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import platformdirs
@@ -25,6 +23,14 @@ class Flags:
     cuda_home: str
     cuda_archs: str
     max_jobs: int
+
+    @property
+    def no_kernels(self) -> bool:
+        return len(self.fallback) == len(OPS)
+
+    def without_kernels(self) -> "Flags":
+        """As under DS_KI_FALLBACK=True."""
+        return replace(self, fallback=frozenset(OPS))
 
 
 def read() -> Flags:
@@ -53,20 +59,6 @@ def integer(name: str) -> int | None:
 def wants_tracebacks() -> bool:
     """DS_KI_VERBOSE alone, for reporting an error that may lie in another flag."""
     return _text("DS_KI_VERBOSE").lower() in _TRUE
-
-
-@contextmanager
-def falling_back() -> Iterator[None]:
-    """Ops and engines constructed meanwhile run on torch, as under DS_KI_FALLBACK=True."""
-    before = os.environ.get("DS_KI_FALLBACK")
-    os.environ["DS_KI_FALLBACK"] = "True"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["DS_KI_FALLBACK"]
-        else:
-            os.environ["DS_KI_FALLBACK"] = before
 
 
 def _text(name: str) -> str:

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from inference import env
@@ -50,11 +48,3 @@ def test_values(monkeypatch, tmp_path):
         monkeypatch.setenv(flag, value)
     flags = env.read()
     assert (flags.cache_dir, flags.cpu_isa, flags.max_jobs) == (tmp_path / "my builds", "avx2", 3)
-
-
-def test_falling_back_restores_the_flag(monkeypatch):
-    monkeypatch.setenv("DS_KI_FALLBACK", "softmax")
-    with pytest.raises(KeyError), env.falling_back():
-        assert env.read().fallback == set(env.OPS)
-        raise KeyError
-    assert os.environ["DS_KI_FALLBACK"] == "softmax"

@@ -25,7 +25,7 @@ FILES = [
 OPTIONS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 PROGRAM = f"""
 import functools, sys, pytest
-from inference.runtime import cpu_recipe
+from inference.build import cpu_recipe
 cpu_recipe.recipe = functools.partial(cpu_recipe.recipe, options={OPTIONS!r})
 sys.exit(pytest.main(sys.argv[1:]))
 """

@@ -4,6 +4,9 @@
 #include <cstring>
 
 #include "kernel.h"
+#include "params/element.h"
+#include "params/linear.h"
+#include "params/sample.h"
 
 namespace py = pybind11;
 
@@ -34,6 +37,18 @@ Calls bind(const fi::Kernel& kernel, const py::list& names, const py::kwargs& va
   return {{std::move(call)}};
 }
 
+py::list split(const char* names) { return py::str(names).attr("replace")(",", " ").attr("split")(); }
+
+// The struct's size, and the name and offset of each field.
+template <class Struct>
+py::tuple layout() {
+  Struct value{};
+  py::list offsets;
+  const auto add = [&](const void* field) { offsets.append(uintptr_t(field) - uintptr_t(&value)); };
+  std::apply([&](auto&... field) { (add(&field), ...); }, value.fields());
+  return py::make_tuple(sizeof value, split(Struct::kNames), offsets);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(kernels, module) {
@@ -46,8 +61,15 @@ PYBIND11_MODULE(kernels, module) {
         py::gil_scoped_release released;
         fi::replay(self.list, threads, stream);
       });
+  using namespace py::literals;
+  module.attr("structs") =
+      py::dict("Step"_a = layout<fi::Step>(), "Token"_a = layout<fi::Token>(),
+               "CacheLayer"_a = layout<fi::CacheLayer>(), "SampleSettings"_a = layout<fi::SampleSettings>());
+  module.attr("enums") =
+      py::dict("ElementType"_a = split(fi::kElementTypeNames), "NormKind"_a = split(fi::kNormKindNames),
+               "Activation"_a = split(fi::kActivationNames));
   for (const fi::Kernel& kernel : fi::registry()) {
-    const py::list names = py::str(kernel.field_names).attr("replace")(",", " ").attr("split")();
+    const py::list names = split(kernel.field_names);
     module.def(kernel.name.c_str(), [&kernel, names](const py::kwargs& values) { return bind(kernel, names, values); });
   }
 }

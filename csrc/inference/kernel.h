@@ -8,10 +8,22 @@
 #include <type_traits>
 #include <vector>
 
-// Lists every field of a params struct, so that Python can fill it by name.
+// Lists every field of a struct, so that Python can fill it by name, or check its own copy of the layout.
 #define FI_FIELDS(...)                                \
   static constexpr const char* kNames = #__VA_ARGS__; \
   auto fields() { return std::tie(__VA_ARGS__); }
+
+// An enum whose names Python can read, to check its own copy (runtime/abi.py).
+#define FI_ENUM(Name, ...)              \
+  enum Name : int64_t { __VA_ARGS__ }; \
+  constexpr const char* k##Name##Names = #__VA_ARGS__
+
+// A function that the CPU and the CUDA kernels share.
+#if defined(__CUDACC__)
+#define FI_SHARED __host__ __device__ __forceinline__
+#else
+#define FI_SHARED inline __attribute__((always_inline))
+#endif
 
 namespace fi {
 

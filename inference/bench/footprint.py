@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..runtime import huge_pages
+from ..runtime import resident
 
 
 def _proc_bytes(file: str, field: str) -> int | None:
@@ -20,7 +20,7 @@ def _proc_bytes(file: str, field: str) -> int | None:
 def in_use(device: torch.device) -> int | None:
     """Bytes held, once garbage has been given back."""
     gc.collect()
-    huge_pages.trim()
+    resident.trim_heap()
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else _proc_bytes("/proc/self/status", "VmRSS")
 
 

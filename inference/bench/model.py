@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import env, terminal
+from .. import terminal
 from ..config import DTYPE_NAMES, InferenceConfig
 from ..hf import init_inference
 from ..hf.loading.checkpoint import Checkpoint, decode_plainly
-from ..runtime import backend
+from ..runtime.target import Target
 from . import footprint, limits, speed
 from .workloads import Workload
 
@@ -25,7 +25,8 @@ class ModelBench:
         self, checkpoint: Checkpoint, config: InferenceConfig, chosen: list[Workload], repeats: int, with_stock: bool
     ) -> None:
         self._checkpoint, self._config, self._workloads, self._repeats = checkpoint, config, chosen, repeats
-        self._device = config.device or torch.device("cpu")
+        self._target = Target.resolve(config)
+        self._device = self._target.device
         self._dtype = config.dtype or checkpoint.own_dtype()
         usual = torch.float32 if self._device.type == "cpu" else torch.float16  # Stock has no int8.
         self._stock_dtype = (usual if self._dtype == torch.int8 else self._dtype) if with_stock else None
@@ -64,8 +65,8 @@ class ModelBench:
         return report
 
     def _ours(self) -> tuple[dict[str, Any], Timings]:
-        if self._native():
-            backend.get(self._device, env.read())  # A first build is no part of init_inference's time.
+        if self._target.name != "torch":
+            self._target.kernels()  # A first build is no part of init_inference's time.
         gauges = self._gauges()
         readings: dict[str, list[float]] = {name: [] for name in gauges}
 
@@ -103,8 +104,8 @@ class ModelBench:
         Workload("touch", 1, 2, 0 if self._checkpoint.is_encoder else 2).time(model)  # Mapped weights count once read.
         held = {"loaded_mb": footprint.in_use(self._device)}
         has_peak = footprint.reset_peak(self._device)
-        # The workloads and gauges are interleaved, so that a drift in the machine's speed meets all alike. The first round
-        # warms up.
+        # The workloads and gauges are interleaved, so that a drift in the machine's speed meets all alike. The first
+        # round warms up.
         samples: dict[Workload, list[tuple[float, float]]] = {workload: [] for workload in self._workloads}
         for workload in terminal.progress(self._workloads * (1 + self._repeats), label):
             if workload is self._workloads[0]:
@@ -117,12 +118,8 @@ class ModelBench:
             for workload, (_, *timed) in samples.items()
         }
 
-    def _native(self) -> bool:
-        wanted = self._config.replace_with_kernel_inject and env.read().fallback != set(env.OPS)
-        return wanted and backend.kind(self._device) is not None
-
     def _gauges(self) -> dict[str, limits.Gauge]:
         """They run kernels of ours, so there are none where nothing may be compiled."""
-        if not self._native():
+        if self._target.name == "torch":
             return {}
         return {"gb_per_s": limits.bandwidth(self._device), "gflop_per_s": limits.arithmetic(self._device, self._dtype)}

@@ -54,8 +54,8 @@ def streamed_bytes(model: Any) -> int:
     if runner is None:
         return sum(parameter.nbytes for parameter in streamed_parameters(model))
     ours = runner.model
-    tables = [ours.positions, ours.types, None if ours.words is ours.head else ours.words]
-    return ours.storage.nbytes - sum(table.nbytes for table in tables if table is not None)
+    tables = [ours.positions, ours.types, None if ours.embed_tokens is ours.head else ours.embed_tokens]
+    return ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)
 
 
 def streamed_parameters(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -92,7 +92,7 @@ def measure(args: Namespace) -> dict[str, Any]:
 
 
 def _backends(chosen: list[str] | None) -> list[str]:
-    no_kernels = env.read().fallback == set(env.OPS)
+    no_kernels = env.read().no_kernels
     if no_kernels and "native" in (chosen or ()):
         raise ValueError("--backends native was asked for, but DS_KI_FALLBACK turns every kernel off: unset it")
     return [name for name in BACKENDS if name in (chosen or BACKENDS) and not (no_kernels and name == "native")]

@@ -1,4 +1,4 @@
-"""An arena of one size, and the plans that are recorded over it when first needed."""
+"""A size bucket: an arena for up to a power of two of tokens, and the plans recorded over it when first needed."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -10,16 +10,17 @@ from ..ops.plan.sample import SETTINGS_SIZE, SampleOp, Sampling
 from ..runtime import huge_pages
 from ..runtime.graph import Graphed
 from ..runtime.plan import Plan
-from ..runtime.step import Table
+from ..runtime.step import Integers
 
 
-class Program:
-    def __init__(self, model: Transformer, sample: SampleOp, capacity: int) -> None:
-        self._model, self._sample = model, sample
+class Bucket:
+    def __init__(self, model: Transformer, sample: SampleOp, capacity: int, use_graphs: bool) -> None:
+        self._model, self._sample, self._use_graphs = model, sample, use_graphs
         self._sampling: Sampling | None = None
-        device = model.storage.device
+        device = model.target.device
         with torch.inference_mode(False):
             self.arena = model.new_arena(capacity)
+            self.outer = model.outer(self.arena)
             self._settings = torch.zeros(SETTINGS_SIZE, dtype=torch.float64, device=device)
             self._uniform = torch.zeros(capacity, dtype=torch.float64, device=device)
             self.picks = torch.zeros(capacity, dtype=torch.int64, device=device)
@@ -27,22 +28,22 @@ class Program:
 
     @cached_property
     def body(self) -> Callable[[], None]:
-        """From the step's tokens to the hidden states in `arena.outer`."""
+        """From the step's tokens to the hidden states in `outer`."""
         return self._graphed(Plan(lambda: self._model(self.arena)))
 
     @cached_property
-    def fill(self) -> Callable[[], None]:
+    def prefill(self) -> Callable[[], None]:
         """From the step's tokens to their cache, and the last block's input in `arena.hidden`."""
-        return self._graphed(Plan(lambda: self._model.fill(self.arena)))
+        return self._graphed(Plan(lambda: self._model.prefill(self.arena)))
 
     @cached_property
     def finish(self) -> Plan:
-        """From there to the hidden states in `arena.outer`."""
+        """From there to the hidden states in `outer`."""
         return Plan(lambda: self._model.finish(self.arena))
 
     @cached_property
     def pick(self) -> Plan:
-        """From the hidden states in `arena.outer` to `picks`."""
+        """From the hidden states in `outer` to `picks`."""
         logits = self._logits
         return Plan(lambda: self._pick(logits))
 
@@ -71,7 +72,7 @@ class Program:
         self._logits[: len(logits)] = logits
         self._sample(self.arena.step, self._logits, self._settings, self._uniform, self.picks)
 
-    def read_picks(self) -> Table:
+    def read_picks(self) -> Integers:
         """On the host, and valid until the next draw."""
         return self.picks.numpy(force=True) if self._picks_view is None else self._picks_view
 
@@ -82,9 +83,9 @@ class Program:
             return huge_pages.empty((self.arena.capacity, self._model.head.outputs), torch.float32, self.picks.device)
 
     def _graphed(self, plan: Plan) -> Callable[[], None]:
-        wanted = self.picks.is_cuda and self._model.config.enable_cuda_graph
+        wanted = self.picks.is_cuda and self._use_graphs
         return Graphed(plan, self.picks.device) if wanted and plan.capturable else plan
 
     def _pick(self, logits: torch.Tensor) -> None:
-        self._model.linear(self.arena.outer, self._model.head, logits, step=self.arena.step)
+        self._model.linear(self.outer, self._model.head, logits, step=self.arena.step)
         self._sample(self.arena.step, logits, self._settings, self._uniform, self.picks)

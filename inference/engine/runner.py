@@ -1,6 +1,6 @@
 """Runs a transformer over a batch, a chunk of tokens at a time, by replaying recorded plans."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
@@ -8,31 +8,35 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from ..config import Execution
 from ..layers.transformer import Transformer
 from ..ops.plan.sample import SampleOp, Sampling
 from ..runtime import huge_pages, threads
+from ..runtime.abi import TOKEN
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.graph import StreamOrder
-from ..runtime.kv_cache import KVCache
-from ..runtime.step import COLUMNS, POSITION, CacheView, Table, extremes
+from ..runtime.kv_cache import CacheShape, KVCache
+from ..runtime.step import CacheView, Integers, Table, extremes
 from . import budget
-from .bucket import Program
+from .bucket import Bucket
 
 _LOGITS_AT_ONCE = 1 << 25  # They pass through one or two fp32 buffers of this size on their way to the result.
 
 
 class Runner:
-    """Threads take turns, a chunk or a decode step at a time; caches belong to the callers."""
+    """One thread at a time runs a chunk or a decode step; caches belong to the callers."""
 
-    def __init__(self, model: Transformer) -> None:
-        self.model = model
-        self.device, self.dtype = model.storage.device, model.storage.dtype
+    def __init__(self, model: Transformer, config: Execution) -> None:
+        self.model, self.config = model, config
+        self.device, self.dtype = model.target.device, model.store.precision.dtype
         # Enough tokens to be bound by arithmetic, and few enough for the arena to stay small.
         self.chunk = 512 if self.device.type == "cpu" else 4096
-        self.ranks = model.storage.ranks
+        self.ranks = model.store.ranks
         self._device_type = self.device.type
-        self._sample = SampleOp(model.config)
-        self._programs: dict[int, Program] = {}
+        self._sample = SampleOp(model.target)
+        inner = max((mlp.intermediate_size for mlp in model.stack.mlps), default=0)
+        self._arena_row_bytes = 4 * (8 * model.stack.hidden_size + inner)
+        self._buckets: dict[int, Bucket] = {}
         self._lock = threads.fork_safe_lock()
         self._streams = StreamOrder(self.device)
 
@@ -43,22 +47,24 @@ class Runner:
         """Frees the arenas and plans. They are made again if needed."""
         with self._lock:
             self._streams.finish()
-            self._programs.clear()
+            self._buckets.clear()
 
     @contextmanager
-    def program(self, tokens: int) -> Iterator[Program]:
-        """The sole use of a program with room for `tokens`."""
+    def bucket(self, tokens: int) -> Iterator[Bucket]:
+        """The sole use of a bucket with room for `tokens`."""
         with self._lock, _no_grad(), self._no_autocast():
-            self._streams.take_turn()
+            self._streams.enqueue()
             capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
-            program = self._programs.get(capacity) or Program(self.model, self._sample, capacity)
+            bucket = self._buckets.get(capacity) or Bucket(
+                self.model, self._sample, capacity, self.config.enable_cuda_graph
+            )
             if capacity <= self.chunk:
-                self._programs[capacity] = program
+                self._buckets[capacity] = bucket
             try:
                 with self.ranks.unbroken():
-                    yield program
+                    yield bucket
             finally:
-                program.arena.step.release()
+                bucket.arena.step.release()
 
     def _no_autocast(self) -> AbstractContextManager[Any]:
         kind = self._device_type
@@ -71,8 +77,8 @@ class Runner:
 
     def check_count(self, tokens: int) -> None:
         if tokens > self.chunk:
-            width = self.model.words.inputs * self.dtype.itemsize
-            budget.require(tokens * COLUMNS * 8, torch.device("cpu"), f"{tokens:,} tokens")
+            width = self.model.embed_tokens.inputs * self.dtype.itemsize
+            budget.require(tokens * TOKEN.itemsize, torch.device("cpu"), f"{tokens:,} tokens")
             budget.require(tokens * width, self.device, f"{tokens:,} tokens")
 
     def forward(
@@ -87,9 +93,9 @@ class Runner:
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
         view = self._passing_view(batch) if cache is None else self.reserve(batch, cache, batch.past + batch.length)
-        result = self._output(batch, self.model.words.inputs)
+        result = self._output(batch, self.model.embed_tokens.inputs)
         if states is not None:
-            states += [self._output(batch, self.model.config.hidden_size) for _ in self.model.blocks]
+            states += [self._output(batch, self.model.stack.hidden_size) for _ in self.model.blocks]
         self.run(batch, view, partial(_scatter, batch, result), embeddings, states)
         if cache is not None and view is not None:
             cache.commit(view, batch.past + batch.length)
@@ -102,27 +108,27 @@ class Runner:
         collect: Callable[[Table, torch.Tensor], None],
         embeddings: torch.Tensor | None = None,
         states: list[torch.Tensor] | None = None,
-        fill: bool = False,
+        prefill: bool = False,
     ) -> None:
-        """Gives `collect` the tokens of each chunk and their last hidden states, which it must copy. With `fill`
+        """Gives `collect` the tokens of each chunk and their last hidden states, which it must copy. With `prefill`
         they are the last block's inputs instead, and only the cache is complete."""
-        length = extremes(batch.table[:, POSITION])[1] + 1
+        length = extremes(batch.table["position"])[1] + 1
         for table in batch.chunks(self.chunk, whole_sequences=cache is None or not batch.causal):
-            with self.program(len(table)) as program:
-                arena = program.arena
+            with self.bucket(len(table)) as bucket:
+                arena = bucket.arena
                 if cache is None:
                     self.model.load(arena, in_one_row(table), arena.passing_cache, length)
                 else:
                     self.model.load(arena, table, cache, length, batch.dense)
                 if embeddings is not None:
-                    arena.outer[: len(table)] = embeddings.flatten(0, 1)[batch.places(table)]
+                    bucket.outer[: len(table)] = embeddings.flatten(0, 1)[batch.places(table)]
                 if states is not None:
                     self.model(arena, partial(_scatter_next, batch, iter(states), table))
                 elif batch.dense is not None:
                     self.model(arena)
                 else:
-                    (program.fill if fill else program.body)()
-                collect(table, (arena.hidden if fill else arena.outer)[: len(table)])
+                    (bucket.prefill if prefill else bucket.body)()
+                collect(table, (arena.hidden if prefill else bucket.outer)[: len(table)])
 
     def logits(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The LM head, on `[..., width]`. The result has the model's dtype by default."""
@@ -145,55 +151,58 @@ class Runner:
                         out.copy_(wide[: len(x)])
         return result
 
-    def draw(self, logits: torch.Tensor, sampling: Sampling) -> Table:
+    def draw(self, logits: torch.Tensor, sampling: Sampling) -> Integers:
         """A token for each row of `[rows, vocabulary]` logits, as `picks` gives them."""
         return np.concatenate([self._draw(part, sampling) for part in logits.split(self.chunk)])
 
-    def _draw(self, logits: torch.Tensor, sampling: Sampling) -> Table:
-        with self.program(len(logits)) as program:
-            program.arena.step.load(np.zeros((len(logits), COLUMNS), np.int64))
-            program.prepare_draw(sampling)
-            program.draw(logits)
-            return self.picks(program)
+    def _draw(self, logits: torch.Tensor, sampling: Sampling) -> Integers:
+        with self.bucket(len(logits)) as bucket:
+            bucket.arena.step.load(np.zeros(len(logits), TOKEN))
+            bucket.prepare_draw(sampling)
+            bucket.draw(logits)
+            return self.picks(bucket)
 
-    def picks(self, program: Program) -> Table:
+    def picks(self, bucket: Bucket) -> Integers:
         """The first rank's tokens for the loaded step; -1 where the logits are not finite."""
-        count = program.arena.step.count
+        count = bucket.arena.step.count
         if self.ranks.size > 1:
-            self.ranks.broadcast(program.picks[:count])
-        return program.read_picks()[:count].copy()
+            self.ranks.broadcast(bucket.picks[:count])
+        return bucket.read_picks()[:count].copy()
 
     def reserve(self, batch: Batch, cache: KVCache, slots: int) -> CacheView:
         """The cache's buffers, ready for the batch and with at least `slots` slots."""
         view = self.grow(cache, batch.rows, slots)
         if batch.skips_padding:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
             rows, places = (torch.from_numpy(index).to(self.device) for index in batch.skipped())
-            for layer in view.layers:
-                for part in layer:
-                    part[rows, :, places] = 0
+            zero = torch.zeros((), dtype=self.dtype, device=self.device)
+            for layer in range(len(view.layers)):
+                view.write(layer, rows, places, zero, zero)
         return view
 
-    def grow(self, cache: KVCache, rows: int, slots: int) -> CacheView:
-        budget.require(cache.missing_bytes(self.model.cache_shape, rows, slots), self.device, "The KV cache")
-        return cache.reserve(self.model.cache_shape, rows, slots)
+    def grow(self, cache: KVCache, rows: int, slots: int, shapes: Sequence[CacheShape] = ()) -> CacheView:
+        """By default the cache has the model's layers."""
+        shapes = shapes or self.model.cache_shapes
+        budget.require(cache.missing_bytes(shapes, rows, slots), self.device, "The KV cache")
+        return cache.reserve(shapes, rows, slots)
 
     def _passing_view(self, batch: Batch) -> CacheView | None:
-        """For a pass that keeps no cache: every layer overwrites the one before. None if the arena's will do."""
+        """For a pass that keeps no cache: layers of one shape overwrite each other. None if the arena's will do."""
         if batch.dense is None:
             return None
-        return CacheView(self.grow(KVCache.empty(1), batch.rows, batch.length).layers * len(self.model.blocks))
+        shapes = list(dict.fromkeys(self.model.cache_shapes))
+        layers = self.grow(KVCache.empty(len(shapes)), batch.rows, batch.length, shapes).layers
+        return CacheView([layers[shapes.index(shape)] for shape in self.model.cache_shapes])
 
     def _check_size(self, batch: Batch, cache: KVCache | None, with_states: bool) -> None:
-        config, tokens, end = self.model.config, batch.rows * batch.length, batch.past + batch.length
-        size = tokens * config.hidden_size * self.dtype.itemsize * (1 + with_states * len(self.model.blocks))
+        stack, tokens, end = self.model.stack, batch.rows * batch.length, batch.past + batch.length
+        size = tokens * stack.hidden_size * self.dtype.itemsize * (1 + with_states * len(stack.layers))
         if cache is not None:
-            size += cache.missing_bytes(self.model.cache_shape, batch.rows, end)
+            size += cache.missing_bytes(self.model.cache_shapes, batch.rows, end)
         at_once = batch.length if cache is None or not batch.causal else 0
         if batch.dense is not None:
-            at_once, kept = tokens, (batch.dense.probabilities is not None) * len(self.model.blocks)
-            size += tokens * end * config.heads * (4 + kept * self.dtype.itemsize)
-        size += 4 * at_once * (8 * config.hidden_size + config.intermediate_size)
-        budget.require(size, self.device, "This forward")
+            at_once, kept = tokens, (batch.dense.probabilities is not None) * len(stack.layers)
+            size += tokens * end * stack.most_heads * (4 + kept * self.dtype.itemsize)
+        budget.require(size + at_once * self._arena_row_bytes, self.device, "This forward")
 
     def _output(self, batch: Batch, width: int) -> torch.Tensor:
         result = huge_pages.empty((batch.rows, batch.length, width), self.dtype, self.device)

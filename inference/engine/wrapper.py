@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import env
 from ..config import DTYPE_NAMES, InferenceConfig
-from ..runtime import backend
 from .runner import Runner
 
 
@@ -88,9 +86,7 @@ class InferenceEngine(nn.Module):
     @property
     def backend(self) -> str:
         """Whose kernels run the model: "cpu", "cuda", or "torch" if none of ours do."""
-        if self._runner is None or len(self._ops_on_torch()) == len(env.OPS):
-            return "torch"
-        return str(backend.kind(self._runner.device))
+        return "torch" if self._runner is None else self._runner.model.target.name
 
     @property
     def mp_group(self) -> Any:
@@ -117,21 +113,16 @@ class InferenceEngine(nn.Module):
         parts = [type(self.module).__name__, f"backend={self.backend}", f"device={weight.device}"]
         if self._runner is None:
             return f"InferenceEngine({', '.join(parts)}, {DTYPE_NAMES.get(weight.dtype)}, stock modules)"
-        storage = self._runner.model.storage
-        size = sum(runner.model.storage.nbytes for runner in self._runners)
-        parts.append(f"{DTYPE_NAMES[storage.format]} weights in {size:,} bytes")
-        if storage.narrowed:
+        store, on_torch = self._runner.model.store, self._runner.model.target.flags.fallback
+        size = sum(runner.model.store.nbytes for runner in self._runners)
+        parts.append(f"{store.precision.weights.name} weights in {size:,} bytes")
+        if store.narrowed:
             parts.append("stored as bf16 where that is exact")
-        if self.backend != "torch" and (names := self._ops_on_torch()):
-            parts.append(f"on torch: {'/'.join(sorted(names))}")
-        if storage.ranks.size > 1:
-            parts.append(f"rank {storage.ranks.rank} of {storage.ranks.size}")
+        if self.backend != "torch" and on_torch:
+            parts.append(f"on torch: {'/'.join(sorted(on_torch))}")
+        if store.ranks.size > 1:
+            parts.append(f"rank {store.ranks.rank} of {store.ranks.size}")
         return f"InferenceEngine({', '.join(parts)})"
-
-    def _ops_on_torch(self) -> frozenset[str]:
-        assert self._runner is not None
-        op = self._runner.model.linear
-        return op._flags.fallback if op.config.replace_with_kernel_inject else frozenset(env.OPS)
 
 
 @cache

@@ -1,13 +1,14 @@
 """Scores one back end and dtype after another against stock transformers in fp32."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .. import env, hf
-from ..config import DTYPE_NAMES, InferenceConfig
+from .. import env
+from ..config import DTYPE_NAMES, InferenceConfig, load_config
+from ..hf.conversion.convert import convert
+from ..hf.conversion.origin import Origin
 from ..hf.loading.checkpoint import Checkpoint, decode_plainly
 from . import layer_errors
 from .agreement import DecoderAgreement, EncoderAgreement
@@ -34,7 +35,7 @@ class Scorer:
         dtype = DTYPE_NAMES[config.dtype or torch.float32]
         row: dict[str, Any] = {"backend": backend, "dtype": dtype}
         label = f"{backend} {dtype}"
-        with env.falling_back() if backend == "fallback" else nullcontext(), torch.no_grad():
+        with torch.no_grad():
             model = self._model(backend, config)
             row |= self.agreement.score(model, label)
             if self.by_layer:
@@ -58,4 +59,7 @@ class Scorer:
             return decode_plainly(self.checkpoint.load(config.dtype)).to(config.device)
         # The self-check would stop at the very faults that this command is run to locate.
         model = decode_plainly(self.checkpoint.load(torch.float32))
-        return hf.init_inference(model, config, replace_with_kernel_inject=True, self_check=False)
+        flags = env.read().without_kernels() if backend == "fallback" else env.read()
+        return convert(
+            model, [Origin(model)], load_config(config, replace_with_kernel_inject=True, self_check=False), flags
+        )

@@ -1,50 +1,26 @@
-"""One small file for each model family."""
+"""One small file for each model family. Any file here that has `MODEL_TYPES` and `describe` is one."""
 
+import pkgutil
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
-from . import (
-    bert,
-    bloom,
-    distilbert,
-    gemma,
-    gpt2,
-    gpt_neo,
-    gpt_neox,
-    gptj,
-    llama,
-    mistral,
-    nemotron,
-    opt,
-    phi3,
-    qwen,
-    roberta,
-)
-from .family import ModelMap, UnsupportedModel
-
-FAMILIES: dict[str, Callable[[Any], ModelMap]] = {
-    "bert": bert.describe,
-    "bloom": bloom.describe,
-    "distilbert": distilbert.describe,
-    "gemma": gemma.describe,
-    "gpt2": gpt2.describe,
-    "gpt_neo": gpt_neo.describe,
-    "gpt_neox": gpt_neox.describe,
-    "gptj": gptj.describe,
-    "llama": llama.describe,
-    "mistral": mistral.describe,
-    "nemotron": nemotron.describe,
-    "opt": opt.describe,
-    "phi3": phi3.describe,
-    "qwen2": qwen.describe_qwen2,
-    "qwen3": qwen.describe_qwen3,
-    "roberta": roberta.describe,
-    "xlm-roberta": roberta.describe,
-}
+from .family import Family, UnsupportedModel
 
 
-def describe(base_model: Any) -> ModelMap:
-    family = base_model.config.model_type
-    if family not in FAMILIES:
-        raise UnsupportedModel(f"The {family!r} family is not supported; these are: {', '.join(sorted(FAMILIES))}")
-    return FAMILIES[family](base_model)
+def _discover() -> dict[str, Callable[[Any], Family]]:
+    modules = [import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+    return {name: module.describe for module in modules for name in getattr(module, "MODEL_TYPES", ())}
+
+
+FAMILIES = _discover()
+
+
+def check_supported(model_type: str) -> None:
+    if model_type not in FAMILIES:
+        raise UnsupportedModel(f"The {model_type!r} family is not supported; these are: {', '.join(sorted(FAMILIES))}")
+
+
+def describe(base_model: Any) -> Family:
+    check_supported(base_model.config.model_type)
+    return FAMILIES[base_model.config.model_type](base_model)

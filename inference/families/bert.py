@@ -1,41 +1,35 @@
 """BERT: post-norm blocks, with learned positions and token types."""
 
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
-from .family import BlockMap, ModelMap, activation, linear, require
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
+from .family import Family, activation, linear, multi_head, post_norm, require
+
+MODEL_TYPES = ("bert",)
 
 
-def describe(model: Any) -> ModelMap:
+def describe(model: Any) -> Family:
     config = model.config
     require(config, add_cross_attention=False, position_embedding_type="absolute")
-    architecture = Architecture(
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        num_hidden_layers=len(model.encoder.layer),
-        layer_norm_eps=config.layer_norm_eps,
-        activation=activation(config, "hidden_act"),
-        pre_layer_norm=False,
-        triangular_masking=bool(config.is_decoder),
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"{layer}.attention.output.LayerNorm",
-            qkv=linear(*(f"{layer}.attention.self.{part}" for part in ("query", "key", "value"))),
-            attention_out=linear(f"{layer}.attention.output.dense"),
-            mlp_norm=f"{layer}.output.LayerNorm",
-            up=linear(f"{layer}.intermediate.dense"),
-            down=linear(f"{layer}.output.dense"),
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
+
+    def layer(at: str) -> Layer:
+        qkv = linear(*(f"{at}.attention.self.{part}" for part in ("query", "key", "value")))
+        out = linear(f"{at}.attention.output.dense")
+        up, down = linear(f"{at}.intermediate.dense"), linear(f"{at}.output.dense")
+        return post_norm(
+            multi_head(qkv, out, config.hidden_size, config.num_attention_heads),
+            MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
+            [norm(f"{at}.attention.output.LayerNorm"), norm(f"{at}.output.LayerNorm")],
         )
-        for layer in (f"encoder.layer.{i}" for i in range(len(model.encoder.layer)))
-    ]
-    return ModelMap(
-        architecture,
-        "BaseModelOutputWithPoolingAndCrossAttentions",
+
+    embedding = EmbeddingSpec(
         "embeddings.word_embeddings",
-        blocks,
         positions="embeddings.position_embeddings",
         types="embeddings.token_type_embeddings",
-        embedding_norm="embeddings.LayerNorm",
+        norm=norm("embeddings.LayerNorm"),
     )
+    layers = tuple(layer(f"encoder.layer.{i}") for i in range(len(model.encoder.layer)))
+    stack = StackSpec(config.hidden_size, embedding, layers, causal=bool(config.is_decoder))
+    return Family(stack, "BaseModelOutputWithPoolingAndCrossAttentions")

@@ -1,42 +1,30 @@
 """BLOOM: ALiBi in place of positions, a norm after the embedding, and QKV interleaved by head."""
 
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
-from .family import BlockMap, ModelMap, interleaved_qkv, linear, require
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
+from .family import Family, interleaved_qkv, linear, multi_head, pre_norm, require
+
+MODEL_TYPES = ("bloom",)
 
 
-def describe(model: Any) -> ModelMap:
+def describe(model: Any) -> Family:
     config = model.config
     require(config, apply_residual_connection_post_layernorm=False)
     if config.pretraining_tp > 1:
         require(config, slow_but_exact=False)  # That path of the stock model drops two biases a block.
-    architecture = Architecture(
-        hidden_size=config.hidden_size,
-        intermediate_size=4 * config.hidden_size,
-        heads=config.n_head,
-        num_hidden_layers=len(model.h),
-        layer_norm_eps=config.layer_norm_epsilon,
-        activation="gelu_tanh",
-        alibi=True,
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"h.{i}.input_layernorm",
-            qkv=interleaved_qkv(f"h.{i}.self_attention.query_key_value", architecture.heads, architecture.head_size),
-            attention_out=linear(f"h.{i}.self_attention.dense"),
-            mlp_norm=f"h.{i}.post_attention_layernorm",
-            up=linear(f"h.{i}.mlp.dense_h_to_4h"),
-            down=linear(f"h.{i}.mlp.dense_4h_to_h"),
+    width, heads = config.hidden_size, config.n_head
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
+
+    def layer(at: str) -> Layer:
+        qkv = interleaved_qkv(f"{at}.self_attention.query_key_value", heads, width // heads)
+        return pre_norm(
+            multi_head(qkv, linear(f"{at}.self_attention.dense"), width, heads, alibi=True),
+            MlpSpec(linear(f"{at}.mlp.dense_h_to_4h"), linear(f"{at}.mlp.dense_4h_to_h"), 4 * width, "gelu_tanh"),
+            [norm(f"{at}.input_layernorm"), norm(f"{at}.post_attention_layernorm")],
         )
-        for i in range(len(model.h))
-    ]
-    return ModelMap(
-        architecture,
-        "BaseModelOutputWithPastAndCrossAttentions",
-        "word_embeddings",
-        blocks,
-        embedding_norm="word_embeddings_layernorm",
-        final_norm="ln_f",
-        packs=False,
-    )
+
+    embedding = EmbeddingSpec("word_embeddings", norm=norm("word_embeddings_layernorm"))
+    stack = StackSpec(width, embedding, tuple(layer(f"h.{i}") for i in range(len(model.h))), final_norm=norm("ln_f"))
+    return Family(stack, "BaseModelOutputWithPastAndCrossAttentions", packed_sequences=False)

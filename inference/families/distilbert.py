@@ -1,40 +1,28 @@
 """DistilBERT: BERT's blocks under other names, with no token types and no pooler."""
 
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
-from .family import BlockMap, ModelMap, activation, linear
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
+from .family import Family, activation, linear, multi_head, post_norm
+
+MODEL_TYPES = ("distilbert",)
 
 
-def describe(model: Any) -> ModelMap:
-    config, layers = model.config, len(model.transformer.layer)
-    architecture = Architecture(
-        hidden_size=config.dim,
-        intermediate_size=config.hidden_dim,
-        heads=config.n_heads,
-        num_hidden_layers=layers,
-        layer_norm_eps=1e-12,
-        activation=activation(config, "activation"),
-        pre_layer_norm=False,
-        triangular_masking=False,
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"{layer}.sa_layer_norm",
-            qkv=linear(*(f"{layer}.attention.{part}_lin" for part in "qkv")),
-            attention_out=linear(f"{layer}.attention.out_lin"),
-            mlp_norm=f"{layer}.output_layer_norm",
-            up=linear(f"{layer}.ffn.lin1"),
-            down=linear(f"{layer}.ffn.lin2"),
+def describe(model: Any) -> Family:
+    config, norm = model.config, partial(NormSpec, kind="layer_norm", epsilon=1e-12)
+
+    def layer(at: str) -> Layer:
+        qkv, out = linear(*(f"{at}.attention.{part}_lin" for part in "qkv")), linear(f"{at}.attention.out_lin")
+        up, down = linear(f"{at}.ffn.lin1"), linear(f"{at}.ffn.lin2")
+        return post_norm(
+            multi_head(qkv, out, config.dim, config.n_heads),
+            MlpSpec(up, down, config.hidden_dim, activation(config, "activation")),
+            [norm(f"{at}.sa_layer_norm"), norm(f"{at}.output_layer_norm")],
         )
-        for layer in (f"transformer.layer.{i}" for i in range(layers))
-    ]
-    return ModelMap(
-        architecture,
-        "BaseModelOutput",
-        "embeddings.word_embeddings",
-        blocks,
-        positions="embeddings.position_embeddings",
-        embedding_norm="embeddings.LayerNorm",
-        packs=False,
+
+    embedding = EmbeddingSpec(
+        "embeddings.word_embeddings", positions="embeddings.position_embeddings", norm=norm("embeddings.LayerNorm")
     )
+    layers = tuple(layer(f"transformer.layer.{i}") for i in range(len(model.transformer.layer)))
+    return Family(StackSpec(config.dim, embedding, layers, causal=False), "BaseModelOutput", packed_sequences=False)

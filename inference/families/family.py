@@ -1,17 +1,19 @@
-"""What a family says about a Hugging Face base model: its architecture, and which modules hold which weights.
+"""What a family says about a Hugging Face base model: its spec, and the conventions of its forward.
 
-Paths are relative to the base model. A family reads the model and never changes it.
+Paths are relative to the base model. A family reads the model and never changes it. It reads no weight, so a model
+without weights will do; but it may read modules, since those are what transformers follows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ..config import Activation, Architecture
+from ..config import Activation
+from ..runtime.batch import Inputs
+from ..spec import AttentionSpec, Layer, MlpSpec, NormSpec, Ref, StackSpec, Sublayer
 
 
 class UnsupportedModel(ValueError):
@@ -19,77 +21,58 @@ class UnsupportedModel(ValueError):
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """Linear modules whose output rows, one after another, make one matrix."""
-
-    paths: tuple[str, ...]
-    transposed: bool = False
-    """The weight is `[inputs, outputs]`, as in Conv1D."""
-    order: torch.Tensor | None = None
-    """Row i of our matrix is row `order[i]` of the joined modules."""
-
-
-def linear(*paths: str) -> Matrix:
-    return Matrix(paths)
-
-
-def interleaved_qkv(path: str, heads: int, head_size: int) -> Matrix:
-    """One module that holds the first head's query, key and value, then the second head's, and so on."""
-    rows = torch.arange(3 * heads * head_size, device="cpu").view(heads, 3, head_size)
-    return Matrix((path,), order=rows.transpose(0, 1).flatten())
-
-
-@dataclass(frozen=True)
-class BlockMap:
-    attention_norm: str
-    qkv: Matrix
-    """All query heads, then all key heads, then all value heads."""
-    attention_out: Matrix
-    mlp_norm: str
-    up: Matrix
-    """If gated: the gate, then what it multiplies."""
-    down: Matrix
-    query_norm: str | None = None
-    key_norm: str | None = None
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """What a forward was given: `length` tokens a row after `past` cached ones, and a 2-D mask if any."""
-
-    length: int
-    past: int
-    ids: torch.Tensor | None
-    mask: torch.Tensor | None
-    positions: torch.Tensor | None
-
-
-@dataclass(frozen=True)
-class ModelMap:
-    architecture: Architecture
-    output: str
+class Family:
+    stack: StackSpec
+    output: str = "BaseModelOutputWithPast"
     """The class in `transformers.modeling_outputs` that the forward returns."""
-    words: str
-    blocks: Sequence[BlockMap]
-    positions: str | None = None
-    types: str | None = None
-    """May be `words` itself, which is then read only if token types are given."""
-    embedding_norm: str | None = None
-    final_norm: str | None = None
-    project_in: Matrix | None = None
-    project_out: Matrix | None = None
-    frequencies: Callable[[int], tuple[NDArray[np.float32], float]] | None = None
-    """RoPE's angles per position and its factor, for a sequence length."""
-    frequencies_switch: int | None = None
-    """The longest sequence with the first set of frequencies, if a longer one has another."""
     body: str = ""
     """The module whose forward is replaced, if not the base model itself."""
-    place: Callable[[Tokens], torch.Tensor | None] | None = None
-    """Each token's row of the position table, where that is not `position_ids` or a count from 0."""
-    packs: bool = True
+    positions: Callable[[Inputs], torch.Tensor] | None = None
+    """Each token's row of the position table, where that is not `position_ids` or a count from 0. Its mask is 2-D."""
+    types_are_tokens: bool = False
+    """`token_type_ids`, if given, are looked up among the token embeddings."""
+    packed_sequences: bool = True
     """Whether a restart of `position_ids` begins another sequence."""
     always_causal: bool = False
-    """The triangle and the windows hold whatever the mask and `is_causal` say."""
+    """The causal mask and the windows hold whatever the caller's mask and `is_causal` say."""
+
+    @cached_property
+    def longrope_switch(self) -> int | None:
+        """The most positions that a pass with the first frequencies has, if a longer one has others."""
+        return min((rope.long_after for rope in self.stack.ropes if rope.long_after is not None), default=None)
+
+
+def linear(*paths: str) -> Ref:
+    return Ref(paths)
+
+
+def interleaved_qkv(path: str, heads: int, head_size: int) -> Ref:
+    """One module that holds the first head's query, key and value, then the second head's, and so on."""
+    starts = ((3 * head + part) * head_size for part in range(3) for head in range(heads))
+    return Ref((path,), order=tuple(range(start, start + head_size) for start in starts))
+
+
+def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> AttentionSpec:
+    """Heads that divide the width, each with its own keys and values, and by default the usual scale."""
+    if not 0 < heads <= width or width % heads:
+        raise ValueError(f"hidden_size={width} is not a multiple of heads={heads}")
+    size = width // heads
+    return AttentionSpec(qkv, out, heads, heads, size, **{"scale": size**-0.5} | fields)
+
+
+def pre_norm(attention: AttentionSpec, mlp: MlpSpec, norms: list[NormSpec], parallel: bool = False) -> Layer:
+    return Sublayer(attention, pre_norm=norms[0]), Sublayer(mlp, pre_norm=norms[1], reads_block_input=parallel)
+
+
+def post_norm(attention: AttentionSpec, mlp: MlpSpec, norms: list[NormSpec]) -> Layer:
+    return Sublayer(attention, post_norm=norms[0]), Sublayer(mlp, post_norm=norms[1])
+
+
+def window(config: Any, field: str) -> int:
+    """The size of a sliding window that some layer has."""
+    if (size := getattr(config, field)) is None or size < 1:
+        raise UnsupportedModel(f"{field}={size!r} leaves the sliding layers with no keys")
+    return size
 
 
 _ACTIVATIONS: dict[str, Activation] = {

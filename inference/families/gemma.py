@@ -1,18 +1,25 @@
 """Gemma: Llama with zero-centred norms, and a scale inside the embedding module."""
 
+from dataclasses import replace
 from typing import Any
 
+from ..spec import NormSpec
 from . import llama
-from .family import ModelMap, UnsupportedModel
+from .family import Family, UnsupportedModel
+
+MODEL_TYPES = ("gemma",)
 
 
-def describe(model: Any) -> ModelMap:
+def describe(model: Any) -> Family:
     if getattr(model.config, "use_bidirectional_attention", None):
         # In transformers its effect depends on the attention implementation and on whether the batch is padded.
         raise UnsupportedModel("use_bidirectional_attention=True is not supported for gemma: set is_causal=False")
-    words = model.embed_tokens
-    if not hasattr(words, "embed_scale") or words.embed_scale.is_meta:
+    table = model.embed_tokens
+    if not hasattr(table, "embed_scale") or table.embed_scale.is_meta:
         raise UnsupportedModel("embed_tokens has no embed_scale value, so this is not a stock, loaded Gemma")
     # The stock module rounds the scale to the weights' dtype: in bf16, sqrt(3072) is 55.5.
-    scale = float(words.embed_scale.to(words.weight.dtype))
-    return llama.describe(model, zero_centered_norm=True, embedding_scale=scale)
+    return llama.describe(model, norm=_norm, embedding_scale=float(table.embed_scale.to(table.weight.dtype)))
+
+
+def _norm(model: Any, path: str) -> NormSpec:
+    return replace(llama.norm(model, path), zero_centered=True)

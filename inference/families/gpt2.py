@@ -1,34 +1,31 @@
 """GPT-2: learned positions, and matrices stored transposed."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
-from .family import BlockMap, Matrix, ModelMap, activation, require
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, Ref, StackSpec
+from .family import Family, activation, multi_head, pre_norm, require
+
+MODEL_TYPES = ("gpt2",)
 
 
-def describe(model: Any) -> ModelMap:
-    config = model.config
+def describe(model: Any) -> Family:
+    config, width = model.config, model.config.n_embd
     require(config, add_cross_attention=False)
-    architecture = Architecture(
-        hidden_size=config.n_embd,
-        intermediate_size=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        num_hidden_layers=len(model.h),
-        layer_norm_eps=config.layer_norm_epsilon,
-        activation=activation(config, "activation_function"),
-        scale_attention=config.scale_attn_weights,
-        scale_attn_by_inverse_layer_idx=config.scale_attn_by_inverse_layer_idx,
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"h.{i}.ln_1",
-            qkv=Matrix((f"h.{i}.attn.c_attn",), transposed=True),
-            attention_out=Matrix((f"h.{i}.attn.c_proj",), transposed=True),
-            mlp_norm=f"h.{i}.ln_2",
-            up=Matrix((f"h.{i}.mlp.c_fc",), transposed=True),
-            down=Matrix((f"h.{i}.mlp.c_proj",), transposed=True),
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
+
+    def layer(i: int) -> Layer:
+        names = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
+        qkv, out, up, down = (Ref((f"h.{i}.{name}",), transposed=True) for name in names)
+        attention = multi_head(qkv, out, width, config.n_head)
+        scale = attention.scale if config.scale_attn_weights else 1.0
+        return pre_norm(
+            replace(attention, scale=scale / (i + 1) if config.scale_attn_by_inverse_layer_idx else scale),
+            MlpSpec(up, down, config.n_inner or 4 * width, activation(config, "activation_function")),
+            [norm(f"h.{i}.ln_1"), norm(f"h.{i}.ln_2")],
         )
-        for i in range(len(model.h))
-    ]
-    output = "BaseModelOutputWithPastAndCrossAttentions"
-    return ModelMap(architecture, output, "wte", blocks, positions="wpe", types="wte", final_norm="ln_f")
+
+    layers = tuple(map(layer, range(len(model.h))))
+    stack = StackSpec(width, EmbeddingSpec("wte", positions="wpe"), layers, final_norm=norm("ln_f"))
+    return Family(stack, "BaseModelOutputWithPastAndCrossAttentions", types_are_tokens=True)

@@ -1,38 +1,29 @@
 """GPT-Neo: unscaled scores, and a window in the layers that are marked local."""
 
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
-from .family import BlockMap, ModelMap, activation, linear
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
+from .family import Family, activation, linear, multi_head, pre_norm, window
+
+MODEL_TYPES = ("gpt_neo",)
 
 
-def describe(model: Any) -> ModelMap:
-    config = model.config
-    local = tuple(i for i, block in enumerate(model.h) if block.attn.attention_type == "local")
-    architecture = Architecture(
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size or 4 * config.hidden_size,
-        heads=config.num_heads,
-        num_hidden_layers=len(model.h),
-        layer_norm_eps=config.layer_norm_epsilon,
-        activation=activation(config, "activation_function"),
-        scale_attention=False,
-        local_attention=bool(local),
-        window_size=config.window_size,
-        local_layers=local,
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"h.{i}.ln_1",
-            qkv=linear(*(f"h.{i}.attn.attention.{part}_proj" for part in "qkv")),
-            attention_out=linear(f"h.{i}.attn.attention.out_proj"),
-            mlp_norm=f"h.{i}.ln_2",
-            up=linear(f"h.{i}.mlp.c_fc"),
-            down=linear(f"h.{i}.mlp.c_proj"),
+def describe(model: Any) -> Family:
+    config, width = model.config, model.config.hidden_size
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
+
+    def layer(i: int) -> Layer:
+        at = f"h.{i}.attn.attention"
+        qkv, out = linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.out_proj")
+        up, down = linear(f"h.{i}.mlp.c_fc"), linear(f"h.{i}.mlp.c_proj")
+        keys = window(config, "window_size") if model.h[i].attn.attention_type == "local" else 0
+        return pre_norm(
+            multi_head(qkv, out, width, config.num_heads, scale=1.0, window=keys),
+            MlpSpec(up, down, config.intermediate_size or 4 * width, activation(config, "activation_function")),
+            [norm(f"h.{i}.ln_1"), norm(f"h.{i}.ln_2")],
         )
-        for i in range(len(model.h))
-    ]
-    output = "BaseModelOutputWithPast"
-    return ModelMap(
-        architecture, output, "wte", blocks, positions="wpe", types="wte", final_norm="ln_f", always_causal=True
-    )
+
+    layers = tuple(map(layer, range(len(model.h))))
+    stack = StackSpec(width, EmbeddingSpec("wte", positions="wpe"), layers, final_norm=norm("ln_f"))
+    return Family(stack, types_are_tokens=True, always_causal=True)

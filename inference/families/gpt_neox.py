@@ -1,43 +1,30 @@
 """GPT-NeoX and Pythia: QKV interleaved by head, RoPE on part of each head, and usually a parallel residual."""
 
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
 from . import rope
-from .family import BlockMap, ModelMap, activation, interleaved_qkv, linear
+from .family import Family, activation, interleaved_qkv, linear, multi_head, pre_norm
+
+MODEL_TYPES = ("gpt_neox",)
 
 
-def describe(model: Any) -> ModelMap:
+def describe(model: Any) -> Family:
     config = model.config
-    architecture = Architecture(
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        num_hidden_layers=len(model.layers),
-        layer_norm_eps=config.layer_norm_eps,
-        activation=activation(config, "hidden_act"),
-        parallel_residual=config.use_parallel_residual,
-        rotary_dim=2 * len(model.rotary_emb.inv_freq),
-        rope_theta=config.rope_parameters["rope_theta"],
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"layers.{i}.input_layernorm",
-            qkv=interleaved_qkv(f"layers.{i}.attention.query_key_value", architecture.heads, architecture.head_size),
-            attention_out=linear(f"layers.{i}.attention.dense"),
-            mlp_norm=f"layers.{i}.post_attention_layernorm",
-            up=linear(f"layers.{i}.mlp.dense_h_to_4h"),
-            down=linear(f"layers.{i}.mlp.dense_4h_to_h"),
+    width, heads = config.hidden_size, config.num_attention_heads
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
+
+    def layer(at: str) -> Layer:
+        qkv = interleaved_qkv(f"{at}.attention.query_key_value", heads, width // heads)
+        up, down = linear(f"{at}.mlp.dense_h_to_4h"), linear(f"{at}.mlp.dense_4h_to_h")
+        return pre_norm(
+            multi_head(qkv, linear(f"{at}.attention.dense"), width, heads, rope=0),
+            MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
+            [norm(f"{at}.input_layernorm"), norm(f"{at}.post_attention_layernorm")],
+            parallel=bool(config.use_parallel_residual),
         )
-        for i in range(len(model.layers))
-    ]
-    frequencies = rope.frequencies(model.rotary_emb)
-    return ModelMap(
-        architecture,
-        "BaseModelOutputWithPast",
-        "embed_in",
-        blocks,
-        final_norm="final_layer_norm",
-        frequencies=frequencies,
-        frequencies_switch=frequencies.switch,
-    )
+
+    layers = tuple(layer(f"layers.{i}") for i in range(len(model.layers)))
+    ropes = (rope.of_module(model.rotary_emb, config),)
+    return Family(StackSpec(width, EmbeddingSpec("embed_in"), layers, ropes=ropes, final_norm=norm("final_layer_norm")))

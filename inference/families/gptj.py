@@ -1,36 +1,31 @@
-"""GPT-J: one norm feeds both the attention and the MLP, and RoPE turns neighbouring channels."""
+"""GPT-J: one norm feeds both the attention and the MLP, and RoPE pairs neighbouring channels."""
 
+from functools import partial
 from typing import Any
 
-from ..config import Architecture
-from .family import BlockMap, ModelMap, UnsupportedModel, activation, linear
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, RopeSpec, StackSpec
+from .family import Family, UnsupportedModel, activation, linear, multi_head, pre_norm
+
+MODEL_TYPES = ("gptj",)
 
 
-def describe(model: Any) -> ModelMap:
-    config = model.config
+def describe(model: Any) -> Family:
+    config, width = model.config, model.config.n_embd
     if not config.rotary_dim:
-        raise UnsupportedModel(f"rotary_dim={config.rotary_dim!r} is not supported for gptj: give the channels to turn")
-    architecture = Architecture(
-        hidden_size=config.n_embd,
-        intermediate_size=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        num_hidden_layers=len(model.h),
-        layer_norm_eps=config.layer_norm_epsilon,
-        activation=activation(config, "activation_function"),
-        parallel_residual=True,
-        rotary_dim=config.rotary_dim,
-        rope_theta=10000.0,
-        rotate_every_two=True,
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"h.{i}.ln_1",
-            qkv=linear(*(f"h.{i}.attn.{part}_proj" for part in "qkv")),
-            attention_out=linear(f"h.{i}.attn.out_proj"),
-            mlp_norm=f"h.{i}.ln_1",
-            up=linear(f"h.{i}.mlp.fc_in"),
-            down=linear(f"h.{i}.mlp.fc_out"),
+        raise UnsupportedModel(f"rotary_dim={config.rotary_dim!r} is not supported for gptj: give RoPE's channels")
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
+
+    def layer(at: str) -> Layer:
+        qkv, out = linear(*(f"{at}.attn.{part}_proj" for part in "qkv")), linear(f"{at}.attn.out_proj")
+        up, down = linear(f"{at}.mlp.fc_in"), linear(f"{at}.mlp.fc_out")
+        return pre_norm(
+            multi_head(qkv, out, width, config.n_head, rope=0),
+            MlpSpec(up, down, config.n_inner or 4 * width, activation(config, "activation_function")),
+            [norm(f"{at}.ln_1")] * 2,
+            parallel=True,
         )
-        for i in range(len(model.h))
-    ]
-    return ModelMap(architecture, "BaseModelOutputWithPast", "wte", blocks, types="wte", final_norm="ln_f")
+
+    layers = tuple(layer(f"h.{i}") for i in range(len(model.h)))
+    ropes = (RopeSpec.plain(config.rotary_dim, 10000.0, interleaved=True),)
+    stack = StackSpec(width, EmbeddingSpec("wte"), layers, ropes=ropes, final_norm=norm("ln_f"))
+    return Family(stack, types_are_tokens=True)

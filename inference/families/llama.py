@@ -1,59 +1,57 @@
-"""Llama, and the layout that the families derived from it share."""
+"""Llama, in parts that a family derived from it can replace."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-from ..config import Architecture
+from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
 from . import rope
-from .family import BlockMap, ModelMap, activation, linear
+from .family import (
+    Family,
+    activation,
+    linear,
+    pre_norm,
+)
+
+MODEL_TYPES = ("llama",)
 
 
-def describe(model: Any, **differences: Any) -> ModelMap:
-    """`differences` are the `Architecture` fields in which a derived family departs from Llama."""
+def norm(model: Any, path: str) -> NormSpec:
+    return NormSpec(path, "rms_norm", model.config.rms_norm_eps)
+
+
+def attention(model: Any, layer: int) -> AttentionSpec:
+    config, at, size = model.config, f"layers.{layer}.self_attn", model.layers[0].self_attn.head_dim
+    qkv, out = linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.o_proj")
+    return AttentionSpec(qkv, out, config.num_attention_heads, config.num_key_value_heads, size, size**-0.5, rope=0)
+
+
+def mlp(model: Any, layer: int) -> MlpSpec:
+    config, at = model.config, f"layers.{layer}.mlp"
+    up, down = linear(f"{at}.gate_proj", f"{at}.up_proj"), linear(f"{at}.down_proj")
+    return MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act"), gated=True)
+
+
+def describe(
+    model: Any,
+    *,
+    norm: Callable[[Any, str], NormSpec] = norm,
+    attention: Callable[[Any, int], AttentionSpec] = attention,
+    mlp: Callable[[Any, int], MlpSpec] = mlp,
+    embedding_scale: float = 1.0,
+    depth: int | None = None,
+) -> Family:
+    """By default the forward runs no more layers than the config counts."""
+
+    def layer(i: int) -> Layer:
+        norms = [norm(model, f"layers.{i}.{name}_layernorm") for name in ("input", "post_attention")]
+        return pre_norm(attention(model, i), mlp(model, i), norms)
+
     config = model.config
-    fields = {
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "heads": config.num_attention_heads,
-        "num_kv": config.num_key_value_heads,
-        "head_dim": model.layers[0].self_attn.head_dim if model.layers else 0,
-        "num_hidden_layers": min(config.num_hidden_layers, len(model.layers)),
-        "norm_type": "rms_norm",
-        "layer_norm_eps": getattr(config, "rms_norm_eps", None),
-        "activation": activation(config, "hidden_act"),
-        "gated_mlp": True,
-        "rotary_dim": 2 * len(model.rotary_emb.inv_freq),
-        "rope_theta": config.rope_parameters["rope_theta"],
-    }
-    architecture = Architecture(**fields | differences)
-    blocks = [
-        BlockMap(
-            attention_norm=f"layers.{i}.input_layernorm",
-            qkv=linear(*(f"layers.{i}.self_attn.{part}_proj" for part in "qkv")),
-            attention_out=linear(f"layers.{i}.self_attn.o_proj"),
-            mlp_norm=f"layers.{i}.post_attention_layernorm",
-            up=linear(f"layers.{i}.mlp.gate_proj", f"layers.{i}.mlp.up_proj"),
-            down=linear(f"layers.{i}.mlp.down_proj"),
-        )
-        for i in range(architecture.num_hidden_layers)
-    ]
-    frequencies = rope.frequencies(model.rotary_emb)
-    return ModelMap(
-        architecture,
-        "BaseModelOutputWithPast",
-        "embed_tokens",
-        blocks,
-        final_norm="norm",
-        frequencies=frequencies,
-        frequencies_switch=frequencies.switch,
+    stack = StackSpec(
+        config.hidden_size,
+        EmbeddingSpec("embed_tokens", scale=embedding_scale),
+        tuple(map(layer, range(depth or min(config.num_hidden_layers, len(model.layers))))),
+        ropes=(rope.of_module(model.rotary_emb, config),),
+        final_norm=norm(model, "norm"),
     )
-
-
-def with_paths(layout: ModelMap, **paths: str) -> ModelMap:
-    """`layout` with other modules, named relative to a layer, for some fields of every `BlockMap`."""
-    blocks = []
-    for i, block in enumerate(layout.blocks):
-        full = {field: f"layers.{i}.{path}" for field, path in paths.items()}
-        changes: dict[str, Any] = {field: path if "norm" in field else linear(path) for field, path in full.items()}
-        blocks.append(replace(block, **changes))
-    return replace(layout, blocks=blocks)
+    return Family(stack)

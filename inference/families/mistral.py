@@ -1,18 +1,23 @@
 """Mistral: Llama with a sliding window in every layer."""
 
+from dataclasses import replace
 from typing import Any
 
+from ..spec import AttentionSpec
 from . import llama
-from .family import ModelMap, UnsupportedModel, require
+from .family import Family, require, window
+
+MODEL_TYPES = ("mistral",)
 
 
-def describe(model: Any) -> ModelMap:
-    config = model.config
-    return llama.describe(model, **({} if config.sliding_window is None else window(config)))
+def describe(model: Any) -> Family:
+    return llama.describe(model, attention=attention)
 
 
-def window(config: Any) -> dict[str, Any]:
-    require(config, is_causal=True)  # Without the triangle, transformers makes the window two-sided.
-    if config.sliding_window is None or config.sliding_window < 1:
-        raise UnsupportedModel(f"sliding_window={config.sliding_window!r} leaves the sliding layers with no keys")
-    return {"local_attention": True, "window_size": config.sliding_window}
+def attention(model: Any, layer: int) -> AttentionSpec:
+    return llama.attention(model, layer) if model.config.sliding_window is None else sliding_attention(model, layer)
+
+
+def sliding_attention(model: Any, layer: int) -> AttentionSpec:
+    require(model.config, is_causal=True)  # Without the causal mask, transformers makes the window two-sided.
+    return replace(llama.attention(model, layer), window=window(model.config, "sliding_window"))

@@ -1,18 +1,22 @@
 """Nemotron: Llama with LayerNorm1P, RoPE on part of each head, and no gate."""
 
+from dataclasses import replace
 from typing import Any
 
+from ..spec import MlpSpec, NormSpec
 from . import llama
-from .family import ModelMap
+from .family import Family, linear
+
+MODEL_TYPES = ("nemotron",)
 
 
-def describe(model: Any) -> ModelMap:
-    layout = llama.describe(
-        model,
-        num_hidden_layers=len(model.layers),
-        norm_type="layer_norm",
-        zero_centered_norm=True,
-        layer_norm_eps=model.config.norm_eps,
-        gated_mlp=False,
-    )
-    return llama.with_paths(layout, up="mlp.up_proj")
+def describe(model: Any) -> Family:
+    return llama.describe(model, norm=_norm, mlp=_mlp, depth=len(model.layers))
+
+
+def _norm(model: Any, path: str) -> NormSpec:
+    return NormSpec(path, "layer_norm", model.config.norm_eps, zero_centered=True)
+
+
+def _mlp(model: Any, layer: int) -> MlpSpec:
+    return replace(llama.mlp(model, layer), up=linear(f"layers.{layer}.mlp.up_proj"), gated=False)

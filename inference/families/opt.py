@@ -1,55 +1,46 @@
-"""OPT: pre-norm or post-norm, positions counted over the mask, and word embeddings that may be narrower."""
+"""OPT: pre-norm or post-norm, positions counted over the mask, and token embeddings that may be narrower."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..config import Architecture
-from .family import BlockMap, ModelMap, Tokens, activation, linear
+from ..runtime.batch import Inputs
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
+from .family import Family, activation, linear, multi_head, post_norm, pre_norm
 
+MODEL_TYPES = ("opt",)
 _UNUSED_ROWS = 2
 
 
-def describe(model: Any) -> ModelMap:
+def describe(model: Any) -> Family:
     config, decoder = model.config, model.decoder
-    architecture = Architecture(
-        hidden_size=config.hidden_size,
-        intermediate_size=config.ffn_dim,
-        heads=config.num_attention_heads,
-        num_hidden_layers=len(decoder.layers),
-        layer_norm_eps=1e-5,
-        activation=activation(config, "activation_function"),
-        pre_layer_norm=config.do_layer_norm_before,
-    )
-    blocks = [
-        BlockMap(
-            attention_norm=f"{layer}.self_attn_layer_norm",
-            qkv=linear(*(f"{layer}.self_attn.{part}_proj" for part in "qkv")),
-            attention_out=linear(f"{layer}.self_attn.out_proj"),
-            mlp_norm=f"{layer}.final_layer_norm",
-            up=linear(f"{layer}.fc1"),
-            down=linear(f"{layer}.fc2"),
+    norm = partial(NormSpec, kind="layer_norm", epsilon=1e-5)
+
+    def layer(at: str) -> Layer:
+        qkv, out = linear(*(f"{at}.self_attn.{part}_proj" for part in "qkv")), linear(f"{at}.self_attn.out_proj")
+        attention = multi_head(qkv, out, config.hidden_size, config.num_attention_heads)
+        mlp = MlpSpec(
+            linear(f"{at}.fc1"), linear(f"{at}.fc2"), config.ffn_dim, activation(config, "activation_function")
         )
-        for layer in (f"decoder.layers.{i}" for i in range(len(decoder.layers)))
-    ]
-    return ModelMap(
-        architecture,
-        "BaseModelOutputWithPast",
-        "decoder.embed_tokens",
-        blocks,
-        positions="decoder.embed_positions",
-        final_norm=decoder.final_layer_norm and "decoder.final_layer_norm",
-        project_in=decoder.project_in and linear("decoder.project_in"),
+        norms = [norm(f"{at}.self_attn_layer_norm"), norm(f"{at}.final_layer_norm")]
+        return pre_norm(attention, mlp, norms) if config.do_layer_norm_before else post_norm(attention, mlp, norms)
+
+    project_in = decoder.project_in and linear("decoder.project_in")
+    stack = StackSpec(
+        config.hidden_size,
+        EmbeddingSpec("decoder.embed_tokens", positions="decoder.embed_positions", project=project_in),
+        tuple(layer(f"decoder.layers.{i}") for i in range(len(decoder.layers))),
+        final_norm=decoder.final_layer_norm and norm("decoder.final_layer_norm"),
         project_out=decoder.project_out and linear("decoder.project_out"),
-        body="decoder",
-        place=_place,
     )
+    return Family(stack, body="decoder", positions=_positions)
 
 
-def _place(tokens: Tokens) -> torch.Tensor:
-    if tokens.positions is not None:
-        return tokens.positions + _UNUSED_ROWS
-    if tokens.mask is None:
-        return torch.arange(tokens.past, tokens.past + tokens.length, device="cpu") + _UNUSED_ROWS
-    real = tokens.mask != 0
-    return (real.cumsum(1) * real - 1)[:, tokens.past :] + _UNUSED_ROWS
+def _positions(inputs: Inputs) -> torch.Tensor:
+    if inputs.positions is not None:
+        return inputs.positions + _UNUSED_ROWS
+    if inputs.mask is None:
+        return torch.arange(inputs.past, inputs.past + inputs.length, device="cpu") + _UNUSED_ROWS
+    real = inputs.mask != 0
+    return (real.cumsum(1) * real - 1)[:, inputs.past :] + _UNUSED_ROWS

@@ -1,10 +1,22 @@
 """Phi-3: Mistral with one module for QKV, and one for the gate and what it multiplies."""
 
+from dataclasses import replace
 from typing import Any
 
+from ..spec import AttentionSpec, MlpSpec
 from . import llama, mistral
-from .family import ModelMap
+from .family import Family, linear
+
+MODEL_TYPES = ("phi3",)
 
 
-def describe(model: Any) -> ModelMap:
-    return llama.with_paths(mistral.describe(model), qkv="self_attn.qkv_proj", up="mlp.gate_up_proj")
+def describe(model: Any) -> Family:
+    return llama.describe(model, attention=_attention, mlp=_mlp)
+
+
+def _attention(model: Any, layer: int) -> AttentionSpec:
+    return replace(mistral.attention(model, layer), qkv=linear(f"layers.{layer}.self_attn.qkv_proj"))
+
+
+def _mlp(model: Any, layer: int) -> MlpSpec:
+    return replace(llama.mlp(model, layer), up=linear(f"layers.{layer}.mlp.gate_up_proj"))

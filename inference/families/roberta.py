@@ -6,21 +6,27 @@ from typing import Any
 
 import torch
 
+from ..runtime.batch import Inputs
 from . import bert
-from .family import ModelMap, Tokens, UnsupportedModel
+from .family import (
+    Family,
+    UnsupportedModel,
+)
+
+MODEL_TYPES = ("roberta", "xlm-roberta")
 
 
-def describe(model: Any) -> ModelMap:
+def describe(model: Any) -> Family:
     padding = model.embeddings.padding_idx
     if padding is None:
         raise UnsupportedModel(f"pad_token_id=None is not supported for {model.config.model_type}: positions need it")
-    return replace(bert.describe(model), place=partial(_place, padding))
+    return replace(bert.describe(model), positions=partial(_positions, padding))
 
 
-def _place(padding: int, tokens: Tokens) -> torch.Tensor:
-    if tokens.positions is not None:
-        return tokens.positions
-    if tokens.ids is None:  # With embeddings, the stock model counts from the start whatever the cache holds.
-        return torch.arange(tokens.length, device="cpu") + padding + 1
-    real = tokens.ids != padding
-    return (real.cumsum(1) + tokens.past) * real + padding
+def _positions(padding: int, inputs: Inputs) -> torch.Tensor:
+    if inputs.positions is not None:
+        return inputs.positions
+    if inputs.ids is None:  # With embeddings, the stock model counts from the start whatever the cache holds.
+        return torch.arange(inputs.length, device="cpu") + padding + 1
+    real = inputs.ids != padding
+    return (real.cumsum(1) + inputs.past) * real + padding

@@ -1,4 +1,4 @@
-"""The transformer, written once from the ops. It has no branch on device or family."""
+"""The transformer that a spec describes, written once from the ops. The ops choose the kernels."""
 
 from .parallel_attention import TensorParallelAttention
 

@@ -1,30 +1,53 @@
 """The activation buffers that every block of a pass shares."""
 
-from functools import partial
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from ..ops.plan.attention import Heads
 from ..runtime import huge_pages
+from ..runtime.kv_cache import CacheShape
 from ..runtime.step import CacheView, Step
-from .storage import Storage
+
+Buffer = tuple[str, int]
+"""A name and a width. Those of one name share their memory, so layers of different sizes cost only the largest."""
 
 
 class Arena:
     """fp32 rows for up to `capacity` tokens, and the step that describes them."""
 
-    def __init__(self, capacity: int, storage: Storage, heads: Heads, layers: int, inner: int, outer: int) -> None:
-        """`inner` is this rank's MLP width; `outer` is the width of the word embeddings and of the output."""
-        config = storage.config
+    def __init__(
+        self,
+        capacity: int,
+        width: int,
+        buffers: Iterable[Buffer],
+        caches: Sequence[CacheShape],
+        rotary_dims: Sequence[int],
+    ) -> None:
+        """There is one of `caches` for each layer."""
+        device, dtype = caches[0].device, caches[0].dtype
         self.capacity = capacity
-        self.step = Step(capacity, layers, storage.device, max(config.rotary_dim, 0))
-        new = partial(huge_pages.empty, dtype=torch.float32, device=storage.device)
-        self.hidden = new((capacity, config.hidden_size))
-        self.middle = new((capacity, config.hidden_size))
-        self.qkv = new((capacity, heads.qkv_width))
-        self.context = new((capacity, heads.queries * heads.size))
-        self.inner = new((capacity, inner))
-        self.outer = self.hidden if outer == config.hidden_size else new((capacity, outer))
-        keys, values = (new((1, heads.kv, capacity, heads.size), dtype=storage.dtype) for _ in range(2))
-        self.passing_cache = CacheView([(keys, values)] * layers)
+        self.step = Step(capacity, len(caches), device, rotary_dims)
+        self.hidden = huge_pages.empty((capacity, width), torch.float32, device)
+        self.middle = huge_pages.empty((capacity, width), torch.float32, device)
+        """The residual stream between a block's sublayers."""
+
+        self._buffers: dict[Buffer, torch.Tensor] = {}
+        wanted = set(buffers)
+        for name in sorted({name for name, _ in wanted}):
+            views = _overlaid([(capacity, size) for each, size in wanted if each == name], torch.float32, device)
+            self._buffers |= {(name, view.shape[1]): view for view in views}
+
+        shapes = [(1, each.kv_heads, capacity, each.head_size) for each in caches]
+        keys, values = _overlaid(shapes, dtype, device), _overlaid(shapes, dtype, device)
+        self.passing_cache = CacheView(list(zip(keys, values, strict=True)))
         """For a pass that keeps no cache: every layer overwrites the one before."""
+
+    def __getitem__(self, buffer: Buffer) -> torch.Tensor:
+        return self._buffers[buffer]
+
+
+def _overlaid(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    memory = huge_pages.empty((max(map(math.prod, shapes)),), dtype, device)
+    views = {shape: memory[: math.prod(shape)].view(shape) for shape in set(shapes)}
+    return [views[shape] for shape in shapes]

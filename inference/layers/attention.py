@@ -1,98 +1,82 @@
-"""The attention half of a block, with its heads split over the ranks."""
+"""Self-attention, with its heads split over the ranks."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from ..ops import SoftmaxOp
-from ..ops.plan.attention import AttentionOp, RopeOp, Scoring
+from ..ops.plan.attention import AttentionOp
+from ..ops.plan.heads import AttentionRules, Heads
 from ..ops.plan.linear import LinearOp
+from ..ops.plan.norm import Norm
+from ..ops.plan.rope_and_cache import RopeAndCacheOp, Rotary
 from ..runtime.kv_cache import CacheShape
-from ..runtime.step import DenseMask
+from ..runtime.step import DenseMask, Step
+from ..runtime.target import Target
+from ..spec import AttentionSpec, RopeSpec
+from ..weights.entries import share_heads, sublayer_name
+from ..weights.store import WeightStore
 from .arena import Arena
 from .positions import alibi_slopes
-from .sharding import SummedProjection, check_shape, share_heads, take_rows
-from .storage import Affine, Storage
-
-
-@dataclass(frozen=True)
-class AttentionWeights:
-    qkv: Affine
-    """The rows of all query heads, then of all key heads, then of all value heads."""
-    out: Affine
-    norm: Affine | None = None
-    query_norm: Affine | None = None
-    key_norm: Affine | None = None
+from .row_parallel import RowParallelLinear
 
 
 class Attention(nn.Module):
-    def __init__(self, storage: Storage, weights: AttentionWeights, layer: int) -> None:
+    def __init__(
+        self, spec: AttentionSpec, layer: int, ropes: Sequence[RopeSpec], store: WeightStore, target: Target
+    ) -> None:
         super().__init__()
-        config = storage.config
-        size = config.head_size
-        check_shape("QKV", weights.qkv, (config.heads + 2 * config.kv_heads) * size, config.hidden_size)
-        check_shape("attention output", weights.out, config.hidden_size, config.heads * size)
-        queries, kv, self.heads = share_heads(config, storage.ranks)
-        parts = [(0, queries), (config.heads, kv), (config.heads + config.kv_heads, kv)]
-        rows = [((base + heads.start) * size, (base + heads.stop) * size) for base, heads in parts]
+        name, group = sublayer_name(layer, spec), spec.heads // spec.kv_heads
+        own, kv = share_heads(spec, store.ranks)
+        self.layer, self.own_heads = layer, own
+        self._all_heads, self._ranks, self._precision = spec.heads, store.ranks, store.precision
+        self.heads = Heads(len(own), len(kv), spec.head_size, group, own.start % group)
+        self.cache_shape = CacheShape(len(kv), spec.head_size, store.precision.dtype, target.device)
+        self._qkv, self._context = ("qkv", self.heads.qkv_width), ("context", len(own) * spec.head_size)
+        self.scratch = self._qkv, self._context
 
-        self.layer, self.own_heads = layer, queries
-        self._ranks, self._all_heads = storage.ranks, config.heads
-        self.cache_shape = CacheShape(len(kv), size, storage.dtype, storage.device)
-        self.norm = storage.norm(weights.norm)
-        self.qkv = storage.matrix(take_rows(weights.qkv, rows))
-        self.out = SummedProjection(storage, weights.out, queries.start * size, queries.stop * size)
-        self.gains = None
-        if weights.query_norm and weights.key_norm:
-            self.gains = storage.gain(weights.query_norm.weight), storage.gain(weights.key_norm.weight)
-        scale = size**-0.5 if config.scale_attention else 1.0
-        self._slopes = alibi_slopes(config.heads).to(storage.device) if config.alibi else None
-        self.scoring = Scoring(
-            scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
-            None if self._slopes is None else self._slopes[queries.start : queries.stop].clone(),
-            config.window(layer),
-        )
-        self.linear, self.rope, self.attention = LinearOp(config), RopeOp(config), AttentionOp(config)
-        self.softmax = SoftmaxOp(config)
+        gains = []
+        for part, norm in zip(("query_norm", "key_norm"), spec.qk_norms or (), strict=False):
+            gain = store.gain_and_shift(f"{name}.{part}", norm)[0]
+            gains.append(
+                torch.ones(spec.head_size, dtype=torch.float32, device=target.device) if gain is None else gain
+            )
+        interleaved = spec.rope is not None and ropes[spec.rope].interleaved
+        self.rotary = Rotary(spec.rope, interleaved, tuple(gains), spec.qk_epsilon)
+        slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
+        self.rules = AttentionRules(spec.scale, slopes, spec.window)
 
-    def project(self, arena: Arena, x: torch.Tensor) -> None:
-        """Makes the queries, and puts the keys and values in the cache."""
-        self.linear(x, self.qkv, arena.qkv, step=arena.step, norm=self.norm)
-        self.rope(arena.step, self.layer, self.heads, arena.qkv, self.cache_shape.dtype, self.gains)
+        self.qkv, self.out = store.matrices[f"{name}.qkv"], RowParallelLinear(f"{name}.out", store, target)
+        self.linear, self.rope_and_cache = LinearOp(target), RopeAndCacheOp(target)
+        self.attention, self.softmax = AttentionOp(target), SoftmaxOp(_target=target)
 
-    def forward(self, arena: Arena, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
-        step, dtype = arena.step, self.cache_shape.dtype
-        self.project(arena, x)
+    def project(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        """The queries, keys and values of `norm(x)`. The last two also go to the cache."""
+        qkv = arena[self._qkv]
+        self.linear(x, self.qkv, qkv, step=arena.step, norm=norm)
+        self.rope_and_cache(arena.step, self.layer, self.heads, qkv, self.cache_shape.dtype, self.rotary)
+        return qkv
+
+    def forward(
+        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        step, qkv, context = arena.step, self.project(arena, x, norm), arena[self._context]
         if step.dense is None:
-            self.attention(step, self.layer, self.heads, arena.qkv, dtype, self.scoring, arena.context)
+            self.attention(step, self.layer, self.heads, qkv, self._precision, self.rules, context)
         else:
-            self._attend_densely(arena, step.dense)
-        self.out(step, arena.context, residual, out)
+            context[: step.count] = self._attend_densely(step, qkv[: step.count], step.dense)
+        self.out(step, context, residual, out)
 
-    def _attend_densely(self, arena: Arena, dense: DenseMask) -> None:
+    def _attend_densely(self, step: Step, qkv: torch.Tensor, dense: DenseMask) -> torch.Tensor:
         """The general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
-        step, scoring, length = arena.step, self.scoring, dense.bias.shape[-1]
-        keys, values = (self.heads.per_query(part[:, :, :length].float()) for part in step.cache.layers[self.layer])
-        queries = self.heads.split(arena.qkv[: step.count])[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
-        scores = queries @ keys.mT
-        alibi = None
-        if self._slopes is not None:
-            alibi = (self._slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, length)
-        weights = self.softmax(
-            scores,
-            self._own_bias(dense.bias),
-            alibi,
-            triangular=dense.causal,
-            local_attention=dense.windowed and scoring.window > 0,
-            window_size=max(scoring.window, 1),
-            layer_scale=scoring.scale,
-            head_offset=self.own_heads.start,
-            out=scores,
-        )
+        cached = step.cache.read(self.layer, slice(None), slice(dense.bias.shape[-1]))
+        keys, values = (self.heads.per_query(part.float()) for part in cached)
+        queries = self.heads.split(qkv)[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
+        weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, self._own_bias(dense.bias))
         if dense.probabilities is not None:
-            dense.probabilities.append(self._of_all_heads(weights).to(self.cache_shape.dtype))
-        arena.context[: step.count] = (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
+            dense.probabilities.append(self._of_all_heads(weights).to(self._precision.dtype))
+        return (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
 
     def _own_bias(self, bias: torch.Tensor) -> torch.Tensor:
         if bias.shape[1] not in (1, self._all_heads):

@@ -1,44 +1,58 @@
-"""One transformer block: pre-norm, parallel or post-norm."""
+"""One transformer block: its sublayers in order, each with its norms and its residual connection."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-import torch
 from torch import nn
 
-from ..ops import LayerNormOp, RMSNormOp
-from ..runtime.step import Step
+from ..ops.plan.norm import Norm, NormOp
+from ..runtime.target import Target
+from ..spec import AttentionSpec, NormSpec, StackSpec
+from ..weights.entries import sublayer_name
+from ..weights.store import WeightStore
 from .arena import Arena
-from .attention import Attention, AttentionWeights
-from .mlp import Mlp, MlpWeights
-from .storage import Affine, Storage
+from .attention import Attention
+from .mlp import Mlp
 
 
-class LoneNorm(nn.Module):
-    """An in-place norm whose result joins the residual stream, so that no product can take it as a prologue."""
+def stored_norm(name: str, spec: NormSpec | None, store: WeightStore) -> Norm | None:
+    return None if spec is None else Norm(spec.kind, *store.gain_and_shift(name, spec), spec.epsilon)
 
-    def __init__(self, storage: Storage, weights: Affine | None) -> None:
-        super().__init__()
-        self.norm = storage.norm(weights)
-        self.op = (LayerNormOp if storage.config.norm_type == "layer_norm" else RMSNormOp)(storage.config)
 
-    def forward(self, step: Step, x: torch.Tensor) -> None:
-        if self.norm is not None:
-            self.op._in_step(step, x, self.norm.gain, self.norm.shift, self.norm.epsilon, x)
+def norm_op(name: str, spec: NormSpec | None, store: WeightStore, target: Target) -> NormOp | None:
+    norm = stored_norm(name, spec, store)
+    return None if norm is None else NormOp(target, norm)
+
+
+@dataclass(frozen=True)
+class _Sublayer:
+    op: Attention | Mlp
+    pre_norm: Norm | None
+    post_norm: NormOp | None
+    reads_block_input: bool
 
 
 class Block(nn.Module):
-    def __init__(self, storage: Storage, attention: AttentionWeights, mlp: MlpWeights, layer: int) -> None:
+    def __init__(self, stack: StackSpec, layer: int, store: WeightStore, target: Target) -> None:
         super().__init__()
-        before = storage.config.pre_layer_norm
-        self.parallel = storage.config.parallel_residual
-        self.attention = Attention(storage, attention if before else replace(attention, norm=None), layer)
-        self.after_attention = LoneNorm(storage, None if before else attention.norm)
-        self.mlp = Mlp(storage, mlp if before else replace(mlp, norm=None))
-        self.after_mlp = LoneNorm(storage, None if before else mlp.norm)
+        self.attention = Attention(stack.attentions[layer], layer, stack.ropes, store, target)
+        self.sublayers = []
+        for spec in stack.layers[layer]:
+            name = sublayer_name(layer, spec.op)
+            op = self.attention if isinstance(spec.op, AttentionSpec) else Mlp(spec.op, layer, store, target)
+            pre_norm = stored_norm(f"{name}.pre_norm", spec.pre_norm, store)
+            post_norm = norm_op(f"{name}.post_norm", spec.post_norm, store, target)
+            self.sublayers.append(_Sublayer(op, pre_norm, post_norm, spec.reads_block_input))
 
     def forward(self, arena: Arena) -> None:
-        """Updates `arena.hidden`."""
-        self.attention(arena, arena.hidden, residual=arena.hidden, out=arena.middle)
-        self.after_attention(arena.step, arena.middle)
-        self.mlp(arena, arena.hidden if self.parallel else arena.middle, residual=arena.middle, out=arena.hidden)
-        self.after_mlp(arena.step, arena.hidden)
+        """Updates `arena.hidden`. Only the last sublayer writes there, so all of them can read the block's input."""
+        x = arena.hidden
+        for sublayer in self.sublayers:
+            out = arena.hidden if sublayer is self.sublayers[-1] else arena.middle
+            sublayer.op(arena, arena.hidden if sublayer.reads_block_input else x, sublayer.pre_norm, x, out)
+            if sublayer.post_norm is not None:
+                sublayer.post_norm(arena.step, out)
+            x = out
+
+    def write_cache(self, arena: Arena) -> None:
+        """No more of the block than its keys and values need."""
+        self.attention.project(arena, arena.hidden, self.sublayers[0].pre_norm)

@@ -1,40 +1,30 @@
-"""The feed-forward half of a block, with its inner width split over the ranks."""
-
-from dataclasses import dataclass
+"""The feed-forward network, with its inner width split over the ranks."""
 
 import torch
 from torch import nn
 
 from ..ops.plan.linear import LinearOp
+from ..ops.plan.norm import Norm
+from ..runtime.target import Target
+from ..spec import MlpSpec
+from ..weights.entries import sublayer_name
+from ..weights.store import WeightStore
 from .arena import Arena
-from .sharding import SummedProjection, check_shape, share, take_rows
-from .storage import Affine, Storage
-
-
-@dataclass(frozen=True)
-class MlpWeights:
-    up: Affine
-    """If the MLP is gated: the gate's rows, then the rows that they multiply."""
-    down: Affine
-    norm: Affine | None = None
+from .row_parallel import RowParallelLinear
 
 
 class Mlp(nn.Module):
-    def __init__(self, storage: Storage, weights: MlpWeights) -> None:
+    def __init__(self, spec: MlpSpec, layer: int, store: WeightStore, target: Target) -> None:
         super().__init__()
-        config = storage.config
-        width = config.intermediate_size
-        bases = (0, width) if config.gated_mlp else (0,)
-        check_shape("MLP input", weights.up, width * len(bases), config.hidden_size)
-        check_shape("MLP output", weights.down, config.hidden_size, width)
-        own = share(width, storage.ranks)
-        rows = [(base + own.start, base + own.stop) for base in bases]
-        self.activation = config.activation
-        self.norm = storage.norm(weights.norm)
-        self.up = storage.matrix(take_rows(weights.up, rows), gated=config.gated_mlp)
-        self.down = SummedProjection(storage, weights.down, own.start, own.stop)
-        self.linear = LinearOp(config)
+        name = sublayer_name(layer, spec)
+        self.activation, self.linear = spec.activation, LinearOp(target)
+        self.up, self.down = store.matrices[f"{name}.up"], RowParallelLinear(f"{name}.down", store, target)
+        self._inner = "inner", self.up.outputs
+        self.scratch = (self._inner,)
 
-    def forward(self, arena: Arena, x: torch.Tensor, residual: torch.Tensor, out: torch.Tensor) -> None:
-        self.linear(x, self.up, arena.inner, step=arena.step, norm=self.norm, activation=self.activation)
-        self.down(arena.step, arena.inner, residual, out)
+    def forward(
+        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        inner = arena[self._inner]
+        self.linear(x, self.up, inner, step=arena.step, norm=norm, activation=self.activation)
+        self.down(arena.step, inner, residual, out)

@@ -3,16 +3,22 @@
 import torch
 from torch import nn
 
+from ..architecture import standalone_attention
 from ..config import DTYPE_NAMES, InferenceConfig
 from ..distributed import groups
-from ..runtime.batch import Batch, pack
+from ..runtime import backend
+from ..runtime.batch import Batch, Inputs, pack_batch
 from ..runtime.kv_cache import KVCache
-from ..runtime.step import POSITION, CacheView
+from ..runtime.step import CacheView
+from ..runtime.target import Target
 from ..runtime.tracing import refuse_tracing, transform
+from ..weights.entries import attention_entries, sublayer_name
+from ..weights.formats import Precision
+from ..weights.source import TensorSource
+from ..weights.store import pack
 from .arena import Arena
-from .attention import Attention, AttentionWeights
-from .positions import plain_frequencies, turns
-from .storage import Affine, Storage
+from .attention import Attention
+from .positions import RotaryEmbedding
 
 _CHUNK = 512
 
@@ -44,16 +50,21 @@ class TensorParallelAttention(nn.Module):
         if layer < 0:
             raise ValueError(f"layer={layer} is negative")
         _check_floating(qkv_weight=qkv_weight, out_weight=out_weight)
-        biases = {"qkv_bias": qkv_bias, "out_bias": out_bias}
-        _check_floating(**{name: bias for name, bias in biases.items() if bias is not None})
+        biases = {name: bias for name, bias in (("qkv", qkv_bias), ("out", out_bias)) if bias is not None}
+        _check_floating(**{f"{name}_bias": bias for name, bias in biases.items()})
         device = groups.local_device(config, qkv_weight.device)
-        dtype = config.dtype if config.dtype is not None and config.dtype.is_floating_point else qkv_weight.dtype
-        self.config = config
-        self._storage = Storage(config, device, dtype, groups.join(config, device))
-        weights = AttentionWeights(Affine(qkv_weight, qkv_bias), Affine(out_weight, out_bias))
+        self.config, self._ranks = config, groups.join(config, device)
+        self._target = target = Target.resolve(config, backend.indexed(device))
+        precision = Precision.resolve(config.dtype, qkv_weight.dtype, device)
+
+        spec, ropes = standalone_attention(config, layer)
+        name = sublayer_name(0, spec)
+        matrices = {f"{name}.qkv": qkv_weight.detach(), f"{name}.out": out_weight.detach()}
+        source = TensorSource(matrices, {f"{name}.{part}.bias": bias for part, bias in biases.items()})
+        entries = list(attention_entries(name, spec, config.hidden_size, self._ranks))
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-            self._attention = Attention(self._storage, weights, layer)
-        self._frequencies = plain_frequencies(config) if config.rotary_dim > 0 else None
+            self._attention = Attention(spec, 0, ropes, pack(entries, source, precision, self._ranks, target), target)
+        self._ropes = [RotaryEmbedding(rope) for rope in ropes]
 
     @property
     def heads(self) -> range:
@@ -76,12 +87,12 @@ class TensorParallelAttention(nn.Module):
         """`attention(hidden_states) @ out_weight.T + out_bias + residual`, `[B, T, hidden_size]`, on every rank.
 
         `attention_mask` is `[B, cached + T]` with 0 at padding, or an additive 4-D mask that replaces the config's
-        triangle and window. `position_ids`, for RoPE, count on from the cached tokens by default.
+        causal mask and window. `position_ids`, for RoPE, count on from the cached tokens by default.
         """
         refuse_tracing("TensorParallelAttention")
         if not torch.compiler.is_dynamo_compiling() and (active := transform()):
             raise RuntimeError(f"TensorParallelAttention cannot run under {active}")
-        with self._storage.ranks.call():
+        with self._ranks.call():
             return self._attend(hidden_states, attention_mask, residual, position_ids, cache)
 
     def _attend(
@@ -98,17 +109,18 @@ class TensorParallelAttention(nn.Module):
         if not result.numel():
             return result
         cache = cache or self.new_cache()
-        batch = pack(
-            (rows, length),
-            result.device,
+        inputs = Inputs(
+            rows,
+            length,
             mask=attention_mask,
             positions=position_ids,
             past=cache.length,
             causal=self.config.triangular_masking,
             keep_padding=True,
         )
-        view = cache.reserve(self._attention.cache_shape, rows, batch.past + length)
-        with torch.no_grad(), torch.autocast(result.device.type, enabled=False), self._storage.ranks.unbroken():
+        batch = pack_batch(inputs, result.device)
+        view = cache.reserve([self._attention.cache_shape], rows, batch.past + length)
+        with torch.no_grad(), torch.autocast(result.device.type, enabled=False), self._ranks.unbroken():
             self._run(batch, view, hidden_states, residual, result.view(-1, width))
         cache.commit(view, batch.past + length)
         return result
@@ -116,24 +128,23 @@ class TensorParallelAttention(nn.Module):
     def _run(
         self, batch: Batch, cache: CacheView, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        attention, layers = self._attention, self._attention.layer + 1
-        cache = CacheView(cache.layers * layers)
+        attention, rotary_dims = self._attention, [rope.dim for rope in self._ropes]
         x, residual = x.flatten(0, 1), None if residual is None else residual.flatten(0, 1)
         rows = slice(0, 0)
         for table in batch.chunks(_CHUNK, whole_sequences=not batch.causal):
-            self._storage.ranks.agree("input", table.tobytes(), batch.rows, batch.length)
+            self._ranks.agree("input", table.tobytes(), batch.rows, batch.length)
             rows = slice(rows.stop, rows.stop + len(table))
-            arena = Arena(len(table), self._storage, attention.heads, layers, 0, self.config.hidden_size)
-            angles = self._frequencies and turns(self._frequencies, table[:, POSITION], batch.past + batch.length)
-            arena.step.load(table, cache, angles, batch.dense)
+            arena = Arena(len(table), self.config.hidden_size, attention.scratch, [attention.cache_shape], rotary_dims)
+            cos_sin = [rope.cos_sin(table["position"], batch.past + batch.length) for rope in self._ropes]
+            arena.step.load(table, cache, cos_sin, batch.dense)
             added = None if residual is None else residual[rows].float().contiguous()
-            attention(arena, arena.hidden.copy_(x[rows]), added, arena.middle)
+            attention(arena, arena.hidden.copy_(x[rows]), None, added, arena.middle)
             out[rows] = arena.middle
 
     def _check(self, x: torch.Tensor, residual: torch.Tensor | None, cache: KVCache | None) -> None:
         given = {"hidden_states": x} | ({} if residual is None else {"residual": residual})
         _check_floating(**given)
-        width, device = self.config.hidden_size, self._storage.device
+        width, device = self.config.hidden_size, self._target.device
         for name, tensor in given.items():
             if tensor.dim() != 3 or tensor.shape != (*x.shape[:2], width):
                 raise ValueError(f"{name} has shape {list(tensor.shape)}, not [batch, length, {width}]")

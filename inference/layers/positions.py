@@ -1,28 +1,26 @@
-"""RoPE's angles and ALiBi's slopes."""
-
-from collections.abc import Callable
+"""The rotary position embedding's cosines and sines, and ALiBi's slopes."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..config import InferenceConfig
-
-Frequencies = Callable[[int], tuple[NDArray[np.float32], float]]
-"""For a sequence of the given length: the `rotary_dim / 2` angles per position, and the factor on cos and sin."""
+from ..runtime.step import Integers
+from ..spec import RopeSpec
 
 
-def plain_frequencies(config: InferenceConfig) -> Frequencies:
-    exponents = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32, device="cpu") / config.rotary_dim
-    speeds = (1 / config.rope_theta**exponents).numpy()
-    return lambda length: (speeds, 1.0)
+class RotaryEmbedding:
+    def __init__(self, spec: RopeSpec) -> None:
+        self.dim, self._long_after = spec.dim, spec.long_after
+        self._short, self._long = (
+            (np.array(each.angles, np.float32), np.float32(each.factor))
+            for each in (spec.frequencies, spec.long_frequencies or spec.frequencies)
+        )
 
-
-def turns(frequencies: Frequencies, positions: NDArray[np.int64], length: int) -> NDArray[np.float32]:
-    """`[tokens, rotary_dim]`: cosines, then sines. The angles are fp32, as they were when the models were trained."""
-    speeds, factor = frequencies(length)
-    angles = positions.astype(np.float32)[:, None] * speeds
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(factor)
+    def cos_sin(self, positions: Integers, length: int) -> NDArray[np.float32]:
+        """`[tokens, dim]`, in a pass over `length` positions. The angles are fp32, as they were in training."""
+        frequencies, factor = self._short if self._long_after is None or length <= self._long_after else self._long
+        angles = positions.astype(np.float32)[:, None] * frequencies
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * factor
 
 
 def alibi_slopes(heads: int) -> torch.Tensor:

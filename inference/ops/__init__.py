@@ -1,4 +1,7 @@
-"""The fused ops. Each has one torch reference and one native binding, and none needs transformers."""
+"""The public ops, which take tensors of any strides and dtype and run at once. Those of a block are in `plan`.
+
+Each has one torch reference and one native binding, and none needs transformers.
+"""
 
 from .base import BaseOp
 from .layer_norm import LayerNormOp, RMSNormOp

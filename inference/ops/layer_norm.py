@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..config import InferenceConfig
-from ..runtime import plan
-from ..runtime.step import Step
+from ..runtime.abi import ELEMENT_TYPES
 from . import checks, strides
 from .base import BaseOp
 from .function import Caller, Function
@@ -22,24 +21,6 @@ class _NormOp(BaseOp):
         # and torch.compile cannot trace a descriptor that would serve both.
         setattr(self, f"{self.name}_residual", self._residual)
         setattr(self, f"{self.name}_residual_store_pre_ln_res", self._residual_and_sum)
-
-    def _in_step(
-        self, step: Step, x: Tensor, gain: Tensor | None, shift: Tensor | None, epsilon: float, out: Tensor
-    ) -> None:
-        """Submits the norm of the step's rows of `x` to a plan. All is fp32 and contiguous; `out` may be `x`."""
-        if self._backend(x.device) == "torch":
-            norm = partial(_reference, self.name, False)
-            plan.submit_python(
-                lambda: out[: step.count].copy_(norm(x[: step.count], None, None, gain, shift, epsilon, False))
-            )
-            return
-        rows, width = x.shape
-        self._launch(
-            self.name, torch.float32, x.device, x.numel(),
-            step=step.header, rows=rows, width=width, x=x, x_stride=width, residual=None, residual_stride=0,
-            out=out, sum=None, bias=None, gain=gain, shift=shift, vector_type=strides.ELEMENT_TYPES[torch.float32],
-            zero_centered=0, epsilon=epsilon,
-        )  # fmt: skip
 
 
 class LayerNormOp(_NormOp):
@@ -156,7 +137,7 @@ def _check(
                 raise ValueError(f"{name} must have the shape [W] = [{vals.shape[-1]}], not {list(vector.shape)}")
 
 
-def _reference(
+def reference(
     name: str,
     with_sum: bool,
     vals: Tensor,
@@ -225,7 +206,7 @@ def _native(
             op.name, dtype, device, count,
             step=None, rows=count // width, width=width, x=x, x_stride=x_stride,
             residual=res, residual_stride=res_stride, out=out, sum=total,
-            bias=bias, gain=gamma, shift=beta, vector_type=strides.ELEMENT_TYPES[shared],
+            bias=bias, gain=gamma, shift=beta, vector_type=ELEMENT_TYPES[shared],
             zero_centered=int(zero_centered), epsilon=epsilon,
         )  # fmt: skip
     return (out, total) if with_sum else out
@@ -237,8 +218,8 @@ def _function(owner: type[BaseOp], with_sum: bool) -> Function:
 
     arguments = "Tensor vals, Tensor? bias, Tensor? res, Tensor? gamma, Tensor? beta, float epsilon, bool zero_centered"
     schema = f"_and_sum({arguments}) -> (Tensor, Tensor)" if with_sum else f"({arguments}) -> Tensor"
-    reference = partial(_reference, owner.name, with_sum)
-    return Function(owner, owner.name + schema, _check, reference, partial(_native, with_sum), fake)
+    in_torch = partial(reference, owner.name, with_sum)
+    return Function(owner, owner.name + schema, _check, in_torch, partial(_native, with_sum), fake)
 
 
 layer_norm, layer_norm_and_sum = _function(LayerNormOp, False), _function(LayerNormOp, True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config import floating_dtype
 from ..runtime.huge_pages import on_huge_pages
 from . import checks, strides
 from .base import BaseOp
@@ -25,9 +26,8 @@ class MaskOp(BaseOp):
         """
         config = self.config
         window = config.window_size if config.local_attention else 0
-        queries, dtype = checks.whole("q_len", q_len), config.activation_dtype
-        if config.dtype is torch.int8 and config.device is None and getattr(attention_mask, "is_cuda", False):
-            dtype = torch.float16
+        queries = checks.whole("q_len", q_len)
+        dtype = floating_dtype(config.dtype, torch.float32, config.device or getattr(attention_mask, "device", None))
         return mask_attention(self, attention_mask, queries, config.triangular_masking, window, dtype)
 
     def spans(

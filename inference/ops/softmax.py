@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..runtime.abi import ELEMENT_TYPES
 from . import checks, dropout, strides
 from .base import BaseOp
 from .function import Function
@@ -146,7 +147,7 @@ def _reference(
 
 def _for_kernel(tensor: Tensor) -> Tensor:
     """The minimum of float64 becomes -inf, so it still excludes its key."""
-    return tensor if tensor.dtype in strides.ELEMENT_TYPES else tensor.float()
+    return tensor if tensor.dtype in ELEMENT_TYPES else tensor.float()
 
 
 _FLOORS = {torch.bool: 0.0, **{dtype: torch.finfo(dtype).min for dtype in checks.FLOATS}}
@@ -178,10 +179,10 @@ def _native(
         batch=batch, heads=heads, queries=queries, keys=keys, out=out,
         scores=source, scores_batch=scores_batch, scores_head=scores_head, scores_query=scores_query,
         mask=mask, mask_batch=mask_batch, mask_head=mask_head, mask_query=mask_query,
-        mask_type=0 if mask is None else strides.ELEMENT_TYPES[mask.dtype],
+        mask_type=0 if mask is None else ELEMENT_TYPES[mask.dtype],
         mask_floor=0.0 if mask is None else _FLOORS[mask.dtype],
         alibi=alibi, alibi_batch=alibi_batch, alibi_head=alibi_head,
-        alibi_type=0 if alibi is None else strides.ELEMENT_TYPES[alibi.dtype],
+        alibi_type=0 if alibi is None else ELEMENT_TYPES[alibi.dtype],
         scale=scale, causal=int(causal), window=min(window, keys),
         seed=None if seed is None else seed.contiguous(),
         drop_below=dropout.drop_below(rate), keep_scale=dropout.keep_scale(rate),

@@ -8,9 +8,6 @@ from torch import Tensor
 
 from ..runtime.huge_pages import on_huge_pages
 
-ELEMENT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
-"""The numbers of params/element.h."""
-
 
 def four_sizes(shape: Sequence[int]) -> tuple[int, ...]:
     """The shape as `rows` sees it: padded with ones in front, or with its leading dimensions merged."""

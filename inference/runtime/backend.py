@@ -10,7 +10,7 @@ import torch
 
 from ..build import builder, cpu_recipe, cuda_recipe
 from ..env import Flags
-from . import threads
+from . import abi, threads
 
 # Below this many elements, waking the other threads costs more than they save.
 _SERIAL_WORK = 1 << 15
@@ -43,6 +43,11 @@ def check_present(device: torch.device) -> None:
         raise ValueError(f"There is no device {device}: torch {torch.__version__} sees {present} of that type")
 
 
+def indexed(device: torch.device) -> torch.device:
+    """With its index, as tensors report it."""
+    return torch.empty(0, device=device).device
+
+
 def kind(device: torch.device) -> str | None:
     """Which kernels serve the device: "cpu", "cuda" or none."""
     return device.type if device.type in ("cpu", "cuda") else None
@@ -59,6 +64,7 @@ def get(device: torch.device, flags: Flags) -> Backend:
 def load(name: str, flags: Flags) -> Backend:
     recipe = (cuda_recipe if name == "cuda" else cpu_recipe).recipe(flags)
     module = builder.load(recipe, flags)
+    abi.check(module)
     if flags.verbose:
         print(f"fused-inference: loaded {module.__file__}", file=sys.stderr)
     return Backend(module)

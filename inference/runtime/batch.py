@@ -1,4 +1,4 @@
-"""Turns a padded batch and its mask into packed tokens with key ranges, so that padding costs nothing."""
+"""From a padded batch and its mask to packed tokens with key ranges, so that padding costs nothing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +6,30 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .step import COLUMNS, FIRST, ID, LAST, POSITION, ROW, SLOT, TYPE, DenseMask, Table
+from .abi import TOKEN
+from .step import DenseMask, Integers, Table
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a forward was given: `length` tokens in each of `rows`, after `past` cached ones."""
+
+    rows: int
+    length: int
+    ids: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+    """`[rows, past + length]` with 0 at padding, or 4-D."""
+    positions: torch.Tensor | None = None
+    types: torch.Tensor | None = None
+    past: int = 0
+    causal: bool = True
+    restarts: bool = False
+    """A break in the positions begins another sequence."""
+    keep_padding: bool = False
+    probabilities: list[torch.Tensor] | None = None
+    """Asks for the attention weights, which only a dense step has."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +47,12 @@ class Batch:
 
     def places(self, table: Table) -> torch.Tensor:
         """Where some of its tokens stand in the flattened `[rows * length]` batch."""
-        return torch.from_numpy(table[:, ROW] * self.length + table[:, SLOT] - self.past)
+        return torch.from_numpy(table["row"] * self.length + table["slot"] - self.past)
 
-    def skipped(self) -> tuple[Table, Table]:
+    def skipped(self) -> tuple[Integers, Integers]:
         """The cache row and the slot of each piece of padding that is left out."""
         left_out = np.ones((self.rows, self.length), bool)
-        left_out[self.table[:, ROW], self.table[:, SLOT] - self.past] = False
+        left_out[self.table["row"], self.table["slot"] - self.past] = False
         rows, columns = left_out.nonzero()
         return rows, columns + self.past
 
@@ -54,48 +75,27 @@ class Batch:
 
 def sequence_starts(table: Table) -> list[int]:
     """The first token of each run that shares a cache row and a first key."""
-    return [0, *(np.flatnonzero(np.diff(table[:, [ROW, FIRST]], axis=0).any(1)) + 1).tolist()]
+    rows, first = table["row"], table["first"]
+    changes = (rows[1:] != rows[:-1]) | (first[1:] != first[:-1])
+    return [0, *(np.flatnonzero(changes) + 1).tolist()]
 
 
 def in_one_row(table: Table) -> Table:
     """Whole sequences, moved end to end into one cache row: all the cache that a pass needs if it keeps none."""
-    if not len(table) or (table[-1, ROW] == 0 and table[-1, SLOT] == len(table) - 1):
+    if not len(table) or (table["row"][-1] == 0 and table["slot"][-1] == len(table) - 1):
         return table
-    moved = table.copy()
-    moved[:, [SLOT, FIRST, LAST]] += (np.arange(len(table)) - table[:, SLOT])[:, None]
-    moved[:, ROW] = 0
+    moved, shift = table.copy(), np.arange(len(table)) - table["slot"]
+    for name in "slot", "first", "last":
+        moved[name] += shift
+    moved["row"] = 0
     return moved
 
 
-def pack(
-    shape: tuple[int, int],
-    device: torch.device,
-    *,
-    ids: torch.Tensor | None = None,
-    mask: torch.Tensor | None = None,
-    positions: torch.Tensor | None = None,
-    types: torch.Tensor | None = None,
-    past: int = 0,
-    causal: bool = True,
-    restarts: bool = False,
-    keep_padding: bool = False,
-    probabilities: list[torch.Tensor] | None = None,
-) -> Batch:
-    """`mask` is `[rows, past + length]` with 0 at padding, or 4-D. `restarts` reads a break in the positions as the
-    start of another sequence. `probabilities` asks for the attention weights, which only a dense step has."""
-    rows, length = shape
-    table = np.zeros((rows, length, COLUMNS), np.int64)
-    slots = np.arange(past, past + length)
-    table[..., ID] = -1 if ids is None else integers_like("input_ids", ids, shape)
-    if types is not None:
-        table[..., TYPE] = integers_like("token_type_ids", types, shape)
-    table[..., POSITION] = slots if positions is None else integers_like("position_ids", positions, shape)
-    table[..., ROW] = np.arange(rows)[:, None]
-    table[..., SLOT] = slots
-    table[..., LAST] = past + length
-
+def pack_batch(inputs: Inputs, device: torch.device) -> Batch:
+    rows, length, past, mask = inputs.rows, inputs.length, inputs.past, inputs.mask
+    table = _tokens(inputs)
     keys = None
-    ranges_suffice = probabilities is None
+    ranges_suffice = inputs.probabilities is None
     if mask is not None and not isinstance(mask, torch.Tensor):
         raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
     if mask is not None and mask.dim() == 4:
@@ -108,27 +108,39 @@ def pack(
         first, last = keys.argmax(1), keys.shape[1] - keys[:, ::-1].argmax(1)
         count = keys.sum(1)
         ranges_suffice &= bool(((count == last - first) | (count == 0)).all())
-        table[..., FIRST], table[..., LAST] = first[:, None], (first + count)[:, None]
-    if mask is None and restarts and positions is not None:
+        table["first"], table["last"] = first[:, None], (first + count)[:, None]
+    if mask is None and inputs.restarts and inputs.positions is not None:
         _split_sequences(table)
-    if causal:
-        np.minimum(table[..., LAST], slots + 1, out=table[..., LAST])
+    if inputs.causal:
+        np.minimum(table["last"], table["slot"] + 1, out=table["last"])
 
-    if not ranges_suffice:
-        dense = _dense_mask(table, mask, keys, past, causal, device, probabilities)
-        return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), dense)
-    if keys is None or keep_padding:
-        return Batch(rows, length, past, causal, table.reshape(-1, COLUMNS), None)
-    return Batch(rows, length, past, causal, table[keys[:, past:]], None)
+    dense = None if ranges_suffice else _dense_mask(inputs, table, keys, device)
+    if dense is not None or keys is None or inputs.keep_padding:
+        return Batch(rows, length, past, inputs.causal, table.reshape(-1), dense)
+    return Batch(rows, length, past, inputs.causal, table[keys[:, past:]], None)
 
 
-def integers(name: str, values: torch.Tensor) -> Table:
+def _tokens(inputs: Inputs) -> Table:
+    """`[rows, length]`, with every key in sight."""
+    shape, end = (inputs.rows, inputs.length), inputs.past + inputs.length
+    table, slots = np.zeros(shape, TOKEN), np.arange(inputs.past, end)
+    table["id"] = -1 if inputs.ids is None else integers_like("input_ids", inputs.ids, shape)
+    if inputs.types is not None:
+        table["type"] = integers_like("token_type_ids", inputs.types, shape)
+    table["position"] = slots if inputs.positions is None else integers_like("position_ids", inputs.positions, shape)
+    table["row"] = np.arange(inputs.rows)[:, None]
+    table["slot"] = slots
+    table["last"] = end
+    return table
+
+
+def integers(name: str, values: torch.Tensor) -> Integers:
     if not isinstance(values, torch.Tensor) or values.dtype not in _INTEGERS:
         raise TypeError(f"{name} must be a tensor of integers, not {getattr(values, 'dtype', type(values).__name__)}")
     return values.numpy(force=True)
 
 
-def integers_like(name: str, values: torch.Tensor, shape: tuple[int, int]) -> Table:
+def integers_like(name: str, values: torch.Tensor, shape: tuple[int, int]) -> Integers:
     found = integers(name, values)
     if found.shape not in (shape, (1, shape[1]), shape[1:]):
         raise ValueError(f"{name} has shape {list(values.shape)}, but the input is {list(shape)}")
@@ -148,23 +160,15 @@ def _key_mask(mask: torch.Tensor, rows: int, past: int, length: int) -> np.ndarr
 
 
 def _split_sequences(table: Table) -> None:
-    slots, end = table[..., SLOT], table[..., LAST]
-    starts = np.diff(table[..., POSITION], axis=1) != 1
-    table[:, 1:, FIRST] = np.maximum.accumulate(np.where(starts, slots[:, 1:], 0), axis=1)
-    table[:, :-1, LAST] = np.minimum.accumulate(np.where(starts, slots[:, 1:], end[:, 1:])[:, ::-1], axis=1)[:, ::-1]
+    slots, end = table["slot"], table["last"]
+    starts = np.diff(table["position"], axis=1) != 1
+    table["first"][:, 1:] = np.maximum.accumulate(np.where(starts, slots[:, 1:], 0), axis=1)
+    table["last"][:, :-1] = np.minimum.accumulate(np.where(starts, slots[:, 1:], end[:, 1:])[:, ::-1], axis=1)[:, ::-1]
 
 
-def _dense_mask(
-    table: Table,
-    mask: torch.Tensor | None,
-    keys: np.ndarray | None,
-    past: int,
-    causal: bool,
-    device: torch.device,
-    probabilities: list[torch.Tensor] | None,
-) -> DenseMask:
-    rows, length = table.shape[:2]
-    slots = np.arange(past + length)
+def _dense_mask(inputs: Inputs, table: Table, keys: np.ndarray | None, device: torch.device) -> DenseMask:
+    rows, length, mask, probabilities = inputs.rows, inputs.length, inputs.mask, inputs.probabilities
+    slots = np.arange(inputs.past + length)
     key_positions = torch.tensor(slots[None] if keys is None else keys.cumsum(1) - 1, device=device)
     if mask is not None and keys is None:
         if mask.shape[0] not in (1, rows) or mask.shape[2] not in (1, length) or mask.shape[3] != len(slots):
@@ -172,8 +176,9 @@ def _dense_mask(
         if mask.is_floating_point():
             return DenseMask(mask.to(device), False, False, key_positions, probabilities)
         return DenseMask(_additive(mask.to(device) != 0), False, False, key_positions, probabilities)
-    seen = (slots >= table[..., FIRST, None]) & (slots < table[..., LAST, None]) if keys is None else keys[:, None]
-    return DenseMask(_additive(torch.tensor(seen[:, None], device=device)), causal, True, key_positions, probabilities)
+    seen = (slots >= table["first"][..., None]) & (slots < table["last"][..., None]) if keys is None else keys[:, None]
+    bias = _additive(torch.tensor(seen[:, None], device=device))
+    return DenseMask(bias, inputs.causal, True, key_positions, probabilities)
 
 
 def _additive(seen: torch.Tensor) -> torch.Tensor:

@@ -74,7 +74,7 @@ class StreamOrder:
         self._device = device
         self._last: torch.cuda.Stream | None = None
 
-    def take_turn(self) -> None:
+    def enqueue(self) -> None:
         """Queues the current stream behind the last one that was here. The host does not wait."""
         if self._device.type == "cuda":
             current = torch.cuda.current_stream(self._device)

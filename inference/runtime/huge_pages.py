@@ -24,12 +24,6 @@ def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def trim() -> None:
-    """Returns freed heap to the system, which glibc otherwise keeps after the original weights are dropped."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
 class Slabs:
     """Carves tensors from large host blocks, so that matrices smaller than a huge page lie on one too."""
 

@@ -15,8 +15,13 @@ class CacheShape:
     dtype: torch.dtype
     device: torch.device
 
+    @property
+    def slot_bytes(self) -> int:
+        """Of one token's key and value."""
+        return 2 * self.kv_heads * self.head_size * self.dtype.itemsize
 
-class Growing:
+
+class CacheBuffer:
     """A `[rows, kv_heads, length, head_size]` tensor with room to lengthen.
 
     Memory that a caller has seen is never written again: as with transformers' own cache, they may keep it.
@@ -73,7 +78,7 @@ class Growing:
 class KVCache:
     """The keys and values of every layer."""
 
-    def __init__(self, layers: Sequence[tuple[Growing, Growing]]) -> None:
+    def __init__(self, layers: Sequence[tuple[CacheBuffer, CacheBuffer]]) -> None:
         self.layers = layers
         lengths = {part.length for layer in layers for part in layer}
         if len(lengths) > 1:
@@ -81,21 +86,22 @@ class KVCache:
 
     @classmethod
     def empty(cls, layers: int) -> "KVCache":
-        return cls([(Growing(), Growing()) for _ in range(layers)])
+        return cls([(CacheBuffer(), CacheBuffer()) for _ in range(layers)])
 
     @property
     def length(self) -> int:
         return self.layers[0][0].length
 
-    def missing_bytes(self, shape: CacheShape, rows: int, slots: int) -> int:
+    def missing_bytes(self, shapes: Sequence[CacheShape], rows: int, slots: int) -> int:
         """The least that `reserve` will add to the memory in use."""
         first = self.layers[0][0]
         missing = max(slots - (0 if first.buffer is None or first.shared else first.buffer.shape[2]), 0)
-        return 2 * len(self.layers) * rows * shape.kv_heads * missing * shape.head_size * shape.dtype.itemsize
+        return rows * missing * sum(shape.slot_bytes for shape in shapes) if missing else 0
 
-    def reserve(self, shape: CacheShape, rows: int, slots: int) -> CacheView:
+    def reserve(self, shapes: Sequence[CacheShape], rows: int, slots: int) -> CacheView:
+        """There is a shape for each layer."""
         buffers = []
-        for keys, values in self.layers:
+        for (keys, values), shape in zip(self.layers, shapes, strict=True):
             pair = keys.reserve(shape, rows, slots), values.reserve(shape, rows, slots)
             if pair[0].shape[2] != pair[1].shape[2]:  # Kernels take one capacity for both.
                 keys.buffer, values.buffer = (part[:, :, :slots].contiguous() for part in pair)

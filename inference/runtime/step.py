@@ -1,5 +1,6 @@
 """What changes between replays of a plan, held where kernels can read it. The structs are in params/step.h."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,13 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Table = NDArray[np.int64]
-"""One row for each token, with the columns below."""
-ID, TYPE, POSITION, ROW, SLOT, FIRST, LAST = range(7)
-COLUMNS = 7
+from .abi import CACHE_LAYER, STEP, TOKEN
+
+Table = NDArray[np.void]
+"""One `TOKEN` record for each token of a step."""
+Integers = NDArray[np.int64]
+Index = int | slice | torch.Tensor
 
 
-def extremes(values: Table) -> tuple[int, int]:
+def extremes(values: Integers) -> tuple[int, int]:
     """The least and the greatest, or zeros if there are none.
 
     Between two steps the weights have pushed all code out of the processor's caches, and numpy's reductions then cost
@@ -38,8 +41,17 @@ class CacheView:
         return min(keys.shape[2] for keys, _ in self.layers)
 
     @cached_property
-    def words(self) -> Table:
-        return np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in self.layers], np.int64).reshape(-1)
+    def addresses(self) -> NDArray[np.void]:
+        """For the kernels' `kv_address`."""
+        return np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in self.layers], CACHE_LAYER)
+
+    def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
+        """The keys and the values. With `write`, this is all the addressing that the torch path has."""
+        return [part[rows, heads, slots] for part in self.layers[layer]]
+
+    def write(self, layer: int, rows: Index, slots: Index, keys: torch.Tensor, values: torch.Tensor) -> None:
+        for part, new in zip(self.layers[layer], (keys, values), strict=True):
+            part[rows, :, slots] = new.to(part.dtype)
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,7 @@ class DenseMask:
     """Additive, and broadcastable to `[B, heads, Q, K]`."""
     causal: bool
     windowed: bool
-    """Whether the layers' windows still apply. A caller's 4-D mask replaces them and the triangle."""
+    """Whether the layers' windows still apply. A caller's 4-D mask replaces them and the causal mask."""
     key_positions: torch.Tensor
     """`[B, K]`, for ALiBi."""
     probabilities: list[torch.Tensor] | None = None
@@ -60,17 +72,22 @@ class DenseMask:
 class Step:
     """Room for `capacity` tokens, in one buffer so that one copy takes it to the device. Its addresses never change."""
 
-    def __init__(self, capacity: int, layers: int, device: torch.device, rotary_dim: int = 0) -> None:
-        sizes = [1, 3 * layers, capacity * COLUMNS, capacity * rotary_dim // 2]
-        self._host = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu")
-        self._words = self._host.to(device)
-        self.header, cache_layers, tokens, turns = self._words.split(sizes)
-        self.cache_layers = cache_layers.view(layers, 3)
-        self.tokens = tokens.view(capacity, COLUMNS)
-        self.turns = turns.view(torch.float32).view(capacity, rotary_dim)
-        self._header, self._cache_layers, table, host_turns = (part.numpy() for part in self._host.split(sizes))
-        self._table = table.reshape(capacity, COLUMNS)
-        self._turns = host_turns.view(np.float32).reshape(capacity, rotary_dim)
+    def __init__(self, capacity: int, layers: int, device: torch.device, rotary_dims: Sequence[int] = ()) -> None:
+        sizes = [STEP.itemsize, layers * CACHE_LAYER.itemsize, capacity * TOKEN.itemsize]
+        sizes += [capacity * dim * 4 for dim in rotary_dims]
+        self._host = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
+        self._on_device = self._host.to(device)
+
+        self.header, cache_layers, tokens, *cos_sin = self._on_device.split(sizes)
+        self.cache_layers = cache_layers.view(layers, CACHE_LAYER.itemsize)
+        self.tokens = tokens.view(torch.int64).view(capacity, TOKEN.itemsize // 8)
+        self.cos_sin = [part.view(torch.float32).view(capacity, -1) for part in cos_sin]
+        """For each rotary embedding, `[capacity, rotary_dim]`: each token's cosines, then its sines."""
+
+        header, addresses, table, *tables = (part.numpy() for part in self._host.split(sizes))
+        self._count, self._addresses = header.view(STEP)["count"], addresses.view(CACHE_LAYER)
+        self._table = table.view(TOKEN)
+        self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
         self.count = 0
         self.cache = CacheView([])
         self.dense: DenseMask | None = None
@@ -82,27 +99,28 @@ class Step:
         """The current tokens, on the host."""
         return self._table[: self.count]
 
-    def column(self, index: int) -> torch.Tensor:
-        return self.tokens[: self.count, index]
+    def column(self, name: str) -> torch.Tensor:
+        """One field of the current tokens, on the device."""
+        return self.tokens[: self.count, (TOKEN.names or ()).index(name)]
 
     def load(
         self,
         table: Table,
         cache: CacheView | None = None,
-        turns: NDArray[np.float32] | None = None,
+        cos_sin: Sequence[NDArray[np.float32]] = (),
         dense: DenseMask | None = None,
     ) -> None:
         """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
         self.count, self.cache, self.dense = len(table), cache or CacheView([]), dense
         self.derived.clear()
-        self._header[0] = self.count
-        self._cache_layers[:] = cache.words if cache else 0
+        self._count[0] = self.count
+        self._addresses[:] = cache.addresses if cache else 0
         self._table[: self.count] = table
-        if turns is not None:
-            self._turns[: self.count] = turns
-        if self._words is not self._host:
+        for room, values in zip(self._cos_sin, cos_sin, strict=False):
+            room[: self.count] = values
+        if self._on_device is not self._host:
             # CUDA stages pageable memory before this returns, so the next step may overwrite it.
-            self._words.copy_(self._host, non_blocking=self._words.is_cuda)
+            self._on_device.copy_(self._host, non_blocking=self._on_device.is_cuda)
 
     def release(self) -> None:
         """Lets go of the caller's cache and mask."""

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from inference import hf
 from inference.engine.decoding import Decoding
 from inference.evaluate import lambada, texts
+from inference.hf.conversion.origin import Origin
 from scripts import accuracy as matrix
 from tests import tiny
 from tests.cli import saved
@@ -22,13 +22,13 @@ def by_name(report):
 
 def spoil(monkeypatch, name, change):
     """Plants a fault: our engines, and not the reference, are made from a changed weight."""
-    real = hf.init_inference
+    real = Origin.weights
 
-    def faulty(model, *arguments, **options):
-        change(model.get_parameter(name))
-        return real(model, *arguments, **options)
+    def faulty(origin, entries):
+        change(origin.model.get_parameter(name))
+        return real(origin, entries)
 
-    monkeypatch.setattr(hf, "init_inference", faulty)
+    monkeypatch.setattr(Origin, "weights", faulty)
 
 
 def test_decoder_figures_match_their_formulas(cli, gpt2):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from inference.ops.plan.attention import Heads
+from inference.ops.plan.heads import Heads
 
 from ..ops import test_attention
 from .test_kernels import LONG_STEPS

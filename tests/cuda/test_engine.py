@@ -37,8 +37,8 @@ def test_prefill_and_decode_match_stock(cuda, family):
 )
 def test_plans_that_read_the_step_on_the_host_are_not_captured(emulated, monkeypatch, tokens, fallback, capturable):
     monkeypatch.setenv("DS_KI_FALLBACK", fallback)
-    with tiny.pair("llama")[1]._runner.program(tokens) as program:
-        assert program.decode.capturable == capturable
+    with tiny.pair("llama")[1]._runner.bucket(tokens) as bucket:
+        assert bucket.decode.capturable == capturable
 
 
 @pytest.mark.emulated
@@ -63,15 +63,15 @@ def test_graphs_change_no_token(rows, dtype):
         request = tiny.padded([length] * rows, "left", "cuda") | {"max_new_tokens": 12, "eos_token_id": None}
         assert torch.equal(*(engine.generate(**request) for engine in engines))
     for engine, on in zip(engines, (False, True), strict=True):
-        with engine._runner.program(rows) as program:
-            assert (getattr(program.decode, "_graph", None) is not None) == on
+        with engine._runner.bucket(rows) as bucket:
+            assert (getattr(bucket.decode, "_graph", None) is not None) == on
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("tokens", "native"), [(8, True), (9, False)])
 def test_a_plan_knows_whether_it_calls_cublas(emulated, tokens, native):
-    with tiny.pair("llama")[1]._runner.program(tokens) as program:
-        assert program.decode.native == native
+    with tiny.pair("llama")[1]._runner.bucket(tokens) as bucket:
+        assert bucket.decode.native == native
 
 
 @needs_gpu

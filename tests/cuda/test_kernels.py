@@ -5,13 +5,13 @@ import torch
 
 from inference.ops import LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp
 from inference.ops.plan import attention, sdpa
-from inference.ops.plan.attention import Heads
+from inference.ops.plan.heads import Heads
 from inference.ops.plan.linear import LinearOp
 from inference.ops.plan.sample import Sampling
 from inference.runtime.plan import GRAPH_ROWS
 
 from ..ops import test_attention, test_linear, test_sample
-from ..ops.steps import FLOATS, FORMATS, error
+from ..ops.steps import FLOATS, FORMATS, error, target
 
 WIDTHS = [5, 520, 1031, 4096, 16391]  # Part of a warp, several warps, misaligned rows, and more than registers hold.
 
@@ -64,7 +64,7 @@ def test_wide_inputs_pass_through_shared_memory_in_slices(cuda, dtype, monkeypat
 def test_every_slice_adds_to_a_conditioned_heads_mean(cuda):
     x, matrix = torch.randn(3, 15000), torch.randn(9, 15000) + 30 * torch.randn(15000)
     out = torch.empty(3, 9, device=cuda)
-    LinearOp()(x.to(cuda), test_linear.packed(matrix, None, torch.int8, cuda, conditioned=True), out)
+    LinearOp(target(cuda))(x.to(cuda), test_linear.packed(matrix, None, torch.int8, cuda, conditioned=True), out)
     expected = x.double() @ matrix.double().T
     assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from inference.ops.plan import linear
-from inference.weights.packed import pack
+from inference.weights.formats import BY_DTYPE
+from inference.weights.packed import Packer
 
 from ..ops import test_linear
 
@@ -55,7 +56,7 @@ class OnGpu(torch.Tensor):
 @on_each_gpu
 def test_the_fallback_chooses_alike(dtype, capability, fp16_sums, narrow):
     x, matrix = torch.randn(3, 100), torch.randn(40, 100)
-    weight = pack(matrix, None, dtype, x.device, None)
+    weight = Packer(x.device, panels=False).pack(matrix, BY_DTYPE[dtype])
     with gpu(capability, fp16_sums) as calls:
         result = linear.reference(x.as_subclass(OnGpu), weight, "none")
     assert calls == [torch.float32] * narrow

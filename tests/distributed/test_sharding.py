@@ -91,7 +91,7 @@ def held_bytes(rank, device, size):
 
 
 def block_bytes(engine):
-    halves = [(block.attention, block.mlp) for block in engine._runner.model.blocks]
+    halves = [(block.attention, block.sublayers[1].op) for block in engine._runner.model.blocks]
     return sum(each.nbytes for a, m in halves for each in (a.qkv, a.out.weight, m.up, m.down.weight))
 
 
@@ -106,7 +106,7 @@ def lone_attention(rank, device, name, size, dtype):
     block = TensorParallelAttention(config, *weights)
     x, residual = torch.randn(2, 2, 7, 48).to(device)
     cache, sums = block.new_cache(), []
-    ranks, reduce = block._storage.ranks, block._storage.ranks.all_reduce
+    ranks, reduce = block._ranks, block._ranks.all_reduce
     ranks.all_reduce = lambda tensor: (sums.append(tensor.dtype), reduce(tensor))
     steps = [slice(7)] if name == "encoder" else [slice(6), slice(6, 7)]
     result = torch.cat([block(x[:, step], residual=residual[:, step], cache=cache) for step in steps], 1)

@@ -82,8 +82,8 @@ def test_interrupt_leaves_the_engine_and_the_cache_usable(replays, device, monke
 def test_a_long_pass_returns_to_python_often_enough_to_hear_an_interrupt():
     runner = tiny.pair("bert", hidden_size=768, intermediate_size=3072)[1]._runner
     for tokens, segments in (64, 1), (8192, 7):
-        with runner.program(tokens) as program:
-            assert len(program.body.segments) == segments
+        with runner.bucket(tokens) as bucket:
+            assert len(bucket.body.segments) == segments
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=["sampler", "logits"])
@@ -93,7 +93,7 @@ def test_a_large_batch_decodes_in_parts(options, device):  # noqa: F811
     request = tiny.padded([1 + row % 5 for row in range(11)], "left") | {"max_new_tokens": 6} | options
     request["eos_token_id"] = list(range(12))
     assert_same(engine.generate(**request), stock.generate(**request))
-    assert max(engine._runner._programs) == 4
+    assert max(engine._runner._buckets) == 4
 
 
 def test_logits_pass_through_a_bounded_buffer(device, monkeypatch):  # noqa: F811

@@ -42,7 +42,7 @@ def test_one_copy_of_the_weights(family, device):
     assert all(matrix() is None for matrix in matrices)
     assert all(isinstance(each, PackedParameter) for each in model.base_model.parameters())
     packed = engine._runner.model
-    assert (packed.head is packed.words) == model.config.tie_word_embeddings
+    assert (packed.head is packed.embed_tokens) == model.config.tie_word_embeddings
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -120,7 +120,7 @@ def test_dropped_model_is_freed_without_the_collector(family, device):
         if family != "bert":
             engine.generate(ids(1, 4), max_new_tokens=2)
             engine.generate(**tiny.padded([2, 4], "left"), max_new_tokens=2, num_beams=2)
-        weights = weakref.ref(engine._runner.model.words.data)
+        weights = weakref.ref(engine._runner.model.embed_tokens.data)
         del engine
         assert weights() is None
     finally:

@@ -3,17 +3,29 @@
 import numpy as np
 import torch
 
+from inference import InferenceConfig
+from inference.runtime.abi import TOKEN
 from inference.runtime.step import CacheView, Step
+from inference.runtime.target import Target
 
 from .exact import FLOATS
 
 FORMATS = [*FLOATS, torch.int8]
 
 
-def step_of(tokens, device, capacity=None, cache=None, turns=None):
+def target(device):
+    """Under the flags that the `device` fixture has set."""
+    return Target.resolve(InferenceConfig(), device)
+
+
+def step_of(tokens, device, capacity=None, cache=None, cos_sin=None):
     """`tokens` has a row of (id, type, position, row, slot, first, last) for each; `cache` is (keys, values)."""
-    step = Step(capacity or len(tokens), 1, device, 0 if turns is None else turns.shape[1])
-    step.load(np.array(tokens, np.int64), cache and CacheView([cache]), None if turns is None else turns.numpy())
+    step = Step(capacity or len(tokens), 1, device, [] if cos_sin is None else [cos_sin.shape[1]])
+    step.load(
+        np.array(list(map(tuple, tokens)), TOKEN),
+        cache and CacheView([cache]),
+        [] if cos_sin is None else [cos_sin.numpy()],
+    )
     return step
 
 

@@ -4,10 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference import InferenceConfig
-from inference.ops.plan.attention import AttentionOp, Heads, RopeOp, Scoring
+from inference.ops.plan.attention import AttentionOp
+from inference.ops.plan.heads import AttentionRules, Heads
+from inference.ops.plan.rope_and_cache import RopeAndCacheOp, Rotary
+from inference.weights.formats import FP16, FP32, Precision
 
 from .exact import FLOATS, threads
-from .steps import error, step_of
+from .steps import error, step_of, target
 
 # SDPA on a GPU, and AVX512-BF16, round the queries and the weights to the cache's dtype.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -38,8 +41,9 @@ def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, w
 
     out = torch.zeros(len(qkv), heads.queries * heads.size, device=device)
     step = step_of(tokens, device, len(qkv), (keys.to(device), values.to(device)))
-    scoring = Scoring(scale, slopes.to(device) if alibi else None, window)
-    AttentionOp(InferenceConfig(dtype=weights))(step, 0, heads, qkv.to(device), dtype, scoring, out)
+    rules = AttentionRules(scale, slopes.to(device) if alibi else None, window)
+    precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, dtype, torch.device("cpu"))
+    AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, rules, out)
     assert error(out, expected.flatten(1)) < TOLERANCE[torch.bfloat16 if weights == "int8" else dtype]
 
 
@@ -90,7 +94,9 @@ def test_large_fp16_scores_stay_finite_and_uniform(tokens, device):
     values = torch.randn(1, 1, 20, 128).half().to(device)
     step = step_of([(0, 0, 0, 0, slot, 0, 20) for slot in range(tokens)], device, cache=(keys, values))
     qkv, out = torch.full((tokens, 3 * 128), 30.0, device=device), torch.empty(tokens, 128, device=device)
-    AttentionOp()(step, 0, Heads(1, 1, 128, 1), qkv, torch.float16, Scoring(1.0), out)
+    AttentionOp(target(device))(
+        step, 0, Heads(1, 1, 128, 1), qkv, Precision(FP16, torch.float16), AttentionRules(1.0), out
+    )
     assert error(out, values[0, 0].cpu().double().mean(0).expand(tokens, -1)) < TOLERANCE[torch.float16]
 
 
@@ -99,25 +105,27 @@ def test_a_token_with_no_key_gets_zeros(tokens, device):
     cache = tuple(torch.ones(1, 1, tokens, 8, device=device) for _ in range(2))
     step = step_of([(0, 0, 0, 0, slot, 2, slot + 1) for slot in range(tokens)], device, cache=cache)
     qkv, out = torch.ones(tokens, 24, device=device), torch.full((tokens, 8), torch.nan, device=device)
-    AttentionOp()(step, 0, Heads(1, 1, 8, 1), qkv, torch.float32, Scoring(1.0), out)
+    AttentionOp(target(device))(
+        step, 0, Heads(1, 1, 8, 1), qkv, Precision(FP32, torch.float32), AttentionRules(1.0), out
+    )
     assert not out[:2].any()
     assert (out[2:] - 1).abs().max() < 1e-6
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
-    ("size", "turned", "every_two", "normed"),
+    ("size", "rotary_dim", "interleaved", "normed"),
     [(64, 64, False, False), (22, 0, False, False), (40, 10, False, True), (48, 36, True, False), (16, 0, False, True)],
 )
-def test_rope_turns_and_fills_the_cache(size, turned, every_two, normed, dtype, device):
+def test_rope_rotates_and_fills_the_cache(size, rotary_dim, interleaved, normed, dtype, device):
     heads, places = Heads(4, 2, size, 2), [(0, 3), (0, 4), (1, 0)]
-    qkv, gains, angles = torch.randn(3, 8, size), torch.randn(2, size), torch.randn(3, turned // 2)
+    qkv, gains, angles = torch.randn(3, 8, size), torch.randn(2, size), torch.randn(3, rotary_dim // 2)
     expected = qkv.double()
     if normed:
         expected[:, :6] /= (expected[:, :6].square().mean(2, keepdim=True) + 1e-6).sqrt()
         expected[:, :6] *= gains.repeat_interleave(torch.tensor([4, 2]), 0)
-    channels = torch.arange(turned)
-    real, imaginary = (channels[0::2], channels[1::2]) if every_two else channels.view(2, turned // 2)
+    channels = torch.arange(rotary_dim)
+    real, imaginary = (channels[0::2], channels[1::2]) if interleaved else channels.view(2, rotary_dim // 2)
     pairs = torch.complex(expected[:, :6, real], expected[:, :6, imaginary]) * torch.exp(1j * angles[:, None].double())
     expected[:, :6, real], expected[:, :6, imaginary] = pairs.real, pairs.imag
     wanted = torch.zeros(2, 2, 2, 5, size, dtype=torch.float64)
@@ -125,10 +133,15 @@ def test_rope_turns_and_fills_the_cache(size, turned, every_two, normed, dtype, 
         wanted[:, row, :, slot] = expected[t, 4:].view(2, 2, size)
 
     cache = torch.zeros(wanted.shape, dtype=dtype, device=device)
-    turns = torch.cat([angles.cos(), angles.sin()], 1)
-    step = step_of([(0, 0, 0, *place, 0, 0) for place in places], device, cache=tuple(cache), turns=turns)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+    step = step_of(
+        [(0, 0, 0, *place, 0, 0) for place in places],
+        device,
+        cache=tuple(cache),
+        cos_sin=cos_sin if rotary_dim else None,
+    )
     qkv = qkv.flatten(1).to(device)
-    op = RopeOp(InferenceConfig(rotate_every_two=every_two, epsilon=1e-6))
-    op(step, 0, heads, qkv, dtype, tuple(gains.to(device)) if normed else None)
+    rotary = Rotary(0 if rotary_dim else None, interleaved, tuple(gains.to(device)) if normed else (), 1e-6)
+    RopeAndCacheOp(target(device))(step, 0, heads, qkv, dtype, rotary)
     assert error(qkv[:, : 4 * size], expected[:, :4].flatten(1)) < 3e-7
     assert error(cache, wanted) < max(torch.finfo(dtype).eps / 2, 3e-7)

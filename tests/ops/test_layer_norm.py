@@ -5,10 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inference.ops import LayerNormOp, RMSNormOp
+from inference.ops.plan.norm import Norm, NormOp
+from inference.runtime.abi import TOKEN
 from inference.runtime.plan import Plan
-from inference.runtime.step import COLUMNS, Step
+from inference.runtime.step import Step
 
 from .exact import FLOATS, assert_rounded_once, each_float, each_layout, floats, layouts, norm64, threads, widths
+from .steps import target
 
 ATOL = 3e-6  # A few fp32 roundings of terms of about 5, which may cancel.
 
@@ -152,20 +155,19 @@ def test_the_thread_count_changes_nothing(device, rows):
         assert_rounded_once(LayerNormOp()(x, None, None, 1e-5), norm64(x), atol=ATOL)
 
 
-@pytest.mark.parametrize("kind", [LayerNormOp, RMSNormOp])
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_replayed_norm_follows_the_step(device, kind, in_place):
-    op, step, (gain, shift) = kind(), Step(6, 0, device), random(device, 2, 40)
-    x = torch.zeros(6, 40, device=device)
-    out, shift = x if in_place else torch.zeros_like(x), shift if kind is LayerNormOp else None
-    plan = Plan(lambda: op._in_step(step, x, gain, shift, 1e-5, out))
+@pytest.mark.parametrize("kind", ["layer_norm", "rms_norm"])
+def test_a_replayed_norm_follows_the_step(device, kind):
+    step, (gain, shift), x = Step(6, 0, device), random(device, 2, 40), torch.zeros(6, 40, device=device)
+    shift = shift if kind == "layer_norm" else None
+    op = NormOp(target(device), Norm(kind, gain, shift, 1e-5))
+    plan = Plan(lambda: op(step, x))
     for count in (2, 0, 6):
-        exact = norm64(x.copy_(random(device, 6, 40)), gain, shift, centred=kind is LayerNormOp)
-        before = out.clone()
-        step.load(np.zeros((count, COLUMNS), np.int64))
+        before = x.copy_(random(device, 6, 40)).clone()
+        exact = norm64(before, gain, shift, centred=kind == "layer_norm")
+        step.load(np.zeros(count, TOKEN))
         plan()
-        assert_rounded_once(out[:count], exact[:count], atol=ATOL)
-        assert torch.equal(out[count:], before[count:])
+        assert_rounded_once(x[:count], exact[:count], atol=ATOL)
+        assert torch.equal(x[count:], before[count:])
 
 
 @pytest.mark.parametrize("centred", [True, False])

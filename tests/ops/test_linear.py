@@ -5,12 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inference.ops.plan.linear import LinearOp, Norm
-from inference.runtime.huge_pages import Slabs
-from inference.weights.packed import pack
+from inference.ops.plan.linear import LinearOp
+from inference.ops.plan.norm import Norm
+from inference.weights.formats import BY_DTYPE
+from inference.weights.packed import Packer
 
 from .exact import threads
-from .steps import FORMATS, error, step_of
+from .steps import FORMATS, error, step_of, target
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -25,8 +26,8 @@ TOLERANCE = {torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3, tor
 
 
 def packed(matrix, bias, dtype, device, **options):
-    slabs = Slabs() if LinearOp()._backend(device) == "cpu" else None
-    return pack(matrix, bias, dtype, device, slabs, **options)
+    weight = Packer.for_target(target(device)).pack(matrix, BY_DTYPE[dtype], **options)
+    return weight.with_bias(None if bias is None else bias.to(device))
 
 
 def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", gated=False, extras=False):
@@ -44,11 +45,11 @@ def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", ga
     expected = ACTIVATIONS[activation](y[:, :outputs]) * (y[:, outputs:] if gated else 1) + (residual if extras else 0)
 
     out = residual.to(device) if extras else torch.full((rows, outputs), torch.nan, device=device)
-    LinearOp()(
+    LinearOp(target(device))(
         x.to(device),
         packed(matrix, bias, dtype, device, gated=gated),
         out,
-        norm=norm and Norm(norm == "layer", gain.to(device), shift.to(device), 1e-5),
+        norm=norm and Norm(f"{norm}_norm", gain.to(device), shift.to(device), 1e-5),
         activation=activation,
         residual=out if extras else None,
     )
@@ -93,22 +94,28 @@ def test_any_shape(device, dtype, shape, norm, extras, count):
 def test_activation_over_its_whole_range(activation, device):
     x = torch.cat([torch.linspace(-12, 12, 60), torch.tensor([-1e4, -100, 100, 1e4])])[None]
     out = torch.empty_like(x, device=device)
-    LinearOp()(x.to(device), packed(torch.eye(64), None, torch.float32, device), out, activation=activation)
+    LinearOp(target(device))(
+        x.to(device), packed(torch.eye(64), None, torch.float32, device), out, activation=activation
+    )
     torch.testing.assert_close(out.cpu().double(), ACTIVATIONS[activation](x.double()), rtol=1e-6, atol=1e-6)
 
 
 def test_only_the_steps_rows_are_written(device):
     out = torch.full((4, 8), 7.0, device=device)
     weight = packed(torch.ones(8, 16), None, torch.float32, device)
-    LinearOp()(torch.ones(4, 16, device=device), weight, out, step=step_of([[0] * 7] * 3, device, capacity=4))
+    LinearOp(target(device))(
+        torch.ones(4, 16, device=device), weight, out, step=step_of([[0] * 7] * 3, device, capacity=4)
+    )
     assert out[:, 0].tolist() == [16, 16, 16, 7]
 
 
 def test_activations_past_the_range_of_fp16_weights(device):
-    if device.type == "cuda" and LinearOp().fallback:
+    if device.type == "cuda" and LinearOp(target(device)).fallback:
         pytest.skip("torch's GPU product narrows the activations, as the stock model does")
     out = torch.empty(2, 8, device=device)
-    LinearOp()(torch.full((2, 16), 1e5, device=device), packed(torch.ones(8, 16), None, torch.float16, device), out)
+    LinearOp(target(device))(
+        torch.full((2, 16), 1e5, device=device), packed(torch.ones(8, 16), None, torch.float16, device), out
+    )
     assert (out == 16e5).all()
 
 
@@ -117,7 +124,7 @@ def test_int8_does_not_saturate(device):
     x, matrix = torch.zeros(5, 128), torch.zeros(32, 128)
     x[:, 0], matrix[:, 0] = 1, 1
     out = torch.empty(5, 32, device=device)
-    LinearOp()(x.to(device), packed(matrix, None, torch.int8, device), out)
+    LinearOp(target(device))(x.to(device), packed(matrix, None, torch.int8, device), out)
     assert (out - 1).abs().max() < 0.01
 
 
@@ -125,7 +132,7 @@ def test_a_conditioned_head_keeps_the_differences_between_logits(device):
     matrix = (torch.randn(200, 64) + 30 * torch.randn(64)) * torch.logspace(-2, 1, 64)
     x = torch.randn(4, 64) / torch.logspace(-2, 1, 64)
     out = torch.empty(4, 200, device=device)
-    LinearOp()(x.to(device), packed(matrix, None, torch.int8, device, conditioned=True), out)
+    LinearOp(target(device))(x.to(device), packed(matrix, None, torch.int8, device, conditioned=True), out)
     expected = x.double() @ matrix.double().T
     assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
 
@@ -136,7 +143,9 @@ def test_a_conditioned_head_is_balanced_against_its_inputs(device):
     x, errors = torch.randn(16, 128) * sizes, []
     for known in None, sizes.to(device):
         out = torch.empty(16, 200, device=device)
-        LinearOp()(x.to(device), packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=known), out)
+        LinearOp(target(device))(
+            x.to(device), packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=known), out
+        )
         errors.append(error(out, x.double() @ matrix.double().T))
     assert errors[1] < 0.6 * errors[0]
 
@@ -146,7 +155,7 @@ def test_a_conditioned_head_takes_zero_columns_and_zero_gains(device):
     for matrix in torch.zeros(9, 70), torch.randn(9, 70) * (torch.arange(70) < 5):
         for sizes in None, torch.zeros(70, device=device):
             weight = packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=sizes)
-            LinearOp()(x.to(device), weight, out)
+            LinearOp(target(device))(x.to(device), weight, out)
             expected = x.double() @ matrix.double().T
             assert (out.cpu() - expected).norm() <= TOLERANCE[torch.int8] * expected.norm()
 
@@ -156,24 +165,24 @@ def test_a_nan_reaches_its_own_row_only(dtype, device):
     x = torch.randn(3, 70)
     x[1, 5] = torch.nan
     out = torch.empty(3, 9, device=device)
-    LinearOp()(x.to(device), packed(torch.randn(9, 70), None, dtype, device), out)
+    LinearOp(target(device))(x.to(device), packed(torch.randn(9, 70), None, dtype, device), out)
     assert out.isnan().sum(1).tolist() == [0, 9, 0]
 
 
 def test_fp32_weights_that_are_bf16_values_lose_nothing(device):
     matrix, x = torch.randn(40, 96).bfloat16().float(), torch.randn(9, 96)
     weight, out = packed(matrix, None, torch.float32, device), torch.empty(9, 40, device=device)
-    LinearOp()(x.to(device), weight, out)
-    assert weight.data.dtype == (torch.bfloat16 if weight.in_panels else torch.float32)
+    LinearOp(target(device))(x.to(device), weight, out)
+    assert weight.data.dtype == (torch.bfloat16 if weight.layout.panels else torch.float32)
     assert error(out, x.double() @ matrix.double().T) < 1e-6
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-@pytest.mark.parametrize("slabs", [None, Slabs()], ids=["rows", "panels"])
-def test_unpacking_gives_the_matrix_back(slabs, dtype, gated):
+@pytest.mark.parametrize("panels", [False, True], ids=["rows", "panels"])
+def test_unpacking_gives_the_matrix_back(panels, dtype, gated):
     matrix = torch.randn(70, 74).T
-    weight = pack(matrix, None, dtype, matrix.device, slabs, gated=gated, conditioned=not gated)
+    weight = Packer(matrix.device, panels).pack(matrix, BY_DTYPE[dtype], gated=gated, conditioned=not gated)
     if dtype.is_floating_point:
         assert torch.equal(weight.unpack(dtype), matrix.to(dtype))
     else:
@@ -184,4 +193,4 @@ def test_unpacking_gives_the_matrix_back(slabs, dtype, gated):
 def test_a_mismatched_buffer_is_refused_by_name(device):
     weight = packed(torch.ones(8, 16), None, torch.float32, device)
     with pytest.raises(ValueError, match=r"out must be contiguous float32 \[2, 8\]"):
-        LinearOp()(torch.ones(2, 16, device=device), weight, torch.ones(2, 9, device=device))
+        LinearOp(target(device))(torch.ones(2, 16, device=device), weight, torch.ones(2, 9, device=device))

@@ -6,14 +6,16 @@ import torch
 
 from inference.ops.plan.sample import SampleOp, Sampling
 
-from .steps import step_of
+from .steps import step_of, target
 
 
 def pick(logits, sampling, uniform, device):
     out = torch.empty(len(logits), dtype=torch.int64, device=device)
     uniform = torch.tensor(uniform, dtype=torch.float64, device=device)
     step = step_of([[0] * 7] * len(logits), device)
-    SampleOp()(step, logits.to(device, copy=True).contiguous(), sampling.tensor().to(device), uniform, out)
+    SampleOp(target(device))(
+        step, logits.to(device, copy=True).contiguous(), sampling.tensor().to(device), uniform, out
+    )
     return out.tolist()
 
 

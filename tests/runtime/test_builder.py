@@ -41,7 +41,7 @@ LOADER = """
 import sys, sysconfig
 from pathlib import Path
 from inference import env
-from inference.runtime import builder
+from inference.build import builder
 
 def load(root, extra=0):
     flags = env.read()

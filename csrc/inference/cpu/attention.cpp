@@ -17,27 +17,12 @@ constexpr int kQueries = 2 * kLanes;  // In a tile.
 constexpr int kRows = kRegisters >= 32 ? 8 : 6;
 constexpr int kKeys = kRegisters >= 32 ? 32 : 96;  // In a block, whose keys or values then fit L1.
 constexpr int kTiles = 4;                          // In a job: they share the fetching and widening of each block.
-constexpr int kLoneKeys = 256;                     // In a lone query's block.
+constexpr int kDecodeKeys = 256;                   // In the block of a query that has no tile.
 constexpr float kLowest = -3e38f;                  // Starts the running maximum: -inf less -inf would be NaN.
-
-Range visible(const AttentionParams& p, const Token& token) {
-  return {p.window ? std::max(token.first, token.slot - p.window + 1) : token.first, token.last};
-}
 
 const float* query_of(const AttentionParams& p, int64_t t, int64_t head) {
   return p.qkv + (t * (p.heads + 2 * p.kv_heads) + head) * p.head_size;
 }
-
-template <class T>
-struct Cached {
-  const T *keys, *values;
-
-  Cached(const AttentionParams& p, int64_t row, int64_t kv_head) {
-    const int64_t start = (row * p.kv_heads + kv_head) * p.cache->capacity * p.head_size;
-    keys = static_cast<const T*>(p.cache->keys) + start;
-    values = static_cast<const T*>(p.cache->values) + start;
-  }
-};
 
 // out = out * keep + the sum over j of weights[j] * values[j], for V vectors of channels, the last of n lanes.
 template <int V, class T>
@@ -74,18 +59,18 @@ FI_INLINE vf dot_keys(const float* query, const T* keys, int n, int64_t size) {
 }
 
 template <class T>
-void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) {
+void attend_one_query(const AttentionParams& p, int64_t t, int64_t head, bool cold) {
   const Token& token = p.tokens[t];
-  const Cached<T> cached(p, token.row, (head + p.group_offset) / p.group);
-  const Range seen = visible(p, token);
+  const auto cached = kv_address<const T>(p, token.row, (head + p.group_offset) / p.group, 0);
+  const KeyRange seen = visible_keys(p, token);
   const int64_t size = p.head_size;
   const float *query = query_of(p, t, head), slope = p.slopes ? p.slopes[head] : 0;
   float* out = p.out + (t * p.heads + head) * size;
   std::fill_n(out, size, 0.0f);
   float largest = kLowest, total = 0;
-  alignas(64) float scores[kLoneKeys];
-  for (int64_t start = seen.begin; start < seen.end; start += kLoneKeys) {
-    const int64_t count = std::min<int64_t>(kLoneKeys, seen.end - start);
+  alignas(64) float scores[kDecodeKeys];
+  for (int64_t start = seen.begin; start < seen.end; start += kDecodeKeys) {
+    const int64_t count = std::min<int64_t>(kDecodeKeys, seen.end - start);
     vf top = splat(largest), sum{};
     for (int64_t j = 0; j < count; j += kLanes) {
       const int n = int(std::min<int64_t>(kLanes, count - j));
@@ -95,7 +80,7 @@ void attend_alone(const AttentionParams& p, int64_t t, int64_t head, bool cold) 
         prefetch(cached.values + (start + j) * size, n * size);
       }
       const vf distance = to_floats(iota() + int32_t(start + j - token.slot));
-      const vf score = first(dot_keys(query, keys, n, size) * p.scale + distance * slope, n, -kInfinity);
+      const vf score = first(attention_score(dot_keys(query, keys, n, size) * p.scale, distance, slope), n, -kInfinity);
       store(scores + j, score);
       top = vmax(top, score);
     }
@@ -231,14 +216,14 @@ Rows stage_values(float* block, int64_t width, const T* values, int count, int64
   return {block, width};
 }
 
-// Turns the scores, as powers of 2, of the keys from `start` on into softmax weights.
+// From the scores, as powers of 2, of the keys from `start` on to their softmax weights.
 template <class M>
-void weigh_keys(Tile& tile, vf (*scores)[2], int32_t start, int count, bool alibi) {
+void weigh_keys(Tile& tile, vf (*scores)[2], int32_t start, int count, bool biased) {
   const bool edge = start < tile.all.begin || start + count > tile.all.end;  // Some query misses some key.
   for (int v = 0; v < 2; ++v) {
-    if (alibi || edge) {
+    if (biased || edge) {
       for (int j = 0; j < count; ++j) {
-        const vf score = scores[j][v] + to_floats(start + j - tile.slot[v]) * tile.slope[v];
+        const vf score = attention_score(scores[j][v], to_floats(start + j - tile.slot[v]), tile.slope[v]);
         const vf so_far = start + j >= tile.first[v] ? score : splat(-kInfinity);
         scores[j][v] = start + j < tile.last[v] ? so_far : splat(-kInfinity);
       }
@@ -295,7 +280,7 @@ void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads
   Range any{INT32_MAX, 0}, all{0, INT32_MAX};
   int64_t t = start + queries.begin / group, head = heads.begin + queries.begin % group;
   for (int lane = 0; lane < kQueries; ++lane) {
-    const Range seen = visible(p, p.tokens[t]);
+    const KeyRange seen = visible_keys(p, p.tokens[t]);
     const int v = lane / kLanes, k = lane % kLanes;
     inputs[lane] = query_of(p, t, head);
     tile.results[lane] = p.out + (t * p.heads + head) * p.head_size;
@@ -330,7 +315,7 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
   }
 
   const Token& opening = p.tokens[start];
-  const Cached<T> cached(p, opening.row, kv_head);
+  const auto cached = kv_address<const T>(p, opening.row, kv_head, 0);
   vf scores[kTiles][kKeys][2];
   // Blocks count from the sequence's first key, so that a tile rounds alike whichever others share its job.
   for (int64_t key = any.begin - (any.begin - opening.first) % kKeys; key < any.end; key += kKeys) {
@@ -344,7 +329,7 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
     const Rows staged_keys = stage_keys<M>(block, width, keys, count, size);
     for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
       multiply<M, false>(weights, seen, nullptr, staged_keys, tile.queries, ceil_div(size, M::kDepth), values);
-      weigh_keys<M>(tile, weights, int32_t(key), seen, p.slopes);
+      weigh_keys<M>(tile, weights, int32_t(key), seen, has_score_bias(p));
     });
     const Rows staged_values = stage_values<M>(block, width, values, count, size);
     for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
@@ -375,7 +360,7 @@ void attention(const AttentionParams& p, Context& context) {
         const int64_t together = p.step->count * p.kv_heads >= 2 * context.threads * (end - start) ? queries : 1;
         share_out(queries / together, [&](int64_t index) {
           for (int64_t q = index * together; q < (index + 1) * together; ++q)
-            attend_alone<T>(p, start + q / group, heads.begin + q % group, q == index * together);
+            attend_one_query<T>(p, start + q / group, heads.begin + q % group, q == index * together);
         });
         continue;
       }

@@ -1,4 +1,4 @@
-// Gathers word rows out of the panels that a tied head multiplies by, and adds the position and type rows.
+// Gathers token embeddings out of the panels that a tied head multiplies by, and adds the position and type rows.
 #include "params/embedding.h"
 
 #include "cpu/formats.h"
@@ -9,7 +9,7 @@ namespace {
 
 // W is the stored element, G of which stand together for each output.
 template <class W, int G>
-void word_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&out)[kBlockVectors]) {
+void embedding_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&out)[kBlockVectors]) {
   const int64_t panel_start = id / kPanel * round_up(p.width, kBlock);
   const W* lane = static_cast<const W*>(p.weight) + (panel_start + start) * kPanel + id % kPanel * G;
   W row[kBlock];
@@ -33,11 +33,11 @@ void embedding(const EmbeddingParams& p, Context& context) {
     const int64_t start = item % blocks * kBlock;
     const bool looked_up = p.weight && token.id >= 0;
     float* out = p.out + item / blocks * p.width;
-    vf word[kBlockVectors];
-    if (looked_up) word_block<W, G>(p, token.id, start, word);
+    vf embedded[kBlockVectors];
+    if (looked_up) embedding_block<W, G>(p, token.id, start, embedded);
     for_vectors(std::min(kBlock, p.width - start), [&](int64_t offset, int n) {
       const int64_t i = start + offset;
-      vf v = looked_up ? word[offset / kLanes] : load(out + i, n);
+      vf v = looked_up ? embedded[offset / kLanes] : load(out + i, n);
       if (looked_up && p.columns) v *= load(p.columns + i, n);
       if (looked_up && p.mean && p.scales[token.id] > 0) v += load(p.mean + i, n);
       if (looked_up) v *= p.scale;

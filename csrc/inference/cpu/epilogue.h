@@ -31,9 +31,10 @@ FI_INLINE vf activate(vf x) {
   return x;
 }
 
-// Finishes `count` rows of c[][kPanel], the first of which is row `row`. `lift` is added to all of a row, if given.
+// Finishes `count` rows of c[][kPanel], the first of which is row `row`.
+// `mean_terms`, if given, has each row's x . mean, which the outputs of centred weight rows gain.
 template <Activation A>
-void finish_as(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel, const float* lift) {
+void finish_as(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel, const float* mean_terms) {
   const int width = p.gated ? kPanel / 2 : kPanel;
   const int64_t stride = p.outputs, columns = std::min<int64_t>(width, stride - panel * width);
   const auto part = [&](const float* values, int i, float absent) {
@@ -43,13 +44,13 @@ void finish_as(const LinearParams& p, const float* c, int64_t row, int count, in
     const int n = int(std::min<int64_t>(kLanes, columns - i)), partner = p.gated ? i + width : i;
     const vf scale = part(p.scales, i, 1), bias = part(p.bias, i, 0);
     const vf up_scale = part(p.scales, partner, 1), up_bias = part(p.bias, partner, 0);
-    const vf lifted = scale > 0 ? splat(1.0f) : vf{}, up_lifted = up_scale > 0 ? splat(1.0f) : vf{};
+    const vf centred = scale > 0 ? splat(1.0f) : vf{}, up_centred = up_scale > 0 ? splat(1.0f) : vf{};
     const float* residual = p.residual;
     float* out = p.out;
     for (int64_t r = 0, at = row * stride + panel * width + i; r < count; ++r, at += stride) {
-      const float raised = lift ? lift[row + r] : 0;
-      vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + raised * lifted));
-      if (partner != i) y *= load(c + r * kPanel + partner) * up_scale + (up_bias + raised * up_lifted);
+      const float mean_term = mean_terms ? mean_terms[row + r] : 0;
+      vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + mean_term * centred));
+      if (partner != i) y *= load(c + r * kPanel + partner) * up_scale + (up_bias + mean_term * up_centred);
       if (residual) y += load(residual + at, n);
       store(out + at, y, n);
     }
@@ -57,7 +58,7 @@ void finish_as(const LinearParams& p, const float* c, int64_t row, int count, in
 }
 
 inline auto finisher(int64_t activation) {
-  constexpr decltype(&finish_as<kIdentity>) kAll[] = {finish_as<kIdentity>, finish_as<kGelu>,  finish_as<kGeluTanh>,
+  constexpr decltype(&finish_as<kNone>) kAll[] = {finish_as<kNone>, finish_as<kGelu>,  finish_as<kGeluTanh>,
                                                       finish_as<kRelu>,     finish_as<kRelu2>, finish_as<kSilu>};
   return kAll[activation];
 }

@@ -1,4 +1,4 @@
-// How each weight format is multiplied. A panel holds 32 outputs (see ops/weight.py), and is read a line at a time:
+// How each weight format is multiplied. A panel holds 32 outputs (see weights/layout.py), and is read a line at a time:
 // one 32-bit lane, or in fp16 one half, for each output. A format gives:
 //   Block, encode()   64 activations in the form that the product broadcasts from, made up to kLanes at a time;
 //   kLines, kLineBytes   the weight lines that meet one Block;

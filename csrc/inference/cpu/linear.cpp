@@ -14,7 +14,43 @@ constexpr int64_t kBandBytes = 400 << 10;   // One slice of a band's activations
 constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
 constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
 constexpr int64_t kOwnRows = 128;           // With this many each, threads get bands of their own and share no rows.
-constexpr int64_t kStreamAhead = 4096;      // How far a lone tile prefetches.
+constexpr int64_t kStreamAhead = 4096;      // How far a band of one tile prefetches.
+
+// How a product is cut up. Each member counts things, or gives the size of one.
+struct Blocking {
+  int64_t blocks;     // Of kBlock inputs, in a row.
+  int64_t panels;     // In the matrix.
+  int64_t slice;      // Blocks in a slice.
+  int64_t bands;      // Of rows.
+  int64_t band_rows;  // Rows in a band.
+  int64_t tiles;      // In a band.
+  int height;         // Rows in a tile.
+};
+
+// The size of the equal parts, of at most `limit`, that cover `total`.
+int64_t even_part(int64_t total, int64_t limit) { return ceil_div(total, ceil_div(total, limit)); }
+
+template <class F>
+Blocking choose_blocking(const LinearParams& p, int64_t rows, int threads) {
+  constexpr int64_t kTileRows = kTallestTile<F>;
+  Blocking b;
+  b.blocks = ceil_div(p.inputs, kBlock);
+  b.panels = ceil_div(p.outputs, p.gated ? kPanel / 2 : kPanel);
+
+  // One tile reads each weight once, so slicing would gain nothing.
+  const int64_t slices = rows <= kTileRows ? 1 : ceil_div(b.blocks * F::kLines * F::kLineBytes, kSliceBytes);
+  b.slice = ceil_div(b.blocks, slices);
+
+  const int64_t fitting_rows = std::max<int64_t>(kTileRows, kBandBytes / (b.slice * sizeof(typename F::Block)));
+  const int64_t fewest_bands = ceil_div(rows, fitting_rows);
+  const bool own_bands = rows >= kOwnRows * threads;
+  b.band_rows = ceil_div(rows, own_bands ? round_up(fewest_bands, threads) : fewest_bands);
+  b.bands = ceil_div(rows, b.band_rows);
+
+  b.height = tile_height(int(even_part(b.band_rows, kTileRows)));
+  b.tiles = ceil_div(b.band_rows, b.height);
+  return b;
+}
 
 template <class F>
 class Product {
@@ -22,29 +58,24 @@ class Product {
   static constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes, kTileRows = kTallestTile<F>;
 
  public:
-  Product(const LinearParams& p, int64_t rows, int threads) : p_(p), rows_(rows), blocks_(ceil_div(p.inputs, kBlock)) {
-    panels_ = ceil_div(p.outputs, p.gated ? kPanel / 2 : kPanel);
-    slice_ = rows <= kTileRows ? blocks_ : ceil_div(blocks_, ceil_div(blocks_ * kBlockBytes, kSliceBytes));
-    const int64_t fitting = std::max<int64_t>(kTileRows, kBandBytes / (slice_ * sizeof(Block)));
-    band_rows_ = ceil_div(rows, round_up(ceil_div(rows, fitting), rows >= kOwnRows * threads ? threads : 1));
-    bands_ = ceil_div(rows, band_rows_);
-    height_ = tile_height(int(ceil_div(band_rows_, ceil_div(band_rows_, kTileRows))));
-    tiles_ = ceil_div(band_rows_, height_);
-  }
+  Product(const LinearParams& p, int64_t rows, int threads)
+      : p_(p), rows_(rows), cut_(choose_blocking<F>(p, rows, threads)) {}
 
   void run(Context& context) {
-    const size_t encoded = bands_ * tiles_ * height_ * blocks_ * sizeof(Block), bytes = encoded + rows_ * sizeof(float);
+    const size_t encoded = cut_.bands * cut_.tiles * cut_.height * cut_.blocks * sizeof(Block);
+    const size_t bytes = encoded + rows_ * sizeof(float);
     // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
     const bool alone = rows_ <= 2;
     char* memory = static_cast<char*>(alone ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
-    const Range mine = context.share(bands_ * panels_), own_rows = alone ? Range{0, rows_} : context.share(rows_);
+    const Range mine = context.share(cut_.bands * cut_.panels);
+    const Range own_rows = alone ? Range{0, rows_} : context.share(rows_);
     if (!memory) return;
     if (alone) prefetch(p_.x, p_.inputs);
     if (p_.gain) prefetch(p_.gain, p_.inputs);
     if (p_.shift) prefetch(p_.shift, p_.inputs);
-    prefetch(weights(mine.begin % panels_, 0), kNearAhead);
+    prefetch(weights(mine.begin % cut_.panels, 0), kNearAhead);
     a_ = reinterpret_cast<Block*>(memory);
-    lift_ = p_.mean ? reinterpret_cast<float*>(memory + encoded) : nullptr;
+    mean_terms_ = p_.mean ? reinterpret_cast<float*>(memory + encoded) : nullptr;
     for (int64_t row = own_rows.begin; row < own_rows.end; ++row) encode(row);
     if (!alone) context.barrier();
 
@@ -52,12 +83,15 @@ class Product {
     if (alone) return rows_ == 1 ? stream<1>(mine) : stream<2>(mine);
 
     float* partial = nullptr;
-    if (slice_ < blocks_ && !(partial = context.scratch<float>(kGroupPanels * tiles_ * height_ * kPanel))) return;
-    for (Range items; items = context.claim(bands_ * panels_, kGroupPanels), items.begin < items.end;) {
+    if (cut_.slice < cut_.blocks) {
+      partial = context.scratch<float>(kGroupPanels * cut_.tiles * cut_.height * kPanel);
+      if (!partial) return;
+    }
+    for (Range items; items = context.claim(cut_.bands * cut_.panels, kGroupPanels), items.begin < items.end;) {
       for (int64_t item = items.begin, count; item < items.end; item += count) {
-        const int64_t panel = item % panels_;
-        count = std::min(panels_ - panel, items.end - item);
-        multiply(item / panels_, {panel, panel + count}, partial);
+        const int64_t panel = item % cut_.panels;
+        count = std::min(cut_.panels - panel, items.end - item);
+        multiply(item / cut_.panels, {panel, panel + count}, partial);
       }
     }
   }
@@ -70,25 +104,25 @@ class Product {
   };
 
   Tile tile(int64_t band, int64_t index) const {
-    const int64_t row = band * band_rows_ + index * height_;
-    const int count = int(std::min<int64_t>(height_, std::min(rows_, (band + 1) * band_rows_) - row));
-    return {row, count, tile_height(count), a_ + (band * tiles_ + index) * height_ * blocks_};
+    const int64_t row = band * cut_.band_rows + index * cut_.height;
+    const int count = int(std::min<int64_t>(cut_.height, std::min(rows_, (band + 1) * cut_.band_rows) - row));
+    return {row, count, tile_height(count), a_ + (band * cut_.tiles + index) * cut_.height * cut_.blocks};
   }
 
   const char* weights(int64_t panel, int64_t block) const {
-    return static_cast<const char*>(p_.weight) + (panel * blocks_ + block) * kBlockBytes;
+    return static_cast<const char*>(p_.weight) + (panel * cut_.blocks + block) * kBlockBytes;
   }
 
   void encode(int64_t row) const {
     const LinearParams p = p_;  // A copy, which the stores below cannot be thought to change.
-    const Tile home = tile(row / band_rows_, row % band_rows_ / height_);
+    const Tile home = tile(row / cut_.band_rows, row % cut_.band_rows / cut_.height);
     const float* x = p.x + row * p.inputs;
     const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
-    vf lift{};
+    vf mean_term{};
     Block* out = home.a + (row - home.row);
-    const char* coming = reinterpret_cast<const char*>(home.a + (height_ + row - home.row) * blocks_);
-    for (int64_t block = 0; block < blocks_; block += kLanes) {
-      const int count = int(std::min<int64_t>(kLanes, blocks_ - block));
+    const char* coming = reinterpret_cast<const char*>(home.a + (cut_.height + row - home.row) * cut_.blocks);
+    for (int64_t block = 0; block < cut_.blocks; block += kLanes) {
+      const int count = int(std::min<int64_t>(kLanes, cut_.blocks - block));
       const int64_t start = block * kBlock;
       FloatBlock values[kLanes];
       FI_UNROLL for (vf& v : values[count - 1]) v = vf{};
@@ -100,15 +134,15 @@ class Product {
         if (p.norm) v = (v - norm.mean) * norm.scale;
         if (p.gain) v *= load(p.gain + i, n);
         if (p.shift) v += load(p.shift + i, n);
-        if (p.mean) lift += v * load(p.mean + i, n);
+        if (p.mean) mean_term += v * load(p.mean + i, n);
         store(reinterpret_cast<float*>(values) + offset, p.columns ? v * load(p.columns + i, n) : v, n);
       });
       F::encode(values, count, out + block * home.height, home.height);
     }
     if (row == home.row + home.count - 1 && home.count < home.height)
-      for (int64_t block = 0; block < blocks_; ++block)
+      for (int64_t block = 0; block < cut_.blocks; ++block)
         std::fill_n(out + block * home.height + 1, home.height - home.count, Block{});
-    if (lift_) lift_[row] = reduce_add(lift);
+    if (mean_terms_) mean_terms_[row] = reduce_add(mean_term);
   }
 
   // Cuts the panels into S runs and reads them side by side; what is left over goes in fewer.
@@ -118,45 +152,45 @@ class Product {
     alignas(64) float c[S][R * kPanel];
     for (int64_t panel = panels.begin; panel < panels.begin + each; ++panel) {
       for (int s = 0; s < S; ++s) prefetch_finish(p_, 0, R, panel + s * each);
-      multiply_tile<F, R, S>(a_, weights(panel, 0), blocks_, c[0], false, {}, each * blocks_ * kBlockBytes);
-      for (int s = 0; s < S; ++s) finisher(p_.activation)(p_, c[s], 0, R, panel + s * each, lift_);
+      multiply_tile<F, R, S>(a_, weights(panel, 0), cut_.blocks, c[0], false, {}, each * cut_.blocks * kBlockBytes);
+      for (int s = 0; s < S; ++s) finisher(p_.activation)(p_, c[s], 0, R, panel + s * each, mean_terms_);
     }
     if constexpr (S > 1) stream<R, S / 2>({panels.begin + S * each, panels.end});
   }
 
   void multiply(int64_t band, Range panels, float* partial) const {
     const auto finish = finisher(p_.activation);
-    constexpr int kTurnCacheLines = kTurnBytes / 64;
-    const int share = int(ceil_div(kTurnCacheLines, tiles_));
+    constexpr int kRoundCacheLines = kRoundBytes / 64;
+    const int share = int(ceil_div(kRoundCacheLines, cut_.tiles));
     alignas(64) float whole[kTileRows * kPanel];
-    for (int64_t block = 0; block < blocks_; block += slice_) {
-      const int64_t count = std::min(slice_, blocks_ - block);
-      const bool last = block + count == blocks_;
+    for (int64_t block = 0; block < cut_.blocks; block += cut_.slice) {
+      const int64_t count = std::min(cut_.slice, cut_.blocks - block);
+      const bool last = block + count == cut_.blocks;
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-        const char* next = tiles_ == 1              ? weights(panel, block) + kStreamAhead
+        const char* next = cut_.tiles == 1          ? weights(panel, block) + kStreamAhead
                            : panel + 1 < panels.end ? weights(panel + 1, block)
-                           : last                   ? weights(panels.end % panels_, 0)
+                           : last                   ? weights(panels.end % cut_.panels, 0)
                                                     : weights(panels.begin, block + count);
-        for (int64_t index = 0, wanted = kTurnCacheLines; index < tiles_; ++index) {
+        for (int64_t index = 0, wanted = kRoundCacheLines; index < cut_.tiles; ++index) {
           const Tile t = tile(band, index);
           if (t.count <= 0) break;
           const Ahead ahead{next, int(std::min<int64_t>(share, wanted))};
-          next += count * kBlockBytes / kTurnCacheLines * ahead.count;
+          next += count * kBlockBytes / kRoundCacheLines * ahead.count;
           wanted -= ahead.count;
-          float* c = partial ? partial + ((panel - panels.begin) * tiles_ + index) * height_ * kPanel : whole;
+          float* c = partial ? partial + ((panel - panels.begin) * cut_.tiles + index) * cut_.height * kPanel : whole;
           if (last) prefetch_finish(p_, t.row, t.count, panel);
           tile_kernel<F>(t.height)(t.a + block * t.height, weights(panel, block), count, c, block > 0, ahead, 0);
-          if (last) finish(p_, c, t.row, t.count, panel, lift_);
+          if (last) finish(p_, c, t.row, t.count, panel, mean_terms_);
         }
       }
     }
   }
 
   const LinearParams& p_;
-  int64_t rows_, blocks_, panels_, slice_, bands_, band_rows_, tiles_;
-  int height_;
+  const int64_t rows_;
+  const Blocking cut_;
   Block* a_ = nullptr;
-  float* lift_ = nullptr;
+  float* mean_terms_ = nullptr;
 };
 
 int64_t row_count(const LinearParams& p) { return p.step ? p.step->count : p.rows; }

@@ -104,7 +104,7 @@ void norm(const NormParams& p, Context& context, bool centred) {
   if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
   const bool streams = bypasses_cache<T>(p);
 
-  // A row's moments end in a chain of shuffles and divisions. It is written two turns later, so nothing waits for them.
+  // A row's moments end in a chain of shuffles and divisions. It is written two rows later, so nothing waits for them.
   struct Pending {
     float* values;
     Moments moments;

@@ -28,7 +28,7 @@ struct RowIndex {
   }
 };
 
-// The keys that the triangle and the window leave to a query. An empty range is {0, 0}.
+// The keys that the causal mask and the window leave to a query. An empty range is {0, 0}.
 inline Range keys_in_reach(int64_t query, int64_t queries, int64_t keys, bool causal, int64_t window) {
   const int64_t after = query + keys - queries + 1;
   return {window ? std::max<int64_t>(after - window, 0) : 0, causal ? std::max<int64_t>(after, 0) : keys};

@@ -21,7 +21,7 @@ class Row {
  public:
   Row(const float* logits, int64_t size, const SampleSettings& settings, void* scratch)
       : logits_(logits), size_(size), runs_(ceil_div(size, kRun)), settings_(settings),
-        sharpness_(float(std::min(1 / std::max(settings.temperature, 1e-300), 3e38))),
+        inverse_temperature_(float(std::min(1 / std::max(settings.temperature, 1e-300), 3e38))),
         candidates_(static_cast<Candidate*>(scratch)), tops_(reinterpret_cast<float*>(candidates_ + size)) {}
 
   static size_t scratch_bytes(int64_t size) {
@@ -40,13 +40,13 @@ class Row {
 
  private:
   int64_t run_size(int64_t run) const { return std::min(kRun, size_ - run * kRun); }
-  double weight(float logit) const { return std::exp((logit - largest_) * sharpness_); }
+  double weight(float logit) const { return std::exp((logit - largest_) * inverse_temperature_); }
 
   double run_weight(int64_t run) const {
     const float* x = logits_ + run * kRun;
     vf sum{};
     for_vectors(run_size(run), [&](int64_t i, int n) {
-      sum += first(vexp((load(x + i, n) - largest_) * sharpness_), n, 0);
+      sum += first(vexp((load(x + i, n) - largest_) * inverse_temperature_), n, 0);
     });
     return reduce_add(sum);
   }
@@ -109,7 +109,7 @@ class Row {
     } else {  // Reaches further down until the nucleus, or all that min-p allows, is inside.
       total = total_weight();
       for (float depth = 4; depth < 200; depth *= 1.5f) {
-        const double found = collect(largest_ - depth / sharpness_);
+        const double found = collect(largest_ - depth / inverse_temperature_);
         if (found >= settings_.top_p * total || std::exp(-depth) < settings_.min_p) break;
       }
     }
@@ -145,7 +145,7 @@ class Row {
   const float* logits_;
   int64_t size_, runs_, count_ = 0;
   const SampleSettings& settings_;
-  float sharpness_, largest_ = -kInfinity;
+  float inverse_temperature_, largest_ = -kInfinity;
   Candidate* candidates_;
   float* tops_;
 };

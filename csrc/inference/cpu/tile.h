@@ -18,12 +18,12 @@ constexpr int kTallestTile = std::is_same_v<typename F::Sum, vf> ? kRegisters * 
 // Shorter tiles come in few heights, to keep the build quick.
 constexpr int tile_height(int rows) { return rows <= 2 ? rows : rows <= 8 ? rows + rows % 2 : 12; }
 
-// Weights to bring into L2 meanwhile: `count` cache lines for every kTurnBytes multiplied.
+// Weights to bring into L2 meanwhile: `count` cache lines for every kRoundBytes multiplied.
 struct Ahead {
   const char* next;
   int count;
 };
-constexpr int kTurnBytes = 512;
+constexpr int kRoundBytes = 512;
 
 template <int R>
 constexpr int pass_vectors() {
@@ -43,7 +43,7 @@ constexpr int kNearAhead = 1024;
 template <class F, int R, int S = 1>
 __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const char* panel, int64_t blocks, float* c,
                                              bool add, Ahead ahead, int64_t apart) {
-  constexpr int V = pass_vectors<R>(), kSums = S * R * V, kTurnLines = kTurnBytes / F::kLineBytes / S;
+  constexpr int V = pass_vectors<R>(), kSums = S * R * V, kRoundLines = kRoundBytes / F::kLineBytes / S;
   constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
   for (int column = 0; column < kPanel; column += V * kLanes, ahead.count = 0) {
@@ -60,15 +60,15 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
     }
     for (const auto* rows = a; rows < a + blocks * R; rows += R) {
       if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(rows[i / V % R].start);
-      _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kTurnLines) {
+      _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kRoundLines) {
         if constexpr (S == 1)
           for (int i = 0; i < ahead.count; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
         if constexpr (R > 2) {  // The rows of a tile lie too far apart for the hardware to see a stream.
-          constexpr int kShare = (R * sizeof *rows * kTurnLines / F::kLines + 63) / 64;
-          const char* coming = reinterpret_cast<const char*>(rows + R) + line / kTurnLines * kShare * 64;
+          constexpr int kShare = (R * sizeof *rows * kRoundLines / F::kLines + 63) / 64;
+          const char* coming = reinterpret_cast<const char*>(rows + R) + line / kRoundLines * kShare * 64;
           FI_UNROLL for (int i = 0; i < kShare; ++i) __builtin_prefetch(coming + i * 64);
         }
-        FI_UNROLL for (int i = 0; i < kTurnLines; ++i, w += F::kLineBytes) {
+        FI_UNROLL for (int i = 0; i < kRoundLines; ++i, w += F::kLineBytes) {
           FI_UNROLL for (int s = 0; s < S; ++s) {
             FI_UNROLL for (int j = 0; j < V * kVectorBytes; j += 64)
               __builtin_prefetch(w + s * apart + kNearAhead + j, 0, R > 2 ? 3 : 2);

@@ -8,10 +8,10 @@ constexpr int kThreads = 128;
 
 struct StagedParams : LinearParams {
   void* staged;   // The prologue writes [rows, padded inputs]; the epilogue reads fp32 [rows, stored rows].
-  float* common;  // [rows]: x . mean, from the one to the other. Null if there is no mean.
+  float* mean_terms;  // [rows]: x . mean, from the one to the other. Null if there is no mean.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, activation, gated, exact, staged, common)
+            mean, activation, gated, exact, staged, mean_terms)
 };
 
 // int8 is multiplied as bf16, which holds each of its values.
@@ -24,10 +24,10 @@ __global__ void prologue_kernel(StagedParams p) {
   if (row >= rows_in(p.step, p.rows)) return;
   const Team team(blockDim.x);
   const auto get = [&](float (&v)[4], int at) { read(v, p.x + row * p.inputs + at, int(p.inputs) - at); };
-  const float common = prologue<kInt8>(
+  const float mean_term = prologue<kInt8>(
       p, team, row_moments<1>(p, team, get), 0, padded_inputs(p), get,
       [&](const float (&v)[4], int at) { write(static_cast<T*>(p.staged) + row * padded_inputs(p) + at, v, 4); });
-  if (p.common && threadIdx.x == 0) p.common[row] = common;
+  if (p.mean_terms && threadIdx.x == 0) p.mean_terms[row] = mean_term;
 }
 
 __global__ void epilogue_kernel(StagedParams p) {
@@ -36,7 +36,7 @@ __global__ void epilogue_kernel(StagedParams p) {
   await_inputs();
   if (row >= rows_in(p.step, p.rows)) return;
   const float* products = static_cast<const float*>(p.staged) + row * p.outputs * (p.gated ? 2 : 1);
-  const float common = p.common ? p.common[row] : 0;
+  const float mean_term = p.mean_terms ? p.mean_terms[row] : 0;
   float v[4], partner[4] = {1, 1, 1, 1}, residual[4] = {};
   read(v, products + at, left);
   if (p.gated) read(partner, products + p.outputs + at, left);
@@ -46,7 +46,7 @@ __global__ void epilogue_kernel(StagedParams p) {
     if (p.scales) read(scale, p.scales + stored, left);
     if (p.bias) read(bias, p.bias + stored, left);
     FI_UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = values[i] * scale[i] + (scale[i] > 0 ? common : 0) + bias[i];
+    for (int i = 0; i < 4; ++i) values[i] = values[i] * scale[i] + (scale[i] > 0 ? mean_term : 0) + bias[i];
   };
   complete(v, at);
   if (p.gated) complete(partner, p.outputs + at);

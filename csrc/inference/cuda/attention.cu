@@ -49,24 +49,22 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   const int heads = least(least(part_start + kHeads, group_start + group), int(p.heads)) - head;
   const bool real = row < rows_in(p.step, p.rows) && heads > 0;
   const Token token = real ? p.tokens[row] : Token{};
-  const CacheLayer cache = *p.cache;
-  const int64_t first = p.window > 0 ? most(token.first, token.slot + 1 - p.window) : token.first;
-  const int keys = narrow(token.last - first), splits = least(most(ceil_div(keys, kLeastSplit), 1), int(p.splits));
+  const KeyRange seen = visible_keys(p, token);
+  const int keys = narrow(seen.end - seen.begin), splits = least(most(ceil_div(keys, kLeastSplit), 1), int(p.splits));
   const int share = ceil_div(keys, splits), begin = split * share, end = least(begin + share, keys);
-  const int64_t line = (token.row * p.kv_heads + kv_head) * cache.capacity + first;
+  const auto cached = kv_address<const T>(p, token.row, kv_head, seen.begin);
   // The second-level cache is coherent, so the first keys may be drawn into it before the newest is written.
   constexpr int kPiece = 64 / sizeof(T);
   for (int at = threadIdx.x * kPiece; at < least(end - begin, kLeastSplit) * size; at += kThreads * kPiece) {
-    prefetch(static_cast<const T*>(cache.keys) + (line + begin) * size + at);
-    prefetch(static_cast<const T*>(cache.values) + (line + begin) * size + at);
+    prefetch(cached.keys + int64_t(begin) * size + at);
+    prefetch(cached.values + int64_t(begin) * size + at);
   }
   await_inputs();
   if (!real || split >= splits) return;
 
   const Team team(lanes);
   const int teams = kThreads / lanes, channel = team.rank * kChannels, left = size - channel;
-  const int64_t origin = line * size + channel;
-  const int distance = int(first - token.slot);
+  const int distance = int(seen.begin - token.slot);
   float query[kHeads][kChannels], values[kHeads][kChannels] = {}, largest[kHeads], total[kHeads] = {}, slope[kHeads];
   FI_UNROLL
   for (int h = 0; h < kHeads; ++h) {
@@ -84,8 +82,8 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
     FI_UNROLL
     for (int k = 0; k < kKeys; ++k) {
       const int j = own + k * per_warp, count = j < end ? left : 0;
-      key[k] = load<kChannels>(static_cast<const T*>(cache.keys) + origin + int64_t(j) * size, count);
-      value[k] = load<kChannels>(static_cast<const T*>(cache.values) + origin + int64_t(j) * size, count);
+      key[k] = load<kChannels>(cached.keys + channel + int64_t(j) * size, count);
+      value[k] = load<kChannels>(cached.values + channel + int64_t(j) * size, count);
     }
     float scores[kHeads][kKeys] = {};
     FI_UNROLL
@@ -105,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
       FI_UNROLL
       for (int k = 0; k < kKeys; ++k) {
         const int j = own + k * per_warp;
-        scores[h][k] = j < end ? scores[h][k] * p.scale + slope[h] * float(distance + j) : -kInfinity;
+        scores[h][k] = j < end ? attention_score(scores[h][k] * p.scale, float(distance + j), slope[h]) : -kInfinity;
         largest[h] = fmaxf(largest[h], scores[h][k]);
       }
       const float shrink = __expf(before - largest[h]);

@@ -57,7 +57,7 @@ FI_DEVICE float stage(const LinearParams& p, const Team& team, Get x, Moments m,
 template <class W, int kTokens, bool kSliced>
 __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int slice) {
   constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = lanes_per_sum(kTokens);
-  __shared__ float commons[kTokens];
+  __shared__ float mean_terms[kTokens];
   const int lane = threadIdx.x % kWarp, padded = padded_inputs(p), packs = padded / kPerPack<W>;
   const int outputs = int(p.outputs), pairs = p.gated ? outputs : ceil_div(outputs, 2), stride = gridDim.y * kWarps;
   const auto stored_row = [&](int pair, int half) {
@@ -99,8 +99,8 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int s
   const int inputs = team.index < tokens ? int(p.inputs) : 0, width = kSliced ? slice : padded;
   const auto get = [&](float (&v)[4], int at) { read(v, x + at, inputs - at); };
   const auto prepare = [&](Moments m, int begin, int end) {
-    const float common = stage<W, kSliced>(p, team, get, m, begin, end, staged + team.index * (width / 4));
-    if (team.rank == 0) commons[team.index] = begin ? commons[team.index] + common : common;
+    const float mean_term = stage<W, kSliced>(p, team, get, m, begin, end, staged + team.index * (width / 4));
+    if (team.rank == 0) mean_terms[team.index] = begin ? mean_terms[team.index] + mean_term : mean_term;
     __syncthreads();
   };
 
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int s
     const float scale = p.scales ? p.scales[stored_row(pair, half)] : 1;
     const float bias = p.bias ? p.bias[stored_row(pair, half)] : 0;
     const float residual = writes && p.residual ? p.residual[place] : 0;
-    const float value = sum() * scale + (scale > 0 ? commons[token] : 0) + bias;
+    const float value = sum() * scale + (scale > 0 ? mean_terms[token] : 0) + bias;
     const float partner = p.gated ? exchange(value, kLanesPerSum) : 1;
     if (writes) p.out[place] = activate(value, p.activation) * partner + residual;
   };

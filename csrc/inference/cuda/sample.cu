@@ -63,10 +63,12 @@ FI_DEVICE int locate(int count, Mass& target, MassOf mass) {
 
 // A logit's probability against the largest's, or 1 for each while top-k counts them.
 struct Weigh {
-  float largest, coldness, unit, floor;
+  float largest, inverse_temperature, unit, floor;
   bool counting;
 
-  FI_DEVICE float ratio(float logit) const { return logit == largest ? 1 : expf((logit - largest) * coldness); }
+  FI_DEVICE float ratio(float logit) const {
+    return logit == largest ? 1 : expf((logit - largest) * inverse_temperature);
+  }
   FI_DEVICE Mass operator()(float logit) const {
     return counting ? 1 : logit > -kInfinity && logit >= floor ? Mass(ratio(logit) * unit) : 0;
   }
@@ -104,7 +106,7 @@ FI_DEVICE int draw(const Row& row, const SampleSettings& settings, float largest
   const bool ordered = settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0;
   Mass total = 0, kept = 0, target = 0;
   float chosen = 0;
-  // The three selections are turns of one loop, so that their code exists once.
+  // The three selections are iterations of one loop, so that their code exists once.
   enum { kTopK, kTopP, kDraw };
   FI_ROLLED
   for (int stage = kTopK; stage <= kDraw; ++stage) {

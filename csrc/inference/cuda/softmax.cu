@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kMaxTeam, kTiled ? 1 : 0) softmax_kernel(Softm
   // A thread weighs its part of a tile against that part's own largest logit, and so waits for no other thread.
   float v[kPacks][N], own = 0, largest = -kInfinity, sum = 0;
   const int64_t tiles = kTiled ? ceil_div(p.keys, kPacks * gap) : 1;
-  for (int64_t turn = 0; turn < (kTiled ? 2 * tiles : 1); ++turn) {
-    const int64_t at = (turn < tiles ? turn : turn - tiles) * kPacks * gap + team.rank * N;
+  for (int64_t pass = 0; pass < (kTiled ? 2 * tiles : 1); ++pass) {
+    const int64_t at = (pass < tiles ? pass : pass - tiles) * kPacks * gap + team.rank * N;
     const int left = real ? narrow(p.keys - at) : 0;
     const int begin = narrow(reach.begin - at), end = real ? narrow(reach.end - at) : 0;
     const auto visible = [&](int k) { return k * gap < end && k * gap + N > begin ? left - k * gap : 0; };
@@ -73,11 +73,11 @@ __global__ void __launch_bounds__(kMaxTeam, kTiled ? 1 : 0) softmax_kernel(Softm
       FI_UNROLL
       for (int i = 0; i < N; ++i) part += v[k][i] = weight(v[k][i], own);
     }
-    if (turn < tiles) {
+    if (pass < tiles) {
       const float so_far = fmaxf(largest, own);
       sum = kTiled ? sum * weight(largest, so_far) + part * weight(own, so_far) : part;
       largest = so_far;
-      if (turn < tiles - 1) continue;
+      if (pass < tiles - 1) continue;
       largest = team.reduce(so_far, Max());
       sum = team.reduce(sum * weight(so_far, largest), Sum());
       if (kTiled) continue;

@@ -101,7 +101,7 @@ struct RowShape {
   }
 };
 
-// The keys [begin, end) that the triangle and the window leave to a query. Empty if end <= begin.
+// The keys [begin, end) that the causal mask and the window leave to a query. Empty if end <= begin.
 struct Reach {
   int64_t begin, end;
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cstdint>
+#include "kernel.h"
 
 namespace fi {
 
-// The type of an operand that need not have the kernel's own. ops/memory.py holds the same numbers.
-enum ElementType : int64_t { kFp32, kFp16, kBf16, kBool };
+// The type of an operand that need not have the kernel's own.
+FI_ENUM(ElementType, kFp32, kFp16, kBf16, kBool);
 
 }  // namespace fi

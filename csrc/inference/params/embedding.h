@@ -4,8 +4,8 @@
 
 namespace fi {
 
-// out[t] = scale * words[id] + positions[position] + types[type]. With no word table, or an id below zero, the
-// first term is what out[t] already holds. The kernel's suffix is the word table's format.
+// out[t] = scale * weight[id] + positions[position] + types[type]. With no token embeddings, or an id below zero,
+// the first term is what out[t] already holds. The kernel's suffix is their format.
 struct EmbeddingParams {
   const Step* step;
   const Token* tokens;

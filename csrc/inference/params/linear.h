@@ -5,14 +5,14 @@
 
 namespace fi {
 
-enum NormKind : int64_t { kNoNorm, kLayerNorm, kRmsNorm };
-enum Activation : int64_t { kIdentity, kGelu, kGeluTanh, kRelu, kRelu2, kSilu };
+FI_ENUM(NormKind, kNoNorm, kLayerNorm, kRmsNorm);
+FI_ENUM(Activation, kNone, kGelu, kGeluTanh, kRelu, kRelu2, kSilu);
 
 // Stored rows are zero-padded to a multiple of this many inputs. It is also the size of int8's Hadamard blocks.
 constexpr int64_t kBlock = 64;
 
 // out = activation(norm(x) W' + bias) + residual. With `gated`, W has 2 * outputs rows, and the activation of the
-// gate rows multiplies the others. The kernel's suffix is the weight's format; ops/weight.py gives the layouts.
+// gate rows multiplies the others. The kernel's suffix is the weight's format; weights/layout.py gives the order.
 struct LinearParams {
   const Step* step;  // If not null, step->count rows are computed, not `rows`.
   int64_t rows, inputs, outputs;

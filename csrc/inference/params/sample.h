@@ -5,13 +5,15 @@
 
 namespace fi {
 
-// The settings are read from memory, so one plan serves every request. ops/sample.py fills them.
+// The settings are read from memory, so one plan serves every request. ops/plan/sample.py fills them.
 struct SampleSettings {
   double temperature;  // 0 picks the first largest logit.
   double top_k;        // 0 for all. Ties with the k-th largest stay, as in transformers.
   double top_p, min_p;
   double banned_count;
   double banned[11];  // Token ids that may not be picked.
+
+  FI_FIELDS(temperature, top_k, top_p, min_p, banned_count, banned)
 };
 
 // Picks one token a row. Candidates are ordered by falling logit, then rising id (by id alone when nothing cuts

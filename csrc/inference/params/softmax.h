@@ -8,7 +8,7 @@ namespace fi {
 // softmax_<dtype>: out = dropout(softmax(scale * scores + bias)) over the keys, where bias = alibi + mask.
 //
 // Query i stands at p = i + keys - queries, which may be negative. A key is excluded, whatever its score, by the
-// triangle, by the window, by a true bool mask, by a mask value at or below `mask_floor`, or by a bias of -inf.
+// causal mask, by the window, by a true bool mask, by a mask value at or below `mask_floor`, or by a bias of -inf.
 // A row with no logit above -inf is zero. A row with a logit of NaN or +inf is NaN in every column.
 //
 // No size is zero. Strides count elements, and are 0 along a broadcast dimension; keys are adjacent in every operand.

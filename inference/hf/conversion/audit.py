@@ -2,16 +2,22 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
-from torch.overrides import TorchFunctionMode
+from transformers.activations import ACT2FN
+from transformers.pytorch_utils import Conv1D
 
 from ...families.family import UnsupportedModel
+from ...spec import MlpSpec, StackSpec
+from ...weights.entries import HEAD, Entry
 from ..patching import stock_code
 from ..patching.watch import HARMLESS
+from .skeleton import without_weights
+from .source import module_at
 
 EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 # The families read these from the modules themselves. Under eager attention `is_causal` is unused.
@@ -20,6 +26,8 @@ _FOLLOWED = re.compile(r"inv_freq|attention_scaling|embed_scale|padding_idx|is_c
 _INERT = re.compile(
     r"vocab_size|layer_id|n_layers|max_(seq_len|\w*positions)|upcast_attn|pretraining_tp|slow_but_exact"
 )
+_STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
+_ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl")
 
 
 def check_code(model: Any, body: Any, head: Any) -> None:
@@ -49,6 +57,51 @@ def check_code(model: Any, body: Any, head: Any) -> None:
                     )
 
 
+def check_modules(model: Any, stack: StackSpec, entries: Sequence[Entry]) -> None:
+    """The spec comes from the config, which an edit after loading can leave at odds with the modules."""
+    for entry in entries:
+        kind = {"linear": Conv1D if entry.ref.transposed else nn.Linear, "norm": nn.Module}.get(
+            entry.kind, nn.Embedding
+        )
+        for path in entry.ref.paths:
+            module = module_at(model, path)
+            _check_layer(module, "The LM head" if entry.name == HEAD else path, kind)
+            found = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+            if entry.norm is not None and found != entry.norm.epsilon:
+                raise UnsupportedModel(
+                    f"{path} ({type(module).__name__}) has the epsilon {found}, not the config's {entry.norm.epsilon}. "
+                    f"{EDITED}"
+                )
+    for mlp in stack.mlps:
+        _check_activation(model, mlp)
+
+
+def _check_layer(module: Any, name: str, kind: type) -> None:
+    """Subclasses of the linear layers are how adapters and quantizers change the arithmetic."""
+    weight = getattr(module, "weight", None)
+    stock_class = type(module) is kind if kind in (nn.Linear, Conv1D) else isinstance(module, kind)
+    if not stock_class or (weight is not None and (type(weight) is not nn.Parameter or not weight.is_floating_point())):
+        raise UnsupportedModel(
+            f"{name} is a {type(module).__module__}.{type(module).__name__} with a {type(weight).__name__} weight, "
+            f"not a stock floating-point layer. {remedy(module)}"
+        )
+    if weight is not None and weight.is_meta:
+        raise UnsupportedModel(f"{name} has no values: it is on the meta device. Load the model without offloading.")
+
+
+def _check_activation(model: Any, mlp: MlpSpec) -> None:
+    path, name = mlp.up.paths[0].rpartition(".")[0], mlp.activation
+    x = torch.linspace(-8, 8, 65, dtype=torch.float32, device="cpu")
+    expected = ACT2FN[_STOCK_ACTIVATIONS.get(name, name)](x)
+    for field, module in module_at(model, path).named_children():
+        if field.endswith(_ACTIVATION_FIELDS) and (list(module.parameters()) or not _computes(module, x, expected)):
+            raise UnsupportedModel(f"{path}.{field} is a {type(module).__name__}, not the config's {name}. {EDITED}")
+
+
+def _computes(module: nn.Module, x: torch.Tensor, expected: torch.Tensor) -> bool:
+    return torch.allclose(module.forward(x.clone()), expected, rtol=0, atol=2e-5)  # The two GELUs differ by 5e-4.
+
+
 def remedy(module: nn.Module) -> str:
     """How to turn a layer back into a stock one."""
     if parametrize.is_parametrized(module):
@@ -65,18 +118,28 @@ def remedy(module: nn.Module) -> str:
     return "Merge the adapter with merge_and_unload() first."
 
 
-def check_settings(base: Any) -> None:
-    """Modules copy the config when they are built. If either was edited since, stock follows the modules."""
+def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
+    """Compares the modules with those that transformers builds from the config. Others were attached by the user, and
+    are never called."""
     built = dict(_rebuilt(base).named_modules())
+    in_spec = {f"{path}.{part}" for entry in entries for path in entry.ref.paths for part in ("weight", "bias")}
     for path, module in base.named_modules():
         if (twin := built.get(path)) is not None and type(twin) is type(module):
-            found = vars(module) | module._buffers
-            for name, expected in (vars(twin) | twin._buffers).items():
-                exempt = any(each.search(name) for each in (HARMLESS, _FOLLOWED, _INERT))
-                if not exempt and not _agrees(found.get(name, expected), expected):
-                    place = f"{path}.{name}".lstrip(".")
-                    values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"
-                    raise UnsupportedModel(f"{place} is not what the config makes it{values}. {EDITED}")
+            _check_settings(path, module, twin)
+            for name, _ in twin.named_parameters(path, recurse=False):
+                if name not in in_spec and not path.startswith("pooler"):
+                    raise UnsupportedModel(f"Our kernels would skip the parameter {name}: its family does not read it")
+
+
+def _check_settings(path: str, module: nn.Module, twin: nn.Module) -> None:
+    """Modules copy the config when they are built. If either was edited since, stock follows the modules."""
+    found = vars(module) | module._buffers
+    for name, expected in (vars(twin) | twin._buffers).items():
+        exempt = any(each.search(name) for each in (HARMLESS, _FOLLOWED, _INERT))
+        if not exempt and not _agrees(found.get(name, expected), expected):
+            place = f"{path}.{name}".lstrip(".")
+            values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"
+            raise UnsupportedModel(f"{place} is not what the config makes it{values}. {EDITED}")
 
 
 def has_stock_head(model: Any) -> bool:
@@ -98,23 +161,9 @@ def _rebuilt(model: Any) -> nn.Module:
     config = copy.deepcopy(model.config)
     config._attn_implementation, config.pad_token_id = "eager", 0  # A pad token may lie past the table.
     try:
-        with torch.device("cpu"), _NoWeights():
-            return stock_class(model)(config)
+        return without_weights(stock_class(model), config)
     except Exception as error:  # Each family checks its config in its own way.
         raise UnsupportedModel(f"transformers cannot build a model from this config ({error}). {EDITED}") from error
-
-
-class _NoWeights(TorchFunctionMode):
-    """Matrices start as `torch.empty`, and are then filled in place. Buffers are computed, and stay real."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.empty:
-            return func(*args, **kwargs | {"device": "meta"})
-        target, name = args[0] if args else kwargs.get("tensor"), func.__name__
-        if isinstance(target, torch.Tensor) and name.endswith("_") and not name.endswith("__") and target.is_meta:
-            return target
-        return func(*args, **kwargs)
 
 
 def _agrees(found: Any, expected: Any) -> bool:

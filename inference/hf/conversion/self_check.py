@@ -1,8 +1,10 @@
 """A short padded batch and one long row through both the stock model and our path, before the model is changed."""
 
+import inspect
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,88 +12,110 @@ import torch.nn.functional as F
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from ...config import DTYPE_NAMES
+from ...families.family import Family
 from ...ops.plan.sample import Sampling
+from ...weights.entries import EMBEDDING
+from ...weights.source import TensorSource
 from ..patching.forward import BodyForward
 
 # Relative errors that rounding does not reach, TF32 in the stock model included. A wrong result is near 1.
-LIMITS = {torch.float32: 0.02, torch.float16: 0.1, torch.bfloat16: 0.3, torch.int8: 0.3}
+LIMITS = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3, "int8": 0.3}
 _SHORT, _LONG, _FARTHEST = 5, 128, 1 << 14
+Read = Callable[[torch.Tensor], torch.Tensor]
 
 
 class SelfCheckError(RuntimeError):
     """Our path and the stock model disagree. The model was left as it was."""
 
 
-def check(model: Any, body: BodyForward, generates: bool) -> None:
+@dataclass(frozen=True)
+class Sample:
+    """A forward's arguments and its results, all on the host."""
+
+    inputs: dict[str, torch.Tensor]
+    hidden: torch.Tensor
+    logits: torch.Tensor | None = None
+    """Of the whole vocabulary, or of its first tokens."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    author: str
+    batch: Sample
+    long_row: Sample | None = None
+    """Windows and rules that depend on the position show only at its end."""
+
+
+def stock_reference(model: Any, family: Family, weights: TensorSource, generates: bool, read: Read) -> Reference:
     """`generates` says that our own loop will take the head's output for the model's."""
-    errors = measure(model, body, generates)
-    weights = body.runner.model.storage.format
-    for stage, error in errors.items():
+    body = model.base_model.get_submodule(family.body)
+    vocabulary = weights.matrices[EMBEDDING].shape[0]
+    positions = _positions(body, weights.tensors.get("positions.weight"))
+    inputs = _batch_inputs(vocabulary, positions, family.stack.causal)
+    batch = _stock(model, body, inputs, read, generates, model.get_output_embeddings())
+
+    length = min(_LONG, positions)
+    ids, places = _random_ids(vocabulary, 1, length), torch.arange(length, device="cpu")
+    places[_tail(length)] += positions - length
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if "position_ids" in inspect.signature(type(body).forward).parameters:
+        inputs["position_ids"] = places[None]
+    return Reference(f"transformers {transformers.__version__}", batch, _stock(model, body, inputs, read))
+
+
+def check(model: Any, body: BodyForward, reference: Reference, generates: bool) -> None:
+    weights = body.runner.model.store.precision.weights.name
+    for stage, error in _errors(body, reference, generates):
         if not error <= LIMITS[weights]:
             raise SelfCheckError(
-                f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {DTYPE_NAMES[weights]}: "
-                f"{stage} differs from transformers {transformers.__version__} by a relative error of {error:.3g}, "
+                f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {weights}: "
+                f"{stage} differs from {reference.author} by a relative error of {error:.3g}, "
                 f"and the limit is {LIMITS[weights]}. The model is unchanged. Try a wider dtype; if "
                 "DS_KI_FALLBACK=True passes, a kernel is at fault. self_check=False skips this check."
             )
 
 
-def measure(model: Any, body: BodyForward, generates: bool) -> dict[str, float]:
-    """The relative error of each stage. None is measured if the stock model's own output is not finite."""
-    runner, decoder = body.runner, body.runner.model.config.triangular_masking
-    inputs = _sample_inputs(body, decoder)
-    hidden, logits = _stock(model, body.module, inputs, generates, model.get_output_embeddings())
+def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterator[tuple[str, float]]:
+    """The relative error of each stage. None is measured if the reference itself is not finite."""
+    runner, inputs, hidden = body.runner, reference.batch.inputs, reference.batch.hidden
     real = inputs["attention_mask"].bool()
-    hidden = hidden.cpu()
     if not hidden[real].isfinite().all():
-        return {}
-
-    if decoder and body.is_causal(inputs):
+        return
+    if body.is_causal(inputs):
         first = body.run({name: x[:, :-1] for name, x in inputs.items()} | {"use_cache": True}, None)
-        step = body.run(
-            inputs | {name: inputs[name][:, -1:] for name in inputs.keys() - {"attention_mask"}}, first.cache
-        )
-        errors = {
-            "the prefill": _error(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]]),
-            "a cached decode step": _error(step.hidden[:, 0], hidden[:, -1]),
-        }
+        yield "the prefill", _error(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]])
+        step = body.run(inputs | {"input_ids": inputs["input_ids"][:, -1:]}, first.cache)
+        yield "a cached decode step", _error(step.hidden[:, 0], hidden[:, -1])
     else:
-        errors = {"the forward": _error(body.run(inputs, None).hidden.cpu()[real], hidden[real])}
-    if logits is not None:
-        ours = runner.logits(hidden[real].to(runner.device), torch.float32)
-        logits = logits.cpu()[real]
-        # An offset common to all tokens changes no probability, and in GPT-2 is large enough to hide any fault.
-        errors["the LM head"] = _error(ours - ours.mean(1, keepdim=True), logits - logits.mean(1, keepdim=True))
+        yield "the forward", _error(body.run(inputs, None).hidden.cpu()[real], hidden[real])
+    if reference.batch.logits is not None and runner.model.head is not None:
+        ours, theirs = runner.logits(hidden[real].to(runner.device), torch.float32), reference.batch.logits[real]
+        yield "the LM head", _error(_centred(ours[:, : theirs.shape[1]]), _centred(theirs))
         if generates:
             runner.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
             picks = torch.from_numpy(runner.draw(ours, Sampling())).to(ours.device)
-            errors["the sampler"] = (picks != ours.argmax(1)).float().mean().item()
-    return errors | _measure_far(model, body)
+            yield "the sampler", (picks != ours.argmax(1)).float().mean().item()
+    if (row := reference.long_row) is not None:
+        tail = _tail(row.hidden.shape[1])
+        if row.hidden[:, tail].isfinite().all():
+            ours = body.run(row.inputs | {"use_cache": False}, None).hidden
+            yield "the end of a long row", _error(ours[:, tail], row.hidden[:, tail])
 
 
-def _measure_far(model: Any, body: BodyForward) -> dict[str, float]:
-    """Windows and rules that depend on the position show only at the end of a long row."""
-    positions = _positions(body)
-    length = min(_LONG, positions)
-    ids = _random_ids(body.runner.model.words.outputs, 1, length)
-    places, tail = torch.arange(length, device="cpu"), slice(length - max(length // 4, 1), None)
-    places[tail] += positions - length
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": places[None]}
-    if "position_ids" not in body.__signature__.parameters:
-        del inputs["position_ids"]
-    expected = _stock(model, body.module, inputs)[0][:, tail]
-    if not expected.isfinite().all():
-        return {}
-    return {"the end of a long row": _error(body.run(inputs | {"use_cache": False}, None).hidden[:, tail], expected)}
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    """An offset shared by all tokens changes no probability, and in GPT-2 is large enough to hide any fault."""
+    return logits - logits.mean(1, keepdim=True)
 
 
-def _positions(body: BodyForward) -> int:
+def _tail(length: int) -> slice:
+    return slice(length - max(length // 4, 1), None)
+
+
+def _positions(body: Any, table: torch.Tensor | None) -> int:
     """How many are sure to exist. A config may claim more than the tables and buffers hold, and some families keep
     two rows for padding."""
-    module, table = body.module, body.runner.model.positions
-    sizes = [_FARTHEST + 2, *(max(each.shape) for each in module.buffers() if each.dim() > 1)]
-    sizes += [getattr(module.config, "max_position_embeddings", sizes[0]), sizes[0] if table is None else len(table)]
+    sizes = [_FARTHEST + 2, *(max(each.shape) for each in body.buffers() if each.dim() > 1)]
+    sizes += [getattr(body.config, "max_position_embeddings", sizes[0]), sizes[0] if table is None else len(table)]
     return max(2, min(sizes) - 2)
 
 
@@ -99,23 +123,24 @@ def _random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
     return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-def _sample_inputs(body: BodyForward, decoder: bool) -> dict[str, torch.Tensor]:
+def _batch_inputs(vocabulary: int, positions: int, decoder: bool) -> dict[str, torch.Tensor]:
     """Two rows, one of them padded on the side that its kind of model pads."""
-    ids = _random_ids(body.runner.model.words.outputs, 2, min(_SHORT, _positions(body)))
+    ids = _random_ids(vocabulary, 2, min(_SHORT, positions))
     mask = torch.ones_like(ids)
     mask[1, 0 if decoder else -1] = 0
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def _stock(model: Any, body: Any, inputs: dict[str, Any], whole: bool = False, head: Any = None) -> tuple[Any, Any]:
+def _stock(model: Any, body: Any, inputs: dict[str, Any], read: Read, whole: bool = False, head: Any = None) -> Sample:
     """In fp32 arithmetic, the last hidden states, and the logits of the `whole` model, or else of `head` if given."""
-    inputs = {name: x.to(model.device) for name, x in inputs.items()}
-    inputs |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
+    given = {name: x.to(model.device) for name, x in inputs.items()}
+    given |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
     seen: list[torch.Tensor] = []
-    with _undisturbed(model), nullcontext() if model.dtype == torch.float32 else _InFloat32():
+    with _undisturbed(model), _InFloat32(read):
         body.register_forward_hook(lambda module, args, output: seen.append(output[0]))
-        output = (model if whole else body)(**inputs)
-        return seen[0], output.logits if whole else head and head(seen[0])
+        output = (model if whole else body)(**given)
+        logits = output.logits if whole else head and head(seen[0])
+    return Sample(inputs, seen[0].cpu(), None if logits is None else logits.cpu())
 
 
 @contextmanager
@@ -135,14 +160,20 @@ def _undisturbed(model: Any) -> Iterator[None]:
 class _InFloat32(TorchFunctionMode):
     """Widens each weight as it is used: most CPUs multiply 16-bit matrices slowly, and they would round as we do."""
 
+    def __init__(self, read: Read) -> None:
+        super().__init__()
+        self._read = read
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.embedding:
             return func(*args, **kwargs).float()
         if func is F.linear:  # In pieces, so that no fp32 copy of an LM head is made.
             x, weight, bias = (*args, kwargs.get("bias"))[:3]
-            result = torch.cat([F.linear(x.float(), rows.float()) for rows in weight.split(512)], -1)
+            result = torch.cat([F.linear(x.float(), self._read(rows).float()) for rows in weight.split(512)], -1)
             return result if bias is None else result + bias
+        if func is torch.addmm:  # Conv1D's product.
+            args = (*args[:2], self._read(args[2]))
         if func in (torch.addmm, F.layer_norm, F.rms_norm):
             args, kwargs = tuple(map(_widened, args)), {name: _widened(value) for name, value in kwargs.items()}
         return func(*args, **kwargs)

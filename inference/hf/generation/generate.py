@@ -10,8 +10,8 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from ...engine.decoding import Decoding
 from ...engine.runner import Runner
-from ...families.family import ModelMap
-from ...runtime.batch import Batch
+from ...families.family import Family
+from ...runtime.batch import Batch, Inputs
 from .. import compat
 from ..patching import cache
 from ..patching.config_watch import ConfigWatch
@@ -25,15 +25,15 @@ _STOCK_LOOP_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "t
 
 
 class Generate(Replacement):
-    def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
+    def __init__(self, module: Any, runner: Runner, family: Family) -> None:
         """Made after the forwards have been replaced."""
         super().__init__(module, runner, "generate")
-        self.layout = layout
-        self._watch, self._config_watch = Watch(module, "generate"), ConfigWatch(self._body, layout.body)
+        self.family = family
+        self._watch, self._config_watch = Watch(module, "generate"), ConfigWatch(self._body, family.body)
 
     @property
     def _body(self) -> Any:
-        return self.module.base_model.get_submodule(self.layout.body)
+        return self.module.base_model.get_submodule(self.family.body)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= 4 and not any(kwargs.get(name) for name in _STOCK_LOOP_ARGUMENTS) and self._is_plain():
@@ -86,7 +86,7 @@ def _loop(
     choice, stop = Choice(logits_processor, config), Stop(stopping_criteria, config.max_length)
     past = 0 if kv_cache is None else kv_cache.get_seq_length()
     prompts = _prompts(owner, model, input_ids, inputs, config, past)
-    if may_switch_frequencies(owner.layout, prompts, stop.length - past):
+    if may_switch_frequencies(owner.family, prompts, stop.length - past):
         raise NeedsStockLoop
     padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
     # Finished rows are dropped, unless the caller's code sees every row, as it does in transformers' loop.
@@ -135,7 +135,7 @@ def _loop(
 def _check_request(runner: Runner, config: Any, kv_cache: Any) -> None:
     if (
         config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
-        or (config.do_sample and runner.model.config.stock_sampling)
+        or (config.do_sample and runner.config.stock_sampling)
         or (config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states))
         or config.cache_implementation == "quantized"
         or (kv_cache is not None and (config.use_cache is False or cache.obstacle(kv_cache)))
@@ -161,9 +161,7 @@ def _prompts(
         positions = positions[..., past - length :]
     ids, runner = input_ids[:, past:], owner.runner
     runner.check_ids(ids)
-    batch = pack_for(
-        owner.layout, (rows, length - past), runner.device, ids=ids, mask=mask, positions=positions, past=past
-    )
+    batch = pack_for(owner.family, Inputs(rows, length - past, ids, mask, positions, past=past), runner.device)
     if batch.dense is not None or (mask is not None and not mask[:, -1].all()):
         raise NeedsStockLoop
     return batch

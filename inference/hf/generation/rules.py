@@ -7,7 +7,8 @@ import numpy as np
 import torch
 import transformers
 
-from ...ops.plan.sample import MAX_BANNED, Sampling
+from ...ops.plan.sample import Sampling
+from ...runtime.abi import MAX_BANNED
 from .lockstep import FirstRanksScores
 
 # In the order in which our sampler applies them.

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ...runtime.kv_cache import Growing, KVCache
+from ...runtime.kv_cache import CacheBuffer, KVCache
 
 
 class BufferedLayer(DynamicLayer):
     """Keeps every slot even under a sliding window, which the attention applies itself."""
 
     def __init__(self) -> None:
-        self.parts = Growing(), Growing()
+        self.parts = CacheBuffer(), CacheBuffer()
         super().__init__()
 
     keys = property(lambda self: self.parts[0].get(), lambda self, value: self.parts[0].set(value))

@@ -1,6 +1,7 @@
 """Notices a change to the config that matters. Most of its fields are the user's to set."""
 
 import copy
+import dataclasses
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,7 +32,11 @@ class ConfigWatch:
     def _taken(self, body: Any) -> Any:
         """All that our path takes from the config."""
         base = SimpleNamespace(config=body.config, **{self._path: body}) if self._path else body
-        return families.describe(base).architecture, copy.deepcopy(getattr(body.config, "rope_parameters", None))
+        stack = families.describe(base).stack
+        # The frequencies come from a buffer, which the other watch sees, and which `model.to(dtype)` may round.
+        ropes = [(rope.dim, rope.theta, rope.interleaved) for rope in stack.ropes]
+        taken = {field.name: getattr(stack, field.name) for field in dataclasses.fields(stack)} | {"ropes": ropes}
+        return taken, copy.deepcopy(getattr(body.config, "rope_parameters", None))
 
     def _judge(self, body: Any) -> str | None:
         try:

@@ -1,46 +1,42 @@
 """Packs a batch as its family's own forward reads it: default positions, packed sequences and built-in masks."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ...families.family import ModelMap, Tokens
-from ...runtime.batch import Batch, pack
-from ...runtime.step import POSITION
+from ...families.family import Family
+from ...runtime.batch import Batch, Inputs, pack_batch
 
 
-def pack_for(layout: ModelMap, shape: tuple[int, int], device: torch.device, **given: Any) -> Batch:
-    """Takes the arguments of `pack`, as the caller of the model gave them."""
-    architecture, causal, past = layout.architecture, given.get("causal", True), given.get("past", 0)
+def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
+    """`inputs` are as the caller of the model gave them."""
+    stack = family.stack
     # Only the caller's own positions mark sequences, and a decoder made bidirectional ignores them.
-    if given.get("positions") is None or not layout.packs or causal != architecture.triangular_masking:
-        given["restarts"] = False
-    if layout.always_causal:
-        given["causal"] = True
-    elif architecture.local_attention and not causal:
+    if inputs.restarts and (inputs.positions is None or not family.packed_sequences or inputs.causal != stack.causal):
+        inputs = replace(inputs, restarts=False)
+    if family.always_causal:
+        inputs = replace(inputs, causal=True)
+    elif stack.has_window and not inputs.causal:
         raise ValueError("is_causal=False is not supported in a model with a sliding_window")
 
-    batch = pack(shape, device, **given)  # Checks the input, before the family's rule reads it.
-    if layout.place is not None:
-        mask = given.get("mask")
-        mask = mask if mask is not None and mask.dim() == 2 else None
-        given["positions"] = layout.place(Tokens(shape[1], past, given.get("ids"), mask, given.get("positions")))
-        batch = pack(shape, device, **given)
-    if (switch := layout.frequencies_switch) is not None and batch.skips_padding:
+    batch = pack_batch(inputs, device)  # Checks the input, before the family's rule reads it.
+    if family.positions is not None:
+        mask = inputs.mask if inputs.mask is not None and inputs.mask.dim() == 2 else None
+        inputs = replace(inputs, positions=family.positions(replace(inputs, mask=mask)))
+        batch = pack_batch(inputs, device)
+    if (switch := family.longrope_switch) is not None and batch.skips_padding:
         # The stock model picks its frequencies by the largest position, padding included.
-        given["keep_padding"] = True
-        padded = pack(shape, device, **given)
-        if batch.table[:, POSITION].max(initial=0) < switch <= padded.table[:, POSITION].max():
+        padded = pack_batch(replace(inputs, keep_padding=True), device)
+        if batch.table["position"].max(initial=0) < switch <= padded.table["position"].max():
             batch = padded
-    if layout.always_causal and batch.dense is not None:
+    if family.always_causal and batch.dense is not None:
         batch = replace(batch, dense=replace(batch.dense, causal=True, windowed=True))
     return batch
 
 
-def may_switch_frequencies(layout: ModelMap, prompts: Batch, max_length: int) -> bool:
+def may_switch_frequencies(family: Family, prompts: Batch, max_length: int) -> bool:
     """Whether longrope may change its frequencies on the way, where a family's own loop may rebuild the cache."""
-    if (switch := layout.frequencies_switch) is None:
+    if (switch := family.longrope_switch) is None:
         return False
-    last = prompts.table[prompts.places(prompts.table).numpy() % prompts.length == prompts.length - 1, POSITION]
+    last = prompts.table["position"][prompts.table["slot"] == prompts.past + prompts.length - 1]
     return bool(last.min() < switch <= last.max() + max_length - prompts.length)

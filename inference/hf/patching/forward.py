@@ -1,4 +1,4 @@
-"""The forwards that replace those of the base model, its word table and the LM head."""
+"""The forwards that replace those of the base model, its token embeddings and the LM head."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from transformers import DynamicCache
 
 from ...engine import budget
 from ...engine.runner import Runner
-from ...families.family import ModelMap
-from ...runtime.batch import integers_like
+from ...families.family import Family
+from ...runtime.batch import Inputs, integers_like
 from ...runtime.tracing import transform
 from .. import compat
 from . import cache
@@ -32,18 +32,17 @@ class Pass(NamedTuple):
 class BodyForward(Replacement):
     collective = True
 
-    def __init__(self, module: Any, runner: Runner, layout: ModelMap) -> None:
+    def __init__(self, module: Any, runner: Runner, family: Family) -> None:
         super().__init__(module, runner)
-        self._layout = layout
-        self._types_are_words = layout.types == layout.words
+        self.family = family
         self._recorded = getattr(module, "_can_record_outputs", None) or {}
         parameters = self.__signature__.parameters.values()
         self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
     def install(self) -> None:
-        """After the parameters and the word table's forward have been replaced."""
+        """After the parameters and the token embeddings' forward have been replaced."""
         self._watch = Watch(self.module, leave=("pooler",))
-        self._config_watch = ConfigWatch(self.module, self._layout.body)
+        self._config_watch = ConfigWatch(self.module, self.family.body)
         super().install()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +58,7 @@ class BodyForward(Replacement):
 
         pooler = self._attributes["_modules"].get("pooler")
         pooled = {} if pooler is None else {"pooler_output": pooler(hidden)}
-        output = compat.model_output(self._layout.output, kv_cache, last_hidden_state=hidden, **pooled)
+        output = compat.model_output(self.family.output, kv_cache, last_hidden_state=hidden, **pooled)
         if states is not None:
             wanted = self._option(given, "output_hidden_states") if self._recorded else True
             output["hidden_states"] = compat.select_states((*states, hidden), wanted)
@@ -95,7 +94,7 @@ class BodyForward(Replacement):
         return default if value is None else value
 
     def is_causal(self, given: dict[str, Any]) -> bool:
-        return self.runner.model.config.triangular_masking and self._option(given, "is_causal", True) is not False
+        return self.runner.model.stack.causal and self._option(given, "is_causal", True) is not False
 
     def run(self, given: dict[str, Any], kv_cache: Any) -> Pass:
         """Our path, from the forward's arguments by name."""
@@ -112,12 +111,12 @@ class BodyForward(Replacement):
         if embeddings is not None:
             self.runner.check_count(leading.numel())
             embeddings = embeddings.reshape(*shape, -1)
-        if types is not None and self._types_are_words:
-            words = self.module.get_input_embeddings()
-            _check_word_types(types, shape, model.words.outputs)
-            ids, embeddings, types = None, (words(ids) if embeddings is None else embeddings) + words(types), None
+        if types is not None and self.family.types_are_tokens:
+            embed = self.module.get_input_embeddings()
+            _check_token_types(types, shape, model.embed_tokens.outputs)
+            ids, embeddings, types = None, (embed(ids) if embeddings is None else embeddings) + embed(types), None
 
-        decoder = model.config.triangular_masking
+        decoder = model.stack.causal
         use_cache = decoder and self._option(given, "use_cache")
         if use_cache and kv_cache is None:
             kv_cache = DynamicCache(config=self.module.config)
@@ -126,12 +125,10 @@ class BodyForward(Replacement):
         attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
         past = buffers.length if buffers else 0
         if attentions is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
-            size = 4 * model.config.heads * leading.numel() * (past + shape[1])
+            size = 4 * model.stack.most_heads * leading.numel() * (past + shape[1])
             budget.require(size, self.runner.device, "The attention scores")
-        batch = pack_for(
-            self._layout,
-            shape,
-            self.runner.device,
+        inputs = Inputs(
+            *shape,
             ids=ids,
             mask=mask,
             positions=positions,
@@ -142,18 +139,20 @@ class BodyForward(Replacement):
             keep_padding=not self._skips_padding(mask),
             probabilities=attentions,
         )
+        batch = pack_for(self.family, inputs, self.runner.device)
         hidden = self.runner.forward(batch, buffers, embeddings, states)
-        if model.config.skip_padding is True and mask is not None and mask.dim() == 2 and not batch.skips_padding:
+        always_skips = self.runner.config.skip_padding is True
+        if always_skips and mask is not None and mask.dim() == 2 and not batch.skips_padding:
             for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.
                 each.masked_fill_(mask[:, past:, None].to(each.device) == 0, 0)
         hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
         return Pass(hidden, kv_cache if use_cache else None, states, attentions)
 
     def _skips_padding(self, mask: Any) -> bool:
-        config = self.runner.model.config
+        config = self.runner.config
         if config.skip_padding != "auto":
             return config.skip_padding
-        return unread_padding.get() is self.runner and (config.triangular_masking or not _starts_with_padding(mask))
+        return unread_padding.get() is self.runner and (self.family.stack.causal or not _starts_with_padding(mask))
 
     def _splits_packed_sequences(self, decoder: bool) -> bool:
         if decoder:
@@ -168,7 +167,7 @@ class BodyForward(Replacement):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
         if embeddings is not None and not value.is_floating_point():
             raise TypeError(f"inputs_embeds must be floating, not {value.dtype}")
-        width = self.runner.model.words.inputs
+        width = self.runner.model.embed_tokens.inputs
         if embeddings is not None and (value.dim() < 3 or value.shape[-1] != width):
             raise ValueError(f"inputs_embeds has shape {list(value.shape)}, not [batch, length, {width}]")
         if value.dim() == 0 or value.numel() == 0:
@@ -188,7 +187,7 @@ def _starts_with_padding(mask: Any) -> bool:
     return isinstance(mask, torch.Tensor) and mask.dim() == 2 and [0] in mask[:, :1].tolist()
 
 
-def _check_word_types(types: Any, shape: tuple[int, int], vocabulary: int) -> None:
+def _check_token_types(types: Any, shape: tuple[int, int], vocabulary: int) -> None:
     values = integers_like("token_type_ids", types, shape)
     if values.min() < 0 or values.max() >= vocabulary:
         raise ValueError(f"token_type_ids is out of range: this model looks them up among its {vocabulary} tokens")
@@ -217,12 +216,12 @@ class HeadForward(_PackedForward):
         return self.runner.logits(input)
 
 
-class WordsForward(_PackedForward):
+class EmbeddingForward(_PackedForward):
     """Gathers the rows that are asked for, where the stock forward would unpack the whole table."""
 
     def _apply(self, input: torch.Tensor) -> torch.Tensor:
         model = self.runner.model
         self.runner.check_ids(input)
         with torch.autocast(self.runner.device.type, enabled=False):
-            rows = model.words.gather(input.flatten().to(self.runner.device, torch.int64))
-        return (rows * model.config.embedding_scale).to(self.runner.dtype).view(*input.shape, model.words.inputs)
+            rows = model.embed_tokens.gather(input.flatten().to(self.runner.device, torch.int64))
+        return (rows * model.stack.embedding.scale).to(self.runner.dtype).view(*input.shape, model.embed_tokens.inputs)

@@ -30,7 +30,7 @@ class TaskForward(Replacement):
 
     def __init__(self, module: Any, runner: Runner) -> None:
         super().__init__(module, runner)
-        name, encoder = stock_class_name(module), not runner.model.config.triangular_masking
+        name, encoder = stock_class_name(module), not runner.model.stack.causal
         self._per_token = name.endswith(_PER_TOKEN)
         self._from_first = encoder and name.endswith(_FROM_FIRST_TOKEN) and audit.has_stock_head(module)
         self._names = list(self.__signature__.parameters)

@@ -1,6 +1,16 @@
-"""The check on the activation buffers that the ops of a block share."""
+"""The base of a block's ops, and the check on the activation buffers that they share."""
 
 import torch
+
+from ...runtime.target import Target
+from ..base import BaseOp
+
+
+class PlanOp(BaseOp):
+    """Its arguments say what it computes, and its target where. It reads no config."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(_target=target)
 
 
 def check_rows(device: torch.device, rows: int, **buffers: tuple[torch.Tensor | None, int]) -> None:

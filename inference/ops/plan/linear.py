@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -11,13 +10,13 @@ import torch.nn.functional as F
 
 from ...build import cpu_recipe
 from ...config import Activation
+from ...runtime import abi
 from ...runtime.plan import GRAPH_ROWS, submit_python
 from ...runtime.step import Step
-from ...weights.packed import Weight, rotate
-from ..base import BaseOp
-from .base import check_rows
+from ...weights.packed import PackedWeight
+from .base import PlanOp, check_rows
+from .norm import Norm
 
-# In the order of the enum in params/linear.h.
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
@@ -28,29 +27,13 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Norm:
-    """A LayerNorm, or if not `centred` an RMSNorm, with fp32 `[width]` parameters."""
-
-    centred: bool
-    gain: torch.Tensor | None
-    shift: torch.Tensor | None
-    epsilon: float
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if self.centred:
-            return F.layer_norm(x, x.shape[-1:], self.gain, self.shift, self.epsilon)
-        normed = F.rms_norm(x, x.shape[-1:], self.gain, self.epsilon)
-        return normed if self.shift is None else normed + self.shift
-
-
-class LinearOp(BaseOp):
+class LinearOp(PlanOp):
     name = "linear"
 
     def forward(
         self,
         x: torch.Tensor,
-        weight: Weight,
+        weight: PackedWeight,
         out: torch.Tensor,
         *,
         step: Step | None = None,
@@ -84,43 +67,30 @@ class LinearOp(BaseOp):
             x=x,
             out=out,
             residual=residual,
-            norm=0 if norm is None else 1 if norm.centred else 2,
+            norm=abi.NORM_KINDS.index(norm.kind if norm else "no_norm"),
             gain=norm and norm.gain,
             shift=norm and norm.shift,
             epsilon=0.0 if norm is None else norm.epsilon,
-            weight=weight.data,
+            **weight.kernel_fields(),
             bias=weight.bias,
-            scales=weight.scales,
-            columns=weight.columns,
-            mean=weight.mean,
-            activation=list(_ACTIVATIONS).index(activation),
-            gated=weight.gated,
-            exact=weight.exact,
+            activation=abi.ACTIVATIONS.index(activation),
+            gated=weight.layout.gated,
+            exact=weight.format.exact,
         )
-        if self._backend(x.device) == "cuda" and not _suits_gemv(len(x), weight):
+        if self._backend(x.device) == "cuda" and len(x) > weight.format.gemv_rows:
             fixed = step is None or len(x) <= GRAPH_ROWS
             submit_python(partial(self._through_cublas, weight, None if fixed else step, fields), capturable=fixed)
         else:
-            self._launch("linear", weight.data.dtype, x.device, len(x) * weight.data.numel(), **fields)
+            self._launch("linear", weight.format.dtype, x.device, len(x) * weight.data.numel(), **fields)
 
-    def _through_cublas(self, weight: Weight, step: Step | None, fields: dict[str, Any]) -> None:
+    def _through_cublas(self, weight: PackedWeight, step: Step | None, fields: dict[str, Any]) -> None:
         """With no `step`, cuBLAS also multiplies rows that are not in use. Rows do not mix, so they do no harm."""
         rows, device = fields["rows"] if step is None else step.count, weight.data.device
-        staged = torch.empty(rows, weight.data.shape[1], dtype=_operand_dtype(weight), device=device)
-        common = None if weight.mean is None else torch.empty(rows, dtype=torch.float32, device=device)
-        fields = fields | {"rows": rows, "common": common}
-        self._launch("linear_prologue", weight.data.dtype, device, **fields, staged=staged)
+        staged = torch.empty(rows, weight.data.shape[1], dtype=weight.format.operand, device=device)
+        mean_terms = torch.empty(rows, dtype=torch.float32, device=device) if "mean" in weight.parts else None
+        fields = fields | {"rows": rows, "mean_terms": mean_terms}
+        self._launch("linear_prologue", weight.format.dtype, device, **fields, staged=staged)
         self._launch("linear_epilogue", torch.float32, device, **fields, staged=_narrow_product(staged, weight))
-
-
-def _suits_gemv(rows: int, weight: Weight) -> bool:
-    """The CUDA kernel takes 1 or 4 rows at a time. Past a few tiles the tensor cores win; int8 stays longer, because
-    cuBLAS needs it widened first."""
-    return rows <= (8 if weight.scales is None else 16)
-
-
-def _operand_dtype(weight: Weight) -> torch.dtype:
-    return weight.data.dtype if weight.scales is None else torch.bfloat16  # It holds every int8 value.
 
 
 def _sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
@@ -132,8 +102,8 @@ def _sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
-def _narrow_product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
-    """`x`, in the operand dtype, times the stored rows. The sums are fp32, and are not rounded."""
+def _narrow_product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    """`x`, in the operand dtype, times the codes. The sums are fp32, and are not rounded."""
     if not _sums_in_fp32(x.dtype, x.device):
         x = x.float()
 
@@ -145,28 +115,22 @@ def _narrow_product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
     return times(parts[0]) if len(parts) == 1 else torch.cat([times(part) for part in parts], 1)
 
 
-def reference(x: torch.Tensor, weight: Weight, activation: Activation) -> torch.Tensor:
-    if weight.scales is None:
-        result = _product(x, weight)
-    else:
-        result = _product(rotate(x if weight.columns is None else x * weight.columns), weight).mul_(weight.scales)
-        if weight.mean is not None:
-            result.addr_(x @ weight.mean, (weight.scales > 0).float())
+def reference(x: torch.Tensor, weight: PackedWeight, activation: Activation) -> torch.Tensor:
+    result = weight.format.multiply(x, weight.parts, partial(_product, weight=weight))
     if weight.bias is not None:
         result += weight.bias
-    if weight.in_panels:
-        result = weight.in_layer_order(result)
-    if not weight.gated:
+    result = weight.layout.layer_order(result)
+    if not weight.layout.gated:
         return _ACTIVATIONS[activation](result)
     gate, up = result.chunk(2, -1)
     return _ACTIVATIONS[activation](gate) * up
 
 
-def _product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
-    """fp32 `x` times the stored values. Where it pays, `x` is narrowed; else they are widened a chunk at a time."""
+def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
+    """fp32 `x` times the codes. Where it pays, `x` is narrowed; else they are widened a chunk at a time."""
     if x.is_cuda:
-        return _narrow_product(x.to(_operand_dtype(weight)), weight)
-    if not weight.in_panels:
+        return _narrow_product(x.to(weight.format.operand), weight)
+    if not weight.layout.panels:
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:
             return F.linear(x, matrix)
@@ -176,7 +140,7 @@ def _product(x: torch.Tensor, weight: Weight) -> torch.Tensor:
             result = F.linear(x.to(matrix.dtype), matrix).float()
             if matrix.dtype != torch.float16 or math.isfinite(result.sum()):  # fp16 may have overflowed.
                 return result
-    return torch.cat([F.linear(x, weight.stored(rows)[:, : x.shape[1]].float()) for rows in weight.chunks()], 1)
+    return torch.cat([F.linear(x, weight.codes(rows)[:, : x.shape[1]].float()) for rows in weight.chunks()], 1)
 
 
 @cache

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+from ...runtime.abi import MAX_BANNED, SAMPLE_SETTINGS
 from ...runtime.plan import submit_python
 from ...runtime.step import Step
-from ..base import BaseOp
-from .base import check_rows
+from .base import PlanOp, check_rows
 
-MAX_BANNED = 11
-SETTINGS_SIZE = 5 + MAX_BANNED
+SETTINGS_SIZE = SAMPLE_SETTINGS.itemsize // 8
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,14 @@ class Sampling:
         """As `SampleSettings` in params/sample.h."""
         if len(self.banned) > MAX_BANNED:
             raise ValueError(f"At most {MAX_BANNED} tokens can be banned, not {len(self.banned)}")
-        values = [self.temperature, self.top_k, self.top_p, self.min_p, len(self.banned), *self.banned]
-        return torch.tensor(values + [0] * (SETTINGS_SIZE - len(values)), dtype=torch.float64, device="cpu")
+        record = np.zeros(1, SAMPLE_SETTINGS)
+        for name in "temperature", "top_k", "top_p", "min_p":
+            record[name] = getattr(self, name)
+        record["banned_count"], record["banned"][0, : len(self.banned)] = len(self.banned), self.banned
+        return torch.from_numpy(record.view(np.float64))
 
 
-class SampleOp(BaseOp):
+class SampleOp(PlanOp):
     name = "sample"
 
     def forward(
@@ -62,8 +65,10 @@ class SampleOp(BaseOp):
 
 
 def _pick(logits: torch.Tensor, settings: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
-    temperature, top_k, top_p, min_p, count, *banned = settings.tolist()
-    logits[:, [int(token) for token in banned[: int(count)] if 0 <= token < logits.shape[1]]] = -torch.inf
+    record = settings.numpy(force=True).view(SAMPLE_SETTINGS)[0]
+    temperature, top_k, top_p, min_p = (float(record[name]) for name in ("temperature", "top_k", "top_p", "min_p"))
+    banned = record["banned"][: int(record["banned_count"])]
+    logits[:, [int(token) for token in banned if 0 <= token < logits.shape[1]]] = -torch.inf
     largest, picks = logits.max(1)
     if temperature > 0:
         order = None

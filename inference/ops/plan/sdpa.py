@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ...runtime.batch import sequence_starts
-from ...runtime.step import FIRST, LAST, ROW, SLOT, Table
+from ...runtime.step import Integers, Step, Table
+from .heads import AttentionRules, Heads
 
 _MASKED_QUERIES = 512  # A run that needs a mask is cut into pieces, which bounds the mask and skips unseen keys.
 _CALL_KEYS = 1 << 16  # Bounds the copy of the cache that one call gathers.
@@ -34,10 +35,9 @@ class Group:
     """The places in `tokens.flatten()` that are not padding, if any are."""
 
 
-def groups(table: Table, window: int, biased: bool, device: torch.device) -> list[Group]:
-    """Covers the tokens that see a key. `biased` asks for `bounds` even where no key is hidden."""
-    first = np.maximum(table[:, FIRST], table[:, SLOT] + 1 - window) if window else table[:, FIRST]
-    last = table[:, LAST]
+def _groups(table: Table, rules: AttentionRules, device: torch.device) -> list[Group]:
+    """Covers the tokens that see a key."""
+    first, last = rules.visible_keys(table)
     alike = defaultdict(list)
     for start, stop in pairwise([*sequence_starts(table), len(table)]):
         run = start + np.flatnonzero(last[start:stop] > first[start:stop])
@@ -45,7 +45,7 @@ def groups(table: Table, window: int, biased: bool, device: torch.device) -> lis
             continue
         low, lengths = first[run[0]], last[run] - first[run]
         kind = "masked"
-        if not biased and (first[run] == low).all():
+        if not rules.has_bias and (first[run] == low).all():
             kind = "full" if (lengths == lengths[0]).all() else kind
             kind = "causal" if (lengths == np.arange(1, len(run) + 1)).all() else kind
         for piece in np.array_split(run, -(-len(run) // _MASKED_QUERIES) if kind == "masked" else 1):
@@ -54,25 +54,27 @@ def groups(table: Table, window: int, biased: bool, device: torch.device) -> lis
     result = []
     for (kind, _, bits), pieces in alike.items():
         size = max(_CALL_KEYS >> bits, 1)
-        result += [_group(table, first, pieces[at : at + size], kind, device) for at in range(0, len(pieces), size)]
+        for at in range(0, len(pieces), size):
+            result.append(_group(table, rules, pieces[at : at + size], kind, device))
     return result
 
 
-def _group(table: Table, first: Table, pieces: list[Table], kind: str, device: torch.device) -> Group:
+def _group(table: Table, rules: AttentionRules, pieces: list[Integers], kind: str, device: torch.device) -> Group:
     counts = np.array([len(piece) for piece in pieces])
     places = np.arange(counts.max())
     tokens = np.stack([piece[np.minimum(places, len(piece) - 1)] for piece in pieces])
-    low, high = first[tokens].min(1, keepdims=True), table[tokens, LAST].max(1, keepdims=True)
+    first, last = rules.visible_keys(table[tokens])
+    low, high = first.min(1, keepdims=True), last.max(1, keepdims=True)
     slots = np.minimum(low + np.arange((high - low).max()), high - 1)
-    bounds = (np.stack([first[tokens], table[tokens, LAST], table[tokens, SLOT]]) - low)[:, :, None, :, None]
+    bounds = (np.stack([first, last, table["slot"][tokens]]) - low)[:, :, None, :, None]
     unmasked = kind == "causal" or (kind == "full" and np.ptp(high - low) == 0)
 
-    def send(values: Table) -> Tensor:
+    def send(values: Integers) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
 
     return Group(
         send(tokens),
-        send(table[tokens[:, 0], ROW][:, None, None]),
+        send(table["row"][tokens[:, 0]][:, None, None]),
         send(slots[:, None]),
         kind == "causal",
         None if unmasked else send(bounds[:, :, :, :1] if kind == "full" else bounds),
@@ -80,26 +82,28 @@ def _group(table: Table, first: Table, pieces: list[Table], kind: str, device: t
     )
 
 
-def attend(
-    group: Group,
-    queries: Tensor,
-    cache: tuple[Tensor, Tensor],
-    kv_heads: Tensor,
-    scale: float,
-    slopes: Tensor | None,
-    out: Tensor,
+def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionRules, out: Tensor) -> None:
+    key = "groups", heads, rules.mask_key
+    if key not in step.derived:
+        kv_heads = (torch.arange(heads.queries, device=qkv.device)[:, None] + heads.group_offset) // heads.group
+        step.derived[key] = kv_heads, _groups(step.table, rules, qkv.device)
+    kv_heads, groups = step.derived[key]
+    queries, results = heads.split(qkv)[0], out[: step.count].zero_().unflatten(1, (-1, heads.size))
+    for group in groups:
+        keys, values = step.cache.read(layer, group.rows, group.slots, kv_heads)
+        _attend_group(group, queries, keys, values, rules, results)
+
+
+def _attend_group(
+    group: Group, queries: Tensor, keys: Tensor, values: Tensor, rules: AttentionRules, out: Tensor
 ) -> None:
-    """`queries` and `out` are fp32 `[tokens, heads, size]`. `kv_heads`, `[heads, 1]`, is what each head reads."""
-    keys, values = (part[group.rows, kv_heads, group.slots] for part in cache)
+    """`queries` and `out` are fp32 `[tokens, heads, size]`; `keys` and `values` are `[S, heads, K, size]`."""
     mask = None
     if group.bounds is not None:
-        first, last, own = group.bounds
-        key = torch.arange(keys.shape[2], device=keys.device)
-        mask = (key >= first) & (key < last)
-        if slopes is not None:
-            mask = torch.where(mask, slopes[:, None, None] * (key - own), -torch.inf).to(keys.dtype)
+        mask = rules.mask(torch.arange(keys.shape[2], device=keys.device), *group.bounds)
+        mask = mask.to(keys.dtype) if rules.has_bias else mask
     query = queries[group.tokens].to(keys.dtype).transpose(1, 2)
-    result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, scale)
+    result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, rules.scale)
     tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)
     if group.real is not None:
         tokens, result = tokens[group.real], result[group.real]

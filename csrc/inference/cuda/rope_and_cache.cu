@@ -1,4 +1,5 @@
-// One warp for each head of each token. A lane reads and writes both channels of a pair, so the turn is made in place.
+// The rotary embedding and the write to the cache, with one warp for each head of each token. A lane reads and writes
+// both channels of a pair, so it rotates them in place.
 #include "cuda/pack.cuh"
 #include "params/attention.h"
 
@@ -8,7 +9,7 @@ namespace {
 constexpr int kThreads = 128;
 
 template <class T>
-__global__ void rope_kernel(RopeParams p) {
+__global__ void rope_and_cache_kernel(RopeAndCacheParams p) {
   const int64_t row = blockIdx.x;
   const int lane = threadIdx.x % kWarp, head = (blockIdx.y * kThreads + threadIdx.x) / kWarp, size = int(p.head_size);
   const int heads = int(p.heads), kv_heads = int(p.kv_heads), all_heads = heads + 2 * kv_heads;
@@ -16,8 +17,8 @@ __global__ void rope_kernel(RopeParams p) {
   const bool active = row < rows_in(p.step, p.rows) && head < all_heads;
   T* cached = nullptr;
   if (active && !is_query) {
-    const int64_t line = (p.tokens[row].row * kv_heads + (head - heads) % kv_heads) * p.cache->capacity;
-    cached = static_cast<T*>(is_value ? p.cache->values : p.cache->keys) + (line + p.tokens[row].slot) * size;
+    const auto at = kv_address<T>(p, p.tokens[row].row, (head - heads) % kv_heads, p.tokens[row].slot);
+    cached = is_value ? at.values : at.keys;
   }
   await_inputs();
   if (!active) return;
@@ -36,10 +37,10 @@ __global__ void rope_kernel(RopeParams p) {
     if (cached) cached[i] = from_float<T>(value);
   };
   const int pairs = is_value ? 0 : int(p.rotary_dim) / 2;
-  const float* turns = p.turns + row * p.rotary_dim;
+  const float* cos_sin = p.cos_sin + row * p.rotary_dim;
   for (int pair = lane; pair < pairs; pair += kWarp) {
-    const int i = p.every_two ? 2 * pair : pair, j = p.every_two ? i + 1 : i + pairs;
-    const float a = get(i), b = get(j), cosine = turns[pair], sine = turns[pairs + pair];
+    const int i = p.interleaved ? 2 * pair : pair, j = p.interleaved ? i + 1 : i + pairs;
+    const float a = get(i), b = get(j), cosine = cos_sin[pair], sine = cos_sin[pairs + pair];
     put(i, a * cosine - b * sine);
     put(j, b * cosine + a * sine);
   }
@@ -47,11 +48,12 @@ __global__ void rope_kernel(RopeParams p) {
 }
 
 template <class T>
-void rope(const RopeParams& p, Context& context) {
-  launch(rope_kernel<T>, {p.rows, ceil_div(p.heads + 2 * p.kv_heads, kThreads / kWarp)}, kThreads, 0, context, p);
+void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
+  const Grid grid{p.rows, ceil_div(p.heads + 2 * p.kv_heads, kThreads / kWarp)};
+  launch(rope_and_cache_kernel<T>, grid, kThreads, 0, context, p);
 }
 
-FI_FLOAT_KERNELS(rope, RopeParams, rope);
+FI_FLOAT_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
 
 }  // namespace
 }  // namespace fi

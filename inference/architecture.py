@@ -1,0 +1,66 @@
+"""Between a spec and the flat architecture fields of the public config, which describe one uniform layer."""
+
+from typing import Any
+
+from .config import Architecture, InferenceConfig
+from .spec import AttentionSpec, Ref, RopeSpec, StackSpec
+
+
+def summarize(stack: StackSpec) -> Architecture:
+    """For `engine.inference_config`. Where the layers differ in more than their window, the first stands for all."""
+    layer, attention = stack.layers[0], stack.attentions[0]
+    fields: dict[str, Any] = {
+        "hidden_size": stack.hidden_size,
+        "heads": attention.heads,
+        "num_kv": attention.kv_heads,
+        "head_dim": attention.head_size,
+        "num_hidden_layers": len(stack.layers),
+        "scale_attention": attention.scale == attention.head_size**-0.5,
+        "scale_attn_by_inverse_layer_idx": stack.attentions[-1].scale < attention.scale,
+        "triangular_masking": stack.causal,
+        "alibi": attention.alibi,
+        "parallel_residual": layer[-1].reads_block_input,
+        "embedding_scale": stack.embedding.scale,
+    }
+    if norm := layer[0].pre_norm or layer[0].post_norm:
+        fields |= {"norm_type": norm.kind, "layer_norm_eps": norm.epsilon, "zero_centered_norm": norm.zero_centered}
+        fields["pre_layer_norm"] = norm is layer[0].pre_norm
+    for mlp in stack.mlps[:1]:
+        fields |= {"intermediate_size": mlp.intermediate_size, "activation": mlp.activation, "gated_mlp": mlp.gated}
+    for rope in stack.ropes[:1]:
+        fields |= {"rotary_dim": rope.dim, "rope_theta": rope.theta, "rotate_every_two": rope.interleaved}
+    if local := tuple(index for index, each in enumerate(stack.attentions) if each.window):
+        fields |= {"local_attention": True, "window_size": stack.attentions[local[0]].window, "local_layers": local}
+    return Architecture(**fields)
+
+
+def fill_in(config: InferenceConfig, stack: StackSpec, **resolved: Any) -> InferenceConfig:
+    """`config` with the model's architecture. A field that was given and contradicts the model is refused."""
+    architecture = summarize(stack)
+    # DeepSpeed's configs carry triangular_masking whatever the model, and DeepSpeed too lets the model decide.
+    ignored = {"triangular_masking", *(() if stack.has_window else ("window_size", "local_layers"))}
+    if len(stack.layers) == 1:
+        ignored.add("scale_attn_by_inverse_layer_idx")
+    for name in sorted(config.model_fields_set & Architecture.model_fields.keys() - ignored):
+        given, found = getattr(config, name), getattr(architecture, name)
+        if given != found and given != Architecture.model_fields[name].default:
+            raise ValueError(f"{name}={given!r} was given, but the model has {found!r}: leave it out")
+    return config.model_copy(update=dict(architecture) | resolved)
+
+
+def standalone_attention(config: Architecture, layer: int) -> tuple[AttentionSpec, tuple[RopeSpec, ...]]:
+    """The attention that the fields describe for this layer, and its rotary embedding if it has one."""
+    scale = config.head_size**-0.5 if config.scale_attention else 1.0
+    rotates = config.rotary_dim > 0
+    spec = AttentionSpec(
+        qkv=Ref(("qkv",)),
+        out=Ref(("out",)),
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_size=config.head_size,
+        scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+        window=config.window(layer),
+        rope=0 if rotates else None,
+        alibi=config.alibi,
+    )
+    return spec, (RopeSpec.plain(config.rotary_dim, config.rope_theta, config.rotate_every_two),) if rotates else ()

@@ -1,0 +1,19 @@
+"""Qwen3: Qwen2 with an RMSNorm on each query and key head."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..spec import AttentionSpec
+from . import llama, qwen2
+from .family import Family
+
+MODEL_TYPES = ("qwen3",)
+
+
+def describe(model: Any) -> Family:
+    return llama.describe(model, attention=_attention)
+
+
+def _attention(model: Any, layer: int) -> AttentionSpec:
+    queries, keys = (llama.norm(model, f"layers.{layer}.self_attn.{part}_norm") for part in "qk")
+    return replace(qwen2.attention(model, layer), qk_norms=(queries, keys))

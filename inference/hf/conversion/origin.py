@@ -1,0 +1,46 @@
+"""What a conversion starts from: the model's family, its weights, and the results to check ours against."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ... import families
+from ...families.family import Family
+from ...runtime.resident import MappedPages
+from ...weights.entries import Entry
+from ...weights.source import TensorSource
+from . import self_check
+from .source import read_model
+
+
+class Origin:
+    """All of them come from the model itself. `from_pretrained` has origins that take some from elsewhere."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.dtype: torch.dtype = model.dtype
+        """The floating dtype that the model counts as having."""
+
+    def family(self) -> Family:
+        return families.describe(self.model.base_model)
+
+    def weights(self, entries: Sequence[Entry]) -> TensorSource:
+        return read_model(self.model, entries, self.read)
+
+    def reference(self, family: Family, weights: TensorSource, generates: bool) -> self_check.Reference:
+        return self_check.stock_reference(self.model, family, weights, generates, self.read)
+
+    def progress(self, entries: Sequence[Entry]) -> Iterable[Entry]:
+        """The matrices, as they are packed."""
+        return entries
+
+    def read(self, values: torch.Tensor) -> torch.Tensor:
+        """Every piece of a weight passes here before it is used."""
+        self._pages.reading(values.nbytes)
+        return values
+
+    @cached_property
+    def _pages(self) -> MappedPages:
+        return MappedPages(self.model.parameters())

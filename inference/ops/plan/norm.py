@@ -1,0 +1,57 @@
+"""The norms of a block. Most run as a linear op's prologue; `NormOp` runs those whose result joins the residual."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from ...runtime.abi import ELEMENT_TYPES
+from ...runtime.plan import submit_python
+from ...runtime.step import Step
+from ...runtime.target import Target
+from .. import layer_norm
+from .base import PlanOp, check_rows
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A "layer_norm" or an "rms_norm", with fp32 `[width]` parameters."""
+
+    kind: str
+    gain: torch.Tensor | None
+    shift: torch.Tensor | None
+    epsilon: float
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """The prologue, on the torch path."""
+        if self.kind == "layer_norm":
+            return F.layer_norm(x, x.shape[-1:], self.gain, self.shift, self.epsilon)
+        normed = F.rms_norm(x, x.shape[-1:], self.gain, self.epsilon)
+        return normed if self.shift is None else normed + self.shift
+
+
+class NormOp(PlanOp):
+    """It has the kernel, the reference and the DS_KI_FALLBACK name of the public op of its norm's kind."""
+
+    def __init__(self, target: Target, norm: Norm) -> None:
+        self.name = norm.kind
+        super().__init__(target)
+        self.norm = norm
+
+    def forward(self, step: Step, x: torch.Tensor) -> None:
+        """Normalises the step's rows of `x` in place."""
+        norm, (rows, width) = self.norm, x.shape
+        check_rows(step.tokens.device, len(step.tokens), x=(x, width))
+        if self._backend(x.device) == "torch":
+            submit_python(lambda: self._reference(x[: step.count]))
+            return
+        self._launch(
+            self.name, torch.float32, x.device, x.numel(),
+            step=step.header, rows=rows, width=width, x=x, x_stride=width, residual=None, residual_stride=0,
+            out=x, sum=None, bias=None, gain=norm.gain, shift=norm.shift, vector_type=ELEMENT_TYPES[torch.float32],
+            zero_centered=0, epsilon=norm.epsilon,
+        )  # fmt: skip
+
+    def _reference(self, x: torch.Tensor) -> None:
+        norm = self.norm
+        x.copy_(layer_norm.reference(norm.kind, False, x, None, None, norm.gain, norm.shift, norm.epsilon, False))

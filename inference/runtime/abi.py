@@ -1,0 +1,40 @@
+"""Python's copy of the structs and enums in csrc/inference/params, checked against the kernels when they load."""
+
+from types import ModuleType
+from typing import get_args
+
+import numpy as np
+import torch
+
+from ..config import Activation
+
+STEP = np.dtype([("count", np.int64)])
+TOKEN = np.dtype([(name, np.int64) for name in ("id", "type", "position", "row", "slot", "first", "last")])
+CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity")])
+MAX_BANNED = 11
+SAMPLE_SETTINGS = np.dtype(
+    [
+        *((name, np.float64) for name in ("temperature", "top_k", "top_p", "min_p", "banned_count")),
+        ("banned", np.float64, MAX_BANNED),
+    ]
+)
+
+_ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.bool: "bool"}
+ELEMENT_TYPES = {dtype: number for number, dtype in enumerate(_ELEMENTS)}
+NORM_KINDS = ("no_norm", "layer_norm", "rms_norm")
+ACTIVATIONS = get_args(Activation)
+
+_STRUCTS = {"Step": STEP, "Token": TOKEN, "CacheLayer": CACHE_LAYER, "SampleSettings": SAMPLE_SETTINGS}
+_ENUMS = {"ElementType": tuple(_ELEMENTS.values()), "NormKind": NORM_KINDS, "Activation": ACTIVATIONS}
+
+
+def check(kernels: ModuleType) -> None:
+    ours: dict[str, object] = {}
+    for name, dtype in _STRUCTS.items():
+        fields = dtype.names or ()
+        ours[name] = dtype.itemsize, list(fields), [field[1] for field in (dtype.fields or {}).values()]
+    for name, members in _ENUMS.items():
+        ours[name] = ["k" + member.title().replace("_", "") for member in members]
+    for name, theirs in (kernels.structs | kernels.enums).items():
+        if ours.get(name) != theirs:
+            raise RuntimeError(f"{name} is {theirs} in the kernels, but {ours.get(name)} in runtime/abi.py")

@@ -1,0 +1,42 @@
+"""Where the ops run: on which device, and on our kernels or on torch. Nothing else decides that."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import env
+from ..config import Execution
+from . import backend
+
+
+@dataclass(frozen=True)
+class Target:
+    """Its methods take another `device` for the public ops, which follow their arguments."""
+
+    device: torch.device
+    flags: env.Flags
+
+    @classmethod
+    def resolve(cls, config: Execution, device: torch.device | None = None, flags: env.Flags | None = None) -> "Target":
+        """By default on the config's device, and under the environment's flags as they stand now."""
+        flags = flags or env.read()
+        device = device or config.device or torch.device("cpu")
+        return cls(device, flags if config.replace_with_kernel_inject else flags.without_kernels())
+
+    @property
+    def name(self) -> str:
+        """Whose kernels run: "cpu", "cuda", or "torch" if none of ours do."""
+        return "torch" if self.flags.no_kernels else backend.kind(self.device) or "torch"
+
+    def on_torch(self, op: str) -> bool:
+        return op in self.flags.fallback or self.flags.no_kernels
+
+    def backend_of(self, op: str, device: torch.device | None = None) -> str:
+        """One of "torch", "cpu" and "cuda". Loads the kernels, or says why it cannot."""
+        if self.on_torch(op):
+            return "torch"
+        self.kernels(device)
+        return str(backend.kind(device or self.device))
+
+    def kernels(self, device: torch.device | None = None) -> backend.Backend:
+        return backend.get(device or self.device, self.flags)

@@ -1,0 +1,182 @@
+"""What a model computes, layer by layer, and where a checkpoint keeps each weight.
+
+A spec is frozen, and holds only numbers and names. A family writes one; `weights` packs by it and `layers` runs it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import torch
+
+from .config import Activation
+
+
+@dataclass(frozen=True)
+class Ref:
+    """The modules, by path, whose `weight` and `bias` are one of ours. Several are stacked by their output rows."""
+
+    paths: tuple[str, ...]
+    transposed: bool = False
+    """The weight is `[inputs, outputs]`, as in Conv1D."""
+    order: tuple[range, ...] | None = None
+    """Our rows as runs of the stacked rows, if they are in another order."""
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    path: str
+    kind: Literal["layer_norm", "rms_norm"]
+    epsilon: float
+    zero_centered: bool = False
+    """The gain is 1 + weight."""
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    """RoPE's angle per position for each pair of channels, and the factor on the cosines and sines."""
+
+    angles: tuple[float, ...]
+    factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """A rotary position embedding. `theta` is only reported: the frequencies already follow it, and any scaling."""
+
+    theta: float
+    frequencies: Frequencies
+    interleaved: bool = False
+    """It pairs neighbouring channels, not the two halves."""
+    long_after: int | None = None
+    long_frequencies: Frequencies | None = None
+    """longrope's, for a pass with more than `long_after` positions."""
+
+    @classmethod
+    def plain(cls, dim: int, theta: float, interleaved: bool = False) -> "RopeSpec":
+        if dim % 2:
+            raise ValueError(f"rotary_dim={dim} must be even")
+        exponents = torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim
+        return cls(theta, Frequencies(tuple((1 / theta**exponents).tolist())), interleaved)
+
+    @property
+    def dim(self) -> int:
+        """How many channels of each head it rotates."""
+        return 2 * len(self.frequencies.angles)
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    name: ClassVar[str] = "attention"
+
+    qkv: Ref
+    """All query heads, then all key heads, then all value heads."""
+    out: Ref
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0
+    """How many keys a query sees, its own included; 0 for all."""
+    rope: int | None = None
+    """An index into the stack's `ropes`."""
+    alibi: bool = False
+    qk_norms: tuple[NormSpec, NormSpec] | None = None
+    """An RMSNorm of each query head, and one of each key head."""
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.kv_heads, self.head_size) < 1 or self.heads % self.kv_heads:
+            raise ValueError(f"Cannot group heads={self.heads} of size {self.head_size} over num_kv={self.kv_heads}")
+        if self.qk_norms and {(each.kind, each.epsilon) for each in self.qk_norms} != {("rms_norm", self.qk_epsilon)}:
+            raise ValueError("The query and key norms must be RMSNorms with one epsilon")
+
+    @property
+    def qk_epsilon(self) -> float:
+        return self.qk_norms[0].epsilon if self.qk_norms else 0.0
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    name: ClassVar[str] = "mlp"
+
+    up: Ref
+    """If gated: the gate's rows, then the rows that they multiply."""
+    down: Ref
+    intermediate_size: int
+    activation: Activation
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """`x = post_norm(x + op(pre_norm(x)))`."""
+
+    op: AttentionSpec | MlpSpec
+    pre_norm: NormSpec | None = None
+    post_norm: NormSpec | None = None
+    reads_block_input: bool = False
+    """A parallel residual: the op reads what its layer was given, not the sublayer before it."""
+
+
+Layer = tuple[Sublayer, ...]
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    """`norm(project(scale * tokens[id]) + positions[position] + types[type])`."""
+
+    tokens: str
+    positions: str | None = None
+    types: str | None = None
+    scale: float = 1.0
+    norm: NormSpec | None = None
+    project: Ref | None = None
+    """To the stack's width, if the token embeddings have another."""
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    hidden_size: int
+    embedding: EmbeddingSpec
+    layers: tuple[Layer, ...]
+    """Each begins with its self-attention, and holds at most one op of a kind."""
+    causal: bool = True
+    ropes: tuple[RopeSpec, ...] = ()
+    final_norm: NormSpec | None = None
+    project_out: Ref | None = None
+    """Back to the width of the token embeddings."""
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise ValueError("The model has no layers")
+        for index, layer in enumerate(self.layers):
+            names = [sublayer.op.name for sublayer in layer]
+            if names[:1] != [AttentionSpec.name] or len(set(names)) < len(names):
+                raise ValueError(f"Layer {index} must begin with attention and repeat no op, but it has {names}")
+        for each in self.attentions:
+            if each.rope is not None and (dim := self.ropes[each.rope].dim) > each.head_size:
+                raise ValueError(f"rotary_dim={dim} must be at most the head size, {each.head_size}")
+
+    @cached_property
+    def attentions(self) -> tuple[AttentionSpec, ...]:
+        """One for each layer."""
+        return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, AttentionSpec))
+
+    @cached_property
+    def mlps(self) -> tuple[MlpSpec, ...]:
+        return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, MlpSpec))
+
+    @cached_property
+    def most_heads(self) -> int:
+        return max(each.heads for each in self.attentions)
+
+    @cached_property
+    def has_window(self) -> bool:
+        return any(each.window for each in self.attentions)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    stack: StackSpec
+    head: Ref | None = None
+    """The LM head."""

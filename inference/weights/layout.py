@@ -1,0 +1,114 @@
+"""The order in which a matrix's codes lie in memory: in rows, or in panels.
+
+Rows: `[rows, padded inputs]`, for torch and CUDA. A gated matrix has all its gate rows first, as the layer has.
+
+Panels: `[panels, padded inputs / lane, 32, lane]`, for the CPU kernels, which read a panel of 32 rows front to back.
+Zero rows fill the last one. A gated panel has 16 gate rows, then the 16 rows that they multiply.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .formats import BLOCK, WeightFormat
+
+PANEL = 32
+_HALF = PANEL // 2
+_CHUNK = 1 << 18  # Elements converted at a time: they stay in cache, and no full-size temporary is made.
+
+
+class Matrix(Protocol):
+    """`[rows, inputs]` in the layer's order, read some rows at a time. A tensor is one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+def row_chunks(rows: int, inputs: int, device: torch.device) -> list[slice]:
+    """Each starts on a panel."""
+    step = max(1, (_CHUNK if device.type == "cpu" else _CHUNK << 6) // inputs // PANEL) * PANEL
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    outputs: int
+    """Of the layer; a gated matrix has twice as many rows."""
+    inputs: int
+    gated: bool
+    panels: bool
+
+    @property
+    def rows(self) -> int:
+        return self.outputs * (1 + self.gated)
+
+    @property
+    def stored_rows(self) -> int:
+        return self.rows + -self.rows % PANEL if self.panels else self.rows
+
+    def shape(self, format: WeightFormat) -> tuple[int, ...]:
+        width = self.inputs + -self.inputs % BLOCK
+        if not self.panels:
+            return self.rows, width
+        return self.stored_rows // PANEL, width // format.lane, PANEL, format.lane
+
+    def chunks(self, device: torch.device) -> list[slice]:
+        return row_chunks(self.stored_rows, self.inputs, device)
+
+    def stored_order(self, matrix: Matrix, rows: slice) -> Tensor:
+        """The rows of `matrix` that belong in this chunk of the stored rows."""
+        count = rows.stop - rows.start
+        if not (self.gated and self.panels):
+            return _pad_rows(matrix[rows.start : min(rows.stop, self.rows)], count)
+        start, stop = rows.start // 2, min(rows.stop // 2, self.outputs)
+        halves = [_pad_rows(matrix[base + start : base + stop], count // 2) for base in (0, self.outputs)]
+        return torch.stack([half.unflatten(0, (-1, _HALF)) for half in halves], 1).flatten(0, 2)
+
+    def layer_order(self, values: Tensor) -> Tensor:
+        """Reorders a last axis that follows the stored rows: padding goes, and gate rows come first."""
+        if not self.panels:
+            return values
+        if not self.gated:
+            return values[..., : self.outputs]
+        halves = values.unflatten(-1, (-1, 2, _HALF)).transpose(-3, -2).flatten(-2)
+        return halves[..., : self.outputs].flatten(-2)
+
+    def stored_index(self, rows: Tensor) -> Tensor:
+        """Where these rows of the layer are stored."""
+        if not (self.gated and self.panels):
+            return rows
+        half, output = rows // self.outputs, rows % self.outputs
+        return output // _HALF * PANEL + half * _HALF + output % _HALF
+
+    def read(self, data: Tensor, format: WeightFormat, rows: slice | Tensor) -> Tensor:
+        """The codes of a chunk of stored rows, or of any by index, as `[n, padded inputs]`."""
+        if not self.panels:
+            return data[rows]
+        lanes = _whole_lanes(data)
+        if isinstance(rows, slice):
+            lanes = lanes[rows.start // PANEL : rows.stop // PANEL].transpose(1, 2).flatten(0, 1)
+        else:
+            lanes = lanes[rows // PANEL, :, rows % PANEL]
+        return format.panel_codes(lanes.contiguous().view(data.dtype))
+
+    def write(self, data: Tensor, format: WeightFormat, rows: slice, codes: Tensor) -> None:
+        if not self.panels:
+            data[rows] = codes
+            return
+        panels = _whole_lanes(data)[rows.start // PANEL : rows.stop // PANEL]
+        lanes = format.panel_codes(codes).contiguous().view(panels.dtype)
+        panels.copy_(lanes.unflatten(0, (-1, PANEL)).transpose(1, 2))
+
+
+def _whole_lanes(panels: Tensor) -> Tensor:
+    """`[panels, lanes, 32]`. Moving whole lanes is several times faster than moving their parts."""
+    return (panels.view(torch.int32) if panels.shape[3] > 1 else panels)[..., 0]
+
+
+def _pad_rows(values: Tensor, count: int) -> Tensor:
+    missing = count - len(values)
+    return torch.cat([values, values.new_zeros(missing, *values.shape[1:])]) if missing else values

@@ -1,0 +1,41 @@
+"""A model's whole weights on their way into the store, whether they come from a live model or from a packed folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .layout import Matrix
+
+
+@dataclass(frozen=True)
+class TensorSource:
+    """By the names of the store's entries. A tied head is the embedding's matrix itself."""
+
+    matrices: Mapping[str, Matrix]
+    tensors: Mapping[str, Tensor]
+    """The small ones, as "<entry>.weight" and "<entry>.bias". A bias or a gain that the model lacks is absent."""
+
+
+class Stacked:
+    """Runs of rows from other matrices, one after another, and perhaps only some columns. Nothing is copied until a
+    chunk is read, so joining, reordering and sharding take no memory."""
+
+    def __init__(self, runs: Sequence[tuple[Matrix, range]], columns: range | None = None) -> None:
+        self._runs, self._columns = runs, range(runs[0][0].shape[1]) if columns is None else columns
+        self.shape = sum(len(rows) for _, rows in runs), len(self._columns)
+
+    def __getitem__(self, wanted: slice) -> Tensor:
+        pieces, offset = [], 0
+        for matrix, rows in self._runs:
+            inside = rows[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]
+            if inside:
+                pieces.append(matrix[inside.start : inside.stop][:, self._columns.start : self._columns.stop])
+            offset += len(rows)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def take_runs(values: Tensor, runs: Sequence[range] | None) -> Tensor:
+    """The same for a small tensor, at once. None takes all of it."""
+    return values if runs is None else torch.cat([values[run.start : run.stop] for run in runs])

@@ -1,0 +1,106 @@
+"""One rank's packed weights, by name, and filling the store from a source one tensor at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..distributed.ranks import Ranks
+from ..runtime.target import Target
+from ..spec import NormSpec
+from .entries import EMBEDDING, HEAD, Entry
+from .formats import FP32, FP32_AS_BF16, Precision
+from .layout import Matrix
+from .packed import PackedWeight, Packer
+from .source import Stacked, TensorSource, take_runs
+
+
+@dataclass
+class WeightStore:
+    precision: Precision
+    ranks: Ranks
+    matrices: dict[str, PackedWeight] = field(default_factory=dict)
+    """This rank's shards. A tied head and its embedding are one object."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """Norms, biases and small tables: whole and in fp32, but rounded to the model's dtype as saving would."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of what the kernels read. A matrix has its own copy of its bias."""
+        matrices = {id(each): each.nbytes for each in self.matrices.values()}
+        others = (each.nbytes for name, each in self.tensors.items() if name.rpartition(".")[0] not in self.matrices)
+        return sum(matrices.values()) + sum(others)
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether an fp32 matrix is stored as bf16, because that changes none of its values."""
+        return any(each.format == FP32_AS_BF16 for each in self.matrices.values())
+
+    def gain_and_shift(self, name: str, norm: NormSpec) -> tuple[Tensor | None, Tensor | None]:
+        weight, bias = self.tensors.get(f"{name}.weight"), self.tensors.get(f"{name}.bias")
+        return weight + 1 if weight is not None and norm.zero_centered else weight, bias
+
+
+def check_shapes(entries: Sequence[Entry], source: TensorSource) -> None:
+    """Kernels trust the spec's sizes, so every source passes here first."""
+    for entry in entries:
+        weight = source.matrices[entry.name] if entry.is_matrix else source.tensors.get(f"{entry.name}.weight")
+        if weight is not None:
+            _check_shape(entry, "weight", weight.shape, entry.shape)
+        if (bias := source.tensors.get(f"{entry.name}.bias")) is not None:
+            _check_shape(entry, "bias", bias.shape, (entry.shape if weight is None else weight.shape)[:1])
+
+
+def _check_shape(entry: Entry, part: str, found: tuple[int, ...], wanted: tuple[int | None, ...]) -> None:
+    if len(found) != len(wanted) or any(size not in (None, each) for size, each in zip(wanted, found, strict=True)):
+        sizes = ", ".join("any" if size is None else str(size) for size in wanted)
+        raise ValueError(
+            f"The {entry.label} {part} has shape {list(found)}, but the config needs [{sizes}] ({entry.name})"
+        )
+
+
+def pack(
+    entries: Sequence[Entry],
+    source: TensorSource,
+    precision: Precision,
+    ranks: Ranks,
+    target: Target,
+    progress: Callable[[Sequence[Entry]], Iterable[Entry]] = iter,
+) -> WeightStore:
+    check_shapes(entries, source)
+    store, packer = WeightStore(precision, ranks), Packer.for_target(target)
+    for name in (f"{entry.name}.{part}" for entry in entries for part in ("weight", "bias")):
+        if name in source.tensors:
+            rounded = source.tensors[name].detach().to(precision.dtype)
+            store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
+
+    has_head = any(entry.name == HEAD for entry in entries)
+    tied = has_head and source.matrices[HEAD] is source.matrices[EMBEDDING]
+    for entry in progress([each for each in entries if each.is_matrix and not (tied and each.name == EMBEDDING)]):
+        input_sizes = _head_input_sizes(entries, store) if entry.name == HEAD else None
+        weight = _pack_matrix(entry, source.matrices[entry.name], precision, packer, input_sizes)
+        bias = None if entry.columns is not None and ranks.rank else store.tensors.get(f"{entry.name}.bias")
+        store.matrices[entry.name] = weight.with_bias(None if bias is None else take_runs(bias, entry.rows))
+    if tied:
+        store.matrices[EMBEDDING] = store.matrices[HEAD]
+    return store
+
+
+def _pack_matrix(
+    entry: Entry, matrix: Matrix, precision: Precision, packer: Packer, input_sizes: Tensor | None
+) -> PackedWeight:
+    if not entry.is_whole:
+        matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
+    elif isinstance(matrix, PackedWeight) and (FP32 if matrix.format.exact else matrix.format) == precision.weights:
+        return packer.adopt(matrix)
+    return packer.pack(matrix, precision.weights, entry.gated, entry.name in (EMBEDDING, HEAD), input_sizes)
+
+
+def _head_input_sizes(entries: Sequence[Entry], store: WeightStore) -> Tensor | None:
+    """A norm right before the LM head tells how large each of its inputs is."""
+    norms = {entry.name: entry.norm for entry in entries}
+    if (norm := norms.get("final_norm")) is None or "project_out" in norms:
+        return None
+    gain, shift = store.gain_and_shift("final_norm", norm)
+    return gain if gain is None else gain.abs() if shift is None else gain.hypot(shift)
