@@ -19,6 +19,7 @@ FILES = [
     "tests/ops/test_mask.py",
     "tests/ops/test_sample.py",
     "tests/ops/test_softmax.py",
+    "tests/weights/test_packing.py",
 ]
 """Each test in these that takes the `device` fixture is run, unless it is marked slow or large."""
 

@@ -3,9 +3,10 @@
 Their kernels are in csrc/inference/cpu/formats.h and cuda/gemv.cu, under the name of the stored dtype.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,16 @@ BLOCK = 64
 
 Parts = dict[str, Tensor]
 """What a format keeps beside the codes: fp32 vectors, named as in the kernels' params."""
+
+
+class Chunks(Protocol):
+    """A matrix, some rows at a time. It can be read more than once."""
+
+    rows: int
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -40,9 +51,11 @@ class WeightFormat:
     """The parts with a value for each stored row."""
     column_parts: tuple[str, ...] = ()
     """The parts with a value for each input, which only a conditioned matrix has."""
+    encode_kernel: str | None = None
+    """A CPU kernel that does what `encode` does, straight into panels."""
 
-    def condition(self, chunks: Callable[[], Iterable[Tensor]], input_sizes: Tensor | None) -> Parts:
-        """The column parts of an LM head or an embedding table, whose rows `chunks` yields."""
+    def condition(self, chunks: Chunks, input_sizes: Tensor | None) -> Parts:
+        """The column parts of an LM head or an embedding table, from its rows."""
         return {}
 
     def encode(self, values: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
@@ -71,16 +84,14 @@ class _Int8(WeightFormat):
     keeps the mean, and says so by a scale that is not positive.
     """
 
-    def condition(self, chunks: Callable[[], Iterable[Tensor]], input_sizes: Tensor | None) -> Parts:
+    def condition(self, chunks: Chunks, input_sizes: Tensor | None) -> Parts:
         """The mean row, and what each column is divided by and its input multiplied by.
 
         The rounding error is proportional to the product of the two factors' norms, which is least when the divisor is
         the square root of the column's size over the input's. Unknown inputs count as large where columns are small.
         """
-        counts, sums = zip(*((len(chunk), chunk.float().sum(0)) for chunk in chunks()), strict=True)
-        mean = torch.stack(sums).sum(0) / sum(counts)
-        squares = torch.stack([_fp32_copy(chunk).sub_(mean).square_().sum(0) for chunk in chunks()]).sum(0)
-        columns = (squares / sum(counts)).sqrt()
+        mean = _column_means(chunks, Tensor.float)
+        columns = _column_means(chunks, lambda chunk: _fp32_copy(chunk).sub_(mean).square_()).sqrt()
         if input_sizes is not None:
             relative = (input_sizes / input_sizes.mean()).nan_to_num(1)
             columns = (columns / relative.clamp(min=1 / 64)).sqrt()  # A tied table is also read at unused inputs.
@@ -128,6 +139,7 @@ INT8 = _Int8(
     quantized=True,
     row_parts=("scales",),
     column_parts=("columns", "mean"),
+    encode_kernel="quantize_int8",
 )
 FORMATS = {each.name: each for each in (FP32, FP16, BF16, FP32_AS_BF16, INT8)}
 BY_DTYPE = {each.dtype: each for each in (FP32, FP16, BF16, INT8)}
@@ -172,6 +184,16 @@ def _hadamard(device: torch.device) -> Tensor:
         while len(matrix) < BLOCK:
             matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
         return matrix / BLOCK**0.5
+
+
+def _column_means(chunks: Chunks, term: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sums share one tensor: small ones between the chunks' temporaries would keep the heap from reusing those."""
+    sums = None
+    for index, chunk in enumerate(chunks):
+        sums = chunk.new_empty(len(chunks), chunk.shape[1], dtype=torch.float32) if sums is None else sums
+        sums[index] = term(chunk).sum(0)
+    assert sums is not None
+    return sums.sum(0) / chunks.rows
 
 
 def _fp32_copy(values: Tensor) -> Tensor:

@@ -28,9 +28,9 @@ class Matrix(Protocol):
     def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
-def row_chunks(rows: int, inputs: int, device: torch.device) -> list[slice]:
-    """Each starts on a panel."""
-    step = max(1, (_CHUNK if device.type == "cpu" else _CHUNK << 6) // inputs // PANEL) * PANEL
+def row_chunks(rows: int, inputs: int, device: torch.device, threads: int = 1) -> list[slice]:
+    """Each starts on a panel, and has a share for each of `threads`."""
+    step = max(1, (_CHUNK if device.type == "cpu" else _CHUNK << 6) // inputs // PANEL) * PANEL * threads
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
@@ -56,8 +56,8 @@ class Layout:
             return self.rows, width
         return self.stored_rows // PANEL, width // format.lane, PANEL, format.lane
 
-    def chunks(self, device: torch.device) -> list[slice]:
-        return row_chunks(self.stored_rows, self.inputs, device)
+    def chunks(self, device: torch.device, threads: int = 1) -> list[slice]:
+        return row_chunks(self.stored_rows, self.inputs, device, threads)
 
     def stored_order(self, matrix: Matrix, rows: slice) -> Tensor:
         """The rows of `matrix` that belong in this chunk of the stored rows."""

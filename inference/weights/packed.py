@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..config import DTYPE_NAMES
+from ..runtime import threads
+from ..runtime.backend import Backend
 from ..runtime.huge_pages import Slabs
+from ..runtime.plan import submit_native
 from ..runtime.target import Target
 from .formats import FP32, FP32_AS_BF16, Parts, WeightFormat
-from .layout import Layout, Matrix, row_chunks
+from .layout import PANEL, Layout, Matrix, row_chunks
 
 NO_WEIGHT: dict[str, Tensor | None] = dict.fromkeys(["weight", "scales", "columns", "mean"])
 """The fields through which a kernel takes a matrix of any format."""
@@ -75,13 +79,15 @@ class PackedWeight:
 class Packer:
     """Packs matrices on one device: in panels on huge pages, or in rows."""
 
-    def __init__(self, device: torch.device, panels: bool) -> None:
-        self._device, self._panels, self._slabs = device, panels, Slabs()
+    def __init__(self, device: torch.device, panels: bool, kernels: Backend | None = None) -> None:
+        """With the CPU's `kernels`, panels are quantized natively."""
+        self._device, self._panels, self._kernels, self._slabs = device, panels, kernels, Slabs()
 
     @classmethod
     def for_target(cls, target: Target) -> "Packer":
         # A tied head is read by both ops, and their torch paths read either layout.
-        return cls(target.device, "cpu" in (target.backend_of("linear"), target.backend_of("embedding")))
+        linear, embedding = target.backend_of("linear"), target.backend_of("embedding")
+        return cls(target.device, "cpu" in (linear, embedding), target.kernels() if linear == "cpu" else None)
 
     def pack(
         self,
@@ -93,18 +99,16 @@ class Packer:
     ) -> PackedWeight:
         """`input_sizes`, the typical magnitude of each input, makes a conditioned matrix more accurate."""
         layout = Layout(matrix.shape[0] // (1 + gated), matrix.shape[1], gated, self._panels)
-        if format == FP32 and self._panels and all(map(_holds_only_bf16, self._chunks(matrix))):
+        chunks = _Chunks(matrix, self._device)
+        if format == FP32 and self._panels and all(map(_holds_only_bf16, chunks)):
             format = FP32_AS_BF16
-        data = self._new(layout, format)
-        parts = format.condition(lambda: self._chunks(matrix), input_sizes) if conditioned else {}
+        parts = format.condition(chunks, input_sizes) if conditioned else {}
         for name in format.row_parts:
             parts[name] = torch.empty(layout.stored_rows, dtype=torch.float32, device=self._device)
-        for rows in layout.chunks(self._device):
-            codes, row_parts = format.encode(layout.stored_order(matrix, rows).to(self._device), parts)
-            layout.write(data, format, rows, codes)
-            for name, values in row_parts.items():
-                parts[name][rows] = values
-        return PackedWeight(format, layout, data, parts)
+        weight = PackedWeight(format, layout, self._new(layout, format), parts)
+        for rows in layout.chunks(self._device, threads.count() if self._device.type == "cpu" else 1):
+            self._encode(weight, rows, layout.stored_order(matrix, rows).to(self._device))
+        return weight
 
     def adopt(self, weight: PackedWeight) -> PackedWeight:
         """The same values in this packer's layout, without a bias. Memory that already fits is shared."""
@@ -126,8 +130,31 @@ class Packer:
             return self._slabs.take(layout.shape(format), format.dtype)
         return torch.empty(layout.shape(format), dtype=format.dtype, device=self._device)
 
-    def _chunks(self, matrix: Matrix) -> Iterator[Tensor]:
-        return (matrix[rows].to(self._device) for rows in row_chunks(matrix.shape[0], matrix.shape[1], self._device))
+    def _encode(self, weight: PackedWeight, rows: slice, values: Tensor) -> None:
+        format = weight.format
+        if self._kernels is None or format.encode_kernel is None:
+            codes, row_parts = format.encode(values, weight.parts)
+            weight.layout.write(weight.data, format, rows, codes)
+            for name, part in row_parts.items():
+                weight.parts[name][rows] = part
+            return
+        x = (values if values.dtype in DTYPE_NAMES else values.float()).contiguous()
+        fields = weight.kernel_fields() | {name: weight.parts[name][rows] for name in format.row_parts}
+        fields |= {"weight": weight.data[rows.start // PANEL :], "x": x}
+        kernel = f"{format.encode_kernel}_{DTYPE_NAMES[x.dtype]}"
+        submit_native(self._kernels, self._device, kernel, {**fields, "rows": len(x), "inputs": x.shape[1]}, x.numel())
+
+
+class _Chunks:
+    def __init__(self, matrix: Matrix, device: torch.device) -> None:
+        self.rows, self._matrix, self._device = matrix.shape[0], matrix, device
+        self._slices = row_chunks(self.rows, matrix.shape[1], device)
+
+    def __len__(self) -> int:
+        return len(self._slices)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._matrix[rows].to(self._device) for rows in self._slices)
 
 
 @dataclass(frozen=True)
