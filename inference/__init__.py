@@ -7,9 +7,16 @@ if TYPE_CHECKING:
     from .config import DeepSpeedInferenceConfig, InferenceConfig
     from .engine import InferenceEngine
     from .families.family import UnsupportedModel
-    from .hf import init_inference
+    from .hf import from_pretrained, init_inference
 
-__all__ = ["DeepSpeedInferenceConfig", "InferenceConfig", "InferenceEngine", "UnsupportedModel", "init_inference"]
+__all__ = [
+    "DeepSpeedInferenceConfig",
+    "InferenceConfig",
+    "InferenceEngine",
+    "UnsupportedModel",
+    "from_pretrained",
+    "init_inference",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -17,6 +24,7 @@ _HOMES = {
     "InferenceConfig": ".config",
     "InferenceEngine": ".engine",
     "UnsupportedModel": ".families.family",
+    "from_pretrained": ".hf",
     "init_inference": ".hf",
 }
 

@@ -3,16 +3,19 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 from rich.table import Table
 
 from . import env
 
+_REDRAW_SECONDS = 0.1
 Item = TypeVar("Item")
 Columns = Mapping[str, tuple[str, str]]
 """For each key of a row: its heading and its format spec. Text has an empty spec."""
@@ -65,8 +68,29 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def progress(items: Sequence[Item], label: str) -> Iterable[Item]:
-    """A bar on a terminal. It is drawn between items and not from a thread, which would disturb timings."""
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function that advances a bar on a terminal. It is drawn from there and not from a thread, which would
+    disturb timings."""
     console = _console(stderr=True)
-    hidden = console.quiet or not console.is_terminal
-    return items if hidden else track(items, label, console=console, transient=True, auto_refresh=False)
+    if console.quiet or not console.is_terminal:
+        yield lambda amount: None
+        return
+    with Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
+        task, drawn = bar.add_task(label, total=total), time.monotonic()
+
+        def advance(amount: int) -> None:
+            nonlocal drawn
+            bar.advance(task, amount)
+            if time.monotonic() - drawn > _REDRAW_SECONDS:
+                bar.refresh()
+                drawn = time.monotonic()
+
+        yield advance
+
+
+def progress(items: Sequence[Item], label: str) -> Iterator[Item]:
+    with progress_bar(label, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -14,7 +14,7 @@ import transformers
 
 from inference import init_inference
 from inference.bench import speed
-from inference.hf.loading.checkpoint import decode_plainly
+from inference.hf.checkpoint import decode_plainly
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 

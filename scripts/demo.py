@@ -9,7 +9,7 @@ from inference import init_inference, terminal
 from inference.bench import speed
 from inference.cli import generate, guarded
 from inference.cli.arguments import Parser, count
-from inference.hf.loading.checkpoint import Checkpoint
+from inference.hf.checkpoint import Checkpoint
 
 COLUMNS = {
     "model": ("", ""),

@@ -39,7 +39,7 @@ def decode(device: torch.device) -> None:
     new_tokens = 128 if device.type == "cuda" else 4
     if device.type != "cuda":
         random_model.SHAPE.update(_TINY)
-    stock = random_model.RandomLlama().load().to(device)
+    stock = random_model.random_llama().load().to(device)
     stock.generation_config.update(eos_token_id=None, pad_token_id=0)
 
     def seconds(label: str, model: Any, rows: int = 1, **options: Any) -> float:

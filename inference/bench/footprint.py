@@ -24,6 +24,11 @@ def in_use(device: torch.device) -> int | None:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else _proc_bytes("/proc/self/status", "VmRSS")
 
 
+def private_memory() -> int | None:
+    """The host's bytes that are no file's, and so cannot be shared with another process that maps it."""
+    return _proc_bytes("/proc/self/status", "RssAnon")
+
+
 def reset_peak(device: torch.device) -> bool:
     """Whether `peak` now counts from here."""
     if device.type == "cuda":

@@ -9,8 +9,7 @@ import torch
 
 from .. import terminal
 from ..config import DTYPE_NAMES, InferenceConfig
-from ..hf import init_inference
-from ..hf.loading.checkpoint import Checkpoint, decode_plainly
+from ..hf.checkpoint import Checkpoint, decode_plainly
 from ..runtime.target import Target
 from . import footprint, limits, speed
 from .workloads import Workload
@@ -66,7 +65,7 @@ class ModelBench:
 
     def _ours(self) -> tuple[dict[str, Any], Timings]:
         if self._target.name != "torch":
-            self._target.kernels()  # A first build is no part of init_inference's time.
+            self._target.kernels()  # A first build is no part of the loading time.
         gauges = self._gauges()
         readings: dict[str, list[float]] = {name: [] for name in gauges}
 
@@ -75,9 +74,8 @@ class ModelBench:
                 readings[name].append(gauge.read(2) / 1e9)
 
         before = footprint.in_use(self._device)
-        model = self._checkpoint.load(self._dtype if self._dtype.is_floating_point else None)
         start = time.perf_counter()
-        engine = init_inference(model, self._config)
+        engine = self._checkpoint.engine(self._config)
         init_seconds = time.perf_counter() - start
         memory, timings = self._run(engine, "ours", before, read_gauges)
         return {

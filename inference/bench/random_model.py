@@ -6,7 +6,10 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-from ..hf.loading.checkpoint import Checkpoint
+from ..config import InferenceConfig
+from ..hf.checkpoint import Checkpoint
+from ..hf.conversion.origin import Origin
+from ..hf.loading.pretrained import Pretrained
 
 SHAPE = {
     "vocab_size": 128256,
@@ -20,14 +23,22 @@ SHAPE = {
 _DRAWN = 1_000_003  # Repeated to fill a matrix, as drawing a billion takes long. A prime, so that rows differ.
 
 
-class RandomLlama(Checkpoint):
+def random_llama() -> Checkpoint:
+    return Checkpoint(_RandomLlama())
+
+
+class _RandomLlama(Pretrained):
     def __init__(self) -> None:
         config = transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, dtype=torch.bfloat16)
-        super().__init__("random-1b", config)
+        super().__init__("random-1b", config, torch.bfloat16)
 
-    def load(self, dtype: torch.dtype | None = None) -> Any:
+    def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
+        floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
+        return Origin(self.stock_model(dtype or floating))
+
+    def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         with no_init_weights():
-            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype or self.own_dtype())
+            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype or self.dtype)
         model.tie_weights()
         values = 0.02 * torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0))
         for parameter in model.requires_grad_(False).parameters():

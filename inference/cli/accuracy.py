@@ -38,6 +38,8 @@ def run(args: Namespace) -> int:
     else:
         lambada = f"; {report['lambada_passages']:,} LAMBADA passages" if args.lambada else ""
         terminal.say(f"{args.model} against stock fp32, on {report['sample']} of {report['text']}{lambada}")
+        if report["packed"]:
+            terminal.say("Stock runs on this folder's own weights. For the error of packing, give the original model.")
         terminal.table(COLUMNS, results)
         layer_errors.show(results)
         for row in results:
@@ -57,13 +59,13 @@ def measure(args: Namespace) -> dict[str, Any]:
     passages = texts.passages(args.text or texts.BUILT_IN_TEXT)
     pairs = texts.last_word_passages(args.lambada)[: args.limit] if args.lambada else []
     configs = [settings.resolve(args, dtype) for dtype in args.dtype or [None]]
-    configs = [load_config(config, dtype=config.dtype or torch.float32) for config in configs]
     backends = _backends(args.backends)
 
     from ..evaluate.scorer import Scorer
-    from ..hf.loading.checkpoint import Checkpoint
+    from ..hf.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(args.model)
+    configs = [load_config(each, dtype=each.dtype or checkpoint.packed_dtype or torch.float32) for each in configs]
     if checkpoint.is_encoder and pairs:
         raise ValueError(f"--lambada needs a decoder, and {args.model} is an encoder")
     kind = EncoderAgreement if checkpoint.is_encoder else DecoderAgreement
@@ -86,6 +88,7 @@ def measure(args: Namespace) -> dict[str, Any]:
         "text": str(args.text or "the built-in text"),
         "sample": agreement.summary,
         "lambada_passages": len(pairs),
+        "packed": checkpoint.packed_dtype is not None,
         "results": results,
         "passed": not any(row.get("failure") for row in results),
     }

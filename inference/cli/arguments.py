@@ -10,7 +10,7 @@ from .. import __version__
 
 BACKENDS = ("stock", "native", "fallback")
 WORKLOADS = ("decode", "sample", "batch", "prefill", "encode")
-_MODEL = "a Hugging Face model id, or a folder written by save_pretrained"
+_MODEL = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
 _DTYPES = "fp32, fp16, bf16 or int8"
 
 
@@ -39,6 +39,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ("generate", "stream greedy text from a model, then print the speed", _generate),
         ("accuracy", "compare our answers with those of stock transformers in fp32", _accuracy),
         ("bench", "time a model beside stock transformers and the hardware's limits", _bench),
+        ("pack", "write a model as a packed folder, which opens at once", _pack),
         ("build", "compile the kernels ahead of their first use", _build),
         ("report", "show versions, compilers, processor features, GPUs and the build cache", _json),
     ]:
@@ -88,7 +89,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True).add_argument
     subject("--model", metavar="ID", help=_MODEL)
     subject("--random-1b", action="store_true", help="random weights in the shape of Llama-3.2-1B; no download")
-    subject("--ops", action="store_true", help="time the lone ops, not a model")
+    subject("--ops", action="store_true", help="time the standalone ops, not a model")
     add = parser.add_argument
     add("--dtype", help=f"{_DTYPES} (default: the model's own)")
     add("--workloads", nargs="+", type=str.lower, choices=WORKLOADS, help="default: all that suit the model")
@@ -99,6 +100,14 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=count, default=5, metavar="N", help="timed runs, of which the median counts (default: 5)")
     _engine(parser)
     _json(parser)
+
+
+def _pack(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="a new folder, or a packed one to replace")
+    _engine(parser)
 
 
 def _build(parser: argparse.ArgumentParser) -> None:

@@ -47,10 +47,10 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
 
     from ..bench.model import ModelBench
-    from ..bench.random_model import RandomLlama
-    from ..hf.loading.checkpoint import Checkpoint
+    from ..bench.random_model import random_llama
+    from ..hf.checkpoint import Checkpoint
 
-    checkpoint = RandomLlama() if args.random_1b else Checkpoint(args.model, task_head=False)
+    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, "bare")
     chosen = _choose(args, checkpoint.is_encoder, checkpoint.positions)
     with torch.no_grad():
         report = ModelBench(checkpoint, config, chosen, args.repeats, with_stock=not args.no_stock).measure()
@@ -92,7 +92,7 @@ def _show(report: dict[str, Any]) -> None:
             terminal.say(f"The whole generate call, prompt included, is {row['call_speedup']:.2f} times stock's speed.")
     if "sampling_over_greedy" in report:
         terminal.say(f"Sampling (top-k 50, top-p 0.9) runs at {report['sampling_over_greedy']:.0%} of greedy's speed.")
-    terminal.say(f"init_inference took {report['init_seconds']:.2f} s.")
+    terminal.say(f"Loading and packing took {report['init_seconds']:.2f} s.")
     terminal.table(_MEMORY, [{"model": name, **sizes} for name, sizes in report["memory"].items()])
 
 

@@ -16,8 +16,7 @@ def run(args: Namespace) -> int:
         raise ValueError("--prompt is empty")
     config = settings.resolve(args, args.dtype)
 
-    from ..hf import init_inference
-    from ..hf.loading.checkpoint import Checkpoint
+    from ..hf.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(args.model)
     if checkpoint.is_encoder:
@@ -25,7 +24,7 @@ def run(args: Namespace) -> int:
     chat = bool(checkpoint.tokenizer.chat_template) and not args.raw
     ids = encode(checkpoint.tokenizer, args.prompt, chat)
     checkpoint.check_request(config, 1, ids.shape[1] + args.max_new_tokens - 1)
-    engine = init_inference(checkpoint.load(), config)
+    engine = checkpoint.engine(config)
     result = stream(engine, checkpoint.tokenizer, ids, args.max_new_tokens, echo=not chat)
 
     summary = f"\n{ids.shape[1]} prompt tokens in {1000 * result.first:.0f} ms, {result.tokens.numel()} new"

@@ -11,13 +11,12 @@ import torch
 from ..config import Execution
 from ..layers.transformer import Transformer
 from ..ops.plan.sample import SampleOp, Sampling
-from ..runtime import huge_pages, threads
+from ..runtime import budget, huge_pages, threads
 from ..runtime.abi import TOKEN
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import CacheShape, KVCache
 from ..runtime.step import CacheView, Integers, Table, extremes
-from . import budget
 from .bucket import Bucket
 
 _LOGITS_AT_ONCE = 1 << 25  # They pass through one or two fp32 buffers of this size on their way to the result.

@@ -1,7 +1,9 @@
 """`InferenceEngine`: the handle that `init_inference` returns."""
 
 import inspect
+import os
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,6 +12,8 @@ from torch import nn
 
 from ..config import DTYPE_NAMES, InferenceConfig
 from .runner import Runner
+
+Save = Callable[[Any, str | os.PathLike[str]], None]
 
 
 class _Timer:
@@ -52,14 +56,16 @@ class InferenceEngine(nn.Module):
     inference_config: InferenceConfig
     _runners: tuple[Runner, ...]
     _timer: _Timer
+    _save: Save | None = None
 
-    def __init__(self, module: Any, config: InferenceConfig, *runners: Runner | None) -> None:
-        """There is a runner for each model that `module` holds."""
+    def __init__(self, module: Any, config: InferenceConfig, *runners: Runner | None, save: Save | None = None) -> None:
+        """There is a runner for each model that `module` holds. `save` writes `module` as a packed folder."""
         super().__init__()
         self.module = module
         timer = _Timer()
         methods = {name: _Timed(module, name, timer) for name in ("forward", "generate") if hasattr(module, name)}
         vars(self).update(methods, inference_config=config, _runners=tuple(filter(None, runners)), _timer=timer)
+        vars(self)["_save"] = save
         self.training = getattr(module, "training", False)
         if type(self) is InferenceEngine:
             self.__class__ = _engine_class(module.__class__)
@@ -102,6 +108,12 @@ class InferenceEngine(nn.Module):
             raise RuntimeError("Call profile_model_time() before model_times()")
         times, self._timer.times = self._timer.times, []
         return times
+
+    def save_packed(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the packed weights and the configs, whole or not at all. `from_pretrained` maps them into memory."""
+        if self._save is None:
+            raise ValueError("Only an engine from init_inference or from_pretrained can be saved")
+        self._save(self.module, folder)
 
     def destroy(self) -> None:
         """Frees the working memory. The weights go with the model."""

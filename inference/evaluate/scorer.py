@@ -7,9 +7,7 @@ import torch
 
 from .. import env
 from ..config import DTYPE_NAMES, InferenceConfig, load_config
-from ..hf.conversion.convert import convert
-from ..hf.conversion.origin import Origin
-from ..hf.loading.checkpoint import Checkpoint, decode_plainly
+from ..hf.checkpoint import Checkpoint, decode_plainly
 from . import layer_errors
 from .agreement import DecoderAgreement, EncoderAgreement
 from .lambada import Lambada
@@ -58,8 +56,6 @@ class Scorer:
         if backend == "stock":
             return decode_plainly(self.checkpoint.load(config.dtype)).to(config.device)
         # The self-check would stop at the very faults that this command is run to locate.
-        model = decode_plainly(self.checkpoint.load(torch.float32))
+        config = load_config(config, replace_with_kernel_inject=True, self_check=False)
         flags = env.read().without_kernels() if backend == "fallback" else env.read()
-        return convert(
-            model, [Origin(model)], load_config(config, replace_with_kernel_inject=True, self_check=False), flags
-        )
+        return decode_plainly(self.checkpoint.engine(config, flags, loaded_in=torch.float32))

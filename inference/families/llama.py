@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
+from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, RopeSpec, StackSpec
 from . import rope
 from .family import (
     Family,
@@ -38,9 +38,10 @@ def describe(
     attention: Callable[[Any, int], AttentionSpec] = attention,
     mlp: Callable[[Any, int], MlpSpec] = mlp,
     embedding_scale: float = 1.0,
+    ropes: tuple[RopeSpec, ...] = (),
     depth: int | None = None,
 ) -> Family:
-    """By default the forward runs no more layers than the config counts."""
+    """By default there is one rotary embedding, and no more layers run than the config counts."""
 
     def layer(i: int) -> Layer:
         norms = [norm(model, f"layers.{i}.{name}_layernorm") for name in ("input", "post_attention")]
@@ -51,7 +52,7 @@ def describe(
         config.hidden_size,
         EmbeddingSpec("embed_tokens", scale=embedding_scale),
         tuple(map(layer, range(depth or min(config.num_hidden_layers, len(model.layers))))),
-        ropes=(rope.of_module(model.rotary_emb, config),),
+        ropes=ropes or (rope.of_module(model.rotary_emb, config),),
         final_norm=norm(model, "norm"),
     )
     return Family(stack)

@@ -1,5 +1,5 @@
 """The seam to transformers: the model keeps its class and module tree, and a few forwards are replaced."""
 
-from .conversion.convert import init_inference
+from .api import from_pretrained, init_inference
 
-__all__ = ["init_inference"]
+__all__ = ["from_pretrained", "init_inference"]

@@ -16,7 +16,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
 
 
 def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Advises Linux about a new, contiguous tensor."""
+    """Advises Linux about a contiguous tensor whose pages are not yet mapped."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)

@@ -11,7 +11,8 @@ import torch
 
 _libc = ctypes.CDLL(None)
 _KEPT_BYTES = 32 << 20
-_MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ (\d+).*\n((?:\w+:.*\n)+)", re.MULTILINE)
+# Private mappings only: a shared one may be a driver's, whose pages would not come back.
+_MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ...p \S+ \S+ (\d+).*\n((?:\w+:.*\n)+)", re.MULTILINE)
 _WRITTEN = re.compile(r"^(Anonymous|Swap|Private_Hugetlb): +[1-9]", re.MULTILINE)
 
 

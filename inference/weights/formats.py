@@ -54,6 +54,11 @@ class WeightFormat:
     encode_kernel: str | None = None
     """A CPU kernel that does what `encode` does, straight into panels."""
 
+    @property
+    def selected(self) -> "WeightFormat":
+        """The format that the config names when a matrix gets this one."""
+        return FP32 if self.exact else self
+
     def condition(self, chunks: Chunks, input_sizes: Tensor | None) -> Parts:
         """The column parts of an LM head or an embedding table, from its rows."""
         return {}

@@ -1,16 +1,19 @@
 """One rank's packed weights, by name, and filling the store from a source one tensor at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from ..distributed.ranks import Ranks
+from ..runtime import budget
 from ..runtime.target import Target
 from ..spec import NormSpec
 from .entries import EMBEDDING, HEAD, Entry
-from .formats import FP32, FP32_AS_BF16, Precision
+from .formats import FP32_AS_BF16, Precision
 from .layout import Matrix
 from .packed import PackedWeight, Packer
 from .source import Stacked, TensorSource, take_runs
@@ -60,6 +63,14 @@ def _check_shape(entry: Entry, part: str, found: tuple[int, ...], wanted: tuple[
         )
 
 
+def check_memory(
+    entries: Sequence[Entry], source: TensorSource, precision: Precision, ranks: Ranks, target: Target
+) -> None:
+    matrices = _distinct_matrices(entries, source)
+    size = sum(_least_bytes(entry, source.matrices[entry.name], precision, ranks) for entry in matrices)
+    budget.require(size, target.device, "The packed weights", "a narrower dtype")
+
+
 def pack(
     entries: Sequence[Entry],
     source: TensorSource,
@@ -75,25 +86,41 @@ def pack(
             rounded = source.tensors[name].detach().to(precision.dtype)
             store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
 
-    has_head = any(entry.name == HEAD for entry in entries)
-    tied = has_head and source.matrices[HEAD] is source.matrices[EMBEDDING]
-    for entry in progress([each for each in entries if each.is_matrix and not (tied and each.name == EMBEDDING)]):
+    for entry in progress(_distinct_matrices(entries, source)):
         input_sizes = _head_input_sizes(entries, store) if entry.name == HEAD else None
         weight = _pack_matrix(entry, source.matrices[entry.name], precision, packer, input_sizes)
         bias = None if entry.columns is not None and ranks.rank else store.tensors.get(f"{entry.name}.bias")
         store.matrices[entry.name] = weight.with_bias(None if bias is None else take_runs(bias, entry.rows))
-    if tied:
+    if EMBEDDING not in store.matrices and HEAD in store.matrices:
         store.matrices[EMBEDDING] = store.matrices[HEAD]
     return store
+
+
+def _distinct_matrices(entries: Sequence[Entry], source: TensorSource) -> list[Entry]:
+    """A tied embedding is packed as the head."""
+    tied = any(entry.name == HEAD for entry in entries) and source.matrices[HEAD] is source.matrices[EMBEDDING]
+    return [entry for entry in entries if entry.is_matrix and not (tied and entry.name == EMBEDDING)]
+
+
+def _is_packed(matrix: Matrix, entry: Entry, precision: Precision) -> TypeGuard[PackedWeight]:
+    """Whether the source already has this rank's part in the wanted format."""
+    return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == precision.weights
+
+
+def _least_bytes(entry: Entry, matrix: Matrix, precision: Precision, ranks: Ranks) -> int:
+    if _is_packed(matrix, entry, precision):
+        return 0  # It stays in its file.
+    itemsize = min(precision.weights.dtype.itemsize, FP32_AS_BF16.dtype.itemsize)
+    return math.prod(matrix.shape) * itemsize // (1 if entry.is_whole else ranks.size)
 
 
 def _pack_matrix(
     entry: Entry, matrix: Matrix, precision: Precision, packer: Packer, input_sizes: Tensor | None
 ) -> PackedWeight:
+    if _is_packed(matrix, entry, precision):
+        return packer.adopt(matrix)
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
-    elif isinstance(matrix, PackedWeight) and (FP32 if matrix.format.exact else matrix.format) == precision.weights:
-        return packer.adopt(matrix)
     return packer.pack(matrix, precision.weights, entry.gated, entry.name in (EMBEDDING, HEAD), input_sizes)
 
 

@@ -60,7 +60,7 @@ def test_table_for_an_encoder(cli, bert):
 
 
 def test_random_model_without_stock(cli, monkeypatch):
-    assert random_model.RandomLlama().skeleton.num_parameters() == 1_235_814_400
+    assert random_model.random_llama().skeleton.num_parameters() == 1_235_814_400
     sizes = {"vocab_size": 101, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
     monkeypatch.setattr(random_model, "SHAPE", random_model.SHAPE | sizes)
     report = cli("bench", "--random-1b", *QUICK, "--workloads", "decode", "--no-stock", "--json").json()

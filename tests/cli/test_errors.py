@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from inference.cli import guarded
-from inference.hf.loading.checkpoint import Checkpoint
+from inference.hf.checkpoint import Checkpoint
 from tests.cli import saved
 
 FILES = {"empty": "", "broken.jsonl": "{", "typo.json": '{"dtpye": 1}', "two.json": '{"mp_size": 2}', "short.txt": "a"}
@@ -66,7 +66,8 @@ def among_files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("line, cause", WITHOUT_TRANSFORMERS + WITHOUT_WEIGHTS)
 def test_refused_before_the_weights_load(cli, gpt2, bert, monkeypatch, line, cause):
-    monkeypatch.setattr(Checkpoint, "load", lambda *arguments: pytest.fail("The weights were loaded"))
+    for method in "load", "engine":
+        monkeypatch.setattr(Checkpoint, method, lambda *arguments, **options: pytest.fail("The weights were loaded"))
     assert cause in cli(*(word.format(gpt2=gpt2, bert=bert) for word in line.split())).error()
 
 
@@ -90,7 +91,7 @@ def test_commands_that_need_no_model_do_not_import_transformers():
 
 def test_unsupported_family(cli):
     transformers.T5Config().save_pretrained("t5")
-    assert "'t5' family; those supported are: bert," in cli("generate", "--model", "t5").error()
+    assert "'t5' family is not supported; these are: bert," in cli("generate", "--model", "t5").error()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from inference import init_inference
+from inference import from_pretrained, init_inference
 from inference.layers import TensorParallelAttention
 
 from .. import tiny
@@ -164,3 +164,18 @@ def test_real_weights(name, ranks):
         assert error < 1e-4
         assert all(torch.equal(result[1], tokens) for result in results)
         assert max(shares) < 1.25 / size
+
+
+def loaded_answers(rank, device, folder, size):
+    engine = from_pretrained(folder, mp_size=size)
+    with pytest.raises(ValueError, match="Save with mp_size=1"):
+        engine.save_packed(folder.with_name("shard"))
+    return answers(engine, device)
+
+
+@pytest.mark.parametrize(("family", "dtype", "size"), [("llama", None, 2), ("bloom", "fp32", 3), ("llama", "int8", 2)])
+def test_a_checkpoint_or_a_packed_folder_opens_on_several_ranks(family, dtype, size, ranks, tmp_path):
+    stock, engine = tiny.pair(family, dtype=dtype, **CHANGED[family])
+    (engine.save_packed if dtype else stock.save_pretrained)(tmp_path / "model")
+    for logits, _ in ranks(size).run(loaded_answers, tmp_path / "model", size, backend=BEST):
+        assert tiny.relative_error(logits, answers(stock, "cpu")[0]) < TOLERANCE[dtype or "fp32"]

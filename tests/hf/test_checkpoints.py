@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from inference import init_inference
+from inference import from_pretrained, init_inference
 
 from .. import tiny
 from ..conftest import select_backend
@@ -47,7 +47,9 @@ def test_fp32_matches_stock(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "int8"])
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_self_check_passes_in_narrow_formats(name, dtype):
-    engine = init_inference(CHECKPOINTS[name].from_pretrained(name), dtype=dtype)
+@pytest.mark.parametrize("name", [*CHECKPOINTS, "EleutherAI/gpt-neo-125m"])
+def test_narrow_formats_pass_the_self_check_and_come_back_from_a_folder(name, dtype, tmp_path):
+    engine, tokens = from_pretrained(name, dtype=dtype), torch.arange(5, 25)[None]
     assert engine.inference_config.self_check and dtype in repr(engine)
+    engine.save_packed(tmp_path)
+    assert torch.equal(from_pretrained(tmp_path)(tokens).logits, engine(tokens).logits)

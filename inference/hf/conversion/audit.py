@@ -16,10 +16,9 @@ from ...spec import MlpSpec, StackSpec
 from ...weights.entries import HEAD, Entry
 from ..patching import stock_code
 from ..patching.watch import HARMLESS
-from .skeleton import without_weights
+from ..skeleton import EDITED, rebuilt, stock_class
 from .source import module_at
 
-EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 # The families read these from the modules themselves. Under eager attention `is_causal` is unused.
 _FOLLOWED = re.compile(r"inv_freq|attention_scaling|embed_scale|padding_idx|is_causal")
 # Counts, limits and choices between equal ways to compute, which go stale when layers or tables are cut.
@@ -121,7 +120,7 @@ def remedy(module: nn.Module) -> str:
 def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
     """Compares the modules with those that transformers builds from the config. Others were attached by the user, and
     are never called."""
-    built = dict(_rebuilt(base).named_modules())
+    built = dict(rebuilt(base).named_modules())
     in_spec = {f"{path}.{part}" for entry in entries for path in entry.ref.paths for part in ("weight", "bias")}
     for path, module in base.named_modules():
         if (twin := built.get(path)) is not None and type(twin) is type(module):
@@ -140,30 +139,6 @@ def _check_settings(path: str, module: nn.Module, twin: nn.Module) -> None:
             place = f"{path}.{name}".lstrip(".")
             values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"
             raise UnsupportedModel(f"{place} is not what the config makes it{values}. {EDITED}")
-
-
-def has_stock_head(model: Any) -> bool:
-    """Whether the modules around the base model, and its pooler, are of the classes that transformers puts there."""
-    built = {path: type(module) for path, module in _rebuilt(model).named_modules()}
-    return all(
-        built.get(path, type(module)) is type(module) and not stock_code.foreign_author(module.forward)
-        for path, module in model.named_modules()
-        if path and ("pooler" in path or not path.startswith(model.base_model_prefix))
-    )
-
-
-def stock_class(module: nn.Module) -> type:
-    return next(each for each in type(module).__mro__ if each.__module__.startswith(("torch.", "transformers.")))
-
-
-def _rebuilt(model: Any) -> nn.Module:
-    """What transformers makes of the model's config now, without weights."""
-    config = copy.deepcopy(model.config)
-    config._attn_implementation, config.pad_token_id = "eager", 0  # A pad token may lie past the table.
-    try:
-        return without_weights(stock_class(model), config)
-    except Exception as error:  # Each family checks its config in its own way.
-        raise UnsupportedModel(f"transformers cannot build a model from this config ({error}). {EDITED}") from error
 
 
 def _agrees(found: Any, expected: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`init_inference`. Everything that can fail happens before the model is first changed."""
+"""Converts models in place. Everything that can fail happens before the model is first changed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from ... import architecture, env
-from ...config import DTYPE_NAMES, Architecture, ConfigSource, InferenceConfig, load_config
+from ...config import DTYPE_NAMES, Architecture, InferenceConfig
 from ...distributed import groups
 from ...distributed.ranks import Ranks
-from ...engine import InferenceEngine
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
 from ...layers.transformer import Transformer
@@ -19,7 +18,7 @@ from ...runtime.target import Target
 from ...weights.entries import EMBEDDING, model_entries
 from ...weights.formats import Precision
 from ...weights.source import TensorSource
-from ...weights.store import check_shapes, pack
+from ...weights.store import check_memory, check_shapes, pack
 from ..generation.generate import Generate
 from ..generation.lockstep import ShardedGenerate
 from ..generation.step_inputs import StepInputs
@@ -32,19 +31,10 @@ from .origin import Origin
 from .source import model_spec
 
 
-def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
-    """Converts a Hugging Face model in place to run on our kernels, and puts it in eval mode. `model` may also hold
-    such models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
-
-    `config` is an `InferenceConfig`, a dict or the path of a JSON file; keytable override it. A model that cannot
-    be run correctly is refused by name and left as it was.
-    """
-    requested = load_config(config, **kwargs)
-    return convert(model, [Origin(each) for each in holders.held_models(model)], requested, env.read())
-
-
-def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> InferenceEngine:
-    """There is an origin for each transformers model that `model` is or holds."""
+def convert(
+    model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags
+) -> tuple[InferenceConfig, list[Runner]]:
+    """There is an origin for each transformers model that `model` is or holds. Returns the first one's settings."""
     conversions = [_Conversion(origin, requested, flags) for origin in origins]
     first, cast = conversions[0], [each.dtype for each in conversions if each.dtype != each.model.dtype]
     if cast or any(each.device != each.model.device for each in conversions):
@@ -56,7 +46,7 @@ def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, f
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()
-    return InferenceEngine(model, first.settings, *runners.values())
+    return first.settings, list(runners.values())
 
 
 class _Conversion:
@@ -100,6 +90,7 @@ class _Conversion:
             check_shapes(entries, weights)
             audit.check_against_config(base, entries)
             _check_same_model(ranks, settings, weights)
+            check_memory(entries, weights, precision, ranks, target)
             target.backend_of("linear")  # A build that fails should do so before the slow parts.
             # The stock model runs first, so that its working memory is gone before the packed weights exist.
             reference = origin.reference(family, weights, self._generates) if settings.self_check else None

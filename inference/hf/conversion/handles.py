@@ -17,10 +17,9 @@ from .source import module_at
 
 def install_handles(model: Any, entries: Sequence[Entry], store: WeightStore, device: torch.device) -> None:
     """Leaves `model` with no second copy of a weight, and no tensor whose change would go unnoticed."""
+    sources = parameter_sources(model, entries, store)
     handles = {
-        old: PackedParameter(source, old.shape, store.precision.dtype, device)
-        for entry in entries
-        for old, source in _sources(model, entry, store)
+        old: PackedParameter(source, old.shape, store.precision.dtype, device) for old, source in sources.items()
     }
     for module in model.modules():
         slots: dict[str, Any] = module._parameters
@@ -35,8 +34,12 @@ def install_handles(model: Any, entries: Sequence[Entry], store: WeightStore, de
         owner.register_load_state_dict_pre_hook(refuse_loading)
 
 
+def parameter_sources(model: Any, entries: Sequence[Entry], store: WeightStore) -> dict[torch.Tensor, Source]:
+    """For each parameter that the store holds, how to get its values back."""
+    return dict(pair for entry in entries for pair in _sources(model, entry, store))
+
+
 def _sources(model: Any, entry: Entry, store: WeightStore) -> Iterator[tuple[torch.Tensor, Source]]:
-    """Each parameter of the entry's modules, and how to get its values back."""
     ref, start = entry.ref, 0
     for module in (module_at(model, path) for path in ref.paths):
         rows = slice(None)

@@ -21,6 +21,7 @@ from ..patching.forward import BodyForward
 # Relative errors that rounding does not reach, TF32 in the stock model included. A wrong result is near 1.
 LIMITS = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3, "int8": 0.3}
 _SHORT, _LONG, _FARTHEST = 5, 128, 1 << 14
+_RECORDED_LOGITS = 256
 Read = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -44,33 +45,47 @@ class Reference:
     batch: Sample
     long_row: Sample | None = None
     """Windows and rules that depend on the position show only at its end."""
+    format: str = "fp32"
+    """The weight format that gave these results."""
 
 
 def stock_reference(model: Any, family: Family, weights: TensorSource, generates: bool, read: Read) -> Reference:
     """`generates` says that our own loop will take the head's output for the model's."""
     body = model.base_model.get_submodule(family.body)
     vocabulary = weights.matrices[EMBEDDING].shape[0]
-    positions = _positions(body, weights.tensors.get("positions.weight"))
+    table = weights.tensors.get("positions.weight")
+    positions = _positions(body, table)
     inputs = _batch_inputs(vocabulary, positions, family.stack.causal)
     batch = _stock(model, body, inputs, read, generates, model.get_output_embeddings())
 
     length = min(_LONG, positions)
     ids, places = _random_ids(vocabulary, 1, length), torch.arange(length, device="cpu")
-    places[_tail(length)] += positions - length
+    if table is None:  # Learned positions follow no rule, and after a jump in them GPT-Neo magnifies any rounding.
+        places[_tail(length)] += positions - length
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if "position_ids" in inspect.signature(type(body).forward).parameters:
         inputs["position_ids"] = places[None]
     return Reference(f"transformers {transformers.__version__}", batch, _stock(model, body, inputs, read))
 
 
+def record(body: BodyForward) -> Sample:
+    """Our own results, for a packed folder. They stand in for the stock model's when it is opened."""
+    runner, model = body.runner, body.runner.model
+    inputs = _batch_inputs(model.embed_tokens.outputs, _positions(body.module, model.positions), model.stack.causal)
+    hidden = body.run(inputs | {"use_cache": False}, None).hidden
+    logits = None if model.head is None else runner.logits(hidden, torch.float32)[..., :_RECORDED_LOGITS].cpu()
+    return Sample(inputs, hidden.float().cpu(), logits)
+
+
 def check(model: Any, body: BodyForward, reference: Reference, generates: bool) -> None:
     weights = body.runner.model.store.precision.weights.name
+    limit = max(LIMITS[weights], LIMITS[reference.format])
     for stage, error in _errors(body, reference, generates):
-        if not error <= LIMITS[weights]:
+        if not error <= limit:
             raise SelfCheckError(
                 f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {weights}: "
                 f"{stage} differs from {reference.author} by a relative error of {error:.3g}, "
-                f"and the limit is {LIMITS[weights]}. The model is unchanged. Try a wider dtype; if "
+                f"and the limit is {limit}. The model is unchanged. Try a wider dtype; if "
                 "DS_KI_FALLBACK=True passes, a kernel is at fault. self_check=False skips this check."
             )
 

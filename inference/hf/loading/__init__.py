@@ -1,1 +1,25 @@
-"""From a checkpoint or a packed folder to an engine, and back to a packed folder."""
+"""From a checkpoint or a packed folder to a model to convert, and from a converted model to a packed folder."""
+
+import os
+
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from . import atomic
+from .location import Location
+from .manifest import MANIFEST, TENSORS
+from .packed_folder import BadFolder, PackedFolder
+from .stream import StockCheckpoint
+
+
+def open_pretrained(location: Location) -> StockCheckpoint | PackedFolder:
+    """Reads the config, and no weight."""
+    name, folder = location.name, location.folder
+    if os.path.isfile(name):
+        raise NotADirectoryError(f"{name} is a file: give the folder that holds config.json and the weights")
+    if folder is None and (os.path.isabs(name) or name.startswith((".", "~"))):
+        raise FileNotFoundError(f"There is no model folder {name}")
+    if not location.find(MANIFEST) and not (folder and atomic.current(folder, TENSORS).exists()):
+        return StockCheckpoint(location)
+    if folder and (location.find(SAFE_WEIGHTS_NAME) or location.find(SAFE_WEIGHTS_INDEX_NAME)):
+        raise BadFolder(name, "it also holds an ordinary checkpoint, which may be of another model. Keep one of them.")
+    return PackedFolder(location)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache
 
-from ...engine import budget
 from ...engine.runner import Runner
 from ...families.family import Family
+from ...runtime import budget
 from ...runtime.batch import Inputs, integers_like
 from ...runtime.tracing import transform
 from .. import compat
@@ -85,8 +85,12 @@ class BodyForward(Replacement):
             return "cu_seq_lens_q (restart position_ids instead)"
         if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
             return "tie_last_hidden_states=False"
+        return transform() or self.change()
+
+    def change(self) -> str | None:
+        """What has been done to the module since, if our path no longer stands for it."""
         body = self.module
-        return transform() or self._watch.obstacle(body) or self._config_watch.obstacle(body)
+        return self._watch.obstacle(body) or self._config_watch.obstacle(body)
 
     def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
         value = given.get(name)
@@ -200,8 +204,11 @@ class _PackedForward(Replacement):
         super().__init__(module, runner)
         self._watch = Watch(module)
 
+    def change(self) -> str | None:
+        return self._watch.obstacle(self.module)
+
     def _call(self, input: torch.Tensor) -> torch.Tensor:
-        if reason := transform() or self._watch.obstacle(self.module):
+        if reason := transform() or self.change():
             return self._stock_instead(reason, input)
         if torch.is_grad_enabled() and input.requires_grad:
             return self._stock_instead("a gradient through the LM head", input)

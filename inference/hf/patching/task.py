@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from ...engine import budget
 from ...engine.runner import Runner
-from ..conversion import audit
+from ...runtime import budget
+from ..skeleton import rebuilt
+from . import stock_code
 from .padding import call_skipping, unread_padding
 from .replacement import Replacement
 from .watch import Watch
@@ -25,6 +26,16 @@ def stock_class_name(model: Any) -> str:
     return "" if stock is None or any(hasattr(stock, name) for name in methods) else stock.__name__
 
 
+def _has_stock_head(model: Any) -> bool:
+    """Whether the modules around the base model, and its pooler, are of the classes that transformers puts there."""
+    built = {path: type(module) for path, module in rebuilt(model).named_modules()}
+    return all(
+        built.get(path, type(module)) is type(module) and not stock_code.foreign_author(module.forward)
+        for path, module in model.named_modules()
+        if path and ("pooler" in path or not path.startswith(model.base_model_prefix))
+    )
+
+
 class TaskForward(Replacement):
     collective = True
 
@@ -32,7 +43,7 @@ class TaskForward(Replacement):
         super().__init__(module, runner)
         name, encoder = stock_class_name(module), not runner.model.stack.causal
         self._per_token = name.endswith(_PER_TOKEN)
-        self._from_first = encoder and name.endswith(_FROM_FIRST_TOKEN) and audit.has_stock_head(module)
+        self._from_first = encoder and name.endswith(_FROM_FIRST_TOKEN) and _has_stock_head(module)
         self._names = list(self.__signature__.parameters)
 
     def install(self) -> None:

@@ -1,8 +1,11 @@
-"""Refuses a request that cannot fit. Linux grants memory that it does not have, and kills the process later."""
+"""The one memory check. It refuses a request that cannot fit.
+
+Linux grants memory that it does not have, and kills the process later.
+"""
 
 import torch
 
-from ..runtime import container
+from . import container
 
 _ALWAYS_FITS = 64 << 20
 

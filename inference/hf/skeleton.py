@@ -1,15 +1,35 @@
 """A model's modules and buffers, without its matrices. It takes milliseconds at any size."""
 
+import copy
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from ..families.family import UnsupportedModel
+
+EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 
 
 def without_weights(model_class: Any, config: Any) -> Any:
     """Its matrices are on the meta device."""
     with torch.device("cpu"), _NoWeights():
         return model_class(config)
+
+
+def stock_class(module: nn.Module) -> type:
+    return next(each for each in type(module).__mro__ if each.__module__.startswith(("torch.", "transformers.")))
+
+
+def rebuilt(model: Any) -> nn.Module:
+    """What transformers makes of the model's config now, without weights."""
+    config = copy.deepcopy(model.config)
+    config._attn_implementation, config.pad_token_id = "eager", 0  # A pad token may lie past the table.
+    try:
+        return without_weights(stock_class(model), config)
+    except Exception as error:  # Each family checks its config in its own way.
+        raise UnsupportedModel(f"transformers cannot build a model from this config ({error}). {EDITED}") from error
 
 
 class _NoWeights(TorchFunctionMode):

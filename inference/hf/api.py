@@ -1,0 +1,59 @@
+"""`init_inference` and `from_pretrained`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from .. import env
+from ..config import ConfigSource, InferenceConfig, load_config
+from ..engine import InferenceEngine
+from .conversion import holders
+from .conversion.convert import convert
+from .conversion.origin import Origin
+from .loading import open_pretrained
+from .loading.location import HUB_OPTIONS, Location
+from .loading.save import save_packed
+
+
+def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
+    """Converts a Hugging Face model in place to run on our kernels, and puts it in eval mode. `model` may also hold
+    such models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
+
+    `config` is an `InferenceConfig`, a dict or the path of a JSON file; keytable override it. A model that cannot
+    be run correctly is refused by name and left as it was.
+    """
+    requested = load_config(config, **kwargs)
+    return make_engine(model, [Origin(each) for each in holders.held_models(model)], requested, env.read())
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], config: ConfigSource = None, *, model_class: Any = None, **kwargs: Any
+) -> InferenceEngine:
+    """An engine for a Hugging Face model id, a folder written by `save_pretrained`, or a packed folder.
+
+    The result is that of transformers' `from_pretrained` and then `init_inference`, but the unpacked model is never in
+    memory. `model_class` is a transformers class or auto class; by default the one that the model was saved as.
+    Keywords are config keys, or hub options such as `revision`, `token` and `cache_dir`. It runs no remote code, and
+    reads no pickles.
+    """
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise TypeError(
+            f"from_pretrained takes a name or a path, not {type(name_or_path).__name__}: use init_inference"
+        )
+    if kwargs.pop("trust_remote_code", False):
+        raise ValueError(
+            "from_pretrained runs no remote code: load the model with transformers and call init_inference"
+        )
+    hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
+    requested, flags = load_config(config, **kwargs), env.read()
+    pretrained = open_pretrained(Location(os.fspath(name_or_path), hub))
+    if model_class is not None:
+        pretrained.use_class(model_class)
+    requested = pretrained.settings(requested)
+    origin = pretrained.origin(requested)
+    return make_engine(origin.model, [origin], requested, flags)
+
+
+def make_engine(model: Any, origins: Sequence[Origin], config: InferenceConfig, flags: env.Flags) -> InferenceEngine:
+    settings, runners = convert(model, origins, config, flags)
+    return InferenceEngine(model, settings, *runners, save=save_packed)

@@ -1,0 +1,138 @@
+"""A model as the commands name it. What its config can tell is known, and checked, before any weight is fetched."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Literal
+
+import huggingface_hub
+import torch
+import transformers
+
+from .. import env, families, terminal
+from ..config import InferenceConfig
+from ..engine import InferenceEngine
+from ..runtime import budget
+from ..runtime.kv_cache import CacheShape
+from .api import make_engine
+from .conversion.convert import resolve_precision
+from .loading import open_pretrained
+from .loading.location import Location
+from .loading.packed_folder import BadFolder
+from .loading.pretrained import Pretrained
+from .loading.stream import StockCheckpoint
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+Task = Literal["saved", "language", "bare"]
+"""Which class a model is loaded as. "saved" is its own. Otherwise a decoder has its LM head, and an encoder its own
+head or, if "bare", none."""
+
+
+class Checkpoint:
+    def __init__(self, source: str | Pretrained, task: Task = "language") -> None:
+        _quieten()
+        self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
+        self.name, self.config, self.is_encoder = pretrained.name, pretrained.config, pretrained.is_encoder
+        saved = getattr(transformers, pretrained.saved_class or "", None)
+        usual = transformers.AutoModel if self.is_encoder else transformers.AutoModelForCausalLM
+        # A multiple-choice head takes groups of passages, which no command forms.
+        own_head = task == "language" and self.is_encoder and not str(pretrained.saved_class).endswith("MultipleChoice")
+        pretrained.use_class(saved if saved and (task == "saved" or own_head) else usual)
+        self.skeleton = pretrained.skeleton
+        self.positions: int = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        if self.is_encoder:  # RoBERTa's positions start after its padding id.
+            table = getattr(self.skeleton.base_model.embeddings, "position_embeddings", None)
+            self.positions -= 0 if getattr(table, "padding_idx", None) is None else self.config.pad_token_id + 1
+
+    @cached_property
+    def tokenizer_if_any(self) -> Any:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            if not any(map(Location(self.name).find, _TOKENIZER_FILES)):
+                return None
+            raise ValueError(f"The tokenizer of {self.name} does not load: {_first_line(error)}") from error
+        # For some families, transformers makes an empty one if it finds no files.
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.tokenizer_if_any is None:
+            raise ValueError(f"{self.name} has no tokenizer files: save the tokenizer beside the model")
+        return self.tokenizer_if_any
+
+    @property
+    def packed_dtype(self) -> torch.dtype | None:
+        """A packed folder's weight format."""
+        return self._pretrained.weights_dtype
+
+    def own_dtype(self) -> torch.dtype:
+        return self.packed_dtype or self._pretrained.dtype
+
+    def load(self, dtype: torch.dtype | None = None) -> Any:
+        """The stock model on the CPU, by default in its own dtype. A packed folder is unpacked."""
+        with self._loading():
+            return self._pretrained.stock_model(dtype).eval().requires_grad_(False)
+
+    def engine(
+        self, settings: InferenceConfig, flags: env.Flags | None = None, loaded_in: torch.dtype | None = None
+    ) -> InferenceEngine:
+        """What `from_pretrained` gives; or, from a checkpoint, what it would if that were saved in `loaded_in`."""
+        settings = self._pretrained.settings(settings)
+        with self._loading():
+            origin = self._pretrained.origin(settings, loaded_in)
+        return make_engine(origin.model, [origin], settings, flags or env.read())
+
+    def check_request(self, settings: InferenceConfig, rows: int, length: int, extra: int = 0) -> None:
+        """Refuses `rows` sequences of `length` tokens, with `extra` bytes beside them, if they cannot fit."""
+        if length > self.positions:
+            raise ValueError(f"The request takes {length:,} positions, and {self.name} has {self.positions:,}")
+        device, stack = settings.device or torch.device("cpu"), families.describe(self.skeleton.base_model).stack
+        wanted = settings.model_copy(update={"dtype": settings.dtype or self.packed_dtype})
+        precision = resolve_precision(wanted, self._pretrained.dtype, device)
+        shapes = [CacheShape(each.kv_heads, each.head_size, precision.dtype, device) for each in stack.attentions]
+        token = stack.hidden_size * precision.dtype.itemsize + stack.causal * sum(each.slot_bytes for each in shapes)
+        needed = self.skeleton.num_parameters() * precision.weights.dtype.itemsize + rows * length * token
+        what = f"{self.name} with {rows:,} x {length:,} tokens"
+        budget.require(needed // settings.mp_size + extra, device, what, "less text or a narrower dtype")
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except (BadFolder, MemoryError):
+            raise
+        except Exception as error:  # Each file format has errors of its own.
+            raise ValueError(f"The weights of {self.name} do not load: {_first_line(error)}") from error
+
+
+def decode_plainly(model: Any) -> Any:
+    """Drops the checkpoint's penalties and end token, so that every model decodes the same number of tokens."""
+    if model.can_generate():
+        model.generation_config = transformers.GenerationConfig()
+    return model
+
+
+def _open(name: str) -> Pretrained:
+    try:
+        pretrained = open_pretrained(Location(name))
+    except BadFolder:
+        raise
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot load the model {name!r}: {_first_line(error)}") from error
+    if isinstance(pretrained, StockCheckpoint):
+        pretrained.allows_pickles, pretrained.allows_missing = True, False
+    return pretrained
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _quieten() -> None:
+    if not env.read().verbose:
+        transformers.logging.set_verbosity_error()
+        huggingface_hub.logging.set_verbosity_error()
+    if not (sys.stderr.isatty() and terminal.is_first_rank()):
+        transformers.logging.disable_progress_bar()

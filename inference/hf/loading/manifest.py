@@ -1,0 +1,106 @@
+"""packed.json, which says what a packed folder holds. docs/loading.md describes the format.
+
+Whatever a release has written must open in every later one. So this schema is the format's own, apart from the spec;
+a change to it, to the store's names or to a weight format raises VERSION, and keeps a reader for the old one.
+"""
+
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ...architecture import summarize
+from ...spec import Frequencies, StackSpec
+from ...weights.file import MatrixRecord
+
+MANIFEST, TENSORS = "packed.json", "packed.safetensors"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+FORMAT, VERSION = "fused-inference", 1
+STOCK, SELF_CHECK = "stock.", "self_check."
+"""Prefixes of the tensors that are not the store's."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class FrequenciesRecord(_Record):
+    angles: tuple[float, ...]
+    factor: float
+
+
+class Manifest(_Record):
+    format: str = FORMAT
+    version: int = VERSION
+    model_class: str
+    weights: Literal["fp32", "fp16", "bf16", "int8"]
+    dtype: Literal["fp32", "fp16", "bf16"]
+    architecture: dict[str, Any]
+    """The public config's fields of that name."""
+    frequencies: list[FrequenciesRecord]
+    """Of each rotary embedding; longrope has two."""
+    generation_config: bool
+    tied_head: bool
+    matrices: dict[str, MatrixRecord]
+    checksums: dict[str, str]
+    other_files: list[str]
+    """Those that were saved with it, such as the tokenizer's."""
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        fields = read_json(path)
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise ValueError(f'{MANIFEST} is another program\'s: its "format" is not "{FORMAT}"')
+        if (version := fields.get("version")) != VERSION or type(version) is not int:
+            advice = ": upgrade fused-inference" if type(version) is int and version > VERSION else ""
+            raise ValueError(f"it has the format version {version!r}, and this release reads up to {VERSION}{advice}")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, first['loc']))} in {MANIFEST}: {first['msg']}") from None
+
+    def restore(self, stack: StackSpec) -> StackSpec:
+        """From the spec that the config gives to the one that was saved. They may differ only by rounding: the
+        embedding scale and the frequencies depend on the dtype that the model was loaded in, and on the processor."""
+        described = summarize(stack).model_dump(mode="json")
+        for name, saved in self.architecture.items():
+            found = described.get(name)
+            if not (_close(saved, found) if name == "embedding_scale" else saved == found):
+                raise ValueError(f"its weights were packed for {name}={saved!r}, but its config gives {found!r}")
+        records = frequency_records(stack)
+        if len(records) != len(self.frequencies) or not all(map(_same_frequencies, self.frequencies, records)):
+            raise ValueError("its weights were packed for other RoPE frequencies than its config gives")
+
+        tables = (Frequencies(each.angles, each.factor) for each in self.frequencies)
+        ropes = tuple(
+            replace(rope, frequencies=next(tables), long_frequencies=rope.long_frequencies and next(tables))
+            for rope in stack.ropes
+        )
+        scale = self.architecture.get("embedding_scale", stack.embedding.scale)
+        return replace(stack, ropes=ropes, embedding=replace(stack.embedding, scale=scale))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON") from error
+
+
+def frequency_records(stack: StackSpec) -> list[FrequenciesRecord]:
+    tables = (each for rope in stack.ropes for each in (rope.frequencies, rope.long_frequencies) if each is not None)
+    return [FrequenciesRecord(angles=each.angles, factor=each.factor) for each in tables]
+
+
+def _same_frequencies(saved: FrequenciesRecord, found: FrequenciesRecord) -> bool:
+    same_angles = len(saved.angles) == len(found.angles) and all(map(_close, saved.angles, found.angles))
+    return same_angles and _close(saved.factor, found.factor)
+
+
+def _close(saved: Any, found: Any) -> bool:
+    """Within the rounding of bf16, and the smallest step of fp16."""
+    return isinstance(saved, int | float) and math.isclose(saved, found, rel_tol=2**-7, abs_tol=2**-24)

@@ -1,0 +1,108 @@
+"""An ordinary checkpoint, streamed. transformers resolves its names and maps its files, which takes no memory; the
+conversion then reads each tensor a piece at a time, and gives the pages back (runtime/resident.py)."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from ... import families, terminal
+from ...config import InferenceConfig
+from ...families.family import Family
+from ...weights.source import TensorSource
+from ..conversion.origin import Origin
+from ..conversion.self_check import Reference, stock_reference
+from .location import Location
+from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
+
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class StockCheckpoint(Pretrained):
+    allows_pickles = False
+    """Whether .bin files will do. They are loaded as transformers does, which may take their whole size."""
+    allows_missing = True
+    """Whether weights that the files lack may be random, with transformers' warning."""
+
+    def __init__(self, location: Location) -> None:
+        config = transformers.AutoConfig.from_pretrained(location.name, trust_remote_code=False, **location.options)
+        super().__init__(location.name, config, config.dtype or torch.float32)
+        self._location = location
+
+    def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
+        """A cast while loading would hold the whole model, so the pieces are cast instead."""
+        dtype = dtype or self.config.dtype
+        stored = self._stored_dtypes()
+        model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
+        dtype = dtype or model.dtype
+        return _Streamed(model, dtype, lambda: families.describe(self.new_skeleton(dtype).base_model))
+
+    def stock_model(self, dtype: torch.dtype | None = None) -> Any:
+        options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
+        with no_loading_bar(), torch.device("cpu"), torch.inference_mode(False):
+            model, found = self.model_class.from_pretrained(
+                self.name,
+                config=self.config,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **options | self._location.options | {"force_download": False},  # The files have just been fetched.
+            )
+        missing = sorted(key for key in found["missing_keys"] if "pooler" not in key)
+        if missing and not self.allows_missing:
+            raise ValueError(f"{self.name} lacks {len(missing)} weights of {type(model).__name__}: {missing[:3]}")
+        return model
+
+    def _stored_dtypes(self) -> set[torch.dtype]:
+        """Of its floating tensors. It downloads the files."""
+        dtypes = set()
+        for name in self._file_names():
+            if (path := self._location.find(name)) is None:
+                raise FileNotFoundError(f"{self.name} lacks its file {name}")
+            try:
+                with safe_open(path, "pt") as file:
+                    dtypes |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise ValueError(f"{name} of {self.name} is truncated or is not a safetensors file: {error}") from error
+        return {dtype for name, dtype in _FLOATS.items() if name in dtypes}
+
+    def _file_names(self) -> list[str]:
+        if self._location.find(SAFE_WEIGHTS_NAME):
+            return [SAFE_WEIGHTS_NAME]
+        if index := self._location.find(SAFE_WEIGHTS_INDEX_NAME):
+            try:
+                return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise ValueError(f"{index.name} of {self.name} is not an index of shards: {error!r}") from error
+        if not self.allows_pickles:
+            raise FileNotFoundError(
+                f"Found no {SAFE_WEIGHTS_NAME} of {self.name}, whole or in shards. If it has only .bin files, which "
+                "are pickles, load it with transformers and call init_inference."
+            )
+        return []
+
+
+class _Streamed(LoadingOrigin):
+    def __init__(self, model: Any, dtype: torch.dtype, family: Callable[[], Family]) -> None:
+        super().__init__(model)
+        self.dtype, self._family = dtype, family
+
+    def family(self) -> Family:
+        return self._family()
+
+    def read(self, values: torch.Tensor) -> torch.Tensor:
+        return super().read(values).to(self.dtype)
+
+    def reference(self, family: Family, weights: TensorSource, generates: bool) -> Reference:
+        total = 2 * sum(math.prod(matrix.shape) for matrix in set(weights.matrices.values()))  # Two passes.
+        with terminal.progress_bar("Running the stock model", total) as advance:
+
+            def read(values: torch.Tensor) -> torch.Tensor:
+                advance(values.numel())
+                return self.read(values)
+
+            return stock_reference(self.model, family, weights, generates, read)

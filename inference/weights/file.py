@@ -1,0 +1,118 @@
+"""Packed weights in a safetensors file, which is mapped when it is read and checked before it is used."""
+
+import json
+import struct
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..runtime.huge_pages import on_huge_pages
+from .formats import FORMATS
+from .layout import Layout
+from .packed import PackedWeight, Packer
+
+_PAGE = 4096
+_FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
+_DTYPES = _FLOATS | _INTEGERS | {torch.bool: "BOOL"}
+
+
+class MatrixRecord(BaseModel):
+    """What a matrix's tensors cannot say themselves. In a file it is always in panels."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    format: str
+    outputs: int = Field(gt=0)
+    inputs: int = Field(gt=0)
+    gated: bool
+    conditioned: bool
+
+
+def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[str, Tensor]]:
+    """On the host. The bias is not among them."""
+    weight = Packer(torch.device("cpu"), panels=True).adopt(weight)
+    record = MatrixRecord(
+        format=weight.format.name,
+        outputs=weight.outputs,
+        inputs=weight.inputs,
+        gated=weight.layout.gated,
+        conditioned=any(part in weight.parts for part in weight.format.column_parts),
+    )
+    return record, {f"{name}.{part}": values for part, values in {"data": weight.data, **weight.parts}.items()}
+
+
+def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> PackedWeight:
+    """Removes its tensors from `tensors`. Each must have exactly the size that a kernel will read."""
+    if (format := FORMATS.get(record.format)) is None:
+        raise ValueError(f"{name} has the unknown format {record.format!r}")
+    layout = Layout(record.outputs, record.inputs, record.gated, panels=True)
+
+    def take(part: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        found = tensors.pop(f"{name}.{part}", None)
+        if found is None or (found.dtype, found.shape) != (dtype, shape):
+            what = "missing" if found is None else f"{found.dtype} {list(found.shape)}"
+            raise ValueError(f"{name}.{part} is {what}, and should be {dtype} {list(shape)}")
+        return found
+
+    sizes = dict.fromkeys(format.row_parts, layout.stored_rows)
+    sizes |= dict.fromkeys(format.column_parts if record.conditioned else (), layout.inputs)
+    parts = {part: take(part, torch.float32, (size,)) for part, size in sizes.items()}
+    return PackedWeight(format, layout, take("data", format.dtype, layout.shape(format)), parts)
+
+
+def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Returns the checksums. safetensors' own writer aligns tensors to 8 bytes only, which would make most of a
+    kernel's loads cross a cache line. Here they start on a page, and those of whole cache lines come first."""
+    order = sorted(tensors, key=lambda name: (tensors[name].nbytes % 64 > 0, -tensors[name].itemsize))
+    header, offset = {}, 0
+    for name in order:
+        each = tensors[name]
+        if each.dtype not in _DTYPES:
+            raise ValueError(f"{name} has the dtype {each.dtype}, which a packed folder cannot hold")
+        header[name] = {
+            "dtype": _DTYPES[each.dtype],
+            "shape": each.shape,
+            "data_offsets": [offset, offset + each.nbytes],
+        }
+        offset += each.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % _PAGE)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name in order:
+            file.write(_bytes(tensors[name]).data)
+    return {name: checksum(tensors[name]) for name in order}
+
+
+def read(path: Path, checksums: Mapping[str, str]) -> dict[str, Tensor]:
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{path.name} is truncated or is not a safetensors file ({error})") from error
+    if odd := sorted(tensors.keys() ^ checksums.keys()):
+        raise ValueError(f"{path.name} {'has an unlisted' if odd[0] in tensors else 'lacks the'} tensor {odd[0]}")
+    for name, values in tensors.items():
+        if checksum(on_huge_pages(values)) != checksums[name]:
+            raise ValueError(f"{name} in {path.name} does not match its checksum")
+    return tensors
+
+
+def checksum(values: Tensor) -> str:
+    """The CRC-32 of each whole page's sum of 64-bit words, then of the remaining bytes. A CRC of every byte would take
+    several times as long as all the rest of opening a folder."""
+    data = _bytes(values)
+    whole = len(data) - len(data) % _PAGE
+    sums = data[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(1)
+    return f"{zlib.crc32(data[whole:].data, zlib.crc32(sums.data)):08x}"
+
+
+def _bytes(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -1,0 +1,89 @@
+"""The time and the memory that each way of loading a model takes to its first token, each in a fresh process.
+
+By default the model has random weights in the shape of Llama-3.2-1B, in bf16 on disk. The clock starts once torch,
+transformers and this package are imported, and the files are in the page cache.
+"""
+
+import argparse
+import hashlib
+import multiprocessing
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from inference import from_pretrained, init_inference, terminal
+from inference.bench import footprint, random_model
+
+COLUMNS = {
+    "way": ("Loaded by", ""),
+    "seconds": ("First token, s", ".2f"),
+    "peak_mb": ("Peak, MB", ",.0f"),
+    "over_packed": ("x packed", ".2f"),
+    "private_mb": ("Not shared, MB", ",.0f"),
+    "logits": ("Logits", ""),
+}
+CPU = torch.device("cpu")
+
+
+def measure(path: str, streams: bool, self_check: bool, args: argparse.Namespace) -> dict[str, Any]:
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(args.threads)
+    ids, options = torch.arange(1, 9)[None], {"dtype": args.dtype, "self_check": self_check}
+    before, private = footprint.in_use(CPU) or 0, footprint.private_memory() or 0
+    footprint.reset_peak(CPU)
+    start = time.perf_counter()
+    if streams:
+        engine = from_pretrained(path, **options)
+    else:
+        engine = init_inference(transformers.AutoModelForCausalLM.from_pretrained(path), **options)
+    engine.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, do_sample=False)
+    return {
+        "seconds": time.perf_counter() - start,
+        "peak_mb": ((footprint.peak(CPU) or 0) - before) / 1e6,
+        "private_mb": ((footprint.private_memory() or 0) - private) / 1e6,
+        "logits": hashlib.sha256(engine(ids).logits.float().numpy()).hexdigest()[:8],
+    }
+
+
+def in_fresh_process(*arguments: Any) -> dict[str, Any]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def main(args: argparse.Namespace, work: Path) -> None:
+    model, packed = args.model or str(work / "model"), str(work / "packed")
+    if not args.model:
+        random_model.random_llama().load().save_pretrained(model)
+    from_pretrained(model, dtype=args.dtype).save_packed(packed)
+    size = Path(packed, "packed.safetensors").stat().st_size / 1e6
+    ways = {
+        "transformers, then init_inference": (model, False, True),
+        "from_pretrained": (model, True, True),
+        "from_pretrained, no self-check": (model, True, False),
+        "from_pretrained, packed folder": (packed, True, True),
+    }
+    rounds = [{way: in_fresh_process(*how, args) for way, how in ways.items()} for _ in range(args.rounds)]
+    rows = []
+    for way in ways:
+        runs = [each[way] for each in rounds]
+        row: dict[str, Any] = {key: statistics.median(run[key] for run in runs) for key in ("seconds", "private_mb")}
+        row |= {"peak_mb": max(run["peak_mb"] for run in runs), "logits": " ".join({run["logits"] for run in runs})}
+        rows.append(row | {"way": way, "over_packed": row["peak_mb"] / size})
+    terminal.say(f"Packed size: {size:,.0f} MB. Median times and greatest peaks of {args.rounds} interleaved rounds.")
+    terminal.table(COLUMNS, rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a decoder's id or folder")
+    parser.add_argument("--dtype", default="int8")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args(), Path(folder))

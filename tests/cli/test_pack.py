@@ -1,0 +1,52 @@
+import pytest
+import transformers
+
+from inference import from_pretrained
+from tests.cli import saved
+from tests.loading.compare import assert_identical
+
+SMALL = ("--samples", 2, "--length", 16)
+
+
+def test_every_command_takes_a_packed_folder(cli, chat, tmp_path):
+    out = tmp_path / "my packed" / "model"
+    result = cli("pack", "--model", chat, "--dtype", "int8", "--out", out)
+    assert result.status == 0 and "int8 weights" in result.out
+    assert_identical(from_pretrained(out), from_pretrained(chat, dtype="int8"))
+
+    request = ("generate", "--prompt", "Hi", "--max-new-tokens", 6)
+    texts = [cli(*request, *model).out for model in (("--model", out), ("--model", chat, "--dtype", "int8"))]
+    assert len({text.partition(" prompt tokens")[0] for text in texts}) == 1 and "int8 weights" in texts[0]
+    assert "packed in int8" in cli(*request, "--model", out, "--dtype", "fp32").error()
+
+    result = cli("accuracy", "--model", out, *SMALL)
+    assert result.status == 0 and "this folder's own weights" in result.out and "int8" in result.out
+    report = cli("bench", "--model", out, "--new-tokens", 2, "--repeats", 1, "--workloads", "decode", "--json").json()
+    assert (report["dtype"], report["stock_dtype"]) == ("int8", "fp32")
+    assert cli("pack", "--model", out, "--out", out).status == 0
+
+
+def test_a_decoders_own_head_is_packed(cli, tmp_path):
+    saved.save(tmp_path / "model", "llama", transformers.AutoModelForSequenceClassification)
+    assert cli("pack", "--model", tmp_path / "model", "--out", tmp_path / "out").status == 0
+    assert type(from_pretrained(tmp_path / "out").module) is transformers.LlamaForSequenceClassification
+
+
+def test_the_last_models_tokenizer_does_not_outlive_it(cli, chat, gpt2, tmp_path):
+    for model, template in (chat, saved.CHAT_TEMPLATE), (gpt2, None):
+        assert cli("pack", "--model", model, "--out", tmp_path).status == 0
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == template
+
+
+@pytest.mark.parametrize("name", ["packed.safetensors", "packed.json"])
+def test_a_damaged_folder_gets_one_line(name, cli, gpt2, tmp_path):
+    cli("pack", "--model", gpt2, "--out", tmp_path)
+    (tmp_path / name).write_text("{")
+    line = cli("generate", "--model", tmp_path, "--max-new-tokens", 2).error()
+    assert "Cannot open the packed folder" in line and name in line
+
+
+def test_refusals(cli, gpt2, tmp_path, monkeypatch):
+    assert "ordinary checkpoint" in cli("pack", "--model", gpt2, "--out", gpt2).error()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "one process" in cli("pack", "--model", gpt2, "--out", tmp_path).error()

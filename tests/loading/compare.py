@@ -1,0 +1,15 @@
+import torch
+
+from .. import tiny
+
+
+@torch.no_grad()
+def answers(model):
+    """The outputs of a padded batch and, from a decoder, greedy tokens."""
+    batch = tiny.padded([2, 5, 9], "left", model.device)
+    found = [model(**batch)[0]]
+    return [*found, model.generate(**batch, max_new_tokens=4, do_sample=False)] if model.can_generate() else found
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(answers(first), answers(second), rtol=0, atol=0)

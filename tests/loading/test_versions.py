@@ -1,0 +1,64 @@
+"""Folders of every format version that a release has written. They are never rewritten or removed.
+
+`python -m tests.loading.test_versions` adds those of a new version. Beside each folder are the logits that stock
+transformers gave, in fp32, with the folder's weights.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from inference import from_pretrained, init_inference
+from inference.hf.checkpoint import Checkpoint
+from inference.hf.loading.manifest import VERSION
+from inference.weights.formats import FORMATS
+
+from .. import tiny
+from ..families.backends import TOLERANCE
+from ..families.variants import CHANGED
+
+ROOT = Path(__file__).with_name("versions")
+FOLDERS = sorted(path.parent for path in ROOT.glob("*/*/packed.json"))
+TOKENS = torch.tensor([[5, 17, 3, 29, 11, 8]])
+
+
+def stock_logits(folder):
+    return Checkpoint(str(folder), "saved").load(torch.float32)(TOKENS).logits
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_it_opens_and_gives_the_recorded_logits(folder, device):
+    expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
+    logits = from_pretrained(folder, device=device)(TOKENS.to(device)).logits.cpu()
+    assert tiny.relative_error(logits, expected) < TOLERANCE[folder.name.rpartition("-")[2]]
+    assert tiny.relative_error(stock_logits(folder), expected) < TOLERANCE["fp32"]
+
+
+def test_every_version_and_weight_format_has_a_folder():
+    manifests = [json.loads((folder / "packed.json").read_text()) for folder in FOLDERS]
+    assert {manifest["version"] for manifest in manifests} == set(range(1, VERSION + 1))
+    assert {each["format"] for manifest in manifests for each in manifest["matrices"].values()} == set(FORMATS)
+
+
+def add_this_version():
+    small = {"vocab_size": 32, "num_hidden_layers": 1, "max_position_embeddings": 16, "intermediate_size": 24}
+    neox = tiny.model("gpt_neox", **CHANGED["gpt_neox"] | small)
+    neox.gpt_neox.layers[0].attention.bfloat16().float()  # These are stored as bf16.
+    models = {
+        "llama-int8": tiny.model("llama", **CHANGED["llama"] | small),
+        "bert-bf16": tiny.model("bert", transformers.AutoModelForSequenceClassification, **small, num_labels=9),
+        "gpt2-fp16": tiny.model("gpt2", **small, n_inner=24),
+        "gpt_neox-fp32": neox,
+    }
+    (ROOT / f"v{VERSION}").mkdir(parents=True)
+    for name, model in models.items():
+        folder = ROOT / f"v{VERSION}" / name
+        init_inference(model, dtype=name.rpartition("-")[2]).save_packed(folder)
+        folder.with_suffix(".json").write_text(json.dumps(stock_logits(folder).tolist()) + "\n")
+
+
+if __name__ == "__main__":
+    add_this_version()
