@@ -21,7 +21,7 @@ _WITHOUT_EFFECT = frozenset(
     | {"local_rank", "stochastic_mode", "return_single_tuple"}
 )
 
-_LOAD = "load the weights with from_pretrained, then wrap the model"
+_LOAD = "load it with inference.from_pretrained"
 _POLICY = "supported families need no policy, and others cannot be injected"
 _MOE = "mixture-of-experts models are not supported"
 _INT8 = "use dtype='int8', which has one scheme and no options"
@@ -33,7 +33,7 @@ _REFUSED_IF_SET = {
     **dict.fromkeys(["quant", "quantization_setting", "enable_qkv_quantization"], _INT8),
     **dict.fromkeys(["config", "args"], "the model's own config is used; ours is init_inference's second argument"),
     "mpu": "pass its process group as tensor_parallel.tp_group",
-    "save_mp_checkpoint_path": "save with save_pretrained before sharding",
+    "save_mp_checkpoint_path": "call save_packed at mp_size=1; the folder opens at any mp_size",
     "zero": "weights are not offloaded; use mp_size or dtype='int8' to fit a large model",
     "bigscience_bloom": "use alibi=True",
     "mlp_act_func_type": "use activation and gated_mlp",

@@ -50,7 +50,7 @@ class MaskOp(BaseOp):
 
 
 def out_of_reach(queries: int, keys: int, causal: bool, window: int, device: torch.device) -> Tensor:
-    """`[queries, keys]`: True where the triangle or the window (0 for none) hides a key from the last queries."""
+    """`[queries, keys]`: True where the causal mask or the window (0 for none) hides a key from the last queries."""
     position = torch.arange(keys - queries, keys, device=device)[:, None]
     key = torch.arange(keys, device=device)
     hidden = key > position if causal else torch.zeros(queries, keys, dtype=torch.bool, device=device)

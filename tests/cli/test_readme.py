@@ -46,3 +46,16 @@ def test_every_page_is_listed():
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\(([\w./]+)[#)]", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_loading_page_saves_and_reopens(model, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "loading.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace(f'"{MODEL}"', repr(model)), names := {})
+    assert names["engine"].name_or_path == "smol-int8" and "int8 weights" in repr(names["engine"])
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_a_page_opens_with_code(page):
+    assert page.read_text(encoding="utf-8").split("\n\n")[1].startswith("```")

@@ -146,7 +146,7 @@ def _steer_from_a_new_table(model):
     return lambda: setattr(mlp, "_forward_hooks", OrderedDict())
 
 
-def _hook_words(model):
+def _hook_embeddings(model):
     return model.model.embed_tokens.register_forward_pre_hook(lambda module, args: (args[0] // 2,)).remove
 
 
@@ -173,13 +173,13 @@ def _parameter(*shape):
 EDITS = {
     "hook": _steer,
     "hook in a new table": _steer_from_a_new_table,
-    "hook on the words": _hook_words,
+    "hook on the embeddings": _hook_embeddings,
     "global hook": _hook_every_module,
     "patched forward": _patch,
     "module": lambda model: _swap(model.model.layers[0], "mlp", torch.nn.Tanh()),
     "fewer layers": lambda model: _swap(model.model, "layers", model.model.layers[:1]),
     "parameter": lambda model: _swap(model.model.norm, "weight", _parameter(48)),
-    "word table": lambda model: _swap(model.model.embed_tokens, "weight", _parameter(tiny.VOCABULARY, 48)),
+    "embeddings": lambda model: _swap(model.model.embed_tokens, "weight", _parameter(tiny.VOCABULARY, 48)),
     "head matrix": lambda model: _swap(model.lm_head, "weight", _parameter(tiny.VOCABULARY, 48)),
     "buffer": lambda model: _swap(model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq / 4),
     "class": lambda model: _swap(model.model.layers[0].mlp.act_fn, "__class__", torch.nn.Tanh),

@@ -31,7 +31,7 @@ def attention(config, weights, x, mask=None):
     q, k, v = qkv.split([config.heads, config.kv_heads, config.kv_heads], 1)
     k, v = (part.repeat_interleave(config.heads // config.kv_heads, 1) for part in (k, v))
     places = torch.arange(x.shape[1])
-    scores = _turned(config, q, places) @ _turned(config, k, places).mT
+    scores = _rotated(config, q, places) @ _rotated(config, k, places).mT
     scores *= config.head_size**-0.5 if config.scale_attention else 1
     if config.alibi:
         scores += build_alibi_tensor(torch.ones(1, len(places)), config.heads, torch.float64)
@@ -43,8 +43,8 @@ def attention(config, weights, x, mask=None):
     return F.linear(context.transpose(1, 2).flatten(2), out_weight, out_bias).to(x.device)
 
 
-def _turned(config, x, places):
+def _rotated(config, x, places):
     half = config.rotary_dim // 2
     angles = places[:, None] * config.rope_theta ** -(torch.arange(half, dtype=torch.float64) / max(half, 1))
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones_like(angles), angles)
-    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
+    rotated = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([rotated.real, rotated.imag, x[..., 2 * half :]], -1)

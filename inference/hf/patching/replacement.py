@@ -57,8 +57,8 @@ class Replacement:
 
     def __reduce__(self) -> Any:
         raise TypeError(
-            "A model converted by init_inference cannot be pickled. Use save_pretrained() or state_dict(), "
-            "and call init_inference again after loading."
+            "A model converted by init_inference cannot be pickled. Use the engine's save_packed(), or "
+            "save_pretrained(), and open the folder with inference.from_pretrained."
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
