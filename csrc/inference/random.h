@@ -4,18 +4,14 @@
 
 #include <cstdint>
 
-#if defined(__CUDACC__)
-#define FI_ANYWHERE __host__ __device__ inline
-#else
-#define FI_ANYWHERE inline
-#endif
+#include "kernel.h"
 
 namespace fi {
 
 // A keyed permutation of 32-bit words; `Word` is uint32_t or a vector of them. Philox would take twenty widening
 // multiplications, which cost SIMD units more than the softmax does. The constants are from Wellons' hash prospector.
 template <class Word>
-FI_ANYWHERE Word scramble(Word x, uint32_t first_key, uint32_t second_key) {
+FI_SHARED Word scramble(Word x, uint32_t first_key, uint32_t second_key) {
   x += first_key;
   x = (x ^ (x >> 16)) * 0x21f0aaadu ^ second_key;
   x = (x ^ (x >> 15)) * 0x735a2d97u;
@@ -26,13 +22,13 @@ struct RowRandom {
   uint32_t first_key, second_key;
 
   // `row` counts the rows of the contiguous output.
-  FI_ANYWHERE RowRandom(const int64_t* seed, int64_t row)
+  FI_SHARED RowRandom(const int64_t* seed, int64_t row)
       : first_key(scramble(uint32_t(row), uint32_t(seed[0]), uint32_t(seed[1] ^ (row >> 32)))),
         second_key(scramble(first_key, uint32_t(seed[1]), uint32_t(seed[0]))) {}
 
   // Uniform in [0, 2^24).
   template <class Word>
-  FI_ANYWHERE Word draw(Word column) const { return scramble(column, first_key, second_key) >> 8; }
+  FI_SHARED Word draw(Word column) const { return scramble(column, first_key, second_key) >> 8; }
 };
 
 }  // namespace fi
