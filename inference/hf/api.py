@@ -19,7 +19,7 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     """Converts a Hugging Face model in place to run on our kernels, and puts it in eval mode. `model` may also hold
     such models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
 
-    `config` is an `InferenceConfig`, a dict or the path of a JSON file; keytable override it. A model that cannot
+    `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot
     be run correctly is refused by name and left as it was.
     """
     requested = load_config(config, **kwargs)

@@ -35,6 +35,11 @@ class Checkpoint:
         self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
         self.name, self.config, self.is_encoder = pretrained.name, pretrained.config, pretrained.is_encoder
         saved = getattr(transformers, pretrained.saved_class or "", None)
+        if task == "saved" and pretrained.saved_class and saved is None:
+            raise ValueError(
+                f"{self.name} was saved as {pretrained.saved_class}, which transformers lacks. To keep its head, call "
+                "from_pretrained with model_class, and then save_packed."
+            )
         usual = transformers.AutoModel if self.is_encoder else transformers.AutoModelForCausalLM
         # A multiple-choice head takes groups of passages, which no command forms.
         own_head = task == "language" and self.is_encoder and not str(pretrained.saved_class).endswith("MultipleChoice")

@@ -1,6 +1,8 @@
 """A model's modules and buffers, without its matrices. It takes milliseconds at any size."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,13 +10,28 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..families.family import UnsupportedModel
+from ..runtime import threads
 
 EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
+_BUILDING = threads.fork_safe_lock()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Around whatever has transformers build a model, so that the caller's defaults do not shape it. transformers
+    patches torch and its own classes meanwhile, and two threads at once would leave the patches in place."""
+    with _BUILDING, torch.device("cpu"), torch.inference_mode(False):
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)
 
 
 def without_weights(model_class: Any, config: Any) -> Any:
     """Its matrices are on the meta device."""
-    with torch.device("cpu"), _NoWeights():
+    with building(), _NoWeights():
         return model_class(config)
 
 

@@ -30,12 +30,19 @@ def test_a_decoders_own_head_is_packed(cli, tmp_path):
     saved.save(tmp_path / "model", "llama", transformers.AutoModelForSequenceClassification)
     assert cli("pack", "--model", tmp_path / "model", "--out", tmp_path / "out").status == 0
     assert type(from_pretrained(tmp_path / "out").module) is transformers.LlamaForSequenceClassification
+    config = tmp_path / "model" / "config.json"
+    config.write_text(config.read_text().replace("LlamaForSequenceClassification", "MyOwnHead"))
+    assert "saved as MyOwnHead" in cli("pack", "--model", tmp_path / "model", "--out", tmp_path / "out").error()
 
 
 def test_the_last_models_tokenizer_does_not_outlive_it(cli, chat, gpt2, tmp_path):
     for model, template in (chat, saved.CHAT_TEMPLATE), (gpt2, None):
         assert cli("pack", "--model", model, "--out", tmp_path).status == 0
         assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == template
+    from_pretrained(gpt2, dtype="int8").save_packed(tmp_path)
+    assert (tmp_path / "tokenizer.json").exists()
+    from_pretrained(chat).save_packed(tmp_path)
+    assert not (tmp_path / "tokenizer.json").exists()
 
 
 @pytest.mark.parametrize("name", ["packed.safetensors", "packed.json"])

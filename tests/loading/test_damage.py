@@ -11,11 +11,13 @@ from safetensors.torch import load_file
 
 from inference import from_pretrained
 from inference.hf.conversion.self_check import SelfCheckError
+from inference.hf.loading import open_pretrained
+from inference.hf.loading.location import Location
 from inference.runtime.backend import Backend
 from inference.weights import file
 
 from .. import tiny
-from ..families.variants import rope
+from ..families.variants import longrope, rope
 from .compare import answers, assert_identical
 
 
@@ -143,6 +145,23 @@ def test_the_self_check_compares_with_the_saved_results(folder, monkeypatch):
     monkeypatch.setattr("inference.ops.plan.attention._attend", lambda *args: args[-1].copy_(args[3][:, :48]))
     with pytest.raises(SelfCheckError, match="differs from the results saved with it"):
         from_pretrained(folder)
+
+
+def test_edits_that_change_no_size(folder, tmp_path):
+    in_json("config.json", {"is_causal": False})(folder)
+    with pytest.raises(SelfCheckError, match=r"If config\.json was edited"):
+        from_pretrained(folder)
+    tiny.pair("phi3", **longrope(32, factor=4.0, attention_factor=1.1))[1].save_packed(tmp_path / "phi3")
+    in_json("config.json", longrope(6, factor=4.0, attention_factor=1.1))(tmp_path / "phi3")
+    with pytest.raises(ValueError, match="other RoPE frequencies"):
+        from_pretrained(tmp_path / "phi3")
+
+
+def test_a_folder_that_is_saved_over_while_it_opens_says_so(folder):
+    opened = open_pretrained(Location(str(folder)))
+    tiny.pair("llama")[1].save_packed(folder)
+    with pytest.raises(ValueError, match="saved over while it was being opened"):
+        opened.stock_model()
 
 
 def save_and_die(engine, folder, survived):

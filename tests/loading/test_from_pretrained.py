@@ -167,6 +167,12 @@ def config_with(**fields):
             "model.safetensors .* truncated",
         ),
         (shutil.rmtree, {}, OSError, "no model folder"),
+        (
+            lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
+            {},
+            ValueError,
+            "PEFT adapter",
+        ),
         (config_with(model_type="t5"), {}, UnsupportedModel, "'t5' family"),
         (config_with(activation_function="mish"), {}, UnsupportedModel, "mish"),
         (config_with(quantization_config={"quant_method": "gptq"}), {}, UnsupportedModel, "already quantized"),

@@ -1,6 +1,7 @@
 """A packed folder gives back the engine that was saved, wherever it is opened."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -168,3 +169,57 @@ def test_what_would_not_come_back_is_not_saved(make, cause, tmp_path):
     with pytest.raises((TypeError, ValueError), match=cause):
         engine.save_packed(tmp_path / "packed")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda model: setattr(model.bert.pooler, "activation", torch.nn.Identity()), "activation is not a Tanh"),
+        (lambda model: model.classifier.register_forward_hook(lambda *args: None), "classifier has a hook"),
+        (lambda model: setattr(model.classifier, "forward", torch.tanh), "classifier has .* a patched method"),
+        (lambda model: setattr(model.classifier, "bias", None), r"classifier\.bias is missing"),
+        (lambda model: setattr(model, "classifier", torch.nn.Linear(48, 7)), r"classifier\.bias has another shape"),
+        (lambda model: setattr(model, "num_labels", 7), "num_labels is not what the config makes it"),
+    ],
+)
+def test_an_edited_task_head_is_not_saved(edit, cause, tmp_path):
+    engine = tiny.pair("bert", task=transformers.AutoModelForSequenceClassification)[1]
+    edit(engine.module)
+    with pytest.raises(ValueError, match=cause):
+        engine.save_packed(tmp_path)
+
+
+def test_what_no_config_file_records(tmp_path):
+    bert = tiny.model("bert", transformers.AutoModel)
+    bert.pooler = None  # As add_pooling_layer=False leaves it.
+    assert check_round_trip(init_inference(bert), tmp_path).pooler is None
+    engine = tiny.pair("gpt2")[1]
+    engine.generation_config.compile_config = transformers.CompileConfig()
+    assert reopened(engine, tmp_path).generation_config.compile_config is None
+
+
+def test_the_callers_modes_change_nothing(tmp_path):
+    stock, expected = tiny.pair("gemma")
+    stock.save_pretrained(tmp_path / "plain")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            engine = reopened(from_pretrained(tmp_path / "plain"), tmp_path / "packed")
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_identical(engine, expected)
+
+
+def test_threads_load_and_save_at_once(tmp_path):
+    stock, engine = tiny.pair("gpt2")
+    stock.save_pretrained(tmp_path / "plain")
+    tie_weights = transformers.PreTrainedModel.tie_weights
+
+    def work(index):
+        return reopened(from_pretrained(tmp_path / "plain") if index % 2 else engine, tmp_path / str(index))
+
+    with ThreadPoolExecutor(4) as pool:
+        for each in list(pool.map(work, range(12))):
+            assert_identical(each, engine)
+    assert transformers.PreTrainedModel.tie_weights is tie_weights

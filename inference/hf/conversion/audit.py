@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -124,13 +124,14 @@ def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
     in_spec = {f"{path}.{part}" for entry in entries for path in entry.ref.paths for part in ("weight", "bias")}
     for path, module in base.named_modules():
         if (twin := built.get(path)) is not None and type(twin) is type(module):
-            _check_settings(path, module, twin)
+            if edit := next(edited_settings(path, module, twin), None):
+                raise UnsupportedModel(f"{edit}. {EDITED}")
             for name, _ in twin.named_parameters(path, recurse=False):
                 if name not in in_spec and not path.startswith("pooler"):
                     raise UnsupportedModel(f"Our kernels would skip the parameter {name}: its family does not read it")
 
 
-def _check_settings(path: str, module: nn.Module, twin: nn.Module) -> None:
+def edited_settings(path: str, module: nn.Module, twin: nn.Module) -> Iterator[str]:
     """Modules copy the config when they are built. If either was edited since, stock follows the modules."""
     found = vars(module) | module._buffers
     for name, expected in (vars(twin) | twin._buffers).items():
@@ -138,7 +139,7 @@ def _check_settings(path: str, module: nn.Module, twin: nn.Module) -> None:
         if not exempt and not _agrees(found.get(name, expected), expected):
             place = f"{path}.{name}".lstrip(".")
             values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"
-            raise UnsupportedModel(f"{place} is not what the config makes it{values}. {EDITED}")
+            yield f"{place} is not what the config makes it{values}"
 
 
 def _agrees(found: Any, expected: Any) -> bool:

@@ -47,6 +47,7 @@ class Reference:
     """Windows and rules that depend on the position show only at its end."""
     format: str = "fp32"
     """The weight format that gave these results."""
+    advice: str = "Try a wider dtype"
 
 
 def stock_reference(model: Any, family: Family, weights: TensorSource, generates: bool, read: Read) -> Reference:
@@ -85,7 +86,7 @@ def check(model: Any, body: BodyForward, reference: Reference, generates: bool) 
             raise SelfCheckError(
                 f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {weights}: "
                 f"{stage} differs from {reference.author} by a relative error of {error:.3g}, "
-                f"and the limit is {limit}. The model is unchanged. Try a wider dtype; if "
+                f"and the limit is {limit}. The model is unchanged. {reference.advice}; if "
                 "DS_KI_FALLBACK=True passes, a kernel is at fault. self_check=False skips this check."
             )
 

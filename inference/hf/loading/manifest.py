@@ -30,6 +30,8 @@ class _Record(BaseModel):
 class FrequenciesRecord(_Record):
     angles: tuple[float, ...]
     factor: float
+    after: int | None = None
+    """For longrope's second: the positions that a pass must exceed to use them."""
 
 
 class Manifest(_Record):
@@ -92,13 +94,17 @@ def read_json(path: Path) -> Any:
 
 
 def frequency_records(stack: StackSpec) -> list[FrequenciesRecord]:
-    tables = (each for rope in stack.ropes for each in (rope.frequencies, rope.long_frequencies) if each is not None)
-    return [FrequenciesRecord(angles=each.angles, factor=each.factor) for each in tables]
+    return [
+        FrequenciesRecord(angles=table.angles, factor=table.factor, after=after)
+        for rope in stack.ropes
+        for table, after in ((rope.frequencies, None), (rope.long_frequencies, rope.long_after))
+        if table is not None
+    ]
 
 
 def _same_frequencies(saved: FrequenciesRecord, found: FrequenciesRecord) -> bool:
     same_angles = len(saved.angles) == len(found.angles) and all(map(_close, saved.angles, found.angles))
-    return same_angles and _close(saved.factor, found.factor)
+    return same_angles and _close(saved.factor, found.factor) and saved.after == found.after
 
 
 def _close(saved: Any, found: Any) -> bool:

@@ -1,7 +1,8 @@
 """Opens a packed folder. Whatever is wrong with it is refused here, by name, before a kernel reads anything."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from json import JSONDecodeError
@@ -25,6 +26,7 @@ from ..conversion.handles import parameter_sources
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, Sample
 from ..conversion.source import model_spec, read_model
+from ..skeleton import building
 from .location import Location
 from .manifest import CONFIG, GENERATION_CONFIG, MANIFEST, SELF_CHECK, STOCK, TENSORS, Manifest, read_json
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
@@ -50,6 +52,7 @@ class _Contents:
 class PackedFolder(Pretrained):
     def __init__(self, location: Location) -> None:
         self._location = location
+        self._stamp = self._read_stamp()
         with self._refusing():
             self._manifest = manifest = Manifest.read(self._file(MANIFEST))
             config = transformers.AutoConfig.from_pretrained(self._file(CONFIG), trust_remote_code=False)
@@ -73,14 +76,15 @@ class PackedFolder(Pretrained):
         if not requested.replace_with_kernel_inject and requested.mp_size == 1:
             return Origin(self.stock_model())
         contents = self._contents
-        model = self.weightless_model()
-        reference = Reference("the results saved with it", contents.sample, format=self._format.name)
+        # The parameters that handles will replace take no memory.
+        model = self._model(self.dtype, lambda unpack, shape: torch.zeros((), dtype=self.dtype).expand(shape))
+        advice = f"If {CONFIG} was edited after packing, undo that"
+        reference = Reference("the results saved with it", contents.sample, format=self._format.name, advice=advice)
         return _FromFolder(model, contents.family, TensorSource(contents.matrices, contents.tensors), reference)
 
-    def weightless_model(self) -> Any:
-        """The parameters that handles will replace take no memory."""
-        zero = torch.zeros((), dtype=self.dtype, device="cpu")
-        return self._model(self.dtype, lambda unpack, shape: zero.expand(shape))
+    def check(self) -> None:
+        """Raises if the packed weights are damaged, or are not those that the config describes."""
+        self._contents  # noqa: B018
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         return self._model(dtype or self.dtype, lambda unpack, shape: unpack().contiguous())
@@ -90,7 +94,11 @@ class PackedFolder(Pretrained):
         contents, skeleton = self._contents, self.skeleton
         store = WeightStore(Precision(self._format, dtype), Ranks(), contents.matrices, contents.tensors)
         sources = parameter_sources(skeleton, contents.entries, store)
-        with self._refusing(), no_loading_bar(), torch.device("cpu"), torch.inference_mode(False):
+        same_class = self.model_class.__name__ == self.saved_class
+        options = {}
+        if same_class and "add_pooling_layer" in inspect.signature(self.model_class.__init__).parameters:
+            options["add_pooling_layer"] = any(name.startswith("pooler.") for name in contents.stock)
+        with self._refusing(), building(), no_loading_bar():
             state = {
                 name: values(sources[each], each.shape) for name, each in skeleton.named_parameters() if each in sources
             }
@@ -101,9 +109,10 @@ class PackedFolder(Pretrained):
                 dtype=dtype,
                 ignore_mismatched_sizes=True,  # They are named below.
                 output_loading_info=True,
+                **options,
             )
             wrong = {"has another shape than its config gives": [name for name, *_ in found["mismatched_keys"]]}
-            if self.model_class.__name__ == self.saved_class:  # Under another class, as in transformers: a warning.
+            if same_class:  # Under another class, as in transformers: a warning.
                 wrong |= {"is missing": found["missing_keys"], "is not in its config's model": found["unexpected_keys"]}
             for fault, names in wrong.items():
                 if names:
@@ -154,6 +163,15 @@ class PackedFolder(Pretrained):
         except Exception as error:  # transformers has errors of many kinds for a config.
             syntax = f" ({error.__context__})" if isinstance(error.__context__, UnicodeError | JSONDecodeError) else ""
             raise BadFolder(self._location.name, " ".join(f"{error}{syntax}".split())) from error
+        finally:
+            if self._read_stamp() != self._stamp:  # Its files may be of two models, which would look like damage.
+                raise BadFolder(self._location.name, "it was saved over while it was being opened. Open it again.")
+
+    def _read_stamp(self) -> bytes | None:
+        with suppress(OSError):
+            if path := self._location.find(MANIFEST):
+                return path.read_bytes()
+        return None
 
 
 class _FromFolder(LoadingOrigin):

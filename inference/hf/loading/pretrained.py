@@ -14,7 +14,7 @@ from ...config import InferenceConfig
 from ...families.family import UnsupportedModel
 from ...weights.entries import Entry
 from ..conversion.origin import Origin
-from ..skeleton import without_weights
+from ..skeleton import building, without_weights
 
 
 class Pretrained:
@@ -66,7 +66,7 @@ class Pretrained:
         return self.new_skeleton(self.dtype)
 
     def new_skeleton(self, dtype: torch.dtype) -> Any:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        with building(), torch.random.fork_rng(devices=[]):
             model = without_weights(self.model_class, copy.deepcopy(self.config))
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)

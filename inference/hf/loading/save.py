@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from ...architecture import summarize
 from ...config import DTYPE_NAMES
 from ...weights import file
 from ...weights.entries import HEAD
-from ..conversion import self_check
+from ..conversion import audit, self_check
 from ..patching.forward import BodyForward, HeadForward
 from ..patching.parameter import PackedParameter
+from ..patching.task import in_task_head
+from ..patching.watch import has_users_hooks, patched_methods
 from . import atomic
 from .location import Location
 from .manifest import CONFIG, GENERATION_CONFIG, MANIFEST, SELF_CHECK, STOCK, TENSORS, Manifest, frequency_records
@@ -30,11 +32,11 @@ def save_packed(model: Any, folder: str | os.PathLike[str], save_more: Callable[
     body, folder = _body(model), Path(folder)
     check_destination(folder)
     with atomic.staged(folder) as stage, torch.no_grad():
-        before = _other_files(folder)
+        before, architecture = _last_save(folder)
         if save_more is not None:
             save_more(stage)
         added = sorted(str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file())
-        others = before if save_more is None else added
+        others = before if save_more is None and architecture == _architecture(body) else added
         _write(model, body, stage, others)
         _check_it_opens(model, stage)
     for name in set(before) - {*others, MANIFEST, TENSORS, CONFIG, GENERATION_CONFIG}:
@@ -71,12 +73,17 @@ def _body(model: Any) -> BodyForward:
     return bodies[0]
 
 
-def _other_files(folder: Path) -> list[str]:
-    """Those that the last save into this folder added."""
+def _last_save(folder: Path) -> tuple[list[str], dict[str, Any]]:
+    """The other files that the last save into this folder added, and its model's architecture."""
     with suppress(OSError, ValueError):
-        listed = Manifest.read(folder / MANIFEST).other_files
-        return [name for name in listed if (folder / name).parent.resolve().is_relative_to(folder.resolve())]
-    return []
+        last, root = Manifest.read(folder / MANIFEST), folder.resolve()
+        inside = [name for name in last.other_files if (root / name).parent.resolve().is_relative_to(root)]
+        return inside, last.architecture
+    return [], {}
+
+
+def _architecture(body: BodyForward) -> dict[str, Any]:
+    return summarize(body.runner.model.stack).model_dump(mode="json")
 
 
 def _write(model: Any, body: BodyForward, stage: Path, other_files: list[str]) -> None:
@@ -96,7 +103,7 @@ def _write(model: Any, body: BodyForward, stage: Path, other_files: list[str]) -
         model_class=type(model).__name__,
         weights=store.precision.weights.name,  # type: ignore[arg-type]  # pydantic checks these two.
         dtype=DTYPE_NAMES[store.precision.dtype],  # type: ignore[arg-type]
-        architecture=summarize(packed.stack).model_dump(mode="json"),
+        architecture=_architecture(body),
         frequencies=frequency_records(packed.stack),
         generation_config=model.can_generate(),
         tied_head=tied,
@@ -111,7 +118,7 @@ def _write(model: Any, body: BodyForward, stage: Path, other_files: list[str]) -
         config.tie_word_embeddings = False
     config.to_json_file(stage / CONFIG)
     if manifest.generation_config:
-        model.generation_config.to_json_file(stage / GENERATION_CONFIG)
+        model.generation_config.to_json_file(stage / GENERATION_CONFIG, keys_to_pop=["compile_config"])
 
 
 def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -125,10 +132,36 @@ def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _check_it_opens(model: Any, stage: Path) -> None:
-    """Only the config is saved of the modules, so a model with layers cut or added by hand might not."""
+    """Only the config is saved of the modules, so a model that was edited by hand might not, or not as itself."""
     try:
         written = PackedFolder(Location(str(stage)))
         written.use_class(type(model))
-        written.weightless_model()
+        written.check()
+        difference = next(_stock_differences(model, written.skeleton), None)
     except BadFolder as error:
-        raise ValueError(f"The model differs from its config, so its folder would not open: {error.cause}") from error
+        difference = error.cause
+    if difference:
+        raise ValueError(f"The model differs from its config, so its folder would not give it back: {difference}")
+
+
+def _stock_differences(model: Any, skeleton: Any) -> Iterator[str]:
+    """In the task head and the pooler, which the body's watch does not see."""
+    shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
+    for name, each in sorted(_stock_tensors(model).items()):
+        if each.shape != shapes.get(name):
+            yield f"{name} {'has another shape' if name in shapes else 'is not'} in its config's model"
+    found = dict(model.named_modules())
+    for path, twin in skeleton.named_modules():
+        if (path and not in_task_head(model, path)) or (path not in found and path.startswith("pooler")):
+            continue
+        if (module := found.get(path)) is None or type(module) is not type(twin):
+            yield f"{path} is not a {type(twin).__name__}"
+        elif path and (has_users_hooks(module) or any(patched_methods(module))):
+            yield f"{path} has a hook or a patched method"
+        else:
+            yield from audit.edited_settings(path, module, twin)
+            yield from (
+                f"{path}.{name} is missing"
+                for name, _ in twin.named_parameters(recurse=False)
+                if getattr(module, name) is None
+            )

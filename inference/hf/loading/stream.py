@@ -17,6 +17,7 @@ from ...families.family import Family
 from ...weights.source import TensorSource
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, stock_reference
+from ..skeleton import building
 from .location import Location
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
 
@@ -44,7 +45,7 @@ class StockCheckpoint(Pretrained):
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
-        with no_loading_bar(), torch.device("cpu"), torch.inference_mode(False):
+        with building(), no_loading_bar():
             model, found = self.model_class.from_pretrained(
                 self.name,
                 config=self.config,

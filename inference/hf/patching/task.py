@@ -26,13 +26,19 @@ def stock_class_name(model: Any) -> str:
     return "" if stock is None or any(hasattr(stock, name) for name in methods) else stock.__name__
 
 
+def in_task_head(model: Any, path: str) -> bool:
+    """Whether the module at this path lies around the base model, or in its pooler."""
+    outside = model is not model.base_model and not path.startswith(model.base_model_prefix)
+    return bool(path) and (outside or "pooler" in path)
+
+
 def _has_stock_head(model: Any) -> bool:
-    """Whether the modules around the base model, and its pooler, are of the classes that transformers puts there."""
+    """Whether its modules are of the classes that transformers puts there."""
     built = {path: type(module) for path, module in rebuilt(model).named_modules()}
     return all(
         built.get(path, type(module)) is type(module) and not stock_code.foreign_author(module.forward)
         for path, module in model.named_modules()
-        if path and ("pooler" in path or not path.startswith(model.base_model_prefix))
+        if in_task_head(model, path)
     )
 
 

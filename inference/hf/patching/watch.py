@@ -92,7 +92,7 @@ class Watch:
                 continue
             found = self._state(path, module)
             yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _GONE)))
-            yield from (f"{path}.{name}" for name in _patched(module) if path or name != self._method)
+            yield from (f"{path}.{name}" for name in patched_methods(module) if path or name != self._method)
         yield from (f"{owner.__name__}.{name}" for (owner, name), was in self._code.items() if _get(owner, name) != was)
 
 
@@ -120,7 +120,7 @@ def _methods(module: nn.Module) -> list[str]:
     return [name for name in vars(module) if _is_method(module, name)]
 
 
-def _patched(module: nn.Module) -> Iterator[str]:
+def patched_methods(module: nn.Module) -> Iterator[str]:
     """Wrappers such as PEFT's and accelerate's leave the stock method behind, on the instance."""
     for name in _methods(module):
         method = vars(module)[name]
