@@ -16,11 +16,11 @@ from ..ops import test_attention, test_linear
 
 
 def product_kernels(*options):
-    """The library with only the linear and attention kernels, which alone get `options`."""
+    """The library with only the quantizer and the linear and attention kernels. The last two get `options`."""
     recipe = cpu_recipe.recipe(env.read())
     units = {Path(unit.source).stem: unit for unit in recipe.units}
     products = [replace(units[name], command=(*units[name].command, *options)) for name in ("linear", "attention")]
-    return replace(recipe, units=(units["bindings"], units["team"], *products))
+    return replace(recipe, units=(units["bindings"], units["team"], units["quantize"], *products))
 
 
 def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
