@@ -34,7 +34,7 @@ def summarize(stack: StackSpec) -> Architecture:
     return Architecture(**fields)
 
 
-def fill_in(config: InferenceConfig, stack: StackSpec, **resolved: Any) -> InferenceConfig:
+def fill_in(config: InferenceConfig, stack: StackSpec) -> InferenceConfig:
     """`config` with the model's architecture. A field that was given and contradicts the model is refused."""
     architecture = summarize(stack)
     # DeepSpeed's configs carry triangular_masking whatever the model, and DeepSpeed too lets the model decide.
@@ -45,7 +45,7 @@ def fill_in(config: InferenceConfig, stack: StackSpec, **resolved: Any) -> Infer
         given, found = getattr(config, name), getattr(architecture, name)
         if given != found and given != Architecture.model_fields[name].default:
             raise ValueError(f"{name}={given!r} was given, but the model has {found!r}: leave it out")
-    return config.model_copy(update=dict(architecture) | resolved)
+    return config.model_copy(update=dict(architecture))
 
 
 def standalone_attention(config: Architecture, layer: int) -> tuple[AttentionSpec, tuple[RopeSpec, ...]]:

@@ -112,6 +112,9 @@ class Execution(_Frozen):
         default=1024, ge=1, description="The most cache slots reserved ahead of need; never a limit"
     )
     self_check: bool = Field(default=True, description="Compare with the stock model in init_inference")
+    allow_linear: bool = Field(
+        default=True, description="Run a model that cannot be fused on packed linear layers, and do not refuse it"
+    )
     skip_padding: bool | Literal["auto"] = Field(
         default="auto", description="Leave zeros at padded positions: always, never, or where nothing can read them"
     )

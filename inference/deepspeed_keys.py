@@ -19,17 +19,15 @@ _WITHOUT_EFFECT = frozenset(
     {"replace_method", "return_tuple", "min_out_tokens", "min_tokens", "use_triton", "triton_autotune"}
     | {"tp_grain_size", "keep_module_on_host", "transposed_mode", "set_empty_params", "ep_size"}
     | {"local_rank", "stochastic_mode", "return_single_tuple"}
+    | {"moe", "moe_experts", "moe_type", "ep_group", "expert_group", "ep_mp_group", "expert_mp_group"}
 )
 
 _LOAD = "load it with inference.from_pretrained"
-_POLICY = "supported families need no policy, and others cannot be injected"
-_MOE = "mixture-of-experts models are not supported"
+_POLICY = "no model needs a policy"
 _INT8 = "use dtype='int8', which has one scheme and no options"
 _REFUSED_IF_SET = {
     **dict.fromkeys(["checkpoint", "base_dir", "checkpoint_config", "ckpt_config", "training_mp_size"], _LOAD),
     **dict.fromkeys(["injection_policy", "injection_dict", "injection_policy_tuple"], _POLICY),
-    **dict.fromkeys(["moe", "moe_experts", "moe_type", "ep_group", "expert_group"], _MOE),
-    **dict.fromkeys(["ep_mp_group", "expert_mp_group"], _MOE),
     **dict.fromkeys(["quant", "quantization_setting", "enable_qkv_quantization"], _INT8),
     **dict.fromkeys(["config", "args"], "the model's own config is used; ours is init_inference's second argument"),
     "mpu": "pass its process group as tensor_parallel.tp_group",
@@ -45,11 +43,6 @@ KEYS = (*TENSOR_PARALLEL, "rotate_half", *_ALIASES, *sorted(_WITHOUT_EFFECT), *_
 # The values that ask for nothing, where that is not simply an empty one. They are DeepSpeed's defaults.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "training_mp_size": (1,),
-    "ep_size": (1,),
-    "moe_experts": (1, [1]),
-    "num_experts": (1, [1]),
-    "moe_type": ("standard",),
-    "type": ("standard",),
     "enabled": (True,),
     "num_bits": (8,),
     "q_type": ("symmetric",),

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import platformdirs
 
-OPS = ("attention", "embedding", "layer_norm", "linear", "mask", "rms_norm", "rope", "sample", "softmax")
+OPS = (
+    "attention", "embedding", "layer_norm", "linear", "mask", "moe", "residual", "rms_norm", "rope", "sample",
+    "softmax",
+)  # fmt: skip
 ISAS = ("avx512", "avx2", "portable")
 _TRUE = ("true", "1", "yes", "on")
 _FALSE = ("false", "0", "no", "off", "")

@@ -21,15 +21,24 @@ class Ref:
     """The weight is `[inputs, outputs]`, as in Conv1D."""
     order: tuple[range, ...] | None = None
     """Our rows as runs of the stacked rows, if they are in another order."""
+    parameter: str = "weight"
+    """If it has three axes, it holds a matrix for each expert, and those are stacked."""
+    bias: bool = True
+    """If false, any bias is left to the module."""
 
 
 @dataclass(frozen=True)
 class NormSpec:
-    path: str
+    path: str | tuple[str, ...]
+    """Of several modules, the gains are joined."""
     kind: Literal["layer_norm", "rms_norm"]
     epsilon: float
     zero_centered: bool = False
     """The gain is 1 + weight."""
+
+    @property
+    def ref(self) -> Ref:
+        return Ref((self.path,) if isinstance(self.path, str) else self.path)
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,31 @@ class RopeSpec:
 
 
 @dataclass(frozen=True)
+class QkNorm:
+    """The norms of the queries and of the keys, before they are rotated."""
+
+    queries: NormSpec
+    keys: NormSpec
+    scope: Literal["head", "own_gain", "all_heads"] = "head"
+    """Each head by itself, all with one gain; each with a gain of its own; or one RMSNorm over all heads together."""
+
+    def __post_init__(self) -> None:
+        if (self.queries.kind, self.queries.epsilon) != (self.keys.kind, self.keys.epsilon):
+            raise ValueError("The query and key norms must have one kind and one epsilon")
+        if self.scope == "all_heads" and self.keys.kind != "rms_norm":
+            raise ValueError("A norm over all heads must be an RMSNorm")
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """A learned score for each head and distance, from an embedding table of `[buckets, heads]`."""
+
+    path: str
+    buckets: tuple[int, ...]
+    """The table's row for each key slot less query slot, from -n to n. Greater distances count as those at the ends."""
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     name: ClassVar[str] = "attention"
 
@@ -77,22 +111,20 @@ class AttentionSpec:
     head_size: int
     scale: float
     window: int = 0
-    """How many keys a query sees, its own included; 0 for all."""
+    """How many keys a query sees, its own included; in a pass that is not causal, how many on each side. 0 for all."""
     rope: int | None = None
     """An index into the stack's `ropes`."""
     alibi: bool = False
-    qk_norms: tuple[NormSpec, NormSpec] | None = None
-    """An RMSNorm of each query head, and one of each key head."""
+    relative_bias: RelativeBias | None = None
+    soft_cap: float = 0.0
+    """If above 0, a scaled product `s` becomes `soft_cap * tanh(s / soft_cap)`."""
+    qk_norm: QkNorm | None = None
+    clip: float = 0.0
+    """If above 0, the bound on queries, keys and values, after their norms."""
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_size) < 1 or self.heads % self.kv_heads:
             raise ValueError(f"Cannot group heads={self.heads} of size {self.head_size} over num_kv={self.kv_heads}")
-        if self.qk_norms and {(each.kind, each.epsilon) for each in self.qk_norms} != {("rms_norm", self.qk_epsilon)}:
-            raise ValueError("The query and key norms must be RMSNorms with one epsilon")
-
-    @property
-    def qk_epsilon(self) -> float:
-        return self.qk_norms[0].epsilon if self.qk_norms else 0.0
 
 
 @dataclass(frozen=True)
@@ -108,14 +140,43 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
-class Sublayer:
-    """`x = post_norm(x + op(pre_norm(x)))`."""
+class MoeSpec:
+    """A mixture of experts: each token takes the `active` with the largest softmax of the router's logits."""
 
-    op: AttentionSpec | MlpSpec
+    name: ClassVar[str] = "moe"
+
+    router: Ref
+    """A row for each expert, then one for the shared expert's sigmoid gate."""
+    expert: MlpSpec
+    """Its two refs hold the matrices of all experts."""
+    experts: int
+    active: int
+    normalize: bool = False
+    """The weights of a token's experts sum to 1."""
+    shared: MlpSpec | None = None
+    """An expert that every token takes."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.active <= self.experts:
+            raise ValueError(f"num_experts_per_tok={self.active} must be from 1 to the {self.experts} experts")
+
+
+Op = AttentionSpec | MlpSpec | MoeSpec
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """`x = post_norm(x + scale * out_norm(op(pre_norm(x))))`."""
+
+    op: Op
     pre_norm: NormSpec | None = None
     post_norm: NormSpec | None = None
     reads_block_input: bool = False
     """A parallel residual: the op reads what its layer was given, not the sublayer before it."""
+    out_norm: NormSpec | None = None
+    scale: float = 1.0
+    norms_residual: bool = False
+    """What is added is `pre_norm(x)`, not `x`."""
 
 
 Layer = tuple[Sublayer, ...]
@@ -132,6 +193,8 @@ class EmbeddingSpec:
     norm: NormSpec | None = None
     project: Ref | None = None
     """To the stack's width, if the token embeddings have another."""
+    width: int = 0
+    """If above 0, the tokens, positions, types and norm all have this width, and the projection comes last."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +227,13 @@ class StackSpec:
 
     @cached_property
     def mlps(self) -> tuple[MlpSpec, ...]:
-        return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, MlpSpec))
+        """Experts and shared experts too."""
+        dense = (each.op for layer in self.layers for each in layer if isinstance(each.op, MlpSpec))
+        return (*dense, *(mlp for moe in self.moes for mlp in (moe.expert, moe.shared) if mlp is not None))
+
+    @cached_property
+    def moes(self) -> tuple[MoeSpec, ...]:
+        return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, MoeSpec))
 
     @cached_property
     def most_heads(self) -> int:
@@ -176,7 +245,19 @@ class StackSpec:
 
 
 @dataclass(frozen=True)
+class LogitsSpec:
+    """What a language model does to the result of its head: a factor, then a soft cap if that is above 0."""
+
+    scale: float = 1.0
+    soft_cap: float = 0.0
+
+
+AS_THEY_ARE = LogitsSpec()
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     stack: StackSpec
     head: Ref | None = None
     """The LM head."""
+    logits: LogitsSpec = AS_THEY_ARE

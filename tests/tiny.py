@@ -13,6 +13,8 @@ _SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "
 _DENSE = {**_SIZES, "intermediate_size": 72}
 _GROUPED = {**_DENSE, "num_key_value_heads": 2}
 _LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+_MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 CONFIGS = {
     "gpt2": _SIZES,
     "llama": _GROUPED,
@@ -31,8 +33,30 @@ CONFIGS = {
     "qwen3": {**_GROUPED, "head_dim": 16},
     "roberta": _DENSE,
     "xlm-roberta": _DENSE,
+    "albert": {**_DENSE, "embedding_size": 40},
+    "camembert": _DENSE,
+    "cohere": _GROUPED,
+    "electra": {**_DENSE, "embedding_size": 48},
+    "exaone4": {**_GROUPED, "sliding_window": None, "layer_types": ["full_attention"] * 2},
+    "falcon": {**_SIZES, "ffn_hidden_size": 72},
+    "gemma2": {**_GROUPED, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16},
+    "gemma3_text": {**_GROUPED, **_MIXED_LAYERS, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16},
+    "gpt_bigcode": _SIZES,
+    "granite": _GROUPED,
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "modernbert": {**_DENSE, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    "mpnet": _DENSE,
+    "olmo2": _GROUPED,
+    "olmoe": {**_GROUPED, **_EXPERTS, "intermediate_size": 20},
+    "phi": _GROUPED,
+    "qwen2_moe": {**_GROUPED, **_EXPERTS, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 40},
+    "qwen3_moe": {**_GROUPED, **_EXPERTS, "moe_intermediate_size": 32},
+    "smollm3": {**_GROUPED, "no_rope_layers": [1, 0]},
+    "stablelm": {**_GROUPED, "partial_rotary_factor": 0.5},
+    "starcoder2": _GROUPED,
 }
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta"]
+ENCODERS = ["albert", "bert", "camembert", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"]
+MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 

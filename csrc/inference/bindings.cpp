@@ -21,23 +21,41 @@ void set(fi::Call& call, const fi::Field& field, T value) {
   std::memcpy(reinterpret_cast<char*>(call.params.data()) + field.offset, &value, sizeof value);
 }
 
+void set(fi::Call& call, const fi::Field& field, py::handle value) {
+  switch (field.kind) {
+    case fi::Field::kPointer: return set(call, field, value.is_none() ? uintptr_t(0) : value.cast<uintptr_t>());
+    case fi::Field::kInteger: return set(call, field, value.cast<int64_t>());
+    case fi::Field::kFloat: return set(call, field, value.cast<float>());
+  }
+}
+
 Calls bind(const fi::Kernel& kernel, const py::list& names, const py::kwargs& values) {
   fi::Call call{&kernel, std::vector<uint64_t>((kernel.params_size + 7) / 8)};
   for (size_t i = 0; i < kernel.fields.size(); ++i) {
     const py::handle value = PyDict_GetItem(values.ptr(), names[i].ptr());
     if (!value || values.size() != kernel.fields.size())
       throw py::type_error(kernel.name + " takes exactly these fields: " + kernel.field_names);
-    const fi::Field& field = kernel.fields[i];
-    switch (field.kind) {
-      case fi::Field::kPointer: set(call, field, value.is_none() ? uintptr_t(0) : value.cast<uintptr_t>()); break;
-      case fi::Field::kInteger: set(call, field, value.cast<int64_t>()); break;
-      case fi::Field::kFloat: set(call, field, value.cast<float>()); break;
-    }
+    set(call, kernel.fields[i], value);
   }
   return {{std::move(call)}};
 }
 
 py::list split(const char* names) { return py::str(names).attr("replace")(",", " ").attr("split")(); }
+
+// `function(threads, stream, *values)` runs a copy of the one call with these fields set anew, several times sooner
+// than it could be bound afresh.
+py::cpp_function leaving_open(const Calls& calls, const py::tuple& names) {
+  const fi::Call& call = calls.list.at(0);
+  std::vector<fi::Field> open;
+  for (const py::handle name : names)
+    open.push_back(call.kernel->fields[split(call.kernel->field_names).attr("index")(name).cast<size_t>()]);
+  return py::cpp_function([call, open](int threads, uintptr_t stream, const py::args& values) {
+    std::vector<fi::Call> copy{call};
+    for (size_t i = 0; i < open.size(); ++i) set(copy[0], open[i], py::handle(values[i]));
+    py::gil_scoped_release released;
+    fi::replay(copy, threads, stream);
+  });
+}
 
 // The struct's size, and the name and offset of each field.
 template <class Struct>
@@ -56,6 +74,7 @@ PYBIND11_MODULE(kernels, module) {
       .def("extend", [](Calls& self, const Calls& more) {
         for (size_t i = 0, n = more.list.size(); i < n; ++i) self.list.push_back(more.list[i]);
       })
+      .def("leaving_open", leaving_open)
       .def("__len__", [](const Calls& self) { return self.list.size(); })
       .def("run", [](const Calls& self, int threads, uintptr_t stream) {
         py::gil_scoped_release released;

@@ -37,11 +37,15 @@ class _RandomLlama(Pretrained):
         return Origin(self.stock_model(dtype or floating))
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
-        with no_init_weights():
-            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype or self.dtype)
-        model.tie_weights()
-        values = 0.02 * torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0))
-        for parameter in model.requires_grad_(False).parameters():
-            for part in parameter.view(-1).split(_DRAWN):
-                part.copy_(values[: len(part)] + (parameter.dim() == 1))  # The only vectors are the norms' gains.
-        return model.eval()
+        return build(self.config, dtype or self.dtype)
+
+
+def build(config: Any, dtype: torch.dtype) -> Any:
+    with no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model.tie_weights()
+    values = 0.02 * torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0))
+    for parameter in model.requires_grad_(False).parameters():
+        for part in parameter.view(-1).split(_DRAWN):
+            part.copy_(values[: len(part)] + (parameter.dim() == 1))  # The only vectors are the norms' gains.
+    return model.eval()

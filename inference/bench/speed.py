@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..layers.moe import Moe
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -49,15 +51,30 @@ def timed_generate(model: Any, ids: torch.Tensor, new_tokens: int, streamer: Any
 
 
 def streamed_bytes(model: Any) -> int:
-    """The weights that this rank reads in full for one step: all but the tables that are only looked up."""
+    """The weights that this rank reads for one token: all but the tables that are only looked up, and the experts that
+    it is not sent to."""
     runner = getattr(model, "_runner", None)
-    if runner is None:
-        return sum(parameter.nbytes for parameter in streamed_parameters(model))
+    if runner is None or model._linear:
+        return round(sum(_held_bytes(weight) * share for weight, share in streamed_parameters(model)))
     ours = runner.model
     tables = [ours.positions, ours.types, None if ours.embed_tokens is ours.head else ours.embed_tokens]
-    return ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)
+    total = ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)
+    for moe in (each.op for block in ours.blocks for each in block.sublayers if isinstance(each.op, Moe)):
+        total -= (moe.up.weight.nbytes + moe.down.weight.nbytes) * (1 - moe.spec.active / moe.spec.experts)
+    return round(total)
 
 
-def streamed_parameters(model: torch.nn.Module) -> list[torch.Tensor]:
+def streamed_parameters(model: Any) -> list[tuple[torch.Tensor, float]]:
+    """Each with the share of it that a token meets."""
+    active = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     others = [module for module in model.modules() if not isinstance(module, torch.nn.Embedding)]
-    return [parameter for module in others for parameter in module.parameters(recurse=False)]
+    return [
+        (weight, active / len(weight) if active and weight.dim() == 3 and "Experts" in type(module).__name__ else 1.0)
+        for module in others
+        for weight in module.parameters(recurse=False)
+    ]
+
+
+def _held_bytes(weight: Any) -> int:
+    operand = getattr(weight, "operand", None)
+    return weight.numel() * (weight.itemsize if operand is None else operand.matrices[0].weight.data.itemsize)

@@ -33,7 +33,7 @@ class Workload:
     def time(self, model: Any) -> tuple[float, float]:
         """The seconds of one pass through the weights (a step, when decoding), and of the whole call."""
         shape, generator = (self.rows, self.length), torch.Generator().manual_seed(0)
-        ids = torch.randint(model.config.vocab_size, shape, generator=generator).to(model.device)
+        ids = torch.randint(model.config.get_text_config().vocab_size, shape, generator=generator).to(model.device)
         if self.new_tokens:
             sampling = {"do_sample": True, "top_k": 50, "top_p": 0.9} if self.name == "sample" else {}
             result = speed.timed_generate(model, ids, self.new_tokens, **sampling)
@@ -46,8 +46,10 @@ class Workload:
 
     def flops(self, skeleton: Any) -> float:
         """The arithmetic of one pass: the blocks' matrices, attention, and the head on each row's last token."""
-        config, head = skeleton.config, skeleton.get_output_embeddings()
-        matrices = sum(each.numel() for each in speed.streamed_parameters(skeleton.base_model) if each.dim() == 2)
+        config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
+        matrices = sum(
+            each.numel() * share for each, share in speed.streamed_parameters(skeleton.base_model) if each.dim() > 1
+        )
         if self.decodes:
             keys = self.length + self.new_tokens / 2
         else:

@@ -20,7 +20,7 @@ class Bucket:
         device = model.target.device
         with torch.inference_mode(False):
             self.arena = model.new_arena(capacity)
-            self.outer = model.outer(self.arena)
+            self.inputs, self.outputs = model.inputs(self.arena), model.outputs(self.arena)
             self._settings = torch.zeros(SETTINGS_SIZE, dtype=torch.float64, device=device)
             self._uniform = torch.zeros(capacity, dtype=torch.float64, device=device)
             self.picks = torch.zeros(capacity, dtype=torch.int64, device=device)
@@ -28,7 +28,7 @@ class Bucket:
 
     @cached_property
     def body(self) -> Callable[[], None]:
-        """From the step's tokens to the hidden states in `outer`."""
+        """From the step's tokens to the hidden states in `outputs`."""
         return self._graphed(Plan(lambda: self._model(self.arena)))
 
     @cached_property
@@ -38,12 +38,12 @@ class Bucket:
 
     @cached_property
     def finish(self) -> Plan:
-        """From there to the hidden states in `outer`."""
+        """From there to the hidden states in `outputs`."""
         return Plan(lambda: self._model.finish(self.arena))
 
     @cached_property
     def pick(self) -> Plan:
-        """From the hidden states in `outer` to `picks`."""
+        """From the hidden states in `outputs` to `picks`."""
         logits = self._logits
         return Plan(lambda: self._pick(logits))
 
@@ -87,5 +87,6 @@ class Bucket:
         return Graphed(plan, self.picks.device) if wanted and plan.capturable else plan
 
     def _pick(self, logits: torch.Tensor) -> None:
-        self._model.linear(self.outer, self._model.head, logits, step=self.arena.step)
+        self._model.linear(self.outputs, self._model.head, logits, step=self.arena.step)
+        self._model.scale_logits(logits, self._model.spec.logits, self.arena.step)
         self._sample(self.arena.step, logits, self._settings, self._uniform, self.picks)

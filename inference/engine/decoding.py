@@ -73,9 +73,9 @@ class Decoding:
         def hidden(bucket: Bucket) -> torch.Tensor:
             if self._prefilled is None:
                 bucket.body()
-            return bucket.outer[: bucket.arena.step.count].clone()
+            return bucket.outputs[: bucket.arena.step.count].clone()
 
-        return self._runner.logits(torch.cat(self._step(hidden)), torch.float32)
+        return self._runner.logits(torch.cat(self._step(hidden)))
 
     def _step(self, run: Callable[[Bucket], _T]) -> list[_T]:
         """Loads the rows a chunk at a time, so that the working memory does not grow with the batch."""

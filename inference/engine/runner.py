@@ -10,6 +10,7 @@ import torch
 
 from ..config import Execution
 from ..layers.transformer import Transformer
+from ..ops.plan.projection import Projection
 from ..ops.plan.sample import SampleOp, Sampling
 from ..runtime import budget, huge_pages, threads
 from ..runtime.abi import TOKEN
@@ -18,8 +19,6 @@ from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import CacheShape, KVCache
 from ..runtime.step import CacheView, Integers, Table, extremes
 from .bucket import Bucket
-
-_LOGITS_AT_ONCE = 1 << 25  # They pass through one or two fp32 buffers of this size on their way to the result.
 
 
 class Runner:
@@ -33,8 +32,8 @@ class Runner:
         self.ranks = model.store.ranks
         self._device_type = self.device.type
         self._sample = SampleOp(model.target)
-        inner = max((mlp.intermediate_size for mlp in model.stack.mlps), default=0)
-        self._arena_row_bytes = 4 * (8 * model.stack.hidden_size + inner)
+        self._head = None if model.head is None else Projection(model.head, model.linear)
+        self._arena_row_bytes = 4 * (5 * model.stack.hidden_size + sum(dict(sorted(model.buffers_needed)).values()))
         self._buckets: dict[int, Bucket] = {}
         self._lock = threads.fork_safe_lock()
         self._streams = StreamOrder(self.device)
@@ -92,7 +91,7 @@ class Runner:
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
         view = self._passing_view(batch) if cache is None else self.reserve(batch, cache, batch.past + batch.length)
-        result = self._output(batch, self.model.embed_tokens.inputs)
+        result = self._output(batch, self.model.output_size)
         if states is not None:
             states += [self._output(batch, self.model.stack.hidden_size) for _ in self.model.blocks]
         self.run(batch, view, partial(_scatter, batch, result), embeddings, states)
@@ -116,38 +115,26 @@ class Runner:
             with self.bucket(len(table)) as bucket:
                 arena = bucket.arena
                 if cache is None:
-                    self.model.load(arena, in_one_row(table), arena.passing_cache, length)
+                    self.model.load(arena, in_one_row(table), arena.passing_cache, length, causal=batch.causal)
                 else:
-                    self.model.load(arena, table, cache, length, batch.dense)
+                    self.model.load(arena, table, cache, length, batch.dense, batch.causal)
                 if embeddings is not None:
-                    bucket.outer[: len(table)] = embeddings.flatten(0, 1)[batch.places(table)]
+                    bucket.inputs[: len(table)] = embeddings.flatten(0, 1)[batch.places(table)]
                 if states is not None:
                     self.model(arena, partial(_scatter_next, batch, iter(states), table))
                 elif batch.dense is not None:
                     self.model(arena)
                 else:
                     (bucket.prefill if prefill else bucket.body)()
-                collect(table, (arena.hidden if prefill else bucket.outer)[: len(table)])
+                collect(table, (arena.hidden if prefill else bucket.outputs)[: len(table)])
 
-    def logits(self, hidden: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The LM head, on `[..., width]`. The result has the model's dtype by default."""
-        head = self.model.head
-        assert head is not None
-        if hidden.dim() == 0 or hidden.shape[-1] != head.inputs:
-            raise ValueError(f"The LM head takes {head.inputs} features, not shape {list(hidden.shape)}")
-        dtype = dtype or self.dtype
-        budget.require(hidden.shape[:-1].numel() * head.outputs * dtype.itemsize, self.device, "The logits")
-        result = huge_pages.empty((*hidden.shape[:-1], head.outputs), dtype, self.device)
-        rows, outputs = hidden.reshape(-1, head.inputs), result.view(-1, head.outputs)
-        step, wide = min(self.chunk, max(_LOGITS_AT_ONCE // head.outputs // 64, 1) * 64), None
-        if dtype != torch.float32:
-            wide = huge_pages.empty((min(len(rows), step), head.outputs), torch.float32, self.device)
-        with torch.no_grad(), self._no_autocast():
-            for x, out in zip(rows.split(step), outputs.split(step), strict=True):
-                with self._lock:  # A fork must not find another thread inside a math library.
-                    self.model.linear(x.float().contiguous(), head, out if wide is None else wide[: len(x)])
-                    if wide is not None:
-                        out.copy_(wide[: len(x)])
+    def logits(self, hidden: torch.Tensor, scaled: bool = True) -> torch.Tensor:
+        """The LM head on `[..., width]`, in fp32. If `scaled`, then what a language model does to its result."""
+        assert self._head is not None
+        with self._lock, torch.no_grad():  # A fork must not find another thread inside a math library.
+            result = self._head(hidden, torch.float32, own_bias=True)
+            if scaled:
+                self.model.scale_logits(result.view(-1, self._head.outputs), self.model.spec.logits)
         return result
 
     def draw(self, logits: torch.Tensor, sampling: Sampling) -> Integers:

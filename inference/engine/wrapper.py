@@ -3,7 +3,7 @@
 import inspect
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,9 +11,13 @@ import torch
 from torch import nn
 
 from ..config import DTYPE_NAMES, InferenceConfig
+from ..runtime.target import Target
+from ..weights.store import WeightStore
+from .linear_tier import LinearTier
 from .runner import Runner
 
 Save = Callable[[Any, str | os.PathLike[str]], None]
+Change = Callable[[Any], str | None]
 
 
 class _Timer:
@@ -56,16 +60,27 @@ class InferenceEngine(nn.Module):
     inference_config: InferenceConfig
     _runners: tuple[Runner, ...]
     _timer: _Timer
+    _linear: tuple[LinearTier, ...] = ()
     _save: Save | None = None
+    _change: Change | None = None
 
-    def __init__(self, module: Any, config: InferenceConfig, *runners: Runner | None, save: Save | None = None) -> None:
-        """There is a runner for each model that `module` holds. `save` writes `module` as a packed folder."""
+    def __init__(
+        self,
+        module: Any,
+        config: InferenceConfig,
+        *runners: Runner | None,
+        linear: Sequence[LinearTier] = (),
+        save: Save | None = None,
+        change: Change | None = None,
+    ) -> None:
+        """There is a runner for each fused stack in `module`, and one of `linear` for each model that is not fused.
+        `save` writes `module` as a packed folder, and `change` says what now keeps a stack of it from running fused."""
         super().__init__()
         self.module = module
         timer = _Timer()
         methods = {name: _Timed(module, name, timer) for name in ("forward", "generate") if hasattr(module, name)}
         vars(self).update(methods, inference_config=config, _runners=tuple(filter(None, runners)), _timer=timer)
-        vars(self)["_save"] = save
+        vars(self).update(_linear=tuple(linear), _save=save, _change=change)
         self.training = getattr(module, "training", False)
         if type(self) is InferenceEngine:
             self.__class__ = _engine_class(module.__class__)
@@ -92,7 +107,24 @@ class InferenceEngine(nn.Module):
     @property
     def backend(self) -> str:
         """Whose kernels run the model: "cpu", "cuda", or "torch" if none of ours do."""
-        return "torch" if self._runner is None else self._runner.model.target.name
+        return next((target.name for _, target in self._packed), "torch")
+
+    @property
+    def coverage(self) -> str:
+        """It is "fused" if the blocks run as our plans, "linear" if the stock forward runs on our packed linear
+        layers, and "stock" if nothing is packed. Where the parts differ, it is "linear"."""
+        return "stock" if not self._packed else "linear" if self._why_not_fused() else "fused"
+
+    @property
+    def _packed(self) -> list[tuple[WeightStore, Target]]:
+        parts = [(runner.model.store, runner.model.target) for runner in self._runners]
+        return parts + [(tier.store, tier.target) for tier in self._linear if tier.entries]
+
+    def _why_not_fused(self) -> str | None:
+        if self._linear:
+            return " ".join(dict.fromkeys(tier.reason for tier in self._linear))
+        change = self._change and self._change(self.module)
+        return change and f"It has {change}."
 
     @property
     def mp_group(self) -> Any:
@@ -123,18 +155,21 @@ class InferenceEngine(nn.Module):
     def __repr__(self) -> str:
         weight = _a_weight(self.module)
         parts = [type(self.module).__name__, f"backend={self.backend}", f"device={weight.device}"]
-        if self._runner is None:
-            return f"InferenceEngine({', '.join(parts)}, {DTYPE_NAMES.get(weight.dtype)}, stock modules)"
-        store, on_torch = self._runner.model.store, self._runner.model.target.flags.fallback
-        size = sum(runner.model.store.nbytes for runner in self._runners)
-        parts.append(f"{store.precision.weights.name} weights in {size:,} bytes")
-        if store.narrowed:
+        reason = f", not fused: {why}" if (why := self._why_not_fused()) else ""
+        if not self._packed:
+            return f"InferenceEngine({', '.join(parts)}, {DTYPE_NAMES.get(weight.dtype)}, stock modules{reason})"
+        stores, (store, target) = [each for each, _ in self._packed], self._packed[0]
+        on_torch = target.flags.fallback
+        parts.append(f"{store.precision.weights.name} weights in {sum(each.nbytes for each in stores):,} bytes")
+        if any(each.narrowed for each in stores):
             parts.append("stored as bf16 where that is exact")
         if self.backend != "torch" and on_torch:
             parts.append(f"on torch: {'/'.join(sorted(on_torch))}")
         if store.ranks.size > 1:
             parts.append(f"rank {store.ranks.rank} of {store.ranks.size}")
-        return f"InferenceEngine({', '.join(parts)})"
+        if reason:
+            parts += ["coverage=linear", *(f"{path} is fused" for tier in self._linear for path in tier.fused)]
+        return f"InferenceEngine({', '.join(parts)}{reason})"
 
 
 @cache

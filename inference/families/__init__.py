@@ -16,11 +16,16 @@ def _discover() -> dict[str, Callable[[Any], Family]]:
 FAMILIES = _discover()
 
 
-def check_supported(model_type: str) -> None:
+def check_known(model_type: str) -> None:
     if model_type not in FAMILIES:
-        raise UnsupportedModel(f"The {model_type!r} family is not supported; these are: {', '.join(sorted(FAMILIES))}")
+        raise UnsupportedModel(f"The {model_type!r} family has no fused path")
 
 
 def describe(base_model: Any) -> Family:
-    check_supported(base_model.config.model_type)
-    return FAMILIES[base_model.config.model_type](base_model)
+    check_known(name := base_model.config.model_type)
+    try:
+        return FAMILIES[name](base_model)
+    except (AttributeError, LookupError, TypeError) as error:  # Remote code may take a family's name.
+        raise UnsupportedModel(f"{type(base_model).__name__} is not a stock {name!r} model ({error})") from error
+    except ValueError as error:
+        raise UnsupportedModel(str(error)) from error

@@ -24,12 +24,15 @@ def describe(model: Any) -> Family:
             [norm(f"{at}.attention.output.LayerNorm"), norm(f"{at}.output.LayerNorm")],
         )
 
-    embedding = EmbeddingSpec(
+    layers = tuple(layer(f"encoder.layer.{i}") for i in range(len(model.encoder.layer)))
+    stack = StackSpec(config.hidden_size, embedding(config), layers, causal=bool(config.is_decoder))
+    return Family(stack, "BaseModelOutputWithPoolingAndCrossAttentions")
+
+
+def embedding(config: Any) -> EmbeddingSpec:
+    return EmbeddingSpec(
         "embeddings.word_embeddings",
         positions="embeddings.position_embeddings",
         types="embeddings.token_type_embeddings",
-        norm=norm("embeddings.LayerNorm"),
+        norm=NormSpec("embeddings.LayerNorm", "layer_norm", config.layer_norm_eps),
     )
-    layers = tuple(layer(f"encoder.layer.{i}") for i in range(len(model.encoder.layer)))
-    stack = StackSpec(config.hidden_size, embedding, layers, causal=bool(config.is_decoder))
-    return Family(stack, "BaseModelOutputWithPoolingAndCrossAttentions")

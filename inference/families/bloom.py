@@ -1,5 +1,6 @@
 """BLOOM: ALiBi in place of positions, a norm after the embedding, and QKV interleaved by head."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,6 @@ MODEL_TYPES = ("bloom",)
 
 def describe(model: Any) -> Family:
     config = model.config
-    require(config, apply_residual_connection_post_layernorm=False)
     if config.pretraining_tp > 1:
         require(config, slow_but_exact=False)  # That path of the stock model drops two biases a block.
     width, heads = config.hidden_size, config.n_head
@@ -19,10 +19,13 @@ def describe(model: Any) -> Family:
 
     def layer(at: str) -> Layer:
         qkv = interleaved_qkv(f"{at}.self_attention.query_key_value", heads, width // heads)
-        return pre_norm(
+        sublayers = pre_norm(
             multi_head(qkv, linear(f"{at}.self_attention.dense"), width, heads, alibi=True),
             MlpSpec(linear(f"{at}.mlp.dense_h_to_4h"), linear(f"{at}.mlp.dense_4h_to_h"), 4 * width, "gelu_tanh"),
             [norm(f"{at}.input_layernorm"), norm(f"{at}.post_attention_layernorm")],
+        )
+        return tuple(
+            replace(each, norms_residual=config.apply_residual_connection_post_layernorm) for each in sublayers
         )
 
     embedding = EmbeddingSpec("word_embeddings", norm=norm("word_embeddings_layernorm"))

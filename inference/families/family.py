@@ -4,7 +4,7 @@ Paths are relative to the base model. A family reads the model and never changes
 without weights will do; but it may read modules, since those are what transformers follows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,11 +13,11 @@ import torch
 
 from ..config import Activation
 from ..runtime.batch import Inputs
-from ..spec import AttentionSpec, Layer, MlpSpec, NormSpec, Ref, StackSpec, Sublayer
+from ..spec import AS_THEY_ARE, AttentionSpec, Layer, LogitsSpec, MlpSpec, MoeSpec, NormSpec, Ref, StackSpec, Sublayer
 
 
 class UnsupportedModel(ValueError):
-    """The model cannot be run correctly, and was left as it was."""
+    """The model cannot be run correctly, or not fused if that was demanded. It was left as it was."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,13 @@ class Family:
     """Whether a restart of `position_ids` begins another sequence."""
     always_causal: bool = False
     """The causal mask and the windows hold whatever the caller's mask and `is_causal` say."""
+    logits: LogitsSpec = AS_THEY_ARE
+    scales_embeddings: bool = False
+    """The forward applies the embedding's scale, and so to `inputs_embeds` too. Otherwise the table's module does."""
+    always_caches: bool = False
+    """It follows `use_cache` even if the stack is not causal."""
+    pool: Callable[[Any, torch.Tensor], torch.Tensor] = lambda body, hidden: body.pooler(hidden)
+    """`pooler_output`, if the body has a pooler."""
 
     @cached_property
     def longrope_switch(self) -> int | None:
@@ -46,10 +53,11 @@ def linear(*paths: str) -> Ref:
     return Ref(paths)
 
 
-def interleaved_qkv(path: str, heads: int, head_size: int) -> Ref:
-    """One module that holds the first head's query, key and value, then the second head's, and so on."""
-    starts = ((3 * head + part) * head_size for part in range(3) for head in range(heads))
-    return Ref((path,), order=tuple(range(start, start + head_size) for start in starts))
+def interleaved_qkv(path: str, kv_heads: int, head_size: int, group: int = 1) -> Ref:
+    """One module that holds the first KV head's `group` of queries, its key and its value, then the second's."""
+    starts, keys = range(0, kv_heads * (group + 2) * head_size, (group + 2) * head_size), group * head_size
+    parts = (0, keys), (keys, keys + head_size), (keys + head_size, keys + 2 * head_size)
+    return Ref((path,), order=tuple(range(start + a, start + b) for a, b in parts for start in starts))
 
 
 def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> AttentionSpec:
@@ -60,12 +68,27 @@ def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> Att
     return AttentionSpec(qkv, out, heads, heads, size, **{"scale": size**-0.5} | fields)
 
 
-def pre_norm(attention: AttentionSpec, mlp: MlpSpec, norms: list[NormSpec], parallel: bool = False) -> Layer:
+def pre_norm(
+    attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norms: Sequence[NormSpec | None], parallel: bool = False
+) -> Layer:
     return Sublayer(attention, pre_norm=norms[0]), Sublayer(mlp, pre_norm=norms[1], reads_block_input=parallel)
 
 
 def post_norm(attention: AttentionSpec, mlp: MlpSpec, norms: list[NormSpec]) -> Layer:
     return Sublayer(attention, post_norm=norms[0]), Sublayer(mlp, post_norm=norms[1])
+
+
+def positive(config: Any, field: str) -> float:
+    """A bound or a soft cap, which is 0 in a spec where it is None in the config."""
+    if (value := getattr(config, field, None)) is not None and not value > 0:
+        raise UnsupportedModel(f"{field}={value!r} is not supported: it must be above 0, or None")
+    return float(value or 0)
+
+
+def is_sliding(kind: str) -> bool:
+    if kind not in ("full_attention", "sliding_attention"):
+        raise UnsupportedModel(f"layer_types has {kind!r}; only full_attention and sliding_attention are supported")
+    return kind == "sliding_attention"
 
 
 def window(config: Any, field: str) -> int:

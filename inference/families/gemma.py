@@ -11,15 +11,25 @@ MODEL_TYPES = ("gemma",)
 
 
 def describe(model: Any) -> Family:
-    if getattr(model.config, "use_bidirectional_attention", None):
+    require_causal(model.config)
+    return llama.describe(model, norm=norm, embedding_scale=embedding_scale(model))
+
+
+def require_causal(config: Any) -> None:
+    if getattr(config, "use_bidirectional_attention", None):
         # In transformers its effect depends on the attention implementation and on whether the batch is padded.
-        raise UnsupportedModel("use_bidirectional_attention=True is not supported for gemma: set is_causal=False")
+        raise UnsupportedModel(
+            f"use_bidirectional_attention=True is not supported for {config.model_type}: set is_causal=False"
+        )
+
+
+def embedding_scale(model: Any) -> float:
     table = model.embed_tokens
     if not hasattr(table, "embed_scale") or table.embed_scale.is_meta:
         raise UnsupportedModel("embed_tokens has no embed_scale value, so this is not a stock, loaded Gemma")
     # The stock module rounds the scale to the weights' dtype: in bf16, sqrt(3072) is 55.5.
-    return llama.describe(model, norm=_norm, embedding_scale=float(table.embed_scale.to(table.weight.dtype)))
+    return float(table.embed_scale.to(table.weight.dtype))
 
 
-def _norm(model: Any, path: str) -> NormSpec:
+def norm(model: Any, path: str) -> NormSpec:
     return replace(llama.norm(model, path), zero_centered=True)

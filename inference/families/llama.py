@@ -3,16 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, RopeSpec, StackSpec
+from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, MoeSpec, NormSpec, QkNorm, RopeSpec, StackSpec
 from . import rope
-from .family import (
-    Family,
-    activation,
-    linear,
-    pre_norm,
-)
+from .family import Family, activation, linear, pre_norm
 
 MODEL_TYPES = ("llama",)
+Norm = Callable[[Any, str], NormSpec]
 
 
 def norm(model: Any, path: str) -> NormSpec:
@@ -25,34 +21,52 @@ def attention(model: Any, layer: int) -> AttentionSpec:
     return AttentionSpec(qkv, out, config.num_attention_heads, config.num_key_value_heads, size, size**-0.5, rope=0)
 
 
-def mlp(model: Any, layer: int) -> MlpSpec:
-    config, at = model.config, f"layers.{layer}.mlp"
+def qk_norm(model: Any, layer: int, norm: Norm = norm, name: str = "norm", **fields: Any) -> QkNorm:
+    queries, keys = (norm(model, f"layers.{layer}.self_attn.{part}_{name}") for part in "qk")
+    return QkNorm(queries, keys, **fields)
+
+
+def mlp(model: Any, layer: int, name: str = "mlp", act: str = "hidden_act") -> MlpSpec:
+    config, at = model.config, f"layers.{layer}.{name}"
     up, down = linear(f"{at}.gate_proj", f"{at}.up_proj"), linear(f"{at}.down_proj")
-    return MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act"), gated=True)
+    return MlpSpec(up, down, config.intermediate_size, activation(config, act), gated=True)
+
+
+def serial(attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norm: Callable[[str], NormSpec]) -> Layer:
+    """`norm` takes the name of a module in the layer."""
+    return pre_norm(attention, mlp, [norm("input_layernorm"), norm("post_attention_layernorm")])
+
+
+def parallel(attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norm: Callable[[str], NormSpec]) -> Layer:
+    return pre_norm(attention, mlp, [norm("input_layernorm")] * 2, parallel=True)
 
 
 def describe(
     model: Any,
     *,
-    norm: Callable[[Any, str], NormSpec] = norm,
+    norm: Norm = norm,
     attention: Callable[[Any, int], AttentionSpec] = attention,
-    mlp: Callable[[Any, int], MlpSpec] = mlp,
+    mlp: Callable[[Any, int], MlpSpec | MoeSpec] = mlp,
+    block: Callable[..., Layer] = serial,
+    final_norm: str = "norm",
     embedding_scale: float = 1.0,
     ropes: tuple[RopeSpec, ...] = (),
     depth: int | None = None,
+    causal: bool = True,
+    **conventions: Any,
 ) -> Family:
     """By default there is one rotary embedding, and no more layers run than the config counts."""
 
     def layer(i: int) -> Layer:
-        norms = [norm(model, f"layers.{i}.{name}_layernorm") for name in ("input", "post_attention")]
-        return pre_norm(attention(model, i), mlp(model, i), norms)
+        return block(attention(model, i), mlp(model, i), lambda name: norm(model, f"layers.{i}.{name}"))
 
     config = model.config
     stack = StackSpec(
         config.hidden_size,
         EmbeddingSpec("embed_tokens", scale=embedding_scale),
         tuple(map(layer, range(depth or min(config.num_hidden_layers, len(model.layers))))),
+        causal,
         ropes=ropes or (rope.of_module(model.rotary_emb, config),),
-        final_norm=norm(model, "norm"),
+        final_norm=norm(model, final_norm),
     )
-    return Family(stack)
+    return Family(stack, **conventions)

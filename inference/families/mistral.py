@@ -5,7 +5,7 @@ from typing import Any
 
 from ..spec import AttentionSpec
 from . import llama
-from .family import Family, require, window
+from .family import Family, window
 
 MODEL_TYPES = ("mistral",)
 
@@ -19,5 +19,4 @@ def attention(model: Any, layer: int) -> AttentionSpec:
 
 
 def sliding_attention(model: Any, layer: int) -> AttentionSpec:
-    require(model.config, is_causal=True)  # Without the causal mask, transformers makes the window two-sided.
     return replace(llama.attention(model, layer), window=window(model.config, "sliding_window"))

@@ -4,10 +4,9 @@ from typing import Any
 
 from ..spec import AttentionSpec
 from . import llama, mistral
-from .family import Family, UnsupportedModel
+from .family import Family, is_sliding
 
 MODEL_TYPES = ("qwen2",)
-_LAYER_TYPES = {"full_attention": llama.attention, "sliding_attention": mistral.sliding_attention}
 
 
 def describe(model: Any) -> Family:
@@ -15,6 +14,5 @@ def describe(model: Any) -> Family:
 
 
 def attention(model: Any, layer: int) -> AttentionSpec:
-    if (kind := model.config.layer_types[layer]) not in _LAYER_TYPES:
-        raise UnsupportedModel(f"layer_types has {kind!r}; only {sorted(_LAYER_TYPES)} are supported")
-    return _LAYER_TYPES[kind](model, layer)
+    sliding = is_sliding(model.config.layer_types[layer])
+    return mistral.sliding_attention(model, layer) if sliding else llama.attention(model, layer)

@@ -15,5 +15,4 @@ def describe(model: Any) -> Family:
 
 
 def _attention(model: Any, layer: int) -> AttentionSpec:
-    queries, keys = (llama.norm(model, f"layers.{layer}.self_attn.{part}_norm") for part in "qk")
-    return replace(qwen2.attention(model, layer), qk_norms=(queries, keys))
+    return replace(qwen2.attention(model, layer), qk_norm=llama.qk_norm(model, layer))

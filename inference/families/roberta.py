@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-RoBERTa: BERT, with positions that count the ids other than padding."""
+"""RoBERTa, XLM-RoBERTa and CamemBERT: BERT, with positions that count the ids other than padding."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,22 +8,19 @@ import torch
 
 from ..runtime.batch import Inputs
 from . import bert
-from .family import (
-    Family,
-    UnsupportedModel,
-)
+from .family import Family, UnsupportedModel
 
-MODEL_TYPES = ("roberta", "xlm-roberta")
+MODEL_TYPES = ("roberta", "xlm-roberta", "camembert")
 
 
 def describe(model: Any) -> Family:
     padding = model.embeddings.padding_idx
     if padding is None:
         raise UnsupportedModel(f"pad_token_id=None is not supported for {model.config.model_type}: positions need it")
-    return replace(bert.describe(model), positions=partial(_positions, padding))
+    return replace(bert.describe(model), positions=partial(positions, padding))
 
 
-def _positions(padding: int, inputs: Inputs) -> torch.Tensor:
+def positions(padding: int, inputs: Inputs) -> torch.Tensor:
     if inputs.positions is not None:
         return inputs.positions
     if inputs.ids is None:  # With embeddings, the stock model counts from the start whatever the cache holds.

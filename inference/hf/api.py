@@ -20,7 +20,7 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     such models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
 
     `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot
-    be run correctly is refused by name and left as it was.
+    be fused keeps its forward, on packed linear layers. One that cannot be run at all is refused and left as it was.
     """
     requested = load_config(config, **kwargs)
     return make_engine(model, [Origin(each) for each in holders.held_models(model)], requested, env.read())
@@ -55,5 +55,5 @@ def from_pretrained(
 
 
 def make_engine(model: Any, origins: Sequence[Origin], config: InferenceConfig, flags: env.Flags) -> InferenceEngine:
-    settings, runners = convert(model, origins, config, flags)
-    return InferenceEngine(model, settings, *runners, save=save_packed)
+    settings, runners, linear = convert(model, origins, config, flags)
+    return InferenceEngine(model, settings, *runners, linear=linear, save=save_packed, change=holders.change)

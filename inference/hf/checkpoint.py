@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import transformers
 from .. import env, families, terminal
 from ..config import InferenceConfig
 from ..engine import InferenceEngine
+from ..families.family import UnsupportedModel
 from ..runtime import budget
 from ..runtime.kv_cache import CacheShape
 from .api import make_engine
@@ -33,7 +34,8 @@ class Checkpoint:
     def __init__(self, source: str | Pretrained, task: Task = "language") -> None:
         _quieten()
         self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
-        self.name, self.config, self.is_encoder = pretrained.name, pretrained.config, pretrained.is_encoder
+        self.name, self.is_encoder = pretrained.name, pretrained.is_encoder
+        self.config = pretrained.config.get_text_config()
         saved = getattr(transformers, pretrained.saved_class or "", None)
         if task == "saved" and pretrained.saved_class and saved is None:
             raise ValueError(
@@ -45,10 +47,10 @@ class Checkpoint:
         own_head = task == "language" and self.is_encoder and not str(pretrained.saved_class).endswith("MultipleChoice")
         pretrained.use_class(saved if saved and (task == "saved" or own_head) else usual)
         self.skeleton = pretrained.skeleton
-        self.positions: int = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        self.positions: int = max(getattr(self.config, "max_position_embeddings", None) or 0, 0) or sys.maxsize
         if self.is_encoder:  # RoBERTa's positions start after its padding id.
-            table = getattr(self.skeleton.base_model.embeddings, "position_embeddings", None)
-            self.positions -= 0 if getattr(table, "padding_idx", None) is None else self.config.pad_token_id + 1
+            table = getattr(getattr(self.skeleton.base_model, "embeddings", None), "position_embeddings", None)
+            self.positions -= 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
 
     @cached_property
     def tokenizer_if_any(self) -> Any:
@@ -93,11 +95,14 @@ class Checkpoint:
         """Refuses `rows` sequences of `length` tokens, with `extra` bytes beside them, if they cannot fit."""
         if length > self.positions:
             raise ValueError(f"The request takes {length:,} positions, and {self.name} has {self.positions:,}")
-        device, stack = settings.device or torch.device("cpu"), families.describe(self.skeleton.base_model).stack
+        device = settings.device or torch.device("cpu")
         wanted = settings.model_copy(update={"dtype": settings.dtype or self.packed_dtype})
         precision = resolve_precision(wanted, self._pretrained.dtype, device)
-        shapes = [CacheShape(each.kv_heads, each.head_size, precision.dtype, device) for each in stack.attentions]
-        token = stack.hidden_size * precision.dtype.itemsize + stack.causal * sum(each.slot_bytes for each in shapes)
+        token = getattr(self.config, "hidden_size", 0) * precision.dtype.itemsize
+        with suppress(UnsupportedModel):  # Of another family's cache nothing is known.
+            stack = families.describe(self.skeleton.base_model).stack
+            shapes = [CacheShape(each.kv_heads, each.head_size, precision.dtype, device) for each in stack.attentions]
+            token += stack.causal * sum(each.slot_bytes for each in shapes)
         needed = self.skeleton.num_parameters() * precision.weights.dtype.itemsize + rows * length * token
         what = f"{self.name} with {rows:,} x {length:,} tokens"
         budget.require(needed // settings.mp_size + extra, device, what, "less text or a narrower dtype")

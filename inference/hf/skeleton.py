@@ -31,7 +31,7 @@ def building() -> Iterator[None]:
 
 def without_weights(model_class: Any, config: Any) -> Any:
     """Its matrices are on the meta device."""
-    with building(), _NoWeights():
+    with building(), torch.random.fork_rng(devices=[]), _NoWeights():
         return model_class(config)
 
 

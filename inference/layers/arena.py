@@ -31,6 +31,8 @@ class Arena:
         self.hidden = huge_pages.empty((capacity, width), torch.float32, device)
         self.middle = huge_pages.empty((capacity, width), torch.float32, device)
         """The residual stream between a block's sublayers."""
+        self.branch = huge_pages.empty((capacity, width), torch.float32, device)
+        """A sublayer's result, if a norm or a scale comes before it joins the stream."""
 
         self._buffers: dict[Buffer, torch.Tensor] = {}
         wanted = set(buffers)

@@ -7,10 +7,10 @@ from torch import nn
 
 from ..ops import SoftmaxOp
 from ..ops.plan.attention import AttentionOp
-from ..ops.plan.heads import AttentionRules, Heads
+from ..ops.plan.heads import AttentionRules, DistanceBiases, Heads
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
-from ..ops.plan.rope_and_cache import RopeAndCacheOp, Rotary
+from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from ..runtime.kv_cache import CacheShape
 from ..runtime.step import DenseMask, Step
 from ..runtime.target import Target
@@ -19,7 +19,9 @@ from ..weights.entries import share_heads, sublayer_name
 from ..weights.store import WeightStore
 from .arena import Arena
 from .positions import alibi_slopes
-from .row_parallel import RowParallelLinear
+from .row_parallel import RowParallelLinear, sum_over_ranks
+
+_MEAN_SQUARES = "mean_squares", 2
 
 
 class Attention(nn.Module):
@@ -34,28 +36,32 @@ class Attention(nn.Module):
         self.heads = Heads(len(own), len(kv), spec.head_size, group, own.start % group)
         self.cache_shape = CacheShape(len(kv), spec.head_size, store.precision.dtype, target.device)
         self._qkv, self._context = ("qkv", self.heads.qkv_width), ("context", len(own) * spec.head_size)
-        self.scratch = self._qkv, self._context
+        self.scratch = [self._qkv, self._context]
+        self._totals = None
+        """The query heads and the KV heads of all ranks, if one norm spans them."""
+        if spec.qk_norm is not None and spec.qk_norm.scope == "all_heads":
+            self._totals = spec.heads, spec.kv_heads
+            self.scratch.append(_MEAN_SQUARES)
 
-        gains = []
-        for part, norm in zip(("query_norm", "key_norm"), spec.qk_norms or (), strict=False):
-            gain = store.gain_and_shift(f"{name}.{part}", norm)[0]
-            gains.append(
-                torch.ones(spec.head_size, dtype=torch.float32, device=target.device) if gain is None else gain
-            )
         interleaved = spec.rope is not None and ropes[spec.rope].interleaved
-        self.rotary = Rotary(spec.rope, interleaved, tuple(gains), spec.qk_epsilon)
+        self.rotary = Rotary(spec.rope, interleaved, _head_norm(spec, name, store, target.device), spec.clip)
         slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
-        self.rules = AttentionRules(spec.scale, slopes, spec.window)
+        self.rules = AttentionRules(spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap)
 
         self.qkv, self.out = store.matrices[f"{name}.qkv"], RowParallelLinear(f"{name}.out", store, target)
         self.linear, self.rope_and_cache = LinearOp(target), RopeAndCacheOp(target)
         self.attention, self.softmax = AttentionOp(target), SoftmaxOp(_target=target)
+        self.mean_squares = MeanSquaresOp(target)
 
     def project(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         """The queries, keys and values of `norm(x)`. The last two also go to the cache."""
-        qkv = arena[self._qkv]
-        self.linear(x, self.qkv, qkv, step=arena.step, norm=norm)
-        self.rope_and_cache(arena.step, self.layer, self.heads, qkv, self.cache_shape.dtype, self.rotary)
+        step, qkv, squares = arena.step, arena[self._qkv], None
+        self.linear(x, self.qkv, qkv, step=step, norm=norm)
+        if self._totals is not None:
+            squares = arena[_MEAN_SQUARES]
+            self.mean_squares(step, self.heads, self._totals, qkv, squares)
+            sum_over_ranks(self._ranks, step, squares)
+        self.rope_and_cache(step, self.layer, self.heads, qkv, self.cache_shape.dtype, self.rotary, squares)
         return qkv
 
     def forward(
@@ -73,7 +79,8 @@ class Attention(nn.Module):
         cached = step.cache.read(self.layer, slice(None), slice(dense.bias.shape[-1]))
         keys, values = (self.heads.per_query(part.float()) for part in cached)
         queries = self.heads.split(qkv)[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
-        weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, self._own_bias(dense.bias))
+        bias = self._own_bias(dense.local_bias if self.rules.window and dense.local_bias is not None else dense.bias)
+        weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, bias, step.two_sided)
         if dense.probabilities is not None:
             dense.probabilities.append(self._of_all_heads(weights).to(self._precision.dtype))
         return (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
@@ -91,3 +98,29 @@ class Attention(nn.Module):
         gathered[:, self.own_heads.start : self.own_heads.stop] = weights
         self._ranks.all_reduce(gathered)
         return gathered
+
+
+def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch.device) -> Norm | None:
+    """With a gain and a shift for each of this rank's query heads, and then its KV heads."""
+    if (norm := spec.qk_norm) is None:
+        return None
+    queries = store.gain_and_shift(f"{name}.query_norm", norm.queries)
+    keys = store.gain_and_shift(f"{name}.key_norm", norm.keys)
+
+    def own_rows(pair: tuple[torch.Tensor | None, ...], absent: float) -> torch.Tensor:
+        parts = []
+        for values, total, own in zip(pair, (spec.heads, spec.kv_heads), share_heads(spec, store.ranks), strict=True):
+            values = torch.full((spec.head_size,), absent, dtype=torch.float32) if values is None else values
+            parts.append(values.to(device).view(-1, spec.head_size).expand(total, -1)[own.start : own.stop])
+        return torch.cat(parts)
+
+    gains, shifts = zip(queries, keys, strict=True)
+    shift = None if all(each is None for each in shifts) else own_rows(shifts, 0)
+    return Norm(norm.keys.kind, own_rows(gains, 1), shift, norm.keys.epsilon)
+
+
+def _distance_biases(spec: AttentionSpec, name: str, store: WeightStore) -> DistanceBiases | None:
+    if (bias := spec.relative_bias) is None:
+        return None
+    table, own = store.tensors[f"{name}.relative_bias.weight"], share_heads(spec, store.ranks)[0]
+    return DistanceBiases.of(bias.path, table[list(bias.buckets), own.start : own.stop].T)

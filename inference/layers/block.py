@@ -1,17 +1,18 @@
 """One transformer block: its sublayers in order, each with its norms and its residual connection."""
 
-from dataclasses import dataclass
-
+import torch
 from torch import nn
 
 from ..ops.plan.norm import Norm, NormOp
+from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
-from ..spec import AttentionSpec, NormSpec, StackSpec
+from ..spec import MlpSpec, MoeSpec, NormSpec, StackSpec, Sublayer
 from ..weights.entries import sublayer_name
 from ..weights.store import WeightStore
 from .arena import Arena
 from .attention import Attention
 from .mlp import Mlp
+from .moe import Moe
 
 
 def stored_norm(name: str, spec: NormSpec | None, store: WeightStore) -> Norm | None:
@@ -23,12 +24,29 @@ def norm_op(name: str, spec: NormSpec | None, store: WeightStore, target: Target
     return None if norm is None else NormOp(target, norm)
 
 
-@dataclass(frozen=True)
 class _Sublayer:
-    op: Attention | Mlp
-    pre_norm: Norm | None
-    post_norm: NormOp | None
-    reads_block_input: bool
+    def __init__(
+        self, spec: Sublayer, op: Attention | Mlp | Moe, name: str, store: WeightStore, target: Target
+    ) -> None:
+        self.spec, self.op = spec, op
+        self.pre_norm = stored_norm(f"{name}.pre_norm", spec.pre_norm, store)
+        self._norm_first = NormOp(target, self.pre_norm) if self.pre_norm and spec.norms_residual else None
+        self._out_norm = stored_norm(f"{name}.out_norm", spec.out_norm, store)
+        self._post_norm = norm_op(f"{name}.post_norm", spec.post_norm, store, target)
+        self._residual = ResidualOp(target) if spec.out_norm or spec.scale != 1 else None
+
+    def __call__(self, arena: Arena, x: torch.Tensor, out: torch.Tensor) -> None:
+        source, norm = arena.hidden if self.spec.reads_block_input else x, self.pre_norm
+        if self._norm_first is not None:
+            self._norm_first(arena.step, x)
+            norm = None
+        if self._residual is None:
+            self.op(arena, source, norm, x, out)
+        else:
+            self.op(arena, source, norm, None, arena.branch)
+            self._residual(arena.step, arena.branch, x, out, self._out_norm, self.spec.scale)
+        if self._post_norm is not None:
+            self._post_norm(arena.step, out)
 
 
 class Block(nn.Module):
@@ -37,20 +55,19 @@ class Block(nn.Module):
         self.attention = Attention(stack.attentions[layer], layer, stack.ropes, store, target)
         self.sublayers = []
         for spec in stack.layers[layer]:
-            name = sublayer_name(layer, spec.op)
-            op = self.attention if isinstance(spec.op, AttentionSpec) else Mlp(spec.op, layer, store, target)
-            pre_norm = stored_norm(f"{name}.pre_norm", spec.pre_norm, store)
-            post_norm = norm_op(f"{name}.post_norm", spec.post_norm, store, target)
-            self.sublayers.append(_Sublayer(op, pre_norm, post_norm, spec.reads_block_input))
+            op: Attention | Mlp | Moe = self.attention
+            if isinstance(spec.op, MlpSpec):
+                op = Mlp(spec.op, layer, store, target)
+            elif isinstance(spec.op, MoeSpec):
+                op = Moe(spec.op, layer, store, target)
+            self.sublayers.append(_Sublayer(spec, op, sublayer_name(layer, spec.op), store, target))
 
     def forward(self, arena: Arena) -> None:
         """Updates `arena.hidden`. Only the last sublayer writes there, so all of them can read the block's input."""
         x = arena.hidden
         for sublayer in self.sublayers:
             out = arena.hidden if sublayer is self.sublayers[-1] else arena.middle
-            sublayer.op(arena, arena.hidden if sublayer.reads_block_input else x, sublayer.pre_norm, x, out)
-            if sublayer.post_norm is not None:
-                sublayer.post_norm(arena.step, out)
+            sublayer(arena, x, out)
             x = out
 
     def write_cache(self, arena: Arena) -> None:

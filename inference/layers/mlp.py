@@ -20,7 +20,7 @@ class Mlp(nn.Module):
         self.activation, self.linear = spec.activation, LinearOp(target)
         self.up, self.down = store.matrices[f"{name}.up"], RowParallelLinear(f"{name}.down", store, target)
         self._inner = "inner", self.up.outputs
-        self.scratch = (self._inner,)
+        self.scratch = [self._inner]
 
     def forward(
         self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from ..distributed.ranks import Ranks
 from ..ops.plan.linear import LinearOp
 from ..runtime.plan import submit_python
 from ..runtime.step import Step
@@ -19,5 +20,9 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, step: Step, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         self.linear(x, self.weight, out, step=step, residual=None if self.ranks.rank else residual)
-        if self.ranks.size > 1:
-            submit_python(lambda: self.ranks.all_reduce(out[: step.count]))
+        sum_over_ranks(self.ranks, step, out)
+
+
+def sum_over_ranks(ranks: Ranks, step: Step, x: torch.Tensor) -> None:
+    if ranks.size > 1:
+        submit_python(lambda: ranks.all_reduce(x[: step.count]))

@@ -7,7 +7,8 @@ from torch import nn
 
 from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
-from ..runtime.step import CacheView, DenseMask, Integers, Table, extremes
+from ..ops.plan.sample import ScaleLogitsOp
+from ..runtime.step import CacheView, DenseMask, Integers, Table, check_range
 from ..runtime.target import Target
 from ..spec import ModelSpec
 from ..weights.entries import EMBEDDING, HEAD
@@ -30,36 +31,54 @@ class Transformer(nn.Module):
         self.blocks = [Block(self.stack, layer, store, target) for layer in range(len(self.stack.layers))]
         self.final_norm = norm_op("final_norm", self.stack.final_norm, store, target)
         self.embedding, self.linear = EmbeddingOp(target), LinearOp(target)
+        self.scale_logits = ScaleLogitsOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
         self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
-        self._outer = None if self.project_in is None else ("outer", self.embed_tokens.inputs)
+        self.output_size = self.stack.hidden_size if self.project_out is None else self.project_out.outputs
+        self._inputs, self._outputs = ("outer", self.embed_tokens.inputs), ("outer", self.output_size)
+        self.buffers_needed = [
+            buffer for block in self.blocks for each in block.sublayers for buffer in each.op.scratch
+        ]
+        self.buffers_needed += [self._inputs] * bool(self.project_in) + [self._outputs] * bool(self.project_out)
 
     def new_arena(self, capacity: int) -> Arena:
-        buffers = [buffer for block in self.blocks for each in block.sublayers for buffer in each.op.scratch]
-        buffers += [self._outer] if self._outer else []
-        return Arena(capacity, self.stack.hidden_size, buffers, self.cache_shapes, [rope.dim for rope in self.ropes])
+        rotary_dims = [rope.dim for rope in self.ropes]
+        return Arena(capacity, self.stack.hidden_size, self.buffers_needed, self.cache_shapes, rotary_dims)
 
-    def outer(self, arena: Arena) -> torch.Tensor:
-        """The buffer of the token embeddings and of the output. It is `arena.hidden` unless they are projected."""
-        return arena.hidden if self._outer is None else arena[self._outer]
+    def inputs(self, arena: Arena) -> torch.Tensor:
+        """The buffer of the token embeddings."""
+        return arena.hidden if self.project_in is None else arena[self._inputs]
+
+    def outputs(self, arena: Arena) -> torch.Tensor:
+        """The buffer of the last hidden states."""
+        return arena.hidden if self.project_out is None else arena[self._outputs]
 
     def check_ids(self, ids: Integers) -> None:
-        _check_range("input_ids", ids, self.embed_tokens.outputs, "tokens in its vocabulary")
+        check_range("input_ids", ids, self.embed_tokens.outputs, "tokens in its vocabulary")
 
     def check_tables(self, table: Table) -> None:
         if self.positions is not None:
-            _check_range("A position", table["position"], len(self.positions), "positions (max_position_embeddings)")
+            check_range("A position", table["position"], len(self.positions), "positions (max_position_embeddings)")
         if self.types is not None:
-            _check_range("token_type_ids", table["type"], len(self.types), "token types")
+            check_range("token_type_ids", table["type"], len(self.types), "token types")
 
-    def load(self, arena: Arena, table: Table, cache: CacheView, length: int, dense: DenseMask | None = None) -> None:
+    def load(
+        self,
+        arena: Arena,
+        table: Table,
+        cache: CacheView,
+        length: int,
+        dense: DenseMask | None = None,
+        causal: bool = True,
+    ) -> None:
         """Sets the arena's step. `length` is one past the largest position of the whole pass."""
         if self.store.ranks.size > 1:
             self.store.ranks.agree("input", table.tobytes(), length, dense is None or dense.probabilities is None)
-        arena.step.load(table, cache, [rope.cos_sin(table["position"], length) for rope in self.ropes], dense)
+        cos_sin = [rope.cos_sin(table["position"], length) for rope in self.ropes]
+        arena.step.load(table, cache, cos_sin, dense, two_sided=not causal)
 
     def forward(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
-        """From the step's ids, or embeddings in the outer buffer, to that buffer. `observe` sees each block's input."""
+        """From the step's ids, or embeddings in `inputs`, to `outputs`. `observe` sees each block's input."""
         self._reach_last_block(arena, observe)
         self.finish(arena)
 
@@ -70,32 +89,31 @@ class Transformer(nn.Module):
         self.blocks[-1].write_cache(arena)
 
     def finish(self, arena: Arena) -> None:
-        """From the last block's input to the outer buffer."""
+        """From the last block's input to `outputs`."""
         self.blocks[-1](arena)
         if self.final_norm is not None:
             self.final_norm(arena.step, arena.hidden)
         if self.project_out is not None:
-            self.linear(arena.hidden, self.project_out, self.outer(arena), step=arena.step)
+            self.linear(arena.hidden, self.project_out, self.outputs(arena), step=arena.step)
+
+    def _embed(self, arena: Arena) -> None:
+        step, spec, summed = arena.step, self.stack.embedding, self.inputs(arena)
+        if self.project_in is None or spec.width:
+            self.embedding(step, summed, self.embed_tokens, self.positions, self.types, spec.scale)
+        else:
+            self.embedding(step, summed, self.embed_tokens, scale=spec.scale)
+            self.linear(summed, self.project_in, arena.hidden, step=step)
+            summed = arena.hidden
+            self.embedding(step, summed, None, self.positions, self.types)
+        if self.embedding_norm is not None:
+            self.embedding_norm(step, summed)
+        if summed is not arena.hidden:
+            self.linear(summed, self.project_in, arena.hidden, step=step)
 
     def _reach_last_block(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None) -> None:
-        step, scale = arena.step, self.stack.embedding.scale
-        if self.project_in is None:
-            self.embedding(step, arena.hidden, self.embed_tokens, self.positions, self.types, scale)
-        else:
-            self.embedding(step, self.outer(arena), self.embed_tokens, scale=scale)
-            self.linear(self.outer(arena), self.project_in, arena.hidden, step=step)
-            self.embedding(step, arena.hidden, None, self.positions, self.types)
-        if self.embedding_norm is not None:
-            self.embedding_norm(step, arena.hidden)
+        self._embed(arena)
         for block in self.blocks:
             if observe is not None:
                 observe(arena.hidden)
             if block is not self.blocks[-1]:
                 block(arena)
-
-
-def _check_range(name: str, values: Integers, count: int, what: str) -> None:
-    least, greatest = extremes(values)
-    if least < 0 or greatest >= count:
-        wrong = least if least < 0 else greatest
-        raise ValueError(f"{name} is out of range: {wrong} was given, and the model has {count} {what}")

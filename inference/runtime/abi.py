@@ -8,10 +8,11 @@ import torch
 
 from ..config import Activation
 
-STEP = np.dtype([("count", np.int64)])
+STEP = np.dtype([("count", np.int64), ("two_sided", np.int64)])
 TOKEN = np.dtype([(name, np.int64) for name in ("id", "type", "position", "row", "slot", "first", "last")])
 CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity")])
 MAX_BANNED = 11
+LEVEL_BIASES = 16
 SAMPLE_SETTINGS = np.dtype(
     [
         *((name, np.float64) for name in ("temperature", "top_k", "top_p", "min_p", "banned_count")),

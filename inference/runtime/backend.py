@@ -1,6 +1,7 @@
 """The native module for a device, built and loaded on first need."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
@@ -14,6 +15,7 @@ from . import abi, threads
 
 # Below this many elements, waking the other threads costs more than they save.
 _SERIAL_WORK = 1 << 15
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,15 @@ class Backend:
 
     def run(self, calls: Any, device: torch.device, work: int | None = None) -> None:
         """Runs bound calls in order, on torch's threads or its current stream. `work` counts elements touched."""
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                calls.run(1, torch.cuda.current_stream(device).cuda_stream)
+        self.launch(calls.run, device, work)
+
+    def launch(self, run: Callable[..., None], device: torch.device, work: int | None, *values: Any) -> None:
+        """The same for a call that has left some fields open, with their `values`."""
+        if device == _HOST or device.type != "cuda":  # Reading the type takes longer than a small kernel.
+            run(1 if work is not None and work < _SERIAL_WORK else threads.count(), 0, *values)
         else:
-            calls.run(1 if work is not None and work < _SERIAL_WORK else threads.count(), 0)
+            with torch.cuda.device(device):
+                run(1, torch.cuda.current_stream(device).cuda_stream, *values)
 
 
 @cache

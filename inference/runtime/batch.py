@@ -1,7 +1,7 @@
 """From a padded batch and its mask to packed tokens with key ranges, so that padding costs nothing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ class Inputs:
     keep_padding: bool = False
     probabilities: list[torch.Tensor] | None = None
     """Asks for the attention weights, which only a dense step has."""
+    local_mask: torch.Tensor | None = None
+    """Beside a 4-D `mask`, another for the layers that have a window."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ def pack_batch(inputs: Inputs, device: torch.device) -> Batch:
         np.minimum(table["last"], table["slot"] + 1, out=table["last"])
 
     dense = None if ranges_suffice else _dense_mask(inputs, table, keys, device)
+    if dense is not None and inputs.local_mask is not None:
+        local = _dense_mask(replace(inputs, mask=inputs.local_mask), table, keys, device)
+        dense = replace(dense, local_bias=local.bias)
     if dense is not None or keys is None or inputs.keep_padding:
         return Batch(rows, length, past, inputs.causal, table.reshape(-1), dense)
     return Batch(rows, length, past, inputs.causal, table[keys[:, past:]], None)

@@ -70,13 +70,17 @@ class Plan:
             segment()
 
 
+def bind(backend: Backend, kernel: str, fields: dict[str, Any]) -> Any:
+    """`kernel` with its params, where tensors stand for their addresses. The caller keeps them alive."""
+    addresses = {name: value.data_ptr() for name, value in fields.items() if isinstance(value, torch.Tensor)}
+    return getattr(backend.module, kernel)(**fields | addresses)
+
+
 def submit_native(
     backend: Backend, device: torch.device, kernel: str, fields: dict[str, Any], work: int | None
 ) -> None:
-    """Binds `kernel` to its params, where tensors stand for their addresses, and runs or records it."""
-    tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
-    call = getattr(backend.module, kernel)(**fields | {name: value.data_ptr() for name, value in tensors.items()})
-    plan = _recording.get()
+    """Binds `kernel` to its params, and runs or records it."""
+    call, plan = bind(backend, kernel, fields), _recording.get()
     if plan is None:
         backend.run(call, device, work)
         return
@@ -85,7 +89,7 @@ def submit_native(
         last.calls.extend(call)
     else:
         plan.segments.append(last := _Segment(backend, device, call))
-    last.tensors += tensors.values()
+    last.tensors += [value for value in fields.values() if isinstance(value, torch.Tensor)]
     last.work += work or 0
 
 

@@ -29,6 +29,13 @@ def extremes(values: Integers) -> tuple[int, int]:
     return min(few), max(few)
 
 
+def check_range(name: str, values: Integers, count: int, what: str) -> None:
+    least, greatest = extremes(values)
+    if least < 0 or greatest >= count:
+        wrong = least if least < 0 else greatest
+        raise ValueError(f"{name} is out of range: {wrong} was given, and the model has {count} {what}")
+
+
 @dataclass(frozen=True)
 class CacheView:
     """The key and value buffers of every layer, each `[rows, kv_heads, capacity, head_size]`."""
@@ -67,6 +74,8 @@ class DenseMask:
     """`[B, K]`, for ALiBi."""
     probabilities: list[torch.Tensor] | None = None
     """If given, each layer appends its attention weights."""
+    local_bias: torch.Tensor | None = None
+    """If given, it takes the place of `bias` in the layers that have a window."""
 
 
 class Step:
@@ -85,10 +94,10 @@ class Step:
         """For each rotary embedding, `[capacity, rotary_dim]`: each token's cosines, then its sines."""
 
         header, addresses, table, *tables = (part.numpy() for part in self._host.split(sizes))
-        self._count, self._addresses = header.view(STEP)["count"], addresses.view(CACHE_LAYER)
+        self._header, self._addresses = header.view(np.int64), addresses.view(CACHE_LAYER)
         self._table = table.view(TOKEN)
         self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
-        self.count = 0
+        self.count, self.two_sided = 0, False
         self.cache = CacheView([])
         self.dense: DenseMask | None = None
         self.derived: dict[object, Any] = {}
@@ -109,11 +118,13 @@ class Step:
         cache: CacheView | None = None,
         cos_sin: Sequence[NDArray[np.float32]] = (),
         dense: DenseMask | None = None,
+        two_sided: bool = False,
     ) -> None:
         """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
         self.count, self.cache, self.dense = len(table), cache or CacheView([]), dense
         self.derived.clear()
-        self._count[0] = self.count
+        self.two_sided = two_sided
+        self._header[:] = self.count, two_sided
         self._addresses[:] = cache.addresses if cache else 0
         self._table[: self.count] = table
         for room, values in zip(self._cos_sin, cos_sin, strict=False):

@@ -3,12 +3,13 @@
 Packed folders hold these names, so they must not change.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..distributed.ranks import Ranks
-from ..spec import AttentionSpec, MlpSpec, ModelSpec, NormSpec, Ref
+from ..spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec, Op, Ref
+from .layout import PANEL
 
 EMBEDDING, HEAD = "embedding", "head"
 
@@ -18,13 +19,15 @@ class Entry:
     name: str
     label: str
     """What errors call it."""
-    kind: Literal["linear", "embedding", "table", "norm"]
-    """A table, of positions or token types, is small and stays in fp32."""
+    kind: Literal["linear", "experts", "router", "embedding", "table", "norm"]
+    """A table, as of positions, is small and stays in fp32. So does a router, whose near ties rounding would turn."""
     ref: Ref
     shape: tuple[int | None, ...]
     """Of the whole weight. None is any size."""
     norm: NormSpec | None = None
     gated: bool = False
+    conditioned: bool = False
+    """Its rows stand for tokens, and so have much in common."""
     rows: tuple[range, ...] | None = None
     """This rank's, if the matrix is split by its outputs."""
     columns: range | None = None
@@ -32,14 +35,14 @@ class Entry:
 
     @property
     def is_matrix(self) -> bool:
-        return self.kind in ("linear", "embedding")
+        return self.kind not in ("table", "norm")
 
     @property
     def is_whole(self) -> bool:
         return self.rows is None and self.columns is None
 
 
-def sublayer_name(layer: int, op: AttentionSpec | MlpSpec) -> str:
+def sublayer_name(layer: int, op: Op) -> str:
     return f"layers.{layer}.{op.name}"
 
 
@@ -63,26 +66,28 @@ def model_entries(spec: ModelSpec, ranks: Ranks | None = None) -> list[Entry]:
 
 def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     stack, embedding, width = spec.stack, spec.stack.embedding, spec.stack.hidden_size
-    outer = None if embedding.project else width
-    yield Entry(EMBEDDING, "token embedding", "embedding", Ref((embedding.tokens,)), (None, outer))
+    outer, summed = embedding.width or (None if embedding.project else width), embedding.width or width
+    yield Entry(EMBEDDING, "token embedding", "embedding", Ref((embedding.tokens,)), (None, outer), conditioned=True)
     if spec.head is not None:
-        yield Entry(HEAD, "LM head", "linear", spec.head, (None, outer))
+        yield Entry(HEAD, "LM head", "linear", spec.head, (None, outer), conditioned=True)
     for name, path in ("positions", embedding.positions), ("types", embedding.types):
         if path is not None:
-            yield Entry(name, "embedding", "table", Ref((path,)), (None, width))
+            yield Entry(name, "embedding", "table", Ref((path,)), (None, summed))
     if embedding.project is not None:
-        yield Entry("project_in", "input projection", "linear", embedding.project, (width, None))
+        yield Entry("project_in", "input projection", "linear", embedding.project, (width, outer))
     if stack.project_out is not None:
         yield Entry("project_out", "output projection", "linear", stack.project_out, (None, width))
-    yield from _norm("embedding_norm", embedding.norm, width)
+    yield from _norm("embedding_norm", embedding.norm, summed)
     yield from _norm("final_norm", stack.final_norm, width)
     for index, layer in enumerate(stack.layers):
         for sublayer in layer:
             op, name = sublayer.op, sublayer_name(index, sublayer.op)
-            yield from _norm(f"{name}.pre_norm", sublayer.pre_norm, width)
-            yield from _norm(f"{name}.post_norm", sublayer.post_norm, width)
+            for part in "pre_norm", "out_norm", "post_norm":
+                yield from _norm(f"{name}.{part}", getattr(sublayer, part), width)
             if isinstance(op, AttentionSpec):
                 yield from attention_entries(name, op, width, ranks)
+            elif isinstance(op, MoeSpec):
+                yield from _moe_entries(name, op, width, ranks)
             else:
                 yield from _mlp_entries(name, op, width, ranks)
 
@@ -96,8 +101,12 @@ def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) ->
         columns = rows[0]
     yield Entry(f"{name}.qkv", "QKV", "linear", op.qkv, ((op.heads + 2 * op.kv_heads) * size, width), rows=rows)
     yield Entry(f"{name}.out", "attention output", "linear", op.out, (width, op.heads * size), columns=columns)
-    for part, norm in zip(("query_norm", "key_norm"), op.qk_norms or (), strict=False):
-        yield from _norm(f"{name}.{part}", norm, size)
+    if (norm := op.qk_norm) is not None:
+        one_gain = norm.scope == "head"
+        yield from _norm(f"{name}.query_norm", norm.queries, size if one_gain else op.heads * size)
+        yield from _norm(f"{name}.key_norm", norm.keys, size if one_gain else op.kv_heads * size)
+    if op.relative_bias is not None:
+        yield Entry(f"{name}.relative_bias", "relative bias", "table", Ref((op.relative_bias.path,)), (None, op.heads))
 
 
 def _mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
@@ -110,6 +119,34 @@ def _mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[E
     yield Entry(f"{name}.down", "MLP output", "linear", op.down, (width, inner), columns=columns)
 
 
+def _moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
+    """The experts' matrices are the outputs of one, so that packing and saving need know nothing of them. Each has
+    whole panels. Gated, all the experts' gate rows come first."""
+    yield Entry(f"{name}.router", "router", "router", op.router, (op.experts + (op.shared is not None), width))
+    inner, halves = op.expert.intermediate_size, range(1 + op.expert.gated)
+    starts = [(expert * len(halves) + half) * inner for half in halves for expert in range(op.experts)]
+    up = replace(op.expert.up, order=_in_whole_panels(starts, range(inner)))
+    down = replace(op.expert.down, order=_in_whole_panels(range(0, op.experts * width, width), range(width)))
+    stride, rows, columns = inner + -inner % PANEL, None, None
+    if ranks.size > 1:
+        columns = share(inner, ranks)
+        rows = _in_whole_panels(range(0, len(starts) * stride, stride), columns)
+    shapes = (len(starts) * stride, width), (op.experts * (width + -width % PANEL), inner)
+    yield Entry(f"{name}.up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)
+    yield Entry(f"{name}.down", "experts' output", "experts", down, shapes[1], columns=columns)
+    if op.shared is not None:
+        yield from _mlp_entries(f"{name}.shared", op.shared, width, ranks)
+
+
+def _in_whole_panels(starts: Iterable[int], rows: range) -> tuple[range, ...]:
+    """`rows` from each start, and then their first ones again, until they fill a panel."""
+    if not rows:
+        raise ValueError("mp_size is more than an expert's inner width")
+    again, rest = divmod(-len(rows) % PANEL, len(rows))
+    runs = [run for run in (*[rows] * (1 + again), rows[:rest]) if run]
+    return tuple(range(start + run.start, start + run.stop) for start in starts for run in runs)
+
+
 def _norm(name: str, norm: NormSpec | None, width: int) -> Iterator[Entry]:
     if norm is not None:
-        yield Entry(name, "norm", "norm", Ref((norm.path,)), (width,), norm=norm)
+        yield Entry(name, "norm", "norm", norm.ref, (width,), norm=norm)

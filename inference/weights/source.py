@@ -1,7 +1,9 @@
 """A model's whole weights on their way into the store, whether they come from a live model or from a packed folder."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from .layout import Matrix
 
 @dataclass(frozen=True)
 class TensorSource:
-    """By the names of the store's entries. A tied head is the embedding's matrix itself."""
+    """By the names of the store's entries. Entries that share a weight, as a tied head does, have one object."""
 
     matrices: Mapping[str, Matrix]
     tensors: Mapping[str, Tensor]
@@ -24,15 +26,15 @@ class Stacked:
 
     def __init__(self, runs: Sequence[tuple[Matrix, range]], columns: range | None = None) -> None:
         self._runs, self._columns = runs, range(runs[0][0].shape[1]) if columns is None else columns
-        self.shape = sum(len(rows) for _, rows in runs), len(self._columns)
+        self._starts = [0, *accumulate(len(rows) for _, rows in runs)]
+        self.shape = self._starts.pop(), len(self._columns)
 
     def __getitem__(self, wanted: slice) -> Tensor:
-        pieces, offset = [], 0
-        for matrix, rows in self._runs:
-            inside = rows[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)]
-            if inside:
-                pieces.append(matrix[inside.start : inside.stop][:, self._columns.start : self._columns.stop])
-            offset += len(rows)
+        pieces = []
+        for index in range(bisect_right(self._starts, wanted.start) - 1, bisect_right(self._starts, wanted.stop - 1)):
+            (matrix, rows), offset = self._runs[index], self._starts[index]
+            inside = rows[max(wanted.start - offset, 0) : wanted.stop - offset]
+            pieces.append(matrix[inside.start : inside.stop][:, self._columns.start : self._columns.stop])
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 

@@ -12,8 +12,8 @@ from ..distributed.ranks import Ranks
 from ..runtime import budget
 from ..runtime.target import Target
 from ..spec import NormSpec
-from .entries import EMBEDDING, HEAD, Entry
-from .formats import FP32_AS_BF16, Precision
+from .entries import HEAD, Entry
+from .formats import FP32, FP32_AS_BF16, Precision, WeightFormat
 from .layout import Matrix
 from .packed import PackedWeight, Packer
 from .source import Stacked, TensorSource, take_runs
@@ -24,7 +24,7 @@ class WeightStore:
     precision: Precision
     ranks: Ranks
     matrices: dict[str, PackedWeight] = field(default_factory=dict)
-    """This rank's shards. A tied head and its embedding are one object."""
+    """This rank's shards. Those that share a weight, as a tied head and its embedding do, are one object."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Norms, biases and small tables: whole and in fp32, but rounded to the model's dtype as saving would."""
 
@@ -38,7 +38,7 @@ class WeightStore:
     @property
     def narrowed(self) -> bool:
         """Whether an fp32 matrix is stored as bf16, because that changes none of its values."""
-        return any(each.format == FP32_AS_BF16 for each in self.matrices.values())
+        return self.precision.weights == FP32 and any(each.format == FP32_AS_BF16 for each in self.matrices.values())
 
     def gain_and_shift(self, name: str, norm: NormSpec) -> tuple[Tensor | None, Tensor | None]:
         weight, bias = self.tensors.get(f"{name}.weight"), self.tensors.get(f"{name}.bias")
@@ -86,25 +86,35 @@ def pack(
             rounded = source.tensors[name].detach().to(precision.dtype)
             store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
 
+    owners = matrix_owners(entries, source)
     for entry in progress(_distinct_matrices(entries, source)):
         input_sizes = _head_input_sizes(entries, store) if entry.name == HEAD else None
         weight = _pack_matrix(entry, source.matrices[entry.name], precision, packer, input_sizes)
         bias = None if entry.columns is not None and ranks.rank else store.tensors.get(f"{entry.name}.bias")
         store.matrices[entry.name] = weight.with_bias(None if bias is None else take_runs(bias, entry.rows))
-    if EMBEDDING not in store.matrices and HEAD in store.matrices:
-        store.matrices[EMBEDDING] = store.matrices[HEAD]
+    store.matrices |= {name: store.matrices[owner] for name, owner in owners.items()}
     return store
 
 
+def matrix_owners(entries: Sequence[Entry], source: TensorSource) -> dict[str, str]:
+    """For each matrix, the name that it is packed under: the head's if it is tied, else the first that it has."""
+    names = sorted((entry.name for entry in entries if entry.is_matrix), key=lambda name: name != HEAD)
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(source.matrices[name]), name) for name in names}
+
+
+def format_of(entry: Entry, precision: Precision) -> WeightFormat:
+    return FP32 if entry.kind == "router" else precision.weights
+
+
 def _distinct_matrices(entries: Sequence[Entry], source: TensorSource) -> list[Entry]:
-    """A tied embedding is packed as the head."""
-    tied = any(entry.name == HEAD for entry in entries) and source.matrices[HEAD] is source.matrices[EMBEDDING]
-    return [entry for entry in entries if entry.is_matrix and not (tied and entry.name == EMBEDDING)]
+    owners = set(matrix_owners(entries, source).values())
+    return [entry for entry in entries if entry.name in owners]
 
 
 def _is_packed(matrix: Matrix, entry: Entry, precision: Precision) -> TypeGuard[PackedWeight]:
     """Whether the source already has this rank's part in the wanted format."""
-    return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == precision.weights
+    return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == format_of(entry, precision)
 
 
 def _least_bytes(entry: Entry, matrix: Matrix, precision: Precision, ranks: Ranks) -> int:
@@ -121,7 +131,7 @@ def _pack_matrix(
         return packer.adopt(matrix)
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
-    return packer.pack(matrix, precision.weights, entry.gated, entry.name in (EMBEDDING, HEAD), input_sizes)
+    return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.conditioned, input_sizes)
 
 
 def _head_input_sizes(entries: Sequence[Entry], store: WeightStore) -> Tensor | None:

@@ -11,11 +11,11 @@ from inference import families, init_inference
 from .. import tiny
 from ..hf.test_generate import in_loop
 from .backends import TOLERANCE, on_main_backends, on_torch
-from .variants import CHANGED, OTHERS, longrope
+from .variants import CHANGED, OTHERS, every_expert, longrope
 
 NEW_TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
 # The head is more than one matrix, or the frequencies change on the way.
-ONLY_STOCK_LOOP = {"bert-decoder", "roberta-decoder", "llama-longrope"}
+ONLY_STOCK_LOOP = {"bert-decoder", "electra-decoder", "roberta-decoder", "llama-longrope"}
 ONLY_STOCK_LOOP |= {f"phi3-switch-{place}" for place in ("in-prompt", "after-prompt", "on-the-way")}
 
 
@@ -49,7 +49,8 @@ def test_the_tables_cover_every_family():
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("family", CHANGED)
 def test_every_dtype_scores_and_generates(family, dtype, device):
-    stock, engine = tiny.pair(family, device, dtype=dtype, **CHANGED[family])
+    options = CHANGED[family] | (every_expert(family) if dtype != "fp32" else {})
+    stock, engine = tiny.pair(family, device, dtype=dtype, **options)
     check_scoring(stock, engine, device, TOLERANCE[dtype], sides=["right"])
     if family in tiny.ENCODERS:
         return

@@ -1,5 +1,7 @@
 """For each family, the config fields that change its arithmetic, off their defaults."""
 
+from .. import tiny
+
 
 def rope(kind="default", **fields):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **fields}}
@@ -11,6 +13,14 @@ def longrope(switch, pairs=6, **fields):
     return rope("longrope", **factors, **length, **fields) | length
 
 
+def every_expert(family):
+    """Rounding turns a router's near ties, and in a tiny model another expert is another answer. So these options leave
+    it no choice; test_experts.py has the choice in every dtype."""
+    if family not in tiny.MIXTURES:
+        return {}
+    return {"num_local_experts" if family == "mixtral" else "num_experts": 3, "num_experts_per_tok": 3}
+
+
 _BERT = {"hidden_act": "relu", "layer_norm_eps": 0.1, "type_vocab_size": 3}
 _LLAMA = {"hidden_act": "gelu_new", "rms_norm_eps": 0.1, "tie_word_embeddings": True}
 _BIASES = {"attention_bias": True, "mlp_bias": True}
@@ -20,6 +30,15 @@ _EARLY_WINDOW = {
     "sliding_window": 3,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+
+_GEMMA = {"query_pre_attn_scalar": 9, "final_logit_softcapping": 2.0, "hidden_activation": "silu", "rms_norm_eps": 0.1}
+_TWO_ROPES = {
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    }
+}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
 
 # One for each family: it runs in every dtype, on every back end and over two ranks.
 CHANGED = {
@@ -40,12 +59,43 @@ CHANGED = {
     "qwen3": {"rms_norm_eps": 0.1, "attention_bias": True, **_EARLY_WINDOW, **rope()},
     "roberta": _BERT,
     "xlm-roberta": {**_BERT, "pad_token_id": 5},
+    "albert": {**_BERT, "num_hidden_layers": 3, "num_hidden_groups": 2, "embedding_size": 56},
+    "camembert": _BERT,
+    "cohere": {"use_qk_norm": True, "logit_scale": 0.3, "layer_norm_eps": 0.1, "attention_bias": True, **rope()},
+    "electra": {**_BERT, "embedding_size": 32},
+    "exaone4": {**_LLAMA, **_EARLY_WINDOW, "head_dim": 8, **rope()},
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True, "activation": "relu", **rope()},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5, **rope()},
+    "gemma3_text": {**_GEMMA, **_TWO_ROPES},
+    "gpt_bigcode": {**_SIZES, "scale_attn_weights": False, "tie_word_embeddings": False},
+    "granite": {**_LLAMA, **_BIASES, **_MULTIPLIERS, "logits_scaling": 0.7},
+    "mixtral": {**_LLAMA, "sliding_window": 3, "num_local_experts": 3, "head_dim": 8, **rope()},
+    "modernbert": {**_BIASES, **_TWO_ROPES, "norm_bias": True, "norm_eps": 0.1, "hidden_activation": "silu"},
+    "mpnet": {"hidden_act": "relu", "layer_norm_eps": 0.1, "relative_attention_num_buckets": 40},
+    "olmo2": {**_LLAMA, "attention_bias": True, "num_key_value_heads": 1, **rope()},
+    "olmoe": {**_LLAMA, "clip_qkv": 1.2, "attention_bias": True, "norm_topk_prob": True},
+    "phi": {"qk_layernorm": True, "hidden_act": "relu", "layer_norm_eps": 0.1, **rope(partial_rotary_factor=1.0)},
+    "qwen2_moe": {**_LLAMA, **_EARLY_WINDOW, "mlp_only_layers": [0], "qkv_bias": False},
+    "qwen3_moe": {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 3},
+    "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 3, "mlp_bias": True},
+    "stablelm": {"qk_layernorm": True, "use_parallel_residual": True, "use_qkv_bias": True, "layer_norm_eps": 0.1},
+    "starcoder2": {"sliding_window": 3, "use_bias": False, "norm_epsilon": 0.1, "hidden_act": "relu", **rope()},
 }
 
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 OTHERS = {
     "bert-decoder": ("bert", {"is_decoder": True}),
     "bloom-8-heads": ("bloom", {"n_head": 8, "slow_but_exact": True}),
+    "bloom-normed-residual": ("bloom", {"apply_residual_connection_post_layernorm": True}),
+    "electra-decoder": ("electra", {"is_decoder": True, "embedding_size": 32}),
+    "falcon-serial": ("falcon", {"parallel_attn": False, "multi_query": False}),
+    "falcon-one-norm": ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
+    "gemma2-no-caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gpt_bigcode-all-heads": ("gpt_bigcode", {"multi_query": False}),
+    "mixtral-top-1": ("mixtral", {"num_experts_per_tok": 1}),
+    "olmoe-every-expert": ("olmoe", {"num_experts_per_tok": 6}),
+    "qwen2_moe-normalized": ("qwen2_moe", {"norm_topk_prob": True, "num_experts": 40, "num_experts_per_tok": 2}),
+    "qwen3_moe-top-1": ("qwen3_moe", {"num_experts_per_tok": 1, "moe_intermediate_size": 7}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
     "gpt_neo-all-local": ("gpt_neo", {"attention_types": [[["local"], 2]], "window_size": 1}),
     "gpt_neo-all-global": ("gpt_neo", {"attention_types": [[["global"], 2]]}),

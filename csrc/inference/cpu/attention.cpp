@@ -80,7 +80,10 @@ void attend_one_query(const AttentionParams& p, int64_t t, int64_t head, bool co
         prefetch(cached.values + (start + j) * size, n * size);
       }
       const vf distance = to_floats(iota() + int32_t(start + j - token.slot));
-      const vf score = first(attention_score(dot_keys(query, keys, n, size) * p.scale, distance, slope), n, -kInfinity);
+      vf scaled = dot_keys(query, keys, n, size) * p.scale;
+      if (p.soft_cap > 0) scaled = soft_capped(scaled, p.soft_cap);
+      for (int k = 0; p.biases && k < n; ++k) scaled[k] += *relative_bias(p, head, start + j + k - token.slot);
+      const vf score = first(attention_score(scaled, distance, slope), n, -kInfinity);
       store(scores + j, score);
       top = vmax(top, score);
     }
@@ -128,7 +131,7 @@ struct Tile {
   vf (*outputs)[2];  // [width]
   float* results[kQueries];
   Range any, all;  // The keys that some query sees, and those that every one does.
-  vi first[2], last[2], slot[2];
+  vi first[2], last[2], slot[2], head[2];
   vf slope[2], largest[2], total[2], keep[2];
 };
 
@@ -216,12 +219,31 @@ Rows stage_values(float* block, int64_t width, const T* values, int count, int64
   return {block, width};
 }
 
+// To vector v of the scores, as powers of 2, of the keys from `start` on.
+void add_relative_biases(const AttentionParams& p, const Tile& tile, vf (*scores)[2], int v, int32_t start, int count) {
+  static_assert(kLanes <= kLevelBiases);
+  const vi slot = tile.slot[v], head = tile.head[v];
+  if (slot[kLanes - 1] - slot[0] == kLanes - 1) {  // One head of successive tokens, whose biases lie side by side.
+    for (int j = 0; j < count; ++j)
+      scores[j][v] += load(relative_bias(p, head[0], start + j - slot[0], kLanes)) * kLog2E;
+    return;
+  }
+  for (int j = 0; j < count; ++j) {
+    vf bias;
+    for (int k = 0; k < kLanes; ++k) bias[k] = *relative_bias(p, head[k], start + j - slot[k]);
+    scores[j][v] += bias * kLog2E;
+  }
+}
+
 // From the scores, as powers of 2, of the keys from `start` on to their softmax weights.
 template <class M>
-void weigh_keys(Tile& tile, vf (*scores)[2], int32_t start, int count, bool biased) {
+void weigh_keys(const AttentionParams& p, Tile& tile, vf (*scores)[2], int32_t start, int count) {
   const bool edge = start < tile.all.begin || start + count > tile.all.end;  // Some query misses some key.
   for (int v = 0; v < 2; ++v) {
-    if (biased || edge) {
+    if (const float cap = p.soft_cap * kLog2E; cap > 0)
+      for (int j = 0; j < count; ++j) scores[j][v] = soft_capped(scores[j][v], cap);
+    if (p.biases) add_relative_biases(p, tile, scores, v, start, count);
+    if (p.slopes || edge) {
       for (int j = 0; j < count; ++j) {
         const vf score = attention_score(scores[j][v], to_floats(start + j - tile.slot[v]), tile.slope[v]);
         const vf so_far = start + j >= tile.first[v] ? score : splat(-kInfinity);
@@ -287,6 +309,7 @@ void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads
     tile.first[v][k] = int32_t(seen.begin);
     tile.last[v][k] = int32_t(seen.end);
     tile.slot[v][k] = int32_t(p.tokens[t].slot);
+    tile.head[v][k] = int32_t(head);
     tile.slope[v][k] = p.slopes ? p.slopes[head] * kLog2E : 0;
     if (seen.begin < seen.end) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
     all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
@@ -329,7 +352,7 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
     const Rows staged_keys = stage_keys<M>(block, width, keys, count, size);
     for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
       multiply<M, false>(weights, seen, nullptr, staged_keys, tile.queries, ceil_div(size, M::kDepth), values);
-      weigh_keys<M>(tile, weights, int32_t(key), seen, has_score_bias(p));
+      weigh_keys<M>(p, tile, weights, int32_t(key), seen);
     });
     const Rows staged_values = stage_values<M>(block, width, values, count, size);
     for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {

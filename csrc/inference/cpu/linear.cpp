@@ -58,19 +58,22 @@ class Product {
   static constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes, kTileRows = kTallestTile<F>;
 
  public:
-  Product(const LinearParams& p, int64_t rows, int threads)
-      : p_(p), rows_(rows), cut_(choose_blocking<F>(p, rows, threads)) {}
+  // `sources`, if given, has the row of x for each row of the result.
+  Product(const LinearParams& p, int64_t rows, int threads, const int32_t* sources = nullptr)
+      : p_(p), rows_(rows), cut_(choose_blocking<F>(p, rows, threads)), sources_(sources) {}
+
+  // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
+  bool shares_rows() const { return rows_ > 2; }
 
   void run(Context& context) {
     const size_t encoded = cut_.bands * cut_.tiles * cut_.height * cut_.blocks * sizeof(Block);
     const size_t bytes = encoded + rows_ * sizeof(float);
-    // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
-    const bool alone = rows_ <= 2;
+    const bool alone = !shares_rows();
     char* memory = static_cast<char*>(alone ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
     const Range mine = context.share(cut_.bands * cut_.panels);
     const Range own_rows = alone ? Range{0, rows_} : context.share(rows_);
     if (!memory) return;
-    if (alone) prefetch(p_.x, p_.inputs);
+    if (alone) prefetch(input(0), p_.inputs);
     if (p_.gain) prefetch(p_.gain, p_.inputs);
     if (p_.shift) prefetch(p_.shift, p_.inputs);
     prefetch(weights(mine.begin % cut_.panels, 0), kNearAhead);
@@ -109,6 +112,8 @@ class Product {
     return {row, count, tile_height(count), a_ + (band * cut_.tiles + index) * cut_.height * cut_.blocks};
   }
 
+  const float* input(int64_t row) const { return p_.x + (sources_ ? sources_[row] : row) * p_.inputs; }
+
   const char* weights(int64_t panel, int64_t block) const {
     return static_cast<const char*>(p_.weight) + (panel * cut_.blocks + block) * kBlockBytes;
   }
@@ -116,7 +121,7 @@ class Product {
   void encode(int64_t row) const {
     const LinearParams p = p_;  // A copy, which the stores below cannot be thought to change.
     const Tile home = tile(row / cut_.band_rows, row % cut_.band_rows / cut_.height);
-    const float* x = p.x + row * p.inputs;
+    const float* x = input(row);
     const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
     vf mean_term{};
     Block* out = home.a + (row - home.row);
@@ -189,29 +194,58 @@ class Product {
   const LinearParams& p_;
   const int64_t rows_;
   const Blocking cut_;
+  const int32_t* sources_;
   Block* a_ = nullptr;
   float* mean_terms_ = nullptr;
 };
 
-int64_t row_count(const LinearParams& p) { return p.step ? p.step->count : p.rows; }
+#if defined(__AVX512BF16__)
+using NarrowBf16 = DotBf16;
+#else
+using NarrowBf16 = WideBf16;
+#endif
 
-template <class F>
+// Whether the format for many rows serves. A few rows are bound by memory, so they may as well keep their precision.
+bool rounds_rows(const LinearParams& p, int64_t rows) { return !p.exact && rows > 4; }
+
+template <class F, class ManyRows = F>
 void linear(const LinearParams& p, Context& context) {
-  if (row_count(p) > 0) Product<F>(p, row_count(p), context.threads).run(context);
+  const int64_t rows = p.step ? p.step->count : p.rows;
+  if (rounds_rows(p, rows)) Product<ManyRows>(p, rows, context.threads).run(context);
+  else if (rows > 0) Product<F>(p, rows, context.threads).run(context);
 }
 
-void linear_bf16(const LinearParams& p, Context& context) {
-#if defined(__AVX512BF16__)
-  // A few rows are bound by memory, so they may as well keep their precision.
-  if (!p.exact && row_count(p) > 4) return linear<DotBf16>(p, context);
-#endif
-  linear<WideBf16>(p, context);
+// The whole team takes each expert in turn, so the work is even however the tokens are spread.
+template <class F, class ManyRows = F>
+void grouped_linear(const GroupedParams& p, Context& context) {
+  const int64_t stored_rows = p.stride * (1 + p.gated);
+  const int64_t bytes = stored_rows / kPanel * ceil_div(p.inputs, kBlock) * F::kLines * F::kLineBytes;
+  for (int64_t expert = 0; expert < p.experts; ++expert) {
+    const int64_t first = p.offsets[expert], rows = p.offsets[expert + 1] - first;
+    if (rows == 0) continue;
+    LinearParams own = p;
+    own.weight = static_cast<const char*>(p.weight) + expert * bytes;
+    own.out += first * p.outputs;
+    if (p.scales) own.scales += expert * stored_rows;
+    if (!p.sources) own.x += first * p.inputs;
+    const int32_t* sources = p.sources ? p.sources + first : nullptr;
+    const auto run = [&](auto product) {
+      product.run(context);
+      if (product.shares_rows()) context.barrier();  // The next expert's rows take the same memory.
+    };
+    if (rounds_rows(p, rows)) run(Product<ManyRows>(own, rows, context.threads, sources));
+    else run(Product<F>(own, rows, context.threads, sources));
+  }
 }
 
 FI_KERNEL(linear_fp32, LinearParams, linear<Plain<float>>);
 FI_KERNEL(linear_fp16, LinearParams, linear<Plain<fp16>>);
-FI_KERNEL(linear_bf16, LinearParams, linear_bf16);
+FI_KERNEL(linear_bf16, LinearParams, linear<WideBf16, NarrowBf16>);
 FI_KERNEL(linear_int8, LinearParams, linear<Int8>);
+FI_KERNEL(grouped_linear_fp32, GroupedParams, grouped_linear<Plain<float>>);
+FI_KERNEL(grouped_linear_fp16, GroupedParams, grouped_linear<Plain<fp16>>);
+FI_KERNEL(grouped_linear_bf16, GroupedParams, grouped_linear<WideBf16, NarrowBf16>);
+FI_KERNEL(grouped_linear_int8, GroupedParams, grouped_linear<Int8>);
 
 }  // namespace
 }  // namespace fi

@@ -7,11 +7,21 @@
 namespace fi {
 namespace {
 
-void prepare_head(const RopeAndCacheParams& p, float* x, const float* gain, const float* cosines) {
-  if (gain) {
-    const float scale = moments(x, p.head_size, false, p.epsilon).scale;
-    for_vectors(p.head_size, [&](int64_t i, int n) { store(x + i, load(x + i, n) * scale * load(gain + i, n), n); });
-  }
+void normalise_head(const RopeAndCacheParams& p, float* x, int64_t t, int64_t head) {
+  const Moments m = p.mean_squares ? Moments{0, 1 / std::sqrt(p.mean_squares[2 * t + (head >= p.heads)] + p.epsilon)}
+                                   : moments(x, p.head_size, p.norm == kLayerNorm, p.epsilon);
+  for_vectors(p.head_size, [&](int64_t i, int n) {
+    const vf v = (load(x + i, n) - m.mean) * m.scale * load(p.gains + head * p.head_size + i, n);
+    store(x + i, p.shifts ? v + load(p.shifts + head * p.head_size + i, n) : v, n);
+  });
+}
+
+void clip_head(const RopeAndCacheParams& p, float* x) {
+  const vf bound = splat(p.clip);
+  for_vectors(p.head_size, [&](int64_t i, int n) { store(x + i, vmax(-bound, vmin(bound, load(x + i, n))), n); });
+}
+
+void rotate_head(const RopeAndCacheParams& p, float* x, const float* cosines) {
   const int64_t half = p.rotary_dim / 2;
   const float* sines = cosines + half;
   if (!p.interleaved) {
@@ -32,13 +42,15 @@ void prepare_head(const RopeAndCacheParams& p, float* x, const float* gain, cons
 template <class T>
 void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
   const int64_t size = p.head_size, all = p.heads + 2 * p.kv_heads;
-  const int64_t skipped = p.rotary_dim || p.query_gain ? 0 : p.heads, busy = all - skipped;
+  const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 ? 0 : p.heads, busy = all - skipped;
   const Range mine = context.share(p.step->count * busy);
   for (int64_t item = mine.begin, t = item / busy, head = skipped + item % busy; item < mine.end; ++item) {
     float* x = p.qkv + (t * all + head) * size;
     const int64_t kv = head - p.heads;
     const bool is_value = kv >= p.kv_heads;
-    if (!is_value) prepare_head(p, x, kv < 0 ? p.query_gain : p.key_gain, p.cos_sin + t * p.rotary_dim);
+    if (!is_value && p.norm) normalise_head(p, x, t, head);
+    if (p.clip > 0) clip_head(p, x);
+    if (!is_value) rotate_head(p, x, p.cos_sin + t * p.rotary_dim);
     if (kv >= 0) {
       const auto at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
       T* cached = is_value ? at.values : at.keys;
@@ -48,7 +60,20 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
   }
 }
 
+void mean_squares(const MeanSquaresParams& p, Context& context) {
+  const auto squares = [](const float* x, int64_t count) {
+    return sum_vectors(count, [&](int64_t i, int n) { return load(x + i, n) * load(x + i, n); });
+  };
+  const Range mine = context.share(p.step->count);
+  for (int64_t t = mine.begin; t < mine.end; ++t) {
+    const float* x = p.qkv + t * p.width;
+    p.out[2 * t] = squares(x, p.query_end) * p.query_share;
+    p.out[2 * t + 1] = squares(x + p.key_begin, p.key_end - p.key_begin) * p.key_share;
+  }
+}
+
 FI_FLOAT_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
+FI_KERNEL(mean_squares_fp32, MeanSquaresParams, mean_squares);
 
 }  // namespace
 }  // namespace fi

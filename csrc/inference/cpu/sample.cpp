@@ -161,7 +161,18 @@ void sample(const SampleParams& p, Context& context) {
   }
 }
 
+void scale_logits(const ScaleLogitsParams& p, Context& context) {
+  const Range mine = context.share((p.step ? p.step->count : p.rows) * p.vocabulary);
+  float* x = p.logits + mine.begin;
+  const float scale = p.scale, cap = p.soft_cap;
+  for_vectors(mine.end - mine.begin, [&](int64_t i, int n) {
+    const vf scaled = load(x + i, n) * scale;
+    store(x + i, cap > 0 ? soft_capped(scaled, cap) : scaled, n);
+  });
+}
+
 FI_KERNEL(sample_fp32, SampleParams, sample);
+FI_KERNEL(scale_logits_fp32, ScaleLogitsParams, scale_logits);
 
 }  // namespace
 }  // namespace fi

@@ -133,4 +133,15 @@ FI_INLINE vf vexp2(vf x) {
   return x < -126.0f ? vf{} : p * (vf)((vu)shifted << 23);
 }
 
+// cap * tanh(x / cap). Near 0 the form with an exponential cancels, so Taylor's series serves there.
+FI_INLINE vf soft_capped(vf x, float cap) {
+  const vf u = x * (1 / cap), square = u * u;
+  vf series = square * (-1382.0f / 155925) + 62.0f / 2835;
+  series = series * square - 17.0f / 315;
+  series = series * square + 2.0f / 15;
+  series = series * square - 1.0f / 3;
+  const vf far = 1.0f - 2.0f / (vexp2(vmin(splat(100.0f), u * (2 * kLog2E))) + 1.0f);
+  return square < 0.14f ? x + x * square * series : far * cap;
+}
+
 }  // namespace fi

@@ -55,8 +55,6 @@ __global__ void epilogue_kernel(StagedParams p) {
   write(p.out + row * p.outputs + at, v, left);
 }
 
-int threads_for(int64_t width, int limit) { return int(std::min<int64_t>(ceil_div(width, 4 * kWarp) * kWarp, limit)); }
-
 template <class W>
 void linear_prologue(const StagedParams& p, Context& context) {
   launch(prologue_kernel<W>, {p.rows}, threads_for(p.inputs, kMaxTeam), 0, context, p);

@@ -17,8 +17,8 @@ struct SplitAttentionParams : AttentionParams {
   float* partials;     // [rows, heads, splits, head_size + 2]: weighted values, the largest score, the sum of weights.
   unsigned* arrivals;  // [rows, heads], zero before and after. Both may be null with one split.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, scale, window,
-            splits, partials, arrivals)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, biases, reach,
+            scale, soft_cap, window, splits, partials, arrivals)
 };
 
 // Below every real score, and finite, so that a part with no keys has the weight 0 and never NaN.
@@ -36,7 +36,8 @@ struct Joined {
   FI_DEVICE float result() const { return total == 0 ? 0 : value / total; }
 };
 
-template <class T, int kHeads>
+// A soft cap and a relative bias take registers, so only the kernels with kAltered have them.
+template <class T, int kHeads, bool kAltered>
 __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParams p, int lanes) {
   __shared__ float team_values[kHeads][kThreads * kChannels];
   __shared__ float team_largest[kHeads][kThreads], team_total[kHeads][kThreads];
@@ -103,7 +104,12 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
       FI_UNROLL
       for (int k = 0; k < kKeys; ++k) {
         const int j = own + k * per_warp;
-        scores[h][k] = j < end ? attention_score(scores[h][k] * p.scale, float(distance + j), slope[h]) : -kInfinity;
+        float scaled = scores[h][k] * p.scale;
+        if constexpr (kAltered) {
+          scaled = soft_capped(scaled, p.soft_cap);
+          if (p.biases && h < heads) scaled += *relative_bias(p, head + h, distance + j);
+        }
+        scores[h][k] = j < end ? attention_score(scaled, float(distance + j), slope[h]) : -kInfinity;
         largest[h] = fmaxf(largest[h], scores[h][k]);
       }
       const float shrink = __expf(before - largest[h]);
@@ -174,7 +180,10 @@ void attention(const SplitAttentionParams& p, Context& context) {
   while (lanes * kChannels < p.head_size) lanes *= 2;
   const int heads = p.group == 1 ? 1 : 4;
   const Grid grid{p.rows, p.kv_heads * ceil_div(p.group, heads), p.splits};
-  launch(heads == 1 ? attention_kernel<T, 1> : attention_kernel<T, 4>, grid, kThreads, 0, context, p, lanes);
+  const bool altered = p.soft_cap > 0 || p.biases;
+  const auto kernel = heads == 1 ? (altered ? attention_kernel<T, 1, true> : attention_kernel<T, 1, false>)
+                                 : (altered ? attention_kernel<T, 4, true> : attention_kernel<T, 4, false>);
+  launch(kernel, grid, kThreads, 0, context, p, lanes);
 }
 
 FI_FLOAT_KERNELS(attention, SplitAttentionParams, attention);

@@ -53,15 +53,53 @@ FI_DEVICE float stage(const LinearParams& p, const Team& team, Get x, Moments m,
   return prologue<kInt8>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
 }
 
+// The rows that a block multiplies, and the part of the matrix that they meet.
+struct Tile {
+  int first, tokens;
+  int first_output, all_outputs;
+};
+
+template <int kTokens>
+FI_DEVICE Tile find_tile(const LinearParams& p) {
+  const int first = blockIdx.x * kTokens;
+  return {first, int(rows_in(p.step, p.rows)) - first, 0, int(p.outputs)};
+}
+
+// Each expert's rows make tiles of their own. Which weights these need is known only once the routing has ended.
+template <int kTokens>
+FI_DEVICE Tile find_tile(const GroupedParams& p) {
+  await_inputs();
+  int index = blockIdx.x;
+  for (int expert = 0, begin = 0; expert < p.experts; ++expert) {
+    const int end = p.offsets[expert + 1], first = begin + index * kTokens;
+    if (first < end) return {first, end - first, int(expert * p.stride), int(p.experts * p.stride)};
+    index -= ceil_div(end - begin, kTokens), begin = end;
+  }
+  return {};
+}
+
+FI_DEVICE int source_row(const LinearParams&, int row) { return row; }
+FI_DEVICE int source_row(const GroupedParams& p, int row) { return p.sources ? p.sources[row] : row; }
+
+int64_t most_tiles(const LinearParams& p, int tokens) { return ceil_div(p.rows, tokens); }
+int64_t most_tiles(const GroupedParams& p, int tokens) { return std::min(p.rows, p.rows / tokens + p.experts); }
+
+// Until the experts have a row each on average, most tiles would be all but empty.
+int tile_tokens(const LinearParams& p) { return p.rows == 1 ? 1 : 4; }
+int tile_tokens(const GroupedParams& p) { return p.rows <= p.experts ? 1 : 4; }
+
 // The grid is (tiles of kTokens rows, blocks of a tile): tiles that read the same weights run side by side.
-template <class W, int kTokens, bool kSliced>
-__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int slice) {
+template <class Params, class W, int kTokens, bool kSliced>
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) {
   constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = lanes_per_sum(kTokens);
   __shared__ float mean_terms[kTokens];
   const int lane = threadIdx.x % kWarp, padded = padded_inputs(p), packs = padded / kPerPack<W>;
   const int outputs = int(p.outputs), pairs = p.gated ? outputs : ceil_div(outputs, 2), stride = gridDim.y * kWarps;
+  const Tile tile = find_tile<kTokens>(p);
+  const int first = tile.first, tokens = tile.tokens;
+  if (std::is_same_v<Params, GroupedParams> && tokens <= 0) return;
   const auto stored_row = [&](int pair, int half) {
-    return p.gated ? pair + half * outputs : least(2 * pair + half, outputs - 1);
+    return tile.first_output + (p.gated ? pair + half * tile.all_outputs : least(2 * pair + half, outputs - 1));
   };
   const auto row_of = [&](int pair, int half) {
     return static_cast<const uint4*>(p.weight) + int64_t(stored_row(pair, half)) * packs;
@@ -89,13 +127,12 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int s
     if (p.gain) prefetch(p.gain + at);
     if (p.shift) prefetch(p.shift + at);
   }
-  const int first = blockIdx.x * kTokens, tokens = int(rows_in(p.step, p.rows)) - first;
   await_inputs();
   if (tokens <= 0) return;
 
   float4* staged = dynamic_shared();
   const Team team(kThreads / kTokens);
-  const float* x = p.x + (first + team.index) * p.inputs;
+  const float* x = p.x + source_row(p, first + least(team.index, tokens - 1)) * p.inputs;
   const int inputs = team.index < tokens ? int(p.inputs) : 0, width = kSliced ? slice : padded;
   const auto get = [&](float (&v)[4], int at) { read(v, x + at, inputs - at); };
   const auto prepare = [&](Moments m, int begin, int end) {
@@ -174,27 +211,29 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(LinearParams p, int s
   }
 }
 
-template <class W>
-void linear(const LinearParams& p, Context& context) {
+template <class W, class Params>
+void linear(const Params& p, Context& context) {
   if (p.rows == 0) return;
-  const int tokens = p.rows == 1 ? 1 : 4, bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
+  const int tokens = tile_tokens(p), bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
   // Slices leave room for a second block if they can, which multiplies while this one stages.
   const int half_limit = context.shared_limit / 2 - 2048;
   const bool sliced = padded_inputs(p) > (context.shared_limit - kStaticShared) / bytes;
   const int width = sliced ? std::max(half_limit / bytes / stretch, 1) * stretch : padded_inputs(p);
   // No more blocks than can run at once, since each repeats the prologue; and the same number of pairs for each warp.
-  const int64_t tiles = ceil_div(p.rows, tokens);
+  const int64_t tiles = most_tiles(p, tokens);
   const int64_t groups = ceil_div(p.gated ? p.outputs : ceil_div(p.outputs, 2), kWarps);
   const int resident = context.multiprocessors * (bytes * width <= half_limit ? 2 : 1);
   int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
   if (sliced) rounds = std::min(rounds, lanes_per_sum(tokens));  // A warp can carry no more pairs.
-  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<W, 1, true> : gemv_kernel<W, 4, true>)
-                             : (tokens == 1 ? gemv_kernel<W, 1, false> : gemv_kernel<W, 4, false>);
+  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<Params, W, 1, true> : gemv_kernel<Params, W, 4, true>)
+                             : (tokens == 1 ? gemv_kernel<Params, W, 1, false> : gemv_kernel<Params, W, 4, false>);
   launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, bytes * width, context, p, width);
 }
 
 FI_FLOAT_KERNELS(linear, LinearParams, linear);
 FI_KERNEL(linear_int8, LinearParams, linear<int8_t>);
+FI_FLOAT_KERNELS(grouped_linear, GroupedParams, linear);
+FI_KERNEL(grouped_linear_int8, GroupedParams, linear<int8_t>);
 
 }  // namespace
 }  // namespace fi

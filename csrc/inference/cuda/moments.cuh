@@ -12,9 +12,15 @@ struct Moments {
   FI_DEVICE float operator()(float x) const { return ((x - mean) - rest) * scale; }
 };
 
-// `visit(f)` calls f on each of this thread's elements. Every thread of the block must call this.
-template <class Visit>
-FI_DEVICE Moments moments(const Team& team, int64_t width, bool centred, float epsilon, Visit visit) {
+// A team that is one warp, whatever the block's other warps do.
+struct Warp {
+  template <class Op>
+  FI_DEVICE float reduce(float value, Op op) const { return reduce_lanes(value, op); }
+};
+
+// `visit(f)` calls f on each of this thread's elements. Every thread of a Team's block, or of the Warp, must call this.
+template <class Threads, class Visit>
+FI_DEVICE Moments moments(const Threads& team, int64_t width, bool centred, float epsilon, Visit visit) {
   Moments m;
   float sum = 0, squares = 0;
   if (centred) {

@@ -1,5 +1,6 @@
 // The rotary embedding and the write to the cache, with one warp for each head of each token. A lane reads and writes
 // both channels of a pair, so it rotates them in place.
+#include "cuda/moments.cuh"
 #include "cuda/pack.cuh"
 #include "params/attention.h"
 
@@ -24,14 +25,20 @@ __global__ void rope_and_cache_kernel(RopeAndCacheParams p) {
   if (!active) return;
 
   float* x = p.qkv + (row * all_heads + head) * size;
-  const float* gain = is_value ? nullptr : is_query ? p.query_gain : p.key_gain;
-  float scale = 1;
-  if (gain) {
-    float squares = 0;
-    for (int i = lane; i < size; i += kWarp) squares += x[i] * x[i];
-    scale = 1 / sqrtf(reduce_lanes(squares, Sum()) / size + p.epsilon);
+  const bool normed = p.norm != kNoNorm && !is_value;
+  Moments m;
+  if (normed && p.mean_squares) {
+    m.scale = 1 / sqrtf(p.mean_squares[2 * row + !is_query] + p.epsilon);
+  } else if (normed) {
+    m = moments(Warp(), size, p.norm == kLayerNorm, p.epsilon, [&](auto take) {
+      for (int i = lane; i < size; i += kWarp) take(x[i]);
+    });
   }
-  const auto get = [&](int i) { return gain ? x[i] * scale * gain[i] : x[i]; };
+  const auto get = [&](int i) {
+    const int at = head * size + i;
+    const float v = normed ? m(x[i]) * p.gains[at] + (p.shifts ? p.shifts[at] : 0) : x[i];
+    return p.clip > 0 && fabsf(v) > p.clip ? copysignf(p.clip, v) : v;
+  };
   const auto put = [&](int i, float value) {
     x[i] = value;
     if (cached) cached[i] = from_float<T>(value);
@@ -53,7 +60,26 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
   launch(rope_and_cache_kernel<T>, grid, kThreads, 0, context, p);
 }
 
+// One block for a token's queries, and one for its keys.
+__global__ void mean_squares_kernel(MeanSquaresParams p) {
+  const int64_t row = blockIdx.x;
+  const bool keys = blockIdx.y;
+  await_inputs();
+  if (row >= rows_in(p.step, p.rows)) return;
+  const float* x = p.qkv + row * p.width;
+  float squares = 0;
+  for (int64_t i = (keys ? p.key_begin : 0) + threadIdx.x; i < (keys ? p.key_end : p.query_end); i += blockDim.x)
+    squares += x[i] * x[i];
+  squares = Team(blockDim.x).reduce(squares, Sum());
+  if (threadIdx.x == 0) p.out[2 * row + keys] = squares * (keys ? p.key_share : p.query_share);
+}
+
+void mean_squares(const MeanSquaresParams& p, Context& context) {
+  launch(mean_squares_kernel, {p.rows, 2}, threads_for(p.query_end, kMaxTeam), 0, context, p);
+}
+
 FI_FLOAT_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
+FI_KERNEL(mean_squares_fp32, MeanSquaresParams, mean_squares);
 
 }  // namespace
 }  // namespace fi

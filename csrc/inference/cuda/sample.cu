@@ -165,7 +165,24 @@ void sample(const SampleParams& p, Context& context) {
   launch(sample_kernel, {p.rows}, p.vocabulary > 4096 ? kMaxThreads : 128, 0, context, p);
 }
 
+__global__ void scale_logits_kernel(ScaleLogitsParams p) {
+  const int64_t row = blockIdx.x, at = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) * 4;
+  await_inputs();
+  if (row >= rows_in(p.step, p.rows)) return;
+  float v[4], *x = p.logits + row * p.vocabulary + at;
+  read(v, x, narrow(p.vocabulary - at));
+  FI_UNROLL
+  for (float& each : v) each = soft_capped(each * p.scale, p.soft_cap);
+  write(x, v, narrow(p.vocabulary - at));
+}
+
+void scale_logits(const ScaleLogitsParams& p, Context& context) {
+  const int threads = threads_for(p.vocabulary, 256);
+  launch(scale_logits_kernel, {p.rows, ceil_div(p.vocabulary, 4 * threads)}, threads, 0, context, p);
+}
+
 FI_KERNEL(sample_fp32, SampleParams, sample);
+FI_KERNEL(scale_logits_fp32, ScaleLogitsParams, scale_logits);
 
 }  // namespace
 }  // namespace fi

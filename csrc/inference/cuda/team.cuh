@@ -37,6 +37,8 @@ void launch(void (*kernel)(Args...), Grid grid, int threads, size_t shared, Cont
 
 FI_DEVICE int64_t rows_in(const Step* step, int64_t rows) { return step ? step->count : rows; }
 
+FI_DEVICE float soft_capped(float x, float cap) { return cap > 0 ? cap * tanhf(x / cap) : x; }
+
 // The value of the lane whose number differs in the bits of `distance`. The whole warp must call it.
 template <class T>
 FI_DEVICE T exchange(T value, int distance) { return __shfl_xor_sync(0xffffffffu, value, distance); }
@@ -87,6 +89,11 @@ struct Team {
 // Row kernels keep this many 16-byte packs a thread in registers: enough loads in flight to fill the memory bus.
 constexpr int kPacks = 4;
 constexpr int kMaxTeam = 512;
+
+// Whole warps with about four of a row's elements for each thread.
+inline int threads_for(int64_t width, int limit) {
+  return int(std::min<int64_t>(ceil_div(width, 4 * kWarp) * kWarp, limit));
+}
 
 // The smallest team that holds a row of `packs` at once, or the largest, which then walks the row a tile at a time.
 struct RowShape {

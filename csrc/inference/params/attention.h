@@ -1,8 +1,9 @@
-// Attention's two kernels, and the rules that every back end's kernels call: where a key lies in the cache, which keys
+// Attention's kernels, and the rules that every back end's kernels call: where a key lies in the cache, which keys
 // a token sees, and how they are scored. Head counts are this rank's, and a kernel's suffix is the cache's dtype.
 #pragma once
 
 #include "kernel.h"
+#include "params/linear.h"
 #include "params/step.h"
 
 namespace fi {
@@ -14,18 +15,35 @@ struct CacheParams {
   int64_t rows, heads, kv_heads, head_size;
 };
 
-// Normalises and rotates queries and keys in place, then writes keys and values to the cache.
+// This rank's part of the mean square of each token's queries, and of its keys, for a norm over all heads together.
+struct MeanSquaresParams {
+  const Step* step;
+  int64_t rows, width;
+  const float* qkv;              // [rows, width]
+  int64_t query_end;             // The queries are channels [0, query_end).
+  int64_t key_begin, key_end;    // The keys that no earlier rank counts.
+  float query_share, key_share;  // One over the channels of all ranks.
+  float* out;                    // [rows, 2]
+
+  FI_FIELDS(step, rows, width, qkv, query_end, key_begin, key_end, query_share, key_share, out)
+};
+
+// Normalises, clips and rotates queries and keys in place, then writes keys and values to the cache.
 struct RopeAndCacheParams : CacheParams {
   float* qkv;               // [rows, heads + 2 * kv_heads, head_size]
   int64_t rotary_dim;       // 0 for no rotation.
   const float* cos_sin;     // [rows, rotary_dim]: each token's cosines, then its sines.
   int64_t interleaved;      // Rotate channels (2i, 2i + 1), not (i, i + rotary_dim / 2).
-  const float* query_gain;  // [head_size]: an RMSNorm of each head before the rotation. Or null.
-  const float* key_gain;
-  float epsilon;
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv, rotary_dim, cos_sin, interleaved, query_gain,
-            key_gain, epsilon)
+  int64_t norm;               // The NormKind of each query and key head.
+  const float* gains;         // [heads + kv_heads, head_size], if there is a norm.
+  const float* shifts;        // The same, or null.
+  const float* mean_squares;  // [rows, 2]: if not null, an RMSNorm divides by these and not by each head's own.
+  float epsilon;
+  float clip;  // If above 0, the bound on queries, keys and values.
+
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv, rotary_dim, cos_sin, interleaved, norm, gains,
+            shifts, mean_squares, epsilon, clip)
 };
 
 // out[t, h] = the sum over the keys j that token t sees of softmax(attention_score)[j] * v_j; 0 if it sees none.
@@ -35,13 +53,20 @@ struct AttentionParams : CacheParams {
   const float* qkv;
   float* out;           // [rows, heads, head_size]
   const float* slopes;  // ALiBi's: [heads] or null.
+  // [heads, 2 * reach + 1] or null: a bias for each distance, from `reach` down to -reach. It levels out: the outer
+  // kLevelBiases on each side are equal.
+  const float* biases;
+  int64_t reach;
   float scale;
-  int64_t window;  // If above 0, a sliding window of this many keys, the token's own included.
+  float soft_cap;  // If above 0, a scaled product s becomes soft_cap * tanh(s / soft_cap).
+  int64_t window;  // If above 0, a sliding window: this many keys with the token's own, or if two-sided on each side.
   int64_t exact;   // On the CPU: the products' operands must not be rounded to bf16.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, scale, window,
-            exact)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, biases, reach,
+            scale, soft_cap, window, exact)
 };
+
+constexpr int64_t kLevelBiases = 16;
 
 template <class T>
 struct KvAddress {
@@ -61,14 +86,20 @@ struct KeyRange {
 
 // The slots that a token attends to. Its own range already holds the causal mask and the padding.
 FI_SHARED KeyRange visible_keys(const AttentionParams& p, const Token& token) {
-  const int64_t oldest = token.slot + 1 - p.window;
-  return {p.window > 0 && oldest > token.first ? oldest : token.first, token.last};
+  if (p.window <= 0) return {token.first, token.last};
+  const bool two_sided = p.step->two_sided;
+  const int64_t begin = token.slot - p.window + !two_sided, end = two_sided ? token.slot + p.window + 1 : token.last;
+  return {begin > token.first ? begin : token.first, end < token.last ? end : token.last};
 }
 
-// If false, attention_score returns its first argument, and a kernel may leave it out.
-FI_SHARED bool has_score_bias(const AttentionParams& p) { return p.slopes; }
+// Where the bias for a distance stands, which is the key's slot less the query's. `run` entries may be read from there:
+// they are those of the queries that follow.
+FI_SHARED const float* relative_bias(const AttentionParams& p, int64_t head, int64_t distance, int64_t run = 1) {
+  const int64_t size = 2 * p.reach + 1, at = p.reach - distance;
+  return p.biases + head * size + (at < 0 ? 0 : at > size - run ? size - run : at);
+}
 
-// For a float or a vector of them. `scaled` is scale * q . k, and `distance` the key's slot less the query's.
+// For a float or a vector of them. `scaled` is scale * q . k, soft-capped and with any relative bias.
 template <class V, class Slope>
 FI_SHARED V attention_score(V scaled, V distance, Slope slope) {
   return scaled + distance * slope;

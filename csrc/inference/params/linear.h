@@ -37,4 +37,15 @@ struct LinearParams {
             mean, activation, gated, exact)
 };
 
+// The same for each expert, on its own rows of `out`. The experts' matrices are the outputs of one, `stride` apart,
+// which is a multiple of 32. `outputs` is one expert's and `rows` the room in `out`; step, residual and bias are null.
+struct GroupedParams : LinearParams {
+  int64_t experts, stride;
+  const int32_t* offsets;  // [experts + 1]: where each expert's rows begin.
+  const int32_t* sources;  // [rows]: the row of x for each; or null for the same row.
+
+  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
+            mean, activation, gated, exact, experts, stride, offsets, sources)
+};
+
 }  // namespace fi

@@ -30,4 +30,14 @@ struct SampleParams {
   FI_FIELDS(step, rows, vocabulary, logits, settings, uniform, out)
 };
 
+// In place, logits = scale * logits; then soft_cap * tanh(logits / soft_cap), if that is above 0.
+struct ScaleLogitsParams {
+  const Step* step;  // If not null, step->count rows are computed, not `rows`.
+  int64_t rows, vocabulary;
+  float* logits;
+  float scale, soft_cap;
+
+  FI_FIELDS(step, rows, vocabulary, logits, scale, soft_cap)
+};
+
 }  // namespace fi

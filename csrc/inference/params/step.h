@@ -6,9 +6,10 @@
 namespace fi {
 
 struct Step {
-  int64_t count;  // Tokens in this step; buffers may have more rows, which kernels leave alone.
+  int64_t count;      // Tokens in this step; buffers may have more rows, which kernels leave alone.
+  int64_t two_sided;  // Sliding windows reach both ways: the pass is not causal.
 
-  FI_FIELDS(count)
+  FI_FIELDS(count, two_sided)
 };
 
 // Padding is left out, and the tokens of one cache row stand together in slot order.

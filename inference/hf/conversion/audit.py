@@ -32,8 +32,8 @@ _ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl
 def check_code(model: Any, body: Any, head: Any) -> None:
     skipped = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
     configs = (vars(each)["config"] for each in body.modules() if "config" in vars(each))
-    if attention := next(filter(None, map(stock_code.foreign_attention, configs)), None):
-        raise UnsupportedModel(f"Our kernels would skip {attention}. Load the model with 'sdpa' or 'eager' attention.")
+    if function := next(filter(None, map(stock_code.foreign_function, configs)), None):
+        raise UnsupportedModel(f"Our kernels would skip {function}. Load the model with one of transformers' own.")
     for name, module in model.named_modules():
         place = f"{name or 'The model'} ({type(module).__name__})"
         if module in skipped or module is model:
@@ -59,12 +59,11 @@ def check_code(model: Any, body: Any, head: Any) -> None:
 def check_modules(model: Any, stack: StackSpec, entries: Sequence[Entry]) -> None:
     """The spec comes from the config, which an edit after loading can leave at odds with the modules."""
     for entry in entries:
-        kind = {"linear": Conv1D if entry.ref.transposed else nn.Linear, "norm": nn.Module}.get(
-            entry.kind, nn.Embedding
-        )
+        matrix = Conv1D if entry.ref.transposed else nn.Linear
+        kind = {"linear": matrix, "embedding": nn.Embedding, "table": nn.Embedding}.get(entry.kind, nn.Module)
         for path in entry.ref.paths:
             module = module_at(model, path)
-            _check_layer(module, "The LM head" if entry.name == HEAD else path, kind)
+            _check_layer(module, "The LM head" if entry.name == HEAD else path, kind, entry.ref.parameter)
             found = getattr(module, "variance_epsilon", getattr(module, "eps", None))
             if entry.norm is not None and found != entry.norm.epsilon:
                 raise UnsupportedModel(
@@ -75,11 +74,12 @@ def check_modules(model: Any, stack: StackSpec, entries: Sequence[Entry]) -> Non
         _check_activation(model, mlp)
 
 
-def _check_layer(module: Any, name: str, kind: type) -> None:
+def _check_layer(module: Any, name: str, kind: type, parameter: str) -> None:
     """Subclasses of the linear layers are how adapters and quantizers change the arithmetic."""
-    weight = getattr(module, "weight", None)
-    stock_class = type(module) is kind if kind in (nn.Linear, Conv1D) else isinstance(module, kind)
-    if not stock_class or (weight is not None and (type(weight) is not nn.Parameter or not weight.is_floating_point())):
+    weight = getattr(module, parameter, None)
+    subclass_will_do = kind not in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+    stock = isinstance(module, kind) if subclass_will_do else type(module) is kind
+    if not stock or (weight is not None and (type(weight) is not nn.Parameter or not weight.is_floating_point())):
         raise UnsupportedModel(
             f"{name} is a {type(module).__module__}.{type(module).__name__} with a {type(weight).__name__} weight, "
             f"not a stock floating-point layer. {remedy(module)}"
@@ -89,7 +89,8 @@ def _check_layer(module: Any, name: str, kind: type) -> None:
 
 
 def _check_activation(model: Any, mlp: MlpSpec) -> None:
-    path, name = mlp.up.paths[0].rpartition(".")[0], mlp.activation
+    path, name = mlp.up.paths[0], mlp.activation
+    path = path.rpartition(".")[0] if mlp.up.parameter == "weight" else path  # Experts hold their own.
     x = torch.linspace(-8, 8, 65, dtype=torch.float32, device="cpu")
     expected = ACT2FN[_STOCK_ACTIVATIONS.get(name, name)](x)
     for field, module in module_at(model, path).named_children():
@@ -121,7 +122,9 @@ def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
     """Compares the modules with those that transformers builds from the config. Others were attached by the user, and
     are never called."""
     built = dict(rebuilt(base).named_modules())
-    in_spec = {f"{path}.{part}" for entry in entries for path in entry.ref.paths for part in ("weight", "bias")}
+    in_spec = {
+        f"{path}.{part}" for entry in entries for path in entry.ref.paths for part in (entry.ref.parameter, "bias")
+    }
     for path, module in base.named_modules():
         if (twin := built.get(path)) is not None and type(twin) is type(module):
             if edit := next(edited_settings(path, module, twin), None):

@@ -1,67 +1,71 @@
 """Converts models in place. Everything that can fail happens before the model is first changed."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ... import architecture, env
-from ...config import DTYPE_NAMES, Architecture, InferenceConfig
+from ... import env, families
+from ...config import DTYPE_NAMES, Execution, InferenceConfig
 from ...distributed import groups
-from ...distributed.ranks import Ranks
+from ...engine.linear_tier import LinearTier
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
-from ...layers.transformer import Transformer
 from ...runtime import backend, resident
 from ...runtime.target import Target
-from ...weights.entries import EMBEDDING, model_entries
 from ...weights.formats import Precision
-from ...weights.source import TensorSource
-from ...weights.store import check_memory, check_shapes, pack
-from ..generation.generate import Generate
-from ..generation.lockstep import ShardedGenerate
-from ..generation.step_inputs import StepInputs
-from ..patching.forward import BodyForward, EmbeddingForward, HeadForward
-from ..patching.parameter import PackedParameter
-from ..patching.task import TaskForward, stock_class_name
-from . import audit, holders, self_check
+from . import holders, linear
+from .casting import Casting
+from .fused import FusedConversion
 from .handles import install_handles
 from .origin import Origin
-from .source import model_spec
 
 
-def convert(
-    model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags
-) -> tuple[InferenceConfig, list[Runner]]:
-    """There is an origin for each transformers model that `model` is or holds. Returns the first one's settings."""
+class Converted(NamedTuple):
+    settings: InferenceConfig
+    """The first model's."""
+    runners: list[Runner]
+    linear: list[LinearTier]
+
+
+def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> Converted:
+    """There is an origin for each transformers model that `model` is or holds."""
     conversions = [_Conversion(origin, requested, flags) for origin in origins]
+    tiers = {each.model: each.linear.tier for each in conversions if each.linear is not None}
+    for each, tier in tiers.items():
+        warnings.warn(_announcement(each, tier), stacklevel=4)  # It may be an error, so nothing has changed yet.
     first, cast = conversions[0], [each.dtype for each in conversions if each.dtype != each.model.dtype]
     if cast or any(each.device != each.model.device for each in conversions):
         holders.follow(model, first.device, cast[0] if cast else None)
     for conversion in conversions:
         conversion.install()
-    runners = {each.model: each.runner for each in conversions if each.runner is not None}
-    holders.keep_skipping_padding(model, runners)
+    runners = {stack.model: stack.runner for each in conversions for stack in each.fused.values()}
+    holders.keep_skipping_padding(model, {each.model: runners[each.model] for each in conversions if "" in each.fused})
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()
-    return first.settings, list(runners.values())
+    return Converted(first.settings, list(runners.values()), list(tiers.values()))
 
 
 class _Conversion:
-    """Making one checks and packs a model. Only `install` changes it."""
+    """Making one checks and packs a model, in the best tier that it can have. Only `install` changes it."""
 
     def __init__(self, origin: Origin, requested: InferenceConfig, flags: env.Flags) -> None:
         self.model, self.settings = origin.model, requested
-        self.runner: Runner | None = None
+        self.fused: dict[str, FusedConversion] = {}
+        """By path: the model itself, or those inside it."""
+        self.linear: linear.LinearConversion | None = None
         self.device = groups.local_device(requested, self.model.device)
         _check_device(self.model.device, self.device)
         precision = resolve_precision(requested, origin.dtype, self.device)
-        self.dtype = precision.dtype
+        self.dtype, self._casting = precision.dtype, Casting(self.model, origin.dtype, precision.dtype, self.device)
         if requested.replace_with_kernel_inject or requested.mp_size > 1:
+            target = Target.resolve(requested, backend.indexed(self.device), flags)
+            self.settings = requested.model_copy(update={"dtype": requested.dtype or self.dtype, "device": self.device})
             with self._plain_torch():
-                self._pack(origin, precision, Target.resolve(requested, backend.indexed(self.device), flags))
+                self._pack(origin, precision, target)
         elif precision.weights.quantized:
             name = precision.weights.name
             raise ValueError(f"dtype={name!r} needs replace_with_kernel_inject=True; DS_KI_FALLBACK runs it on torch")
@@ -72,61 +76,58 @@ class _Conversion:
             yield
 
     def _pack(self, origin: Origin, precision: Precision, target: Target) -> None:
-        model, base = self.model, self.model.base_model
-        self._family = family = origin.family()
-        spec = model_spec(model, family)
-        resolved = {"dtype": self.settings.dtype or self.dtype, "device": self.device}
-        self.settings = settings = architecture.fill_in(self.settings, spec.stack, **resolved)
-        head, body = model.get_output_embeddings(), base.get_submodule(family.body)
-        audit.check_code(model, body, head)
-        # Our loop feeds the head straight from the last block, so nothing may stand between them.
-        generates = model.can_generate() and set(model.children()) == {base, head}
-        self._generates = generates and bool(stock_class_name(model)) and "generate" not in vars(model)
-        ranks = groups.join(settings, self.device)
-        with ranks.call():
-            self._entries = entries = model_entries(spec, ranks)
-            audit.check_modules(model, spec.stack, entries)
-            weights = origin.weights(entries)
-            check_shapes(entries, weights)
-            audit.check_against_config(base, entries)
-            _check_same_model(ranks, settings, weights)
-            check_memory(entries, weights, precision, ranks, target)
-            target.backend_of("linear")  # A build that fails should do so before the slow parts.
-            # The stock model runs first, so that its working memory is gone before the packed weights exist.
-            reference = origin.reference(family, weights, self._generates) if settings.self_check else None
-            store = pack(entries, weights, precision, ranks, target, origin.progress)
-            self.runner = Runner(Transformer(spec, store, target), settings)
-            self._forward = BodyForward(body, self.runner, family)
-            self._task = None if model is base else TaskForward(model, self.runner)
-            if reference is not None:
-                self_check.check(model, self._forward, reference, self._generates)
-                self.runner.release()
+        try:
+            self.fused[""] = FusedConversion(origin, self.settings, precision, target)
+            self.settings = self.fused[""].settings
+            return
+        except UnsupportedModel as error:
+            if origin.only_fused:
+                raise
+            reason = refuse_or_explain(error, self.settings)
+        linear.check_whole(self.model)
+        execution = InferenceConfig(**{name: getattr(self.settings, name) for name in Execution.model_fields})
+        is_composite = self.model.config.model_type not in families.FAMILIES
+        for path, inner in origin.inside(linear.known_inside(self.model) if is_composite else ()).items():
+            try:
+                self.fused[path] = FusedConversion(inner, execution, precision, target)
+            except UnsupportedModel as error:
+                if inner.only_fused:
+                    raise
+                reason += f" In {path}: {str(error).rstrip('.')}."
+        handles = {path: each.handles for path, each in self.fused.items()}
+        self.linear = linear.LinearConversion(origin, reason, handles, self.settings, precision, target)
 
     def install(self) -> None:
-        model, runner = self.model, self.runner
+        model = self.model
+        parts = [each.handles for each in (*self.fused.values(), self.linear) if each is not None]
         with self._plain_torch():
-            if runner is not None:
-                install_handles(model, self._entries, runner.model.store, runner.device)
-            _cast(model, self.device, self.dtype)
-        model.eval()
-        if runner is None:
-            return
-        model.requires_grad_(False)
-        table = model.base_model.get_submodule(self._family.stack.embedding.tokens)
-        head = model.get_output_embeddings()
-        _drop_training_hooks(table)
-        EmbeddingForward(table, runner).install()
-        self._forward.install()
-        if head is not None:
-            HeadForward(head, runner).install()
-        if self._task is not None:
-            self._task.install()
-        if self._generates:
-            Generate(model, runner, self._family).install()
-        if StepInputs.applies_to(model):
-            StepInputs(model, runner).install()
-        if self.settings.mp_size > 1 and model.can_generate():
-            ShardedGenerate(model, runner).install()
+            if handles := {old: new for part in parts for old, new in part.items()}:
+                install_handles(model, handles)
+            self._casting.apply(model, buffers_keep_dtype=self.linear is None)
+            model.eval()
+            if parts:
+                model.requires_grad_(False)
+                _drop_training_hooks(model)
+            for stack in self.fused.values():
+                stack.install()
+        if self.linear is not None:
+            setattr(model, linear.ATTRIBUTE, self.linear.tier)
+
+
+def refuse_or_explain(error: UnsupportedModel, settings: InferenceConfig) -> str:
+    """Why a model is not fused, unless the settings demand that it is."""
+    reason = f"{str(error).rstrip('.')}."
+    if not settings.allow_linear:
+        raise error
+    if settings.mp_size > 1:
+        raise UnsupportedModel(f"{reason} Only a fused model can be split by mp_size: run this one with 1.") from error
+    return reason
+
+
+def _announcement(model: Any, tier: LinearTier) -> str:
+    how = "on packed linear layers" if tier.entries or tier.fused else "as it is, having no linear layer worth packing"
+    fused = f", with {' and '.join(tier.fused)} fused" if tier.fused else ""
+    return f"{type(model).__name__} keeps its stock forward, which runs {how}{fused}. {tier.reason}"
 
 
 def _check_device(own: torch.device, target: torch.device) -> None:
@@ -138,12 +139,13 @@ def _check_device(own: torch.device, target: torch.device) -> None:
         backend.check_present(target)
 
 
-def _drop_training_hooks(table: torch.nn.Module) -> None:
+def _drop_training_hooks(model: torch.nn.Module) -> None:
     """Gradient checkpointing and PEFT leave hooks that change no value, but would send every call to the stock
     forward. `disable_input_require_grads` removes only the latest."""
-    for key, hook in list(table._forward_hooks.items()):
-        if getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads."):
-            del table._forward_hooks[key]
+    for hooks in (module._forward_hooks for module in model.modules()):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads."):
+                del hooks[key]
 
 
 def resolve_precision(config: InferenceConfig, own: torch.dtype, device: torch.device) -> Precision:
@@ -151,24 +153,3 @@ def resolve_precision(config: InferenceConfig, own: torch.dtype, device: torch.d
     if keeps_own and (own not in DTYPE_NAMES or not own.is_floating_point):
         raise UnsupportedModel(f"The model is {own}: pass dtype='fp32', 'fp16' or 'bf16'")
     return Precision.resolve(config.dtype, own, device)
-
-
-def _check_same_model(ranks: Ranks, settings: InferenceConfig, weights: TensorSource) -> None:
-    if ranks.size > 1:
-        table = weights.matrices[EMBEDDING]
-        row = table[table.shape[0] - 1 : table.shape[0]].float()  # Tells checkpoints and seeds apart.
-        fields = settings.model_dump_json(include={*Architecture.model_fields, "dtype"})
-        ranks.agree("model and dtype", fields, row.numpy(force=True).tobytes())
-
-
-def _cast(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """Like `model.to`, but buffers keep their dtype: RoPE's frequencies would lose their precision."""
-    for parameter in model.parameters():
-        if not isinstance(parameter, PackedParameter):
-            # A copy, because one parameter left in a mapped checkpoint would keep the whole file in memory.
-            parameter.data = parameter.data.to(device, dtype if parameter.is_floating_point() else None, copy=True)
-    for module in model.modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None and not isinstance(buffer, PackedParameter):
-                module._buffers[name] = buffer.to(device)
-    model.config.dtype = dtype

@@ -1,67 +1,112 @@
 """Swaps a model's parameters and buffers for read-only handles on the store."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...families import rope
+from ...ops.plan.linear import LinearOp
+from ...ops.plan.projection import Neighbours, Projection
+from ...runtime.target import Target
 from ...spec import Ref
 from ...weights.entries import Entry
-from ...weights.source import take_runs
 from ...weights.store import WeightStore
-from ..patching.parameter import PackedParameter, Source, refuse_loading, unpack_state
+from ..patching.parameter import PackedParameter, Values, refuse_loading, unpack_state
+from ..patching.products import Operand
 from .source import module_at
 
+Handles = dict[Tensor, PackedParameter]
 
-def install_handles(model: Any, entries: Sequence[Entry], store: WeightStore, device: torch.device) -> None:
-    """Leaves `model` with no second copy of a weight, and no tensor whose change would go unnoticed."""
-    sources = parameter_sources(model, entries, store)
-    handles = {
-        old: PackedParameter(source, old.shape, store.precision.dtype, device) for old, source in sources.items()
-    }
+
+def make_handles(model: Any, entries: Sequence[Entry], store: WeightStore, target: Target) -> Handles:
+    """One for each parameter that the store holds. The model is not changed."""
+    op = LinearOp(target)
+    return dict(pair for entry in entries for pair in _handles(model, entry, store, op, target.device))
+
+
+def install_handles(model: Any, handles: Handles) -> None:
+    """Leaves `model` with no second copy of a weight."""
     for module in model.modules():
         slots: dict[str, Any] = module._parameters
         slots.update({name: handles[old] for name, old in slots.items() if old in handles})
-    for module in model.base_model.modules():
-        for name, old in module._buffers.items():
-            if old is not None and name not in rope.rewritten(module):
-                own = old.to(device, copy=True)
-                module._buffers[name] = PackedParameter(own.clone, own.shape, own.dtype, own.device, False)
     for owner in {model, model.base_model}:
         owner.register_state_dict_post_hook(unpack_state)
         owner.register_load_state_dict_pre_hook(refuse_loading)
 
 
-def parameter_sources(model: Any, entries: Sequence[Entry], store: WeightStore) -> dict[torch.Tensor, Source]:
-    """For each parameter that the store holds, how to get its values back."""
-    return dict(pair for entry in entries for pair in _sources(model, entry, store))
+def freeze_buffers(base: Any, device: torch.device) -> None:
+    """A fused stack reads none of them again, so a change would go unnoticed."""
+    for module in base.modules():
+        for name, old in module._buffers.items():
+            if old is not None and name not in rope.rewritten(module):
+                own = old.to(device, copy=True)
+                module._buffers[name] = PackedParameter(Values(own.detach), own.shape, own.dtype, own.device, False)
 
 
-def _sources(model: Any, entry: Entry, store: WeightStore) -> Iterator[tuple[torch.Tensor, Source]]:
-    ref, start = entry.ref, 0
+def _handles(
+    model: Any, entry: Entry, store: WeightStore, op: LinearOp, device: torch.device
+) -> Iterator[tuple[Tensor, PackedParameter]]:
+    ref, dtype, start = entry.ref, store.precision.dtype, 0
+    places = cache(partial(_places, ref))
+    neighbours = Neighbours() if entry.gated and len(ref.paths) == 2 else None
+
+    def handle(old: Tensor, source: Callable[[], Tensor]) -> PackedParameter:
+        return PackedParameter(Values(source), old.shape, dtype, device)
+
+    def small(old: Tensor, part: str, rows: range) -> PackedParameter:
+        values = store.tensors[f"{entry.name}.{part}"]
+        return handle(old, partial(_small, values, partial(_rows, places, rows), old.shape, dtype))
+
     for module in (module_at(model, path) for path in ref.paths):
-        rows = slice(None)
-        if entry.is_matrix:
-            rows = slice(start, start + module.weight.shape[ref.transposed])
-            start = rows.stop
-            unpack = partial(store.matrices[entry.name].unpack, store.precision.dtype)
-            yield module.weight, partial(_module_rows, unpack, ref, rows) if entry.is_whole else _sharded
-        for part in ("bias",) if entry.is_matrix else ("weight", "bias"):
-            if (old := getattr(module, part, None)) is not None:
-                yield old, partial(_module_rows, store.tensors[f"{entry.name}.{part}"].clone, ref, rows)
+        weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
+        matrices: list[Projection] = []
+        if entry.is_matrix and weight is not None:
+            outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
+            rows = range(start, start + experts * outputs)
+            if entry.is_whole:
+                parts = (partial(_rows, places, rows[at : at + outputs]) for at in range(0, len(rows), outputs))
+                matrices = [Projection(store.matrices[entry.name], op, outputs, part, neighbours) for part in parts]
+            operand = Operand(matrices, dtype, weight.dim() == 3, ref.transposed)
+            yield weight, (packed := handle(weight, partial(_unpack, operand)))
+            packed.operand = operand if matrices else None
+        elif (sized := bias if weight is None else weight) is not None:
+            rows = range(start, start + (sized.numel() if entry.kind == "norm" else len(sized)))
+            if weight is not None:
+                yield weight, small(weight, "weight", rows)
+        else:
+            continue
+        if bias is not None:
+            yield bias, (packed := small(bias, "bias", rows))
+            packed.bias_of = matrices[0] if matrices else None
+        start = rows.stop
 
 
-def _module_rows(read: Callable[[], torch.Tensor], ref: Ref, rows: slice) -> torch.Tensor:
-    """Undoes the stacking of the modules. `read` gives a new tensor."""
-    values = read()
-    if ref.order is not None:
-        values = values[take_runs(torch.arange(len(values), device=values.device), ref.order).argsort()]
-    if len(ref.paths) > 1:
-        values = values[rows].clone()
-    return values.t() if ref.transposed else values
+def _places(ref: Ref) -> Tensor | None:
+    """For each of the modules' stacked rows, the first of ours that holds it. None if they are in the same order."""
+    if ref.order is None:
+        return None
+    sources = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in ref.order])
+    places = sources.new_full((int(sources.max()) + 1,), len(sources))
+    return places.scatter_reduce_(0, sources, torch.arange(len(sources), device="cpu"), "amin")
 
 
-def _sharded() -> torch.Tensor:
-    raise RuntimeError("This rank holds only its shard of the block weights. Save or read the model before sharding.")
+def _rows(places: Callable[[], Tensor | None], rows: range) -> Tensor:
+    found = places()
+    return torch.arange(rows.start, rows.stop, device="cpu") if found is None else found[rows.start : rows.stop]
+
+
+def _small(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return values[rows()].view(shape).to(dtype)
+
+
+def _unpack(operand: Operand) -> Tensor:
+    if not operand.matrices:
+        raise RuntimeError(
+            "This rank holds only its shard of the block weights. Save or read the model before sharding."
+        )
+    matrices = [matrix.unpack(operand.dtype) for matrix in operand.matrices]
+    values = torch.stack(matrices) if operand.stacked else matrices[0]
+    return values.mT.contiguous() if operand.transposed else values

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ...engine import InferenceEngine
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
+from ..patching.forward import BodyForward
 from ..patching.padding import call_skipping
 from ..patching.parameter import PackedParameter
 from ..patching.replacement import Replacement
@@ -36,6 +37,12 @@ def held_models(holder: Any) -> list[Any]:
     if len(set(modules)) < len(modules):
         raise UnsupportedModel(f"The models in this {type(holder).__name__} share modules: convert one of them alone")
     return found
+
+
+def change(holder: Any) -> str | None:
+    """What has been done to a fused model in it since, if that makes it run its stock forward."""
+    forwards = (vars(module).get("forward") for module in (holder.model if _is_pipeline(holder) else holder).modules())
+    return next(filter(None, (each.change() for each in forwards if isinstance(each, BodyForward))), None)
 
 
 def follow(holder: Any, device: torch.device, dtype: torch.dtype | None) -> None:

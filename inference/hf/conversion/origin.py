@@ -5,18 +5,22 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from ... import families
 from ...families.family import Family
 from ...runtime.resident import MappedPages
 from ...weights.entries import Entry
 from ...weights.source import TensorSource
-from . import self_check
+from . import layers, self_check
 from .source import read_model
 
 
 class Origin:
     """All of them come from the model itself. `from_pretrained` has origins that take some from elsewhere."""
+
+    only_fused = False
+    """Its weights serve no other tier."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -32,14 +36,28 @@ class Origin:
     def reference(self, family: Family, weights: TensorSource, generates: bool) -> self_check.Reference:
         return self_check.stock_reference(self.model, family, weights, generates, self.read)
 
+    def inside(self, known: Iterable[str]) -> "dict[str, Origin]":
+        """By path, the models in this one to try fusing. `known` are the paths of those of a known family."""
+        return {path: Origin(self.model.get_submodule(path)) for path in known}
+
+    def linear_entries(self) -> dict[nn.Parameter, Entry]:
+        return layers.linear_entries(self.model)
+
+    def linear_reference(self) -> self_check.Reference | None:
+        """For the linear tier's check, if the stock model cannot be run."""
+        return None
+
     def progress(self, entries: Sequence[Entry]) -> Iterable[Entry]:
         """The matrices, as they are packed."""
         return entries
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
         """Every piece of a weight passes here before it is used."""
-        self._pages.reading(values.nbytes)
+        self.reading(values.nbytes)
         return values
+
+    def reading(self, nbytes: int) -> None:
+        self._pages.reading(nbytes)
 
     @cached_property
     def _pages(self) -> MappedPages:

@@ -12,9 +12,11 @@ import torch.nn.functional as F
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from ...engine.runner import Runner
 from ...families.family import Family
 from ...ops.plan.sample import Sampling
 from ...weights.entries import EMBEDDING
+from ...weights.formats import Precision
 from ...weights.source import TensorSource
 from ..patching.forward import BodyForward
 
@@ -37,6 +39,8 @@ class Sample:
     hidden: torch.Tensor
     logits: torch.Tensor | None = None
     """Of the whole vocabulary, or of its first tokens."""
+    scaled: bool = False
+    """The logits are the model's, and not just its head's."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def stock_reference(model: Any, family: Family, weights: TensorSource, generates
     batch = _stock(model, body, inputs, read, generates, model.get_output_embeddings())
 
     length = min(_LONG, positions)
-    ids, places = _random_ids(vocabulary, 1, length), torch.arange(length, device="cpu")
+    ids, places = random_ids(vocabulary, 1, length), torch.arange(length, device="cpu")
     if table is None:  # Learned positions follow no rule, and after a jump in them GPT-Neo magnifies any rounding.
         places[_tail(length)] += positions - length
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -74,21 +78,27 @@ def record(body: BodyForward) -> Sample:
     runner, model = body.runner, body.runner.model
     inputs = _batch_inputs(model.embed_tokens.outputs, _positions(body.module, model.positions), model.stack.causal)
     hidden = body.run(inputs | {"use_cache": False}, None).hidden
-    logits = None if model.head is None else runner.logits(hidden, torch.float32)[..., :_RECORDED_LOGITS].cpu()
+    logits = None if model.head is None else _logits(runner, hidden, False)[..., :_RECORDED_LOGITS].cpu()
     return Sample(inputs, hidden.float().cpu(), logits)
 
 
 def check(model: Any, body: BodyForward, reference: Reference, generates: bool) -> None:
-    weights = body.runner.model.store.precision.weights.name
-    limit = max(LIMITS[weights], LIMITS[reference.format])
     for stage, error in _errors(body, reference, generates):
-        if not error <= limit:
-            raise SelfCheckError(
-                f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {weights}: "
-                f"{stage} differs from {reference.author} by a relative error of {error:.3g}, "
-                f"and the limit is {limit}. The model is unchanged. {reference.advice}; if "
-                "DS_KI_FALLBACK=True passes, a kernel is at fault. self_check=False skips this check."
-            )
+        judge(model, body.runner.model.store.precision, stage, error, reference.author, reference)
+
+
+def judge(
+    model: Any, precision: Precision, stage: str, error: float, author: str, reference: Reference | None = None
+) -> None:
+    weights = precision.weights.name
+    limit = max(LIMITS[weights], LIMITS[reference.format if reference else weights])
+    if not error <= limit:
+        raise SelfCheckError(
+            f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {weights}: "
+            f"{stage} differs from {author} by a relative error of {error:.3g}, "
+            f"and the limit is {limit}. The model is unchanged. {(reference or Reference).advice}; if "
+            "DS_KI_FALLBACK=True passes, a kernel is at fault. self_check=False skips this check."
+        )
 
 
 def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterator[tuple[str, float]]:
@@ -99,14 +109,14 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         return
     if body.is_causal(inputs):
         first = body.run({name: x[:, :-1] for name, x in inputs.items()} | {"use_cache": True}, None)
-        yield "the prefill", _error(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]])
+        yield "the prefill", relative_error(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]])
         step = body.run(inputs | {"input_ids": inputs["input_ids"][:, -1:]}, first.cache)
-        yield "a cached decode step", _error(step.hidden[:, 0], hidden[:, -1])
+        yield "a cached decode step", relative_error(step.hidden[:, 0], hidden[:, -1])
     else:
-        yield "the forward", _error(body.run(inputs, None).hidden.cpu()[real], hidden[real])
+        yield "the forward", relative_error(body.run(inputs, None).hidden.cpu()[real], hidden[real])
     if reference.batch.logits is not None and runner.model.head is not None:
-        ours, theirs = runner.logits(hidden[real].to(runner.device), torch.float32), reference.batch.logits[real]
-        yield "the LM head", _error(_centred(ours[:, : theirs.shape[1]]), _centred(theirs))
+        ours, theirs = _logits(runner, hidden[real], reference.batch.scaled), reference.batch.logits[real]
+        yield "the LM head", relative_error(_centred(ours[:, : theirs.shape[1]]), _centred(theirs))
         if generates:
             runner.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
             picks = torch.from_numpy(runner.draw(ours, Sampling())).to(ours.device)
@@ -115,7 +125,17 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         tail = _tail(row.hidden.shape[1])
         if row.hidden[:, tail].isfinite().all():
             ours = body.run(row.inputs | {"use_cache": False}, None).hidden
-            yield "the end of a long row", _error(ours[:, tail], row.hidden[:, tail])
+            yield "the end of a long row", relative_error(ours[:, tail], row.hidden[:, tail])
+
+
+def _logits(runner: Runner, hidden: torch.Tensor, scaled: bool) -> torch.Tensor:
+    assert runner.model.head is not None
+    return runner.logits(_fitted(hidden, runner.model.head.inputs).to(runner.device), scaled)
+
+
+def _fitted(hidden: torch.Tensor, width: int) -> torch.Tensor:
+    """Cut or padded, for a head that follows layers of its own."""
+    return F.pad(hidden, (0, width - hidden.shape[-1]))
 
 
 def _centred(logits: torch.Tensor) -> torch.Tensor:
@@ -135,13 +155,13 @@ def _positions(body: Any, table: torch.Tensor | None) -> int:
     return max(2, min(sizes) - 2)
 
 
-def _random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
+def random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
     return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _batch_inputs(vocabulary: int, positions: int, decoder: bool) -> dict[str, torch.Tensor]:
     """Two rows, one of them padded on the side that its kind of model pads."""
-    ids = _random_ids(vocabulary, 2, min(_SHORT, positions))
+    ids = random_ids(vocabulary, 2, min(_SHORT, positions))
     mask = torch.ones_like(ids)
     mask[1, 0 if decoder else -1] = 0
     return {"input_ids": ids, "attention_mask": mask}
@@ -155,20 +175,23 @@ def _stock(model: Any, body: Any, inputs: dict[str, Any], read: Read, whole: boo
     with _undisturbed(model), _InFloat32(read):
         body.register_forward_hook(lambda module, args, output: seen.append(output[0]))
         output = (model if whole else body)(**given)
-        logits = output.logits if whole else head and head(seen[0])
-    return Sample(inputs, seen[0].cpu(), None if logits is None else logits.cpu())
+        logits = output.logits if whole else head and head(_fitted(seen[0], head.weight.shape[1]))
+    return Sample(inputs, seen[0].cpu(), None if logits is None else logits.cpu(), whole)
 
 
 @contextmanager
 def _undisturbed(model: Any) -> Iterator[None]:
-    """No dropout and no hooks, for a while."""
+    """No dropout and no hooks for a while, and experts that multiply with `F.linear`."""
     names = ("training", "_forward_hooks", "_forward_pre_hooks")
     saved = [(vars(module), {name: vars(module)[name] for name in names}) for module in model.modules()]
+    experts = model.config._experts_implementation
     try:
+        model.config._experts_implementation = "eager"
         for attributes, _ in saved:
             attributes.update(training=False, _forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
         yield
     finally:
+        model.config._experts_implementation = experts
         for attributes, before in saved:
             attributes.update(before)
 
@@ -184,6 +207,8 @@ class _InFloat32(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.embedding:
             return func(*args, **kwargs).float()
+        if func is torch.Tensor.matmul and args[1].dim() == 2 < args[0].dim():  # Falcon's linear layers.
+            func, args = F.linear, (args[0], args[1].T)
         if func is F.linear:  # In pieces, so that no fp32 copy of an LM head is made.
             x, weight, bias = (*args, kwargs.get("bias"))[:3]
             result = torch.cat([F.linear(x.float(), self._read(rows).float()) for rows in weight.split(512)], -1)
@@ -199,6 +224,6 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) else value
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     actual, expected = actual.cpu().float(), expected.cpu().float()
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-20))

@@ -8,20 +8,24 @@ import torch
 
 from ...families.family import Family, UnsupportedModel
 from ...spec import ModelSpec, Ref
-from ...weights.entries import EMBEDDING, HEAD, Entry
+from ...weights.entries import Entry
 from ...weights.layout import Matrix
 from ...weights.source import Stacked, TensorSource, take_runs
 
 LM_HEAD = "lm_head"
 """The path that stands for the model's output embeddings, which lie outside its base model."""
+ROOT = "/"
+"""It begins a path that starts from the model itself, and not from its base model."""
 
 
 def model_spec(model: Any, family: Family) -> ModelSpec:
-    return ModelSpec(family.stack, None if model.get_output_embeddings() is None else Ref((LM_HEAD,)))
+    return ModelSpec(family.stack, None if model.get_output_embeddings() is None else Ref((LM_HEAD,)), family.logits)
 
 
 def module_at(model: Any, path: str) -> Any:
     try:
+        if path.startswith(ROOT):
+            return model.get_submodule(path.removeprefix(ROOT))
         return model.get_output_embeddings() if path == LM_HEAD else model.base_model.get_submodule(path)
     except AttributeError:
         raise UnsupportedModel(f"The model has no module {path}, so it is not its family's stock model") from None
@@ -32,18 +36,23 @@ def read_model(
 ) -> TensorSource:
     """The matrices stay where they are until they are packed. Every piece that is taken passes through `read`."""
     matrices: dict[str, Matrix] = {}
-    tensors, weights = {}, {}
+    tensors: dict[str, torch.Tensor] = {}
+    shared: dict[Any, Matrix] = {}
     for entry in entries:
-        modules = [module_at(model, path) for path in entry.ref.paths]
-        weights[entry.name] = weight = getattr(modules[0], "weight", None)
+        ref, modules = entry.ref, [module_at(model, path) for path in entry.ref.paths]
+        weights = [getattr(module, ref.parameter, None) for module in modules]
+        bias = _bias(ref, modules)
         if entry.is_matrix:
-            matrices[entry.name] = _matrix(entry.ref, modules, read)
-        elif weight is not None:
-            tensors[f"{entry.name}.weight"] = read(weight.detach())
-        if (bias := _bias(entry.ref, modules)) is not None:
+            # The embedding has no use for a bias, so a tied head's does not part them.
+            biases = () if entry.conditioned else (id(getattr(module, "bias", None)) for module in modules)
+            key = *map(id, weights), *biases, ref.transposed, ref.order
+            matrices[entry.name] = shared[key] = shared.get(key) or _matrix(ref, weights, read)
+        elif (present := [each.detach() for each in weights if each is not None]) and entry.kind == "norm":
+            tensors[f"{entry.name}.weight"] = read(torch.cat([each.flatten() for each in present]))
+        elif present:
+            tensors[f"{entry.name}.weight"] = read(present[0])
+        if bias is not None:
             tensors[f"{entry.name}.bias"] = read(bias)
-    if weights.get(HEAD) is weights[EMBEDDING]:
-        matrices[HEAD] = matrices[EMBEDDING]
     return TensorSource(matrices, tensors)
 
 
@@ -62,12 +71,15 @@ class _Parameter:
         return self.read(self.values[rows])
 
 
-def _matrix(ref: Ref, modules: list[Any], read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
-    weights = [module.weight.detach().T if ref.transposed else module.weight.detach() for module in modules]
-    if any(each.dim() != 2 or each.shape[1] != weights[0].shape[1] for each in weights):
-        raise ValueError(f"{', '.join(ref.paths)} have the shapes {[list(each.shape) for each in weights]}")
+def _matrix(ref: Ref, parameters: list[Any], read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
+    weights = [part for each in parameters for part in (each.detach().unbind() if each.dim() == 3 else [each.detach()])]
+    if any(
+        each.dim() != 2 or each.shape[not ref.transposed] != weights[0].shape[not ref.transposed] for each in weights
+    ):
+        raise ValueError(f"{', '.join(ref.paths)} have the shapes {[list(each.shape) for each in parameters]}")
+    weights = [each.T for each in weights] if ref.transposed else weights
     joined = Stacked([(_Parameter(each, read), range(len(each))) for each in weights])
-    if ref.order is None or sum(map(len, ref.order)) != joined.shape[0]:  # The store refuses the shape, by name.
+    if ref.order is None or max(run.stop for run in ref.order) != joined.shape[0]:  # The store refuses the shape.
         return joined
     return Stacked([(joined, rows) for rows in ref.order])
 
@@ -75,7 +87,7 @@ def _matrix(ref: Ref, modules: list[Any], read: Callable[[torch.Tensor], torch.T
 def _bias(ref: Ref, modules: list[Any]) -> torch.Tensor | None:
     """Among stacked modules, those with no bias get zeros."""
     biases = [getattr(module, "bias", None) for module in modules]
-    if all(bias is None for bias in biases):
+    if not ref.bias or all(bias is None for bias in biases):
         return None
     filled = [
         module.weight.new_zeros(module.weight.shape[ref.transposed]) if bias is None else bias.detach()

@@ -20,9 +20,7 @@ def open_pretrained(location: Location) -> StockCheckpoint | PackedFolder:
         raise FileNotFoundError(f"There is no model folder {name}")
     if not location.find(MANIFEST) and not (folder and atomic.current(folder, TENSORS).exists()):
         if not location.find(CONFIG) and location.find(ADAPTER_CONFIG_NAME):
-            raise ValueError(
-                f"{name} is a PEFT adapter: load it with peft, merge_and_unload(), and call init_inference"
-            )
+            raise ValueError(f"{name} is a PEFT adapter: load it with peft, and call init_inference")
         return StockCheckpoint(location)
     if folder and (location.find(SAFE_WEIGHTS_NAME) or location.find(SAFE_WEIGHTS_INDEX_NAME)):
         raise BadFolder(name, "it also holds an ordinary checkpoint, which may be of another model. Keep one of them.")

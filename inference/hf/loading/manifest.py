@@ -18,9 +18,11 @@ from ...weights.file import MatrixRecord
 
 MANIFEST, TENSORS = "packed.json", "packed.safetensors"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-FORMAT, VERSION = "fused-inference", 1
+FORMAT, VERSION = "fused-inference", 2
 STOCK, SELF_CHECK = "stock.", "self_check."
-"""Prefixes of the tensors that are not the store's."""
+"""Prefixes of the tensors that are not a store's."""
+LINEAR = "linear:"
+"""The prefix of the linear tier's names."""
 
 
 class _Record(BaseModel):
@@ -34,36 +36,12 @@ class FrequenciesRecord(_Record):
     """For longrope's second: the positions that a pass must exceed to use them."""
 
 
-class Manifest(_Record):
-    format: str = FORMAT
-    version: int = VERSION
-    model_class: str
-    weights: Literal["fp32", "fp16", "bf16", "int8"]
-    dtype: Literal["fp32", "fp16", "bf16"]
+class StackRecord(_Record):
     architecture: dict[str, Any]
     """The public config's fields of that name."""
     frequencies: list[FrequenciesRecord]
     """Of each rotary embedding; longrope has two."""
-    generation_config: bool
     tied_head: bool
-    matrices: dict[str, MatrixRecord]
-    checksums: dict[str, str]
-    other_files: list[str]
-    """Those that were saved with it, such as the tokenizer's."""
-
-    @classmethod
-    def read(cls, path: Path) -> "Manifest":
-        fields = read_json(path)
-        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-            raise ValueError(f'{MANIFEST} is another program\'s: its "format" is not "{FORMAT}"')
-        if (version := fields.get("version")) != VERSION or type(version) is not int:
-            advice = ": upgrade fused-inference" if type(version) is int and version > VERSION else ""
-            raise ValueError(f"it has the format version {version!r}, and this release reads up to {VERSION}{advice}")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise ValueError(f"{'.'.join(map(str, first['loc']))} in {MANIFEST}: {first['msg']}") from None
 
     def restore(self, stack: StackSpec) -> StackSpec:
         """From the spec that the config gives to the one that was saved. They may differ only by rounding: the
@@ -84,6 +62,54 @@ class Manifest(_Record):
         )
         scale = self.architecture.get("embedding_scale", stack.embedding.scale)
         return replace(stack, ropes=ropes, embedding=replace(stack.embedding, scale=scale))
+
+
+class LinearRecord(_Record):
+    reason: str
+    transposed: dict[str, bool]
+    """For each parameter that is packed, whether its last axes are `[inputs, outputs]`."""
+
+
+class Manifest(_Record):
+    format: str = FORMAT
+    version: int = VERSION
+    model_class: str
+    weights: Literal["fp32", "fp16", "bf16", "int8"]
+    dtype: Literal["fp32", "fp16", "bf16"]
+    stacks: dict[str, StackRecord]
+    """The fused models, by path: the model itself under "", or those inside it."""
+    linear: LinearRecord | None = None
+    eager_attention: bool = False
+    """The results depend on transformers' attention implementation, and it was not the default."""
+    generation_config: bool
+    matrices: dict[str, MatrixRecord]
+    checksums: dict[str, str]
+    other_files: list[str]
+    """Those that were saved with it, such as the tokenizer's."""
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        fields = read_json(path)
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise ValueError(f'{MANIFEST} is another program\'s: its "format" is not "{FORMAT}"')
+        if type(version := fields.get("version")) is not int or not 1 <= version <= VERSION:
+            advice = ": upgrade fused-inference" if type(version) is int and version > VERSION else ""
+            raise ValueError(f"it has the format version {version!r}, and this release reads up to {VERSION}{advice}")
+        if version == 1:  # It had one stack, whose fields stood among the others.
+            fields["stacks"] = {"": {name: fields.pop(name) for name in StackRecord.model_fields if name in fields}}
+        try:
+            manifest = cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, first['loc']))} in {MANIFEST}: {first['msg']}") from None
+        if (manifest.linear is None) != (list(manifest.stacks) == [""]) or (manifest.linear and "" in manifest.stacks):
+            raise ValueError(f"{MANIFEST} must have either the model's own stack, or its linear layers")
+        return manifest
+
+
+def stack_prefix(path: str) -> str:
+    """Of the names in the store of the stack at this path."""
+    return f"{path}:" if path else ""
 
 
 def read_json(path: Path) -> Any:

@@ -1,10 +1,11 @@
 """Opens a packed folder. Whatever is wrong with it is refused here, by name, before a kernel reads anything."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
@@ -12,23 +13,38 @@ from typing import Any
 import torch
 import transformers
 
-from ... import families
+from ... import env, families
 from ...config import DTYPE_NAMES, InferenceConfig, load_config
 from ...distributed.ranks import Ranks
-from ...families.family import Family
+from ...families.family import Family, UnsupportedModel
+from ...runtime.target import Target
 from ...weights import file
 from ...weights.entries import EMBEDDING, HEAD, Entry, model_entries
 from ...weights.formats import FORMATS, Precision
-from ...weights.packed import PackedWeight
 from ...weights.source import TensorSource
-from ...weights.store import WeightStore
-from ..conversion.handles import parameter_sources
+from ...weights.store import WeightStore, format_of, matrix_owners
+from ..conversion import layers
+from ..conversion.handles import Handles, make_handles
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, Sample
 from ..conversion.source import model_spec, read_model
+from ..patching.parameter import PackedParameter
 from ..skeleton import building
 from .location import Location
-from .manifest import CONFIG, GENERATION_CONFIG, MANIFEST, SELF_CHECK, STOCK, TENSORS, Manifest, read_json
+from .manifest import (
+    CONFIG,
+    GENERATION_CONFIG,
+    LINEAR,
+    MANIFEST,
+    SELF_CHECK,
+    STOCK,
+    TENSORS,
+    LinearRecord,
+    Manifest,
+    StackRecord,
+    read_json,
+    stack_prefix,
+)
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
 
 
@@ -39,14 +55,21 @@ class BadFolder(ValueError):
 
 
 @dataclass(frozen=True)
-class _Contents:
-    family: Family
+class _Part:
+    """A fused stack, or with no family the linear tier."""
+
+    family: Family | None
     entries: list[Entry]
-    matrices: dict[str, PackedWeight]
-    tensors: dict[str, torch.Tensor]
+    weights: TensorSource
+    reference: Reference
+
+
+@dataclass(frozen=True)
+class _Contents:
+    parts: dict[str, _Part]
+    """By the path of their model."""
     stock: dict[str, torch.Tensor]
-    """What our path does not replace, such as a task head, under transformers' names."""
-    sample: Sample
+    """What is not packed, such as a task head, under transformers' names."""
 
 
 class PackedFolder(Pretrained):
@@ -56,6 +79,8 @@ class PackedFolder(Pretrained):
         with self._refusing():
             self._manifest = manifest = Manifest.read(self._file(MANIFEST))
             config = transformers.AutoConfig.from_pretrained(self._file(CONFIG), trust_remote_code=False)
+            if manifest.eager_attention:
+                config._attn_implementation = "eager"
         super().__init__(location.name, config, FORMATS[manifest.dtype].dtype)
         self._format = FORMATS[manifest.weights]
         self.weights_dtype = self._format.dtype
@@ -75,33 +100,34 @@ class PackedFolder(Pretrained):
     def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
         if not requested.replace_with_kernel_inject and requested.mp_size == 1:
             return Origin(self.stock_model())
-        contents = self._contents
         # The parameters that handles will replace take no memory.
-        model = self._model(self.dtype, lambda unpack, shape: torch.zeros((), dtype=self.dtype).expand(shape))
-        advice = f"If {CONFIG} was edited after packing, undo that"
-        reference = Reference("the results saved with it", contents.sample, format=self._format.name, advice=advice)
-        return _FromFolder(model, contents.family, TensorSource(contents.matrices, contents.tensors), reference)
+        model = self._model(self.dtype, lambda handle: torch.zeros((), dtype=self.dtype).expand(handle.shape))
+        return _FromFolder(
+            model, "", self._contents.parts, self._manifest.linear.reason if self._manifest.linear else ""
+        )
 
     def check(self) -> None:
         """Raises if the packed weights are damaged, or are not those that the config describes."""
         self._contents  # noqa: B018
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
-        return self._model(dtype or self.dtype, lambda unpack, shape: unpack().contiguous())
+        return self._model(dtype or self.dtype, PackedParameter.unpack)
 
-    def _model(self, dtype: torch.dtype, values: Callable[[Any, torch.Size], torch.Tensor]) -> Any:
+    def _model(self, dtype: torch.dtype, values: Callable[[PackedParameter], torch.Tensor]) -> Any:
         """transformers builds it, so that buffers, tied weights and renamed keys are as in any model that it loads."""
         contents, skeleton = self._contents, self.skeleton
-        store = WeightStore(Precision(self._format, dtype), Ranks(), contents.matrices, contents.tensors)
-        sources = parameter_sources(skeleton, contents.entries, store)
+        handles: Handles = {}
+        target = Target(torch.device("cpu"), env.read())
+        for path, part in contents.parts.items():
+            matrices: Any = part.weights.matrices
+            store = WeightStore(Precision(self._format, dtype), Ranks(), matrices, dict(part.weights.tensors))
+            handles |= make_handles(skeleton.get_submodule(path), part.entries, store, target)
         same_class = self.model_class.__name__ == self.saved_class
-        options = {}
+        options, packed = {}, self._manifest.linear.transposed if self._manifest.linear else ()
         if same_class and "add_pooling_layer" in inspect.signature(self.model_class.__init__).parameters:
-            options["add_pooling_layer"] = any(name.startswith("pooler.") for name in contents.stock)
+            options["add_pooling_layer"] = any(name.startswith("pooler.") for name in chain(contents.stock, packed))
         with self._refusing(), building(), no_loading_bar():
-            state = {
-                name: values(sources[each], each.shape) for name, each in skeleton.named_parameters() if each in sources
-            }
+            state = {name: values(handles[each]) for name, each in skeleton.named_parameters() if each in handles}
             model, found = self.model_class.from_pretrained(
                 None,
                 config=self.config,
@@ -125,29 +151,64 @@ class PackedFolder(Pretrained):
 
     @cached_property
     def _contents(self) -> _Contents:
-        manifest, skeleton = self._manifest, self.skeleton
+        manifest = self._manifest
         with self._refusing():
-            family = families.describe(skeleton.base_model)
-            family = replace(family, stack=manifest.restore(family.stack))
+            if manifest.linear and self.model_class.__name__ != self.saved_class:
+                raise ValueError(f"it is not fused, so it opens only as the {self.saved_class} that was saved")
+            stacks = {path: self._family(path, record) for path, record in manifest.stacks.items()}
             tensors = file.read(self._file(TENSORS), manifest.checksums)
             matrices = {name: file.take_matrix(name, record, tensors) for name, record in manifest.matrices.items()}
-            stock, recorded = _take_prefixed(tensors, STOCK), _take_prefixed(tensors, SELF_CHECK)
-            entries = model_entries(model_spec(skeleton, family))
-            expected = read_model(skeleton, entries)
-            if HEAD not in expected.matrices:
-                matrices.pop(HEAD, None)
-                tensors.pop(f"{HEAD}.bias", None)
-            elif expected.matrices[HEAD] is expected.matrices[EMBEDDING] and HEAD in matrices:
-                raise ValueError("it holds an LM head of its own, but its config has tie_word_embeddings")
-            elif manifest.tied_head or expected.matrices[HEAD] is expected.matrices[EMBEDDING]:
-                matrices[HEAD] = matrices[EMBEDDING]
-            _check_shapes(expected.matrices, matrices)
-            _check_shapes(expected.tensors, tensors)
-            for entry in (each for each in entries if each.is_matrix):
-                weight = matrices[entry.name]
-                if weight.layout.gated != entry.gated or weight.format.selected != self._format:
-                    raise ValueError(f"{entry.name} is not packed as {MANIFEST} and the config say")
-            return _Contents(family, entries, matrices, tensors, stock, _sample(recorded, matrices[EMBEDDING].inputs))
+            stock, parts = _take_prefixed(tensors, STOCK), {}
+            for path, family in stacks.items():
+                own = (_take_prefixed(each, stack_prefix(path)) for each in (matrices, tensors))
+                parts[path] = self._stack(path, family, *own)
+            if manifest.linear:
+                own = (_take_prefixed(each, LINEAR) for each in (matrices, tensors))
+                parts[""] = self._linear(manifest.linear, *own)
+            _check_shapes({}, matrices | tensors)
+            return _Contents(parts, stock)
+
+    def _family(self, path: str, record: StackRecord) -> Family:
+        family = families.describe(self.skeleton.get_submodule(path).base_model)
+        return replace(family, stack=record.restore(family.stack))
+
+    def _stack(self, path: str, family: Family, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
+        model, recorded = self.skeleton.get_submodule(path), _take_prefixed(tensors, SELF_CHECK)
+        entries = model_entries(model_spec(model, family))
+        expected = read_model(model, entries)
+        owners = matrix_owners(entries, expected)
+        if HEAD not in owners:
+            matrices.pop(HEAD, None)
+            tensors.pop(f"{HEAD}.bias", None)
+        elif owners[EMBEDDING] == HEAD and HEAD in matrices:
+            raise ValueError("it holds an LM head of its own, but its config has tie_word_embeddings")
+        elif (self._manifest.stacks[path].tied_head or owners[EMBEDDING] == HEAD) and EMBEDDING in matrices:
+            matrices[HEAD] = matrices[EMBEDDING]
+        matrices = {name: matrices[owner] for name, owner in owners.items() if owner in matrices} | matrices
+        self._check(entries, expected, matrices, tensors)
+        width = matrices[EMBEDDING].inputs if family.stack.project_out else family.stack.hidden_size
+        return _Part(family, entries, TensorSource(matrices, tensors), self._reference(_sample(recorded, width)))
+
+    def _linear(self, record: LinearRecord, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
+        recorded = _take_prefixed(tensors, SELF_CHECK)
+        conditioned = {name for name, each in self._manifest.matrices.items() if each.conditioned}
+        entries = [layers.entry(name, flag, LINEAR + name in conditioned) for name, flag in record.transposed.items()]
+        self._check(entries, read_model(self.skeleton, entries), matrices, tensors)
+        if (output := recorded.pop("hidden", None)) is None:
+            raise ValueError("its self-check tensors are missing")
+        return _Part(None, entries, TensorSource(matrices, tensors), self._reference(Sample(recorded, output)))
+
+    def _check(self, entries: list[Entry], expected: TensorSource, matrices: Any, tensors: Any) -> None:
+        _check_shapes(expected.matrices, matrices)
+        _check_shapes(expected.tensors, tensors)
+        for entry in (each for each in entries if each.is_matrix):
+            weight, wanted = matrices[entry.name], format_of(entry, Precision(self._format, self.dtype))
+            if weight.layout.gated != entry.gated or weight.format.selected != wanted:
+                raise ValueError(f"{entry.name} is not packed as {MANIFEST} and the config say")
+
+    def _reference(self, sample: Sample) -> Reference:
+        advice = f"If {CONFIG} was edited after packing, undo that"
+        return Reference("the results saved with it", sample, format=self._format.name, advice=advice)
 
     def _file(self, name: str) -> Path:
         if (path := self._location.find(name)) is None:
@@ -175,23 +236,37 @@ class PackedFolder(Pretrained):
 
 
 class _FromFolder(LoadingOrigin):
-    """The model has no weights of its own: all three come from the folder."""
+    """The model has no packed weights of its own: they, its family and the results all come from the folder."""
 
-    def __init__(self, model: Any, family: Family, weights: TensorSource, reference: Reference) -> None:
-        super().__init__(model)
-        self._family, self._weights, self._reference = family, weights, reference
+    def __init__(self, model: Any, path: str, parts: dict[str, _Part], why_linear: str) -> None:
+        super().__init__(model.get_submodule(path))
+        self._part, self._parts, self._why_linear = parts[path], parts, why_linear
+        self.only_fused = self._part.family is not None
 
     def family(self) -> Family:
-        return self._family
+        if self._part.family is None:
+            raise UnsupportedModel(self._why_linear)
+        return self._part.family
+
+    def inside(self, known: Iterable[str]) -> dict[str, Origin]:
+        return {path: _FromFolder(self.model, path, self._parts, "") for path in self._parts if path}
+
+    def linear_entries(self) -> dict[torch.nn.Parameter, Entry]:
+        return {self.model.get_parameter(entry.name): entry for entry in self._part.entries}
 
     def weights(self, entries: Sequence[Entry]) -> TensorSource:
-        return self._weights
+        if not self.only_fused and len(entries) < len(self._part.entries):
+            raise ValueError("In this dtype, transformers keeps some of the packed layers in fp32: leave dtype out")
+        return self._part.weights
 
     def reference(self, family: Family, weights: TensorSource, generates: bool) -> Reference:
-        return self._reference
+        return self._part.reference
+
+    def linear_reference(self) -> Reference:
+        return self._part.reference
 
 
-def _take_prefixed(tensors: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
+def _take_prefixed(tensors: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
 
 

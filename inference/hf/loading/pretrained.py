@@ -1,4 +1,4 @@
-"""What a checkpoint and a packed folder have in common: a config, a model class and a family, known without weights."""
+"""What a checkpoint and a packed folder have in common: a config and a model class, known without weights."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +13,7 @@ from ... import families, terminal
 from ...config import InferenceConfig
 from ...families.family import UnsupportedModel
 from ...weights.entries import Entry
+from ..conversion.convert import refuse_or_explain
 from ..conversion.origin import Origin
 from ..skeleton import building, without_weights
 
@@ -22,7 +23,6 @@ class Pretrained:
     """The weight format, if the weights are already packed."""
 
     def __init__(self, name: str, config: Any, dtype: torch.dtype) -> None:
-        families.check_supported(config.model_type)
         if getattr(config, "quantization_config", None):
             raise UnsupportedModel(f"{name} is already quantized (quantization_config): load its unquantized original")
         self.name, self.config, self.dtype = name, config, dtype
@@ -66,7 +66,7 @@ class Pretrained:
         return self.new_skeleton(self.dtype)
 
     def new_skeleton(self, dtype: torch.dtype) -> Any:
-        with building(), torch.random.fork_rng(devices=[]):
+        with building():
             model = without_weights(self.model_class, copy.deepcopy(self.config))
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)
@@ -74,6 +74,11 @@ class Pretrained:
 
     def settings(self, requested: InferenceConfig) -> InferenceConfig:
         """`requested`, with what the files decide."""
+        try:  # Before any weight is fetched.
+            families.check_known(self.config.model_type)
+        except UnsupportedModel as error:
+            if requested.replace_with_kernel_inject or requested.mp_size > 1:
+                refuse_or_explain(error, requested)
         return requested
 
     def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:

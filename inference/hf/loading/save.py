@@ -12,16 +12,30 @@ from transformers import PreTrainedModel
 
 from ...architecture import summarize
 from ...config import DTYPE_NAMES
+from ...engine.linear_tier import LinearTier
 from ...weights import file
 from ...weights.entries import HEAD
-from ..conversion import audit, self_check
-from ..patching.forward import BodyForward, HeadForward
+from ..conversion import audit, linear, linear_check, self_check
+from ..patching.forward import BodyForward
 from ..patching.parameter import PackedParameter
 from ..patching.task import in_task_head
 from ..patching.watch import has_users_hooks, patched_methods
 from . import atomic
 from .location import Location
-from .manifest import CONFIG, GENERATION_CONFIG, MANIFEST, SELF_CHECK, STOCK, TENSORS, Manifest, frequency_records
+from .manifest import (
+    CONFIG,
+    GENERATION_CONFIG,
+    LINEAR,
+    MANIFEST,
+    SELF_CHECK,
+    STOCK,
+    TENSORS,
+    LinearRecord,
+    Manifest,
+    StackRecord,
+    frequency_records,
+    stack_prefix,
+)
 from .packed_folder import BadFolder, PackedFolder
 
 _WEIGHT_FILES = ("model*.safetensors", "model*.safetensors.index.json", "pytorch_model*.bin")
@@ -29,16 +43,16 @@ _WEIGHT_FILES = ("model*.safetensors", "model*.safetensors.index.json", "pytorch
 
 def save_packed(model: Any, folder: str | os.PathLike[str], save_more: Callable[[Path], object] | None = None) -> None:
     """`save_more` writes other files, such as the tokenizer's, into the folder that it is given."""
-    body, folder = _body(model), Path(folder)
+    bodies, folder = _bodies(model), Path(folder)
     check_destination(folder)
     with atomic.staged(folder) as stage, torch.no_grad():
-        before, architecture = _last_save(folder)
+        before, same_kind = _last_save(folder, model, bodies)
         if save_more is not None:
             save_more(stage)
         added = sorted(str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file())
-        others = before if save_more is None and architecture == _architecture(body) else added
-        _write(model, body, stage, others)
-        _check_it_opens(model, stage)
+        others = before if save_more is None and same_kind else added
+        _write(model, bodies, stage, others)
+        _check_it_opens(model, bodies, stage)
     for name in set(before) - {*others, MANIFEST, TENSORS, CONFIG, GENERATION_CONFIG}:
         (folder / name).unlink(missing_ok=True)  # The last model's chat template must not pass for this one's.
 
@@ -53,10 +67,25 @@ def check_destination(folder: Path) -> None:
         raise FileExistsError(f"{config} is not a model's config, and would be lost: pack into a folder of its own")
 
 
-def _body(model: Any) -> BodyForward:
-    """Our forward of the base model, if it still stands for the model."""
+def _tier(model: Any) -> LinearTier | None:
+    return vars(model).get(linear.ATTRIBUTE)
+
+
+def _bodies(model: Any) -> dict[str, BodyForward]:
+    """Our forward in each fused model, by that model's path. Each must still stand for its model."""
     if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"save_packed saves a transformers model, not the {type(model).__name__} that holds one")
+        advice = ": save the base model, and load the adapter on it" if hasattr(model, "peft_config") else ""
+        raise TypeError(
+            f"save_packed saves a transformers model, not the {type(model).__name__} that holds one{advice}"
+        )
+    tier, parameters = _tier(model), dict(model.named_parameters(remove_duplicate=False))
+    for entry in tier.entries if tier else ():
+        if not isinstance(parameters.get(entry.name), PackedParameter):
+            raise ValueError(f"A packed folder cannot hold {entry.name}, which was changed after init_inference")
+    return {path: _body(model.get_submodule(path)) for path in (tier.fused if tier else [""])}
+
+
+def _body(model: Any) -> BodyForward:
     forwards = [vars(module).get("forward") for module in model.modules()]
     bodies = [each for each in forwards if isinstance(each, BodyForward)]
     if not bodies:
@@ -65,56 +94,77 @@ def _body(model: Any) -> BodyForward:
     if packed.store.ranks.size > 1:
         raise ValueError("This rank holds only its shard. Save with mp_size=1: the folder then opens at any mp_size.")
     change = bodies[0].change()
-    if packed.head is not None:
-        head = vars(model.get_output_embeddings()).get("forward")
-        change = change or (head.change() if isinstance(head, HeadForward) else "an LM head that was replaced")
+    for name, each in model.get_output_embeddings().named_parameters() if packed.head else ():
+        operand = getattr(each, "operand", None)
+        if not isinstance(each, PackedParameter) or (operand and operand.matrices[0].weight is not packed.head):
+            change = change or f"the LM head's {name}, which was changed after init_inference"
     if change:
         raise ValueError(f"A packed folder cannot hold {change}")
     return bodies[0]
 
 
-def _last_save(folder: Path) -> tuple[list[str], dict[str, Any]]:
-    """The other files that the last save into this folder added, and its model's architecture."""
+def _last_save(folder: Path, model: Any, bodies: dict[str, BodyForward]) -> tuple[list[str], bool]:
+    """The other files that the last save into this folder added, and whether its model had this one's architecture."""
     with suppress(OSError, ValueError):
         last, root = Manifest.read(folder / MANIFEST), folder.resolve()
         inside = [name for name in last.other_files if (root / name).parent.resolve().is_relative_to(root)]
-        return inside, last.architecture
-    return [], {}
+        same = {path: each.architecture for path, each in last.stacks.items()} == {
+            path: _record(body).architecture for path, body in bodies.items()
+        }
+        if tier := _tier(model):
+            shapes = {name: [each.outputs, each.inputs] for name, each in last.matrices.items()}
+            same &= all(shapes.get(LINEAR + name) == list(each.shape) for name, each in tier.store.matrices.items())
+        return inside, same
+    return [], False
 
 
-def _architecture(body: BodyForward) -> dict[str, Any]:
-    return summarize(body.runner.model.stack).model_dump(mode="json")
-
-
-def _write(model: Any, body: BodyForward, stage: Path, other_files: list[str]) -> None:
+def _record(body: BodyForward) -> StackRecord:
     packed = body.runner.model
-    store, tied = packed.store, packed.head is packed.embed_tokens
-    records, tensors = {}, dict(store.tensors)
-    for name, weight in store.matrices.items():
-        if not (tied and name == HEAD):
-            records[name], own = file.matrix_tensors(name, weight)
-            tensors |= own
-    tensors |= {STOCK + name: each for name, each in _stock_tensors(model).items()}
-    sample = self_check.record(body)
-    recorded = sample.inputs | {"hidden": sample.hidden} | ({} if sample.logits is None else {"logits": sample.logits})
-    tensors |= {SELF_CHECK + name: each for name, each in recorded.items()}
+    return StackRecord(
+        architecture=summarize(packed.stack).model_dump(mode="json"),
+        frequencies=frequency_records(packed.stack),
+        tied_head=packed.head is packed.embed_tokens,
+    )
 
+
+def _write(model: Any, bodies: dict[str, BodyForward], stage: Path, other_files: list[str]) -> None:
+    parts = {stack_prefix(path): (body.runner.model.store, self_check.record(body)) for path, body in bodies.items()}
+    tier, layers = _tier(model), None
+    if tier is not None:
+        parts[LINEAR] = tier.store, linear_check.record(model)
+        layers = LinearRecord(reason=tier.reason, transposed={each.name: each.ref.transposed for each in tier.entries})
+    records, tensors = {}, {STOCK + name: each for name, each in _stock_tensors(model).items()}
+    for prefix, (store, sample) in parts.items():
+        # A matrix that entries share goes under the first of their names, or the embedding's.
+        names = sorted(store.matrices, key=lambda name: name == HEAD)
+        for name in {id(store.matrices[name]): name for name in reversed(names)}.values():
+            records[prefix + name], own = file.matrix_tensors(prefix + name, store.matrices[name])
+            tensors |= own
+        recorded = (
+            sample.inputs | {"hidden": sample.hidden} | ({} if sample.logits is None else {"logits": sample.logits})
+        )
+        small = store.tensors | {SELF_CHECK + name: each for name, each in recorded.items()}
+        tensors |= {prefix + name: each for name, each in small.items()}
+
+    precision = store.precision
+    capped = any(each.soft_cap for body in bodies.values() for each in body.family.stack.attentions)
     manifest = Manifest(
         model_class=type(model).__name__,
-        weights=store.precision.weights.name,  # type: ignore[arg-type]  # pydantic checks these two.
-        dtype=DTYPE_NAMES[store.precision.dtype],  # type: ignore[arg-type]
-        architecture=_architecture(body),
-        frequencies=frequency_records(packed.stack),
+        weights=precision.weights.name,  # type: ignore[arg-type]  # pydantic checks these two.
+        dtype=DTYPE_NAMES[precision.dtype],  # type: ignore[arg-type]
+        stacks={path: _record(body) for path, body in bodies.items()},
+        linear=layers,
+        eager_attention=(capped or tier is not None) and model.config._attn_implementation == "eager",
         generation_config=model.can_generate(),
-        tied_head=tied,
-        matrices=records,
+        matrices=dict(sorted(records.items())),
         checksums=file.write(stage / TENSORS, tensors),
         other_files=other_files,
     )
     (stage / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [manifest.model_class], store.precision.dtype
-    if packed.head is not None and not tied:  # transformers unties them if a checkpoint holds two different matrices.
+    config.architectures, config.dtype = [manifest.model_class], precision.dtype
+    # transformers unties them if a checkpoint holds two different matrices.
+    if "" in bodies and bodies[""].runner.model.head is not None and not manifest.stacks[""].tied_head:
         config.tie_word_embeddings = False
     config.to_json_file(stage / CONFIG)
     if manifest.generation_config:
@@ -131,28 +181,28 @@ def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _check_it_opens(model: Any, stage: Path) -> None:
+def _check_it_opens(model: Any, bodies: dict[str, BodyForward], stage: Path) -> None:
     """Only the config is saved of the modules, so a model that was edited by hand might not, or not as itself."""
     try:
         written = PackedFolder(Location(str(stage)))
         written.use_class(type(model))
         written.check()
-        difference = next(_stock_differences(model, written.skeleton), None)
+        difference = next(_stock_differences(model, written.skeleton, "" in bodies), None)
     except BadFolder as error:
         difference = error.cause
     if difference:
         raise ValueError(f"The model differs from its config, so its folder would not give it back: {difference}")
 
 
-def _stock_differences(model: Any, skeleton: Any) -> Iterator[str]:
-    """In the task head and the pooler, which the body's watch does not see."""
+def _stock_differences(model: Any, skeleton: Any, fused: bool) -> Iterator[str]:
+    """In what no watch sees. Of a `fused` model that is only the task head and the pooler."""
     shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
     for name, each in sorted(_stock_tensors(model).items()):
         if each.shape != shapes.get(name):
             yield f"{name} {'has another shape' if name in shapes else 'is not'} in its config's model"
     found = dict(model.named_modules())
     for path, twin in skeleton.named_modules():
-        if (path and not in_task_head(model, path)) or (path not in found and path.startswith("pooler")):
+        if (fused and path and not in_task_head(model, path)) or (path not in found and path.startswith("pooler")):
             continue
         if (module := found.get(path)) is None or type(module) is not type(twin):
             yield f"{path} is not a {type(twin).__name__}"

@@ -3,7 +3,8 @@ conversion then reads each tensor a piece at a time, and gives the pages back (r
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class StockCheckpoint(Pretrained):
         stored = self._stored_dtypes()
         model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
         dtype = dtype or model.dtype
-        return _Streamed(model, dtype, lambda: families.describe(self.new_skeleton(dtype).base_model))
+        return _Streamed(model, dtype, cache(lambda: self.new_skeleton(dtype)))
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
@@ -88,12 +89,20 @@ class StockCheckpoint(Pretrained):
 
 
 class _Streamed(LoadingOrigin):
-    def __init__(self, model: Any, dtype: torch.dtype, family: Callable[[], Family]) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, skeleton: Callable[[], Any]) -> None:
+        """The `skeleton` has the `dtype`, which some of a family's numbers are rounded to."""
         super().__init__(model)
-        self.dtype, self._family = dtype, family
+        self.dtype, self._skeleton = dtype, skeleton
 
     def family(self) -> Family:
-        return self._family()
+        families.check_known(self.model.config.model_type)
+        return families.describe(self._skeleton().base_model)
+
+    def inside(self, known: Iterable[str]) -> dict[str, Origin]:
+        def origin(path: str) -> Origin:
+            return _Streamed(self.model.get_submodule(path), self.dtype, lambda: self._skeleton().get_submodule(path))
+
+        return {path: origin(path) for path in known}
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
         return super().read(values).to(self.dtype)

@@ -25,18 +25,19 @@ class ConfigWatch:
         name = fields.get("_attn_implementation_internal") or "eager"
         functions = [(each._local_mapping.get(name), each._global_mapping.get(name)) for each in stock_code.REGISTRIES]
         if not equal([*fields.values(), functions], seen):
-            verdict = stock_code.foreign_attention(config) or self._judge(body)
+            verdict = stock_code.foreign_function(config) or self._judge(body)
             self._last = [*map(_copied, fields.values()), functions], verdict
         return verdict
 
     def _taken(self, body: Any) -> Any:
         """All that our path takes from the config."""
         base = SimpleNamespace(config=body.config, **{self._path: body}) if self._path else body
-        stack = families.describe(base).stack
+        family = families.describe(base)
+        stack = family.stack
         # The frequencies come from a buffer, which the other watch sees, and which `model.to(dtype)` may round.
         ropes = [(rope.dim, rope.theta, rope.interleaved) for rope in stack.ropes]
         taken = {field.name: getattr(stack, field.name) for field in dataclasses.fields(stack)} | {"ropes": ropes}
-        return taken, copy.deepcopy(getattr(body.config, "rope_parameters", None))
+        return taken, family.logits, copy.deepcopy(getattr(body.config, "rope_parameters", None))
 
     def _judge(self, body: Any) -> str | None:
         try:

@@ -6,6 +6,7 @@ import torch
 
 from ...families.family import Family
 from ...runtime.batch import Batch, Inputs, pack_batch
+from ...spec import StackSpec
 
 
 def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
@@ -16,8 +17,6 @@ def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
         inputs = replace(inputs, restarts=False)
     if family.always_causal:
         inputs = replace(inputs, causal=True)
-    elif stack.has_window and not inputs.causal:
-        raise ValueError("is_causal=False is not supported in a model with a sliding_window")
 
     batch = pack_batch(inputs, device)  # Checks the input, before the family's rule reads it.
     if family.positions is not None:
@@ -32,6 +31,18 @@ def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
     if family.always_causal and batch.dense is not None:
         batch = replace(batch, dense=replace(batch.dense, causal=True, windowed=True))
     return batch
+
+
+def masks_by_layer_type(
+    stack: StackSpec, masks: dict[str, torch.Tensor | None], past: int, length: int
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The `mask` and `local_mask` of `Inputs`, from 4-D masks among which None is causal and has no window."""
+    full, local = masks.get("full_attention"), masks.get("sliding_attention")
+    reach = min((each.window for each in stack.attentions if each.window), default=past + length)
+    if full is None and local is None and past + length <= reach:
+        return None, None
+    causal = torch.ones(1, 1, length, past + length, dtype=torch.bool, device="cpu").tril_(past)
+    return causal if full is None else full, causal if local is None else local
 
 
 def may_switch_frequencies(family: Family, prompts: Batch, max_length: int) -> bool:

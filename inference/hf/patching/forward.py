@@ -1,4 +1,4 @@
-"""The forwards that replace those of the base model, its token embeddings and the LM head."""
+"""The forward that replaces that of the base model."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -14,9 +14,8 @@ from ...runtime.tracing import transform
 from .. import compat
 from . import cache
 from .config_watch import ConfigWatch
-from .conventions import pack_for
+from .conventions import masks_by_layer_type, pack_for
 from .padding import unread_padding
-from .parameter import PackedParameter
 from .replacement import Replacement
 from .untracked import untracked
 from .watch import Watch
@@ -40,7 +39,7 @@ class BodyForward(Replacement):
         self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
     def install(self) -> None:
-        """After the parameters and the token embeddings' forward have been replaced."""
+        """After the parameters have been replaced."""
         self._watch = Watch(self.module, leave=("pooler",))
         self._config_watch = ConfigWatch(self.module, self.family.body)
         super().install()
@@ -57,7 +56,7 @@ class BodyForward(Replacement):
         hidden, kv_cache, states, attentions = self.run(given, kv_cache)
 
         pooler = self._attributes["_modules"].get("pooler")
-        pooled = {} if pooler is None else {"pooler_output": pooler(hidden)}
+        pooled = {} if pooler is None else {"pooler_output": self.family.pool(self.module, hidden)}
         output = compat.model_output(self.family.output, kv_cache, last_hidden_state=hidden, **pooled)
         if states is not None:
             wanted = self._option(given, "output_hidden_states") if self._recorded else True
@@ -79,13 +78,23 @@ class BodyForward(Replacement):
                 return "a gradient through the cache"
         if given.get("encoder_hidden_states") is not None:
             return "cross-attention"
-        if isinstance(given.get("attention_mask"), dict):
-            return "a dict of attention masks"
+        if isinstance(masks := given.get("attention_mask"), dict) and not self._follows(masks, given):
+            return "this dict of attention masks"
+        if self.family.stack.moes and self._option(given, "output_router_logits"):
+            return "output_router_logits=True"
         if given.get("cu_seq_lens_q") is not None:
             return "cu_seq_lens_q (restart position_ids instead)"
         if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
             return "tie_last_hidden_states=False"
         return transform() or self.change()
+
+    def _follows(self, masks: dict[str, Any], given: dict[str, Any]) -> bool:
+        """A composite model makes a 4-D mask for each kind of layer, or None where SDPA's causal mask will do."""
+        config = self._attributes["config"]
+        kinds = set(getattr(config, "layer_types", None) or ())
+        implied = config._attn_implementation == "sdpa" and self.is_causal(given)
+        found = [masks[kind] for kind in kinds if kind in masks]
+        return 0 < len(found) == len(kinds) and all(implied if m is None else getattr(m, "ndim", 0) == 4 for m in found)
 
     def change(self) -> str | None:
         """What has been done to the module since, if our path no longer stands for it."""
@@ -115,19 +124,24 @@ class BodyForward(Replacement):
         if embeddings is not None:
             self.runner.check_count(leading.numel())
             embeddings = embeddings.reshape(*shape, -1)
+            if self.family.scales_embeddings:
+                embeddings = embeddings.float() * model.stack.embedding.scale
         if types is not None and self.family.types_are_tokens:
             embed = self.module.get_input_embeddings()
             _check_token_types(types, shape, model.embed_tokens.outputs)
             ids, embeddings, types = None, (embed(ids) if embeddings is None else embeddings) + embed(types), None
 
         decoder = model.stack.causal
-        use_cache = decoder and self._option(given, "use_cache")
+        use_cache = (decoder or self.family.always_caches) and self._option(given, "use_cache")
         if use_cache and kv_cache is None:
             kv_cache = DynamicCache(config=self.module.config)
         buffers = None if kv_cache is None else cache.adopt(kv_cache, len(model.blocks))
         states: list[torch.Tensor] | None = [] if self._option(given, "output_hidden_states") else None
         attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
         past = buffers.length if buffers else 0
+        local_mask, restarts = None, kv_cache is None and positions is not None and not isinstance(mask, dict)
+        if isinstance(mask, dict):
+            mask, local_mask = masks_by_layer_type(model.stack, mask, past, shape[1])
         if attentions is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
             size = 4 * model.stack.most_heads * leading.numel() * (past + shape[1])
             budget.require(size, self.runner.device, "The attention scores")
@@ -139,9 +153,10 @@ class BodyForward(Replacement):
             types=types,
             past=past,
             causal=self.is_causal(given),
-            restarts=kv_cache is None and positions is not None and self._splits_packed_sequences(decoder),
+            restarts=restarts and self._splits_packed_sequences(decoder),
             keep_padding=not self._skips_padding(mask),
             probabilities=attentions,
+            local_mask=local_mask,
         )
         batch = pack_for(self.family, inputs, self.runner.device)
         hidden = self.runner.forward(batch, buffers, embeddings, states)
@@ -195,40 +210,3 @@ def _check_token_types(types: Any, shape: tuple[int, int], vocabulary: int) -> N
     values = integers_like("token_type_ids", types, shape)
     if values.min() < 0 or values.max() >= vocabulary:
         raise ValueError(f"token_type_ids is out of range: this model looks them up among its {vocabulary} tokens")
-
-
-class _PackedForward(Replacement):
-    """The forward of a module whose own matrix is packed."""
-
-    def __init__(self, module: Any, runner: Runner) -> None:
-        super().__init__(module, runner)
-        self._watch = Watch(module)
-
-    def change(self) -> str | None:
-        return self._watch.obstacle(self.module)
-
-    def _call(self, input: torch.Tensor) -> torch.Tensor:
-        if reason := transform() or self.change():
-            return self._stock_instead(reason, input)
-        if torch.is_grad_enabled() and input.requires_grad:
-            return self._stock_instead("a gradient through the LM head", input)
-        return self._apply(input.unpack() if isinstance(input, PackedParameter) else input)
-
-    def _apply(self, input: torch.Tensor) -> torch.Tensor:
-        raise NotImplementedError
-
-
-class HeadForward(_PackedForward):
-    def _apply(self, input: torch.Tensor) -> torch.Tensor:
-        return self.runner.logits(input)
-
-
-class EmbeddingForward(_PackedForward):
-    """Gathers the rows that are asked for, where the stock forward would unpack the whole table."""
-
-    def _apply(self, input: torch.Tensor) -> torch.Tensor:
-        model = self.runner.model
-        self.runner.check_ids(input)
-        with torch.autocast(self.runner.device.type, enabled=False):
-            rows = model.embed_tokens.gather(input.flatten().to(self.runner.device, torch.int64))
-        return (rows * model.stack.embedding.scale).to(self.runner.dtype).view(*input.shape, model.embed_tokens.inputs)

@@ -1,13 +1,21 @@
-"""A parameter or buffer that holds no memory: it unpacks our copy when it is read, and refuses to be changed."""
+"""A parameter or buffer that holds no memory. Products run on our packed copy, any other read unpacks that, and a
+change is refused."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
+
+from ...ops.plan.projection import Projection
+from ...runtime.tracing import refuse_tracing, transform
+from .products import FUNCTIONS, OPERATORS, Operand, aten
 
 Source = Callable[[], torch.Tensor]
 _SET_DATA, _SET_REQUIRES_GRAD = (getattr(torch.Tensor, name).__set__ for name in ("data", "requires_grad"))
@@ -17,15 +25,51 @@ _READ_ONLY = (
     "init_inference, or pass it dtype= and device=."
 )
 _NO_MEMORY = "A weight of a model converted by init_inference has no memory of its own to share: use its clone()."
+# What a layer does with its gains, biases and tables. None of these returns or changes an argument.
+_ARITHMETIC = {F.layer_norm, F.rms_norm, torch.Tensor.add, torch.Tensor.mul, torch.Tensor.__radd__}
+_KEEP_STRIDES = (aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand, aten.unsqueeze)
+
+
+class ReadOnlyError(RuntimeError):
+    def __init__(self, message: str = _READ_ONLY) -> None:
+        super().__init__(message)
+
+
+class Values:
+    """What a handle stands for. A forward that reads them will do so at every call, so for one they are kept."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._kept: torch.Tensor | None = None
+
+    def read(self) -> torch.Tensor:
+        """The caller must not change them, or let them out."""
+        if self._kept is not None:
+            return self._kept
+        with torch.inference_mode(False), torch.no_grad():
+            values = self._source()
+        if _in_a_forward():
+            self._kept = values
+        return values
+
+
+def _in_a_forward() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not torch.nn.Module._call_impl.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 class PackedParameter(torch.Tensor):
-    source: Source
+    operand: Operand | None = None
+    bias_of: Projection | None = None
+    """The matrix with which it is packed, if it is a bias."""
+    _held: Values
     _device: torch.device
     _is_param: bool
 
     def __new__(
-        cls, source: Source, shape: torch.Size, dtype: torch.dtype, device: torch.device, is_parameter: bool = True
+        cls, values: Values, shape: torch.Size, dtype: torch.dtype, device: torch.device, is_parameter: bool = True
     ) -> Any:
         # To torch's native code it is a meta tensor that only claims `device`. A tensor of that device with no memory
         # would be read through a null pointer, as after `other.data = handle`.
@@ -33,23 +77,33 @@ class PackedParameter(torch.Tensor):
             handle: Any = torch.Tensor._make_wrapper_subclass(
                 cls, shape, dtype=dtype, device=torch.device("meta"), dispatch_device=True
             )
-        vars(handle).update(source=source, _device=device, _is_param=is_parameter)
+        vars(handle).update(_held=values, _device=device, _is_param=is_parameter)
         torch._C._set_throw_on_mutable_data_ptr(handle)
         handle._pin = weakref.ref(handle)  # `swap_tensors` goes round every hook, but refuses a tensor that has one.
         return handle
 
     def unpack(self) -> torch.Tensor:
-        return self.source().to(self.dtype).contiguous()
+        return self._held.read().clone(memory_format=torch.contiguous_format)
 
-    def _viewed(self, source: Source, like: torch.Tensor) -> "PackedParameter":
-        return PackedParameter(source, like.shape, like.dtype, self.device, self._is_param)
+    def _derived(self, values: Values, like: torch.Tensor, operand: Operand | None = None) -> "PackedParameter":
+        handle = PackedParameter(values, like.shape, like.dtype, self._device, self._is_param)
+        handle.operand = operand
+        return handle
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (rule := FUNCTIONS.get(func)) is not None or func in _ARITHMETIC:
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
+            refuse_tracing("A model converted by init_inference")
+            if rule is None:
+                return func(*map(_read, args), **{name: _read(value) for name, value in (kwargs or {}).items()})
+            if not transform() and (result := rule(*args, **kwargs) if kwargs else rule(*args)) is not None:
+                return result
         if func == _SET_DATA:  # How nn.Module casts and moves. It would relabel without converting.
             if args[1] is args[0] or _same(*args):  # tie_weights pads a head's bias by nothing.
                 return None
-            raise RuntimeError(_READ_ONLY)
+            raise ReadOnlyError
         if func is torch._has_compatible_shallow_copy_type:  # Or nn.Module would replace the parameter instead.
             return True
         if func in (torch.Tensor.requires_grad_, _SET_REQUIRES_GRAD):
@@ -79,28 +133,52 @@ class PackedParameter(torch.Tensor):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 written = args[index] if index < len(args) else kwargs.get(argument.name)
                 tree_map_only(cls, _refuse, written)
-        if func.is_view and isinstance(base := args[0], cls):
+        if (rule := OPERATORS.get(func)) is not None:
+            with torch.no_grad():
+                if (result := rule(*args, **kwargs)) is not None:
+                    return result
+        if isinstance(base := args[0] if args else None, cls):
             # In inference mode `to` and `reshape` arrive whole, and only sometimes make a view.
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             # A view stays packed, or `weight.data[0] = 1` would write to a temporary and seem to work.
-            shaped = func(torch.empty(base.shape, dtype=base.dtype, device="meta"), *args[1:], **kwargs)
+            if func.is_view:
+                return base._view(func, args[1:], kwargs)
+            if func is aten.index.Tensor and base.operand and (experts := base.operand.chosen(args[1])):
+                like = torch.empty(len(experts.matrices), *base.shape[1:], dtype=base.dtype, device="meta")
+                return base._derived(Values(partial(_apply, func, base._held, args[1:], kwargs)), like, experts)
+        plain_args, plain_kwargs = tree_map_only(cls, _read, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        # A few operators, such as dropout, may return their argument though their schema does not say so.
+        return (
+            result.clone() if any(result is each for each in plain_args if isinstance(each, torch.Tensor)) else result
+        )
 
-            def view(index: int | None = None) -> torch.Tensor:
-                whole = func(base.unpack(), *args[1:], **kwargs)
-                return whole if index is None else whole[index]
-
-            if isinstance(shaped, torch.Tensor):
-                return base._viewed(view, shaped)
-            return [base._viewed(partial(view, index), part) for index, part in enumerate(shaped)]
-        plain_args, plain_kwargs = tree_map_only(cls, cls.unpack, (args, kwargs))
-        return func(*plain_args, **plain_kwargs)
+    def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shaped = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *args, **kwargs)
+        view = partial(_apply, func, self._held, args, kwargs)
+        if isinstance(shaped, torch.Tensor):
+            return self._derived(Values(view), shaped, self.operand and self.operand.viewed(func, args))
+        return [self._derived(Values(partial(view, index)), part) for index, part in enumerate(shaped)]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedParameter":
-        return self._viewed(self.source, self)
+        twin = self._derived(self._held, self, self.operand)
+        twin.bias_of = self.bias_of
+        return twin
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedParameter({list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def _read(value: Any) -> Any:
+    return value._held.read() if isinstance(value, PackedParameter) else value
+
+
+def _apply(func: Any, base: Values, args: Any, kwargs: dict[str, Any], index: int | None = None) -> torch.Tensor:
+    """Every handle claims to be contiguous, which matters to some views."""
+    values = base.read()
+    result = func(values if func.overloadpacket in _KEEP_STRIDES else values.contiguous(), *args, **kwargs)
+    return result if index is None else result[index]
 
 
 def _same(old: torch.Tensor, new: torch.Tensor) -> bool:
@@ -108,7 +186,7 @@ def _same(old: torch.Tensor, new: torch.Tensor) -> bool:
 
 
 def _refuse(parameter: PackedParameter) -> None:
-    raise RuntimeError(_READ_ONLY)
+    raise ReadOnlyError
 
 
 def _handles(module: torch.nn.Module) -> Iterator[tuple[str, PackedParameter]]:
@@ -134,4 +212,4 @@ def refuse_loading(module: torch.nn.Module, state: dict[str, Any], prefix: str, 
     """A hook for `load_state_dict`, which would change the parameters that are not packed before it failed."""
     for name, _ in _handles(module):
         if prefix + name in state:
-            raise RuntimeError(f"Cannot load {prefix + name}. {_READ_ONLY}")
+            raise ReadOnlyError(f"Cannot load {prefix + name}. {_READ_ONLY}")

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from ...engine.linear_tier import NO_PICKLE
 from ...engine.runner import Runner
 from ...runtime.tracing import refuse_tracing
 
@@ -56,10 +57,7 @@ class Replacement:
         return twin
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            "A model converted by init_inference cannot be pickled. Use the engine's save_packed(), or "
-            "save_pretrained(), and open the folder with inference.from_pretrained."
-        )
+        raise TypeError(NO_PICKLE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -77,5 +75,6 @@ class Replacement:
         raise NotImplementedError
 
     def _stock_instead(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
-        warnings.warn(f"fused-inference cannot serve {reason}; the much slower stock forward runs", stacklevel=2)
+        message = f"fused-inference cannot fuse {reason}; the slower stock forward runs, on the packed linear layers"
+        warnings.warn(message, stacklevel=2)
         return self.stock(*args, **kwargs)

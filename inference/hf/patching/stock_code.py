@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -50,10 +51,12 @@ def foreign_author(function: Callable[..., Any] | None) -> str | None:
     return None
 
 
-def foreign_attention(config: Any) -> str | None:
-    """Names the attention that the config selects, unless it and its mask are transformers' own."""
+def foreign_function(config: Any) -> str | None:
+    """Names the attention or the experts that the config selects, unless they and the mask are transformers' own."""
     name = config._attn_implementation or "eager"
     attend, mask = (registry.get(name) for registry in REGISTRIES)
     if mask is None or foreign_author(attend) or foreign_author(mask):
         return f"the custom attention function {name!r}"
+    if foreign_author(ALL_EXPERTS_FUNCTIONS.get(experts := config._experts_implementation)):
+        return f"the custom experts function {experts!r}"
     return None

@@ -42,14 +42,8 @@ class AttentionOp(PlanOp):
         if where == "torch":
             submit_python(partial(sdpa.attend if qkv.is_cuda else _attend, step, layer, heads, qkv, rules, out))
             return
-        fields = heads.kernel_fields(step, layer, qkv) | dict(
-            group=heads.group,
-            group_offset=heads.group_offset,
-            out=out,
-            slopes=rules.slopes,
-            scale=rules.scale,
-            window=rules.window,
-        )
+        fields = heads.kernel_fields(step, layer, qkv) | rules.kernel_fields()
+        fields |= {"group": heads.group, "group_offset": heads.group_offset, "out": out}
         if where == "cpu":
             self._launch("attention", precision.dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
@@ -89,20 +83,21 @@ class _Run(NamedTuple):
     mask: torch.Tensor | None
 
 
-def _runs(table: Table, rules: AttentionRules, device: torch.device) -> Iterator[_Run]:
+def _runs(step: Step, rules: AttentionRules, device: torch.device) -> Iterator[_Run]:
     def likeness(numbered: tuple[int, Table]) -> tuple[int | bytes, ...]:
         number, tokens = numbered
         return tokens["row"][0] - number, *(tokens[name].tobytes() for name in ("slot", "first", "last"))
 
+    table = step.table
     sequences = np.split(table, sequence_starts(table)[1:]) if len(table) else []
     start = 0
     for _, group in groupby(enumerate(sequences), likeness):
         own, *others = (tokens for _, tokens in group)
-        first, last = rules.visible_keys(own)
+        first, last = rules.visible_keys(own, step.two_sided)
         low = int(first.min())
         high = max(int(last.max()), low)
         mask = None
-        if rules.has_bias or first.max() > low or last.min() < high:
+        if not rules.is_plain or first.max() > low or last.min() < high:
             bounds = torch.from_numpy(np.stack([first, last, own["slot"]])).to(device)
             mask = rules.mask(torch.arange(low, high, device=device), *bounds[:, None, None, :, None])
         row, rows = int(own["row"][0]), 1 + len(others)
@@ -115,16 +110,19 @@ def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rules: Atte
     """Reads the cache where it lies, and no slot of it that is unwritten."""
     key = "runs", heads, rules.mask_key
     if key not in step.derived:
-        step.derived[key] = list(_runs(step.table, rules, qkv.device))
+        step.derived[key] = list(_runs(step, rules, qkv.device))
     whole_groups = heads.group_offset == 0 and heads.queries == heads.kv * heads.group
     for run in step.derived[key]:
         if run.keys.start == run.keys.stop:
             out[run.tokens] = 0
             continue
         keys, values = (part.float() for part in step.cache.read(layer, run.rows, run.keys))
-        if not whole_groups:
+        if rules.soft_cap or not whole_groups:
             keys, values = heads.per_query(keys), heads.per_query(values)
         shape = (len(keys), -1, heads.queries, heads.size)
         queries = qkv[run.tokens, : heads.queries * heads.size].view(shape).transpose(1, 2)
-        result = F.scaled_dot_product_attention(queries, keys, values, run.mask, scale=rules.scale, enable_gqa=True)
+        if rules.soft_cap:
+            result = rules.attend_capped(queries, keys, values, run.mask)
+        else:
+            result = F.scaled_dot_product_attention(queries, keys, values, run.mask, scale=rules.scale, enable_gqa=True)
         out[run.tokens].view(shape).copy_(result.transpose(1, 2))

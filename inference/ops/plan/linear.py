@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 import torch.nn.functional as F
 
 from ...build import cpu_recipe
-from ...config import Activation
+from ...config import DTYPE_NAMES, Activation
 from ...runtime import abi
-from ...runtime.plan import GRAPH_ROWS, submit_python
+from ...runtime.plan import GRAPH_ROWS, bind, submit_python
 from ...runtime.step import Step
 from ...weights.packed import PackedWeight
 from .base import PlanOp, check_rows
-from .norm import Norm
+from .norm import Norm, norm_fields
+
+Product = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor], None]
+"""Of `x`, a bias in the order of the stored rows, and `out`. All are contiguous fp32, and none is checked."""
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
@@ -59,29 +63,38 @@ class LinearOp(PlanOp):
 
             submit_python(run)
             return
-        fields = dict(
-            step=step and step.header,
-            rows=len(x),
-            inputs=weight.inputs,
-            outputs=weight.outputs,
-            x=x,
-            out=out,
-            residual=residual,
-            norm=abi.NORM_KINDS.index(norm.kind if norm else "no_norm"),
-            gain=norm and norm.gain,
-            shift=norm and norm.shift,
-            epsilon=0.0 if norm is None else norm.epsilon,
-            **weight.kernel_fields(),
-            bias=weight.bias,
-            activation=abi.ACTIVATIONS.index(activation),
-            gated=weight.layout.gated,
-            exact=weight.format.exact,
-        )
+        fields = product_fields(weight, norm, activation)
+        fields |= {"step": step and step.header, "rows": len(x), "x": x, "out": out, "residual": residual}
         if self._backend(x.device) == "cuda" and len(x) > weight.format.gemv_rows:
             fixed = step is None or len(x) <= GRAPH_ROWS
             submit_python(partial(self._through_cublas, weight, None if fixed else step, fields), capturable=fixed)
         else:
             self._launch("linear", weight.format.dtype, x.device, len(x) * weight.data.numel(), **fields)
+
+    def prepare(self, weight: PackedWeight) -> Product:
+        """The bare product, for callers that make one at a time with new buffers: the kernel is bound only once."""
+        device, where = weight.data.device, self._backend(weight.data.device)
+
+        def general(x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+            with torch.autocast(device.type, enabled=False):
+                biased = replace(weight, bias=bias)
+                self.forward(x.view(-1, weight.inputs), biased, out.view(-1, weight.outputs))
+
+        if where == "torch":
+            return general
+        kernels, outputs, size = self._target.kernels(device), weight.outputs, weight.data.numel()
+        most = weight.format.gemv_rows if where == "cuda" else math.inf
+        fields = product_fields(weight, None, "none") | dict(step=None, rows=0, x=None, out=None, residual=None)
+        call = bind(kernels, f"linear_{DTYPE_NAMES[weight.format.dtype]}", fields)
+        launch = call.leaving_open(("rows", "x", "bias", "out"))
+
+        def native(x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+            if (rows := out.numel() // outputs) > most:
+                return general(x, bias, out)
+            address = None if bias is None else bias.data_ptr()
+            kernels.launch(launch, device, rows * size, rows, x.data_ptr(), address, out.data_ptr())
+
+        return native
 
     def _through_cublas(self, weight: PackedWeight, step: Step | None, fields: dict[str, Any]) -> None:
         """With no `step`, cuBLAS also multiplies rows that are not in use. Rows do not mix, so they do no harm."""
@@ -91,6 +104,20 @@ class LinearOp(PlanOp):
         fields = fields | {"rows": rows, "mean_terms": mean_terms}
         self._launch("linear_prologue", weight.format.dtype, device, **fields, staged=staged)
         self._launch("linear_epilogue", torch.float32, device, **fields, staged=_narrow_product(staged, weight))
+
+
+def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activation) -> dict[str, Any]:
+    """Those of the kernel's params that do not depend on the rows."""
+    return dict(
+        inputs=weight.inputs,
+        outputs=weight.outputs,
+        **norm_fields(norm),
+        **weight.kernel_fields(),
+        bias=weight.bias,
+        activation=abi.ACTIVATIONS.index(activation),
+        gated=weight.layout.gated,
+        exact=weight.format.exact,
+    )
 
 
 def _sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
@@ -119,10 +146,13 @@ def reference(x: torch.Tensor, weight: PackedWeight, activation: Activation) -> 
     result = weight.format.multiply(x, weight.parts, partial(_product, weight=weight))
     if weight.bias is not None:
         result += weight.bias
-    result = weight.layout.layer_order(result)
-    if not weight.layout.gated:
-        return _ACTIVATIONS[activation](result)
-    gate, up = result.chunk(2, -1)
+    return activate(weight.layout.layer_order(result), activation, weight.layout.gated)
+
+
+def activate(products: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
+    if not gated:
+        return _ACTIVATIONS[activation](products)
+    gate, up = products.chunk(2, -1)
     return _ACTIVATIONS[activation](gate) * up
 
 

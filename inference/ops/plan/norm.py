@@ -1,11 +1,12 @@
 """The norms of a block. Most run as a linear op's prologue; `NormOp` runs those whose result joins the residual."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ...runtime.abi import ELEMENT_TYPES
+from ...runtime.abi import ELEMENT_TYPES, NORM_KINDS
 from ...runtime.plan import submit_python
 from ...runtime.step import Step
 from ...runtime.target import Target
@@ -28,6 +29,13 @@ class Norm:
             return F.layer_norm(x, x.shape[-1:], self.gain, self.shift, self.epsilon)
         normed = F.rms_norm(x, x.shape[-1:], self.gain, self.epsilon)
         return normed if self.shift is None else normed + self.shift
+
+
+def norm_fields(norm: Norm | None) -> dict[str, Any]:
+    """For a kernel that applies the norm on the way."""
+    if norm is None:
+        return {"norm": NORM_KINDS.index("no_norm"), "gain": None, "shift": None, "epsilon": 0.0}
+    return {"norm": NORM_KINDS.index(norm.kind), "gain": norm.gain, "shift": norm.shift, "epsilon": norm.epsilon}
 
 
 class NormOp(PlanOp):

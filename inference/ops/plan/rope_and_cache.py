@@ -1,41 +1,74 @@
 """Applies the rotary position embedding to a step's queries and keys, and writes its keys and values to the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 
 from ...runtime.plan import submit_python
 from ...runtime.step import Step
 from .base import PlanOp, check_rows
 from .heads import Heads
+from .norm import Norm, norm_fields
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """What happens to each query and key head: an RMSNorm if there are `gains`, then a rotation if there is a table."""
+    """What happens to each query and key head, in this order: a norm, a clip and a rotation, each if it is given."""
 
     table: int | None = None
     """An index into the step's `cos_sin`."""
     interleaved: bool = False
-    gains: tuple[torch.Tensor, ...] = ()
-    """The queries', then the keys'."""
-    epsilon: float = 0.0
+    norm: Norm | None = None
+    """Its gain, which it must have, and its shift are `[query heads + KV heads, head size]`."""
+    clip: float = 0.0
+    """It bounds the values too."""
+
+
+class MeanSquaresOp(PlanOp):
+    name = "rope"
+
+    def forward(self, step: Step, heads: Heads, totals: tuple[int, int], qkv: torch.Tensor, out: torch.Tensor) -> None:
+        """This rank's part of the mean square of each token's queries and of its keys. `totals` count the query heads
+        and the KV heads of all ranks. A KV head that ranks share is counted by the first."""
+        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width), out=(out, 2))
+        end = heads.queries * heads.size
+        keys = slice(end + (heads.group_offset > 0) * heads.size, end + heads.kv * heads.size)
+        shares = [1 / (total * heads.size) for total in totals]
+        if self._backend(qkv.device) == "torch":
+
+            def run() -> None:
+                for column, channels in enumerate((slice(end), keys)):
+                    out[: step.count, column] = qkv[: step.count, channels].square().sum(1) * shares[column]
+
+            submit_python(run)
+            return
+        fields = {"step": step.header, "rows": len(qkv), "width": heads.qkv_width, "qkv": qkv, "out": out}
+        fields |= {"query_end": end, "key_begin": keys.start, "key_end": keys.stop}
+        self._launch("mean_squares", torch.float32, qkv.device, **fields, query_share=shares[0], key_share=shares[1])
 
 
 class RopeAndCacheOp(PlanOp):
     name = "rope"
 
     def forward(
-        self, step: Step, layer: int, heads: Heads, qkv: torch.Tensor, cache_dtype: torch.dtype, rotary: Rotary
+        self,
+        step: Step,
+        layer: int,
+        heads: Heads,
+        qkv: torch.Tensor,
+        cache_dtype: torch.dtype,
+        rotary: Rotary,
+        mean_squares: torch.Tensor | None = None,
     ) -> None:
-        """Changes `qkv` in place."""
-        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width))
+        """Changes `qkv` in place. With `MeanSquaresOp`'s results, summed over the ranks, the norm spans all heads."""
+        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width), mean_squares=(mean_squares, 2))
+        norm = norm_fields(rotary.norm)
+        gains, shifts = norm.pop("gain"), norm.pop("shift")
+        check_rows(qkv.device, heads.queries + heads.kv, gains=(gains, heads.size), shifts=(shifts, heads.size))
         if self._backend(qkv.device) == "torch":
-            submit_python(lambda: _reference(step, layer, heads, qkv[: step.count], rotary))
+            submit_python(lambda: _reference(step, layer, heads, qkv[: step.count], rotary, mean_squares))
             return
         cos_sin = None if rotary.table is None else step.cos_sin[rotary.table]
-        query_gain, key_gain = rotary.gains or (None, None)
         self._launch(
             "rope_and_cache",
             cache_dtype,
@@ -44,23 +77,42 @@ class RopeAndCacheOp(PlanOp):
             rotary_dim=0 if cos_sin is None else cos_sin.shape[1],
             cos_sin=cos_sin,
             interleaved=rotary.interleaved,
-            query_gain=query_gain,
-            key_gain=key_gain,
-            epsilon=rotary.epsilon,
+            **norm,
+            gains=gains,
+            shifts=shifts,
+            mean_squares=mean_squares,
+            clip=rotary.clip,
         )
 
 
-def _reference(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rotary: Rotary) -> None:
+def _normalise(x: torch.Tensor, heads: Heads, norm: Norm, mean_squares: torch.Tensor | None) -> None:
+    if mean_squares is None:
+        x[:] = replace(norm, gain=None, shift=None)(x)
+    else:
+        scales = (mean_squares[: len(x), :, None, None] + norm.epsilon).rsqrt()
+        x[:, : heads.queries] *= scales[:, 0]
+        x[:, heads.queries :] *= scales[:, 1]
+    x *= 1 if norm.gain is None else norm.gain
+    if norm.shift is not None:
+        x += norm.shift
+
+
+def _reference(
+    step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rotary: Rotary, mean_squares: torch.Tensor | None
+) -> None:
     if "rope" not in step.derived:
         tables = [table[: step.count, None].chunk(2, -1) for table in step.cos_sin]
         step.derived["rope"] = step.column("row"), step.column("slot"), tables
     cache_rows, slots, tables = step.derived["rope"]
-    queries, keys, values = heads.split(qkv)
-    for x, gain in zip((queries, keys), rotary.gains, strict=False):
-        x[:] = F.rms_norm(x, x.shape[-1:], gain, rotary.epsilon)
+    _, keys, values = heads.split(qkv)
+    queries_and_keys = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv]
+    if rotary.norm is not None:
+        _normalise(queries_and_keys, heads, rotary.norm, mean_squares)
+    if rotary.clip:
+        qkv.clamp_(-rotary.clip, rotary.clip)
     if rotary.table is not None:
         cos, sin = tables[rotary.table]
-        x = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv, : 2 * cos.shape[-1]]
+        x = queries_and_keys[..., : 2 * cos.shape[-1]]
         a, b = (x[..., 0::2], x[..., 1::2]) if rotary.interleaved else x.chunk(2, -1)
         a_sin = a * sin
         a.mul_(cos).addcmul_(b, sin, value=-1)

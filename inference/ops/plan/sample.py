@@ -8,6 +8,7 @@ import torch
 from ...runtime.abi import MAX_BANNED, SAMPLE_SETTINGS
 from ...runtime.plan import submit_python
 from ...runtime.step import Step
+from ...spec import AS_THEY_ARE, LogitsSpec
 from .base import PlanOp, check_rows
 
 SETTINGS_SIZE = SAMPLE_SETTINGS.itemsize // 8
@@ -62,6 +63,28 @@ class SampleOp(PlanOp):
             uniform=uniform,
             out=out,
         )
+
+
+class ScaleLogitsOp(PlanOp):
+    name = "sample"
+
+    def forward(self, logits: torch.Tensor, spec: LogitsSpec, step: Step | None = None) -> None:
+        """Scales and soft-caps `logits` in place: all their rows, or the step's."""
+        rows, vocabulary = logits.shape
+        check_rows(logits.device, len(step.tokens) if step else rows, logits=(logits, vocabulary))
+        if spec == AS_THEY_ARE:
+            return
+        if self._backend(logits.device) == "torch":
+
+            def run() -> None:
+                scaled = logits[: step.count if step else rows].mul_(spec.scale)
+                if spec.soft_cap:
+                    scaled.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+
+            submit_python(run)
+            return
+        fields = {"step": step and step.header, "rows": rows, "vocabulary": vocabulary, "logits": logits}
+        self._launch("scale_logits", torch.float32, logits.device, **fields, scale=spec.scale, soft_cap=spec.soft_cap)
 
 
 def _pick(logits: torch.Tensor, settings: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:

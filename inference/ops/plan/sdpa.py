@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ...runtime.batch import sequence_starts
-from ...runtime.step import Integers, Step, Table
+from ...runtime.step import Integers, Step
 from .heads import AttentionRules, Heads
 
 _MASKED_QUERIES = 512  # A run that needs a mask is cut into pieces, which bounds the mask and skips unseen keys.
@@ -35,9 +35,10 @@ class Group:
     """The places in `tokens.flatten()` that are not padding, if any are."""
 
 
-def _groups(table: Table, rules: AttentionRules, device: torch.device) -> list[Group]:
+def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Group]:
     """Covers the tokens that see a key."""
-    first, last = rules.visible_keys(table)
+    table = step.table
+    first, last = rules.visible_keys(table, step.two_sided)
     alike = defaultdict(list)
     for start, stop in pairwise([*sequence_starts(table), len(table)]):
         run = start + np.flatnonzero(last[start:stop] > first[start:stop])
@@ -45,7 +46,7 @@ def _groups(table: Table, rules: AttentionRules, device: torch.device) -> list[G
             continue
         low, lengths = first[run[0]], last[run] - first[run]
         kind = "masked"
-        if not rules.has_bias and (first[run] == low).all():
+        if rules.is_plain and (first[run] == low).all():
             kind = "full" if (lengths == lengths[0]).all() else kind
             kind = "causal" if (lengths == np.arange(1, len(run) + 1)).all() else kind
         for piece in np.array_split(run, -(-len(run) // _MASKED_QUERIES) if kind == "masked" else 1):
@@ -55,15 +56,15 @@ def _groups(table: Table, rules: AttentionRules, device: torch.device) -> list[G
     for (kind, _, bits), pieces in alike.items():
         size = max(_CALL_KEYS >> bits, 1)
         for at in range(0, len(pieces), size):
-            result.append(_group(table, rules, pieces[at : at + size], kind, device))
+            result.append(_group(step, rules, pieces[at : at + size], kind, device))
     return result
 
 
-def _group(table: Table, rules: AttentionRules, pieces: list[Integers], kind: str, device: torch.device) -> Group:
-    counts = np.array([len(piece) for piece in pieces])
+def _group(step: Step, rules: AttentionRules, pieces: list[Integers], kind: str, device: torch.device) -> Group:
+    table, counts = step.table, np.array([len(piece) for piece in pieces])
     places = np.arange(counts.max())
     tokens = np.stack([piece[np.minimum(places, len(piece) - 1)] for piece in pieces])
-    first, last = rules.visible_keys(table[tokens])
+    first, last = rules.visible_keys(table[tokens], step.two_sided)
     low, high = first.min(1, keepdims=True), last.max(1, keepdims=True)
     slots = np.minimum(low + np.arange((high - low).max()), high - 1)
     bounds = (np.stack([first, last, table["slot"][tokens]]) - low)[:, :, None, :, None]
@@ -86,7 +87,7 @@ def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionRu
     key = "groups", heads, rules.mask_key
     if key not in step.derived:
         kv_heads = (torch.arange(heads.queries, device=qkv.device)[:, None] + heads.group_offset) // heads.group
-        step.derived[key] = kv_heads, _groups(step.table, rules, qkv.device)
+        step.derived[key] = kv_heads, _groups(step, rules, qkv.device)
     kv_heads, groups = step.derived[key]
     queries, results = heads.split(qkv)[0], out[: step.count].zero_().unflatten(1, (-1, heads.size))
     for group in groups:
@@ -101,9 +102,12 @@ def _attend_group(
     mask = None
     if group.bounds is not None:
         mask = rules.mask(torch.arange(keys.shape[2], device=keys.device), *group.bounds)
-        mask = mask.to(keys.dtype) if rules.has_bias else mask
+        mask = mask if rules.is_plain else mask.to(keys.dtype)
     query = queries[group.tokens].to(keys.dtype).transpose(1, 2)
-    result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, rules.scale)
+    if rules.soft_cap:
+        result = rules.attend_capped(query, keys, values, mask)
+    else:
+        result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, rules.scale)
     tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)
     if group.real is not None:
         tokens, result = tokens[group.real], result[group.real]

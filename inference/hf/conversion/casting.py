@@ -1,0 +1,42 @@
+"""Moves and casts the tensors of a model that are not packed."""
+
+import re
+from typing import Any
+
+import torch
+
+from ..patching.parameter import PackedParameter
+
+
+class Casting:
+    """Like `model.to`, but as if transformers had loaded it so: RoPE's frequencies keep their precision, and so do the
+    modules that it keeps in fp32."""
+
+    def __init__(self, model: Any, own: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
+        """`own` is the dtype that the model counts as having."""
+        self._dtype, self._device = dtype, device
+        self._unchanged = model.dtype == own == dtype
+        patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
+        self._in_fp32 = re.compile("|".join(patterns) or "(?!)")
+
+    def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        if self._unchanged or not tensor.is_floating_point() or "inv_freq" in name:
+            return tensor.dtype
+        return torch.float32 if self._in_fp32.search(name) else self._dtype
+
+    def copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Always a copy, because one tensor left in a mapped checkpoint would keep the whole file in memory."""
+        return tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
+
+    def apply(self, model: Any, buffers_keep_dtype: bool) -> None:
+        for name, parameter in model.named_parameters():
+            if not isinstance(parameter, PackedParameter):
+                parameter.data = self.copy(name, parameter)
+        for path, module in model.named_modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    moved = buffer.to(self._device) if buffers_keep_dtype else self.copy(f"{path}.{name}", buffer)
+                    module._buffers[name] = moved
+        for module in model.modules():
+            if hasattr(module, "_get_dtype_plan"):  # A transformers model.
+                module.config.dtype = self._dtype

@@ -1,0 +1,57 @@
+"""Finds the matrices of a model whose blocks are unknown. Nothing is guessed of its arithmetic: a matrix that turns out
+to be used in some other way is unpacked again, and gives the stock result."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ...spec import Ref
+from ...weights.entries import Entry
+from ...weights.layout import PANEL
+from .source import ROOT
+
+_ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding would turn its near ties.
+_EXPERTS = re.compile("Expert|MoE|Moe")
+
+
+def linear_entries(model: Any) -> dict[nn.Parameter, Entry]:
+    """Those of its linear layers and its experts. One with less than a panel of rows or columns, such as a classifier,
+    would gain nothing."""
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    entries: dict[nn.Parameter, Entry] = {}
+    for path, module in _outside_adapters(model, ""):
+        for name, weight in module.named_parameters(recurse=False):
+            transposed = None if _ROUTER.search(path) else _is_transposed(module, name, weight)
+            plain = type(weight) is nn.Parameter and weight.is_floating_point()
+            if transposed is not None and plain and min(weight.shape[-2:]) >= PANEL:
+                entries.setdefault(weight, entry(f"{path}.{name}", transposed, weight in tables or weight is head))
+    return entries
+
+
+def entry(name: str, transposed: bool, conditioned: bool) -> Entry:
+    """Of the parameter with this name."""
+    path, _, parameter = name.rpartition(".")
+    ref = Ref((ROOT + path,), transposed, parameter=parameter, bias=False)
+    return Entry(name, "linear layer", "linear", ref, (None, None), conditioned=conditioned)
+
+
+def _is_transposed(module: nn.Module, name: str, weight: nn.Parameter) -> bool | None:
+    """Whether its last axes are `[inputs, outputs]`. None if it is no layer's matrix."""
+    if isinstance(module, nn.Linear | Conv1D):
+        return isinstance(module, Conv1D) if name == "weight" and weight.dim() == 2 else None
+    if weight.dim() != 3 or not _EXPERTS.search(type(module).__name__):
+        return None
+    calls = getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    return bool(getattr(module, "is_transposed", "bmm" in calls))
+
+
+def _outside_adapters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """PEFT loads, switches and trains the layers that it adds. The one that it wraps is the model's own."""
+    yield path, module
+    for name, child in module.named_children():
+        if name in ("base_layer", "model") or not type(module).__module__.startswith("peft."):
+            yield from _outside_adapters(child, f"{path}.{name}".lstrip("."))

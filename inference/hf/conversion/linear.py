@@ -1,0 +1,75 @@
+"""The linear tier: the model keeps its forward, and the weights of its linear layers become handles that multiply."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from ... import families
+from ...config import InferenceConfig
+from ...distributed.ranks import Ranks
+from ...engine.linear_tier import LinearTier
+from ...families.family import UnsupportedModel
+from ...runtime.target import Target
+from ...weights.formats import Precision
+from ...weights.store import check_memory, pack
+from . import linear_check
+from .casting import Casting
+from .handles import Handles, make_handles
+from .origin import Origin
+
+ATTRIBUTE = "_linear_tier"
+"""Where a converted model keeps its `LinearTier`."""
+
+
+class LinearConversion:
+    """Making one packs and checks a model, and does not change it."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        reason: str,
+        fused: dict[str, Handles],
+        settings: InferenceConfig,
+        precision: Precision,
+        target: Target,
+    ) -> None:
+        """`fused` has the handles of each model inside this one that is fused, by its path."""
+        model, casting = origin.model, Casting(origin.model, origin.dtype, precision.dtype, target.device)
+        taken = {old: new for handles in fused.values() for old, new in handles.items()}
+        entries = [
+            entry
+            for weight, entry in origin.linear_entries().items()
+            if weight not in taken and casting.dtype_of(entry.name, weight) == precision.dtype
+        ]
+        weights = origin.weights(entries)
+        check_memory(entries, weights, precision, Ranks(), target)
+        store = pack(entries, weights, precision, Ranks(), target, origin.progress)
+        self.tier = LinearTier(reason, entries, store, target, tuple(fused))
+        self.handles = make_handles(model, entries, store, target)
+        if settings.self_check:
+            linear_check.check_matrices(model, self.tier, weights)
+            linear_check.check_model(origin, taken | self.handles, casting, precision)
+
+
+def check_whole(model: Any) -> None:
+    """What even this tier cannot do without."""
+    if getattr(model.config, "quantization_config", None):
+        raise UnsupportedModel("The model is already quantized (quantization_config): load its unquantized original")
+    for name, weight in model.named_parameters():
+        if weight.device != model.device:
+            where = "has no values: it is on the meta device" if weight.is_meta else f"is on {weight.device}"
+            raise UnsupportedModel(f"{name} {where}. Load the model on one device, without offloading.")
+
+
+def known_inside(module: torch.nn.Module, path: str = "") -> Iterator[str]:
+    """The paths of the outermost models in this one that are of a known family, as a vision model's language model."""
+    for name, child in module.named_children():
+        inner = f"{path}.{name}".lstrip(".")
+        kind = child.config.model_type if isinstance(child, PreTrainedModel) else None
+        if kind not in families.FAMILIES:
+            yield from known_inside(child, inner)
+        elif type(child.base_model).__name__ == MODEL_MAPPING_NAMES.get(kind):  # Other classes borrow configs.
+            yield inner

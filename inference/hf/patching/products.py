@@ -1,0 +1,148 @@
+"""torch's products and lookups on a weight handle, done by our kernels. This is all that the linear tier changes.
+
+A rule returns None if its call is not of the kind that it serves. torch's own function then gets the unpacked weight.
+A result has the weight's dtype, whatever autocast says.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops.plan.projection import Projection
+from ...runtime import budget
+from ...runtime.batch import integers
+from ...runtime.step import check_range
+
+aten = torch.ops.aten
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Operand(NamedTuple):
+    """What a handle is to the kernels: `[outputs, inputs]`, or if `stacked` one such matrix for each expert."""
+
+    matrices: Sequence[Projection]
+    dtype: torch.dtype
+    stacked: bool = False
+    transposed: bool = False
+    """Its last two axes have changed places."""
+
+    def viewed(self, func: Any, arguments: Sequence[Any]) -> "Operand | None":
+        """What a view of the handle is, if it is still whole matrices."""
+        axes = 2 + self.stacked
+        if func in (aten.detach.default, aten.alias.default):
+            return self
+        if func is aten.select.int and self.stacked and arguments[0] % axes == 0:
+            return self._replace(matrices=[self.matrices[arguments[1]]], stacked=False)
+        swaps = func is aten.t.default
+        swaps |= func is aten.transpose.int and {axis % axes for axis in arguments} == {axes - 2, axes - 1}
+        swaps |= func is aten.permute.default and [axis % axes for axis in arguments[0][-2:]] == [axes - 1, axes - 2]
+        return self._replace(transposed=not self.transposed) if swaps else None
+
+    def chosen(self, indices: Sequence[Any]) -> "Operand | None":
+        """What `handle[indices]` is, if they are one list of experts."""
+        which = indices[0] if len(indices) == 1 else None
+        if not self.stacked or type(which) is not Tensor or which.dim() != 1 or which.dtype != torch.int64:
+            return None
+        return self._replace(matrices=[self.matrices[expert] for expert in which.tolist()])
+
+
+def _operand(weight: Any, stacked: bool, transposed: bool) -> Operand | None:
+    found = getattr(weight, "operand", None)
+    return found if found is not None and found.stacked == stacked and found.transposed == transposed else None
+
+
+def _takes(x: Any) -> bool:
+    """A gradient is left to autograd, below which the call comes here again."""
+    plain = type(x) in _PLAIN and x.is_floating_point() and x.layout is torch.strided and not x.is_nested
+    return plain and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def _product(x: Any, operand: Operand | None, bias: Any = None) -> Tensor | None:
+    if operand is None or not _takes(x):
+        return None
+    matrix = operand.matrices[0]
+    if bias is None:
+        return matrix(x, operand.dtype)
+    if getattr(bias, "bias_of", None) is matrix:
+        return matrix(x, operand.dtype, own_bias=True)
+    if not _takes(bias) or bias.shape != (matrix.outputs,) or bias.device != x.device:
+        return None
+    return matrix(x, operand.dtype, bias)
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    return _product(input, _operand(weight, False, False), bias)
+
+
+def _addmm(input: Any, mat1: Any, mat2: Any, *others: Any, **options: Any) -> Tensor | None:
+    if others or options or mat1.ndim != 2:
+        return None
+    return _product(mat1, _operand(mat2, False, True), input)
+
+
+def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
+    if options:
+        return None
+    if (left := _operand(input, False, False)) is not None and _takes(other) and other.dim() >= 2:
+        result = _product(other.mT, left)
+        return None if result is None else result.mT.contiguous()
+    return _product(input, _operand(other, False, True))
+
+
+def _bmm(input: Any, mat2: Any) -> Tensor | None:
+    left, right = _operand(input, True, False), _operand(mat2, True, True)
+    operand, x = (left, mat2) if left else (right, input)
+    if operand is None or not _takes(x) or x.dim() != 3 or not 0 < len(x) == len(operand.matrices):
+        return None
+    pairs = zip(operand.matrices, x.mT if left else x, strict=True)
+    result = torch.stack([matrix(rows, operand.dtype) for matrix, rows in pairs])
+    return result.mT.contiguous() if left else result
+
+
+def _grouped_mm(x: Any, mat2: Any, offs: Any = None, *others: Any, **options: Any) -> Tensor | None:
+    """`offs` has the end of each expert's rows. As in torch, those past the last mean nothing."""
+    operand = _operand(mat2, True, True)
+    if operand is None or not _takes(x) or x.dim() != 2 or offs is None or len(offs) != len(operand.matrices):
+        return None
+    if any(each is not None for each in (*others, *options.values())):
+        return None
+    result = x.new_zeros(len(x), operand.matrices[0].outputs, dtype=operand.dtype)
+    for matrix, (start, stop) in zip(operand.matrices, pairwise([0, *offs.tolist()]), strict=True):
+        if start < stop:
+            result[start:stop] = matrix(x[start:stop], operand.dtype)
+    return result
+
+
+def _embedding(input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> Any:
+    operand = _operand(weight, False, False)
+    if operand is None or max_norm is not None or type(input) is not Tensor:
+        return None
+    table = operand.matrices[0]
+    device = table.weight.data.device
+    check_range("input_ids", integers("input_ids", input), table.outputs, "tokens in its vocabulary")
+    budget.require(4 * input.numel() * table.inputs, device, f"{input.numel():,} tokens")
+    return table.gather(input.flatten().to(device, torch.int64)).to(operand.dtype).view(*input.shape, table.inputs)
+
+
+Rule = Callable[..., Tensor | None]
+FUNCTIONS: dict[Any, Rule] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.addmm: _addmm,
+    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
+}
+"""Caught as they are called, which is quickest."""
+OPERATORS: dict[Any, Rule] = {
+    aten.linear.default: _linear,
+    aten.embedding.default: lambda weight, indices, *_, **__: _embedding(indices, weight),
+    aten.addmm.default: _addmm,
+    aten.matmul.default: _matmul,
+    aten.mm.default: _matmul,
+    aten.bmm.default: _bmm,
+    aten._grouped_mm.default: _grouped_mm,
+}
+"""Caught below autograd, however they were called."""

@@ -1,0 +1,135 @@
+"""`F.linear` on some rows of a packed matrix, for tensors of any shape and dtype. It runs at once, never in a plan."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...runtime import budget, huge_pages
+from ...weights.packed import PackedWeight
+from ...weights.selection import Selection
+from .linear import LinearOp, Product
+
+_AT_ONCE = 1 << 25  # Results that need an fp32 copy on their way pass through one of this many elements.
+_FEW = 1 << 20  # So few results need no check of the free memory, and would not fill a huge page.
+_FP32 = torch.float32
+
+
+class Neighbours:
+    """A gated panel holds the rows of two modules, which cannot be multiplied apart. The first of them to be called
+    leaves the whole product here, and the second takes it if its input is the same."""
+
+    def __init__(self) -> None:
+        self._left: list[tuple[Tensor, Tensor]] = []
+
+    def multiply(self, x: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
+        left, self._left = self._left, []
+        if left and left[0][0].shape == x.shape and torch.equal(left[0][0], x):
+            return left[0][1]
+        result = multiply(x)
+        self._left = [(x.clone(), result)]
+        return result
+
+
+class Projection:
+    def __init__(
+        self,
+        weight: PackedWeight,
+        op: LinearOp,
+        outputs: int | None = None,
+        rows: Callable[[], Tensor] | None = None,
+        neighbours: Neighbours | None = None,
+    ) -> None:
+        """By default it has all the rows. Else there are `outputs` of them, which `rows` lists when first needed."""
+        self.weight, self.inputs, self.outputs = weight, weight.inputs, outputs or weight.layout.rows
+        self._op, self._rows, self._neighbours, self._device = op, rows, neighbours, weight.data.device
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        with torch.autocast(self._device.type, enabled=False):
+            return self._selection.unpack(dtype)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """As fp32 `[n, inputs]`. The caller has checked their range."""
+        with torch.autocast(self._device.type, enabled=False):
+            return self.weight.gather(rows if self._rows is None else self._rows().to(rows.device)[rows])
+
+    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
+        """`[..., inputs]` to a new `[..., outputs]` of `dtype`, plus `bias` or else the bias packed with the matrix."""
+        shape = x.shape
+        if not shape or shape[-1] != self.inputs or x.device != self._device:
+            raise ValueError(
+                f"This layer takes {self.inputs} features on {self._device}, not {list(shape)} on {x.device}"
+            )
+        ordinary = None if own_bias else self._ordinary
+        if ordinary is not None and x.dtype is dtype is ordinary.dtype and not torch._C._is_any_autocast_enabled():
+            return F.linear(x, ordinary, bias if bias is None else bias.to(dtype))
+        count = x.numel() // self.inputs
+        if count * self.outputs > _FEW:
+            budget.require(
+                count * self.outputs * dtype.itemsize, self._device, f"{count:,} x {self.outputs:,} logits or features"
+            )
+            if count * self.outputs > _AT_ONCE and (dtype is not _FP32 or not self._is_one_piece):
+                return self._in_parts(x, dtype, bias, own_bias)
+        result = self._fp32(x, bias, own_bias)
+        return result if dtype is _FP32 else result.to(dtype)
+
+    def _in_parts(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None, own_bias: bool) -> Tensor:
+        result = huge_pages.empty((*x.shape[:-1], self.outputs), dtype, self._device)
+        step = max(_AT_ONCE // self.outputs // 64, 1) * 64
+        parts = x.reshape(-1, self.inputs).split(step), result.view(-1, self.outputs).split(step)
+        for rows, out in zip(*parts, strict=True):
+            out.copy_(self._fp32(rows, bias, own_bias))
+        return result
+
+    def _fp32(self, x: Tensor, bias: Tensor | None, own_bias: bool) -> Tensor:
+        x = (x if x.dtype is _FP32 else x.float()).contiguous()
+        if self._is_one_piece:
+            piece, product = self._products[0]
+            if bias is None or own_bias:
+                return _run(piece, product, x, piece.bias if own_bias else None)
+            if self.outputs == piece.layout.stored_rows:  # The kernel reads a bias a whole panel at a time.
+                return _run(piece, product, x, (bias if bias.dtype is _FP32 else bias.float()).contiguous())
+
+        def multiply(x: Tensor) -> Tensor:
+            results = [_run(each, product, x, each.bias if own_bias else None) for each, product in self._products]
+            return results[0] if len(results) == 1 else torch.cat(results, -1)
+
+        rows, (piece, _) = self._selection.rows, self._products[0]
+        if self._neighbours is not None and (own_bias or piece.bias is None) and not self._is_one_piece:
+            result = self._neighbours.multiply(x, multiply)
+        else:
+            result = multiply(x)
+        if rows is not None:
+            result = result[..., rows].contiguous() if isinstance(rows, slice) else result.index_select(-1, rows)
+        return result if bias is None or own_bias else result.add_(bias)
+
+    @cached_property
+    def _selection(self) -> Selection:
+        with torch.inference_mode(False):
+            return Selection.of(self.weight, self._rows() if self._rows else torch.arange(self.outputs, device="cpu"))
+
+    @cached_property
+    def _products(self) -> list[tuple[PackedWeight, Product]]:
+        return [(piece, self._op.prepare(piece)) for piece in self._selection.pieces]
+
+    @cached_property
+    def _is_one_piece(self) -> bool:
+        return len(self._selection.pieces) == 1 and self._selection.rows is None
+
+    @cached_property
+    def _ordinary(self) -> Tensor | None:
+        """Floating rows are an ordinary matrix. Outside a plan, torch multiplies one with less ado than we would."""
+        weight = self.weight
+        if weight.layout.panels or weight.format.quantized or not self._is_one_piece:
+            return None
+        return self._selection.pieces[0].data[:, : self.inputs]
+
+
+def _run(piece: PackedWeight, product: Product, x: Tensor, bias: Tensor | None) -> Tensor:
+    shape = (*x.shape[:-1], piece.layout.outputs)
+    out = x.new_empty(shape)
+    product(x, bias, huge_pages.on_huge_pages(out) if math.prod(shape) > _FEW else out)
+    return out

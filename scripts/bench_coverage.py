@@ -1,0 +1,113 @@
+"""Times the linear tier, the newer encoders and a mixture of experts, for docs/families.md.
+
+    python scripts/bench_coverage.py [linear] [encoders] [experts]
+
+Stock and ours take turns, and each figure is a median of the rounds' ratios.
+"""
+
+import copy
+import statistics
+import sys
+import warnings
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import peft
+import torch
+import transformers
+
+from inference import families, init_inference
+from inference.bench import limits, random_model, speed
+from inference.bench.workloads import Workload
+from inference.hf.checkpoint import decode_plainly
+
+ROUNDS = 7
+DECODING = [Workload("decode", 1, 16, 24), Workload("prefill", 1, 256, 1)]
+ENCODING = [Workload("encode", 1, 16), Workload("encode", 8, 128)]
+# OLMoE-1B-7B's layers, of which it has 16.
+MIXTURE = {"hidden_size": 2048, "intermediate_size": 1024, "num_experts": 64, "num_experts_per_tok": 8}
+
+
+def load(name: str, task: Any) -> Any:
+    return decode_plainly(task.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False))
+
+
+def with_lora(model: Any) -> Any:
+    """On every linear layer of the blocks, which costs the most."""
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval().requires_grad_(False)
+
+
+def with_hook(engine: Any) -> Any:
+    next(each for each in engine.base_model.modules() if isinstance(each, torch.nn.Embedding)).register_forward_hook(
+        lambda *args: None
+    )
+    return engine
+
+
+def linear_tier(model: Any, dtype: str) -> Any:
+    with mock.patch.dict(families.FAMILIES, clear=True):
+        return init_inference(copy.deepcopy(model), dtype=dtype)
+
+
+def compare(label: str, stock: Any, engine: Any, workloads: list[Workload]) -> None:
+    for workload in workloads:
+        rounds = ROUNDS * (8 if workload.tokens == 16 else 1)
+        times = [[workload.time(each)[0] for each in (stock, engine)] for _ in range(1 + rounds)][1:]
+        ratio, stock_time = (statistics.median(each) for each in zip(*((a / b, a) for a, b in times), strict=True))
+        print(f"{label:<58}{engine.coverage:<8}{workload.label:<22}stock {1000 * stock_time:6.1f} ms {ratio:6.2f} x")
+
+
+def linear() -> None:
+    models = [
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", transformers.AutoModelForCausalLM, DECODING),
+        ("openai-community/gpt2", transformers.AutoModelForCausalLM, DECODING),
+        ("google-bert/bert-base-uncased", transformers.AutoModel, ENCODING),
+        ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, ENCODING),
+    ]
+    for name, task, workloads in models:
+        stock = load(name, task)
+        for dtype in "fp32", "int8":
+            compare(f"{name} {dtype}", stock, linear_tier(stock, dtype), workloads)
+            compare(
+                f"{name} {dtype}, a hook",
+                stock,
+                with_hook(init_inference(copy.deepcopy(stock), dtype=dtype)),
+                workloads,
+            )
+        adapted = with_lora(copy.deepcopy(stock))
+        compare(f"{name} int8, LoRA on both", adapted, engine := linear_tier(adapted, "int8"), workloads)
+        compare(f"{name} int8, LoRA on ours", stock, engine, workloads)
+
+
+def encoders() -> None:
+    for name in "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base":
+        stock = load(name, transformers.AutoModel)
+        for dtype in "fp32", "int8":
+            compare(f"{name} {dtype}", stock, init_inference(copy.deepcopy(stock), dtype=dtype), ENCODING)
+
+
+def experts() -> None:
+    config = transformers.OlmoeConfig(**MIXTURE, num_hidden_layers=4)
+    bandwidth = limits.bandwidth(torch.device("cpu"))
+    for dtype in "bf16", "int8":
+        engine = init_inference(decode_plainly(random_model.build(config, torch.bfloat16)), dtype=dtype)
+        size, step = speed.streamed_bytes(engine), partial(Workload("decode", 1, 16, 32).time, engine)
+        rounds = [(size / step()[0], bandwidth.read(2)) for _ in range(1 + ROUNDS)][1:]
+        rate, share = (statistics.median(each) for each in zip(*((a, a / b) for a, b in rounds), strict=True))
+        prefill = statistics.median(512 / Workload("prefill", 1, 512, 1).time(engine)[0] for _ in range(3))
+        print(
+            f"{engine.num_parameters() / 1e9:.2f}B parameters in {dtype}: {size / 1e6:.0f} MB a token, "
+            f"{rate / size:.1f} tokens/s, {rate / 1e9:.1f} GB/s, {share:.0%} of the bandwidth; prefill {prefill:.0f}/s"
+        )
+
+
+if __name__ == "__main__":
+    parts = {"linear": linear, "encoders": encoders, "experts": experts}
+    warnings.filterwarnings("ignore", ".*stock forward")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with torch.no_grad():
+        for part in sys.argv[1:] or parts:
+            parts[part]()
