@@ -112,13 +112,13 @@ class InferenceEngine(nn.Module):
     @property
     def coverage(self) -> str:
         """It is "fused" if the blocks run as our plans, "linear" if the stock forward runs on our packed linear
-        layers, and "stock" if nothing is packed. Where the parts differ, it is "linear"."""
+        layers, and "stock" if the kernels are switched off. Where the parts differ, it is "linear"."""
         return "stock" if not self._packed else "linear" if self._why_not_fused() else "fused"
 
     @property
     def _packed(self) -> list[tuple[WeightStore, Target]]:
         parts = [(runner.model.store, runner.model.target) for runner in self._runners]
-        return parts + [(tier.store, tier.target) for tier in self._linear if tier.entries]
+        return parts + [(tier.store, tier.target) for tier in self._linear]
 
     def _why_not_fused(self) -> str | None:
         if self._linear:

@@ -5,20 +5,28 @@ from torch._C import _TorchDispatchModeKey
 from torch.autograd import forward_ad
 
 _TRACERS = (_TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.FUNCTIONAL)
+_BEFORE_DISPATCH, _has_key = torch._C.DispatchKey.PreDispatch, torch._C._dispatch_tls_is_dispatch_key_included
+_is_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_functorch_level = torch._C._functorch.peek_interpreter_stack
 
 
 def refuse_tracing(what: str) -> None:
     """A trace would keep our results as constants, or as memory that nothing fills."""
     if torch.compiler.is_dynamo_compiling():
         return  # It leaves to Python what it cannot follow.
-    any_mode = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
-    if torch._C._is_tracing() or (any_mode and _in_tracing_mode()):
+    if _is_tracing() or ((_dispatch_modes() or _has_key(_BEFORE_DISPATCH)) and _in_tracing_mode()):
         raise RuntimeError(f"{what} cannot be traced or exported: trace the stock model")
+
+
+def is_ordinary() -> bool:
+    """A quick test that there is nothing for the other two functions to find."""
+    wrapped = _functorch_level() is not None or forward_ad._current_level >= 0
+    return not (wrapped or _dispatch_modes() or _is_tracing() or _has_key(_BEFORE_DISPATCH))
 
 
 def transform() -> str | None:
     """Names what wraps or extends the tensors of this call, if anything does."""
-    active = torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+    active = _functorch_level() is not None or forward_ad._current_level >= 0
     return "torch.func or forward-mode gradients" if active else None
 
 

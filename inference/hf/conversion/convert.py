@@ -125,9 +125,10 @@ def refuse_or_explain(error: UnsupportedModel, settings: InferenceConfig) -> str
 
 
 def _announcement(model: Any, tier: LinearTier) -> str:
-    how = "on packed linear layers" if tier.entries or tier.fused else "as it is, having no linear layer worth packing"
-    fused = f", with {' and '.join(tier.fused)} fused" if tier.fused else ""
-    return f"{type(model).__name__} keeps its stock forward, which runs {how}{fused}. {tier.reason}"
+    parts = [f"{len(tier.entries)} packed linear layers"] if tier.entries else []
+    parts += [f"a fused {path}" for path in tier.fused]
+    gain = " and ".join(parts) or f"no linear layer that packing in {tier.store.precision.weights.name} would speed up"
+    return f"{type(model).__name__} keeps its stock forward, with {gain}. {tier.reason}"
 
 
 def _check_device(own: torch.device, target: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Finds the matrices of a model whose blocks are unknown. Nothing is guessed of its arithmetic: a matrix that turns out
 to be used in some other way is unpacked again, and gives the stock result."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ...runtime.target import Target
 from ...spec import Ref
 from ...weights.entries import Entry
+from ...weights.formats import Precision
 from ...weights.layout import PANEL
 from .source import ROOT
 
@@ -17,9 +20,20 @@ _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding would turn its ne
 _EXPERTS = re.compile("Expert|MoE|Moe")
 
 
-def linear_entries(model: Any) -> dict[nn.Parameter, Entry]:
-    """Those of its linear layers and its experts. One with less than a panel of rows or columns, such as a classifier,
-    would gain nothing."""
+def least_worth_packing(model: Any, precision: Precision, target: Target) -> float:
+    """How many elements a matrix needs for our kernel to win back the Python around it."""
+    if precision.weights.quantized:
+        return 0
+    if target.backend_of("linear") != "cpu":
+        return math.inf  # Outside a plan, we would only call the product that torch does.
+    if not precision.weights.exact:
+        return 0
+    return 1 << 19 if model.can_generate() else 1 << 16  # For one row, torch's fp32 product is as fast as the memory.
+
+
+def linear_entries(model: Any, least: float) -> dict[nn.Parameter, Entry]:
+    """Those of its linear layers and its experts that have `least` elements. One with less than a panel of rows or
+    columns, such as a classifier, would gain nothing."""
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     head = getattr(model.get_output_embeddings(), "weight", None)
     entries: dict[nn.Parameter, Entry] = {}
@@ -27,7 +41,7 @@ def linear_entries(model: Any) -> dict[nn.Parameter, Entry]:
         for name, weight in module.named_parameters(recurse=False):
             transposed = None if _ROUTER.search(path) else _is_transposed(module, name, weight)
             plain = type(weight) is nn.Parameter and weight.is_floating_point()
-            if transposed is not None and plain and min(weight.shape[-2:]) >= PANEL:
+            if transposed is not None and plain and min(weight.shape[-2:]) >= PANEL and weight.numel() >= least:
                 entries.setdefault(weight, entry(f"{path}.{name}", transposed, weight in tables or weight is head))
     return entries
 

@@ -15,7 +15,7 @@ from ...families.family import UnsupportedModel
 from ...runtime.target import Target
 from ...weights.formats import Precision
 from ...weights.store import check_memory, pack
-from . import linear_check
+from . import layers, linear_check
 from .casting import Casting
 from .handles import Handles, make_handles
 from .origin import Origin
@@ -41,7 +41,7 @@ class LinearConversion:
         taken = {old: new for handles in fused.values() for old, new in handles.items()}
         entries = [
             entry
-            for weight, entry in origin.linear_entries().items()
+            for weight, entry in origin.linear_entries(layers.least_worth_packing(model, precision, target)).items()
             if weight not in taken and casting.dtype_of(entry.name, weight) == precision.dtype
         ]
         weights = origin.weights(entries)

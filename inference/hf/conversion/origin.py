@@ -40,8 +40,8 @@ class Origin:
         """By path, the models in this one to try fusing. `known` are the paths of those of a known family."""
         return {path: Origin(self.model.get_submodule(path)) for path in known}
 
-    def linear_entries(self) -> dict[nn.Parameter, Entry]:
-        return layers.linear_entries(self.model)
+    def linear_entries(self, least: float) -> dict[nn.Parameter, Entry]:
+        return layers.linear_entries(self.model, least)
 
     def linear_reference(self) -> self_check.Reference | None:
         """For the linear tier's check, if the stock model cannot be run."""

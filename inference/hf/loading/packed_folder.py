@@ -251,7 +251,7 @@ class _FromFolder(LoadingOrigin):
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
         return {path: _FromFolder(self.model, path, self._parts, "") for path in self._parts if path}
 
-    def linear_entries(self) -> dict[torch.nn.Parameter, Entry]:
+    def linear_entries(self, least: float) -> dict[torch.nn.Parameter, Entry]:
         return {self.model.get_parameter(entry.name): entry for entry in self._part.entries}
 
     def weights(self, entries: Sequence[Entry]) -> TensorSource:

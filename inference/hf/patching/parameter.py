@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
 from ...ops.plan.projection import Projection
-from ...runtime.tracing import refuse_tracing, transform
+from ...runtime.tracing import is_ordinary, refuse_tracing
 from .products import FUNCTIONS, OPERATORS, Operand, aten
 
 Source = Callable[[], torch.Tensor]
@@ -93,12 +94,13 @@ class PackedParameter(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (rule := FUNCTIONS.get(func)) is not None or func in _ARITHMETIC:
-            if torch.compiler.is_compiling():
+            if is_compiling():
                 return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
-            refuse_tracing("A model converted by init_inference")
-            if rule is None:
+            if not is_ordinary():  # What wraps the call sees it first. It then reaches `__torch_dispatch__`.
+                refuse_tracing("A model converted by init_inference")
+            elif rule is None:
                 return func(*map(_read, args), **{name: _read(value) for name, value in (kwargs or {}).items()})
-            if not transform() and (result := rule(*args, **kwargs) if kwargs else rule(*args)) is not None:
+            elif (result := rule(*args, **kwargs) if kwargs else rule(*args)) is not None:
                 return result
         if func == _SET_DATA:  # How nn.Module casts and moves. It would relabel without converting.
             if args[1] is args[0] or _same(*args):  # tie_weights pads a head's bias by nothing.

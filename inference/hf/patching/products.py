@@ -19,6 +19,7 @@ from ...runtime.step import check_range
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Operand(NamedTuple):
@@ -57,40 +58,30 @@ def _operand(weight: Any, stacked: bool, transposed: bool) -> Operand | None:
 
 def _takes(x: Any) -> bool:
     """A gradient is left to autograd, below which the call comes here again."""
-    plain = type(x) in _PLAIN and x.is_floating_point() and x.layout is torch.strided and not x.is_nested
-    return plain and not (x.requires_grad and torch.is_grad_enabled())
+    plain = type(x) in _PLAIN and x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
+    return plain and not (torch.is_grad_enabled() and x.requires_grad)
 
 
-def _product(x: Any, operand: Operand | None, bias: Any = None) -> Tensor | None:
-    if operand is None or not _takes(x):
+def _linear(input: Any, weight: Any, bias: Any = None, transposed: bool = False) -> Tensor | None:
+    operand = getattr(weight, "operand", None)
+    if operand is None or operand.stacked or operand.transposed != transposed or not _takes(input):
         return None
     matrix = operand.matrices[0]
-    if bias is None:
-        return matrix(x, operand.dtype)
-    if getattr(bias, "bias_of", None) is matrix:
-        return matrix(x, operand.dtype, own_bias=True)
-    if not _takes(bias) or bias.shape != (matrix.outputs,) or bias.device != x.device:
-        return None
-    return matrix(x, operand.dtype, bias)
-
-
-def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    return _product(input, _operand(weight, False, False), bias)
+    if bias is None or (_takes(bias) and bias.shape == (matrix.outputs,) and bias.device == matrix.device):
+        return matrix(input, operand.dtype, bias)
+    return matrix(input, operand.dtype, own_bias=True) if getattr(bias, "bias_of", None) is matrix else None
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, *others: Any, **options: Any) -> Tensor | None:
-    if others or options or mat1.ndim != 2:
-        return None
-    return _product(mat1, _operand(mat2, False, True), input)
+    return None if others or options or mat1.ndim != 2 else _linear(mat1, mat2, input, True)
 
 
 def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
     if options:
         return None
-    if (left := _operand(input, False, False)) is not None and _takes(other) and other.dim() >= 2:
-        result = _product(other.mT, left)
-        return None if result is None else result.mT.contiguous()
-    return _product(input, _operand(other, False, True))
+    if _takes(other) and other.dim() >= 2 and (result := _linear(other.mT, input)) is not None:
+        return result.mT.contiguous()
+    return _linear(input, other, None, True)
 
 
 def _bmm(input: Any, mat2: Any) -> Tensor | None:
@@ -122,10 +113,10 @@ def _embedding(input: Any, weight: Any, padding_idx: Any = None, max_norm: Any =
     if operand is None or max_norm is not None or type(input) is not Tensor:
         return None
     table = operand.matrices[0]
-    device = table.weight.data.device
     check_range("input_ids", integers("input_ids", input), table.outputs, "tokens in its vocabulary")
-    budget.require(4 * input.numel() * table.inputs, device, f"{input.numel():,} tokens")
-    return table.gather(input.flatten().to(device, torch.int64)).to(operand.dtype).view(*input.shape, table.inputs)
+    budget.require(4 * input.numel() * table.inputs, table.device, f"{input.numel():,} tokens")
+    rows = table.gather(input.flatten().to(table.device, torch.int64))
+    return rows.to(operand.dtype).view(*input.shape, table.inputs)
 
 
 Rule = Callable[..., Tensor | None]

@@ -18,8 +18,8 @@ from ...weights.packed import PackedWeight
 from .base import PlanOp, check_rows
 from .norm import Norm, norm_fields
 
-Product = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor], None]
-"""Of `x`, a bias in the order of the stored rows, and `out`. All are contiguous fp32, and none is checked."""
+Product = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
+"""Of the rows' count, `x`, a bias in the order of the stored rows, and `out`. All are contiguous fp32, and unchecked."""
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
@@ -75,22 +75,22 @@ class LinearOp(PlanOp):
         """The bare product, for callers that make one at a time with new buffers: the kernel is bound only once."""
         device, where = weight.data.device, self._backend(weight.data.device)
 
-        def general(x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+        def general(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
             with torch.autocast(device.type, enabled=False):
                 biased = replace(weight, bias=bias)
-                self.forward(x.view(-1, weight.inputs), biased, out.view(-1, weight.outputs))
+                self.forward(x.view(rows, weight.inputs), biased, out.view(rows, weight.outputs))
 
         if where == "torch":
             return general
-        kernels, outputs, size = self._target.kernels(device), weight.outputs, weight.data.numel()
+        kernels, size = self._target.kernels(device), weight.data.numel()
         most = weight.format.gemv_rows if where == "cuda" else math.inf
         fields = product_fields(weight, None, "none") | dict(step=None, rows=0, x=None, out=None, residual=None)
         call = bind(kernels, f"linear_{DTYPE_NAMES[weight.format.dtype]}", fields)
         launch = call.leaving_open(("rows", "x", "bias", "out"))
 
-        def native(x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-            if (rows := out.numel() // outputs) > most:
-                return general(x, bias, out)
+        def native(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+            if rows > most:
+                return general(rows, x, bias, out)
             address = None if bias is None else bias.data_ptr()
             kernels.launch(launch, device, rows * size, rows, x.data_ptr(), address, out.data_ptr())
 

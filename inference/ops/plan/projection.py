@@ -1,6 +1,5 @@
 """`F.linear` on some rows of a packed matrix, for tensors of any shape and dtype. It runs at once, never in a plan."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -45,31 +44,36 @@ class Projection:
     ) -> None:
         """By default it has all the rows. Else there are `outputs` of them, which `rows` lists when first needed."""
         self.weight, self.inputs, self.outputs = weight, weight.inputs, outputs or weight.layout.rows
-        self._op, self._rows, self._neighbours, self._device = op, rows, neighbours, weight.data.device
+        self._op, self._rows, self._neighbours, self.device = op, rows, neighbours, weight.data.device
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        with torch.autocast(self._device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False):
             return self._selection.unpack(dtype)
 
     def gather(self, rows: Tensor) -> Tensor:
         """As fp32 `[n, inputs]`. The caller has checked their range."""
-        with torch.autocast(self._device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False):
             return self.weight.gather(rows if self._rows is None else self._rows().to(rows.device)[rows])
 
     def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
         """`[..., inputs]` to a new `[..., outputs]` of `dtype`, plus `bias` or else the bias packed with the matrix."""
         shape = x.shape
-        if not shape or shape[-1] != self.inputs or x.device != self._device:
+        if not shape or shape[-1] != self.inputs or x.device != self.device:
             raise ValueError(
-                f"This layer takes {self.inputs} features on {self._device}, not {list(shape)} on {x.device}"
+                f"This layer takes {self.inputs} features on {self.device}, not {list(shape)} on {x.device}"
             )
+        count, direct = x.numel() // self.inputs, self._direct
+        # The usual call of a decode step, when every line of Python is a cache miss.
+        fits = not own_bias if bias is None else self._whole_panels and bias.dtype is _FP32 and bias.is_contiguous()
+        if direct and fits and x.dtype is dtype is _FP32 and count * self.outputs <= _FEW and x.is_contiguous():
+            direct(count, x, bias, out := x.new_empty(*shape[:-1], self.outputs))
+            return out
         ordinary = None if own_bias else self._ordinary
         if ordinary is not None and x.dtype is dtype is ordinary.dtype and not torch._C._is_any_autocast_enabled():
             return F.linear(x, ordinary, bias if bias is None else bias.to(dtype))
-        count = x.numel() // self.inputs
         if count * self.outputs > _FEW:
             budget.require(
-                count * self.outputs * dtype.itemsize, self._device, f"{count:,} x {self.outputs:,} logits or features"
+                count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits or features"
             )
             if count * self.outputs > _AT_ONCE and (dtype is not _FP32 or not self._is_one_piece):
                 return self._in_parts(x, dtype, bias, own_bias)
@@ -77,7 +81,7 @@ class Projection:
         return result if dtype is _FP32 else result.to(dtype)
 
     def _in_parts(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None, own_bias: bool) -> Tensor:
-        result = huge_pages.empty((*x.shape[:-1], self.outputs), dtype, self._device)
+        result = huge_pages.empty((*x.shape[:-1], self.outputs), dtype, self.device)
         step = max(_AT_ONCE // self.outputs // 64, 1) * 64
         parts = x.reshape(-1, self.inputs).split(step), result.view(-1, self.outputs).split(step)
         for rows, out in zip(*parts, strict=True):
@@ -90,7 +94,7 @@ class Projection:
             piece, product = self._products[0]
             if bias is None or own_bias:
                 return _run(piece, product, x, piece.bias if own_bias else None)
-            if self.outputs == piece.layout.stored_rows:  # The kernel reads a bias a whole panel at a time.
+            if self._whole_panels:
                 return _run(piece, product, x, (bias if bias.dtype is _FP32 else bias.float()).contiguous())
 
         def multiply(x: Tensor) -> Tensor:
@@ -120,6 +124,15 @@ class Projection:
         return len(self._selection.pieces) == 1 and self._selection.rows is None
 
     @cached_property
+    def _direct(self) -> Product | None:
+        return self._products[0][1] if self._is_one_piece and self._ordinary is None else None
+
+    @cached_property
+    def _whole_panels(self) -> bool:
+        """The kernel reads a bias a whole panel at a time."""
+        return self.outputs == self._selection.pieces[0].layout.stored_rows
+
+    @cached_property
     def _ordinary(self) -> Tensor | None:
         """Floating rows are an ordinary matrix. Outside a plan, torch multiplies one with less ado than we would."""
         weight = self.weight
@@ -129,7 +142,6 @@ class Projection:
 
 
 def _run(piece: PackedWeight, product: Product, x: Tensor, bias: Tensor | None) -> Tensor:
-    shape = (*x.shape[:-1], piece.layout.outputs)
-    out = x.new_empty(shape)
-    product(x, bias, huge_pages.on_huge_pages(out) if math.prod(shape) > _FEW else out)
+    out = huge_pages.on_huge_pages(x.new_empty(*x.shape[:-1], piece.outputs))
+    product(x.numel() // piece.inputs, x, bias, out)
     return out

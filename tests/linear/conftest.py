@@ -1,0 +1,12 @@
+import pytest
+
+from inference.hf.conversion import layers
+
+from ..hf.conftest import device  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def tiny_matrices_are_packed(request, monkeypatch):
+    """Left to torch, as they would be, they would compare stock with stock."""
+    if not request.node.get_closest_marker("real_thresholds"):
+        monkeypatch.setattr(layers, "least_worth_packing", lambda *args: 0)

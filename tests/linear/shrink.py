@@ -1,0 +1,95 @@
+"""A tiny random model of any type, made by shrinking its default config."""
+
+import torch
+import transformers
+
+VOCABULARY = 160
+_SIZES = {
+    VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input text_vocab_size",
+    64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width "
+    "input_embedding_size output_embedding_size attention_hidden_size d_latents true_hidden_size intra_bottleneck_size "
+    "pooler_hidden_size projection_dim mm_embed_dim output_proj_dims entity_emb_size entity_vocab_size chunk_size "
+    "mamba_chunk_size block_dim",
+    96: "intermediate_size ffn_dim d_ff n_inner d_inner dff hidden_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
+    "dim_ff feed_forward_size intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank hidden_size_per_layer_input",
+    16: "head_dim d_head dim_head d_kv kv_channels v_head_dim attention_head_size qk_head_dim global_head_dim "
+    "linear_key_head_dim linear_value_head_dim index_head_dim state_size mamba_d_state ssm_state_size swa_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts "
+    "zero_expert_num",
+    4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads "
+    "num_key_value_heads num_encoder_attention_heads num_decoder_attention_heads linear_num_key_heads "
+    "linear_num_value_heads index_n_heads",
+    2: "num_experts_per_tok moe_topk moe_k top_k_experts n_group",
+    1: "topk_group",
+}
+SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+# What the rules above cannot find.
+OWN = {
+    "bamba": {**_MAMBA, "attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
+    },
+    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
+    "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def _fields(config, depth):
+    defaults = {name: value for name, value in vars(config).items() if not name.startswith("_")}
+    layers = {defaults[name] for name in _DEPTHS if isinstance(defaults.get(name), int)}
+    fields = {}
+    for name, value in defaults.items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            fields[name] = {"model_type": value.model_type} | _fields(value, depth)
+        elif name in SIZES and (type(value) is int or (value is None and ("expert" in name or "heads" in name))):
+            fields[name] = SIZES[name]
+        elif name in _DEPTHS and depth and type(value) is int:
+            fields[name] = min(depth, value)
+        elif depth and isinstance(value, list) and len(value) in layers and len(value) > depth:
+            fields[name] = value[: depth - 1] + value[-1:]
+        elif name.endswith(("token_id", "token_index")) and type(value) is int and value >= VOCABULARY:
+            fields[name] = VOCABULARY - 1 - len(fields) % 20
+    return fields
+
+
+def configs(kind, **options):
+    """To try in turn: with four layers, and with the usual number, which some patterns of layers need."""
+    default = transformers.CONFIG_MAPPING[kind]
+    for depth in 4, None:
+        yield lambda depth=depth: default(**_fields(default(), depth) | OWN.get(kind, {}) | options)
+
+
+def model(kind, task, check=lambda model: None, **options):
+    """`check` must not raise for it. The last error is raised if there is none."""
+    for make in configs(kind, **options):
+        try:
+            with torch.device("meta"):
+                if (size := task.from_config(make()).num_parameters()) > 60e6:
+                    raise MemoryError(f"{size:,} parameters")
+            built = _with_large_weights(task.from_config(make()).eval().requires_grad_(False))
+            check(built)
+            return built
+        except Exception as error:
+            failure = error
+    raise failure
+
+
+def _with_large_weights(built):
+    """Matrices that keep their inputs' size, so that every one of them shows in the result."""
+    generator = torch.Generator().manual_seed(0)
+    for module in built.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.dim() > 1 and min(parameter.shape[-2:]) >= 32:
+                parameter.copy_(noise * 0.1)
+            elif name == "bias":
+                parameter.add_(noise * 0.1)
+    return built
