@@ -52,6 +52,13 @@ def test_grouped_heads_with_biases(heads, kv, size, ranks):
     check_against_stock(ranks(size), "llama", CHANGED["llama"] | shape)
 
 
+@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("family", ["cohere", "mpnet", "olmoe", "qwen2_moe"])
+def test_weights_for_each_head_and_experts_that_do_not_divide(family, size, ranks):
+    """OLMoE's norms span all heads, and ranks share its KV heads."""
+    check_against_stock(ranks(size), family, CHANGED[family])
+
+
 @on_main_backends
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_every_dtype(dtype, device, ranks, request):

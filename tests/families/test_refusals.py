@@ -1,25 +1,27 @@
+import copy
+
 import pytest
 import torch
 
 from inference import init_inference
 
 from .. import tiny
-from .backends import on_torch
+from .backends import TOLERANCE, on_torch
 from .variants import rope
 
 REFUSED = [
     ("bert", {"is_decoder": True, "add_cross_attention": True}, "add_cross_attention"),
     ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
-    ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm"),
     ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact"),
     ("distilbert", {"activation": "mish"}, "activation='mish'"),
+    ("falcon", {"alibi": True}, "alibi"),
+    ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ("gpt_neo", {"activation_function": "quick_gelu"}, "activation_function"),
     ("gpt_neox", rope("dynamic", factor=2.0), "rope_type='dynamic'"),
     ("gptj", {"rotary_dim": 0}, "rotary_dim"),
     ("llama", rope("dynamic", factor=2.0), "rope_type='dynamic'"),
-    ("mistral", {"is_causal": False}, "is_causal"),
     ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_window=None"),
     ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
     ("roberta", {"pad_token_id": None}, "pad_token_id"),
@@ -31,13 +33,21 @@ REFUSED = [
 def test_a_field_that_is_not_honoured_is_named(family, options, named, device):
     model = tiny.model(family, **options)
     with pytest.raises(ValueError, match=named):
-        init_inference(model)
+        init_inference(model, allow_linear=False)
     assert all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+RUNNABLE = [
+    each for each in REFUSED if each[2] not in ("rotary_dim", "sliding_window=None", "layer_types", "pad_token_id")
+]
+
+
 @on_torch
-def test_a_two_sided_window_is_refused_when_a_call_asks_for_it(device):
-    _, engine = tiny.pair("mistral", device)
-    with pytest.raises(ValueError, match=r"is_causal=False .* sliding_window"):
-        engine(**tiny.padded([9], "left", device), is_causal=False)
+@pytest.mark.parametrize(("family", "options", "named"), RUNNABLE, ids=[f"{each[0]}-{each[2]}" for each in RUNNABLE])
+def test_by_default_it_gets_the_linear_tier(family, options, named, device):
+    stock, batch = tiny.model(family, **options), tiny.padded([2, 5, 9], "right")
+    with pytest.warns(UserWarning, match=rf"with \d+ packed linear layers.*{named}"):
+        engine = init_inference(copy.deepcopy(stock), dtype="int8")
+    assert engine.coverage == "linear" and named in repr(engine)
+    assert tiny.relative_error(engine(**batch).logits, stock(**batch).logits) < TOLERANCE["int8"]

@@ -1,8 +1,8 @@
-"""What a spec can say beyond today's families, and adding a family as the docs do."""
+"""What a spec can say beyond today's families, and the docs of the families."""
 
 import copy
+import inspect
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,29 +11,26 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from inference import UnsupportedModel, families, init_inference
-from inference.families import llama, rope
+from inference.families import llama, rope, smollm3
 from inference.hf.conversion import audit
 
 from .. import tiny
 from .backends import TOLERANCE, on_main_backends
 from .test_families import check_generation, check_scoring
+from .variants import CHANGED
 
 PAGE = (Path(__file__).parents[2] / "docs" / "families.md").read_text(encoding="utf-8")
 
 
-@on_main_backends
-def test_the_family_in_the_docs(device, tmp_path, monkeypatch):
+def test_the_family_in_the_docs_is_the_real_one():
     source, tiny_config, changed = re.findall(r"^```python\n(.*?)^```", PAGE.partition("## Adding")[2], re.M | re.S)
-    (tmp_path / "example.py").write_text(source)
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    monkeypatch.setattr(families, "FAMILIES", families._discover())
-    (name,) = sys.modules.pop("inference.families.example").MODEL_TYPES
-    monkeypatch.setitem(tiny.CONFIGS, name, eval(f"{{{tiny_config}}}", vars(tiny))[name])
-    for options in {}, eval(f"{{{changed}}}")[name]:
-        stock, engine = tiny.pair(name, device, **options)
-        check_scoring(stock, engine, device, TOLERANCE["fp32"])
-        check_generation(stock, engine, device)
-    assert len(source.splitlines()) <= 22
+    assert source == inspect.getsource(smollm3)
+    assert eval(f"{{{tiny_config}}}", vars(tiny)) == {"smollm3": tiny.CONFIGS["smollm3"]}
+    assert eval(f"{{{changed}}}") == {"smollm3": CHANGED["smollm3"]}
+
+
+def test_the_docs_list_every_family():
+    assert set(families.FAMILIES) <= set(re.findall(r"`([\w-]+)`", "".join(re.findall(r"^\|.*?\|", PAGE, re.M))))
 
 
 SIZES = [
@@ -96,11 +93,11 @@ def test_layers_that_differ_in_every_size(device, monkeypatch):
 def test_a_parameter_that_the_spec_leaves_out_is_refused(monkeypatch):
     monkeypatch.setitem(families.FAMILIES, "qwen3", families.FAMILIES["qwen2"])
     with pytest.raises(UnsupportedModel, match=r"skip the parameter layers\.0\.self_attn\.q_norm\.weight"):
-        init_inference(tiny.model("qwen3"), self_check=False)
+        init_inference(tiny.model("qwen3"), self_check=False, allow_linear=False)
 
 
 def test_a_norm_of_another_width_is_refused_before_a_kernel_reads_it():
     model = tiny.model("llama")
     model.model.norm.weight = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(ValueError, match=r"shape \[1\], but the config needs \[48\] \(final_norm\)"):
-        init_inference(model, self_check=False)
+        init_inference(model, self_check=False, allow_linear=False)

@@ -95,7 +95,7 @@ OTHERS = {
     "mixtral-top-1": ("mixtral", {"num_experts_per_tok": 1}),
     "olmoe-every-expert": ("olmoe", {"num_experts_per_tok": 6}),
     "qwen2_moe-normalized": ("qwen2_moe", {"norm_topk_prob": True, "num_experts": 40, "num_experts_per_tok": 2}),
-    "qwen3_moe-top-1": ("qwen3_moe", {"num_experts_per_tok": 1, "moe_intermediate_size": 7}),
+    "qwen3_moe-top-1": ("qwen3_moe", {"num_experts_per_tok": 1, "moe_intermediate_size": 12}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
     "gpt_neo-all-local": ("gpt_neo", {"attention_types": [[["local"], 2]], "window_size": 1}),
     "gpt_neo-all-global": ("gpt_neo", {"attention_types": [[["global"], 2]]}),

@@ -159,26 +159,6 @@ def test_lm_eval(tokenizer, monkeypatch):
         assert not calls
 
 
-def test_peft_is_refused_until_merged():
-    import peft
-
-    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    adapted, tokens = peft.get_peft_model(tiny.model("llama"), config).eval().requires_grad_(False), ids(1, 5)
-    expected = adapted(tokens).logits
-    assert_refused(adapted, "merge_and_unload")
-    assert_refused(adapted.get_base_model(), "merge_and_unload")
-    assert_same(init_inference(adapted.merge_and_unload())(tokens).logits, expected)
-
-
-def test_merging_is_not_advised_where_it_cannot_work():
-    import peft
-
-    prompt = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM")
-    activated = peft.LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[3], task_type="CAUSAL_LM")
-    for config in prompt, activated, peft.PolyConfig(target_modules=["q_proj"]):
-        assert_refused(peft.get_peft_model(tiny.model("llama"), config), "cannot be merged")
-
-
 @pytest.mark.parametrize("converted_first", [True, False])
 @pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
 def test_peft_prompts_steer_generate(kind, converted_first, device):

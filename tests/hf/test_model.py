@@ -27,7 +27,7 @@ def assert_refused(model, message, error=UnsupportedModel, **options):
     before = copy.deepcopy(model.state_dict())
     attributes = [(set(vars(module)), module.training) for module in model.modules()]
     with pytest.raises(error, match=message):
-        init_inference(model, **options)
+        init_inference(model, allow_linear=False, **options)
     assert all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
     assert [(set(vars(module)), module.training) for module in model.modules()] == attributes
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -180,7 +180,6 @@ EDITS = {
     "fewer layers": lambda model: _swap(model.model, "layers", model.model.layers[:1]),
     "parameter": lambda model: _swap(model.model.norm, "weight", _parameter(48)),
     "embeddings": lambda model: _swap(model.model.embed_tokens, "weight", _parameter(tiny.VOCABULARY, 48)),
-    "head matrix": lambda model: _swap(model.lm_head, "weight", _parameter(tiny.VOCABULARY, 48)),
     "buffer": lambda model: _swap(model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq / 4),
     "class": lambda model: _swap(model.model.layers[0].mlp.act_fn, "__class__", torch.nn.Tanh),
     "training": lambda model: model.train().eval,
@@ -196,9 +195,20 @@ def test_edited_model_runs_the_stock_forward_until_restored(edit):
     with pytest.warns(UserWarning, match="stock forward"):
         assert_same(engine(tokens), stock(tokens))
         assert_same(*(model.generate(tokens, max_new_tokens=4) for model in (engine, stock)))
+    assert engine.coverage == "linear" and "not fused" in repr(engine)
     for restore in restores:
         restore()
+    assert engine.coverage == "fused"
     assert_same(engine(tokens), stock(tokens))
+
+
+def test_a_new_head_matrix_is_used_on_the_fused_body():
+    (stock, engine), tokens = tiny.pair("llama"), ids(1, 4)
+    engine.generate(tokens, max_new_tokens=1)
+    for model in stock, engine.module:
+        model.lm_head.weight = _parameter(tiny.VOCABULARY, 48)
+    assert_same(engine(tokens), stock(tokens))
+    assert_same(*(model.generate(tokens, max_new_tokens=4) for model in (engine, stock)))
 
 
 @pytest.mark.parametrize("path", ["", "model", "lm_head"])
@@ -290,7 +300,7 @@ def test_model_loaded_with_a_device_map(tmp_path):
 
 def test_unsupported_family_is_refused():
     config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-    assert_refused(transformers.T5Model(config), r"'t5'.*bert.*gpt2.*llama")
+    assert_refused(transformers.T5Model(config), "'t5' family has no fused path")
 
 
 def test_changed_arithmetic_is_refused():

@@ -74,7 +74,7 @@ def model(kind, task, check=lambda model: None, **options):
             with torch.device("meta"):
                 if (size := task.from_config(make()).num_parameters()) > 60e6:
                     raise MemoryError(f"{size:,} parameters")
-            built = _with_large_weights(task.from_config(make()).eval().requires_grad_(False))
+            built = with_large_weights(task.from_config(make()).eval().requires_grad_(False))
             check(built)
             return built
         except Exception as error:
@@ -82,7 +82,7 @@ def model(kind, task, check=lambda model: None, **options):
     raise failure
 
 
-def _with_large_weights(built):
+def with_large_weights(built):
     """Matrices that keep their inputs' size, so that every one of them shows in the result."""
     generator = torch.Generator().manual_seed(0)
     for module in built.modules():

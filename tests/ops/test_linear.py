@@ -11,7 +11,7 @@ from inference.weights.formats import BY_DTYPE
 from inference.weights.packed import Packer
 
 from .exact import threads
-from .steps import FORMATS, error, step_of, target
+from .steps import FORMATS, error, step_with, target
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -103,9 +103,7 @@ def test_activation_over_its_whole_range(activation, device):
 def test_only_the_steps_rows_are_written(device):
     out = torch.full((4, 8), 7.0, device=device)
     weight = packed(torch.ones(8, 16), None, torch.float32, device)
-    LinearOp(target(device))(
-        torch.ones(4, 16, device=device), weight, out, step=step_of([[0] * 7] * 3, device, capacity=4)
-    )
+    LinearOp(target(device))(torch.ones(4, 16, device=device), weight, out, step=step_with(3, device, capacity=4))
     assert out[:, 0].tolist() == [16, 16, 16, 7]
 
 

@@ -4,15 +4,16 @@ from itertools import accumulate
 import pytest
 import torch
 
-from inference.ops.plan.sample import SampleOp, Sampling
+from inference.ops.plan.sample import SampleOp, Sampling, ScaleLogitsOp
+from inference.spec import LogitsSpec
 
-from .steps import step_of, target
+from .steps import step_with, target
 
 
 def pick(logits, sampling, uniform, device):
     out = torch.empty(len(logits), dtype=torch.int64, device=device)
     uniform = torch.tensor(uniform, dtype=torch.float64, device=device)
-    step = step_of([[0] * 7] * len(logits), device)
+    step = step_with(len(logits), device)
     SampleOp(target(device))(
         step, logits.to(device, copy=True).contiguous(), sampling.tensor().to(device), uniform, out
     )
@@ -77,3 +78,13 @@ def test_rows_without_a_distribution_give_minus_one(sampling, device):
     logits[1:, 7] = 1
     logits[1, 200], logits[2, 200] = torch.nan, torch.inf
     assert pick(logits, sampling, [0.999999999] * 4, device) == [-1, -1, -1, 7]
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(0.25, 0.0), (1.0, 30.0), (3.0, 0.5)])
+def test_logits_are_scaled_and_capped_on_the_steps_rows(scale, cap, device):
+    row = torch.cat([torch.logspace(-6, 4, 300), -torch.logspace(-6, 4, 33), torch.tensor([0, torch.inf, torch.nan])])
+    expected = cap * torch.tanh(scale * row.double() / cap) if cap else scale * row.double()
+    for step, changed in (step_with(2, device, capacity=3), 2), (None, 3):
+        ScaleLogitsOp(target(device))(logits := row.repeat(3, 1).to(device), LogitsSpec(scale, cap), step)
+        wanted = torch.stack([expected] * changed + [row.double()] * (3 - changed))
+        torch.testing.assert_close(logits.cpu().double(), wanted, rtol=1e-6, atol=0, equal_nan=True)

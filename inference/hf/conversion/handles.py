@@ -14,7 +14,7 @@ from ...runtime.target import Target
 from ...spec import Ref
 from ...weights.entries import Entry
 from ...weights.store import WeightStore
-from ..patching.parameter import PackedParameter, Values, refuse_loading, unpack_state
+from ..patching.parameter import PackedParameter, RefuseCasting, Values, refuse_loading, unpack_state
 from ..patching.products import Operand
 from .source import module_at
 
@@ -35,6 +35,7 @@ def install_handles(model: Any, handles: Handles) -> None:
     for owner in {model, model.base_model}:
         owner.register_state_dict_post_hook(unpack_state)
         owner.register_load_state_dict_pre_hook(refuse_loading)
+        RefuseCasting(owner, "_apply").install()
 
 
 def freeze_buffers(base: Any, device: torch.device) -> None:

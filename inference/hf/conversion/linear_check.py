@@ -23,7 +23,7 @@ from ...ops.plan.projection import Projection
 from ...weights.formats import Precision
 from ...weights.source import TensorSource
 from ..patching.parameter import PackedParameter, ReadOnlyError
-from ..patching.replacement import Replacement
+from ..patching.replacement import InstanceMethod
 from .casting import Casting
 from .handles import Handles
 from .self_check import Reference, Sample, SelfCheckError, judge, random_ids, relative_error
@@ -136,7 +136,7 @@ def _copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tens
             memo[id(tensor)] = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
     for module in model.modules():
         memo |= {id(vars(module)[name]): OrderedDict() for name in _FORWARD_STATE}
-        memo |= {id(each): _GONE for each in vars(module).values() if isinstance(each, Replacement)}
+        memo |= {id(each): _GONE for each in vars(module).values() if isinstance(each, InstanceMethod)}
     twin = copy.deepcopy(model, memo)
     for module in twin.modules():
         for name in [name for name, each in vars(module).items() if each is _GONE]:

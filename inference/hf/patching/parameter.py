@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from types import FrameType
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ...ops.plan.projection import Projection
 from ...runtime.tracing import is_ordinary, refuse_tracing
 from .products import FUNCTIONS, OPERATORS, Operand, aten
+from .replacement import InstanceMethod
 
 Source = Callable[[], torch.Tensor]
 _SET_DATA, _SET_REQUIRES_GRAD = (getattr(torch.Tensor, name).__set__ for name in ("data", "requires_grad"))
@@ -215,3 +216,14 @@ def refuse_loading(module: torch.nn.Module, state: dict[str, Any], prefix: str, 
     for name, _ in _handles(module):
         if prefix + name in state:
             raise ReadOnlyError(f"Cannot load {prefix + name}. {_READ_ONLY}")
+
+
+class RefuseCasting(InstanceMethod):
+    """`nn.Module._apply`, which would likewise cast or move those that are not packed before it failed."""
+
+    def __call__(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        for handle in islice(
+            (each for each in self.module.parameters(recurse) if isinstance(each, PackedParameter)), 1
+        ):
+            handle.data = fn(handle)
+        return self.stock(fn, recurse)

@@ -13,14 +13,10 @@ from ...engine.runner import Runner
 from ...runtime.tracing import refuse_tracing
 
 
-class Replacement:
+class InstanceMethod:
     """Shows the original's signature to those who inspect it, and does not keep its module's weights alive."""
 
-    collective = False
-    """Whether every rank of a sharded model makes the call."""
-
-    def __init__(self, module: Any, runner: Runner, method: str = "forward") -> None:
-        self.runner = runner
+    def __init__(self, module: Any, method: str) -> None:
         self.__name__ = method
         self._bind(module)
         self.__signature__ = inspect.signature(self.stock)
@@ -58,6 +54,17 @@ class Replacement:
 
     def __reduce__(self) -> Any:
         raise TypeError(NO_PICKLE)
+
+
+class Replacement(InstanceMethod):
+    """One that runs a fused stack."""
+
+    collective = False
+    """Whether every rank of a sharded model makes the call."""
+
+    def __init__(self, module: Any, runner: Runner, method: str = "forward") -> None:
+        super().__init__(module, method)
+        self.runner = runner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...families import rope
 from . import stock_code
-from .replacement import Replacement
+from .replacement import InstanceMethod
 
 # Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
 HARMLESS = re.compile(
@@ -124,7 +124,7 @@ def patched_methods(module: nn.Module) -> Iterator[str]:
     """Wrappers such as PEFT's and accelerate's leave the stock method behind, on the instance."""
     for name in _methods(module):
         method = vars(module)[name]
-        if not isinstance(method, Replacement) and method != getattr(type(module), name).__get__(module):
+        if not isinstance(method, InstanceMethod) and method != getattr(type(module), name).__get__(module):
             yield name
 
 
@@ -168,7 +168,7 @@ class _Glance:
             gc.get_referents(*self._filled),  # Their values, at half the cost of any other way.
             type(root),
             # The root's replacements hold watches, so holding them here would be a cycle.
-            [isinstance(each, Replacement) or each for each in map(vars(root).get, self._root_methods)],
+            [isinstance(each, InstanceMethod) or each for each in map(vars(root).get, self._root_methods)],
             [*map(type, self._inner)],
             [*map(len, self._attributes)],
             [id(each.get("config")) for each in self._configured],  # Equal configs may select another attention.

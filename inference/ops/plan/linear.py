@@ -19,7 +19,7 @@ from .base import PlanOp, check_rows
 from .norm import Norm, norm_fields
 
 Product = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
-"""Of the rows' count, `x`, a bias in the order of the stored rows, and `out`. All are contiguous fp32, and unchecked."""
+"""Of the rows' count, `x`, a bias in the stored rows' order, and `out`. All are contiguous fp32, and unchecked."""
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,

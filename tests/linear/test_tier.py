@@ -1,0 +1,192 @@
+"""Models that keep their stock forward."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from inference import UnsupportedModel, from_pretrained, init_inference
+from inference.hf.conversion.self_check import SelfCheckError
+from inference.hf.patching import products
+
+from .. import tiny
+from ..families.backends import TOLERANCE, on_main_backends
+from ..hf.compare import assert_same
+from ..hf.test_model import assert_refused
+from .compare import NEW_TOKENS, TOKENS, converted, model, packed_names, record_unpacking
+
+TWO_LAYERS = {"num_hidden_layers": 2}
+
+
+@on_main_backends
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_every_dtype(dtype, device, monkeypatch):
+    stock, tokens = model("glm4", **TWO_LAYERS).to(device), TOKENS.to(device)
+    engine, unpacked = converted(stock, dtype=dtype), record_unpacking(monkeypatch)
+    assert engine.coverage == "linear" and "'glm4' family has no fused path" in repr(engine)
+    assert packed_names(engine) == {
+        name for name in stock.state_dict() if name.endswith(("proj.weight", "head.weight"))
+    }
+    logits, new = engine(tokens).logits, engine.generate(tokens, **NEW_TOKENS)
+    assert logits.dtype == engine.dtype and tiny.relative_error(logits, stock(tokens).logits) < TOLERANCE[dtype]
+    assert dtype != "fp32" or torch.equal(new, stock.generate(tokens, **NEW_TOKENS))
+    assert not unpacked
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
+def test_expert_tensors_run_on_the_kernels(kind, implementation, device, monkeypatch):
+    """gpt-oss has them transposed, and with biases."""
+    stock = model(kind, **TWO_LAYERS, **({"layer_types": None} if kind == "gpt_oss" else {}))
+    stock.set_experts_implementation(implementation)
+    engine, unpacked = converted(stock), record_unpacking(monkeypatch)
+    assert "model.layers.1.mlp.experts.down_proj" in packed_names(engine)
+    assert not any("router" in name or "gate." in name for name in packed_names(engine))
+    assert_same(engine(TOKENS).logits, stock(TOKENS).logits)
+    assert not unpacked
+
+
+def test_an_encoder_decoder_with_tied_weights(device, monkeypatch):
+    stock = model("t5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=2, decoder_start_token_id=0)
+    engine, unpacked = converted(stock), record_unpacking(monkeypatch)
+    assert engine.lm_head.weight is engine.shared.weight is engine.encoder.embed_tokens.weight
+    assert_same(*(each(TOKENS, labels=TOKENS).logits for each in (engine, stock)))
+    assert_same(*(each.generate(TOKENS, **NEW_TOKENS, num_beams=2) for each in (engine, stock)))
+    with pytest.raises(ValueError, match="input_ids is out of range"):
+        engine(TOKENS + 1000, labels=TOKENS)
+    assert not unpacked
+
+
+def test_conv1d_and_layers_that_share_a_matrix(device, monkeypatch):
+    stock = model("openai-gpt")
+    stock.transformer.h[1].mlp.c_fc.weight = stock.transformer.h[0].mlp.c_fc.weight
+    engine, unpacked = converted(stock), record_unpacking(monkeypatch)
+    assert engine.transformer.h[1].mlp.c_fc.weight is engine.transformer.h[0].mlp.c_fc.weight
+    assert_same(engine(TOKENS).logits, stock(TOKENS).logits)
+    assert not unpacked
+    torch.testing.assert_close(engine.module.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+class Reader(transformers.PreTrainedModel):
+    """Its forward is whatever `use` does with its one layer."""
+
+    def __init__(self, use, layer=None):
+        super().__init__(transformers.PreTrainedConfig(vocab_size=101))
+        self.embed, self.layer, self.use = torch.nn.Embedding(101, 64), layer or torch.nn.Linear(64, 64), use
+        self.eval().requires_grad_(False)
+
+    def forward(self, input_ids):
+        return self.use(self.layer, self.embed(input_ids))
+
+
+ON_KERNELS = {
+    "F.linear": lambda layer, x: F.linear(x, weight=layer.weight, bias=2 * layer.bias),
+    "@": lambda layer, x: x @ layer.weight.T,
+    "on the left": lambda layer, x: layer.weight @ x.mT,
+    "addmm": lambda layer, x: torch.addmm(layer.bias, x[0], layer.weight.t()),
+    "data": lambda layer, x: F.linear(x, layer.weight.data.to(x.dtype)),
+}
+UNPACKED = {
+    "not transposed": lambda layer, x: x @ layer.weight,
+    "sliced": lambda layer, x: F.linear(x[..., :40], layer.weight[8:, :40]),
+    "normalized": lambda layer, x: F.linear(x, F.normalize(layer.weight)),
+    "einsum": lambda layer, x: torch.einsum("bsi,hoi->bsho", x, layer.weight.view(4, 16, 64)),
+    "scaled addmm": lambda layer, x: torch.addmm(layer.bias, x[0], layer.weight.t(), alpha=2),
+    "in float64": lambda layer, x: F.linear(x.double(), layer.weight.double()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("use", ON_KERNELS | UNPACKED)
+def test_a_forward_that_reads_the_weight_itself(use, mode, device, monkeypatch):
+    stock = Reader((ON_KERNELS | UNPACKED)[use])
+    engine, unpacked = converted(stock), record_unpacking(monkeypatch)
+    with mode():
+        assert_same(engine(TOKENS), stock(TOKENS))
+        assert bool(unpacked) == (use in UNPACKED)
+        monkeypatch.setattr(products.Projection, "unpack", None)  # It is unpacked once, not at every call.
+        assert_same(engine(TOKENS), stock(TOKENS))
+
+
+def test_a_forward_that_writes_to_its_weights_is_refused():
+    stock = Reader(lambda layer, x: F.linear(x, layer.weight.mul_(0.5)))
+    before = stock.layer.weight.clone()
+    with pytest.raises(UnsupportedModel, match="Reader writes to its own weights"):
+        init_inference(stock)
+    assert torch.equal(stock.layer.weight, before)
+
+
+def test_a_model_with_no_linear_layer_is_left_to_torch():
+    stock = Reader(lambda layer, x: layer(x), torch.nn.Conv1d(7, 7, 3))
+    engine = converted(stock, "no linear layer that packing in int8 would speed up", dtype="int8")
+    assert not packed_names(engine) and torch.equal(engine(TOKENS), stock(TOKENS))
+
+
+@pytest.mark.real_thresholds
+def test_in_fp32_only_large_matrices_are_packed(monkeypatch):
+    stock = model("glm4", num_hidden_layers=1, intermediate_size=4096)
+    assert packed_names(converted(stock)) == {"model.layers.0.mlp.gate_up_proj.weight"}
+    monkeypatch.setenv("DS_KI_FALLBACK", "1")
+    assert not packed_names(converted(stock, "no linear layer"))
+
+
+@pytest.mark.parametrize("fault", ["matrix", "rule"])
+def test_the_self_check_finds_a_fault_and_leaves_the_model(fault, monkeypatch):
+    stock, call = model("glm4", **TWO_LAYERS), products.Projection.__call__
+    if fault == "matrix":
+        monkeypatch.setattr(products.Projection, "__call__", lambda *args, **kwargs: 1.5 * call(*args, **kwargs))
+    else:
+        monkeypatch.setitem(products.FUNCTIONS, F.linear, lambda *args: products._linear(*args).flip(-1))
+    with pytest.raises(SelfCheckError, match="q_proj" if fault == "matrix" else "the forward"):
+        init_inference(stock)
+    assert all(type(each) is torch.nn.Parameter for each in stock.parameters())
+
+
+def test_what_needs_a_fused_model_is_refused():
+    assert_refused(model("glm4", **TWO_LAYERS), "'glm4' family")
+    with pytest.raises(UnsupportedModel, match="Only a fused model can be split by mp_size"):
+        init_inference(model("glm4", **TWO_LAYERS), mp_size=2)
+
+
+def test_coverage_of_the_other_tiers():
+    assert tiny.pair("gpt2")[1].coverage == "fused"
+    assert init_inference(model("glm4", **TWO_LAYERS), replace_with_kernel_inject=False).coverage == "stock"
+
+
+def test_gradients_pass_through_to_the_input():
+    stock = model("glm4", **TWO_LAYERS)
+    x = torch.randn(1, 4, 64, requires_grad=True)
+    assert_same(
+        *(torch.autograd.grad(each(inputs_embeds=x).logits.square().sum(), x) for each in (converted(stock), stock))
+    )
+
+
+def test_copies_compile_and_pickles():
+    stock = model("glm4", num_hidden_layers=1)
+    engine = converted(stock)
+    for twin in copy.deepcopy(engine), torch.compile(engine.module, backend="eager"):
+        assert_same(twin(TOKENS).logits, stock(TOKENS).logits)
+    assert copy.deepcopy(engine).coverage == "linear"
+    with pytest.raises(TypeError, match="save_packed"):
+        pickle.dumps(engine.module)
+    with pytest.raises(RuntimeError, match="converted by init_inference"):
+        engine.half()
+    assert_same(engine(TOKENS).logits, stock(TOKENS).logits)
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+@pytest.mark.parametrize(("kind", "dtype"), [("glm4_moe", "int8"), ("openai-gpt", "bf16"), ("mamba", "fp32")])
+def test_a_checkpoint_and_a_packed_folder_give_the_same_engine(kind, dtype, device, tmp_path):
+    stock = model(kind)
+    stock.save_pretrained(tmp_path / "stock")
+    engine = converted(stock, dtype=dtype)
+    engine.save_packed(tmp_path / "packed")
+    for opened in from_pretrained(tmp_path / "stock", dtype=dtype), from_pretrained(tmp_path / "packed"):
+        assert repr(opened) == repr(engine) and packed_names(opened) == packed_names(engine)
+        assert torch.equal(opened(TOKENS).logits, engine(TOKENS).logits)
+    for name in "stock", "packed":
+        with pytest.raises(UnsupportedModel, match=kind):
+            from_pretrained(tmp_path / name, allow_linear=False)

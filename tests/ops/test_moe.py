@@ -1,0 +1,127 @@
+"""The routing, the grouped products and the weighted sum, against each token's own experts in float64."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inference.ops.plan.linear import LinearOp
+from inference.ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing
+from inference.ops.plan.norm import Norm
+from inference.runtime.plan import GRAPH_ROWS
+from inference.weights.layout import PANEL
+
+from .exact import norm64, threads
+from .steps import FORMATS, error, step_with, target
+from .test_linear import TOLERANCE, packed
+
+
+def route(device, logits, experts, active, normalize, spare=2):
+    """The step has room for `spare` more tokens."""
+    step, room = step_with(len(logits), device, len(logits) + spare), F.pad(logits, (0, 0, 0, spare)).to(device)
+    memory = torch.full((len(room), Routing.row_size(experts, active)), torch.nan, device=device)
+    RouteOp(target(device))(step, room, routing := Routing.within(memory, experts, active), normalize)
+    return step, room, routing
+
+
+def stacked(matrices, dtype, device):
+    """From `[1, or 2 if gated, experts, outputs, inputs]`."""
+    halves, count, outputs, _ = matrices.shape
+    rows = F.pad(matrices, (0, 0, 0, -outputs % PANEL)).flatten(0, 2)
+    return Experts(packed(rows, None, dtype, device, gated=halves == 2), count, outputs, LinearOp(target(device)))
+
+
+def check(device, dtype, logits, active, width=40, inner=20, normalize=False, shared=False):
+    """The last column of `logits` is the shared expert's."""
+    tokens, experts = len(logits), logits.shape[1] - 1
+    x, residual, common = torch.randn(3, tokens + 2, width)
+    up, down = torch.randn(2, experts, inner, width) / math.sqrt(width), torch.randn(1, experts, width, inner)
+    up, down = (each.to(dtype).float() if dtype.is_floating_point else each for each in (up, down))
+    gain = torch.randn(width)
+
+    weights, chosen = logits[:, :-1].double().softmax(1).topk(active)
+    weights = weights / weights.sum(1, keepdim=True) if normalize else weights
+    gates, values = torch.einsum("htaiw,tw->htai", up[:, chosen].double(), norm64(x[:tokens], gain, centred=False))
+    expected = torch.einsum("ta,tawi,tai->tw", weights, down[0, chosen].double(), gates * gates.sigmoid() * values)
+    expected += logits[:, -1:].double().sigmoid() * common[:tokens] * shared
+
+    step, logits, routing = route(device, logits, experts, active, normalize)
+    middle, results = (torch.full((len(x) * active, size), torch.nan, device=device) for size in (inner, width))
+    grouped, norm = GroupedLinearOp(target(device)), Norm("rms_norm", gain.to(device), None, 1e-5)
+    grouped(x.to(device), stacked(up, dtype, device), routing, middle, from_tokens=True, norm=norm, activation="silu")
+    grouped(middle, stacked(down, dtype, device), routing, results, from_tokens=False)
+    out = residual.to(device, copy=True)
+    CombineOp(target(device))(step, results, routing, (common.to(device), logits) if shared else None, out, out)
+    assert torch.equal(out[tokens:].cpu(), residual[tokens:])
+    # There are two products. A handful of outputs may be small by chance, so they count as at least of unit size.
+    difference = out[:tokens].cpu() - (expected + residual[:tokens])
+    assert difference.norm() <= 2 * TOLERANCE[dtype] * max(expected.norm(), math.sqrt(expected.numel() + 8))
+
+
+CASES = {
+    "one token": (1, [0] * 8, 3, {}),
+    "normalized": (5, [0] * 6, 2, {"normalize": True}),
+    "top-1": (7, [0] * 4, 1, {"inner": 32}),
+    "every expert": (3, [0] * 3, 3, {}),
+    "experts with no tokens": (9, [-50, 0, -50, -50, 0, 0, -50], 2, {}),
+    "all tokens on one": (27, [0, 0, 50, 0], 1, {"width": 70, "inner": 50}),
+    "a shared expert": (4, [0] * 5, 2, {"shared": True}),
+    "more experts than a warp": (3, [0] * 70, 8, {"width": 16, "inner": 8}),
+    "no tokens": (0, [0] * 3, 2, {}),
+    "more tokens than a graph": (GRAPH_ROWS + 3, [0] * 3, 2, {"width": 16, "inner": 8}),
+}
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_matches_float64(case, dtype, device):
+    tokens, leanings, active, options = CASES[case]
+    check(device, dtype, torch.randn(tokens, len(leanings) + 1) + torch.tensor([*leanings, 0]), active, **options)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_threads_share_the_experts(tokens, dtype, device):
+    with threads(3):
+        check(device, dtype, torch.randn(tokens, 6), 2, width=520, inner=200)
+
+
+@given(
+    st.sampled_from(FORMATS),
+    st.tuples(st.integers(1, 12), st.integers(1, 3), st.integers(0, 4)),
+    st.fixed_dictionaries({"width": st.integers(8, 80), "inner": st.integers(8, 70), "shared": st.booleans()}),
+    st.integers(1, 3),
+)
+def test_any_shape(device, dtype, counts, options, count):
+    tokens, active, others = counts
+    with threads(count):
+        check(device, dtype, torch.randn(tokens, active + others + 1), active, **options)
+
+
+def test_the_weights_are_exact_and_ties_go_to_the_first(device):
+    logits = torch.tensor([[1.0, 3, 3, -2, 3], [-torch.inf, 0, -200, -torch.inf, 0], [1e4, 0, 9999, 0, 0]])
+    routing = route(device, logits, 5, 2, False)[2]
+    assert routing.chosen[:3].tolist() == [[1, 2], [1, 4], [0, 2]]
+    assert routing.offsets.tolist() == [0, 1, 3, 5, 5, 6]
+    assert error(routing.weights[:3], logits.double().softmax(1).topk(2).values) < 2e-7
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_still_takes_real_experts(value, device):
+    logits = torch.randn(3, 6)
+    logits[1, 2:4] = value
+    routing = route(device, logits, 6, 4, True)[2]
+    assert all(len(set(row) & set(range(6))) == 4 for row in routing.chosen[:3].tolist())
+    assert sorted(routing.places[:3].flatten().tolist()) == list(range(12))
+    assert routing.weights[:3].isnan().any(1).tolist() == [False, True, False]
+
+
+def test_a_routing_for_other_experts_is_refused(device):
+    routing, x = route(device, torch.randn(1, 4), 4, 1, False, spare=0)[2], torch.ones(1, 8, device=device)
+    experts = stacked(torch.ones(1, 3, 8, 8), torch.float32, device)
+    with pytest.raises(ValueError, match="routing is for 4 experts"):
+        GroupedLinearOp(target(device))(x, experts, routing, x.clone(), from_tokens=True)
