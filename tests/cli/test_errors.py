@@ -89,9 +89,9 @@ def test_commands_that_need_no_model_do_not_import_transformers():
     subprocess.run([sys.executable, "-c", script, Path(__file__).parents[2], *lines], check=True)
 
 
-def test_unsupported_family(cli):
+def test_a_model_that_the_command_cannot_drive(cli):
     transformers.T5Config().save_pretrained("t5")
-    assert "'t5' family is not supported; these are: bert," in cli("generate", "--model", "t5").error()
+    assert "no class for the 't5' family" in cli("generate", "--model", "t5").error()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import transformers
 
 from inference import InferenceEngine, env, init_inference
 from inference.runtime.plan import Plan
+from inference.ops.plan import projection
 
 from .. import tiny
 from ..hf.compare import CACHE, assert_same, cache_of, ids
@@ -98,9 +99,10 @@ def test_a_large_batch_decodes_in_parts(options, device):  # noqa: F811
 
 def test_logits_pass_through_a_bounded_buffer(device, monkeypatch):  # noqa: F811
     stock, engine = tiny.pair("llama", device, dtype="bf16")
-    monkeypatch.setattr("inference.engine.runner._LOGITS_AT_ONCE", 70 * tiny.VOCABULARY)
-    hidden, rows = torch.randn(150, 48), []
-    engine._runner.model.linear.register_forward_pre_hook(lambda op, args: rows.append(len(args[2])))
+    monkeypatch.setattr(projection, "_AT_ONCE", 70 * tiny.VOCABULARY)
+    monkeypatch.setattr(projection, "_FEW", 0)
+    hidden, rows, run = torch.randn(150, 48), [], projection._run
+    monkeypatch.setattr(projection, "_run", lambda *args: rows.append(len(args[2])) or run(*args))
     assert tiny.relative_error(engine.lm_head(hidden), stock.lm_head(hidden)) < 0.01
     assert rows == [64, 64, 22]
 

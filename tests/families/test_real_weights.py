@@ -27,3 +27,30 @@ def test_gpt_neo_beyond_its_window():
     assert error < 1e-4
     request = {**batch, "max_new_tokens": 48, "min_new_tokens": 48, "pad_token_id": tokenizer.pad_token_id}
     assert torch.equal(engine.generate(**request), stock.generate(**request))
+
+
+TEXTS = [
+    "Tea?",
+    "The ferry leaves at seven, unless the fog has not lifted.",
+    "def area(radius): return math.pi * radius ** 2",
+    "Les enfants jouent dans le jardin pendant que le soleil se couche.",
+    "Shares fell 3.2% on Tuesday after the company cut its forecast for the third quarter.",
+    " ".join(f"On day {i} the ferry took {i * i % 97} people." for i in range(32)),  # Past the window and the biases.
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"])
+def test_encoders(name):
+    stock = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    batch = transformers.AutoTokenizer.from_pretrained(name)(TEXTS, return_tensors="pt", padding=True)
+    real, expected = batch["attention_mask"].bool(), stock(**batch)[0]
+    assert real.shape[1] > 256
+    exact, quantized = (
+        init_inference(copy.deepcopy(stock), dtype=each, allow_linear=False) for each in ("fp32", "int8")
+    )
+    error, states = tiny.relative_error(exact(**batch)[0][real], expected[real]), quantized(**batch)[0]
+    cosines = torch.cosine_similarity(*((each * real[..., None]).sum(1) for each in (states, expected)))
+    by_token = torch.cosine_similarity(states[real], expected[real])
+    print(f"{name}: fp32 error {error:.1e}; int8 cosine of texts {cosines.tolist()}, of tokens {by_token.mean():.5f}")
+    assert error < 1e-4 and cosines.min() >= 0.999

@@ -118,5 +118,5 @@ def test_cache_larger_than_the_free_memory(monkeypatch):
 def test_logits_larger_than_the_free_memory(monkeypatch):
     engine = tiny.pair("llama", vocab_size=50_000)[1]
     monkeypatch.setattr(container, "free_memory", lambda: 100e6)
-    with pytest.raises(MemoryError, match=r"The logits would take 0\.2 GB"):
+    with pytest.raises(MemoryError, match=r"50,000 logits or features would take 0\.2 GB"):
         engine.generate(ids(1000, 1), max_new_tokens=1, repetition_penalty=1.1)

@@ -68,11 +68,20 @@ CODE = {
 }
 
 
+def check_linear_tier(model, cause):
+    tokens = ids(1, 30)
+    expected = model(tokens).logits
+    with pytest.warns(UserWarning, match=f"packed linear layers.*{cause}"):
+        engine = init_inference(model, dtype="fp16")
+    assert tiny.relative_error(engine(tokens).logits, expected) < 0.01
+
+
 @pytest.mark.parametrize("name", CODE)
 def test_code_changed_before(name, monkeypatch):
     (change, cause), model = CODE[name], tiny.model("llama")
     change(monkeypatch, [model])
     assert_refused(model, cause, self_check=False)
+    check_linear_tier(model, cause)
 
 
 @pytest.mark.parametrize("name", CODE)
@@ -248,4 +257,5 @@ def test_the_advice_fits_the_layer(change, advice):
     model = tiny.model("llama")
     change(model.model.layers[0].mlp.up_proj)
     with pytest.raises(UnsupportedModel, match=advice):
-        init_inference(model)
+        init_inference(model, allow_linear=False)
+    check_linear_tier(model, advice)

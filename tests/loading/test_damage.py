@@ -89,7 +89,7 @@ DAMAGE = {
     "config cut": (in_bytes("config.json", lambda data: data[:99]), "config.json"),
     "config with a BOM": (in_bytes("config.json", lambda data: b"\xef\xbb\xbf" + data), "config.json.*BOM"),
     "foreign": (in_bytes("packed.json", lambda data: b"[1]"), "another program's"),
-    "newer": (in_json("packed.json", {"version": 2, "novelty": 1}), "format version 2, .* upgrade"),
+    "newer": (in_json("packed.json", {"version": 99, "novelty": 1}), "format version 99, .* upgrade"),
     "no version": (in_json("packed.json", lambda fields: fields.pop("version")), "format version None"),
     "field": (in_json("packed.json", {"dtype": "int8"}), "dtype in packed.json"),
     "other weights": (in_json("packed.json", {"weights": "bf16"}), "is not packed as"),

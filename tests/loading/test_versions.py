@@ -18,7 +18,8 @@ from inference.weights.formats import FORMATS
 
 from .. import tiny
 from ..families.backends import TOLERANCE
-from ..families.variants import CHANGED
+from ..families.variants import CHANGED, every_expert
+from ..linear.test_composite import vision_language
 
 ROOT = Path(__file__).with_name("versions")
 FOLDERS = sorted(path.parent for path in ROOT.glob("*/*/packed.json"))
@@ -29,6 +30,7 @@ def stock_logits(folder):
     return Checkpoint(str(folder), "saved").load(torch.float32)(TOKENS).logits
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_it_opens_and_gives_the_recorded_logits(folder, device):
     expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
@@ -52,6 +54,13 @@ def add_this_version():
         "bert-bf16": tiny.model("bert", transformers.AutoModelForSequenceClassification, **small, num_labels=9),
         "gpt2-fp16": tiny.model("gpt2", **small, n_inner=24),
         "gpt_neox-fp32": neox,
+        "qwen2_moe-bf16": tiny.model("qwen2_moe", **small | every_expert("qwen2_moe")),
+        "olmo2-int8": tiny.model("olmo2", **small),
+        "cohere-bf16": tiny.model("cohere", **CHANGED["cohere"] | small),
+        "mpnet-bf16": tiny.model("mpnet", **small),
+        "albert-bf16": tiny.model("albert", **small | {"num_hidden_layers": 2}),
+        "linear-int8": tiny.model("gpt2", **small, n_inner=32, activation_function="mish"),
+        "composite-bf16": vision_language("llava", **small),
     }
     (ROOT / f"v{VERSION}").mkdir(parents=True)
     for name, model in models.items():

@@ -46,7 +46,9 @@ class Pretrained:
             model_class = mapping[kind]
         if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
             raise TypeError(f"model_class must be a transformers model class or auto class, not {model_class!r}")
-        if getattr(model_class, "config_class", None) is not kind:
+        # Some families have a config of their own, and borrow the classes of another.
+        borrowed = getattr(transformers.MODEL_MAPPING.get(kind, None), "config_class", kind)
+        if getattr(model_class, "config_class", None) not in (kind, borrowed):
             raise ValueError(f"{model_class.__name__} cannot load {self.name}, a {self.config.model_type!r} model")
         self._chosen = model_class
 
