@@ -1,4 +1,4 @@
-"""Times the linear tier, the newer encoders and a mixture of experts, for docs/families.md.
+"""Times the linear tier, the newer encoders and a mixture of experts, for docs/linear.md and performance.md.
 
     python scripts/bench_coverage.py [linear] [encoders] [experts]
 

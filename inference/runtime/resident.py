@@ -11,6 +11,7 @@ import torch
 
 _libc = ctypes.CDLL(None)
 _KEPT_BYTES = 32 << 20
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Private mappings only: a shared one may be a driver's, whose pages would not come back.
 _MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ...p \S+ \S+ (\d+).*\n((?:\w+:.*\n)+)", re.MULTILINE)
 _WRITTEN = re.compile(r"^(Anonymous|Swap|Private_Hugetlb): +[1-9]", re.MULTILINE)
@@ -30,7 +31,7 @@ class MappedPages:
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        plain = (each for each in tensors if each.is_cpu and type(each) is torch.nn.Parameter and each.is_contiguous())
+        plain = (each for each in tensors if each.is_cpu and type(each) in _PLAIN and each.is_contiguous())
         spans = _joined(range(each.data_ptr(), each.data_ptr() + each.nbytes) for each in plain)
         self._spans, self._unreleased = [], 0
         for mapping in _unwritten_file_mappings() if sum(map(len, spans)) > _KEPT_BYTES else ():

@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from inference import from_pretrained, init_inference
+from inference.weights.joined import Joined
 
 from .. import tiny
 from ..hf.compare import assert_same
+from ..loading.compare import assert_identical
 from .backends import TOLERANCE, on_main_backends, on_torch
 from .test_families import check_generation, check_scoring
 
@@ -83,8 +86,13 @@ def test_deepspeeds_keys_change_nothing():
     check_scoring(stock, engine, "cpu", TOLERANCE["fp32"])
 
 
-def test_a_checkpoint_with_a_tensor_for_each_expert(tmp_path):
-    stock = tiny.model("mixtral")
-    stock.save_pretrained(tmp_path)
+@pytest.mark.parametrize("settings", [{}, {"dtype": "int8"}, {"replace_with_kernel_inject": False}], ids=str)
+def test_a_checkpoint_with_a_tensor_for_each_expert(settings, tmp_path, monkeypatch):
+    joins, whole = [], Joined.whole
+    tiny.model("mixtral").save_pretrained(tmp_path)
     assert b"experts.3.w1.weight" in (tmp_path / "model.safetensors").read_bytes()
-    check_scoring(stock, from_pretrained(tmp_path), "cpu", TOLERANCE["fp32"])
+    monkeypatch.setattr(Joined, "whole", lambda self: joins.append(self.shape) or whole(self))
+    engine = from_pretrained(tmp_path, **settings)
+    assert len(joins) == (4 if engine.coverage == "stock" else 0)
+    assert not any(isinstance(each, Joined) for each in engine.parameters())
+    assert_identical(engine, init_inference(AutoModelForCausalLM.from_pretrained(tmp_path), **settings))

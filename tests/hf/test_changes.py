@@ -17,6 +17,7 @@ from inference import UnsupportedModel, init_inference
 from inference.hf.conversion.self_check import SelfCheckError
 
 from .. import tiny
+from ..families.backends import TOLERANCE
 from ..families.variants import longrope
 from .compare import assert_same, ids
 from .test_generate import count_stock_loops
@@ -68,12 +69,12 @@ CODE = {
 }
 
 
-def check_linear_tier(model, cause):
+def check_linear_tier(model, cause, dtype="int8"):
     tokens = ids(1, 30)
     expected = model(tokens).logits
     with pytest.warns(UserWarning, match=f"packed linear layers.*{cause}"):
-        engine = init_inference(model, dtype="fp16")
-    assert tiny.relative_error(engine(tokens).logits, expected) < 0.01
+        engine = init_inference(model, dtype=dtype)
+    assert tiny.relative_error(engine(tokens).logits, expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("name", CODE)
@@ -258,4 +259,4 @@ def test_the_advice_fits_the_layer(change, advice):
     change(model.model.layers[0].mlp.up_proj)
     with pytest.raises(UnsupportedModel, match=advice):
         init_inference(model, allow_linear=False)
-    check_linear_tier(model, advice)
+    check_linear_tier(model, advice, "fp16")

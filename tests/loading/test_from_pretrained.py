@@ -204,3 +204,11 @@ def test_the_commands_still_take_pickles(tmp_path, capsys):
     assert main(["pack", "--model", str(tmp_path / "old"), "--out", str(tmp_path / "new")]) == 0
     assert "without a tokenizer" in capsys.readouterr().out
     assert_identical(from_pretrained(tmp_path / "new"), init_inference(CausalLM.from_pretrained(tmp_path / "old")))
+
+
+def test_a_sentence_embedder_that_names_a_head_it_lacks(tmp_path):
+    model = tiny.model("mpnet", transformers.AutoModel)
+    model.save_pretrained(tmp_path)
+    config_with(architectures=["MPNetForMaskedLM"])(tmp_path)
+    (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
+    assert type(from_pretrained(tmp_path).module) is type(model)

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from ...families.family import UnsupportedModel
 from ...spec import MlpSpec, StackSpec
 from ...weights.entries import HEAD, Entry
+from ...weights.joined import is_plain
 from ..patching import stock_code
 from ..patching.watch import HARMLESS
 from ..skeleton import EDITED, rebuilt, stock_class
@@ -79,7 +80,7 @@ def _check_layer(module: Any, name: str, kind: type, parameter: str) -> None:
     weight = getattr(module, parameter, None)
     subclass_will_do = kind not in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
     stock = isinstance(module, kind) if subclass_will_do else type(module) is kind
-    if not stock or (weight is not None and (type(weight) is not nn.Parameter or not weight.is_floating_point())):
+    if not stock or (weight is not None and not is_plain(weight)):
         raise UnsupportedModel(
             f"{name} is a {type(module).__module__}.{type(module).__name__} with a {type(weight).__name__} weight, "
             f"not a stock floating-point layer. {remedy(module)}"
@@ -114,7 +115,7 @@ def remedy(module: nn.Module) -> str:
         if not hasattr(module, "modules_to_save"):
             copy.deepcopy(module).merge()  # type: ignore[operator]
     except (AttributeError, NotImplementedError, RuntimeError, ValueError):
-        return "This kind of PEFT adapter cannot be merged into the weights: run it on the stock model."
+        return "This kind of PEFT adapter cannot be merged into the weights."
     return "Merge the adapter with merge_and_unload() first."
 
 

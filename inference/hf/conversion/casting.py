@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...weights.joined import Joined
 from ..patching.parameter import PackedParameter
 
 
@@ -29,8 +30,12 @@ class Casting:
         return tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
 
     def apply(self, model: Any, buffers_keep_dtype: bool) -> None:
-        for name, parameter in model.named_parameters():
-            if not isinstance(parameter, PackedParameter):
+        for name, parameter in list(model.named_parameters()):
+            if isinstance(parameter, Joined):
+                path, _, own = name.rpartition(".")
+                whole = torch.nn.Parameter(self.copy(name, parameter), parameter.requires_grad)
+                model.get_submodule(path).register_parameter(own, whole)
+            elif not isinstance(parameter, PackedParameter):
                 parameter.data = self.copy(name, parameter)
         for path, module in model.named_modules():
             for name, buffer in module._buffers.items():

@@ -13,6 +13,7 @@ from ...runtime.target import Target
 from ...spec import Ref
 from ...weights.entries import Entry
 from ...weights.formats import Precision
+from ...weights.joined import is_plain
 from ...weights.layout import PANEL
 from .source import ROOT
 
@@ -32,16 +33,14 @@ def least_worth_packing(model: Any, precision: Precision, target: Target) -> flo
 
 
 def linear_entries(model: Any, least: float) -> dict[nn.Parameter, Entry]:
-    """Those of its linear layers and its experts that have `least` elements. One with less than a panel of rows or
-    columns, such as a classifier, would gain nothing."""
+    """Those of its linear layers and its experts that have `least` elements."""
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     head = getattr(model.get_output_embeddings(), "weight", None)
     entries: dict[nn.Parameter, Entry] = {}
     for path, module in _outside_adapters(model, ""):
         for name, weight in module.named_parameters(recurse=False):
             transposed = None if _ROUTER.search(path) else _is_transposed(module, name, weight)
-            plain = type(weight) is nn.Parameter and weight.is_floating_point()
-            if transposed is not None and plain and min(weight.shape[-2:]) >= PANEL and weight.numel() >= least:
+            if transposed is not None and is_plain(weight) and _is_large(weight, least):
                 entries.setdefault(weight, entry(f"{path}.{name}", transposed, weight in tables or weight is head))
     return entries
 
@@ -51,6 +50,11 @@ def entry(name: str, transposed: bool, conditioned: bool) -> Entry:
     path, _, parameter = name.rpartition(".")
     ref = Ref((ROOT + path,), transposed, parameter=parameter, bias=False)
     return Entry(name, "linear layer", "linear", ref, (None, None), conditioned=conditioned)
+
+
+def _is_large(weight: nn.Parameter, least: float) -> bool:
+    """One with less than a panel of rows or columns, such as a classifier, would gain nothing."""
+    return min(weight.shape[-2:]) >= PANEL and weight.shape[-2:].numel() >= least
 
 
 def _is_transposed(module: nn.Module, name: str, weight: nn.Parameter) -> bool | None:

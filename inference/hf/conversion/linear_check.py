@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _ROWS, _TOKENS, _ENOUGH = 64, 8, 256
 _ORDINARY_IDS = 64  # Those of images and sounds, which a model would count, lie further on.
-_FORWARD_STATE = ("_forward_hooks", "_forward_pre_hooks")
+_GONE = object()
 Inputs = dict[str, torch.Tensor]
 
 
@@ -128,14 +128,15 @@ def run(model: Any, inputs: Inputs) -> torch.Tensor:
 
 
 def _copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
-    """With `shared` in place of some parameters, and none of the hooks or our forwards."""
+    """With `shared` in place of some parameters, and none of the user's hooks or our methods."""
     memo: dict[int, Any] = {id(old): new for old, new in shared.items()}
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         if id(tensor) not in memo:
             values = cast(name, tensor)
             memo[id(tensor)] = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
     for module in model.modules():
-        memo |= {id(vars(module)[name]): OrderedDict() for name in _FORWARD_STATE}
+        memo |= {id(hooks): _making_weights(hooks) for hooks in (module._forward_hooks, module._forward_pre_hooks)}
+        memo |= {id(each): each.detach() for each in vars(module).values() if getattr(each, "grad_fn", None)}
         memo |= {id(each): _GONE for each in vars(module).values() if isinstance(each, InstanceMethod)}
     twin = copy.deepcopy(model, memo)
     for module in twin.modules():
@@ -144,4 +145,6 @@ def _copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tens
     return twin
 
 
-_GONE = object()
+def _making_weights(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:
+    """Those by which pruning and the older weight norm compute a layer's weight."""
+    return OrderedDict((key, hook) for key, hook in hooks.items() if type(hook).__module__.startswith("torch.nn.utils"))

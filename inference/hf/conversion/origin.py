@@ -11,6 +11,7 @@ from ... import families
 from ...families.family import Family
 from ...runtime.resident import MappedPages
 from ...weights.entries import Entry
+from ...weights.joined import pieces
 from ...weights.source import TensorSource
 from . import layers, self_check
 from .source import read_model
@@ -61,4 +62,4 @@ class Origin:
 
     @cached_property
     def _pages(self) -> MappedPages:
-        return MappedPages(self.model.parameters())
+        return MappedPages(piece for each in self.model.parameters() for piece in pieces(each))

@@ -9,6 +9,7 @@ import torch
 from ...families.family import Family, UnsupportedModel
 from ...spec import ModelSpec, Ref
 from ...weights.entries import Entry
+from ...weights.joined import Joined, pieces
 from ...weights.layout import Matrix
 from ...weights.source import Stacked, TensorSource, take_runs
 
@@ -72,7 +73,7 @@ class _Parameter:
 
 
 def _matrix(ref: Ref, parameters: list[Any], read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
-    weights = [part for each in parameters for part in (each.detach().unbind() if each.dim() == 3 else [each.detach()])]
+    weights = [part for each in parameters for part in _parts(each.detach(), ref.transposed)]
     if any(
         each.dim() != 2 or each.shape[not ref.transposed] != weights[0].shape[not ref.transposed] for each in weights
     ):
@@ -82,6 +83,12 @@ def _matrix(ref: Ref, parameters: list[Any], read: Callable[[torch.Tensor], torc
     if ref.order is None or max(run.stop for run in ref.order) != joined.shape[0]:  # The store refuses the shape.
         return joined
     return Stacked([(joined, rows) for rows in ref.order])
+
+
+def _parts(weight: torch.Tensor, transposed: bool) -> Sequence[torch.Tensor]:
+    if isinstance(weight, Joined) and not transposed:
+        return pieces(weight)
+    return weight.unbind() if weight.dim() == 3 else [weight]
 
 
 def _bias(ref: Ref, modules: list[Any]) -> torch.Tensor | None:

@@ -15,6 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ... import families, terminal
 from ...config import InferenceConfig
 from ...families.family import Family
+from ...weights.joined import JoiningLater
 from ...weights.source import TensorSource
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, stock_reference
@@ -36,11 +37,19 @@ class StockCheckpoint(Pretrained):
         super().__init__(location.name, config, config.dtype or torch.float32)
         self._location = location
 
+    @property
+    def saved_class(self) -> str | None:
+        """Some sentence embedders, such as all-mpnet-base-v2, still name the head that was cut off."""
+        name = super().saved_class
+        stages = self._location.find("modules.json") if str(name).endswith("ForMaskedLM") else None
+        return None if stages and b'.Pooling"' in stages.read_bytes() else name
+
     def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
         """A cast while loading would hold the whole model, so the pieces are cast instead."""
         dtype = dtype or self.config.dtype
         stored = self._stored_dtypes()
-        model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
+        with JoiningLater():
+            model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
         dtype = dtype or model.dtype
         return _Streamed(model, dtype, cache(lambda: self.new_skeleton(dtype)))
 

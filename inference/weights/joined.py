@@ -1,0 +1,66 @@
+"""Checkpoints store each expert's matrices apart, and transformers joins them as it loads. That copy would be nearly
+the whole model, so while `JoiningLater` is on, the pieces stay in their mapped files until they are packed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+
+
+class Joined(Tensor):
+    """`[experts, rows, columns]`, with no memory of its own. An operator gets a copy of one expert, or else of all."""
+
+    experts: Sequence[Sequence[Tensor]]
+    """For each, the matrices whose rows it has."""
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, experts: Sequence[Sequence[Tensor]]) -> Any:
+        first = experts[0]
+        shape = len(experts), sum(map(len, first)), first[0].shape[1]
+        joined: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=first[0].dtype, device=first[0].device)
+        joined.experts = experts
+        return joined
+
+    def whole(self) -> Tensor:
+        return torch.cat(pieces(self)).view(self.shape)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is aten.detach.default:
+            return cls(args[0].experts)
+        if func is aten.select.int and args[1] == 0:
+            return torch.cat(args[0].experts[args[2]])
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(f"{func} would change experts that are still in their files: use init_inference")
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def pieces(weight: Tensor) -> list[Tensor]:
+    """The tensors that hold its values, in order."""
+    return [piece for expert in weight.experts for piece in expert] if isinstance(weight, Joined) else [weight]
+
+
+def is_plain(weight: Any) -> bool:
+    """Whether it is a floating parameter with no arithmetic of its own, such as a quantizer's."""
+    return type(weight) in (torch.nn.Parameter, Joined) and weight.is_floating_point()
+
+
+class JoiningLater(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.stack, torch.cat) and len(args) == 1:
+            kinds = {(type(each), each.shape, each.dtype, each.device.type) for each in args[0]}
+            if len(kinds) == 1:
+                kind, shape, _, device = kinds.pop()
+                if (func, kwargs, kind, len(shape), device) == (torch.stack, {"dim": 0}, Tensor, 2, "cpu"):
+                    return Joined([[each] for each in args[0]])
+                if (func, kwargs, kind) == (torch.cat, {"dim": 1}, Joined):
+                    by_expert = zip(*(each.experts for each in args[0]), strict=True)
+                    return Joined([[piece for part in parts for piece in part] for parts in by_expert])
+        return func(*args, **kwargs)
