@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from inference import InferenceEngine, env, init_inference
-from inference.runtime.plan import Plan
 from inference.ops.plan import projection
+from inference.runtime.plan import Plan
 
 from .. import tiny
 from ..hf.compare import CACHE, assert_same, cache_of, ids
