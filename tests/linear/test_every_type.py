@@ -38,7 +38,8 @@ def continuation(model):
 def outcome(kind, task, folder):
     """What became of it, and a remark."""
     try:
-        stock = shrink.model(kind, task, lambda built: logits(copy.deepcopy(built)))
+        options = {"is_decoder": True} if (kind, task) == ("reformer", transformers.AutoModelForCausalLM) else {}
+        stock = shrink.model(kind, task, lambda built: logits(copy.deepcopy(built)), **options)
     except Exception as error:
         return "not built", repr(error)[:100]
     try:

@@ -66,10 +66,11 @@ def _linear(input: Any, weight: Any, bias: Any = None, transposed: bool = False)
     operand = getattr(weight, "operand", None)
     if operand is None or operand.stacked or operand.transposed != transposed or not _takes(input):
         return None
-    matrix = operand.matrices[0]
+    matrix: Projection = operand.matrices[0]
     if bias is None or (_takes(bias) and bias.shape == (matrix.outputs,) and bias.device == matrix.device):
         return matrix(input, operand.dtype, bias)
-    return matrix(input, operand.dtype, own_bias=True) if getattr(bias, "bias_of", None) is matrix else None
+    is_own = getattr(bias, "bias_of", None) is matrix
+    return matrix(input, operand.dtype, own_bias=True) if is_own else None
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, *others: Any, **options: Any) -> Tensor | None:
