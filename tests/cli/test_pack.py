@@ -57,3 +57,16 @@ def test_refusals(cli, gpt2, tmp_path, monkeypatch):
     assert "ordinary checkpoint" in cli("pack", "--model", gpt2, "--out", gpt2).error()
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one process" in cli("pack", "--model", gpt2, "--out", tmp_path).error()
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+@pytest.mark.parametrize("options", [{}, {"hidden_act": "mish"}], ids=["fused", "linear"])
+def test_every_command_takes_a_mixture_of_experts(options, cli, tmp_path):
+    model, out = saved.save(tmp_path / "model", "mixtral", **options), tmp_path / "packed"
+    result = cli("generate", "--model", model, "--prompt", "Hi", "--max-new-tokens", 6)
+    assert saved.stock_text(model, "Hi", 6) in result.out
+    assert cli("accuracy", "--model", model, *SMALL, "--layers").status == 0
+    result = cli("pack", "--model", model, "--dtype", "int8", "--out", out)
+    assert result.status == 0 and ("not fused" in result.out) == bool(options)
+    report = cli("bench", "--model", out, "--new-tokens", 2, "--repeats", 1, "--workloads", "decode", "--json").json()
+    assert report["dtype"] == "int8"

@@ -56,6 +56,14 @@ def test_the_loading_page_saves_and_reopens(model, tmp_path, monkeypatch):
     assert names["engine"].name_or_path == "smol-int8" and "int8 weights" in repr(names["engine"])
 
 
+def test_the_adapters_example_runs(model):
+    page = (ROOT / "docs" / "linear.md").read_text(encoding="utf-8")
+    example = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+    with pytest.warns(UserWarning, match="packed linear layers"):
+        exec(example.replace(f'"{MODEL}"', repr(model)), names := {})
+    assert (names["engine"].coverage, names["engine"].active_adapter) == ("linear", "second")
+
+
 @pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
 def test_a_page_opens_with_code(page):
     assert page.read_text(encoding="utf-8").split("\n\n")[1].startswith("```")
