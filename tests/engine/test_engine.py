@@ -123,17 +123,18 @@ def test_memory_is_flat_over_a_thousand_generate_calls():
             lengths = torch.randint(1, 40, (1 + call % 7,)).tolist()
             engine.generate(**tiny.padded(lengths, "left"), max_new_tokens=1 + call % 6, **modes[call % len(modes)])
 
-    run(210)
-    before = _resident()
-    run(1000)
-    assert _resident() - before < 4 << 20  # Keeping each call's cache would add about 50 MB.
+        return _resident()
+
+    # Keeping each call's cache would add 25 MB to each half. What earlier tests left in the heap may swell once.
+    start, middle, end = run(210), run(500), run(500)
+    assert min(middle - start, end - middle) < 2 << 20
 
 
 @pytest.mark.parametrize("op", env.OPS)
 def test_one_op_on_torch_and_the_rest_native(op, monkeypatch):
     monkeypatch.setenv("DS_KI_FALLBACK", op)
     batch = tiny.padded([2, 5], "left")
-    for family in "gpt2", "qwen3":
+    for family in "gpt2", "qwen2_moe", "gemma3_text":
         stock, engine = tiny.pair(family)
         assert engine.backend == "cpu" and f"on torch: {op})" in repr(engine)
         assert_same(engine(**batch), stock(**batch), batch["attention_mask"].bool())

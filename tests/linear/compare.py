@@ -34,7 +34,7 @@ def record_unpacking(monkeypatch):
     shapes, read = [], Values.read
 
     def recording(self):
-        if (values := read(self)).dim() > 1:
+        if (values := read(self)).dim() > 1 and min(values.shape) > 1:
             shapes.append(tuple(values.shape))
         return values
 
