@@ -24,8 +24,11 @@ def check_known(model_type: str) -> None:
 def describe(base_model: Any) -> Family:
     check_known(name := base_model.config.model_type)
     try:
-        return FAMILIES[name](base_model)
+        family = FAMILIES[name](base_model)
     except (AttributeError, LookupError, TypeError) as error:  # Remote code may take a family's name.
         raise UnsupportedModel(f"{type(base_model).__name__} is not a stock {name!r} model ({error})") from error
     except ValueError as error:
         raise UnsupportedModel(str(error)) from error
+    if not family.follows(is_causal := getattr(base_model.config, "is_causal", None)):
+        raise UnsupportedModel(f"is_causal={is_causal} is not supported for {name}")
+    return family

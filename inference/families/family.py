@@ -35,6 +35,8 @@ class Family:
     """Whether a restart of `position_ids` begins another sequence."""
     always_causal: bool = False
     """The causal mask and the windows hold whatever the caller's mask and `is_causal` say."""
+    may_see_ahead: bool = True
+    """`is_causal=False` has the same effect under every attention implementation."""
     logits: LogitsSpec = AS_THEY_ARE
     scales_embeddings: bool = False
     """The forward applies the embedding's scale, and so to `inputs_embeds` too. Otherwise the table's module does."""
@@ -42,6 +44,12 @@ class Family:
     """It follows `use_cache` even if the stack is not causal."""
     pool: Callable[[Any, torch.Tensor], torch.Tensor] = lambda body, hidden: body.pooler(hidden)
     """`pooler_output`, if the body has a pooler."""
+    always_pools: bool = False
+    """With no pooler, a tuple of its outputs has None in that place."""
+
+    def follows(self, is_causal: bool | None) -> bool:
+        """Of a call or the config. In an encoder, only SDPA on a batch with no padding heeds `is_causal=True`."""
+        return is_causal in (None, self.stack.causal) or (self.stack.causal and self.may_see_ahead)
 
     @cached_property
     def longrope_switch(self) -> int | None:

@@ -34,4 +34,4 @@ def describe(model: Any) -> Family:
     layers = tuple(layer(f"encoder.layer.{i}") for i in range(len(encoder.layer)))
     stack = StackSpec(width, replace(bert.embedding(config), types=None), layers, causal=False)
     positions = partial(roberta.positions, model.embeddings.padding_idx)
-    return Family(stack, "BaseModelOutputWithPooling", positions=positions, packed_sequences=False)
+    return Family(stack, "BaseModelOutputWithPooling", positions=positions, packed_sequences=False, always_pools=True)

@@ -12,7 +12,8 @@ MODEL_TYPES = ("stablelm",)
 
 def describe(model: Any) -> Family:
     block = llama.parallel if model.config.use_parallel_residual else llama.serial
-    return llama.describe(model, norm=phi.norm, attention=_attention, block=block, depth=len(model.layers))
+    family = llama.describe(model, norm=phi.norm, attention=_attention, block=block, depth=len(model.layers))
+    return replace(family, may_see_ahead=False)
 
 
 def _attention(model: Any, layer: int) -> AttentionSpec:

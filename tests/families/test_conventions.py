@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from .. import tiny
+from ..hf.compare import assert_same
 from .backends import TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED
 
@@ -96,3 +97,11 @@ def test_the_last_learned_position_works_and_the_next_is_refused(family, longest
     with pytest.raises(ValueError, match="max_position_embeddings"):
         engine(ids)
     check(stock, engine, input_ids=ids[:, :longest])
+
+
+@on_torch
+@pytest.mark.parametrize("family", tiny.ENCODERS)
+def test_a_head_that_reads_a_tuple_without_a_pooler(family, device):
+    stock, engine = tiny.pair(family, device, transformers.AutoModelForTokenClassification)
+    batch = tiny.padded([6, 6], "right") | {"output_hidden_states": True, "output_attentions": True}
+    assert_same(engine(**batch, return_dict=False), stock(**batch, return_dict=False))

@@ -76,6 +76,17 @@ def test_router_logits_come_from_the_stock_forward(implementation, device):
         assert_same(engine(**batch), stock(**batch))
 
 
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_config_that_asks_for_router_logits(has_run):
+    stock, model = (tiny.model("mixtral", output_router_logits=True) for _ in range(2))
+    batch = tiny.padded([5, 5], "left") | {"output_hidden_states": True}
+    if has_run:
+        model(**batch)
+    engine = init_inference(model)
+    with pytest.warns(UserWarning, match="output_router_logits"):
+        assert_same(engine(**batch), stock(**batch))
+
+
 def test_deepspeeds_keys_change_nothing():
     stock, keys = (
         tiny.model("mixtral"),

@@ -14,6 +14,8 @@ REFUSED = [
     ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
     ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact"),
     ("distilbert", {"activation": "mish"}, "activation='mish'"),
+    ("bert", {"is_causal": True}, "is_causal=True"),
+    ("stablelm", {"is_causal": False}, "is_causal=False"),
     ("falcon", {"alibi": True}, "alibi"),
     ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

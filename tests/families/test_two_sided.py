@@ -39,3 +39,13 @@ def test_a_call_may_ask_for_it(device):
     for causal in False, True, False:
         batch = tiny.padded([12], "left") | {"is_causal": causal}
         assert_same(engine(**batch).logits, stock(**batch).logits)
+
+
+@on_torch
+@pytest.mark.parametrize(("family", "causal"), [("modernbert", True), ("stablelm", False)])
+def test_a_flag_that_depends_on_the_implementation_is_left_to_stock(family, causal, device):
+    (stock, engine), tokens = tiny.pair(family, device), tiny.padded([12], "left")["input_ids"]
+    for model in stock, engine:
+        model.set_attn_implementation("sdpa")
+    with pytest.warns(UserWarning, match=f"is_causal={causal}"):
+        assert_same(engine(tokens, is_causal=causal).logits, stock(tokens, is_causal=causal).logits)

@@ -141,7 +141,7 @@ def _copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tens
             values = cast(name, tensor)
             memo[id(tensor)] = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
     for module in model.modules():
-        memo |= {id(hooks): _making_weights(hooks) for hooks in (module._forward_hooks, module._forward_pre_hooks)}
+        memo |= {id(hooks): _own_hooks(hooks) for hooks in (module._forward_hooks, module._forward_pre_hooks)}
         memo |= {id(each): each.detach() for each in vars(module).values() if getattr(each, "grad_fn", None)}
         memo |= {id(each): _GONE for each in vars(module).values() if isinstance(each, InstanceMethod)}
     twin = copy.deepcopy(model, memo)
@@ -151,6 +151,7 @@ def _copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tens
     return twin
 
 
-def _making_weights(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:
-    """Those by which pruning and the older weight norm compute a layer's weight."""
-    return OrderedDict((key, hook) for key, hook in hooks.items() if type(hook).__module__.startswith("torch.nn.utils"))
+def _own_hooks(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:
+    """Those by which pruning and the older weight norm compute a weight, and transformers collects outputs."""
+    authors = "torch.nn.utils", "transformers."
+    return OrderedDict(each for each in hooks.items() if getattr(each[1], "__module__", "").startswith(authors))

@@ -171,6 +171,8 @@ def _stock(model: Any, body: Any, inputs: dict[str, Any], read: Read, whole: boo
     """In fp32 arithmetic, the last hidden states, and the logits of the `whole` model, or else of `head` if given."""
     given = {name: x.to(model.device) for name, x in inputs.items()}
     given |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
+    if getattr(model.config, "output_router_logits", False):  # transformers would need its hooks for them.
+        given["output_router_logits"] = False
     seen: list[torch.Tensor] = []
     with _undisturbed(model), _InFloat32(read):
         body.register_forward_hook(lambda module, args, output: seen.append(output[0]))

@@ -65,7 +65,9 @@ class BodyForward(Replacement):
             output["attentions"] = tuple(map(untracked, attentions))
             if "cross_attentions" in self._recorded:
                 output["cross_attentions"] = ()
-        return output if self._option(given, "return_dict", True) else output.to_tuple()
+        if self._option(given, "return_dict", True):
+            return output
+        return (hidden, None, *output[1:]) if self.family.always_pools and pooler is None else output.to_tuple()
 
     def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
         if kv_cache is not None and (reason := cache.obstacle(kv_cache)):
@@ -81,7 +83,9 @@ class BodyForward(Replacement):
         if isinstance(masks := given.get("attention_mask"), dict) and not self._follows(masks, given):
             return "this dict of attention masks"
         if self.family.stack.moes and self._option(given, "output_router_logits"):
-            return "output_router_logits=True"
+            return "output_router_logits=True (of the call or the config)"
+        if not self.family.follows(given.get("is_causal")):
+            return f"is_causal={given['is_causal']} in this family"
         if given.get("cu_seq_lens_q") is not None:
             return "cu_seq_lens_q (restart position_ids instead)"
         if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):

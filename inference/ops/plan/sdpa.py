@@ -16,6 +16,7 @@ from .heads import AttentionRules, Heads
 
 _MASKED_QUERIES = 512  # A run that needs a mask is cut into pieces, which bounds the mask and skips unseen keys.
 _CALL_KEYS = 1 << 16  # Bounds the copy of the cache that one call gathers.
+_CAPPED_KEYS = 1 << 12  # With a soft cap, a call also holds all its scores.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Gro
             alike[kind, (len(piece) - 1).bit_length(), (keys - 1).bit_length()].append(piece)
     result = []
     for (kind, _, bits), pieces in alike.items():
-        size = max(_CALL_KEYS >> bits, 1)
+        size = max((_CAPPED_KEYS if rules.soft_cap else _CALL_KEYS) >> bits, 1)
         for at in range(0, len(pieces), size):
             result.append(_group(step, rules, pieces[at : at + size], kind, device))
     return result
