@@ -19,7 +19,7 @@ def run(args: Namespace) -> int:
     tokenizer = checkpoint.tokenizer_if_any
     checkpoint.check_request(config, 1, 1)
     engine = checkpoint.engine(config)
-    save_packed(engine.module, args.out, lambda folder: tokenizer is None or tokenizer.save_pretrained(folder))
+    save_packed(engine.module, args.out, checkpoint.save_preprocessing)
     without = ", without a tokenizer, as the model has none" if tokenizer is None else ""
     terminal.say(f"Packed {args.model} into {args.out}{without}\n{engine!r}")
     return 0

@@ -18,9 +18,7 @@ def describe(model: Any) -> Family:
 def require_causal(config: Any) -> None:
     if getattr(config, "use_bidirectional_attention", None):
         # In transformers its effect depends on the attention implementation and on whether the batch is padded.
-        raise UnsupportedModel(
-            f"use_bidirectional_attention=True is not supported for {config.model_type}: set is_causal=False"
-        )
+        raise UnsupportedModel(f"use_bidirectional_attention=True is not supported for {config.model_type}")
 
 
 def embedding_scale(model: Any) -> float:

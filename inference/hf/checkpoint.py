@@ -1,9 +1,11 @@
 """A model as the commands name it. What its config can tell is known, and checked, before any weight is fetched."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import huggingface_hub
@@ -25,6 +27,7 @@ from .loading.pretrained import Pretrained
 from .loading.stream import StockCheckpoint
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 Task = Literal["saved", "language", "bare"]
 """Which class a model is loaded as. "saved" is its own. Otherwise a decoder has its LM head, and an encoder its own
 head or, if "bare", none."""
@@ -45,6 +48,11 @@ class Checkpoint:
         usual = transformers.AutoModel if self.is_encoder else transformers.AutoModelForCausalLM
         # A multiple-choice head takes groups of passages, which no command forms.
         own_head = task == "language" and self.is_encoder and not str(pretrained.saved_class).endswith("MultipleChoice")
+        if task != "saved" and type(pretrained.config) not in usual._model_mapping:
+            raise ValueError(
+                f"This command runs causal language models and text encoders, and {self.name} is a "
+                f"{pretrained.config.model_type!r} model: use inference.from_pretrained"
+            )
         pretrained.use_class(saved if saved and (task == "saved" or own_head) else usual)
         self.skeleton = pretrained.skeleton
         self.positions: int = max(getattr(self.config, "max_position_embeddings", None) or 0, 0) or sys.maxsize
@@ -68,6 +76,14 @@ class Checkpoint:
         if self.tokenizer_if_any is None:
             raise ValueError(f"{self.name} has no tokenizer files: save the tokenizer beside the model")
         return self.tokenizer_if_any
+
+    def save_preprocessing(self, folder: Path) -> None:
+        """Its tokenizer, and the settings of its processor for images or sound."""
+        if self.tokenizer_if_any is not None:
+            self.tokenizer_if_any.save_pretrained(folder)
+        for name in _PROCESSOR_FILES:
+            if path := Location(self.name).find(name):
+                shutil.copyfile(path, folder / name)
 
     @property
     def packed_dtype(self) -> torch.dtype | None:

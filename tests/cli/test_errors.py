@@ -91,7 +91,7 @@ def test_commands_that_need_no_model_do_not_import_transformers():
 
 def test_a_model_that_the_command_cannot_drive(cli):
     transformers.T5Config().save_pretrained("t5")
-    assert "no class for the 't5' family" in cli("generate", "--model", "t5").error()
+    assert "causal language models and text encoders" in cli("generate", "--model", "t5").error()
 
 
 @pytest.mark.parametrize(

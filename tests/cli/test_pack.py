@@ -70,3 +70,16 @@ def test_every_command_takes_a_mixture_of_experts(options, cli, tmp_path):
     assert result.status == 0 and ("not fused" in result.out) == bool(options)
     report = cli("bench", "--model", out, "--new-tokens", 2, "--repeats", 1, "--workloads", "decode", "--json").json()
     assert report["dtype"] == "int8"
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+def test_a_vision_model_keeps_its_processor(cli, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    transformers.DeiTForImageClassificationWithTeacher(transformers.DeiTConfig(**sizes)).save_pretrained(
+        tmp_path / "in"
+    )
+    (tmp_path / "in" / "preprocessor_config.json").write_text('{"size": 7}')
+    assert cli("pack", "--model", tmp_path / "in", "--dtype", "int8", "--out", tmp_path / "out").status == 0
+    assert (tmp_path / "out" / "preprocessor_config.json").read_text() == '{"size": 7}'
+    opened = from_pretrained(tmp_path / "out", model_class=transformers.AutoModelForImageClassification)
+    assert type(opened.module) is transformers.DeiTForImageClassificationWithTeacher

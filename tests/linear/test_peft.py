@@ -112,3 +112,26 @@ def test_merging_is_not_advised_where_it_cannot_work():
     prompt = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM")
     for config in prompt, lora("q_proj", alora_invocation_tokens=[3]), peft.PolyConfig(target_modules=["q_proj"]):
         assert_refused(peft.get_peft_model(tiny.model("llama"), config), "cannot be merged")
+
+
+@pytest.mark.filterwarnings("ignore:.*(stock forward|no longer packed|save_embedding_layers|tie_word_embeddings)")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("config", [lora("q_proj", modules_to_save=["lm_head", "norm"]), lora("q_proj", "lm_head")])
+def test_an_adapter_with_whole_layers_is_loaded_later(config, tied, tmp_path):
+    trained = adapted(tiny.model("llama", tie_word_embeddings=tied), config)
+    for name, weight in trained.named_parameters():
+        if "modules_to_save" in name or "lm_head.base_layer" in name:
+            weight.data.mul_(-2)
+    trained.save_pretrained(tmp_path)
+    stock, engine = tiny.pair("llama", tie_word_embeddings=tied)
+    check(*(peft.PeftModel.from_pretrained(each, tmp_path) for each in (engine.module, stock)))
+
+
+@pytest.mark.filterwarnings("ignore:.*(stock forward|Unsupported layer type)")
+def test_an_adapter_on_experts():
+    config = lora("q_proj", target_parameters=["experts.gate_up_proj"])
+    stock = adapted(tiny.model("mixtral"), config)
+    engine = converted(stock)
+    assert not any("gate_up_proj" in name for name in packed_names(engine))
+    for ours in engine, adapted(tiny.pair("mixtral")[1].module, config):
+        check(ours, stock)

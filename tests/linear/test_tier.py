@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from inference import UnsupportedModel, from_pretrained, init_inference
+from inference import UnsupportedModel, init_inference
 from inference.hf.conversion.self_check import SelfCheckError
 from inference.hf.patching import products
 
@@ -172,21 +172,14 @@ def test_copies_compile_and_pickles():
     assert copy.deepcopy(engine).coverage == "linear"
     with pytest.raises(TypeError, match="save_packed"):
         pickle.dumps(engine.module)
-    with pytest.raises(RuntimeError, match="converted by init_inference"):
-        engine.half()
+
+
+@pytest.mark.parametrize("path", ["", "model", "model.layers.0", "model.layers.0.self_attn.q_proj"])
+def test_a_refused_change_changes_nothing(path):
+    stock = model("glm4", num_hidden_layers=1)
+    part = (engine := converted(stock)).module.get_submodule(path)
+    zeros = {name: torch.zeros_like(each) for name, each in stock.get_submodule(path).state_dict().items()}
+    for change in part.half, lambda: part.load_state_dict(zeros):
+        with pytest.raises(RuntimeError, match="converted by init_inference"):
+            change()
     assert_same(engine(TOKENS).logits, stock(TOKENS).logits)
-
-
-@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
-@pytest.mark.parametrize(("kind", "dtype"), [("glm4_moe", "int8"), ("openai-gpt", "bf16"), ("mamba", "fp32")])
-def test_a_checkpoint_and_a_packed_folder_give_the_same_engine(kind, dtype, device, tmp_path):
-    stock = model(kind)
-    stock.save_pretrained(tmp_path / "stock")
-    engine = converted(stock, dtype=dtype)
-    engine.save_packed(tmp_path / "packed")
-    for opened in from_pretrained(tmp_path / "stock", dtype=dtype), from_pretrained(tmp_path / "packed"):
-        assert repr(opened) == repr(engine) and packed_names(opened) == packed_names(engine)
-        assert torch.equal(opened(TOKENS).logits, engine(TOKENS).logits)
-    for name in "stock", "packed":
-        with pytest.raises(UnsupportedModel, match=kind):
-            from_pretrained(tmp_path / name, allow_linear=False)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -135,11 +135,11 @@ def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
                     raise UnsupportedModel(f"Our kernels would skip the parameter {name}: its family does not read it")
 
 
-def edited_settings(path: str, module: nn.Module, twin: nn.Module) -> Iterator[str]:
+def edited_settings(path: str, module: nn.Module, twin: nn.Module, free: Container[str] = ()) -> Iterator[str]:
     """Modules copy the config when they are built. If either was edited since, stock follows the modules."""
     found = vars(module) | module._buffers
     for name, expected in (vars(twin) | twin._buffers).items():
-        exempt = any(each.search(name) for each in (HARMLESS, _FOLLOWED, _INERT))
+        exempt = name in free or any(each.search(name) for each in (HARMLESS, _FOLLOWED, _INERT))
         if not exempt and not _agrees(found.get(name, expected), expected):
             place = f"{path}.{name}".lstrip(".")
             values = "" if isinstance(expected, torch.Tensor) else f" ({found[name]!r}, not {expected!r})"

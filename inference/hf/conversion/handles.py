@@ -14,7 +14,14 @@ from ...runtime.target import Target
 from ...spec import Ref
 from ...weights.entries import Entry
 from ...weights.store import WeightStore
-from ..patching.parameter import PackedParameter, RefuseCasting, Values, refuse_loading, unpack_state
+from ..patching.parameter import (
+    PackedParameter,
+    RefuseCasting,
+    Values,
+    refuse_loading,
+    replace_parameters,
+    unpack_state,
+)
 from ..patching.products import Operand
 from .source import module_at
 
@@ -29,13 +36,14 @@ def make_handles(model: Any, entries: Sequence[Entry], store: WeightStore, targe
 
 def install_handles(model: Any, handles: Handles) -> None:
     """Leaves `model` with no second copy of a weight."""
-    for module in model.modules():
-        slots: dict[str, Any] = module._parameters
-        slots.update({name: handles[old] for name, old in slots.items() if old in handles})
+    replace_parameters(model, handles)
     for owner in {model, model.base_model}:
         owner.register_state_dict_post_hook(unpack_state)
-        owner.register_load_state_dict_pre_hook(refuse_loading)
-        RefuseCasting(owner, "_apply").install()
+    for module in model.modules():
+        kinds = {isinstance(each, PackedParameter) for each in module.parameters()}
+        if module in (model, model.base_model) or len(kinds) > 1:  # A change would get halfway before it failed.
+            module.register_load_state_dict_pre_hook(refuse_loading)
+            RefuseCasting(module, "_apply").install()
 
 
 def freeze_buffers(base: Any, device: torch.device) -> None:

@@ -68,8 +68,11 @@ def _is_transposed(module: nn.Module, name: str, weight: nn.Parameter) -> bool |
 
 
 def _outside_adapters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    """PEFT loads, switches and trains the layers that it adds. The one that it wraps is the model's own."""
+    """PEFT loads, switches and trains the layers that it adds. The one that it wraps is the model's own, but an
+    adapter on a bare parameter, as on experts, makes a new matrix of that at every call."""
     yield path, module
+    if type(module).__module__.startswith("peft.") and "parameter_name" in vars(module):
+        return
     for name, child in module.named_children():
         if name in ("base_layer", "model") or not type(module).__module__.startswith("peft."):
             yield from _outside_adapters(child, f"{path}.{name}".lstrip("."))

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _ROWS, _TOKENS, _ENOUGH = 64, 8, 256
 _ORDINARY_IDS = 64  # Those of images and sounds, which a model would count, lie further on.
+_LARGEST_IMAGE = 600  # SAM's 1,024 pixels a side would take gigabytes.
 _GONE = object()
 Inputs = dict[str, torch.Tensor]
 
@@ -113,8 +114,9 @@ def probes(model: Any) -> Iterator[Inputs]:
     shapes: dict[str, tuple[int, ...]] = {"input_values": (1, 4000)}
     shapes["pixel_values"] = 1, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
     decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
+    affordable = {"input_ids", *(name for name, shape in shapes.items() if max(shape[2:], default=0) <= _LARGEST_IMAGE)}
     for wanted in ["input_ids"], ["input_ids", "pixel_values"], ["pixel_values"], ["input_values"]:
-        if all(name in names for name in wanted):
+        if all(name in names and name in affordable for name in wanted):
             noise = {name: shapes[name] for name in wanted if name in shapes}
             made = {name: torch.randn(shape, generator=generator, device="cpu") for name, shape in noise.items()}
             yield dict.fromkeys(wanted, ids) | made | decoder

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from json import JSONDecodeError
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -24,7 +24,7 @@ from ...weights.formats import FORMATS, Precision
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, format_of, matrix_owners
 from ..conversion import layers
-from ..conversion.handles import Handles, make_handles
+from ..conversion.handles import make_handles
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, Sample
 from ..conversion.source import model_spec, read_model
@@ -100,8 +100,10 @@ class PackedFolder(Pretrained):
     def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
         if not requested.replace_with_kernel_inject and requested.mp_size == 1:
             return Origin(self.stock_model())
-        # The parameters that handles will replace take no memory.
-        model = self._model(self.dtype, lambda handle: torch.zeros((), dtype=self.dtype).expand(handle.shape))
+        if self._manifest.linear and requested.dtype not in (None, self.weights_dtype):
+            return LoadingOrigin(self.stock_model())  # Another format packs other layers.
+        # The parameters that handles will replace take no memory. transformers would tie two that were equal.
+        model = self._model(self.dtype, lambda handle: torch.full((), torch.nan, dtype=self.dtype).expand(handle.shape))
         return _FromFolder(
             model, "", self._contents.parts, self._manifest.linear.reason if self._manifest.linear else ""
         )
@@ -115,19 +117,13 @@ class PackedFolder(Pretrained):
 
     def _model(self, dtype: torch.dtype, values: Callable[[PackedParameter], torch.Tensor]) -> Any:
         """transformers builds it, so that buffers, tied weights and renamed keys are as in any model that it loads."""
-        contents, skeleton = self._contents, self.skeleton
-        handles: Handles = {}
-        target = Target(torch.device("cpu"), env.read())
-        for path, part in contents.parts.items():
-            matrices: Any = part.weights.matrices
-            store = WeightStore(Precision(self._format, dtype), Ranks(), matrices, dict(part.weights.tensors))
-            handles |= make_handles(skeleton.get_submodule(path), part.entries, store, target)
+        contents = self._contents
         same_class = self.model_class.__name__ == self.saved_class
         options, packed = {}, self._manifest.linear.transposed if self._manifest.linear else ()
         if same_class and "add_pooling_layer" in inspect.signature(self.model_class.__init__).parameters:
             options["add_pooling_layer"] = any(name.startswith("pooler.") for name in chain(contents.stock, packed))
         with self._refusing(), building(), no_loading_bar():
-            state = {name: values(handles[each]) for name, each in skeleton.named_parameters() if each in handles}
+            state = {name: values(handle) for name, handle in self._handles(dtype)}
             model, found = self.model_class.from_pretrained(
                 None,
                 config=self.config,
@@ -148,6 +144,19 @@ class PackedFolder(Pretrained):
                 model.generation_config = transformers.GenerationConfig.from_dict(fields)
         model.name_or_path = model.config.name_or_path = self.name
         return model
+
+    def _handles(self, dtype: torch.dtype) -> Iterator[tuple[str, PackedParameter]]:
+        """By the names of their parameters."""
+        target = Target(torch.device("cpu"), env.read())
+        for path, part in self._contents.parts.items():
+            model, matrices = self.skeleton.get_submodule(path), cast(Any, part.weights.matrices)
+            store = WeightStore(Precision(self._format, dtype), Ranks(), matrices, dict(part.weights.tensors))
+            if part.family is None:  # One by one, since the skeleton ties what its config says, even if they differ.
+                for entry in part.entries:
+                    yield from ((entry.name, each) for each in make_handles(model, [entry], store, target).values())
+            else:
+                handles = make_handles(model, part.entries, store, target)
+                yield from ((name, handles[each]) for name, each in model.named_parameters(path) if each in handles)
 
     @cached_property
     def _contents(self) -> _Contents:

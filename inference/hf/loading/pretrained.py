@@ -43,7 +43,8 @@ class Pretrained:
         if (mapping := getattr(model_class, "_model_mapping", None)) is not None:
             if kind not in mapping:
                 raise ValueError(f"{model_class.__name__} has no class for the {self.config.model_type!r} family")
-            model_class = mapping[kind]
+            found = mapping[kind] if isinstance(mapping[kind], tuple) else [mapping[kind]]  # DeiT has two.
+            model_class = next((each for each in found if each.__name__ == self.saved_class), found[0])
         if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
             raise TypeError(f"model_class must be a transformers model class or auto class, not {model_class!r}")
         # Some families have a config of their own, and borrow the classes of another.

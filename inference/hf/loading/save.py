@@ -4,14 +4,16 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import xor
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import type_before_parametrizations as plain_class
 from transformers import PreTrainedModel
 
 from ...architecture import summarize
-from ...config import DTYPE_NAMES
+from ...config import DTYPE_NAMES, InferenceConfig
 from ...engine.linear_tier import LinearTier
 from ...weights import file
 from ...weights.entries import HEAD
@@ -188,6 +190,9 @@ def _check_it_opens(model: Any, bodies: dict[str, BodyForward], stage: Path) -> 
         written.use_class(type(model))
         written.check()
         difference = next(_stock_differences(model, written.skeleton, "" in bodies), None)
+        if not difference and "" not in bodies:
+            names = (dict(each.named_parameters()).keys() for each in (model, written.origin(InferenceConfig()).model))
+            difference = next((f"{name} is tied otherwise" for name in sorted(xor(*names))), None)
     except BadFolder as error:
         difference = error.cause
     if difference:
@@ -204,12 +209,13 @@ def _stock_differences(model: Any, skeleton: Any, fused: bool) -> Iterator[str]:
     for path, twin in skeleton.named_modules():
         if (fused and path and not in_task_head(model, path)) or (path not in found and path.startswith("pooler")):
             continue
-        if (module := found.get(path)) is None or type(module) is not type(twin):
+        if (module := found.get(path)) is None or plain_class(module) is not plain_class(twin):
             yield f"{path} is not a {type(twin).__name__}"
         elif path and (has_users_hooks(module) or any(patched_methods(module))):
             yield f"{path} has a hook or a patched method"
         else:
-            yield from audit.edited_settings(path, module, twin)
+            saved = twin._buffers.keys() - twin._non_persistent_buffers_set
+            yield from audit.edited_settings(path, module, twin, saved)
             yield from (
                 f"{path}.{name} is missing"
                 for name, _ in twin.named_parameters(recurse=False)

@@ -1,11 +1,13 @@
 """A parameter or buffer that holds no memory. Products run on our packed copy, any other read unpacks that, and a
 change is refused."""
 
+import re
 import sys
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from types import FrameType
 from typing import Any
 
@@ -29,6 +31,7 @@ _READ_ONLY = (
 _NO_MEMORY = "A weight of a model converted by init_inference has no memory of its own to share: use its clone()."
 # What a layer does with its gains, biases and tables. None of these returns or changes an argument.
 _ARITHMETIC = {F.layer_norm, F.rms_norm, torch.Tensor.add, torch.Tensor.mul, torch.Tensor.__radd__}
+_OF_AN_ADAPTER = re.compile(r"\.(modules_to_save|base_layer)\.")
 _KEEP_STRIDES = (aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand, aten.unsqueeze)
 
 
@@ -131,6 +134,8 @@ class PackedParameter(torch.Tensor):
             return args[0]._device
         if func is torch.ops.aten._has_compatible_shallow_copy_type.default:  # `other.data = handle` asks this.
             return False
+        if func is aten.set_.source_Tensor and args[0] is args[1]:  # As `parametrize` does, for PEFT on experts.
+            return args[0]
         kwargs = kwargs or {}
         for index, argument in enumerate(func._schema.arguments):
             if argument.alias_info is not None and argument.alias_info.is_write:
@@ -212,10 +217,21 @@ def unpack_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, me
 
 
 def refuse_loading(module: torch.nn.Module, state: dict[str, Any], prefix: str, *details: Any) -> None:
-    """A hook for `load_state_dict`, which would change the parameters that are not packed before it failed."""
-    for name, _ in _handles(module):
-        if prefix + name in state:
-            raise ReadOnlyError(f"Cannot load {prefix + name}. {_READ_ONLY}")
+    """A hook for `load_state_dict`, which would change the parameters that are not packed before it failed. A layer
+    that an adapter brings its own weights for becomes an ordinary one."""
+    loaded = {prefix + name: handle for name, handle in _handles(module) if prefix + name in state}
+    for name in filterfalse(_OF_AN_ADAPTER.search, loaded):
+        raise ReadOnlyError(f"Cannot load {name}. {_READ_ONLY}")
+    if own := [name for name in loaded if ".base_layer." in name]:
+        warnings.warn(f"These weights are loaded with the adapter, and are no longer packed: {own}", stacklevel=2)
+    if loaded:
+        replace_parameters(module, {each: torch.nn.Parameter(each.unpack(), False) for each in loaded.values()})
+
+
+def replace_parameters(model: torch.nn.Module, new: Mapping[Any, Any]) -> None:
+    """Wherever each stands, so that tied ones stay tied."""
+    for module in model.modules():
+        module._parameters.update({name: new[old] for name, old in module._parameters.items() if old in new})
 
 
 class RefuseCasting(InstanceMethod):
