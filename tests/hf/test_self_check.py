@@ -5,6 +5,7 @@ import transformers
 from inference import init_inference
 from inference.engine.runner import Runner
 from inference.hf.conversion.self_check import SelfCheckError
+from inference.ops.plan import moe
 from inference.runtime.kv_cache import KVCache
 
 from .. import tiny
@@ -60,3 +61,9 @@ def test_change_in_transformers_is_caught_unless_switched_off(monkeypatch):
     model = tiny.model("llama")
     assert_refused(model, f"transformers {transformers.__version__}", SelfCheckError)
     assert init_inference(model, self_check=False)(ids(1, 3)).logits.isfinite().all()
+
+
+def test_a_fault_in_the_experts_is_found(monkeypatch):
+    route = moe.RouteOp.forward
+    monkeypatch.setattr(moe.RouteOp, "forward", lambda *args: route(*args[:-1], not args[-1]))
+    assert_refused(tiny.model("olmoe"), "the prefill", SelfCheckError)

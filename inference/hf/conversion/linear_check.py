@@ -26,7 +26,7 @@ from ..patching.parameter import PackedParameter, ReadOnlyError
 from ..patching.replacement import InstanceMethod
 from .casting import Casting
 from .handles import Handles
-from .self_check import Reference, Sample, SelfCheckError, judge, random_ids, relative_error
+from .self_check import Reference, Sample, SelfCheckError, judge, random_ids, relative_error, typical_error
 
 if TYPE_CHECKING:
     from .origin import Origin
@@ -70,15 +70,9 @@ def check_model(origin: "Origin", handles: Handles, casting: Casting, precision:
             ) from ours
         expected = reference.batch.hidden
         if expected.isfinite().all():
-            error_size = _typical_error(ours, expected) if ours.shape == expected.shape else torch.inf
+            error_size = typical_error(ours, expected) if ours.shape == expected.shape else torch.inf
             judge(model, precision, "the forward", error_size, reference.author, reference)
         return
-
-
-def _typical_error(ours: torch.Tensor, expected: torch.Tensor) -> float:
-    """That of the median row. A fault reaches them all, while rounding sends a few to another expert."""
-    errors = torch.tensor([relative_error(*rows) for rows in zip(ours, expected, strict=True)], device="cpu")
-    return float(errors.median())
 
 
 def record(model: Any) -> Sample:

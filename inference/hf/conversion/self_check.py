@@ -107,13 +107,14 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
     real = inputs["attention_mask"].bool()
     if not hidden[real].isfinite().all():
         return
+    measure = typical_error if runner.model.stack.moes else relative_error
     if body.is_causal(inputs):
         first = body.run({name: x[:, :-1] for name, x in inputs.items()} | {"use_cache": True}, None)
-        yield "the prefill", relative_error(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]])
+        yield "the prefill", measure(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]])
         step = body.run(inputs | {"input_ids": inputs["input_ids"][:, -1:]}, first.cache)
-        yield "a cached decode step", relative_error(step.hidden[:, 0], hidden[:, -1])
+        yield "a cached decode step", measure(step.hidden[:, 0], hidden[:, -1])
     else:
-        yield "the forward", relative_error(body.run(inputs, None).hidden.cpu()[real], hidden[real])
+        yield "the forward", measure(body.run(inputs, None).hidden.cpu()[real], hidden[real])
     if reference.batch.logits is not None and runner.model.head is not None:
         ours, theirs = _logits(runner, hidden[real], reference.batch.scaled), reference.batch.logits[real]
         yield "the LM head", relative_error(_centred(ours[:, : theirs.shape[1]]), _centred(theirs))
@@ -125,7 +126,7 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         tail = _tail(row.hidden.shape[1])
         if row.hidden[:, tail].isfinite().all():
             ours = body.run(row.inputs | {"use_cache": False}, None).hidden
-            yield "the end of a long row", relative_error(ours[:, tail], row.hidden[:, tail])
+            yield "the end of a long row", measure(ours[:, tail], row.hidden[:, tail])
 
 
 def _logits(runner: Runner, hidden: torch.Tensor, scaled: bool) -> torch.Tensor:
@@ -229,3 +230,9 @@ def _widened(value: Any) -> Any:
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     actual, expected = actual.cpu().float(), expected.cpu().float()
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-20))
+
+
+def typical_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """That of the median row. A fault reaches them all, while rounding sends a few to another expert."""
+    pairs = zip(actual.flatten(0, -2), expected.flatten(0, -2), strict=True)
+    return float(torch.tensor([relative_error(*rows) for rows in pairs], device="cpu").median())
