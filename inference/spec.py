@@ -4,11 +4,11 @@ A spec is frozen, and holds only numbers and names. A family writes one; `weight
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, Literal
 
 import torch
 
+from .cached import cached_property
 from .config import Activation
 
 

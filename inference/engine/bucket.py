@@ -1,10 +1,10 @@
 """A size bucket: an arena for up to a power of two of tokens, and the plans recorded over it when first needed."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 
+from ..cached import cached_property
 from ..layers.transformer import Transformer
 from ..ops.plan.sample import SETTINGS_SIZE, SampleOp, Sampling
 from ..runtime import huge_pages

@@ -6,11 +6,11 @@ without weights will do; but it may read modules, since those are what transform
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from ..cached import cached_property
 from ..config import Activation
 from ..runtime.batch import Inputs
 from ..spec import AS_THEY_ARE, AttentionSpec, Layer, LogitsSpec, MlpSpec, MoeSpec, NormSpec, Ref, StackSpec, Sublayer

@@ -4,7 +4,6 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ import torch
 import transformers
 
 from .. import env, families, terminal
+from ..cached import cached_property
 from ..config import InferenceConfig
 from ..engine import InferenceEngine
 from ..families.family import UnsupportedModel

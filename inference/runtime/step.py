@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..cached import cached_property
 from .abi import CACHE_LAYER, STEP, TOKEN
 
 Table = NDArray[np.void]

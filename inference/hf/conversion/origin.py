@@ -1,13 +1,13 @@
 """What a conversion starts from: the model's family, its weights, and the results to check ours against."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from ... import families
+from ...cached import cached_property
 from ...families.family import Family
 from ...runtime.resident import MappedPages
 from ...weights.entries import Entry

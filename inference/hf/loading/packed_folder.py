@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from json import JSONDecodeError
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 import transformers
 
 from ... import env, families
+from ...cached import cached_property
 from ...config import DTYPE_NAMES, InferenceConfig, load_config
 from ...distributed.ranks import Ranks
 from ...families.family import Family, UnsupportedModel

@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 
 from ... import families, terminal
+from ...cached import cached_property
 from ...config import InferenceConfig
 from ...families.family import UnsupportedModel
 from ...weights.entries import Entry

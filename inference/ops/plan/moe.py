@@ -4,12 +4,13 @@ A pair is a token and one of its experts. The counts stay in the kernels' memory
 """
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from ...cached import cached_property
 from ...config import Activation
 from ...runtime.plan import GRAPH_ROWS, submit_python
 from ...runtime.step import Step

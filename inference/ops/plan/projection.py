@@ -1,12 +1,12 @@
 """`F.linear` on some rows of a packed matrix, for tensors of any shape and dtype. It runs at once, never in a plan."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...cached import cached_property
 from ...runtime import budget, huge_pages
 from ...weights.packed import PackedWeight
 from ...weights.selection import Selection
