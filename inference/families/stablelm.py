@@ -12,8 +12,9 @@ MODEL_TYPES = ("stablelm",)
 
 def describe(model: Any) -> Family:
     block = llama.parallel if model.config.use_parallel_residual else llama.serial
-    family = llama.describe(model, norm=phi.norm, attention=_attention, block=block, depth=len(model.layers))
-    return replace(family, may_see_ahead=False)
+    return llama.describe(
+        model, norm=phi.norm, attention=_attention, block=block, depth=len(model.layers), may_see_ahead=False
+    )
 
 
 def _attention(model: Any, layer: int) -> AttentionSpec:

@@ -20,8 +20,7 @@ def refuse_tracing(what: str) -> None:
 
 def is_ordinary() -> bool:
     """A quick test that there is nothing for the other two functions to find."""
-    wrapped = _functorch_level() is not None or forward_ad._current_level >= 0
-    return not (wrapped or _dispatch_modes() or _is_tracing() or _has_key(_BEFORE_DISPATCH))
+    return not (transform() or _dispatch_modes() or _is_tracing() or _has_key(_BEFORE_DISPATCH))
 
 
 def transform() -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...weights.joined import Joined
-from ..patching.parameter import PackedParameter
+from ..patching.parameter import PackedParameter, replace_parameters
 
 
 class Casting:
@@ -30,13 +30,13 @@ class Casting:
         return tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
 
     def apply(self, model: Any, buffers_keep_dtype: bool) -> None:
-        for name, parameter in list(model.named_parameters()):
+        joined = {}
+        for name, parameter in model.named_parameters():
             if isinstance(parameter, Joined):
-                path, _, own = name.rpartition(".")
-                whole = torch.nn.Parameter(self.copy(name, parameter), parameter.requires_grad)
-                model.get_submodule(path).register_parameter(own, whole)
+                joined[parameter] = torch.nn.Parameter(self.copy(name, parameter), parameter.requires_grad)
             elif not isinstance(parameter, PackedParameter):
                 parameter.data = self.copy(name, parameter)
+        replace_parameters(model, joined)
         for path, module in model.named_modules():
             for name, buffer in module._buffers.items():
                 if buffer is not None:

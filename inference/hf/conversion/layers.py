@@ -71,8 +71,9 @@ def _outside_adapters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Mo
     """PEFT loads, switches and trains the layers that it adds. The one that it wraps is the model's own, but an
     adapter on a bare parameter, as on experts, makes a new matrix of that at every call."""
     yield path, module
-    if type(module).__module__.startswith("peft.") and "parameter_name" in vars(module):
+    is_adapter = type(module).__module__.startswith("peft.")
+    if is_adapter and "parameter_name" in vars(module):
         return
     for name, child in module.named_children():
-        if name in ("base_layer", "model") or not type(module).__module__.startswith("peft."):
+        if name in ("base_layer", "model") or not is_adapter:
             yield from _outside_adapters(child, f"{path}.{name}".lstrip("."))

@@ -106,11 +106,12 @@ def probes(model: Any) -> Iterator[Inputs]:
     vision, generator = getattr(config, "vision_config", config), torch.Generator().manual_seed(0)
     size = getattr(vision, "image_size", None) or 224
     shapes: dict[str, tuple[int, ...]] = {"input_values": (1, 4000)}
-    shapes["pixel_values"] = 1, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+    sides = [size] * 2 if isinstance(size, int) else size
+    if max(sides) <= _LARGEST_IMAGE:
+        shapes["pixel_values"] = 1, getattr(vision, "num_channels", 3), *sides
     decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
-    affordable = {"input_ids", *(name for name, shape in shapes.items() if max(shape[2:], default=0) <= _LARGEST_IMAGE)}
     for wanted in ["input_ids"], ["input_ids", "pixel_values"], ["pixel_values"], ["input_values"]:
-        if all(name in names and name in affordable for name in wanted):
+        if all(name in names and name in ("input_ids", *shapes) for name in wanted):
             noise = {name: shapes[name] for name in wanted if name in shapes}
             made = {name: torch.randn(shape, generator=generator, device="cpu") for name, shape in noise.items()}
             yield dict.fromkeys(wanted, ids) | made | decoder

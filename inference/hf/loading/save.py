@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from operator import xor
 from pathlib import Path
 from typing import Any
 
@@ -191,12 +190,17 @@ def _check_it_opens(model: Any, bodies: dict[str, BodyForward], stage: Path) -> 
         written.check()
         difference = next(_stock_differences(model, written.skeleton, "" in bodies), None)
         if not difference and "" not in bodies:
-            names = (dict(each.named_parameters()).keys() for each in (model, written.origin(InferenceConfig()).model))
-            difference = next((f"{name} is tied otherwise" for name in sorted(xor(*names))), None)
+            difference = _tied_otherwise(model, written.origin(InferenceConfig()).model)
     except BadFolder as error:
         difference = error.cause
     if difference:
         raise ValueError(f"The model differs from its config, so its folder would not give it back: {difference}")
+
+
+def _tied_otherwise(model: Any, opened: Any) -> str | None:
+    """A parameter that modules share is listed under its first name alone."""
+    names = dict(model.named_parameters()).keys() ^ dict(opened.named_parameters()).keys()
+    return f"{min(names)} is tied otherwise" if names else None
 
 
 def _stock_differences(model: Any, skeleton: Any, fused: bool) -> Iterator[str]:

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain, filterfalse, islice
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -220,8 +220,8 @@ def refuse_loading(module: torch.nn.Module, state: dict[str, Any], prefix: str, 
     """A hook for `load_state_dict`, which would change the parameters that are not packed before it failed. A layer
     that an adapter brings its own weights for becomes an ordinary one."""
     loaded = {prefix + name: handle for name, handle in _handles(module) if prefix + name in state}
-    for name in filterfalse(_OF_AN_ADAPTER.search, loaded):
-        raise ReadOnlyError(f"Cannot load {name}. {_READ_ONLY}")
+    if refused := [name for name in loaded if not _OF_AN_ADAPTER.search(name)]:
+        raise ReadOnlyError(f"Cannot load {refused[0]}. {_READ_ONLY}")
     if own := [name for name in loaded if ".base_layer." in name]:
         warnings.warn(f"These weights are loaded with the adapter, and are no longer packed: {own}", stacklevel=2)
     if loaded:
@@ -238,8 +238,7 @@ class RefuseCasting(InstanceMethod):
     """`nn.Module._apply`, which would likewise cast or move those that are not packed before it failed."""
 
     def __call__(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        for handle in islice(
-            (each for each in self.module.parameters(recurse) if isinstance(each, PackedParameter)), 1
-        ):
+        handles = (each for each in self.module.parameters(recurse) if isinstance(each, PackedParameter))
+        if (handle := next(handles, None)) is not None:
             handle.data = fn(handle)
         return self.stock(fn, recurse)

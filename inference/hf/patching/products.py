@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ops.checks import FLOATS
 from ...ops.plan.projection import Projection
 from ...runtime import budget
 from ...runtime.batch import integers
@@ -19,7 +20,6 @@ from ...runtime.step import check_range
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, torch.nn.Parameter)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Operand(NamedTuple):
@@ -58,15 +58,15 @@ def _operand(weight: Any, stacked: bool, transposed: bool) -> Operand | None:
 
 def _takes(x: Any) -> bool:
     """A gradient is left to autograd, below which the call comes here again."""
-    plain = type(x) in _PLAIN and x.dtype in _FLOATS and x.layout is torch.strided and not x.is_nested
+    plain = type(x) in _PLAIN and x.dtype in FLOATS and x.layout is torch.strided and not x.is_nested
     return plain and not (torch.is_grad_enabled() and x.requires_grad)
 
 
 def _linear(input: Any, weight: Any, bias: Any = None, transposed: bool = False) -> Tensor | None:
-    operand = getattr(weight, "operand", None)
-    if operand is None or operand.stacked or operand.transposed != transposed or not _takes(input):
+    operand = _operand(weight, False, transposed)
+    if operand is None or not _takes(input):
         return None
-    matrix: Projection = operand.matrices[0]
+    matrix = operand.matrices[0]
     if bias is None or (_takes(bias) and bias.shape == (matrix.outputs,) and bias.device == matrix.device):
         return matrix(input, operand.dtype, bias)
     is_own = getattr(bias, "bias_of", None) is matrix
