@@ -3,19 +3,22 @@
 import difflib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from .deepspeed_keys import KEYS, TENSOR_PARALLEL, translate
 
 Activation = Literal["none", "gelu", "gelu_tanh", "relu", "relu2", "silu"]
 
-DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
-_DTYPES = {
+INT4_DTYPE: torch.dtype = torch.int4  # type: ignore[attr-defined]  # torch's stubs lack it.
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+DTYPE_NAMES |= {torch.int8: "int8", INT4_DTYPE: "int4"}
+"""From the finest to the coarsest."""
+DTYPES = {
     **{name: dtype for dtype, name in DTYPE_NAMES.items()},
     **{"float32": torch.float32, "float": torch.float32, "float16": torch.float16, "half": torch.float16},
     **{"bfloat16": torch.bfloat16, "bfloat": torch.bfloat16},
@@ -23,11 +26,36 @@ _DTYPES = {
 
 
 def floating_dtype(requested: torch.dtype | None, own: torch.dtype, device: torch.device | None) -> torch.dtype:
-    """The dtype of the outputs and the cache, when a model in `own` is run in the `requested` weight format."""
+    """The dtype of the outputs, when a model in `own` is run in the `requested` weight format."""
     if requested is not None and requested.is_floating_point:
         return requested
     on_gpu = device is not None and device.type == "cuda"
     return torch.float16 if requested is not None and on_gpu and own == torch.float32 else own
+
+
+class Batches:
+    """The user's inputs for calibration: the keyword arguments of each call. A config compares them by identity."""
+
+    def __init__(self, given: Any) -> None:
+        if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+            raise ValueError(f"calibrate takes True, False or batches of model inputs, not {given!r:.60}")
+        self.inputs = [self._named(each) for each in ([given] if isinstance(given, Mapping | torch.Tensor) else given)]
+        if not self.inputs:
+            raise ValueError("calibrate was given no batches. A generator is used up by the first config that reads it")
+
+    @staticmethod
+    def _named(batch: Any) -> dict[str, Any]:
+        if isinstance(batch, torch.Tensor) and not batch.is_floating_point():
+            return {"input_ids": torch.atleast_2d(batch)}
+        if not isinstance(batch, Mapping):
+            raise ValueError(
+                "A batch for calibrate is a dict of the model's inputs, as from tokenizer(text, return_tensors='pt'), "
+                f"or a tensor of token ids; not a {type(batch).__name__}"
+            )
+        return dict(batch)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.inputs)} batches>"
 
 
 class _Frozen(BaseModel):
@@ -103,6 +131,11 @@ class Execution(_Frozen):
     """How to run it."""
 
     dtype: torch.dtype | None = Field(default=None, description="The weight format; by default the model's own")
+    calibrate: bool | Batches | None = Field(
+        default=None, description="Measure activations before quantizing; by default for int4 and not for int8"
+    )
+    keep_precision: tuple[str, ...] = Field(default=(), description="Globs of the modules that are not quantized")
+    kv_dtype: torch.dtype | None = Field(default=None, description="The cache's format: a floating dtype or int8")
     device: torch.device | None = Field(default=None, description="By default the model's own")
     mp_size: int = Field(default=1, ge=1)
     tp_group: Any = Field(default=None, exclude=True)
@@ -125,15 +158,34 @@ class Execution(_Frozen):
         """The floating dtype of the tensors that a standalone op makes."""
         return floating_dtype(self.dtype, torch.float32, self.device)
 
-    @field_validator("dtype", mode="before")
+    @property
+    def calibrates(self) -> bool:
+        if self.dtype is None or self.dtype.is_floating_point:
+            return False
+        return self.dtype == INT4_DTYPE if self.calibrate is None else bool(self.calibrate)
+
+    @field_validator("dtype", "kv_dtype", mode="before")
     @classmethod
-    def _parse_dtype(cls, value: Any) -> torch.dtype | None:
+    def _parse_dtype(cls, value: Any, info: ValidationInfo) -> torch.dtype | None:
         name = str(value).strip().lower().removeprefix("torch.")
         if value is None or name == "auto":
             return None
-        if name not in _DTYPES:
-            raise ValueError(f"dtype {value!r} is not supported: use fp32, fp16, bf16, int8 or auto")
-        return _DTYPES[name]
+        allowed = [each for each in DTYPE_NAMES.values() if each != "int4" or info.field_name == "dtype"]
+        if name not in DTYPES or DTYPE_NAMES[DTYPES[name]] not in allowed:
+            raise ValueError(f"{info.field_name} {value!r} is not supported: use {', '.join(allowed)} or auto")
+        return DTYPES[name]
+
+    @field_validator("calibrate", mode="before")
+    @classmethod
+    def _parse_calibrate(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"auto": None, "true": True, "false": False}.get(value.strip().lower(), value)
+        return value if value is None or isinstance(value, int | Batches) else Batches(value)
+
+    @field_validator("keep_precision", mode="before")
+    @classmethod
+    def _parse_patterns(cls, value: Any) -> Any:
+        return () if value is None else (value,) if isinstance(value, str) else value
 
     @field_validator("skip_padding", mode="before")
     @classmethod
@@ -148,7 +200,11 @@ class Execution(_Frozen):
         except (RuntimeError, TypeError) as error:
             raise ValueError(f"{value!r} is not a torch device such as 'cpu' or 'cuda:0'") from error
 
-    @field_serializer("dtype", "device", when_used="json-unless-none")
+    @field_serializer("calibrate", when_used="json-unless-none")
+    def _as_flag(self, value: bool | Batches) -> bool:
+        return bool(value)
+
+    @field_serializer("dtype", "kv_dtype", "device", when_used="json-unless-none")
     def _as_text(self, value: torch.dtype | torch.device) -> str:
         return str(value)
 

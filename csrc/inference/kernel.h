@@ -86,3 +86,8 @@ bool add_kernel(const char* name) {
   FI_KERNEL(op##_fp32, Params, function<float>); \
   FI_KERNEL(op##_fp16, Params, function<fp16>);  \
   FI_KERNEL(op##_bf16, Params, function<bf16>)
+
+// The same for the formats of the KV cache.
+#define FI_CACHE_KERNELS(op, Params, function) \
+  FI_FLOAT_KERNELS(op, Params, function);      \
+  FI_KERNEL(op##_int8, Params, function<int8_t>)

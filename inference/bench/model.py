@@ -27,8 +27,8 @@ class ModelBench:
         self._target = Target.resolve(config)
         self._device = self._target.device
         self._dtype = config.dtype or checkpoint.own_dtype()
-        usual = torch.float32 if self._device.type == "cpu" else torch.float16  # Stock has no int8.
-        self._stock_dtype = (usual if self._dtype == torch.int8 else self._dtype) if with_stock else None
+        usual = torch.float32 if self._device.type == "cpu" else torch.float16  # Stock has no integers.
+        self._stock_dtype = (self._dtype if self._dtype.is_floating_point else usual) if with_stock else None
         whole = config.model_copy(update={"dtype": self._stock_dtype, "mp_size": 1})
         for workload in chosen:
             length = workload.length + max(workload.new_tokens - 1, 0)

@@ -21,6 +21,7 @@ SCORES = (8, 12, 512, 512)
 SPECTROGRAM = (64, 80, 4000)
 ROUNDS = 9
 
+# Only for --json, whose released fields stay.
 _TARGETS = {"softmax": {"vs_compiled": 1.5, "vs_copy": 0.5}, "layer_norm": {"vs_copy": 0.7}}
 
 

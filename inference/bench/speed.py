@@ -77,4 +77,7 @@ def streamed_parameters(model: Any) -> list[tuple[torch.Tensor, float]]:
 
 def _held_bytes(weight: Any) -> int:
     operand = getattr(weight, "operand", None)
-    return weight.numel() * (weight.itemsize if operand is None else operand.matrices[0].weight.data.itemsize)
+    if operand is None:
+        return weight.nbytes
+    packed = operand.matrices[0].weight
+    return weight.numel() // packed.inputs * packed.format.row_size(packed.inputs) * packed.data.itemsize

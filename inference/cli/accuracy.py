@@ -10,7 +10,7 @@ import torch
 from .. import env, terminal
 from ..config import load_config
 from ..evaluate import layer_errors, texts
-from ..evaluate.agreement import DecoderAgreement, EncoderAgreement
+from ..evaluate.agreement import DecoderAgreement, EncoderAgreement, ScoreAgreement
 from ..evaluate.lambada import Lambada
 from . import settings
 from .arguments import BACKENDS
@@ -24,6 +24,8 @@ COLUMNS = {
     "greedy_match": ("Greedy", ".1%"),
     "cosine": ("Lowest cosine", ".6f"),
     "label_agreement": ("Labels", ".1%"),
+    "score_error": ("Score error", ".2g"),
+    "order_agreement": ("Order", ".1%"),
     "lambada_accuracy": ("LAMBADA", ".2%"),
     "lambada_perplexity": ("LAMBADA ppl", ".3f"),
     "verdict": ("Verdict", ""),
@@ -68,7 +70,7 @@ def measure(args: Namespace) -> dict[str, Any]:
     configs = [load_config(each, dtype=each.dtype or checkpoint.packed_dtype or torch.float32) for each in configs]
     if checkpoint.is_encoder and pairs:
         raise ValueError(f"--lambada needs a decoder, and {args.model} is an encoder")
-    kind = EncoderAgreement if checkpoint.is_encoder else DecoderAgreement
+    kind, threshold = _judge(args, checkpoint)
     length = args.length or min(256, checkpoint.positions, checkpoint.tokenizer.model_max_length)
     agreement = kind(checkpoint.tokenizer, passages, args.samples, length)
     reference = load_config(configs[0], dtype=torch.float32, mp_size=1)
@@ -76,7 +78,6 @@ def measure(args: Namespace) -> dict[str, Any]:
     checkpoint.check_request(reference, 1, longest, agreement.stored_bytes(checkpoint.config.vocab_size))
     lambada = Lambada(checkpoint.tokenizer, pairs, checkpoint.positions) if pairs else None
 
-    threshold = args.min_cosine if checkpoint.is_encoder else args.max_kl
     scorer = Scorer(checkpoint, agreement, lambada, bool(args.layers or args.plot), threshold)
     results = [scorer.row("stock", reference, with_lambada="stock" in backends)]
     for dtype, config in {config.dtype: config for config in configs}.items():
@@ -92,6 +93,15 @@ def measure(args: Namespace) -> dict[str, Any]:
         "results": results,
         "passed": not any(row.get("failure") for row in results),
     }
+
+
+def _judge(args: Namespace, checkpoint: Any) -> tuple[type[DecoderAgreement | EncoderAgreement], float | None]:
+    """How the model is compared, and the threshold if one was given. `--min-cosine` alone asks for the cosine."""
+    if not checkpoint.is_encoder:
+        return DecoderAgreement, args.max_kl
+    if ScoreAgreement.suits(checkpoint.skeleton) and (args.min_cosine is None or args.max_score_error is not None):
+        return ScoreAgreement, args.max_score_error
+    return EncoderAgreement, args.min_cosine
 
 
 def _backends(chosen: list[str] | None) -> list[str]:

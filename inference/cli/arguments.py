@@ -11,7 +11,7 @@ from .. import __version__
 BACKENDS = ("stock", "native", "fallback")
 WORKLOADS = ("decode", "sample", "batch", "prefill", "encode")
 _MODEL = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
-_DTYPES = "fp32, fp16, bf16 or int8"
+_DTYPES = "fp32, fp16, bf16, int8 or int4"
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,6 +53,9 @@ def _json(parser: argparse.ArgumentParser) -> None:
 
 def _engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON config; the other options override it")
+    parser.add_argument("--calibrate", action=argparse.BooleanOptionalAction, help="default: for int4, and not int8")
+    parser.add_argument("--keep-precision", nargs="+", metavar="GLOB", help="modules that are not to be quantized")
+    parser.add_argument("--kv-dtype", help="the cache's format: fp32, fp16, bf16 or int8 (default: auto)")
     parser.add_argument("--device", help="a torch device such as cuda (default: cpu)")
     parser.add_argument("--threads", type=count, metavar="N", help="CPU threads (default: torch's choice)")
 
@@ -79,7 +82,8 @@ def _accuracy(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=count, metavar="N", help="score only the first N passages of --lambada")
     add("--max-kl", type=threshold, metavar="X", help="fail above this mean KL divergence (default: by dtype)")
     add("--min-cosine", type=threshold, metavar="X", help="fail below this pooled cosine (default: by dtype)")
-    add("--layers", action="store_true", help="show the error after each layer")
+    add("--max-score-error", type=threshold, metavar="X", help="the same for a reranker's scores, in their deviations")
+    add("--layers", action="store_true", help="show the error that each layer adds, and what to keep unquantized")
     add("--plot", type=Path, metavar="FILE", help="also draw --layers into a .png, .svg or .pdf (needs matplotlib)")
     _engine(parser)
     _json(parser)

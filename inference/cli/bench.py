@@ -105,8 +105,4 @@ def _show_ops(report: dict[str, Any]) -> None:
     terminal.table(_OPS, report["rows"])
     for error in dict.fromkeys(row["compile_error"] for row in report["rows"] if "compile_error" in row):
         terminal.say(f"torch.compile failed: {error}")
-    for goal in report["targets"]:
-        measured, target = goal["measured"], goal["target"]
-        found = "not measured" if measured is None else f"{measured:.2f}, {'met' if measured >= target else 'missed'}"
-        terminal.say(f"{goal['op']} {goal['dtype']}, target {target} {_OPS[goal['ratio']][0]}: {found}")
     terminal.say("spans: {masked_ratio:.1f} x the elements took {time_ratio:.1f} x the time".format(**report["spans"]))

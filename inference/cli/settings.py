@@ -16,7 +16,8 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
     env.read()
     if args.model is not None:
         _check_folder(args.model)
-    options = {"dtype": dtype, "device": args.device}
+    options = {name: getattr(args, name) for name in ("device", "calibrate", "keep_precision", "kv_dtype")}
+    options["dtype"] = dtype
     config = load_config(args.config, **{name: value for name, value in options.items() if value is not None})
     processes = env.integer("WORLD_SIZE") or 1
     if config.mp_size not in (1, processes):

@@ -16,7 +16,10 @@ from ..runtime.step import Integers
 class Bucket:
     def __init__(self, model: Transformer, sample: SampleOp, capacity: int, use_graphs: bool) -> None:
         self._model, self._sample, self._use_graphs = model, sample, use_graphs
+        self.plans: dict[object, Callable[[], None]] = {}
         self._sampling: Sampling | None = None
+        self._greedy = False
+        """Only the largest logit matters, and the head can make use of that."""
         device = model.target.device
         with torch.inference_mode(False):
             self.arena = model.new_arena(capacity)
@@ -26,29 +29,24 @@ class Bucket:
             self.picks = torch.zeros(capacity, dtype=torch.int64, device=device)
         self._picks_view = self.picks.numpy() if self.picks.is_cpu else None
 
-    @cached_property
-    def body(self) -> Callable[[], None]:
+    def body(self) -> None:
         """From the step's tokens to the hidden states in `outputs`."""
-        return self._graphed(Plan(lambda: self._model(self.arena)))
+        self._replay("body", lambda: self._model(self.arena))
 
-    @cached_property
-    def prefill(self) -> Callable[[], None]:
+    def prefill(self) -> None:
         """From the step's tokens to their cache, and the last block's input in `arena.hidden`."""
-        return self._graphed(Plan(lambda: self._model.prefill(self.arena)))
+        self._replay("prefill", lambda: self._model.prefill(self.arena))
 
-    @cached_property
-    def finish(self) -> Plan:
+    def finish(self) -> None:
         """From there to the hidden states in `outputs`."""
-        return Plan(lambda: self._model.finish(self.arena))
+        self._replay("finish", lambda: self._model.finish(self.arena), graphed=False)
 
-    @cached_property
-    def pick(self) -> Plan:
+    def pick(self) -> None:
         """From the hidden states in `outputs` to `picks`."""
         logits = self._logits
-        return Plan(lambda: self._pick(logits))
+        self._replay(("pick", self._greedy), lambda: self._pick(logits), graphed=False)
 
-    @cached_property
-    def decode(self) -> Callable[[], None]:
+    def decode(self) -> None:
         """From the step's tokens to `picks`."""
         logits = self._logits
 
@@ -56,7 +54,7 @@ class Bucket:
             self._model(self.arena)
             self._pick(logits)
 
-        return self._graphed(Plan(step))
+        self._replay(("decode", self._greedy), step)
 
     def prepare_draw(self, sampling: Sampling) -> None:
         """Sets the sampler up for the loaded step, with random numbers from torch's generator."""
@@ -64,6 +62,7 @@ class Bucket:
             self._sampling = None
             self._settings.copy_(sampling.tensor())
             self._sampling = sampling
+            self._greedy = self.picks.is_cpu and sampling.temperature == 0 and not sampling.banned
         if sampling.temperature > 0:
             self._uniform[: self.arena.step.count].uniform_()
 
@@ -82,11 +81,16 @@ class Bucket:
         with torch.inference_mode(False):
             return huge_pages.empty((self.arena.capacity, self._model.head.outputs), torch.float32, self.picks.device)
 
-    def _graphed(self, plan: Plan) -> Callable[[], None]:
-        wanted = self.picks.is_cuda and self._use_graphs
-        return Graphed(plan, self.picks.device) if wanted and plan.capturable else plan
+    def _replay(self, name: object, body: Callable[[], None], graphed: bool = True) -> None:
+        """A plan serves only caches of the dtype that it was recorded with."""
+        key = name, self.arena.step.cache.dtype
+        if key not in self.plans:
+            plan = Plan(body)
+            graphed = graphed and self.picks.is_cuda and self._use_graphs and plan.capturable
+            self.plans[key] = Graphed(plan, self.picks.device) if graphed else plan
+        self.plans[key]()
 
     def _pick(self, logits: torch.Tensor) -> None:
-        self._model.linear(self.outputs, self._model.head, logits, step=self.arena.step)
+        self._model.linear(self.outputs, self._model.head, logits, step=self.arena.step, greedy=self._greedy)
         self._model.scale_logits(logits, self._model.spec.logits, self.arena.step)
         self._sample(self.arena.step, logits, self._settings, self._uniform, self.picks)

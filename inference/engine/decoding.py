@@ -27,9 +27,10 @@ class Decoding:
         self._runner, self._model, self._prompts = runner, runner.model, prompts
         self._model.check_tables(prompts.table)
         self._cache = cache or KVCache.empty(len(self._model.blocks))
+        self._shapes = self._model.cache_shapes if cache else self._model.unseen_cache_shapes
         self._length = prompts.past + prompts.length
         ahead = min(max(new_tokens, 0), runner.config.max_out_tokens)
-        self._view = runner.reserve(prompts, self._cache, self._length + ahead)
+        self._view = runner.reserve(prompts, self._cache, self._length + ahead, self._shapes)
         last = self._length - 1
         self._table = prompts.table[prompts.table["slot"] == last]
         ends: list[torch.Tensor] = []
@@ -99,5 +100,5 @@ class Decoding:
         self._model.check_tables(self._table)
         if self._length == self._view.slots:
             self._cache.commit(self._view, self._length)
-            self._view = self._runner.grow(self._cache, self._prompts.rows, self._length + 1)
+            self._view = self._runner.grow(self._cache, self._prompts.rows, self._length + 1, self._shapes)
         self._length += 1

@@ -155,14 +155,11 @@ class Runner:
             self.ranks.broadcast(bucket.picks[:count])
         return bucket.read_picks()[:count].copy()
 
-    def reserve(self, batch: Batch, cache: KVCache, slots: int) -> CacheView:
+    def reserve(self, batch: Batch, cache: KVCache, slots: int, shapes: Sequence[CacheShape] = ()) -> CacheView:
         """The cache's buffers, ready for the batch and with at least `slots` slots."""
-        view = self.grow(cache, batch.rows, slots)
+        view = self.grow(cache, batch.rows, slots, shapes)
         if batch.skips_padding:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
-            rows, places = (torch.from_numpy(index).to(self.device) for index in batch.skipped())
-            zero = torch.zeros((), dtype=self.dtype, device=self.device)
-            for layer in range(len(view.layers)):
-                view.write(layer, rows, places, zero, zero)
+            view.clear(*(torch.from_numpy(index).to(self.device) for index in batch.skipped()))
         return view
 
     def grow(self, cache: KVCache, rows: int, slots: int, shapes: Sequence[CacheShape] = ()) -> CacheView:

@@ -1,8 +1,8 @@
 """How closely a model agrees with a reference on a text. The first model scored becomes the reference."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -11,7 +11,8 @@ from .. import terminal
 
 _GREEDY_ROWS, _GREEDY_PROMPT, _GREEDY_STEPS = 4, 32, 32
 _CHARACTERS_PER_TOKEN = 32  # Far more than any prose needs; it spares tokenising all of a large file.
-_ENCODER_BATCH = 4
+_ENCODER_BATCH, _QUERY_WORDS = 4, 8
+_PROBED_WINDOWS, _PROBED_PASSAGES, _PROBES = 4, 16, 4
 
 
 def right_padded(rows: Sequence[Sequence[int]], device: torch.device, padding: int = 0) -> dict[str, torch.Tensor]:
@@ -22,6 +23,10 @@ def right_padded(rows: Sequence[Sequence[int]], device: torch.device, padding: i
 
 class DecoderAgreement:
     """Consecutive windows of the text, each scored in one pass; and greedy continuations of their beginnings."""
+
+    pools = False
+    # Several times what rounding to each format costs on real models, and far below what a fault costs.
+    thresholds: ClassVar = {"fp32": 1e-6, "fp16": 2e-3, "bf16": 5e-2, "int8": 2e-2, "int4": 0.3}
 
     def __init__(self, tokenizer: Any, passages: list[str], samples: int | None, length: int) -> None:
         if length < 2:
@@ -62,6 +67,14 @@ class DecoderAgreement:
             scores |= {"kl": divergence / self._count, "top1": agreed / self._count}
         return scores | (self._decode(model) if math.isfinite(surprise) else {})
 
+    def probes(self, model: Any, generator: torch.Generator) -> Iterator[tuple[torch.Tensor, int]]:
+        """Random objectives whose gradients' squares are on average the measure's curvature, and their sample counts:
+        the likelihood of tokens drawn from the model itself."""
+        for row in self.rows[:_PROBED_WINDOWS]:
+            logits = model(input_ids=torch.tensor([row], device=model.device), use_cache=False).logits[0].cpu()
+            drawn = logits.detach().softmax(-1).multinomial(1, generator=generator)[:, 0]
+            yield torch.nn.functional.cross_entropy(logits, drawn, reduction="sum"), len(row)
+
     def _decode(self, model: Any) -> dict[str, float]:
         """The share of greedy tokens before the first difference, and by how many nats the reference preferred its
         own there. Decoding runs other kernels than scoring does, and a near tie is no fault."""
@@ -101,12 +114,21 @@ def summed_divergence(logits: torch.Tensor, reference: torch.Tensor) -> float:
 class EncoderAgreement:
     """Passages in padded batches: the cosine of mean-pooled outputs, and the labels that the model's head gives."""
 
+    pools = True
+    thresholds: ClassVar = {"fp32": 0.999999, "fp16": 0.9999, "bf16": 0.999, "int8": 0.998, "int4": 0.95}
+
     def __init__(self, tokenizer: Any, passages: list[str], samples: int | None, length: int) -> None:
         texts = [text[: length * _CHARACTERS_PER_TOKEN] for text in passages[: samples or 16]]
-        self.rows: list[list[int]] = tokenizer(texts, truncation=True, max_length=length).input_ids
+        encoded = tokenizer(*self._segments(texts), truncation=True, max_length=length)
+        self.rows: list[list[int]] = encoded.input_ids
+        self._types: list[list[int]] | None = encoded.get("token_type_ids")
         self.summary = f"{len(self.rows)} passages"
         self._padding = tokenizer.pad_token_id or 0
         self._reference: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @staticmethod
+    def _segments(texts: list[str]) -> list[list[str]]:
+        return [texts]
 
     def stored_bytes(self, vocabulary: int) -> int:
         """One batch of a masked language model's logits."""
@@ -114,34 +136,95 @@ class EncoderAgreement:
 
     def score(self, model: Any, label: str) -> dict[str, float]:
         starts = range(0, len(self.rows), _ENCODER_BATCH)
-        parts = [self._encode(model, self.rows[at : at + _ENCODER_BATCH]) for at in terminal.progress(starts, label)]
+        parts = [self._encode(model, at) for at in terminal.progress(starts, label)]
         pooled, labels = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
         if self._reference is None:
             self._reference = pooled, labels
             return {}
-        scores = {"cosine": torch.cosine_similarity(pooled, self._reference[0]).min().item()}
-        if labels.numel():
-            scores["label_agreement"] = (labels == self._reference[1]).double().mean().item()
-        return scores
+        cosine = torch.cosine_similarity(pooled, self._reference[0]).min().item()
+        return {"cosine": cosine} | (self._compare(labels, self._reference[1]) if labels.numel() else {})
 
-    def _encode(self, model: Any, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    @staticmethod
+    def _compare(labels: torch.Tensor, reference: torch.Tensor) -> dict[str, float]:
+        return {"label_agreement": (labels == reference).double().mean().item()}
+
+    def probes(self, model: Any, generator: torch.Generator) -> Iterator[tuple[torch.Tensor, int]]:
+        """As a decoder's: random projections of the unit pooled outputs."""
+        for at in range(0, min(len(self.rows), _PROBED_PASSAGES), _ENCODER_BATCH):
+            units = self._judged(*self._encode(model, at)).cpu()
+            for _ in range(_PROBES):
+                yield (units * torch.randn(units.shape, generator=generator)).sum(), len(units)
+
+    @staticmethod
+    def _judged(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.normalize(pooled)
+
+    def _encode(self, model: Any, start: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Pooled outputs, `[rows, width]`; and a label for each passage or token, or none without a head."""
-        batch = right_padded(rows, model.device, self._padding)
+        rows = slice(start, start + _ENCODER_BATCH)
+        batch = right_padded(self.rows[rows], model.device, self._padding)
+        if self._types and any(map(any, self._types)) and getattr(model.config, "type_vocab_size", 0) > 1:
+            batch["token_type_ids"] = right_padded(self._types[rows], model.device)["input_ids"]
         real = batch["attention_mask"].bool()
         states: list[torch.Tensor] = []
         with model.base_model.register_forward_hook(lambda module, inputs, result: states.append(result[0])):
             result = model(**batch)
         pooled = states[0].double().masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)
-        if "start_logits" in result:
-            ends = torch.cat([result.start_logits, result.end_logits])
-            return pooled, ends.masked_fill(~real.repeat(2, 1), -torch.inf).argmax(-1)
-        logits = result.get("logits", result.get("prediction_logits"))
-        if logits is None or logits.shape[-1] == 1:
-            return pooled, torch.empty(0)
-        return pooled, logits.argmax(-1)[real] if logits.dim() == 3 else logits.argmax(-1)
+        return pooled, self._predictions(result, real)
 
     @staticmethod
-    def failure(scores: dict[str, Any], min_cosine: float) -> str | None:
-        if not scores["cosine"] >= min_cosine:
-            return f"the lowest pooled cosine is {scores['cosine']:.7f}, and the threshold {min_cosine:g}"
+    def _predictions(result: Any, real: torch.Tensor) -> torch.Tensor:
+        if "start_logits" in result:
+            ends = torch.cat([result.start_logits, result.end_logits])
+            return ends.masked_fill(~real.repeat(2, 1), -torch.inf).argmax(-1)
+        logits = result.get("logits", result.get("prediction_logits"))
+        if logits is None or logits.shape[-1] == 1:
+            return torch.empty(0)
+        return logits.argmax(-1)[real] if logits.dim() == 3 else logits.argmax(-1)
+
+    @staticmethod
+    def failure(scores: dict[str, Any], threshold: float) -> str | None:
+        if not scores["cosine"] >= threshold:
+            return f"the lowest pooled cosine is {scores['cosine']:.7f}, and the threshold {threshold:g}"
+        return None
+
+
+class ScoreAgreement(EncoderAgreement):
+    """For a reranker or a regression head, whose result is a score. Each passage is paired with the first words of
+    itself or of the one before, so that there are high scores and low ones."""
+
+    thresholds: ClassVar = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.1, "int8": 0.1, "int4": 0.5}
+
+    @staticmethod
+    def suits(model: Any) -> bool:
+        config = model.config
+        regresses = config.num_labels == 1 or config.problem_type == "regression"
+        return regresses and type(model).__name__.endswith("ForSequenceClassification")
+
+    @staticmethod
+    def _segments(texts: list[str]) -> list[list[str]]:
+        return [[" ".join(texts[index - index % 2].split()[:_QUERY_WORDS]) for index in range(len(texts))], texts]
+
+    @staticmethod
+    def _predictions(result: Any, real: torch.Tensor) -> torch.Tensor:
+        return result.logits.double()
+
+    @staticmethod
+    def _judged(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return labels
+
+    @staticmethod
+    def _compare(labels: torch.Tensor, reference: torch.Tensor) -> dict[str, float]:
+        """Scores that hardly differ have no spread to speak of, and then a tenth of their size stands for it."""
+        spread = torch.maximum(reference.std(0, correction=0), reference.abs().mean(0) / 10).clamp(min=1e-30)
+        ours, theirs = (torch.sign(each[:, None] - each) for each in (labels, reference))
+        scores = {"score_error": ((labels - reference).abs() / spread).max().item()}
+        return scores | (
+            {"order_agreement": (ours == theirs)[theirs != 0].double().mean().item()} if theirs.any() else {}
+        )
+
+    @staticmethod
+    def failure(scores: dict[str, Any], threshold: float) -> str | None:
+        if not scores["score_error"] <= threshold:
+            return f"a score is off by {scores['score_error']:.3g} deviations, and the threshold is {threshold:g}"
         return None

@@ -1,7 +1,9 @@
-"""Where error enters: the hidden states after each layer against the reference's."""
+"""Where error enters: the hidden states after each layer against the reference's, and what its matrices add."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from .. import terminal
 
 Results = Sequence[Mapping[str, Any]]
-_DECADES, _MARKS_PER_DECADE = 8, 5
+_BAR = 30
 
 
 def hidden_states(model: Any, tokens: list[int]) -> list[torch.Tensor]:
@@ -34,32 +36,57 @@ def entry(errors: Sequence[float]) -> int:
     return broken[0] if broken else next(index for index, rise in enumerate(rises) if rise >= max(rises) / 2)
 
 
+def by_layer(module_errors: Mapping[str, float], layers: int) -> list[float]:
+    """Sums for the embeddings, each layer and the head. A module's layer is the first number in its name."""
+    sums, place = [0.0] * (layers + 2), 0
+    for name, error in module_errors.items():
+        number = next((int(part) for part in name.split(".") if part.isdecimal()), layers)
+        place = number + 1 if number < layers else -1 if place else 0
+        sums[place] += error
+    return sums
+
+
 def show(results: Results) -> None:
-    columns = {"after": ("After", ""), "error": ("Relative error", ".2e"), "bar": ("1e-8 to 1, log scale", "")}
-    for result in results:
-        if errors := result.get("layers"):
-            names = ["embeddings", *(f"layer {index}" for index in range(len(errors) - 1))]
-            rows = [{"after": n, "error": e, "bar": _bar(e)} for n, e in zip(names, errors, strict=True)]
-            where = f"error enters at {names[entry(errors)]}" if any(errors) else "no error"
-            terminal.say(f"{result['backend']} {result['dtype']}: {where}")
-            terminal.table(columns, rows)
+    columns = {"layer": ("Layer", ""), "error": ("State's error", ".2e"), "added": ("Adds", ".2e")}
+    columns |= {"share": ("Share", ".1%"), "bar": ("", "")}
+    for result in (each for each in results if each.get("layers")):
+        errors, label = result["layers"], f"{result['backend']} {result['dtype']}"
+        names = ["embeddings", *(f"layer {index}" for index in range(len(errors) - 1)), "head"]
+        rows = [{"layer": name, "error": error} for name, error in zip_longest(names, errors)]
+        added = by_layer(result.get("module_errors", {}), len(errors) - 1)
+        where = f"error enters at {names[entry(errors)]}" if any(errors) else "no error"
+        if 0 < sum(added) < math.inf:
+            for row, own in zip(rows, added, strict=True):
+                row |= {"added": own, "share": own / sum(added), "bar": "#" * round(_BAR * own / max(added))}
+            if not result.get("failure") or _explains(result, sum(added)):
+                worst = max(rows, key=lambda row: row["added"])
+                where = f"the most error enters at {worst['layer']}, {worst['share']:.0%}"
+        terminal.say(f"{label}: {where}")
+        terminal.table(columns, rows)
+        if advice := result.get("suggestion"):
+            gain = f"{advice['more_bytes'] / 1e6:,.1f} MB more, about {advice['error_left']:.0%} of the error is left"
+            terminal.say(f"For {gain} with:\nkeep_precision={json.dumps(advice['keep_precision'])}")
 
 
-def _bar(error: float) -> str:
-    decades = _DECADES + math.log10(max(error, 10.0**-_DECADES)) if error < 1 else _DECADES
-    return "#" * round(decades * _MARKS_PER_DECADE)
+def _explains(result: Mapping[str, Any], added: float) -> bool:
+    """If not, the fault is outside the matrices, as in attention or a norm."""
+    return added > (result["kl"] if "kl" in result else 1 - result["cosine"]) / 10
 
 
 def plot(results: Results, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(7, 7), layout="constrained")
+    axes, lower = figure.subplots(2, sharex=True)
     for result in results:
         if errors := result.get("layers"):
             axes.plot(range(len(errors)), errors, marker="o", label=f"{result['backend']} {result['dtype']}")
+            lower.plot(by_layer(result.get("module_errors", {}), len(errors) - 1), marker="o")
     axes.set_yscale("log", nonpositive="mask")
-    axes.set(xlabel="Layers passed", ylabel="Relative error against stock fp32")
+    axes.set(ylabel="Relative error against stock fp32")
+    lower.set_yscale("log", nonpositive="mask")
+    lower.set(xlabel="Layers passed; the last is the head", ylabel="Error that the layer adds")
+    lower.grid(alpha=0.3)
     axes.set_title(title, parse_math=False)
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)

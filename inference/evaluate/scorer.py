@@ -8,13 +8,9 @@ import torch
 from .. import env
 from ..config import DTYPE_NAMES, InferenceConfig, load_config
 from ..hf.checkpoint import Checkpoint, decode_plainly
-from . import layer_errors
+from . import attribution, layer_errors
 from .agreement import DecoderAgreement, EncoderAgreement
 from .lambada import Lambada
-
-# Several times what rounding to each format costs on real models, and far below what a fault costs.
-MAX_KL = {"fp32": 1e-6, "fp16": 2e-3, "bf16": 5e-2, "int8": 2e-2}
-MIN_COSINE = {"fp32": 0.999999, "fp16": 0.9999, "bf16": 0.999, "int8": 0.998}
 
 
 @dataclass
@@ -26,7 +22,7 @@ class Scorer:
     lambada: Lambada | None = None
     by_layer: bool = False
     threshold: float | None = None
-    """The greatest KL divergence of a decoder, or the least cosine of an encoder. By default the dtype's."""
+    """Of the agreement's measure. By default the dtype's."""
     _states: list[torch.Tensor] | None = None
 
     def row(self, backend: str, config: InferenceConfig, with_lambada: bool = True) -> dict[str, Any]:
@@ -42,11 +38,15 @@ class Scorer:
                     self._states = states
                 else:
                     row["layers"] = layer_errors.compare(states, self._states)
+                    if config.mp_size == 1 or backend == "stock":  # A shard has no whole modules to call.
+                        stock = self.checkpoint.load(torch.float32).to(config.device)
+                        row |= attribution.report(stock, getattr(model, "module", model), self.agreement)
             if self.lambada and with_lambada:
                 row |= self.lambada.score(model, f"{label}, LAMBADA")
         if backend != "stock":
-            usual = MIN_COSINE if "cosine" in row else MAX_KL
-            threshold = usual[dtype] if self.threshold is None else self.threshold
+            coarsest = max(dtype, DTYPE_NAMES[config.kv_dtype or torch.float32], key=list(DTYPE_NAMES.values()).index)
+            usual = self.agreement.thresholds[coarsest]
+            threshold = usual if self.threshold is None else self.threshold
             failure = self.agreement.failure(row, threshold)
             row |= {"engine": repr(model), "threshold": threshold, "failure": failure}
             row["verdict"] = "FAIL" if failure else "pass"

@@ -18,6 +18,7 @@ from ..engine import InferenceEngine
 from ..families.family import UnsupportedModel
 from ..runtime import budget
 from ..runtime.kv_cache import CacheShape
+from ..weights.formats import BLOCK
 from .api import make_engine
 from .conversion.convert import resolve_precision
 from .loading import open_pretrained
@@ -117,9 +118,12 @@ class Checkpoint:
         token = getattr(self.config, "hidden_size", 0) * precision.dtype.itemsize
         with suppress(UnsupportedModel):  # Of another family's cache nothing is known.
             stack = families.describe(self.skeleton.base_model).stack
-            shapes = [CacheShape(each.kv_heads, each.head_size, precision.dtype, device) for each in stack.attentions]
+            shapes = [
+                CacheShape(each.kv_heads, each.head_size, precision.unseen_cache, device) for each in stack.attentions
+            ]
             token += stack.causal * sum(each.slot_bytes for each in shapes)
-        needed = self.skeleton.num_parameters() * precision.weights.dtype.itemsize + rows * length * token
+        block = precision.weights.row_size(8 * BLOCK) * precision.weights.dtype.itemsize // 8
+        needed = self.skeleton.num_parameters() // BLOCK * block + rows * length * token
         what = f"{self.name} with {rows:,} x {length:,} tokens"
         budget.require(needed // settings.mp_size + extra, device, what, "less text or a narrower dtype")
 

@@ -40,7 +40,7 @@ class Arena:
             views = _overlaid([(capacity, size) for each, size in wanted if each == name], torch.float32, device)
             self._buffers |= {(name, view.shape[1]): view for view in views}
 
-        shapes = [(1, each.kv_heads, capacity, each.head_size) for each in caches]
+        shapes = [each.size(1, capacity) for each in caches]
         keys, values = _overlaid(shapes, dtype, device), _overlaid(shapes, dtype, device)
         self.passing_cache = CacheView(list(zip(keys, values, strict=True)))
         """For a pass that keeps no cache: every layer overwrites the one before."""

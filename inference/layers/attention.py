@@ -34,7 +34,7 @@ class Attention(nn.Module):
         self.layer, self.own_heads = layer, own
         self._all_heads, self._ranks, self._precision = spec.heads, store.ranks, store.precision
         self.heads = Heads(len(own), len(kv), spec.head_size, group, own.start % group)
-        self.cache_shape = CacheShape(len(kv), spec.head_size, store.precision.dtype, target.device)
+        self.cache_shape = CacheShape(len(kv), spec.head_size, store.precision.cache, target.device)
         self._qkv, self._context = ("qkv", self.heads.qkv_width), ("context", len(own) * spec.head_size)
         self.scratch = [self._qkv, self._context]
         self._totals = None
@@ -61,7 +61,7 @@ class Attention(nn.Module):
             squares = arena[_MEAN_SQUARES]
             self.mean_squares(step, self.heads, self._totals, qkv, squares)
             sum_over_ranks(self._ranks, step, squares)
-        self.rope_and_cache(step, self.layer, self.heads, qkv, self.cache_shape.dtype, self.rotary, squares)
+        self.rope_and_cache(step, self.layer, self.heads, qkv, self.rotary, squares)
         return qkv
 
     def forward(

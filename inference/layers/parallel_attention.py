@@ -13,7 +13,7 @@ from ..runtime.step import CacheView
 from ..runtime.target import Target
 from ..runtime.tracing import refuse_tracing, transform
 from ..weights.entries import attention_entries, sublayer_name
-from ..weights.formats import Precision
+from ..weights.precision import Precision
 from ..weights.source import TensorSource
 from ..weights.store import pack
 from .arena import Arena
@@ -55,7 +55,7 @@ class TensorParallelAttention(nn.Module):
         device = groups.local_device(config, qkv_weight.device)
         self.config, self._ranks = config, groups.join(config, device)
         self._target = target = Target.resolve(config, backend.indexed(device))
-        precision = Precision.resolve(config.dtype, qkv_weight.dtype, device)
+        precision = Precision.resolve(config.dtype, qkv_weight.dtype, device, config.kv_dtype)
 
         spec, ropes = standalone_attention(config, layer)
         name = sublayer_name(0, spec)

@@ -1,6 +1,7 @@
 """Embeddings, blocks, the last norm and the LM head."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -34,6 +35,7 @@ class Transformer(nn.Module):
         self.scale_logits = ScaleLogitsOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
         self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
+        self.unseen_cache_shapes = [replace(each, dtype=store.precision.unseen_cache) for each in self.cache_shapes]
         self.output_size = self.stack.hidden_size if self.project_out is None else self.project_out.outputs
         self._inputs, self._outputs = ("outer", self.embed_tokens.inputs), ("outer", self.output_size)
         self.buffers_needed = [

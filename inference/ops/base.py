@@ -9,6 +9,7 @@ from torch import nn
 from ..config import DTYPE_NAMES, InferenceConfig
 from ..runtime import plan
 from ..runtime.target import Target
+from ..weights.formats import WeightFormat
 
 _DEFAULTS = InferenceConfig()
 
@@ -36,7 +37,14 @@ class BaseOp(nn.Module):
         return self._target.backend_of(self.name, device)
 
     def _launch(
-        self, kernel: str, dtype: torch.dtype, device: torch.device, work: int | None = None, /, **fields: Any
+        self,
+        kernel: str,
+        kind: torch.dtype | WeightFormat,
+        device: torch.device,
+        work: int | None = None,
+        /,
+        **fields: Any,
     ) -> None:
-        """Runs or records `<kernel>_<dtype>`. `fields` are all those of its params struct, already checked."""
-        plan.submit_native(self._target.kernels(device), device, f"{kernel}_{DTYPE_NAMES[dtype]}", fields, work)
+        """Runs or records `<kernel>_<kind>`. `fields` are all those of its params struct, already checked."""
+        suffix = kind.kernel if isinstance(kind, WeightFormat) else DTYPE_NAMES[kind]
+        plan.submit_native(self._target.kernels(device), device, f"{kernel}_{suffix}", fields, work)

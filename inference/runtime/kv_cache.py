@@ -1,10 +1,12 @@
 """Keys and values, in buffers that grow geometrically."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
+from .slots import decode, encode, head_size, slot_size
 from .step import CacheView
 
 
@@ -15,10 +17,14 @@ class CacheShape:
     dtype: torch.dtype
     device: torch.device
 
+    def size(self, rows: int, slots: int) -> tuple[int, ...]:
+        """Of a buffer of keys, or of values."""
+        return rows, self.kv_heads, slots, slot_size(self.head_size, self.dtype)
+
     @property
     def slot_bytes(self) -> int:
         """Of one token's key and value."""
-        return 2 * self.kv_heads * self.head_size * self.dtype.itemsize
+        return 2 * math.prod(self.size(1, 1)) * self.dtype.itemsize
 
 
 class CacheBuffer:
@@ -35,8 +41,10 @@ class CacheBuffer:
         return {"buffer": self.get(), "length": self.length, "shared": True}
 
     def get(self) -> torch.Tensor | None:
-        """The same tensor until the next change, with no spare room behind it."""
-        if self.buffer is not None and self.buffer.shape[2] != self.length:
+        """The same tensor until the next change, with no spare room behind it. It is always floating."""
+        if self.buffer is not None and self.buffer.dtype == torch.int8:
+            self.buffer = decode(self.buffer[:, :, : self.length])
+        elif self.buffer is not None and self.buffer.shape[2] != self.length:
             self.buffer = self.buffer[:, :, : self.length].clone(memory_format=torch.contiguous_format)
         self.shared = True
         return self.buffer
@@ -49,6 +57,8 @@ class CacheBuffer:
             raise ValueError(
                 f"Cached keys and values are [batch, KV heads, length, head size], not {list(value.shape)}"
             )
+        if not value.is_floating_point():
+            raise ValueError(f"Cached keys and values are floating, not {value.dtype}: kv_dtype='int8' quantizes them")
         self.buffer, self.length, self.shared = value, value.shape[2], True
 
     def select_rows(self, rows: torch.Tensor) -> None:
@@ -61,16 +71,16 @@ class CacheBuffer:
         """The buffer, with at least `slots` slots. A filled one of another shape is refused."""
         old = self.buffer if self.length else None
         if old is not None:
-            found = (old.shape[0], old.shape[1], old.shape[3])
+            found = (old.shape[0], old.shape[1], head_size(old))
             if found != (wanted := (rows, shape.kv_heads, shape.head_size)):
                 raise ValueError(f"The cache holds (batch, KV heads, head size) = {found}; this call needs {wanted}")
             writable = not self.shared and (not old.is_inference() or torch.is_inference_mode_enabled())
             if old.shape[2] >= slots and old.dtype == shape.dtype and old.device == shape.device and writable:
                 return old
             slots = max(slots, self.length * 3 // 2 + 16)
-        new = torch.empty(rows, shape.kv_heads, slots, shape.head_size, dtype=shape.dtype, device=shape.device)
+        new = torch.empty(shape.size(rows, slots), dtype=shape.dtype, device=shape.device)
         if old is not None:
-            new[:, :, : self.length] = old.detach()[:, :, : self.length]
+            new[:, :, : self.length] = encode(old.detach()[:, :, : self.length], shape.dtype)
         self.buffer, self.shared = new, False
         return new
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..cached import cached_property
 from .abi import CACHE_LAYER, STEP, TOKEN
+from .slots import decode, encode
 
 Table = NDArray[np.void]
 """One `TOKEN` record for each token of a step."""
@@ -38,9 +39,13 @@ def check_range(name: str, values: Integers, count: int, what: str) -> None:
 
 @dataclass(frozen=True)
 class CacheView:
-    """The key and value buffers of every layer, each `[rows, kv_heads, capacity, head_size]`."""
+    """The key and value buffers of every layer, each `[rows, kv_heads, capacity, slot size]`."""
 
     layers: list[tuple[torch.Tensor, torch.Tensor]]
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.layers[0][0].dtype
 
     @cached_property
     def slots(self) -> int:
@@ -54,11 +59,15 @@ class CacheView:
 
     def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
         """The keys and the values. With `write`, this is all the addressing that the torch path has."""
-        return [part[rows, heads, slots] for part in self.layers[layer]]
+        return [decode(part[rows, heads, slots]) for part in self.layers[layer]]
 
     def write(self, layer: int, rows: Index, slots: Index, keys: torch.Tensor, values: torch.Tensor) -> None:
         for part, new in zip(self.layers[layer], (keys, values), strict=True):
-            part[rows, :, slots] = new.to(part.dtype)
+            part[rows, :, slots] = encode(new, part.dtype)
+
+    def clear(self, rows: Index, slots: Index) -> None:
+        for part in (part for layer in self.layers for part in layer):
+            part[rows, :, slots] = 0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..distributed.ranks import Ranks
-from ..spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec, Op, Ref
+from ..spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec, Op, Ref, Sublayer
+from .formats import WeightFormat
 from .layout import PANEL
 
 EMBEDDING, HEAD = "embedding", "head"
@@ -28,6 +29,10 @@ class Entry:
     gated: bool = False
     conditioned: bool = False
     """Its rows stand for tokens, and so have much in common."""
+    format: WeightFormat | None = None
+    """In place of the one that the model's precision gives."""
+    sensitive: bool = False
+    """Four bits are too few for it."""
     rows: tuple[range, ...] | None = None
     """This rank's, if the matrix is split by its outputs."""
     columns: range | None = None
@@ -80,16 +85,22 @@ def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     yield from _norm("embedding_norm", embedding.norm, summed)
     yield from _norm("final_norm", stack.final_norm, width)
     for index, layer in enumerate(stack.layers):
+        # Up to half of the error in a sentence embedding would come from an encoder's last block.
+        sensitive = not stack.causal and 0 < index == len(stack.layers) - 1
         for sublayer in layer:
-            op, name = sublayer.op, sublayer_name(index, sublayer.op)
-            for part in "pre_norm", "out_norm", "post_norm":
-                yield from _norm(f"{name}.{part}", getattr(sublayer, part), width)
-            if isinstance(op, AttentionSpec):
-                yield from attention_entries(name, op, width, ranks)
-            elif isinstance(op, MoeSpec):
-                yield from _moe_entries(name, op, width, ranks)
-            else:
-                yield from _mlp_entries(name, op, width, ranks)
+            entries = _sublayer_entries(sublayer_name(index, sublayer.op), sublayer, width, ranks)
+            yield from (replace(entry, sensitive=sensitive) for entry in entries)
+
+
+def _sublayer_entries(name: str, sublayer: Sublayer, width: int, ranks: Ranks) -> Iterator[Entry]:
+    for part in "pre_norm", "out_norm", "post_norm":
+        yield from _norm(f"{name}.{part}", getattr(sublayer, part), width)
+    if isinstance(op := sublayer.op, AttentionSpec):
+        yield from attention_entries(name, op, width, ranks)
+    elif isinstance(op, MoeSpec):
+        yield from _moe_entries(name, op, width, ranks)
+    else:
+        yield from _mlp_entries(name, op, width, ranks)
 
 
 def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) -> Iterator[Entry]:

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..runtime.huge_pages import on_huge_pages
-from .formats import FORMATS
 from .layout import Layout
 from .packed import PackedWeight, Packer
+from .precision import FORMATS
 
 _PAGE = 4096
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -34,6 +34,9 @@ class MatrixRecord(BaseModel):
     inputs: int = Field(gt=0)
     gated: bool
     conditioned: bool
+    """It has `columns` and a `mean`."""
+    balanced: bool = False
+    """It has `columns` alone."""
 
 
 def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[str, Tensor]]:
@@ -44,7 +47,8 @@ def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[
         outputs=weight.outputs,
         inputs=weight.inputs,
         gated=weight.layout.gated,
-        conditioned=any(part in weight.parts for part in weight.format.column_parts),
+        conditioned="mean" in weight.parts,
+        balanced="columns" in weight.parts and "mean" not in weight.parts,
     )
     return record, {f"{name}.{part}": values for part, values in {"data": weight.data, **weight.parts}.items()}
 
@@ -63,7 +67,8 @@ def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> 
         return found
 
     sizes = dict.fromkeys(format.row_parts, layout.stored_rows)
-    sizes |= dict.fromkeys(format.column_parts if record.conditioned else (), layout.inputs)
+    column_parts = ("columns", "mean") if record.conditioned else ("columns",) * record.balanced
+    sizes |= dict.fromkeys(column_parts if format.quantized else (), layout.inputs)
     parts = {part: take(part, torch.float32, (size,)) for part, size in sizes.items()}
     return PackedWeight(format, layout, take("data", format.dtype, layout.shape(format)), parts)
 

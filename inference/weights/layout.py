@@ -1,8 +1,8 @@
 """The order in which a matrix's codes lie in memory: in rows, or in panels.
 
-Rows: `[rows, padded inputs]`, for torch and CUDA. A gated matrix has all its gate rows first, as the layer has.
+Rows: `[rows, row size]`, for torch and CUDA. A gated matrix has all its gate rows first, as the layer has.
 
-Panels: `[panels, padded inputs / lane, 32, lane]`, for the CPU kernels, which read a panel of 32 rows front to back.
+Panels: `[panels, row size / lane, 32, lane]`, for the CPU kernels, which read a panel of 32 rows front to back.
 Zero rows fill the last one. A gated panel has 16 gate rows, then the 16 rows that they multiply.
 """
 
@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .formats import BLOCK, WeightFormat
+from .formats import WeightFormat
 
 PANEL = 32
 _HALF = PANEL // 2
@@ -51,7 +51,7 @@ class Layout:
         return self.rows + -self.rows % PANEL if self.panels else self.rows
 
     def shape(self, format: WeightFormat) -> tuple[int, ...]:
-        width = self.inputs + -self.inputs % BLOCK
+        width = format.row_size(self.inputs)
         if not self.panels:
             return self.rows, width
         return self.stored_rows // PANEL, width // format.lane, PANEL, format.lane
@@ -85,7 +85,7 @@ class Layout:
         return output // _HALF * PANEL + half * _HALF + output % _HALF
 
     def read(self, data: Tensor, format: WeightFormat, rows: slice | Tensor) -> Tensor:
-        """The codes of a chunk of stored rows, or of any by index, as `[n, padded inputs]`."""
+        """The codes of a chunk of stored rows, or of any by index, as `[n, row size]`."""
         if not self.panels:
             return data[rows]
         lanes = _whole_lanes(data)
@@ -93,14 +93,14 @@ class Layout:
             lanes = lanes[rows.start // PANEL : rows.stop // PANEL].transpose(1, 2).flatten(0, 1)
         else:
             lanes = lanes[rows // PANEL, :, rows % PANEL]
-        return format.panel_codes(lanes.contiguous().view(data.dtype))
+        return format.from_panel(lanes.contiguous().view(data.dtype))
 
     def write(self, data: Tensor, format: WeightFormat, rows: slice, codes: Tensor) -> None:
         if not self.panels:
             data[rows] = codes
             return
         panels = _whole_lanes(data)[rows.start // PANEL : rows.stop // PANEL]
-        lanes = format.panel_codes(codes).contiguous().view(panels.dtype)
+        lanes = format.to_panel(codes).contiguous().view(panels.dtype)
         panels.copy_(lanes.unflatten(0, (-1, PANEL)).transpose(1, 2))
 
 

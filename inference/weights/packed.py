@@ -49,6 +49,9 @@ class PackedWeight:
     def kernel_fields(self) -> dict[str, Tensor | None]:
         return {**NO_WEIGHT, "weight": self.data, **self.parts}
 
+    def widened(self, stored_rows: slice, inputs: int, dtype: torch.dtype) -> Tensor:
+        return self.format.widen(self.codes(stored_rows), inputs, dtype)
+
     def chunks(self) -> list[slice]:
         return self.layout.chunks(self.data.device)
 
@@ -96,13 +99,16 @@ class Packer:
         gated: bool = False,
         conditioned: bool = False,
         input_sizes: Tensor | None = None,
+        columns: Tensor | None = None,
     ) -> PackedWeight:
-        """`input_sizes`, the typical magnitude of each input, makes a conditioned matrix more accurate."""
+        """`input_sizes`, the root mean square of each input, makes a quantized matrix more accurate. So do the
+        `columns` that it was balanced by before."""
         layout = Layout(matrix.shape[0] // (1 + gated), matrix.shape[1], gated, self._panels)
         chunks = _Chunks(matrix, self._device)
         if format == FP32 and self._panels and all(map(_holds_only_bf16, chunks)):
             format = FP32_AS_BF16
-        parts = format.condition(chunks, input_sizes) if conditioned else {}
+        input_sizes, columns = (None if each is None else each.to(self._device) for each in (input_sizes, columns))
+        parts = format.column_parts(chunks, conditioned, input_sizes) if columns is None else {"columns": columns}
         for name in format.row_parts:
             parts[name] = torch.empty(layout.stored_rows, dtype=torch.float32, device=self._device)
         weight = PackedWeight(format, layout, self._new(layout, format), parts)
@@ -132,7 +138,7 @@ class Packer:
 
     def _encode(self, weight: PackedWeight, rows: slice, values: Tensor) -> None:
         format = weight.format
-        if self._kernels is None or format.encode_kernel is None:
+        if self._kernels is None or not format.quantized:
             codes, row_parts = format.encode(values, weight.parts)
             weight.layout.write(weight.data, format, rows, codes)
             for name, part in row_parts.items():
@@ -141,7 +147,7 @@ class Packer:
         x = (values if values.dtype in DTYPE_NAMES else values.float()).contiguous()
         fields = weight.kernel_fields() | {name: weight.parts[name][rows] for name in format.row_parts}
         fields |= {"weight": weight.data[rows.start // PANEL :], "x": x}
-        kernel = f"{format.encode_kernel}_{DTYPE_NAMES[x.dtype]}"
+        kernel = f"quantize_{format.kernel}_{DTYPE_NAMES[x.dtype]}"
         submit_native(self._kernels, self._device, kernel, {**fields, "rows": len(x), "inputs": x.shape[1]}, x.numel())
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
@@ -18,6 +18,8 @@ class TensorSource:
     matrices: Mapping[str, Matrix]
     tensors: Mapping[str, Tensor]
     """The small ones, as "<entry>.weight" and "<entry>.bias". A bias or a gain that the model lacks is absent."""
+    input_sizes: Mapping[str, Tensor] = field(default_factory=dict)
+    """The root mean square of each input of the matrices that were calibrated."""
 
 
 class Stacked:

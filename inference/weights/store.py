@@ -1,6 +1,5 @@
 """One rank's packed weights, by name, and filling the store from a source one tensor at a time."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeGuard
@@ -13,9 +12,11 @@ from ..runtime import budget
 from ..runtime.target import Target
 from ..spec import NormSpec
 from .entries import HEAD, Entry
-from .formats import FP32, FP32_AS_BF16, Precision, WeightFormat
+from .formats import FP32, FP32_AS_BF16, WeightFormat
 from .layout import Matrix
 from .packed import PackedWeight, Packer
+from .precision import BY_DTYPE, Precision
+from .quantized import INT8, SPLIT_INT8
 from .source import Stacked, TensorSource, take_runs
 
 
@@ -88,7 +89,9 @@ def pack(
 
     owners = matrix_owners(entries, source)
     for entry in progress(_distinct_matrices(entries, source)):
-        input_sizes = _head_input_sizes(entries, store) if entry.name == HEAD else None
+        input_sizes = source.input_sizes.get(entry.name)
+        if input_sizes is None and entry.name == HEAD:
+            input_sizes = _head_input_sizes(entries, store)
         weight = _pack_matrix(entry, source.matrices[entry.name], precision, packer, input_sizes)
         bias = None if entry.columns is not None and ranks.rank else store.tensors.get(f"{entry.name}.bias")
         store.matrices[entry.name] = weight.with_bias(None if bias is None else take_runs(bias, entry.rows))
@@ -104,7 +107,24 @@ def matrix_owners(entries: Sequence[Entry], source: TensorSource) -> dict[str, s
 
 
 def format_of(entry: Entry, precision: Precision) -> WeightFormat:
-    return FP32 if entry.kind == "router" else precision.weights
+    """Tokens' rows stay in 8 bits. In 4, an LM head alone would add as much error as all the blocks."""
+    if entry.kind == "router":
+        return FP32
+    if entry.format is not None:
+        return entry.format
+    if not (precision.weights.quantized and (entry.conditioned or entry.sensitive)):
+        return precision.weights
+    return SPLIT_INT8 if entry.name == HEAD else INT8
+
+
+def may_have(entry: Entry, format: WeightFormat, precision: Precision) -> bool:
+    """Of a stored matrix. Which ones a quantized model keeps in more bits is not fixed."""
+    if format is SPLIT_INT8 and not entry.conditioned:
+        return False
+    choices = [format_of(entry, precision).selected]
+    if precision.weights.quantized and entry.kind != "router":
+        choices += [BY_DTYPE[precision.dtype], INT8, INT8 if entry.conditioned else precision.weights]
+    return format.selected in choices
 
 
 def _distinct_matrices(entries: Sequence[Entry], source: TensorSource) -> list[Entry]:
@@ -114,14 +134,16 @@ def _distinct_matrices(entries: Sequence[Entry], source: TensorSource) -> list[E
 
 def _is_packed(matrix: Matrix, entry: Entry, precision: Precision) -> TypeGuard[PackedWeight]:
     """Whether the source already has this rank's part in the wanted format."""
-    return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == format_of(entry, precision)
+    wanted = format_of(entry, precision).selected
+    return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == wanted
 
 
 def _least_bytes(entry: Entry, matrix: Matrix, precision: Precision, ranks: Ranks) -> int:
     if _is_packed(matrix, entry, precision):
         return 0  # It stays in its file.
-    itemsize = min(precision.weights.dtype.itemsize, FP32_AS_BF16.dtype.itemsize)
-    return math.prod(matrix.shape) * itemsize // (1 if entry.is_whole else ranks.size)
+    (rows, inputs), format = matrix.shape, format_of(entry, precision)
+    itemsize = min(format.dtype.itemsize, FP32_AS_BF16.dtype.itemsize)
+    return rows * format.row_size(inputs) * itemsize // (1 if entry.is_whole else ranks.size)
 
 
 def _pack_matrix(
@@ -129,9 +151,12 @@ def _pack_matrix(
 ) -> PackedWeight:
     if _is_packed(matrix, entry, precision):
         return packer.adopt(matrix)
+    columns = matrix.parts.get("columns") if isinstance(matrix, PackedWeight) and not entry.conditioned else None
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
-    return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.conditioned, input_sizes)
+    own = None if entry.columns is None else [entry.columns]
+    by_input = (None if each is None else take_runs(each, own) for each in (input_sizes, columns))
+    return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.conditioned, *by_input)
 
 
 def _head_input_sizes(entries: Sequence[Entry], store: WeightStore) -> Tensor | None:

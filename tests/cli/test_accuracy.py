@@ -153,3 +153,43 @@ def test_the_matrix_script(cli, chat, bert):
     result = cli("--models", chat, bert, "--backends", "native", *SMALL, entry=matrix.main)
     assert result.status == 0 and result.out.count("### ") == 2
     assert all(result.out.count(f"| native | {dtype} |") == 2 for dtype in ("fp32", "fp16", "bf16", "int8"))
+
+
+@pytest.mark.parametrize(("kind", "measure"), [("chat", "kl"), ("bert", "cosine")])
+def test_the_errors_that_modules_add_sum_to_the_measured_one(cli, request, kind, measure):
+    options = ("--dtype", "int8", "--backends", "native", "--layers", "--samples", 4 if kind == "chat" else 16, "--length", 60, "--json")
+    row = cli("accuracy", "--model", request.getfixturevalue(kind), *options).json()["results"][1]
+    measured = row["kl"] if measure == "kl" else 1 - row["cosine"]
+    assert 0.4 < sum(row["module_errors"].values()) / measured < 1.6
+
+
+def test_layers_finds_the_matrix_worth_keeping(cli, tmp_path):
+    model = tiny.model("llama", num_hidden_layers=12)
+    model.model.layers[7].self_attn.o_proj.weight[:, ::12] *= 200  # Large columns that meet small inputs.
+    model.model.layers[7].self_attn.v_proj.weight[::12] /= 200
+    model.save_pretrained(tmp_path), saved.tokenizer().save_pretrained(tmp_path)
+    request = ("accuracy", "--model", tmp_path, *SMALL, "--dtype", "int8", "--backends", "native", "--max-kl", 9)
+    text = cli(*request, "--layers").out
+    assert "the most error enters at layer 7" in text
+    patterns = json.loads(text.partition("keep_precision=")[2])
+    before, after = (
+        cli(*request, "--json", *more).json()["results"][1] for more in ([], ["--keep-precision", *patterns])
+    )
+    assert patterns[0] == "model.layers.7.self_attn.o_proj" and after["kl"] < before["kl"] / 2
+
+
+def test_a_reranker_is_judged_on_its_scores(cli, tmp_path, monkeypatch):
+    model = tiny.model("bert", transformers.AutoModelForSequenceClassification, num_labels=1)
+    model.save_pretrained(tmp_path), saved.tokenizer().save_pretrained(tmp_path)
+    request = ("accuracy", "--model", tmp_path, "--backends", "native", "--json")
+    row = cli(*request, "--layers").json()["results"][1]
+    assert row["score_error"] < 1e-4 and row["order_agreement"] == 1 and row["verdict"] == "pass"
+    spoil(monkeypatch, "bert.pooler.dense.weight", torch.Tensor.neg_)  # The hidden states stay right.
+    row = cli(*request).json()["results"][1]
+    assert row["cosine"] > 1 - 1e-9 and row["order_agreement"] < 0.5 and "a score is off" in row["failure"]
+    assert cli(*request, "--max-score-error", 99).status == cli(*request, "--min-cosine", 0.9).status == 0
+
+
+def test_an_int8_cache_is_scored_and_judged_as_int8(cli, gpt2):
+    row = cli("accuracy", "--model", gpt2, *SMALL, "--kv-dtype", "int8", "--json").json()["results"][1]
+    assert row["kl"] > 1e-6 and row["verdict"] == "pass"

@@ -41,5 +41,5 @@ def test_the_table_says_when_torch_cannot_compile(monkeypatch, cli):
     monkeypatch.setattr(torch, "compile", refuse)
     text = cli("bench", "--ops").out
     assert "torch.compile failed: no compiler" in text
-    assert "softmax bf16, target 1.5 x compiled: not measured" in text
+    assert "target" not in text
     assert "layer_norm_residual" in text

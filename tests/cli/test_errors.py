@@ -35,7 +35,7 @@ WITHOUT_TRANSFORMERS = [
     ("accuracy --model m --text .", "Is a directory"),
     ("accuracy --model m --lambada broken.jsonl", "broken.jsonl, line 1"),
     ("accuracy --model m --limit 3", "--limit counts the passages of --lambada"),
-    ("accuracy --model m --dtype fp32 int4", "dtype 'int4'"),
+    ("accuracy --model m --dtype fp32 int3", "dtype 'int3'"),
     ("accuracy --model m --max-kl nan", "not a finite number"),
     ("accuracy --model m --plot absent/a.png", "no folder absent"),
     ("accuracy --model m --plot a.doc", "must end in .png"),

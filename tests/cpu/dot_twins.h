@@ -16,6 +16,8 @@ __attribute__((noinline)) inline __m512i twin_dpbusd(__m512i sum, __m512i a, __m
   return _mm512_loadu_si512(lanes);
 }
 
+inline __m512i twin_dpwssd(__m512i sum, __m512i a, __m512i b) { return _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)); }
+
 inline __m512 twin_dpbf16(__m512 sum, __m512i a, __m512i b) {
   const auto odd = [](__m512i v) { return (__m512)_mm512_slli_epi32(_mm512_srli_epi32(v, 16), 16); };
   const auto even = [](__m512i v) { return (__m512)_mm512_slli_epi32(v, 16); };
@@ -36,5 +38,6 @@ inline __m512i twin_cvtne2ps(__m512 high, __m512 low) {
 #define __AVX512VNNI__ 1
 #define __AVX512BF16__ 1
 #define _mm512_dpbusd_epi32(sum, a, b) twin_dpbusd(sum, a, b)
+#define _mm512_dpwssd_epi32(sum, a, b) twin_dpwssd(sum, a, b)
 #define _mm512_cvtne2ps_pbh(high, low) twin_cvtne2ps(high, low)
 #define _mm512_dpbf16_ps(sum, a, b) twin_dpbf16(sum, (__m512i)(a), (__m512i)(b))

@@ -13,13 +13,14 @@ from inference.runtime import backend
 
 from ..conftest import select_backend
 from ..ops import test_attention, test_linear
+from .test_spills import PRODUCTS
 
 
 def product_kernels(*options):
-    """The library with only the quantizer and the linear and attention kernels. The last two get `options`."""
+    """The library with only the quantizer and the linear and attention kernels. Those get `options`."""
     recipe = cpu_recipe.recipe(env.read())
     units = {Path(unit.source).stem: unit for unit in recipe.units}
-    products = [replace(units[name], command=(*units[name].command, *options)) for name in ("linear", "attention")]
+    products = [replace(units[name], command=(*units[name].command, *options)) for name in PRODUCTS]
     return replace(recipe, units=(units["bindings"], units["team"], units["quantize"], *products))
 
 
@@ -30,14 +31,15 @@ def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
     twins = Path(__file__).with_name("dot_twins.h")
     module = builder.load(product_kernels("-include", str(twins), "-w"), env.read())
     monkeypatch.setattr(backend, "get", lambda device, flags: backend.Backend(module))
-    for dtype in torch.bfloat16, torch.int8:
+    for dtype in torch.bfloat16, torch.int8, torch.int4:
         test_linear.test_every_tile_height(dtype, device)
         test_linear.test_several_slices_and_bands((14, 4200, 300), dtype, device)
         test_linear.test_a_nan_reaches_its_own_row_only(dtype, device)
-    test_linear.test_int8_does_not_saturate(device)
+    test_linear.test_integers_do_not_saturate(torch.int8, device)
+    test_linear.test_a_split_head(device)
     test_linear.test_fp32_weights_that_are_bf16_values_lose_nothing(device)
     for case in test_attention.CASES:
-        test_attention.test_matches_float64(case, torch.bfloat16, device)
+        test_attention.test_matches_float64(case, torch.int8, device)
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,15 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x8
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-PRODUCTS = ["attention", "linear"]
+PRODUCTS = ["attention", "linear", "linear_quantized"]
 KERNELS = [*PRODUCTS, "embedding", "norm", "quantize", "rope_and_cache", "sample", "softmax"]
 PROCESSORS = {
     "avx2": (AVX2, KERNELS),
-    "avx2-vnni": (AVX2 | {"avx_vnni"}, ["linear"]),
+    "avx2-vnni": (AVX2 | {"avx_vnni"}, ["attention", "linear_quantized"]),
     "avx512": (AVX512, KERNELS),
     "avx512-vnni-bf16": (AVX512 | {"avx512_vnni", "avx512_bf16"}, PRODUCTS),
 }
-MULTIPLY_ADD = re.compile(r"\b(vfn?m(add|sub)\d+ps|vpdpbusd|vpmaddubsw|vdpbf16ps)\b")
+MULTIPLY_ADD = re.compile(r"\b(vfn?m(add|sub)\d+ps|vpdpbusd|vpdpwssd|vpmaddubsw|vpmaddwd|vdpbf16ps)\b")
 # A fixed place: stores into a local array move on with an index. Unaligned frames are addressed from %rbp.
 SPILL = re.compile(r"\bvmov\w+\s+%[yz]mm\d+,\s*-?\w*\(%r[sb]p\)")
 HOT = 8  # A loop with fewer multiply-adds waits for memory.

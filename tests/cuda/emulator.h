@@ -35,6 +35,7 @@ uint64_t shuffle(uint64_t value, int distance);
 void await_inputs();
 float4* dynamic_shared();
 inline uint4 load_once(const uint4* from) { return *from; }
+inline uint2 load_once(const uint2* from) { return *from; }
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
 template <class To, class From>

@@ -13,6 +13,7 @@ from inference.runtime import graph
 from inference.runtime.plan import GRAPH_ROWS
 
 from .. import tiny
+from ..ops.steps import plan_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -38,7 +39,7 @@ def test_prefill_and_decode_match_stock(cuda, family):
 def test_plans_that_read_the_step_on_the_host_are_not_captured(emulated, monkeypatch, tokens, fallback, capturable):
     monkeypatch.setenv("DS_KI_FALLBACK", fallback)
     with tiny.pair("llama")[1]._runner.bucket(tokens) as bucket:
-        assert bucket.decode.capturable == capturable
+        assert plan_of(bucket, "decode").capturable == capturable
 
 
 @pytest.mark.emulated
@@ -54,7 +55,7 @@ def test_a_graph_is_captured_once_after_one_plain_run(monkeypatch):
 
 @needs_gpu
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_graphs_change_no_token(rows, dtype):
     stock = tiny.model("llama", max_position_embeddings=512).cuda()
@@ -64,14 +65,14 @@ def test_graphs_change_no_token(rows, dtype):
         assert torch.equal(*(engine.generate(**request) for engine in engines))
     for engine, on in zip(engines, (False, True), strict=True):
         with engine._runner.bucket(rows) as bucket:
-            assert (getattr(bucket.decode, "_graph", None) is not None) == on
+            assert any(getattr(plan, "_graph", None) is not None for plan in bucket.plans.values()) == on
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("tokens", "native"), [(8, True), (9, False)])
 def test_a_plan_knows_whether_it_calls_cublas(emulated, tokens, native):
     with tiny.pair("llama")[1]._runner.bucket(tokens) as bucket:
-        assert bucket.decode.native == native
+        assert plan_of(bucket, "decode").native == native
 
 
 @needs_gpu

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from inference.ops.plan import linear
-from inference.weights.formats import BY_DTYPE
 from inference.weights.packed import Packer
+from inference.weights.precision import BY_DTYPE
 
 from ..ops import test_linear
 

@@ -180,9 +180,29 @@ def loaded_answers(rank, device, folder, size):
     return answers(engine, device)
 
 
-@pytest.mark.parametrize(("family", "dtype", "size"), [("llama", None, 2), ("bloom", "fp32", 3), ("llama", "int8", 2)])
+@pytest.mark.parametrize(
+    ("family", "dtype", "size"), [("llama", None, 2), ("bloom", "fp32", 3), ("llama", "int8", 2), ("llama", "int4", 2)]
+)
 def test_a_checkpoint_or_a_packed_folder_opens_on_several_ranks(family, dtype, size, ranks, tmp_path):
     stock, engine = tiny.pair(family, dtype=dtype, **CHANGED[family])
     (engine.save_packed if dtype else stock.save_pretrained)(tmp_path / "model")
     for logits, _ in ranks(size).run(loaded_answers, tmp_path / "model", size, backend=BEST):
         assert tiny.relative_error(logits, answers(stock, "cpu")[0]) < TOLERANCE[dtype or "fp32"]
+
+
+def quantized_answers(rank, device, folder):
+    settings = {"dtype": "int4", "kv_dtype": "int8", "keep_precision": "*.0.mlp.down_proj"}
+    engine = from_pretrained(folder, mp_size=2, **settings)
+    matrices = engine._runner.model.store.matrices
+    balanced = all("columns" in each.parts for each in matrices.values() if each.format.quantized)
+    return *answers(engine, device), balanced, matrices["head"].parts["columns"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_each_rank_calibrates_and_quantizes_its_shard(family, ranks, tmp_path):
+    stock = tiny.model(family, mlp_only_layers=[0], moe_intermediate_size=32, tie_word_embeddings=True)
+    stock.save_pretrained(tmp_path)
+    first, second = ranks(2).run(quantized_answers, tmp_path, backend=BEST)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert tiny.relative_error(first[0], answers(stock, "cpu")[0]) < TOLERANCE["int4"]
+    assert first[2]

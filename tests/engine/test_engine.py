@@ -13,6 +13,7 @@ from inference.runtime.plan import Plan
 from .. import tiny
 from ..hf.compare import CACHE, assert_same, cache_of, ids
 from ..hf.conftest import device  # noqa: F401
+from ..ops.steps import plan_of
 
 
 def test_engine_stands_for_the_model():
@@ -84,7 +85,7 @@ def test_a_long_pass_returns_to_python_often_enough_to_hear_an_interrupt():
     runner = tiny.pair("bert", hidden_size=768, intermediate_size=3072)[1]._runner
     for tokens, segments in (64, 1), (8192, 7):
         with runner.bucket(tokens) as bucket:
-            assert len(bucket.body.segments) == segments
+            assert len(plan_of(bucket, "body").segments) == segments
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=["sampler", "logits"])

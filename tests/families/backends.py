@@ -12,4 +12,4 @@ on_main_backends = pytest.mark.parametrize("device", MAIN, indirect=True)
 on_torch = pytest.mark.parametrize("device", ["torch"], indirect=True)
 
 # Relative error of a tiny model's logits against the stock model in fp32.
-TOLERANCE = {"fp32": 1e-5, "fp16": 3e-3, "bf16": 3e-2, "int8": 5e-2}
+TOLERANCE = {"fp32": 1e-5, "fp16": 3e-3, "bf16": 3e-2, "int8": 5e-2, "int4": 0.4}

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from inference import UnsupportedModel, init_inference
+from inference import UnsupportedModel, from_pretrained, init_inference
 from inference.hf.conversion.self_check import SelfCheckError
 from inference.hf.patching import products
+from inference.ops.plan.projection import Projection
 
 from .. import tiny
 from ..families.backends import TOLERANCE, on_main_backends
@@ -107,7 +108,7 @@ def test_a_forward_that_reads_the_weight_itself(use, mode, device, monkeypatch):
     with mode():
         assert_same(engine(TOKENS), stock(TOKENS))
         assert bool(unpacked) == (use in UNPACKED)
-        monkeypatch.setattr(products.Projection, "unpack", None)  # It is unpacked once, not at every call.
+        monkeypatch.setattr(Projection, "unpack", None)  # It is unpacked once, not at every call.
         assert_same(engine(TOKENS), stock(TOKENS))
 
 
@@ -135,9 +136,9 @@ def test_in_fp32_only_large_matrices_are_packed(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["matrix", "rule"])
 def test_the_self_check_finds_a_fault_and_leaves_the_model(fault, monkeypatch):
-    stock, call = model("glm4", **TWO_LAYERS), products.Projection.__call__
+    stock, call = model("glm4", **TWO_LAYERS), Projection.__call__
     if fault == "matrix":
-        monkeypatch.setattr(products.Projection, "__call__", lambda *args, **kwargs: 1.5 * call(*args, **kwargs))
+        monkeypatch.setattr(Projection, "__call__", lambda *args, **kwargs: 1.5 * call(*args, **kwargs))
     else:
         monkeypatch.setitem(products.FUNCTIONS, F.linear, lambda *args: products._linear(*args).flip(-1))
     with pytest.raises(SelfCheckError, match="q_proj" if fault == "matrix" else "the forward"):
@@ -183,3 +184,27 @@ def test_a_refused_change_changes_nothing(path):
         with pytest.raises(RuntimeError, match="converted by init_inference"):
             change()
     assert_same(engine(TOKENS).logits, stock(TOKENS).logits)
+
+
+@pytest.mark.parametrize("kind", ["glm4_moe", "openai-gpt", "mamba"])
+def test_int4_is_calibrated_and_keeps_what_it_is_told(kind, tmp_path):
+    stock = model(kind)
+    kept = [name for name, each in stock.named_modules() if getattr(each, "weight", TOKENS).shape[-1] >= 32][-3]
+    engine, twin = converted(stock, dtype="int4", keep_precision=kept), copy.deepcopy(stock)
+    twin.load_state_dict(engine.module.state_dict())
+    assert torch.equal(twin.get_submodule(kept).weight, stock.get_submodule(kept).weight)
+    assert tiny.relative_error(engine(TOKENS).logits, twin(TOKENS).logits) < TOLERANCE["int8"]
+    in_int4 = [each for each in engine._linear[0].store.matrices.values() if each.format.name == "int4"]
+    assert sum("columns" in each.parts for each in in_int4) > len(in_int4) / 2
+    engine.save_packed(tmp_path)
+    with pytest.warns(UserWarning, match="stock forward"):
+        assert torch.equal(from_pretrained(tmp_path)(TOKENS).logits, engine(TOKENS).logits)
+
+
+def test_a_model_that_takes_none_of_our_inputs_says_that_it_is_not_calibrated():
+    stock = model("whisper", transformers.AutoModelForSpeechSeq2Seq)
+    with pytest.warns(UserWarning, match="without calibration"), pytest.warns(UserWarning, match="stock forward"):
+        init_inference(copy.deepcopy(stock), dtype="int4")
+    features = torch.randn(1, stock.config.num_mel_bins, 2 * stock.config.max_source_positions)
+    engine = converted(stock, dtype="int4", calibrate={"input_features": features, "decoder_input_ids": TOKENS[:1]})
+    assert all("columns" in each.parts for each in engine._linear[0].store.matrices.values())

@@ -14,7 +14,7 @@ import transformers
 from inference import from_pretrained, init_inference
 from inference.hf.checkpoint import Checkpoint
 from inference.hf.loading.manifest import VERSION
-from inference.weights.formats import FORMATS
+from inference.weights.precision import FORMATS
 
 from .. import tiny
 from ..families.backends import TOLERANCE
@@ -35,7 +35,7 @@ def stock_logits(folder):
 def test_it_opens_and_gives_the_recorded_logits(folder, device):
     expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
     logits = from_pretrained(folder, device=device)(TOKENS.to(device)).logits.cpu()
-    assert tiny.relative_error(logits, expected) < TOLERANCE[folder.name.rpartition("-")[2]]
+    assert tiny.relative_error(logits, expected) < TOLERANCE[folder.name.rpartition("-")[2].replace("int4", "int8")]
     assert tiny.relative_error(stock_logits(folder), expected) < TOLERANCE["fp32"]
 
 
@@ -60,12 +60,17 @@ def add_this_version():
         "mpnet-bf16": tiny.model("mpnet", **small),
         "albert-bf16": tiny.model("albert", **small | {"num_hidden_layers": 2}),
         "linear-int8": tiny.model("gpt2", **small, n_inner=32, activation_function="mish"),
+        "linear-int4": tiny.model("gpt2", **small, n_inner=32, activation_function="mish"),
+        "qwen2_moe-int4": tiny.model("qwen2_moe", **small | every_expert("qwen2_moe")),
+        "bert-int4": tiny.model("bert", **small | {"num_hidden_layers": 2}),
+        "llama-int4": tiny.model("llama", **small),
         "composite-bf16": vision_language("llava", **small),
     }
     (ROOT / f"v{VERSION}").mkdir(parents=True)
     for name, model in models.items():
         folder = ROOT / f"v{VERSION}" / name
-        init_inference(model, dtype=name.rpartition("-")[2]).save_packed(folder)
+        kept = ["*.o_proj"] if name == "llama-int4" else []
+        init_inference(model, dtype=name.rpartition("-")[2], keep_precision=kept).save_packed(folder)
         folder.with_suffix(".json").write_text(json.dumps(stock_logits(folder).tolist()) + "\n")
 
 

@@ -1,16 +1,20 @@
 """What the tests of a block's ops share."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 
 from inference import InferenceConfig
 from inference.runtime.abi import TOKEN
+from inference.runtime.plan import Plan
 from inference.runtime.step import CacheView, Step
 from inference.runtime.target import Target
 
 from .exact import FLOATS
 
-FORMATS = [*FLOATS, torch.int8]
+CACHE_FORMATS = [*FLOATS, torch.int8]
+FORMATS = [*CACHE_FORMATS, torch.int4]
 
 
 def target(device):
@@ -33,6 +37,21 @@ def step_of(tokens, device, capacity=None, cache=None, cos_sin=None, two_sided=F
 def step_with(count, device, capacity=None):
     """For the ops that read only how many tokens there are."""
     return step_of([[0] * 7] * count, device, capacity)
+
+
+def plan_of(bucket, name):
+    """What `bucket.<name>()` replays, recorded on a step with no tokens."""
+    bucket.arena.step.load(np.zeros(0, TOKEN), bucket.arena.passing_cache)
+    with mock.patch.object(Plan, "__call__"):
+        getattr(bucket, name)()
+    return [*bucket.plans.values()][-1]
+
+
+def int8_slots(values):
+    """As the cache holds them: codes, then the bytes of their scale. And the float64 values that they stand for."""
+    scales = values.abs().amax(-1, keepdim=True) / 127
+    codes = (values / scales).nan_to_num(0).round()
+    return torch.cat([codes.to(torch.int8), scales.view(torch.int8)], -1), codes.double() * scales.double()
 
 
 def error(actual, expected):

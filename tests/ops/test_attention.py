@@ -6,13 +6,16 @@ from hypothesis import strategies as st
 from inference import InferenceConfig
 from inference.ops.plan.attention import AttentionOp
 from inference.ops.plan.heads import AttentionRules, DistanceBiases, Heads
-from inference.weights.formats import FP16, FP32, Precision
+from inference.runtime.slots import encode
+from inference.weights.formats import FP16, FP32
+from inference.weights.precision import Precision
+from inference.weights.quantized import INT8
 
-from .exact import FLOATS, threads
-from .steps import error, step_of, target
+from .exact import threads
+from .steps import CACHE_FORMATS, error, int8_slots, step_of, target
 
-# SDPA on a GPU, and AVX512-BF16, round the queries and the weights to the cache's dtype.
-TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+# SDPA on a GPU rounds the queries and the weights to the cache's dtype. Beside int8, the CPU rounds them to 16 bits.
+TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, torch.int8: 2e-3}
 
 
 def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, reach=0, cap=0.0, weights=None):
@@ -25,7 +28,9 @@ def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, r
         keys[row, :, first:end].normal_()
         values[row, :, first:end].normal_()
         tokens += [(0, 0, 0, row, slot, first, slot + 1 if causal else end) for slot in range(end - new, end)]
-    keys, values = keys.to(dtype), values.to(dtype)
+    (held_keys, keys), (held_values, values) = (
+        int8_slots(part) if dtype == torch.int8 else (part.to(dtype),) * 2 for part in (keys, values)
+    )
     qkv = torch.randn(len(tokens) + 1, heads.qkv_width)
     slopes, scale = torch.rand(heads.queries) / 4, 1.3 * heads.size**-0.5
     biases = torch.randn(heads.queries, 2 * reach + 1)
@@ -44,17 +49,18 @@ def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, r
         expected[t] = torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, owner][:, seen].double())
 
     out = torch.zeros(len(qkv), heads.queries * heads.size, device=device)
-    step = step_of(tokens, device, len(qkv), (keys.to(device), values.to(device)), two_sided=not causal)
+    step = step_of(tokens, device, len(qkv), (held_keys.to(device), held_values.to(device)), two_sided=not causal)
     learned = DistanceBiases.of("table", biases.to(device)) if reach else None
     rules = AttentionRules(scale, slopes.to(device) if alibi else None, window, learned, cap)
-    precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, dtype, torch.device("cpu"))
+    precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, torch.float32, torch.device("cpu"), dtype)
     AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, rules, out)
-    assert error(out, expected.flatten(1)) < TOLERANCE[torch.bfloat16 if weights == "int8" else dtype]
+    assert error(out, expected.flatten(1)) < TOLERANCE[torch.int8 if weights == "int8" else dtype]
 
 
 CASES = {
     "decode": (Heads(3, 3, 64, 1), [(0, 40, 1), (5, 0, 1), (2, 600, 1)], {}),
     "grouped decode": (Heads(6, 2, 80, 3), [(0, 17, 1), (3, 9, 2)], {"alibi": True}),
+    "decode in several spans": (Heads(7, 2, 24, 5, 3), [(3, 1100, 1), (0, 9, 1), (0, 511, 2)], {"alibi": True}),
     "one KV head": (Heads(12, 1, 16, 12), [(0, 70, 1)], {}),
     "windowed decode": (Heads(2, 2, 128, 1), [(4, 300, 1), (0, 3, 1)], {"window": 270}),
     "prefill": (Heads(2, 2, 64, 1), [(0, 0, 70), (7, 0, 9)], {}),
@@ -70,7 +76,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_matches_float64(case, dtype, device):
     heads, sequences, options = CASES[case]
@@ -78,7 +84,7 @@ def test_matches_float64(case, dtype, device):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
 @pytest.mark.parametrize(
     "options",
     [{}, {"window": 111, "alibi": True, "cap": 2}, {"causal": False}, {"causal": False, "window": 40, "reach": 30}],
@@ -98,11 +104,11 @@ def test_steps_long_enough_for_tiles_to_share_their_keys(options, dtype, device)
     ),
     st.integers(1, 3),
 )
-@pytest.mark.parametrize("weights", ["fp32", "int8"])
-def test_any_shape(device, weights, shape, sequences, options, count):
+@pytest.mark.parametrize(("weights", "dtype"), [("fp32", torch.float32), ("int8", torch.float32), (None, torch.int8)])
+def test_any_shape(device, weights, dtype, shape, sequences, options, count):
     kv, size, group = shape
     with threads(count):
-        check(device, torch.float32, Heads(kv * group, kv, size, group), sequences, **options, weights=weights)
+        check(device, dtype, Heads(kv * group, kv, size, group), sequences, **options, weights=weights)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -127,3 +133,30 @@ def test_a_token_with_no_key_gets_zeros(tokens, device):
     )
     assert not out[:2].any()
     assert (out[2:] - 1).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_a_long_decode_step_gives_the_same_bits_on_any_number_of_threads(dtype, device):
+    if target(device).name == "torch":
+        pytest.skip("torch's own products depend on the threads")
+    cache = tuple(encode(torch.randn(1, 2, 700, 16), dtype).to(device) for _ in range(2))
+    step, heads = step_of([(0, 0, 0, 0, 699, 0, 700)], device, cache=cache), Heads(6, 2, 16, 3)
+    qkv, outs = torch.randn(1, heads.qkv_width, device=device), torch.empty(2, 1, 96, device=device)
+    for count, out in zip((1, 3), outs, strict=True):
+        with threads(count):
+            AttentionOp(target(device))(step, 0, heads, qkv, Precision(FP32, torch.float32), AttentionRules(0.3), out)
+    assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_rounded_products_keep_sinks_zeros_and_nans(tokens, device):
+    """The first value is tiny and takes nearly all the weight, the next is zero, and one head has a NaN."""
+    keys, values, heads = torch.randn(1, 2, 70, 32), torch.randn(1, 2, 70, 32), Heads(2, 2, 32, 1)
+    qkv = torch.randn(tokens, heads.qkv_width) + 1
+    keys[:, :, 0], keys[:, :, 1], values[:, :, 1], values[0, 1, 9, 3] = 2, 0, 0, torch.nan
+    values[:, :, 0] *= 1e-3
+    step = step_of([(0, 0, 0, 0, t, 0, 70) for t in range(tokens)], device, cache=(keys.to(device), values.to(device)))
+    out, precision = torch.empty(tokens, 64, device=device), Precision(INT8, torch.float32)
+    AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, AttentionRules(0.25), out)
+    expected = (qkv[:, :32].double() @ keys[0, 0].double().T / 4).softmax(1) @ values[0, 0].double()
+    assert max(map(error, out[:, :32], expected)) < TOLERANCE[torch.int8] and out[:, 35].isnan().all()

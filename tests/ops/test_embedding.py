@@ -4,13 +4,13 @@ import torch
 from inference.ops.plan.embedding import EmbeddingOp
 from inference.ops.plan.linear import LinearOp
 
-from .steps import FORMATS, error, step_of, target
+from .steps import CACHE_FORMATS, error, step_of, target
 from .test_linear import packed
 
 
 @pytest.mark.parametrize("width", [7, 64, 150])
-@pytest.mark.parametrize("dtype", FORMATS, ids=str)
-def test_sums_token_position_and_type(dtype, width, device):
+@pytest.mark.parametrize(("dtype", "split"), [*((each, False) for each in CACHE_FORMATS), (torch.int8, True)], ids=str)
+def test_sums_token_position_and_type(dtype, split, width, device):
     embeddings, positions, types = torch.randn(70, width) + 2, torch.randn(9, width), torch.randn(2, width)
     embeddings = embeddings.to(dtype).float() if dtype.is_floating_point else embeddings
     tokens = [(0, 0, 8), (69, 1, 0), (33, 0, 4), (-1, 1, 2), (31, 0, 0)]
@@ -23,7 +23,7 @@ def test_sums_token_position_and_type(dtype, width, device):
 
     out = out.to(device)
     step = step_of([(*token, 0, 0, 0, 0) for token in tokens], device, capacity=6)
-    table = packed(embeddings, None, dtype, device, conditioned=True)
+    table = packed(embeddings, None, dtype, device, split, conditioned=True)
     EmbeddingOp(target(device))(step, out, table, positions.to(device), types.to(device), scale=1.5)
     assert error(out, expected) < (5e-3 if dtype == torch.int8 else 2e-7)
 

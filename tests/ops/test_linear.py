@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from inference.ops.plan.linear import LinearOp
 from inference.ops.plan.norm import Norm
-from inference.weights.formats import BY_DTYPE
 from inference.weights.packed import Packer
+from inference.weights.precision import BY_DTYPE
+from inference.weights.quantized import INT4, SPLIT_INT8
 
 from .exact import threads
 from .steps import FORMATS, error, step_with, target
@@ -23,31 +24,39 @@ ACTIVATIONS = {
 }
 # Matrix units round the activations and the result to the weight's format; int8 rounds both factors to 8 bits.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int8: 2.5e-2}
+TOLERANCE[torch.int4] = TOLERANCE[torch.int8]  # Against the weights that it holds.
 
 
-def packed(matrix, bias, dtype, device, **options):
-    weight = Packer.for_target(target(device)).pack(matrix, BY_DTYPE[dtype], **options)
+def packed(matrix, bias, dtype, device, split=False, **options):
+    weight = Packer.for_target(target(device)).pack(matrix, SPLIT_INT8 if split else BY_DTYPE[dtype], **options)
     return weight.with_bias(None if bias is None else bias.to(device))
 
 
-def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", gated=False, extras=False):
+def held(matrix, weight):
+    """int4's own error would hide a kernel's. tests/weights holds its unpacked values to the format's definition."""
+    return weight.unpack(torch.float32).cpu() if weight.format is INT4 else matrix
+
+
+def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", gated=False, extras=False, **options):
     x = torch.randn(rows, inputs) + (3 if norm else 0)
     matrix = torch.randn(outputs * (1 + gated), inputs) / math.sqrt(inputs)
     matrix = matrix.to(dtype).float() if dtype.is_floating_point else matrix
     bias, residual = (torch.randn(len(matrix)), torch.randn(rows, outputs)) if extras else (None, None)
     gain, shift = torch.randn(inputs), torch.randn(inputs)
 
+    weight = packed(matrix, bias, dtype, device, gated=gated, **options)
+
     y = x.double()
     if norm:
         y = y - y.mean(1, keepdim=True) if norm == "layer" else y
         y = y / (y.square().mean(1, keepdim=True) + 1e-5).sqrt() * gain + shift
-    y = y @ matrix.double().T + (bias if extras else 0)
+    y = y @ held(matrix, weight).double().T + (bias if extras else 0)
     expected = ACTIVATIONS[activation](y[:, :outputs]) * (y[:, outputs:] if gated else 1) + (residual if extras else 0)
 
     out = residual.to(device) if extras else torch.full((rows, outputs), torch.nan, device=device)
     LinearOp(target(device))(
         x.to(device),
-        packed(matrix, bias, dtype, device, gated=gated),
+        weight,
         out,
         norm=norm and Norm(f"{norm}_norm", gain.to(device), shift.to(device), 1e-5),
         activation=activation,
@@ -59,7 +68,7 @@ def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", ga
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_every_tile_height(dtype, device):
-    for rows in (0, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 25):
+    for rows in (0, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 25):
         check(device, dtype, rows, 100, 40, extras=True)
 
 
@@ -72,7 +81,9 @@ def test_activations_plain_and_gated(activation, dtype, device):
 
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-@pytest.mark.parametrize("shape", [(1, 5000, 300), (14, 4200, 300), (301, 1100, 290), (409, 4160, 33)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 5000, 300), (14, 4200, 300), (26, 5000, 40), (301, 1100, 290), (409, 4160, 33)], ids=str
+)
 def test_several_slices_and_bands(shape, dtype, device):
     with threads(3):
         check(device, dtype, *shape, norm="rms", extras=True)
@@ -117,13 +128,68 @@ def test_activations_past_the_range_of_fp16_weights(device):
     assert (out == 16e5).all()
 
 
-def test_int8_does_not_saturate(device):
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_integers_do_not_saturate(dtype, device):
     # A single channel rotates to a constant block, so every byte of both factors is at its largest.
     x, matrix = torch.zeros(5, 128), torch.zeros(32, 128)
     x[:, 0], matrix[:, 0] = 1, 1
     out = torch.empty(5, 32, device=device)
-    LinearOp(target(device))(x.to(device), packed(matrix, None, torch.int8, device), out)
+    LinearOp(target(device))(x.to(device), packed(matrix, None, dtype, device), out)
     assert (out - 1).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_balanced_matrices(dtype, device):
+    for rows, inputs in (1, 576), (7, 100), (30, 1):
+        sizes = torch.rand(inputs) + 0.5
+        check(device, dtype, rows, inputs, 40, gated=rows == 7, extras=True, input_sizes=sizes)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
+def test_balancing_protects_large_inputs_and_spares_those_never_seen(dtype, device):
+    matrix, sizes = torch.randn(200, 128), torch.ones(128)
+    sizes[::64], sizes[5] = 30, 0
+
+    def error_on(x, known):
+        out = torch.empty(16, 200, device=device)
+        LinearOp(target(device))(x.to(device), packed(matrix, None, dtype, device, input_sizes=known), out)
+        return error(out, x.double() @ matrix.double().T)
+
+    x, other = torch.randn(16, 128) * sizes, torch.randn(16, 128)
+    assert error_on(x, sizes) < 0.6 * error_on(x, None)
+    assert error_on(other, sizes) < 2 * error_on(other, None)
+
+
+def test_a_split_head(device):
+    for rows in 1, 2, 5, 30:
+        check(device, torch.int8, rows, 150, 70, split=True, conditioned=True)
+
+
+@pytest.mark.large
+def test_a_split_head_in_slices(device):
+    check(device, torch.int8, 30, 4200, 70, split=True, conditioned=True)
+
+
+@given(st.integers(1, 3), st.integers(1, 200), st.integers(1, 900), st.sampled_from([1, 1e-3]), st.integers(1, 3))
+def test_a_greedy_step_finds_the_largest_logit_to_the_bit(device, rows, inputs, outputs, spread, count):
+    """With a small `spread` the rows are all but equal, and the high nibbles cannot tell which is best."""
+    matrix, x = torch.randn(inputs) + spread * torch.randn(outputs, inputs), torch.randn(rows, inputs, device=device)
+    weight = packed(matrix, None, torch.int8, device, split=True, conditioned=spread == 1)
+    whole, screened = torch.empty(2, rows, outputs, device=device)
+    with threads(count):
+        LinearOp(target(device))(x, weight, whole)
+        LinearOp(target(device))(x, weight, screened, greedy=True)
+    assert all(map(torch.equal, screened.max(1), whole.max(1)))
+
+
+def test_a_greedy_step_multiplies_few_panels_in_full(device):
+    weight, x = packed(torch.randn(3200, 128), None, torch.int8, device, split=True), torch.randn(1, 128)
+    if not weight.layout.panels:
+        pytest.skip("only the CPU's kernels screen")
+    whole, screened = torch.empty(2, 1, 3200)
+    LinearOp(target(device))(x, weight, whole)
+    LinearOp(target(device))(x, weight, screened, greedy=True)
+    assert (screened == whole).float().mean() < 0.3 and error(screened, whole.double()) < 0.15
 
 
 def test_a_conditioned_head_keeps_the_differences_between_logits(device):
@@ -180,12 +246,14 @@ def test_fp32_weights_that_are_bf16_values_lose_nothing(device):
 @pytest.mark.parametrize("panels", [False, True], ids=["rows", "panels"])
 def test_unpacking_gives_the_matrix_back(panels, dtype, gated):
     matrix = torch.randn(70, 74).T
-    weight = Packer(matrix.device, panels).pack(matrix, BY_DTYPE[dtype], gated=gated, conditioned=not gated)
+    weight = Packer(matrix.device, panels).pack(
+        matrix, BY_DTYPE[dtype], gated, conditioned=not gated and dtype != torch.int4
+    )
     if dtype.is_floating_point:
         assert torch.equal(weight.unpack(dtype), matrix.to(dtype))
     else:
         assert weight.data.itemsize == 1
-        assert error(weight.unpack(torch.float32), matrix.double()) < 0.01
+        assert error(weight.unpack(torch.float32), matrix.double()) < (0.01 if dtype == torch.int8 else 0.1)
 
 
 def test_a_mismatched_buffer_is_refused_by_name(device):

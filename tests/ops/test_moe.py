@@ -16,7 +16,7 @@ from inference.weights.layout import PANEL
 
 from .exact import norm64, threads
 from .steps import FORMATS, error, step_with, target
-from .test_linear import TOLERANCE, packed
+from .test_linear import TOLERANCE, held, packed
 
 
 def route(device, logits, experts, active, normalize, spare=2):
@@ -28,10 +28,12 @@ def route(device, logits, experts, active, normalize, spare=2):
 
 
 def stacked(matrices, dtype, device):
-    """From `[1, or 2 if gated, experts, outputs, inputs]`."""
+    """From `[1, or 2 if gated, experts, outputs, inputs]`. Also the matrices that they are to be compared with."""
     halves, count, outputs, _ = matrices.shape
     rows = F.pad(matrices, (0, 0, 0, -outputs % PANEL)).flatten(0, 2)
-    return Experts(packed(rows, None, dtype, device, gated=halves == 2), count, outputs, LinearOp(target(device)))
+    weight = packed(rows, None, dtype, device, gated=halves == 2)
+    matrices = held(rows, weight).unflatten(0, (halves, count, -1))[:, :, :outputs]
+    return Experts(weight, count, outputs, LinearOp(target(device))), matrices
 
 
 def check(device, dtype, logits, active, width=40, inner=20, normalize=False, shared=False):
@@ -40,6 +42,7 @@ def check(device, dtype, logits, active, width=40, inner=20, normalize=False, sh
     x, residual, common = torch.randn(3, tokens + 2, width)
     up, down = torch.randn(2, experts, inner, width) / math.sqrt(width), torch.randn(1, experts, width, inner)
     up, down = (each.to(dtype).float() if dtype.is_floating_point else each for each in (up, down))
+    (packed_up, up), (packed_down, down) = stacked(up, dtype, device), stacked(down, dtype, device)
     gain = torch.randn(width)
 
     weights, chosen = logits[:, :-1].double().softmax(1).topk(active)
@@ -51,8 +54,8 @@ def check(device, dtype, logits, active, width=40, inner=20, normalize=False, sh
     step, logits, routing = route(device, logits, experts, active, normalize)
     middle, results = (torch.full((len(x) * active, size), torch.nan, device=device) for size in (inner, width))
     grouped, norm = GroupedLinearOp(target(device)), Norm("rms_norm", gain.to(device), None, 1e-5)
-    grouped(x.to(device), stacked(up, dtype, device), routing, middle, from_tokens=True, norm=norm, activation="silu")
-    grouped(middle, stacked(down, dtype, device), routing, results, from_tokens=False)
+    grouped(x.to(device), packed_up, routing, middle, from_tokens=True, norm=norm, activation="silu")
+    grouped(middle, packed_down, routing, results, from_tokens=False)
     out = residual.to(device, copy=True)
     CombineOp(target(device))(step, results, routing, (common.to(device), logits) if shared else None, out, out)
     assert torch.equal(out[tokens:].cpu(), residual[tokens:])
@@ -122,6 +125,6 @@ def test_a_token_that_is_not_finite_still_takes_real_experts(value, device):
 
 def test_a_routing_for_other_experts_is_refused(device):
     routing, x = route(device, torch.randn(1, 4), 4, 1, False, spare=0)[2], torch.ones(1, 8, device=device)
-    experts = stacked(torch.ones(1, 3, 8, 8), torch.float32, device)
+    experts = stacked(torch.ones(1, 3, 8, 8), torch.float32, device)[0]
     with pytest.raises(ValueError, match="routing is for 4 experts"):
         GroupedLinearOp(target(device))(x, experts, routing, x.clone(), from_tokens=True)

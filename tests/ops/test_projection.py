@@ -8,7 +8,7 @@ from inference.ops.plan.projection import Neighbours, Projection
 
 from .exact import floats, layouts
 from .steps import FORMATS, error, target
-from .test_linear import TOLERANCE, packed
+from .test_linear import TOLERANCE, held, packed
 
 ROWS, INPUTS = 200, 72
 runs = st.lists(st.tuples(st.integers(0, ROWS - 9), st.integers(8, 70)), min_size=1, max_size=3)
@@ -17,7 +17,8 @@ runs = st.lists(st.tuples(st.integers(0, ROWS - 9), st.integers(8, 70)), min_siz
 def layer(dtype, device, gated):
     matrix, bias = torch.randn(ROWS, INPUTS), torch.randn(ROWS)
     matrix = matrix.to(dtype).float() if dtype.is_floating_point else matrix
-    return matrix.double(), bias, packed(matrix, bias, dtype, device, gated=gated)
+    weight = packed(matrix, bias, dtype, device, gated=gated)
+    return held(matrix, weight).double(), bias, weight
 
 
 @given(st.booleans(), runs, st.lists(st.integers(1, 3), max_size=3), layouts, floats, st.sampled_from("-+="))
@@ -32,7 +33,7 @@ def test_any_rows_of_a_matrix(device, dtype, gated, spans, batch, layout, floati
     expected = x.double() @ matrix[rows].T + {"-": 0, "+": other, "=": own[rows]}[biased]
     assert result.dtype == floating and result.is_contiguous()
     assert error(result, expected) < TOLERANCE[dtype] + torch.finfo(floating).eps
-    assert error(projection.unpack(torch.float32), matrix[rows]) <= (0.01 if dtype == torch.int8 else 0)
+    assert error(projection.unpack(torch.float32), matrix[rows]) <= {torch.int8: 0.01, torch.int4: 1e-6}.get(dtype, 0)
 
 
 def test_neighbours_share_a_product_only_of_the_same_input(device):

@@ -5,8 +5,8 @@ from inference.ops.plan.heads import Heads
 from inference.ops.plan.norm import Norm
 from inference.ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 
-from .exact import FLOATS, norm64
-from .steps import error, step_of, step_with, target
+from .exact import norm64
+from .steps import CACHE_FORMATS, error, step_of, step_with, target
 
 CASES = {
     "whole heads": (64, 64, False, None, 0),
@@ -19,7 +19,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_it_rotates_and_fills_the_cache(case, dtype, device):
     size, rotary_dim, interleaved, kind, clip = CASES[case]
@@ -41,7 +41,7 @@ def test_it_rotates_and_fills_the_cache(case, dtype, device):
     for t, (row, slot) in enumerate(places):
         wanted[:, row, :, slot] = expected[t, 4:].view(2, 2, size)
 
-    cache = torch.zeros(wanted.shape, dtype=dtype, device=device)
+    cache = torch.zeros(*wanted.shape[:-1], size + 4 * (dtype == torch.int8), dtype=dtype, device=device)
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary_dim else None
     step = step_of([(0, 0, 0, *place, 0, 0) for place in places], device, cache=tuple(cache), cos_sin=cos_sin)
     qkv, squares, norm = qkv.flatten(1).to(device), None, None
@@ -51,9 +51,14 @@ def test_it_rotates_and_fills_the_cache(case, dtype, device):
         shifts = None if shifts is None else shifts.to(device)
         norm = Norm("rms_norm" if shifts is None else "layer_norm", gains.to(device), shifts, 1e-5)
     rotary = Rotary(0 if rotary_dim else None, interleaved, norm, clip)
-    RopeAndCacheOp(target(device))(step, 0, heads, qkv, dtype, rotary, squares)
+    RopeAndCacheOp(target(device))(step, 0, heads, qkv, rotary, squares)
     assert error(qkv[:, : 4 * size], expected[:, :4].flatten(1)) < 3e-7
-    assert error(cache, wanted) < max(torch.finfo(dtype).eps / 2, 3e-7)
+    if dtype.is_floating_point:
+        assert error(cache, wanted) < max(torch.finfo(dtype).eps / 2, 3e-7)
+        return
+    scales = cache[..., size:].contiguous().view(torch.float32).cpu().double()
+    torch.testing.assert_close(scales, wanted.abs().amax(-1, keepdim=True) / 127, rtol=1e-5, atol=0)
+    assert ((cache[..., :size].cpu() * scales - wanted).abs() <= 0.5001 * scales).all()
 
 
 def test_the_ranks_mean_squares_count_a_shared_kv_head_once(device):

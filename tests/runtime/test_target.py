@@ -5,7 +5,7 @@ import torch
 from inference import InferenceConfig, env
 from inference.runtime import abi
 from inference.runtime.target import Target
-from inference.weights.formats import Precision
+from inference.weights.precision import Precision
 
 
 def test_a_target_keeps_the_flags_that_it_was_resolved_under(monkeypatch):

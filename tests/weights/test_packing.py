@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference.weights import layout
-from inference.weights.formats import BY_DTYPE, INT8
 from inference.weights.packed import Packer
+from inference.weights.precision import BY_DTYPE
+from inference.weights.quantized import INT4, INT8, SPLIT_INT8
 from inference.weights.source import Stacked
 
 from ..ops.exact import FLOATS, threads
-from ..ops.steps import FORMATS, target
+from ..ops.steps import error, target
 
 CPU = torch.device("cpu")
 
@@ -33,32 +34,79 @@ def test_int8_codes_are_the_nearest_to_the_rotated_values(device, outputs, input
     assert (weight.codes(stored).cpu() - rotated / scales[:, None]).abs().max() < 0.5001
 
 
-@pytest.mark.parametrize("conditioned", [False, True])
-def test_the_kernel_and_torch_quantize_alike(device, conditioned):
+def by_definition(codes, inputs):
+    """From rows of int4 codes: the block scales, and the level of each input."""
+    blocks = -(-inputs // 64)
+    lanes = codes[:, blocks + -blocks % 8 :].view(len(codes), -1, 1, 4).long()
+    levels = torch.tensor([-53, -41, -32, -25, -18, -12, -6, 0, 5, 11, 17, 23, 30, 39, 49, 63], dtype=torch.float64)
+    numbers = torch.cat([lanes % 16, lanes // 16], 2).view(len(codes), blocks, 64)
+    return codes[:, :blocks, None].view(torch.int8).double(), levels, numbers
+
+
+@given(st.integers(1, 70), st.sampled_from([1, 64, 100, 576]), st.sampled_from(FLOATS), st.integers(1, 3))
+def test_int4_codes_are_the_nearest_levels_to_the_rotated_values(device, outputs, inputs, dtype, count):
+    matrix = torch.randn(outputs, inputs).to(dtype)
+    with threads(count):
+        weight = Packer.for_target(target(device)).pack(matrix, INT4)
+    padded = torch.nn.functional.pad(matrix.double(), (0, -inputs % 64))
+    scales = weight.parts["scales"][:outputs, None, None].cpu().double()
+    rotated = (padded @ hadamard(padded.shape[1])).view(outputs, -1, 64) / scales
+    block_scales, levels, numbers = by_definition(weight.codes(torch.arange(outputs, device=device)).cpu(), inputs)
+    least = (rotated[..., None] - block_scales[..., None] * levels).abs().amin(-1)
+    held = block_scales * levels[numbers]
+    assert ((rotated - held).abs() - least).max() <= 1.001  # The row is first rounded to integers.
+    expected = ((held * scales).flatten(1) @ hadamard(padded.shape[1]))[:, :inputs]
+    assert error(weight.unpack(torch.float32), expected) < 1e-6
+
+
+def test_int4_is_better_than_any_fixed_scale(device):
+    """The best 16 levels for a normal distribution leave a relative error of 0.0975."""
+    matrix = torch.randn(64, 1024) * torch.logspace(-3, 3, 64)[:, None]
+    errors = (Packer.for_target(target(device)).pack(matrix, INT4).unpack(torch.float32).cpu() - matrix).norm(dim=1)
+    assert (errors / matrix.norm(dim=1)).mean() < 0.084
+
+
+@pytest.mark.parametrize("sizes", [None, torch.zeros(192), torch.rand(192)], ids=["plain", "silent", "balanced"])
+def test_zero_rows_and_blocks_stay_zero_in_int4(device, sizes):
+    matrix = torch.randn(5, 192)
+    matrix[1], matrix[:, 64:128] = 0, 0
+    unpacked = Packer.for_target(target(device)).pack(matrix, INT4, input_sizes=sizes).unpack(torch.float32)
+    assert not unpacked[1].any() and not unpacked[:, 64:128].any() and error(unpacked, matrix.double()) < 0.12
+
+
+@pytest.mark.parametrize(("format", "conditioned"), [(INT8, False), (INT8, True), (SPLIT_INT8, False), (INT4, False)])
+def test_the_kernel_and_torch_quantize_alike(device, format, conditioned):
     """Integers and powers of two, whose sums are exact in any order."""
     matrix = torch.randint(-99, 99, (75, 150)).float() + 32
     matrix[3], matrix[9] = 0, matrix[9] / 1024
-    ours = Packer.for_target(target(device)).pack(matrix, INT8, conditioned=conditioned)
-    plain = Packer(device, panels=False).pack(matrix, INT8, conditioned=conditioned)
+    ours = Packer.for_target(target(device)).pack(matrix, format, conditioned=conditioned)
+    plain = Packer(device, panels=False).pack(matrix, format, conditioned=conditioned)
     differences = (ours.codes(torch.arange(75, device=device)).int() - plain.data).abs()
     assert differences.max() <= conditioned and differences.sum() <= 3
     torch.testing.assert_close(ours.parts["scales"][:75], plain.parts["scales"], rtol=1e-6 * conditioned, atol=0)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_weight_that_is_not_finite_spoils_its_own_row(device, value):
+@pytest.mark.parametrize("format", [INT8, INT4], ids=["int8", "int4"])
+def test_a_weight_that_is_not_finite_spoils_its_own_row(device, format, value):
     matrix = torch.randn(4, 200)
     matrix[2, 70] = value
-    unpacked = Packer.for_target(target(device)).pack(matrix, INT8).unpack(torch.float32)
+    unpacked = Packer.for_target(target(device)).pack(matrix, format).unpack(torch.float32)
     assert unpacked.isfinite().sum(1).tolist() == [200, 200, 0, 200]
 
 
-@given(st.sampled_from(FORMATS), st.integers(1, 70), st.integers(1, 130), st.booleans(), st.booleans())
-def test_a_change_of_layout_changes_no_value(dtype, outputs, inputs, gated, panels):
+@given(
+    st.sampled_from([*BY_DTYPE.values(), SPLIT_INT8]),
+    st.integers(1, 70),
+    st.integers(1, 130),
+    st.booleans(),
+    st.booleans(),
+)
+def test_a_change_of_layout_changes_no_value(format, outputs, inputs, gated, panels):
     matrix = torch.randn(outputs * (1 + gated), inputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(layout, "_CHUNK", 1)
-        first = Packer(CPU, panels).pack(matrix, BY_DTYPE[dtype], gated, conditioned=not gated)
+        first = Packer(CPU, panels).pack(matrix, format, gated, not gated and format is not INT4, torch.rand(inputs))
         second = Packer(CPU, not panels).adopt(first)
     assert second.layout.panels != panels
     assert torch.equal(second[0 : len(matrix)], first[0 : len(matrix)])

@@ -7,13 +7,23 @@
 namespace fi {
 namespace {
 
-// W is the stored element, G of which stand together for each output.
+// W is the stored element, G of which stand together for each output. 8 bytes do only in split int8, as nibbles.
 template <class W, int G>
 void embedding_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&out)[kBlockVectors]) {
   const int64_t panel_start = id / kPanel * round_up(p.width, kBlock);
-  const W* lane = static_cast<const W*>(p.weight) + (panel_start + start) * kPanel + id % kPanel * G;
+  const W* panel = static_cast<const W*>(p.weight) + panel_start * kPanel;
   W row[kBlock];
-  for (int i = 0; i < kBlock; i += G) std::memcpy(row + i, lane + i * kPanel, G * sizeof(W));
+  for (int i = 0; i < kBlock; i += G) {
+    if constexpr (G == 8) {
+      const W* lane = panel + (start + i) / 2 * kPanel + id % kPanel * 4;
+      const W* low_lane = lane + round_up(p.width, kBlock) / 2 * kPanel;
+      const uint32_t high = load_bits<uint32_t>(lane), low = load_bits<uint32_t>(low_lane);
+      store_bits(row + i, (high << 4 & 0xf0f0f0f0) | (low & 0x0f0f0f0f));
+      store_bits(row + i + 4, (high & 0xf0f0f0f0) | (low >> 4 & 0x0f0f0f0f));
+    } else {
+      std::memcpy(row + i, panel + (start + i) * kPanel + id % kPanel * G, G * sizeof(W));
+    }
+  }
   if constexpr (std::is_same_v<W, uint8_t>) {
     float values[kBlock];
     for (int i = 0; i < kBlock; ++i) values[i] = row[i];
@@ -52,6 +62,7 @@ FI_KERNEL(embedding_fp32, EmbeddingParams, embedding<float, 1>);
 FI_KERNEL(embedding_fp16, EmbeddingParams, embedding<fp16, 1>);
 FI_KERNEL(embedding_bf16, EmbeddingParams, embedding<bf16, 2>);
 FI_KERNEL(embedding_int8, EmbeddingParams, embedding<uint8_t, 4>);
+FI_KERNEL(embedding_int8_split, EmbeddingParams, embedding<uint8_t, 8>);
 
 }  // namespace
 }  // namespace fi

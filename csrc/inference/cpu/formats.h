@@ -14,7 +14,20 @@ constexpr int kPanel = 32;
 constexpr int kBlockVectors = kBlock / kLanes;
 using FloatBlock = vf[kBlockVectors];
 
-struct FloatActivations {
+struct BaseFormat {
+  using Wide = void;                      // If not void, the format that many rows unpack this one to.
+  static constexpr bool kGrouped = false;  // A panel begins with lines of scales: each lane has those of four blocks.
+  static constexpr int kPlanes = 1, kPlanesRead = 1;  // A panel has all the lines of one plane, then those of the next.
+};
+
+template <class F>
+constexpr int64_t kBlockBytes = F::kLines * F::kLineBytes;
+template <class F>
+constexpr int64_t header_bytes(int64_t blocks) { return F::kGrouped ? group_bytes(blocks) * kPanel : 0; }
+template <class F>
+constexpr int64_t panel_bytes(int64_t blocks) { return header_bytes<F>(blocks) + blocks * F::kPlanes * kBlockBytes<F>; }
+
+struct FloatActivations : BaseFormat {
   using Sum = vf;
   struct Block { float x[kBlock]; };
 
@@ -37,7 +50,7 @@ struct Plain : FloatActivations {
   static constexpr int kLines = kBlock, kLineBytes = kPanel * sizeof(W);
 
   template <int R, int V>
-  static FI_INLINE void add_line(vf (&sums)[R][V], const char* weights, const Block* rows, int line) {
+  static FI_INLINE void add_line(vf (&sums)[R][V], const char* weights, const Block* rows, int line, int64_t) {
     vf w[V];
     FI_UNROLL for (int v = 0; v < V; ++v) w[v] = load(reinterpret_cast<const W*>(weights) + v * kLanes);
     add_input(sums, w, rows, line);
@@ -49,7 +62,7 @@ struct WideBf16 : FloatActivations {
   static constexpr int kLines = kBlock / 2, kLineBytes = kPanel * 4;
 
   template <int R, int V>
-  static FI_INLINE void add_line(vf (&sums)[R][V], const char* weights, const Block* rows, int line) {
+  static FI_INLINE void add_line(vf (&sums)[R][V], const char* weights, const Block* rows, int line, int64_t) {
     vf w[V];
     FI_UNROLL for (int v = 0; v < V; ++v) w[v] = (vf)(load_bits<vu>(weights + v * sizeof(vu)) << 16);
     add_input(sums, w, rows, 2 * line);
@@ -60,11 +73,11 @@ struct WideBf16 : FloatActivations {
 
 // For formats in which one instruction multiplies a lane of several weights by a lane of several activations.
 template <class Format>
-struct DotProduct {
+struct DotProduct : BaseFormat {
   static constexpr int kLineBytes = kPanel * 4;
 
   template <class Sum, int R, int V, class Block>
-  static FI_INLINE void add_line(Sum (&sums)[R][V], const char* weights, const Block* rows, int line) {
+  static FI_INLINE void add_line(Sum (&sums)[R][V], const char* weights, const Block* rows, int line, int64_t) {
     vi w[V];
     FI_UNROLL for (int v = 0; v < V; ++v) w[v] = load_bits<vi>(weights + v * sizeof(vi));
     FI_UNROLL for (int r = 0; r < R; ++r) {
@@ -123,9 +136,9 @@ struct Int8 : DotProduct<Int8> {
     for (int b = 0; b < count; ++b) {
       vf total{};
       FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-        const vf shifted = x[b][i] * factors[b] + kRounder;
-        store_bytes(reinterpret_cast<int8_t*>(out + b * stride) + i * kLanes, (vi)((vu)shifted - (vu)splat(kRounder)));
-        total += shifted - kRounder;
+        const vf scaled = x[b][i] * factors[b];
+        store_bytes(reinterpret_cast<int8_t*>(out + b * stride) + i * kLanes, nearest_integers(scaled));
+        total += scaled + kRounder - kRounder;
       }
       each[b] = total;
     }
@@ -134,6 +147,8 @@ struct Int8 : DotProduct<Int8> {
     for (int b = 0; b < count; ++b) out[b * stride].start = starts[b], out[b * stride].scale = scales[b];
   }
   static FI_INLINE vi dot(vi sum, vi w, vi x) { return dot4(sum, w, x); }
+  static FI_INLINE int32_t start(const Block& block) { return block.start; }
+  static FI_INLINE float scale(const Block& block) { return block.scale; }
 };
 
 }  // namespace fi

@@ -65,6 +65,7 @@ FI_KERNEL(read_fp32, ReadParams, read);
 FI_KERNEL(peak_fp32, PeakParams, peak<Fma>);
 FI_KERNEL(peak_fp16, PeakParams, peak<Fma>);
 FI_KERNEL(peak_int8, PeakParams, peak<Int8>);
+FI_KERNEL(peak_int4, PeakParams, peak<Int8>);
 #if defined(__AVX512BF16__)
 FI_KERNEL(peak_bf16, PeakParams, peak<DotBf16>);
 #else

@@ -1,4 +1,4 @@
-// Packs rows of a matrix into int8 panels, with the codes and scales that _Int8.encode in weights/formats.py gives.
+// Quantizes rows of a matrix into panels, with the codes and scales that `encode` in weights/quantized.py gives.
 // Other back ends run that method itself: a GPU needs no kernel for it.
 #include <cfloat>
 
@@ -14,8 +14,8 @@ struct QuantizeParams {
   const void* x;         // [rows, inputs], in the order of the stored rows.
   uint8_t* weight;       // The first of their panels.
   float* scales;         // [rows]
-  const float* columns;  // Of a conditioned matrix: [inputs]. Else null.
-  const float* mean;
+  const float* columns;  // [inputs] or null.
+  const float* mean;     // Of a conditioned matrix: [inputs]. Else null.
 
   FI_FIELDS(rows, inputs, x, weight, scales, columns, mean)
 };
@@ -36,79 +36,160 @@ FI_INLINE void rotate_block(float* x, const vf (&signs)[kLanes]) {
   FI_UNROLL for (int v = 0; v < kBlockVectors; ++v) store(x + v * kLanes, sums[v]);
 }
 
-// Divides by the columns, and takes the mean out unless that would make the row larger. Returns whether it stays in.
-bool condition_row(const QuantizeParams& p, float* row, const float* mean) {
+// Takes the mean out unless that would make the row larger. Returns whether it stays in.
+bool centre_row(const QuantizeParams& p, float* row, const float* mean) {
   vf along{}, squares{};
-  for_vectors(p.inputs, [&](int64_t i, int n) {
-    const vf v = first(load(row + i, n) / load(p.columns + i, n), n, 0), m = load(mean + i);
-    store(row + i, v);
-    along += v * m, squares += m * m;
-  });
+  for (int64_t i = 0; i < p.inputs; i += kLanes) {
+    const vf m = load(mean + i);
+    along += load(row + i) * m, squares += m * m;
+  }
   if (2 * reduce_add(along) <= reduce_add(squares)) return true;
   for (int64_t i = 0; i < p.inputs; i += kLanes) store(row + i, load(row + i) - load(mean + i));
   return false;
 }
 
-// Returns the row's scale. `row` has room for its padded width.
+FI_INLINE vf rounded(vf v) {
+  pin(v);  // Rounded to fp32 before it is rounded to an integer, as in torch.
+  return v + kRounder - kRounder;
+}
+
+// Leaves integers up to `range` in `row`, which has room for the padded width, and returns their scale.
 template <class T>
-float encode_row(const QuantizeParams& p, const T* x, float* row, const float* mean, int8_t* codes) {
+float scale_row(const QuantizeParams& p, const T* x, float* row, const float* mean, float range) {
   const int64_t width = round_up(p.inputs, kBlock);
   std::fill(row + width - kBlock, row + width, 0.0f);
-  for_vectors(p.inputs, [&](int64_t i, int n) { store(row + i, load(x + i, n), n); });
-  const bool keeps_mean = p.mean && condition_row(p, row, mean);
+  for_vectors(p.inputs, [&](int64_t i, int n) {
+    store(row + i, p.columns ? load(x + i, n) / load(p.columns + i, n) : load(x + i, n), n);
+  });
+  const bool keeps_mean = p.mean && centre_row(p, row, mean);
 
-  vf signs[kLanes], largest{}, not_finite{};
+  vf signs[kLanes];
   for (int k = 0; k < kLanes; ++k)
     for (int lane = 0; lane < kLanes; ++lane) signs[k][lane] = is_negative(k, lane) ? -0.125f : 0.125f;
   for (int64_t i = 0; i < width; i += kBlock) rotate_block(row + i, signs);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    largest = vmax(largest, vabs(load(row + i)));
-    not_finite += load(row + i) * 0.0f;  // A maximum would drop a NaN.
-  }
 
-  float scale = reduce_max(largest) / 127 + reduce_add(not_finite);
+  float scale = largest_magnitude(width, [&](int64_t i, int) { return load(row + i); }) / range;
   if (p.mean) scale = keeps_mean ? -scale : std::max(scale, FLT_MIN);
   const float factor = scale != 0 ? 1 / scale : 0;
   for (int64_t i = 0; i < width; i += kLanes) {
-    vf scaled = load(row + i) * factor;
-    pin(scaled);  // Rounded to fp32 before it is rounded to an integer, as in torch.
-    store_bytes(codes + i, (vi)((vu)(scaled + kRounder) - (vu)splat(kRounder)));
+    const vf v = rounded(load(row + i) * factor);
+    store(row + i, vabs(v) <= range ? v : vf{});  // A scale that is not finite says so for the whole row.
   }
   return scale;
 }
 
-// From kGroup rows of codes to their place in each line of a panel.
-void store_group(const int8_t* codes, int64_t width, uint8_t* panel) {
-  for (int64_t line = 0; line < width / 4; line += kLanes) {
+// Each 8 values, all below 16, make a lane.
+FI_INLINE void store_nibbles(const uint8_t* values, int64_t count, uint8_t* out) {
+  for (int64_t i = 0; i < count; i += 8)
+    store_bits(out + i / 2, load_bits<uint32_t>(values + i) | load_bits<uint32_t>(values + i + 4) << 4);
+}
+
+// Each format has the `range` of a scaled row, and `encode`s one into the `bytes` that a panel holds of it.
+struct ToInt8 {
+  static constexpr float kRange = 127;
+  static int64_t bytes(int64_t width) { return width; }
+  static void encode(const float* row, int64_t width, uint8_t* out) {
+    for (int64_t i = 0; i < width; i += kLanes) store_bytes(out + i, __builtin_convertvector(load(row + i), vi));
+    for (int64_t i = 0; i < width; i += 8) store_bits(out + i, load_bits<uint64_t>(out + i) ^ 0x8080808080808080);
+  }
+};
+
+struct ToSplitInt8 : ToInt8 {
+  static void encode(const float* row, int64_t width, uint8_t* out) {
+    for (int64_t start = 0; start < width; start += kBlock) {
+      uint8_t codes[kBlock], high[kBlock];
+      ToInt8::encode(row + start, kBlock, codes);
+      for (int i = 0; i < kBlock; ++i) high[i] = codes[i] >> 4, codes[i] &= 15;
+      store_nibbles(high, kBlock, out + start / 2), store_nibbles(codes, kBlock, out + (width + start) / 2);
+    }
+  }
+};
+
+struct ToInt4 {
+  static constexpr float kRange = 63 * 112;
+  static int64_t bytes(int64_t width) { return group_bytes(width / kBlock) + width / 2; }
+
+  // All in integers that fp32 holds, so that no order of summing changes the choice.
+  static float squared_error(const FloatBlock& x, float scale) {
+    FloatBlock nearest;
+    FI_UNROLL for (vf& v : nearest) v = splat(kInfinity);
+    for (const int8_t level : kInt4Levels)
+      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) nearest[i] = vmin(nearest[i], vabs(x[i] - level * scale));
+    vf sum{};
+    FI_UNROLL for (const vf v : nearest) sum += v * v;
+    return reduce_add(sum);
+  }
+
+  static void encode(const float* row, int64_t width, uint8_t* out) {
+    const int64_t header = group_bytes(width / kBlock);
+    std::fill_n(out, header, 0);
+    for (int64_t block = 0; block < width / kBlock; ++block) {
+      FloatBlock x;
+      vf most{}, least{};
+      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i)
+        x[i] = load(row + block * kBlock + i * kLanes), most = vmax(most, x[i]), least = vmin(least, x[i]);
+      const float top = reduce_max(most), bottom = reduce_max(-least), sign = top >= bottom ? 1 : -1;
+      FI_UNROLL for (vf& v : x) v *= sign;
+      float best = 1, lowest = kInfinity;
+      for (int step = 28; step <= 36; ++step) {
+        const float scale = std::max(1, (int(std::max(top, bottom)) * step + 63 * 16) / (63 * 32));
+        if (const float error = squared_error(x, scale); error < lowest) lowest = error, best = scale;
+      }
+      uint8_t codes[kBlock];
+      for (int i = 0; i < kBlockVectors; ++i) {
+        vi code{};
+        FI_UNROLL for (int k = 0; k < 15; ++k) code -= x[i] > (kInt4Levels[k] + kInt4Levels[k + 1]) * 0.5f * best;
+        store_bytes(codes + i * kLanes, code);
+      }
+      out[block] = uint8_t(int(sign * best));
+      store_nibbles(codes, kBlock, out + header + block * kBlock / 2);
+    }
+  }
+};
+
+// From kGroup rows of codes, `stride` apart, to their place in each of a panel's `lines`.
+void store_group(const uint8_t* codes, int64_t stride, int64_t lines, uint8_t* panel) {
+  for (int64_t line = 0; line < lines; line += kLanes) {
     for (int row = 0; row < kGroup; row += kLanes) {
       vf square[kLanes];
-      FI_UNROLL for (int k = 0; k < kLanes; ++k)
-        square[k] = (vf)(load_bits<vu>(codes + (row + k) * width + 4 * line) ^ 0x80808080);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = load_bits<vf>(codes + (row + k) * stride + 4 * line);
       transpose(square);
-      FI_UNROLL for (int k = 0; k < kLanes; ++k) store_bits(panel + ((line + k) * kPanel + row) * 4, square[k]);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k)
+        if (line + k < lines) store_bits(panel + ((line + k) * kPanel + row) * 4, square[k]);
     }
   }
 }
 
-template <class T>
+template <class To, class T>
 void quantize(const QuantizeParams& p, Context& context) {
-  const int64_t width = round_up(p.inputs, kBlock);
+  const int64_t width = round_up(p.inputs, kBlock), bytes = To::bytes(width);
   float* row = context.scratch<float>(2 * width + kGroup * width / 4);
   if (!row) return;
   float* mean = row + width;
-  int8_t* codes = reinterpret_cast<int8_t*>(mean + width);
+  uint8_t* codes = reinterpret_cast<uint8_t*>(mean + width);
   for (int64_t i = 0; p.mean && i < width; ++i) mean[i] = i < p.inputs ? p.mean[i] / p.columns[i] : 0;
 
   const Range groups = context.share(p.rows / kGroup);
   for (int64_t start = groups.begin * kGroup; start < groups.end * kGroup; start += kGroup) {
     const T* x = static_cast<const T*>(p.x) + start * p.inputs;
-    for (int r = 0; r < kGroup; ++r)
-      p.scales[start + r] = encode_row(p, x + r * p.inputs, row, mean, codes + r * width);
-    store_group(codes, width, p.weight + start / kPanel * kPanel * width + start % kPanel * 4);
+    for (int r = 0; r < kGroup; ++r) {
+      p.scales[start + r] = scale_row(p, x + r * p.inputs, row, mean, To::kRange);
+      To::encode(row, width, codes + r * width);
+    }
+    store_group(codes, width, bytes / 4, p.weight + start / kPanel * kPanel * bytes + start % kPanel * 4);
   }
 }
 
-FI_FLOAT_KERNELS(quantize_int8, QuantizeParams, quantize);
+template <class T>
+void to_int8(const QuantizeParams& p, Context& context) { quantize<ToInt8, T>(p, context); }
+template <class T>
+void to_split_int8(const QuantizeParams& p, Context& context) { quantize<ToSplitInt8, T>(p, context); }
+template <class T>
+void to_int4(const QuantizeParams& p, Context& context) { quantize<ToInt4, T>(p, context); }
+
+FI_FLOAT_KERNELS(quantize_int8, QuantizeParams, to_int8);
+FI_FLOAT_KERNELS(quantize_int8_split, QuantizeParams, to_split_int8);
+FI_FLOAT_KERNELS(quantize_int4, QuantizeParams, to_int4);
 
 }  // namespace
 }  // namespace fi

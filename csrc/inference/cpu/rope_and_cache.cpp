@@ -40,6 +40,21 @@ void rotate_head(const RopeAndCacheParams& p, float* x, const float* cosines) {
 }
 
 template <class T>
+void write_slot(T* slot, const float* x, int64_t size) {
+  for_vectors(size, [&](int64_t i, int n) { store(slot + i, load(x + i, n), n); });
+}
+
+void write_slot(int8_t* slot, const float* x, int64_t size) {
+  const float scale = largest_magnitude(size, [&](int64_t i, int n) { return load(x + i, n); }) / 127;
+  for_vectors(size, [&](int64_t i, int n) {
+    int8_t codes[kLanes];
+    store_bytes(codes, nearest_integers(scale > 0 ? load(x + i, n) / scale : vf{}));
+    std::copy_n(codes, n, slot + i);
+  });
+  store_bits(slot + size, scale);
+}
+
+template <class T>
 void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
   const int64_t size = p.head_size, all = p.heads + 2 * p.kv_heads;
   const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 ? 0 : p.heads, busy = all - skipped;
@@ -53,8 +68,7 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
     if (!is_value) rotate_head(p, x, p.cos_sin + t * p.rotary_dim);
     if (kv >= 0) {
       const auto at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
-      T* cached = is_value ? at.values : at.keys;
-      for_vectors(size, [&](int64_t i, int n) { store(cached + i, load(x + i, n), n); });
+      write_slot(is_value ? at.values : at.keys, x, size);
     }
     if (++head == all) head = skipped, ++t;
   }
@@ -72,7 +86,7 @@ void mean_squares(const MeanSquaresParams& p, Context& context) {
   }
 }
 
-FI_FLOAT_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
+FI_CACHE_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
 FI_KERNEL(mean_squares_fp32, MeanSquaresParams, mean_squares);
 
 }  // namespace

@@ -55,9 +55,11 @@ FI_INLINE vu bf16_bits(vf v) {
 }  // namespace fi
 
 // Each of these defines, with loads and stores at any alignment:
-//   load(p), store(p, v) for fp16 and bf16;  load(p, n), store(p, v, n) of the first n <= kLanes values, the
+//   load(p), store(p, v) for fp16 and bf16, and load(p) for int8;  load(p, n), store(p, v, n) of the first n <= kLanes values, the
 //   other lanes loading as zero;  store_bytes(p, vi);  vmax(a, b), vmin(a, b), which give b if either is NaN;
-//   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters.
+//   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters;
+//   dot8(sum, a, x, b, y), two of those, for a and b below 128;  dot2(sum, s16, s16), sums of two 16-bit products;
+//   repeat_table(p), 16 bytes in the form that look_up(table, v) wants, which replaces each byte of v by its entry.
 // stream(p, v) stores past the cache, at an aligned p only; other threads see it after finish_streams().
 #if defined(__AVX512F__)
 #include "cpu/simd/avx512.h"
@@ -103,6 +105,20 @@ FI_INLINE void for_vectors(int64_t count, Body body) {
 
 // Adding this to a float below 2^22 rounds it to an integer, which the low bits of the sum then hold.
 constexpr float kRounder = 12582912.0f;
+
+FI_INLINE vi nearest_integers(vf v) { return (vi)((vu)(v + kRounder) - (vu)splat(kRounder)); }
+
+// Of the `count` values that get(i, n) gives; NaN if one is not finite, which a maximum would not show.
+template <class Get>
+FI_INLINE float largest_magnitude(int64_t count, Get get) {
+  vi largest{};  // As integers, NaNs lie above infinity.
+  for_vectors(count, [&](int64_t i, int n) {
+    const vi bits = (vi)vabs(get(i, n));
+    largest = bits > largest ? bits : largest;
+  });
+  const float found = reduce((vf)largest, [](vf a, vf b) { return (vf)((vi)a > (vi)b ? (vi)a : (vi)b); });
+  return found + found * 0;
+}
 
 // e^x within 2 units in the last place, for x up to 88. Exactly 0 below -87, and NaN for NaN.
 FI_INLINE vf vexp(vf x) {

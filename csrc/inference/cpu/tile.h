@@ -39,6 +39,13 @@ constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, 4
 // How far ahead a tile fetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
 constexpr int kNearAhead = 1024;
 
+// Of one block, for the outputs whose lanes of the panel's first line are at `lanes`.
+template <class F>
+FI_INLINE vf group_scales(const char* lanes, int64_t block) {
+  if constexpr (!F::kGrouped) return splat(1.0f);
+  else return to_floats((vi)(load_bits<vu>(lanes + block / 4 * F::kLineBytes) << (24 - block % 4 * 8)) >> 24);
+}
+
 // c[S][R][kPanel] (+)= the product of `blocks` blocks with S panels, `apart` bytes from each other. `a` is [blocks][R].
 template <class F, int R, int S = 1>
 __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const char* panel, int64_t blocks, float* c,
@@ -46,8 +53,9 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   constexpr int V = pass_vectors<R>(), kSums = S * R * V, kRoundLines = kRoundBytes / F::kLineBytes / S;
   constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
+  const int64_t plane = blocks * kBlockBytes<F>;
   for (int column = 0; column < kPanel; column += V * kLanes, ahead.count = 0) {
-    const char* w = panel + column / kLanes * kVectorBytes;
+    const char *start = panel + column / kLanes * kVectorBytes, *w = start + header_bytes<F>(blocks);
     typename F::Sum sums[S][R][V];
     constexpr bool kHeld = kInteger && 2 * kSums <= kRegisters * 3 / 4;
     [[maybe_unused]] vf totals[kSums];
@@ -58,8 +66,11 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
       else if constexpr (kHeld) totals[i] = add ? load(out(i)) : vf{};
       else if (!add) store(out(i), vf{});
     }
-    for (const auto* rows = a; rows < a + blocks * R; rows += R) {
-      if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(rows[i / V % R].start);
+    const auto* rows = a;
+    for (int64_t block = 0; block < blocks; ++block, rows += R) {
+      if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(F::start(rows[i / V % R]));
+      // A plane goes on in the next panel.
+      const int64_t near = kNearAhead + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
       _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kRoundLines) {
         if constexpr (S == 1)
           for (int i = 0; i < ahead.count; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
@@ -71,18 +82,23 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
         FI_UNROLL for (int i = 0; i < kRoundLines; ++i, w += F::kLineBytes) {
           FI_UNROLL for (int s = 0; s < S; ++s) {
             FI_UNROLL for (int j = 0; j < V * kVectorBytes; j += 64)
-              __builtin_prefetch(w + s * apart + kNearAhead + j, 0, R > 2 ? 3 : 2);
-            F::add_line(sums[s], w + s * apart, rows, line + i);
+              FI_UNROLL for (int k = 0; k < F::kPlanesRead; ++k)
+                __builtin_prefetch(w + s * apart + k * plane + near + j, 0, R > 2 ? 3 : 2);
+            F::add_line(sums[s], w + s * apart, rows, line + i, plane);
           }
         }
       }
-      if constexpr (kHeld) {
-        FI_UNROLL for (int i = 0; i < kSums; ++i)
-          multiply_add(totals[i], to_floats(sum(i)), splat(rows[i / V % R].scale));
-      } else if constexpr (kInteger) {
-        asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
-        FI_UNROLL for (int i = 0; i < kSums; ++i)
-          store(out(i), load(out(i)) + to_floats(sum(i)) * rows[i / V % R].scale);
+      if constexpr (kInteger) {
+        if constexpr (!kHeld) asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
+        FI_UNROLL for (int j = 0; j < S * V; ++j) {
+          const vf group = group_scales<F>(start + j / V * apart + j % V * kVectorBytes, block);
+          FI_UNROLL for (int r = 0; r < R; ++r) {
+            const int i = (j / V * R + r) * V + j % V;
+            const vf products = F::kGrouped ? to_floats(sum(i)) * group : to_floats(sum(i));
+            if constexpr (kHeld) multiply_add(totals[i], products, splat(F::scale(rows[r])));
+            else store(out(i), load(out(i)) + products * F::scale(rows[r]));
+          }
+        }
       }
     }
     if constexpr (!kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
@@ -91,7 +107,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
 }
 
 template <class F, int R = kTallestTile<F>>
-FI_INLINE auto tile_kernel(int height) {
+inline auto tile_kernel(int height) {
   if constexpr (R == 1) return &multiply_tile<F, 1>;
   else return height == R ? &multiply_tile<F, R> : tile_kernel<F, R == 12 ? 8 : R == 2 ? 1 : R - 2>(height);
 }

@@ -14,17 +14,17 @@ struct StagedParams : LinearParams {
             mean, activation, gated, exact, staged, mean_terms)
 };
 
-// int8 is multiplied as bf16, which holds each of its values.
+// Quantized weights are multiplied as bf16, which holds every int8 value, and int4's to a hundredth of their error.
 template <class W>
 __global__ void prologue_kernel(StagedParams p) {
-  constexpr bool kInt8 = std::is_same_v<W, int8_t>;
-  using T = std::conditional_t<kInt8, bf16, W>;
+  constexpr bool kQuantized = std::is_same_v<W, int8_t>;
+  using T = std::conditional_t<kQuantized, bf16, W>;
   const int64_t row = blockIdx.x;
   await_inputs();
   if (row >= rows_in(p.step, p.rows)) return;
   const Team team(blockDim.x);
   const auto get = [&](float (&v)[4], int at) { read(v, p.x + row * p.inputs + at, int(p.inputs) - at); };
-  const float mean_term = prologue<kInt8>(
+  const float mean_term = prologue<kQuantized>(
       p, team, row_moments<1>(p, team, get), 0, padded_inputs(p), get,
       [&](const float (&v)[4], int at) { write(static_cast<T*>(p.staged) + row * padded_inputs(p) + at, v, 4); });
   if (p.mean_terms && threadIdx.x == 0) p.mean_terms[row] = mean_term;
@@ -66,6 +66,8 @@ void linear_epilogue(const StagedParams& p, Context& context) {
 
 FI_FLOAT_KERNELS(linear_prologue, StagedParams, linear_prologue);
 FI_KERNEL(linear_prologue_int8, StagedParams, linear_prologue<int8_t>);
+FI_KERNEL(linear_prologue_int8_split, StagedParams, linear_prologue<int8_t>);
+FI_KERNEL(linear_prologue_int4, StagedParams, linear_prologue<int8_t>);
 FI_KERNEL(linear_epilogue_fp32, StagedParams, linear_epilogue);
 
 }  // namespace

@@ -9,7 +9,6 @@ namespace fi {
 namespace {
 
 constexpr int kThreads = 128, kChannels = 8;
-constexpr int kKeys = 4;          // Keys, and as many values, in flight for each lane.
 constexpr int kLeastSplit = 128;  // Fewer keys take less time than joining them would.
 
 struct SplitAttentionParams : AttentionParams {
@@ -36,9 +35,28 @@ struct Joined {
   FI_DEVICE float result() const { return total == 0 ? 0 : value / total; }
 };
 
+// A lane's channels of one key or value, of which `count` exist, and their scale.
+template <class T>
+struct Channels {
+  Pack<T, kChannels> pack;
+  float scale;
+};
+
+template <class T>
+FI_DEVICE Channels<T> load_channels(const T* slot, int channel, int count, int size) {
+  if constexpr (sizeof(T) > 1) {
+    return {load<kChannels>(slot + channel, count), 1};
+  } else {  // With their scales, slots are aligned to 4 bytes at best.
+    const auto word = [&](int at, int bytes) { return load<4>(slot + at, bytes).words[0]; };
+    return {{{word(channel, count), word(channel + 4, count - 4)}}, __uint_as_float(word(size, count > 0 ? 4 : 0))};
+  }
+}
+
 // A soft cap and a relative bias take registers, so only the kernels with kAltered have them.
 template <class T, int kHeads, bool kAltered>
 __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParams p, int lanes) {
+  // Keys, and as many values, in flight for each lane. int8's scales leave no registers for as many.
+  constexpr int kKeys = sizeof(T) == 1 && kHeads > 1 && kAltered ? 2 : 4;
   __shared__ float team_values[kHeads][kThreads * kChannels];
   __shared__ float team_largest[kHeads][kThreads], team_total[kHeads][kThreads];
   __shared__ bool is_last;
@@ -56,9 +74,10 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   const auto cached = kv_address<const T>(p, token.row, kv_head, seen.begin);
   // The second-level cache is coherent, so the first keys may be drawn into it before the newest is written.
   constexpr int kPiece = 64 / sizeof(T);
-  for (int at = threadIdx.x * kPiece; at < least(end - begin, kLeastSplit) * size; at += kThreads * kPiece) {
-    prefetch(cached.keys + int64_t(begin) * size + at);
-    prefetch(cached.values + int64_t(begin) * size + at);
+  const int slot = int(slot_size<T>(size));
+  for (int at = threadIdx.x * kPiece; at < least(end - begin, kLeastSplit) * slot; at += kThreads * kPiece) {
+    prefetch(cached.keys + int64_t(begin) * slot + at);
+    prefetch(cached.values + int64_t(begin) * slot + at);
   }
   await_inputs();
   if (!real || split >= splits) return;
@@ -79,18 +98,19 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   FI_ROLLED
   for (int base = begin + threadIdx.x / kWarp * per_warp * kKeys; base < end; base += teams * kKeys) {
     const int own = base + team.index % per_warp;
-    Pack<T, kChannels> key[kKeys], value[kKeys];
+    Channels<T> key[kKeys], value[kKeys];
     FI_UNROLL
     for (int k = 0; k < kKeys; ++k) {
       const int j = own + k * per_warp, count = j < end ? left : 0;
-      key[k] = load<kChannels>(cached.keys + channel + int64_t(j) * size, count);
-      value[k] = load<kChannels>(cached.values + channel + int64_t(j) * size, count);
+      key[k] = load_channels(cached.keys + int64_t(j) * slot, channel, count, size);
+      value[k] = load_channels(cached.values + int64_t(j) * slot, channel, count, size);
     }
     float scores[kHeads][kKeys] = {};
     FI_UNROLL
     for (int n = 0; n < kHeads * kKeys; ++n) {
       FI_UNROLL
-      for (int i = 0; i < kChannels; ++i) scores[n / kKeys][n % kKeys] += query[n / kKeys][i] * key[n % kKeys][i];
+      for (int i = 0; i < kChannels; ++i) scores[n / kKeys][n % kKeys] += query[n / kKeys][i] * key[n % kKeys].pack[i];
+      scores[n / kKeys][n % kKeys] *= key[n % kKeys].scale;
     }
     FI_ROLLED
     for (int apart = 1; apart < lanes; apart *= 2) {
@@ -121,7 +141,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
         const float weight = __expf(scores[h][k] - largest[h]);
         total[h] += weight;
         FI_UNROLL
-        for (int i = 0; i < kChannels; ++i) values[h][i] += weight * value[k][i];
+        for (int i = 0; i < kChannels; ++i) values[h][i] += weight * value[k].scale * value[k].pack[i];
       }
     }
   }
@@ -186,7 +206,7 @@ void attention(const SplitAttentionParams& p, Context& context) {
   launch(kernel, grid, kThreads, 0, context, p, lanes);
 }
 
-FI_FLOAT_KERNELS(attention, SplitAttentionParams, attention);
+FI_CACHE_KERNELS(attention, SplitAttentionParams, attention);
 
 }  // namespace
 }  // namespace fi

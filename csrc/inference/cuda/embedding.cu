@@ -53,6 +53,7 @@ void embedding(const EmbeddingParams& p, Context& context) {
 
 FI_FLOAT_KERNELS(embedding, EmbeddingParams, embedding);
 FI_KERNEL(embedding_int8, EmbeddingParams, embedding<int8_t>);
+FI_KERNEL(embedding_int8_split, EmbeddingParams, embedding<int8_t>);
 
 }  // namespace
 }  // namespace fi

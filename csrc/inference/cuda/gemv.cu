@@ -3,6 +3,7 @@
 // next stretch of them before it multiplies the last, so that the memory bus never waits for arithmetic.
 // Rows of x that are too wide for shared memory pass through it in slices of whole stretches.
 #include "cuda/linear.cuh"
+#include "cuda/weight_rows.cuh"
 
 namespace fi {
 namespace {
@@ -48,9 +49,9 @@ FI_DEVICE float stage(const LinearParams& p, const Team& team, Get x, Moments m,
     v[0] = held.x, v[1] = held.y, v[2] = held.z, v[3] = held.w;
   };
   walk<kPacks>(team, begin, end, x, put);
-  constexpr bool kInt8 = std::is_same_v<W, int8_t>;
-  if (!kInt8 && p.norm == kNoNorm) return 0;
-  return prologue<kInt8>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
+  constexpr bool kQuantized = sizeof(W) == 1;
+  if (!kQuantized && p.norm == kNoNorm) return 0;
+  return prologue<kQuantized>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
 }
 
 // The rows that a block multiplies, and the part of the matrix that they meet.
@@ -101,20 +102,15 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) 
   const auto stored_row = [&](int pair, int half) {
     return tile.first_output + (p.gated ? pair + half * tile.all_outputs : least(2 * pair + half, outputs - 1));
   };
-  const auto row_of = [&](int pair, int half) {
-    return static_cast<const uint4*>(p.weight) + int64_t(stored_row(pair, half)) * packs;
-  };
+  const auto row_of = [&](int pair, int half) { return WeightRow<W>(p.weight, stored_row(pair, half), padded); };
   Pack<W> next[2][kDepth] = {};
   const auto fetch = [&](int pair, int from) {
     FI_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const uint4* row = row_of(pair, half) + from + lane;
+      const WeightRow<W> row = row_of(pair, half);
       FI_UNROLL
-      for (int k = 0; k < kDepth; ++k) {
-        if (pair >= pairs || from + lane + k * kWarp >= packs) continue;
-        const uint4 v = load_once(row + k * kWarp);
-        next[half][k] = {{v.x, v.y, v.z, v.w}};
-      }
+      for (int k = 0; k < kDepth; ++k)
+        if (const int pack = from + lane + k * kWarp; pair < pairs && pack < packs) next[half][k] = row.fetch(pack);
     }
   };
 
@@ -122,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) 
   const int first_pair = blockIdx.y * kWarps + threadIdx.x / kWarp;
   fetch(first_pair, 0);
   if (const int at = kStretch + lane * (kLine / 16); first_pair < pairs && at < packs)
-    prefetch(row_of(first_pair, 0) + at), prefetch(row_of(first_pair, 1) + at);
+    prefetch(row_of(first_pair, 0).packs + at), prefetch(row_of(first_pair, 1).packs + at);
   if (const int at = (blockIdx.y * kThreads + threadIdx.x) * (kLine / 4); at < p.inputs) {
     if (p.gain) prefetch(p.gain + at);
     if (p.shift) prefetch(p.shift + at);
@@ -232,8 +228,11 @@ void linear(const Params& p, Context& context) {
 
 FI_FLOAT_KERNELS(linear, LinearParams, linear);
 FI_KERNEL(linear_int8, LinearParams, linear<int8_t>);
+FI_KERNEL(linear_int8_split, LinearParams, linear<int8_t>);  // Only panels are split.
+FI_KERNEL(linear_int4, LinearParams, linear<Nibble>);
 FI_FLOAT_KERNELS(grouped_linear, GroupedParams, linear);
 FI_KERNEL(grouped_linear_int8, GroupedParams, linear<int8_t>);
+FI_KERNEL(grouped_linear_int4, GroupedParams, linear<Nibble>);
 
 }  // namespace
 }  // namespace fi

@@ -38,10 +38,10 @@ FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) 
   });
 }
 
-// Norms inputs [begin, end) of one row and, for int8, conditions and rotates them. Returns their part of x . mean,
+// Norms inputs [begin, end) of one row and, if quantized, balances and rotates them. Returns their part of x . mean,
 // which centred rows gain. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's end;
 // each `at` belongs to one thread. Teams are whole warps, and every thread of the block must call this.
-template <bool kInt8, class Get, class Put>
+template <bool kQuantized, class Get, class Put>
 FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int begin, int end, Get get, Put put) {
   const int inputs = int(p.inputs);
   float v[4], term[4], mean_term = 0;
@@ -63,14 +63,14 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int
       with(p.gain, [](float& x, float gain) { x *= gain; });
       with(p.shift, [](float& x, float shift) { x += shift; });
     }
-    if constexpr (kInt8) {
+    if constexpr (kQuantized) {
       with(p.mean, [&](float& x, float mean) { mean_term += x * mean; });
       with(p.columns, [](float& x, float column) { x *= column; });
       hadamard(v);
     }
     if (at < end) put(v, at);
   }
-  return kInt8 && p.mean ? team.reduce(mean_term, Sum()) : 0;
+  return kQuantized && p.mean ? team.reduce(mean_term, Sum()) : 0;
 }
 
 FI_DEVICE float activate(float x, int64_t activation) {

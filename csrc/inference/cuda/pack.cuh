@@ -115,7 +115,7 @@ FI_DEVICE void read_any(float (&values)[N], const void* base, int64_t type, int6
 // A 64-bit count of elements, as `load` and `store` take it.
 FI_DEVICE int narrow(int64_t count) { return int(least<int64_t>(most<int64_t>(count, 0), 1 << 30)); }
 
-// int8's 64-point Hadamard rotation (weights/formats.py), over 16 lanes of 4 values. The whole warp must call it.
+// The 64-point Hadamard rotation (weights/quantized.py), over 16 lanes of 4 values. The whole warp must call it.
 FI_DEVICE void hadamard(float (&v)[4]) {
   const float a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
   v[0] = (a + c) / 8, v[1] = (b + d) / 8, v[2] = (a - c) / 8, v[3] = (b - d) / 8;

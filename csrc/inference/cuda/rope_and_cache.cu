@@ -39,9 +39,11 @@ __global__ void rope_and_cache_kernel(RopeAndCacheParams p) {
     const float v = normed ? m(x[i]) * p.gains[at] + (p.shifts ? p.shifts[at] : 0) : x[i];
     return p.clip > 0 && fabsf(v) > p.clip ? copysignf(p.clip, v) : v;
   };
+  [[maybe_unused]] float largest = 0, not_finite = 0;
   const auto put = [&](int i, float value) {
     x[i] = value;
-    if (cached) cached[i] = from_float<T>(value);
+    if constexpr (sizeof(T) == 1) largest = fmaxf(largest, fabsf(value)), not_finite += value * 0;
+    else if (cached) cached[i] = from_float<T>(value);
   };
   const int pairs = is_value ? 0 : int(p.rotary_dim) / 2;
   const float* cos_sin = p.cos_sin + row * p.rotary_dim;
@@ -52,6 +54,16 @@ __global__ void rope_and_cache_kernel(RopeAndCacheParams p) {
     put(j, b * cosine + a * sine);
   }
   for (int i = 2 * pairs + lane; i < size; i += kWarp) put(i, get(i));
+  if constexpr (sizeof(T) == 1) {
+    if (!cached) return;
+    const float scale = reduce_lanes(largest, Max()) / 127 + reduce_lanes(not_finite, Sum());
+    // Each lane reads back only what it wrote.
+    const auto encode = [&](int i) { cached[i] = scale > 0 ? int8_t(rintf(x[i] / scale)) : 0; };
+    for (int pair = lane; pair < pairs; pair += kWarp)
+      encode(p.interleaved ? 2 * pair : pair), encode(p.interleaved ? 2 * pair + 1 : pair + pairs);
+    for (int i = 2 * pairs + lane; i < size; i += kWarp) encode(i);
+    if (lane < 4) cached[size + lane] = int8_t(__float_as_uint(scale) >> 8 * lane);
+  }
 }
 
 template <class T>
@@ -78,7 +90,7 @@ void mean_squares(const MeanSquaresParams& p, Context& context) {
   launch(mean_squares_kernel, {p.rows, 2}, threads_for(p.query_end, kMaxTeam), 0, context, p);
 }
 
-FI_FLOAT_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
+FI_CACHE_KERNELS(rope_and_cache, RopeAndCacheParams, rope_and_cache);
 FI_KERNEL(mean_squares_fp32, MeanSquaresParams, mean_squares);
 
 }  // namespace

@@ -60,7 +60,7 @@ struct AttentionParams : CacheParams {
   float scale;
   float soft_cap;  // If above 0, a scaled product s becomes soft_cap * tanh(s / soft_cap).
   int64_t window;  // If above 0, a sliding window: this many keys with the token's own, or if two-sided on each side.
-  int64_t exact;   // On the CPU: the products' operands must not be rounded to bf16.
+  int64_t exact;   // On the CPU: the products' operands must not be rounded to 16 bits.
 
   FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, out, slopes, biases, reach,
             scale, soft_cap, window, exact)
@@ -73,10 +73,14 @@ struct KvAddress {
   T *keys, *values;
 };
 
-// The key and the value in one slot of a cache row. Those of the next slots follow, head_size apart.
+// The elements of a slot. In int8, the codes are followed by the bytes of their fp32 scale.
+template <class T>
+FI_SHARED int64_t slot_size(int64_t head_size) { return head_size + (sizeof(T) == 1 ? 4 : 0); }
+
+// The key and the value in one slot of a cache row. Those of the next slots follow.
 template <class T>
 FI_SHARED KvAddress<T> kv_address(const CacheParams& p, int64_t row, int64_t kv_head, int64_t slot) {
-  const int64_t offset = ((row * p.kv_heads + kv_head) * p.cache->capacity + slot) * p.head_size;
+  const int64_t offset = ((row * p.kv_heads + kv_head) * p.cache->capacity + slot) * slot_size<T>(p.head_size);
   return {static_cast<T*>(p.cache->keys) + offset, static_cast<T*>(p.cache->values) + offset};
 }
 

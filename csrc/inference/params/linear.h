@@ -8,8 +8,14 @@ namespace fi {
 FI_ENUM(NormKind, kNoNorm, kLayerNorm, kRmsNorm);
 FI_ENUM(Activation, kNone, kGelu, kGeluTanh, kRelu, kRelu2, kSilu);
 
-// Stored rows are zero-padded to a multiple of this many inputs. It is also the size of int8's Hadamard blocks.
+// Stored rows are zero-padded to a multiple of this many inputs. It is also the size of the Hadamard blocks.
 constexpr int64_t kBlock = 64;
+
+// What int4's codes stand for, before the scales of their block and their row.
+alignas(16) constexpr int8_t kInt4Levels[16] = {-53, -41, -32, -25, -18, -12, -6, 0, 5, 11, 17, 23, 30, 39, 49, 63};
+
+// An int4 row begins with a signed byte for each block, its scale, in this many bytes.
+FI_SHARED constexpr int64_t group_bytes(int64_t blocks) { return (blocks + 7) / 8 * 8; }
 
 // out = activation(norm(x) W' + bias) + residual. With `gated`, W has 2 * outputs rows, and the activation of the
 // gate rows multiplies the others. The kernel's suffix is the weight's format; weights/layout.py gives the order.
@@ -27,8 +33,8 @@ struct LinearParams {
 
   const void* weight;
   const float* bias;     // In the order of the stored rows, or null.
-  const float* scales;   // int8: one for each stored row.
-  const float* columns;  // Conditioned int8: [inputs], multiplies x before the rotation. Else null.
+  const float* scales;   // Quantized: one for each stored row.
+  const float* columns;  // Quantized: [inputs], multiplies x before the rotation. May be null.
   const float* mean;     // Conditioned int8: [inputs]; outputs whose scale is above 0 gain x . mean. Else null.
   int64_t activation, gated;
   int64_t exact;  // x must not be rounded to the weight's format.

@@ -23,7 +23,7 @@ struct Token {
   FI_FIELDS(id, type, position, row, slot, first, last)
 };
 
-// One layer's cache: each of keys and values is [rows, kv_heads, capacity, head_size].
+// One layer's cache: each of keys and values is [rows, kv_heads, capacity, slot_size].
 struct CacheLayer {
   void* keys;
   void* values;

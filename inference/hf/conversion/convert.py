@@ -15,12 +15,13 @@ from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
 from ...runtime import backend, resident
 from ...runtime.target import Target
-from ...weights.formats import Precision
+from ...weights.precision import Precision
 from . import holders, linear
 from .casting import Casting
 from .fused import FusedConversion
 from .handles import install_handles
 from .origin import Origin
+from .quantizing import Quantizing, check_patterns
 
 
 class Converted(NamedTuple):
@@ -32,6 +33,7 @@ class Converted(NamedTuple):
 
 def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> Converted:
     """There is an origin for each transformers model that `model` is or holds."""
+    check_patterns(requested.keep_precision, [origin.model for origin in origins])
     conversions = [_Conversion(origin, requested, flags) for origin in origins]
     tiers = {each.model: each.linear.tier for each in conversions if each.linear is not None}
     for each, tier in tiers.items():
@@ -76,8 +78,9 @@ class _Conversion:
             yield
 
     def _pack(self, origin: Origin, precision: Precision, target: Target) -> None:
+        quantizing = Quantizing(origin, self.settings, precision)
         try:
-            self.fused[""] = FusedConversion(origin, self.settings, precision, target)
+            self.fused[""] = FusedConversion(origin, self.settings, precision, target, quantizing)
             self.settings = self.fused[""].settings
             return
         except UnsupportedModel as error:
@@ -89,13 +92,15 @@ class _Conversion:
         is_composite = self.model.config.model_type not in families.FAMILIES
         for path, inner in origin.inside(linear.known_inside(self.model) if is_composite else ()).items():
             try:
-                self.fused[path] = FusedConversion(inner, execution, precision, target)
+                self.fused[path] = FusedConversion(inner, execution, precision, target, quantizing)
             except UnsupportedModel as error:
                 if inner.only_fused:
                     raise
                 reason += f" In {path}: {str(error).rstrip('.')}."
+        if self.settings.kv_dtype is not None and not self.fused:
+            raise UnsupportedModel(f"{reason} Only a fused model has our cache: leave kv_dtype out.")
         handles = {path: each.handles for path, each in self.fused.items()}
-        self.linear = linear.LinearConversion(origin, reason, handles, self.settings, precision, target)
+        self.linear = linear.LinearConversion(origin, reason, handles, self.settings, precision, target, quantizing)
 
     def install(self) -> None:
         model = self.model
@@ -153,4 +158,4 @@ def resolve_precision(config: InferenceConfig, own: torch.dtype, device: torch.d
     keeps_own = config.dtype is None or not config.dtype.is_floating_point
     if keeps_own and (own not in DTYPE_NAMES or not own.is_floating_point):
         raise UnsupportedModel(f"The model is {own}: pass dtype='fp32', 'fp16' or 'bf16'")
-    return Precision.resolve(config.dtype, own, device)
+    return Precision.resolve(config.dtype, own, device, config.kv_dtype)

@@ -1,5 +1,6 @@
 """Fuses a model of a known family: checks it, packs its stack, and replaces its forward and its `generate`."""
 
+from dataclasses import replace
 from typing import Any
 
 from ... import architecture
@@ -10,8 +11,8 @@ from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
 from ...layers.transformer import Transformer
 from ...runtime.target import Target
-from ...weights.entries import EMBEDDING, model_entries
-from ...weights.formats import Precision
+from ...weights.entries import EMBEDDING, HEAD, model_entries
+from ...weights.precision import Precision
 from ...weights.source import TensorSource
 from ...weights.store import check_memory, check_shapes, pack
 from ..generation.generate import Generate
@@ -22,13 +23,16 @@ from ..patching.task import TaskForward, stock_class_name
 from . import audit, self_check
 from .handles import freeze_buffers, make_handles
 from .origin import Origin
+from .quantizing import Quantizing
 from .source import model_spec
 
 
 class FusedConversion:
     """Making one checks and packs a model, or raises `UnsupportedModel`. Only `install` changes it."""
 
-    def __init__(self, origin: Origin, settings: InferenceConfig, precision: Precision, target: Target) -> None:
+    def __init__(
+        self, origin: Origin, settings: InferenceConfig, precision: Precision, target: Target, quantizing: Quantizing
+    ) -> None:
         self.model = model = origin.model
         base = model.base_model
         self._family = family = origin.family()
@@ -48,10 +52,12 @@ class FusedConversion:
                 raise UnsupportedModel(str(error)) from error
             audit.check_against_config(base, entries)
             _check_same_model(ranks, settings, weights)
+            entries = quantizing.marked(origin, entries)
             check_memory(entries, weights, precision, ranks, target)
             target.backend_of("linear")  # A build that fails should do so before the slow parts.
             # The stock model runs first, so that its working memory is gone before the packed weights exist.
             reference = origin.reference(family, weights, self._generates) if settings.self_check else None
+            weights = _first_ranks_head(ranks, quantizing.calibrated(origin, entries, weights), target)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
             self.runner = Runner(Transformer(spec, store, target), settings)
             self.handles = make_handles(model, entries, store, target)
@@ -88,5 +94,13 @@ def _check_same_model(ranks: Ranks, settings: InferenceConfig, weights: TensorSo
     if ranks.size > 1:
         table = weights.matrices[EMBEDDING]
         row = table[table.shape[0] - 1 : table.shape[0]].float()  # Tells checkpoints and seeds apart.
-        fields = settings.model_dump_json(include={*Architecture.model_fields, "dtype"})
-        ranks.agree("model and dtype", fields, row.numpy(force=True).tobytes())
+        fields = settings.model_dump_json(include={*Architecture.model_fields, "dtype", "kv_dtype", "keep_precision"})
+        ranks.agree("model and dtype", fields, settings.calibrates, row.numpy(force=True).tobytes())
+
+
+def _first_ranks_head(ranks: Ranks, weights: TensorSource, target: Target) -> TensorSource:
+    """Every rank holds the whole head and must round it alike, though their calibrations differ in the last bits."""
+    if ranks.size == 1 or HEAD not in weights.input_sizes:
+        return weights
+    ranks.broadcast(sizes := weights.input_sizes[HEAD].to(target.device))
+    return replace(weights, input_sizes={**weights.input_sizes, HEAD: sizes})

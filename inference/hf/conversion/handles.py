@@ -79,7 +79,7 @@ def _handles(
                 parts = (partial(_rows, places, rows[at : at + outputs]) for at in range(0, len(rows), outputs))
                 matrices = [Projection(store.matrices[entry.name], op, outputs, part, neighbours) for part in parts]
             operand = Operand(matrices, dtype, weight.dim() == 3, ref.transposed)
-            yield weight, (packed := handle(weight, partial(_unpack, operand)))
+            yield weight, (packed := handle(weight, partial(_unpack, operand, matrices)))
             packed.operand = operand if matrices else None
         elif (sized := bias if weight is None else weight) is not None:
             rows = range(start, start + (sized.numel() if entry.kind == "norm" else len(sized)))
@@ -111,11 +111,11 @@ def _small(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype:
     return values[rows()].view(shape).to(dtype)
 
 
-def _unpack(operand: Operand) -> Tensor:
-    if not operand.matrices:
+def _unpack(operand: Operand, projections: Sequence[Projection]) -> Tensor:
+    if not projections:
         raise RuntimeError(
             "This rank holds only its shard of the block weights. Save or read the model before sharding."
         )
-    matrices = [matrix.unpack(operand.dtype) for matrix in operand.matrices]
+    matrices = [matrix.unpack(operand.dtype) for matrix in projections]
     values = torch.stack(matrices) if operand.stacked else matrices[0]
     return values.mT.contiguous() if operand.transposed else values

@@ -12,9 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from ...runtime.target import Target
 from ...spec import Ref
 from ...weights.entries import Entry
-from ...weights.formats import Precision
 from ...weights.joined import is_plain
 from ...weights.layout import PANEL
+from ...weights.precision import Precision
 from .source import ROOT
 
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding would turn its near ties.

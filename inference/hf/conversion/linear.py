@@ -13,12 +13,13 @@ from ...distributed.ranks import Ranks
 from ...engine.linear_tier import LinearTier
 from ...families.family import UnsupportedModel
 from ...runtime.target import Target
-from ...weights.formats import Precision
+from ...weights.precision import Precision
 from ...weights.store import check_memory, pack
 from . import layers, linear_check
 from .casting import Casting
 from .handles import Handles, make_handles
 from .origin import Origin
+from .quantizing import Quantizing
 
 ATTRIBUTE = "_linear_tier"
 """Where a converted model keeps its `LinearTier`."""
@@ -35,6 +36,7 @@ class LinearConversion:
         settings: InferenceConfig,
         precision: Precision,
         target: Target,
+        quantizing: Quantizing,
     ) -> None:
         """`fused` has the handles of each model inside this one that is fused, by its path."""
         model, casting = origin.model, Casting(origin.model, origin.dtype, precision.dtype, target.device)
@@ -44,8 +46,10 @@ class LinearConversion:
             for weight, entry in origin.linear_entries(layers.least_worth_packing(model, precision, target)).items()
             if weight not in taken and casting.dtype_of(entry.name, weight) == precision.dtype
         ]
+        entries = quantizing.marked(origin, entries)
         weights = origin.weights(entries)
         check_memory(entries, weights, precision, Ranks(), target)
+        weights = quantizing.calibrated(origin, entries, weights)
         store = pack(entries, weights, precision, Ranks(), target, origin.progress)
         self.tier = LinearTier(reason, entries, store, target, tuple(fused))
         self.handles = make_handles(model, entries, store, target)

@@ -11,6 +11,7 @@ from ...cached import cached_property
 from ...families.family import Family
 from ...runtime.resident import MappedPages
 from ...weights.entries import Entry
+from ...weights.formats import WeightFormat
 from ...weights.joined import pieces
 from ...weights.source import TensorSource
 from . import layers, self_check
@@ -22,6 +23,8 @@ class Origin:
 
     only_fused = False
     """Its weights serve no other tier."""
+    calibrates = True
+    """Its model has weights to run on."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -43,6 +46,10 @@ class Origin:
 
     def linear_entries(self, least: float) -> dict[nn.Parameter, Entry]:
         return layers.linear_entries(self.model, least)
+
+    def own_format(self, entry: Entry) -> WeightFormat | None:
+        """The one that this matrix has, if the model is already quantized."""
+        return None
 
     def linear_reference(self) -> self_check.Reference | None:
         """For the linear tier's check, if the stock model cannot be run."""

@@ -16,12 +16,12 @@ from ...engine.runner import Runner
 from ...families.family import Family
 from ...ops.plan.sample import Sampling
 from ...weights.entries import EMBEDDING
-from ...weights.formats import Precision
+from ...weights.precision import Precision
 from ...weights.source import TensorSource
 from ..patching.forward import BodyForward
 
 # Relative errors that rounding does not reach, TF32 in the stock model included. A wrong result is near 1.
-LIMITS = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3, "int8": 0.3}
+LIMITS = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3, "int8": 0.3, "int4": 0.7}
 _SHORT, _LONG, _FARTHEST = 5, 128, 1 << 14
 _RECORDED_LOGITS = 256
 Read = Callable[[torch.Tensor], torch.Tensor]

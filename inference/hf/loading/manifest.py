@@ -18,7 +18,7 @@ from ...weights.file import MatrixRecord
 
 MANIFEST, TENSORS = "packed.json", "packed.safetensors"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-FORMAT, VERSION = "fused-inference", 2
+FORMAT, VERSION = "fused-inference", 3
 STOCK, SELF_CHECK = "stock.", "self_check."
 """Prefixes of the tensors that are not a store's."""
 LINEAR = "linear:"
@@ -74,7 +74,7 @@ class Manifest(_Record):
     format: str = FORMAT
     version: int = VERSION
     model_class: str
-    weights: Literal["fp32", "fp16", "bf16", "int8"]
+    weights: Literal["fp32", "fp16", "bf16", "int8", "int4"]
     dtype: Literal["fp32", "fp16", "bf16"]
     stacks: dict[str, StackRecord]
     """The fused models, by path: the model itself under "", or those inside it."""

@@ -14,15 +14,16 @@ import transformers
 
 from ... import env, families
 from ...cached import cached_property
-from ...config import DTYPE_NAMES, InferenceConfig, load_config
+from ...config import DTYPE_NAMES, DTYPES, InferenceConfig, load_config
 from ...distributed.ranks import Ranks
 from ...families.family import Family, UnsupportedModel
 from ...runtime.target import Target
 from ...weights import file
 from ...weights.entries import EMBEDDING, HEAD, Entry, model_entries
-from ...weights.formats import FORMATS, Precision
+from ...weights.formats import WeightFormat
+from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
-from ...weights.store import WeightStore, format_of, matrix_owners
+from ...weights.store import WeightStore, matrix_owners, may_have
 from ..conversion import layers
 from ..conversion.handles import make_handles
 from ..conversion.origin import Origin
@@ -83,7 +84,7 @@ class PackedFolder(Pretrained):
                 config._attn_implementation = "eager"
         super().__init__(location.name, config, FORMATS[manifest.dtype].dtype)
         self._format = FORMATS[manifest.weights]
-        self.weights_dtype = self._format.dtype
+        self.weights_dtype = DTYPES[manifest.weights]
 
     @property
     def saved_class(self) -> str:
@@ -95,17 +96,24 @@ class PackedFolder(Pretrained):
                 f"{self.name} is packed in {self._format.name}, and dtype={DTYPE_NAMES[requested.dtype]!r} cannot "
                 "bring its precision back: leave dtype out, or pack the original again"
             )
+        calibrated = any(record.balanced for record in self._manifest.matrices.values())
+        if self._format.quantized and requested.calibrate and not calibrated:
+            raise ValueError(f"{self.name} was quantized without calibration: pack the original again with it")
         return load_config(requested, dtype=requested.dtype or self.weights_dtype)
 
     def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
         if not requested.replace_with_kernel_inject and requested.mp_size == 1:
             return Origin(self.stock_model())
-        if self._manifest.linear and requested.dtype not in (None, self.weights_dtype):
-            return LoadingOrigin(self.stock_model())  # Another format packs other layers.
+        if requested.dtype not in (None, self.weights_dtype) and (self._manifest.linear or requested.calibrates):
+            return LoadingOrigin(self.stock_model())  # Another format packs other layers, and calibration runs them.
         # The parameters that handles will replace take no memory. transformers would tie two that were equal.
         model = self._model(self.dtype, lambda handle: torch.full((), torch.nan, dtype=self.dtype).expand(handle.shape))
         return _FromFolder(
-            model, "", self._contents.parts, self._manifest.linear.reason if self._manifest.linear else ""
+            model,
+            "",
+            self._contents.parts,
+            self._manifest.linear.reason if self._manifest.linear else "",
+            self._format.quantized,
         )
 
     def check(self) -> None:
@@ -210,9 +218,10 @@ class PackedFolder(Pretrained):
     def _check(self, entries: list[Entry], expected: TensorSource, matrices: Any, tensors: Any) -> None:
         _check_shapes(expected.matrices, matrices)
         _check_shapes(expected.tensors, tensors)
+        precision = Precision(self._format, self.dtype)
         for entry in (each for each in entries if each.is_matrix):
-            weight, wanted = matrices[entry.name], format_of(entry, Precision(self._format, self.dtype))
-            if weight.layout.gated != entry.gated or weight.format.selected != wanted:
+            weight = matrices[entry.name]
+            if weight.layout.gated != entry.gated or not may_have(entry, weight.format, precision):
                 raise ValueError(f"{entry.name} is not packed as {MANIFEST} and the config say")
 
     def _reference(self, sample: Sample) -> Reference:
@@ -247,9 +256,12 @@ class PackedFolder(Pretrained):
 class _FromFolder(LoadingOrigin):
     """The model has no packed weights of its own: they, its family and the results all come from the folder."""
 
-    def __init__(self, model: Any, path: str, parts: dict[str, _Part], why_linear: str) -> None:
+    calibrates = False
+
+    def __init__(self, model: Any, path: str, parts: dict[str, _Part], why_linear: str, quantized: bool) -> None:
         super().__init__(model.get_submodule(path))
         self._part, self._parts, self._why_linear = parts[path], parts, why_linear
+        self._quantized = quantized
         self.only_fused = self._part.family is not None
 
     def family(self) -> Family:
@@ -258,7 +270,7 @@ class _FromFolder(LoadingOrigin):
         return self._part.family
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
-        return {path: _FromFolder(self.model, path, self._parts, "") for path in self._parts if path}
+        return {path: _FromFolder(self.model, path, self._parts, "", self._quantized) for path in self._parts if path}
 
     def linear_entries(self, least: float) -> dict[torch.nn.Parameter, Entry]:
         return {self.model.get_parameter(entry.name): entry for entry in self._part.entries}
@@ -267,6 +279,9 @@ class _FromFolder(LoadingOrigin):
         if not self.only_fused and len(entries) < len(self._part.entries):
             raise ValueError("In this dtype, transformers keeps some of the packed layers in fp32: leave dtype out")
         return self._part.weights
+
+    def own_format(self, entry: Entry) -> WeightFormat | None:
+        return cast(Any, self._part.weights.matrices[entry.name]).format.selected if self._quantized else None
 
     def reference(self, family: Family, weights: TensorSource, generates: bool) -> Reference:
         return self._part.reference

@@ -6,6 +6,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ...runtime.kv_cache import CacheBuffer, KVCache
+from ...runtime.slots import decode
 
 
 class BufferedLayer(DynamicLayer):
@@ -18,7 +19,7 @@ class BufferedLayer(DynamicLayer):
     keys = property(lambda self: self.parts[0].get(), lambda self, value: self.parts[0].set(value))
     values = property(lambda self: self.parts[1].get(), lambda self, value: self.parts[1].set(value))
     is_initialized = property(lambda self: self.parts[0].buffer is not None, lambda self, value: None)
-    dtype = property(lambda self: self.parts[0].buffer.dtype)
+    dtype = property(lambda self: decode(self.parts[0].buffer[:0]).dtype)
     device = property(lambda self: self.parts[0].buffer.device)
 
     def __copy__(self) -> "BufferedLayer":
@@ -26,6 +27,12 @@ class BufferedLayer(DynamicLayer):
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The stock forward needs its own dtype, whatever `kv_dtype` is."""
+        if self.is_initialized:
+            self.keys, self.values = self.keys.to(key_states.dtype), self.values.to(value_states.dtype)
+        return super().update(key_states, value_states, *args, **kwargs)
 
     def get_seq_length(self) -> int:
         return self.parts[0].length

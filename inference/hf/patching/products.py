@@ -6,14 +6,13 @@ A result has the weight's dtype, whatever autocast says.
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.checks import FLOATS
-from ...ops.plan.projection import Projection
 from ...runtime import budget
 from ...runtime.batch import integers
 from ...runtime.step import check_range
@@ -22,10 +21,22 @@ aten = torch.ops.aten
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+class Rows(Protocol):
+    """A `Projection`, or what calibration puts in its place."""
+
+    inputs: int
+    outputs: int
+    device: torch.device
+
+    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor: ...
+
+    def gather(self, rows: Tensor) -> Tensor: ...
+
+
 class Operand(NamedTuple):
     """What a handle is to the kernels: `[outputs, inputs]`, or if `stacked` one such matrix for each expert."""
 
-    matrices: Sequence[Projection]
+    matrices: Sequence[Rows]
     dtype: torch.dtype
     stacked: bool = False
     transposed: bool = False

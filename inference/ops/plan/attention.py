@@ -13,7 +13,7 @@ from ...runtime import backend
 from ...runtime.batch import sequence_starts
 from ...runtime.plan import GRAPH_ROWS, scratch, submit_python
 from ...runtime.step import Step, Table
-from ...weights.formats import Precision
+from ...weights.precision import Precision
 from . import sdpa
 from .base import PlanOp, check_rows
 from .heads import AttentionRules, Heads
@@ -38,18 +38,18 @@ class AttentionOp(PlanOp):
         """Each token attends to its range of keys. One that has none gets zeros."""
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width))
         check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
-        where = self._backend(qkv.device)
+        where, dtype = self._backend(qkv.device), step.cache.dtype
         if where == "torch":
             submit_python(partial(sdpa.attend if qkv.is_cuda else _attend, step, layer, heads, qkv, rules, out))
             return
         fields = heads.kernel_fields(step, layer, qkv) | rules.kernel_fields()
         fields |= {"group": heads.group, "group_offset": heads.group_offset, "out": out}
         if where == "cpu":
-            self._launch("attention", precision.dtype, qkv.device, **fields, exact=precision.exact_attention)
+            self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
 
         def decode(rows: int) -> None:
-            self._launch("attention", precision.dtype, qkv.device, **fields | _split_fields(rows, heads, qkv.device))
+            self._launch("attention", dtype, qkv.device, **fields | _split_fields(rows, heads, qkv.device))
 
         def choose() -> None:
             if heads.size <= _CUDA_HEAD_SIZE and step.count <= _FEW_TOKENS * len(sequence_starts(step.table)):

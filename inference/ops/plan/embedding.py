@@ -33,7 +33,7 @@ class EmbeddingOp(PlanOp):
             return
         self._launch(
             "embedding",
-            weight.format.dtype if weight else torch.float32,
+            weight.format if weight else torch.float32,
             out.device,
             step=step.header,
             tokens=step.tokens,

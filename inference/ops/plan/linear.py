@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from ...build import cpu_recipe
-from ...config import DTYPE_NAMES, Activation
+from ...config import Activation
 from ...runtime import abi
 from ...runtime.plan import GRAPH_ROWS, bind, submit_python
 from ...runtime.step import Step
+from ...weights.formats import BLOCK
 from ...weights.packed import PackedWeight
+from ...weights.quantized import INT4, SPLIT_INT8
 from .base import PlanOp, check_rows
 from .norm import Norm, norm_fields
 
@@ -44,8 +46,12 @@ class LinearOp(PlanOp):
         norm: Norm | None = None,
         activation: Activation = "none",
         residual: torch.Tensor | None = None,
+        greedy: bool = False,
     ) -> None:
-        """`out = activation(norm(x) W' + bias) + residual`, on fp32 rows: all of them, or the step's."""
+        """`out = activation(norm(x) W' + bias) + residual`, on fp32 rows: all of them, or the step's.
+
+        `greedy` says of a bare product that only each row's largest output is wanted. The others may be estimates.
+        """
         check_rows(weight.data.device, len(x), x=(x, weight.inputs), out=(out, weight.outputs))
         check_rows(x.device, len(x), residual=(residual, weight.outputs))
         if self._backend(x.device) == "torch":
@@ -69,7 +75,14 @@ class LinearOp(PlanOp):
             fixed = step is None or len(x) <= GRAPH_ROWS
             submit_python(partial(self._through_cublas, weight, None if fixed else step, fields), capturable=fixed)
         else:
-            self._launch("linear", weight.format.dtype, x.device, len(x) * weight.data.numel(), **fields)
+            screened = greedy and weight.format is SPLIT_INT8 and weight.layout.panels and weight.bias is None
+            self._launch(
+                "screened_linear" if screened else "linear",
+                weight.format,
+                x.device,
+                len(x) * weight.data.numel(),
+                **fields,
+            )
 
     def prepare(self, weight: PackedWeight) -> Product:
         """The bare product, for callers that make one at a time with new buffers: the kernel is bound only once."""
@@ -85,7 +98,7 @@ class LinearOp(PlanOp):
         kernels, size = self._target.kernels(device), weight.data.numel()
         most = weight.format.gemv_rows if where == "cuda" else math.inf
         fields = product_fields(weight, None, "none") | dict(step=None, rows=0, x=None, out=None, residual=None)
-        call = bind(kernels, f"linear_{DTYPE_NAMES[weight.format.dtype]}", fields)
+        call = bind(kernels, f"linear_{weight.format.kernel}", fields)
         launch = call.leaving_open(("rows", "x", "bias", "out"))
 
         def native(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -99,10 +112,10 @@ class LinearOp(PlanOp):
     def _through_cublas(self, weight: PackedWeight, step: Step | None, fields: dict[str, Any]) -> None:
         """With no `step`, cuBLAS also multiplies rows that are not in use. Rows do not mix, so they do no harm."""
         rows, device = fields["rows"] if step is None else step.count, weight.data.device
-        staged = torch.empty(rows, weight.data.shape[1], dtype=weight.format.operand, device=device)
+        staged = torch.empty(rows, weight.inputs + -weight.inputs % BLOCK, dtype=weight.format.operand, device=device)
         mean_terms = torch.empty(rows, dtype=torch.float32, device=device) if "mean" in weight.parts else None
         fields = fields | {"rows": rows, "mean_terms": mean_terms}
-        self._launch("linear_prologue", weight.format.dtype, device, **fields, staged=staged)
+        self._launch("linear_prologue", weight.format, device, **fields, staged=staged)
         self._launch("linear_epilogue", torch.float32, device, **fields, staged=_narrow_product(staged, weight))
 
 
@@ -135,7 +148,7 @@ def _narrow_product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
         x = x.float()
 
     def times(matrix: torch.Tensor) -> torch.Tensor:
-        matrix = matrix[:, : x.shape[1]].to(x.dtype).T
+        matrix = weight.format.widen(matrix, x.shape[1], x.dtype).T
         return x @ matrix if x.dtype == torch.float32 else torch.mm(x, matrix, out_dtype=torch.float32)
 
     parts = [weight.data] if weight.data.dtype == x.dtype else [weight.data[rows] for rows in weight.chunks()]
@@ -160,7 +173,7 @@ def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     """fp32 `x` times the codes. Where it pays, `x` is narrowed; else they are widened a chunk at a time."""
     if x.is_cuda:
         return _narrow_product(x.to(weight.format.operand), weight)
-    if not weight.layout.panels:
+    if not weight.layout.panels and weight.format is not INT4:
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:
             return F.linear(x, matrix)
@@ -170,7 +183,7 @@ def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
             result = F.linear(x.to(matrix.dtype), matrix).float()
             if matrix.dtype != torch.float16 or math.isfinite(result.sum()):  # fp16 may have overflowed.
                 return result
-    return torch.cat([F.linear(x, weight.codes(rows)[:, : x.shape[1]].float()) for rows in weight.chunks()], 1)
+    return torch.cat([F.linear(x, weight.widened(rows, x.shape[1], torch.float32)) for rows in weight.chunks()], 1)
 
 
 @cache

@@ -132,7 +132,7 @@ class GroupedLinearOp(PlanOp):
         fields |= {"rows": pairs, "outputs": experts.outputs, "x": x, "out": out, "sources": sources}
         fields |= {"experts": experts.count, "stride": experts.stride, "offsets": routing.offsets}
         work = pairs * weight.data.numel() // experts.count
-        self._launch("grouped_linear", weight.format.dtype, x.device, work, **fields)
+        self._launch("grouped_linear", weight.format, x.device, work, **fields)
 
 
 def _one_by_one(

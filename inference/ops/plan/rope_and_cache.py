@@ -56,7 +56,6 @@ class RopeAndCacheOp(PlanOp):
         layer: int,
         heads: Heads,
         qkv: torch.Tensor,
-        cache_dtype: torch.dtype,
         rotary: Rotary,
         mean_squares: torch.Tensor | None = None,
     ) -> None:
@@ -71,7 +70,7 @@ class RopeAndCacheOp(PlanOp):
         cos_sin = None if rotary.table is None else step.cos_sin[rotary.table]
         self._launch(
             "rope_and_cache",
-            cache_dtype,
+            step.cache.dtype,
             qkv.device,
             **heads.kernel_fields(step, layer, qkv),
             rotary_dim=0 if cos_sin is None else cos_sin.shape[1],

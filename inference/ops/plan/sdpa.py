@@ -1,4 +1,5 @@
-"""Attention for long steps on a GPU: sequences of like length go to SDPA together, in the cache's dtype."""
+"""Attention for long steps on a GPU: sequences of like length go to SDPA together, in the cache's dtype
+or for int8 in fp32."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -11,6 +11,7 @@ FI_INLINE __m128i high_half(vi v) { return _mm256_extracti128_si256((__m256i)v, 
 
 FI_INLINE vf load(const fp16* p) { return _mm256_cvtph_ps(load_bits<__m128i>(p)); }
 FI_INLINE vf load(const bf16* p) { return (vf)((vu)_mm256_cvtepu16_epi32(load_bits<__m128i>(p)) << 16); }
+FI_INLINE vf load(const int8_t* p) { return to_floats((vi)_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
 FI_INLINE void store(fp16* p, vf v) { store_bits(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 FI_INLINE void store(bf16* p, vf v) {
   const vi bits = (vi)bf16_bits(v);
@@ -48,6 +49,28 @@ FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
   return sum + (vi)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)u8, (__m256i)s8), _mm256_set1_epi16(1));
 #endif
 }
+
+FI_INLINE vi dot2(vi sum, vi a, vi b) {
+#if defined(__AVXVNNI__)
+  return (vi)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  vi products;  // As intrinsics, g++ multiplies far ahead of the additions, and spills.
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "xm"(b));
+  return sum;
+#endif
+}
+
+FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) {
+#if defined(__AVXVNNI__)
+  return dot4(dot4(sum, a, x), b, y);
+#else
+  const __m256i first = _mm256_maddubs_epi16((__m256i)a, (__m256i)x);
+  return dot2(sum, (vi)_mm256_add_epi16(first, _mm256_maddubs_epi16((__m256i)b, (__m256i)y)), splat(0x10001));
+#endif
+}
+
+FI_INLINE vi repeat_table(const void* p) { return (vi)_mm256_broadcastsi128_si256(load_bits<__m128i>(p)); }
+FI_INLINE vi look_up(vi table, vi v) { return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)v); }
 
 }  // namespace fi
 

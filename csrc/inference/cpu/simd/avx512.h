@@ -31,6 +31,12 @@ FI_INLINE void store(T* p, vf v, int n) {
   else _mm256_mask_storeu_epi16(p, lane_mask(n), narrow(p, v));
 }
 
+FI_INLINE vf load(const int8_t* p) { return to_floats((vi)_mm512_cvtepi8_epi32(load_bits<__m128i>(p))); }
+FI_INLINE vf load(const int8_t* p, int n) {
+  if (__builtin_constant_p(n) && n == kLanes) return load(p);
+  return to_floats((vi)_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(lane_mask(n), p)));
+}
+
 FI_INLINE void stream(void* p, vf v) { _mm512_stream_ps(static_cast<float*>(p), (__m512)v); }
 FI_INLINE void finish_streams() { _mm_sfence(); }
 
@@ -53,14 +59,31 @@ FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
 #endif
 }
 
+FI_INLINE vi dot2(vi sum, vi a, vi b) {
+#if defined(__AVX512VNNI__)
+  return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#else
+  vi products;  // As in avx2.h.
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "vm"(b));
+  return sum;
+#endif
+}
+
+FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) {
+#if defined(__AVX512VNNI__)
+  return dot4(dot4(sum, a, x), b, y);
+#else
+  const __m512i first = _mm512_maddubs_epi16((__m512i)a, (__m512i)x);
+  return dot2(sum, (vi)_mm512_add_epi16(first, _mm512_maddubs_epi16((__m512i)b, (__m512i)y)), splat(0x10001));
+#endif
+}
+
+FI_INLINE vi repeat_table(const void* p) { return (vi)_mm512_broadcast_i32x4(load_bits<__m128i>(p)); }
+FI_INLINE vi look_up(vi table, vi v) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)v); }
+
 #if defined(__AVX512BF16__)
 // 32 numbers rounded to bf16, those of `low` first.
 FI_INLINE vi join_bf16(vf low, vf high) { return (vi)_mm512_cvtne2ps_pbh(high, low); }
-
-// Lane i gets the 16-bit numbers i and 16 + i.
-FI_INLINE vi interleave_halves(vi v) {
-  return (vi)_mm512_permutexvar_epi16((__m512i)(iota() * 0x10001 + (16 << 16)), (__m512i)v);
-}
 
 FI_INLINE vf dot2(vf sum, vi a, vi b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #endif

@@ -11,6 +11,7 @@ using bytes = int8_t __attribute__((vector_size(kLanes)));
 FI_INLINE vu load_shorts(const void* p) { return __builtin_convertvector(load_bits<shorts>(p), vu); }
 FI_INLINE void store_shorts(void* p, vu v) { store_bits(p, __builtin_convertvector(v, shorts)); }
 
+FI_INLINE vf load(const int8_t* p) { return vf{float(p[0]), float(p[1]), float(p[2]), float(p[3])}; }
 FI_INLINE vf load(const bf16* p) { return (vf)(load_shorts(p) << 16); }
 FI_INLINE void store(bf16* p, vf v) { store_shorts(p, bf16_bits(v)); }
 
@@ -49,6 +50,20 @@ FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
   const wide even = ((wide)u8 & 0xff) * ((wide)((unsigned_wide)s8 << 8) >> 8);
   const vi pairs = (vi)(even + (wide)((unsigned_wide)u8 >> 8) * ((wide)s8 >> 8));
   return sum + (pairs >> 16) + ((vi)((vu)pairs << 16) >> 16);
+}
+
+FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) { return dot4(dot4(sum, a, x), b, y); }
+
+FI_INLINE vi dot2(vi sum, vi a, vi b) {
+  return sum + (a >> 16) * (b >> 16) + ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16);
+}
+
+FI_INLINE vi repeat_table(const void* p) { return load_bits<vi>(p); }
+FI_INLINE vi look_up(vi table, vi v) {
+  using all_bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  all_bytes found;
+  for (int i = 0; i < 4 * kLanes; ++i) found[i] = ((all_bytes)table)[((all_bytes)v)[i] & 15];
+  return (vi)found;
 }
 
 }  // namespace fi

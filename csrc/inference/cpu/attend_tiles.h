@@ -1,0 +1,356 @@
+// Attention for many queries, each in a lane. Keys and values are then only broadcast, in the cache's own layout, and
+// the softmax needs no reduction across lanes.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/slots.h"
+
+namespace fi {
+namespace {
+
+constexpr int kQueries = 2 * kLanes;  // In a tile.
+// Keys, or channels, whose sums are in registers at once. Fewer than 12 sums leave the multipliers waiting.
+constexpr int kRows = kRegisters >= 32 ? 8 : 6;
+constexpr int kKeys = kRegisters >= 32 ? 32 : 96;  // In a block, whose keys or values then fit L1.
+constexpr int kTiles = 256 / kQueries;             // In a job: they share the fetching and widening of each block.
+
+// How a tile multiplies: each 32-bit lane holds kDepth numbers, and one instruction adds all their products.
+struct Singles {
+  using Sum = vf;
+  static constexpr int kDepth = 1;
+  static FI_INLINE vf join(const vf* v) { return v[0]; }
+  static FI_INLINE vf add(vf sum, vf a, vf b) { return sum + a * b; }
+};
+
+// 16-bit integers, at twice the rate. Every query, key and value has a scale of its own, as have a query's weights in
+// each block, so no token's rounding depends on another's. Queries and keys are scaled to the Euclidean norm kFull, a
+// value's largest element and the weights' sum likewise: no sum of products can then pass 2^31.
+struct Shorts {
+  using Sum = vi;
+  static constexpr int kDepth = 2;
+  static constexpr float kFull = 32000;
+  static FI_INLINE vf join(const vf* v) { return (vf)(((vu)(v[0] + kRounder) & 0xffff) | (vu)(v[1] + kRounder) << 16); }
+  static FI_INLINE vi add(vi sum, vf a, vf b) { return dot2(sum, (vi)a, (vi)b); }
+  template <class V>
+  static FI_INLINE V factor(V size) { return size > 1e-30f ? kFull / size : V{}; }
+};
+
+#if defined(__AVX2__)
+using Rounded = Shorts;
+#else
+using Rounded = Singles;
+#endif
+
+// The buffers of a tile, whose lanes are queries: pairs of a token and a head that share a sequence and a KV head.
+struct Tile {
+  int64_t width;     // The head size, padded to kDepth whole vectors.
+  vf (*queries)[2];  // [width / kDepth]
+  vf (*outputs)[2];  // [width]
+  float* results[kQueries];
+  Range any, all;  // The keys that some query sees, and those that every one does.
+  vi first[2], last[2], slot[2], head[2];
+  vf slope[2], largest[2], total[2], keep[2];
+  vf query_scale[2], weight_scale[2];  // Of integers.
+};
+
+// kDepth vectors from channel i of a row, which is zero past its size.
+template <class M, class T>
+FI_INLINE vf load_channels(const T* row, int64_t i, int64_t size, float scale) {
+  vf parts[M::kDepth];
+  if (i + M::kDepth * kLanes <= size) {
+    FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = load(row + i + d * kLanes) * scale;
+  } else {
+    FI_UNROLL for (int d = 0; d < M::kDepth; ++d, i += kLanes)
+      parts[d] = i < size ? load(row + i, int(std::min<int64_t>(kLanes, size - i))) * scale : vf{};
+  }
+  return M::join(parts);
+}
+
+// Keys or values as 32-bit lanes, in rows that lie `stride` apart.
+struct Rows {
+  const float* data;
+  int64_t stride;
+  const float* scales;  // Of integers.
+};
+
+// The part of the cache that is wanted next. A product fetches one `step` of it for each of its terms.
+struct Coming {
+  const char* at;
+  int64_t step;
+};
+
+// Scores: out[r] = the sum over k of a[r][k] * b[k]. With kValues: out[r] = out[r] * keep + that of a[k][r] * b[k].
+// It stands alone so that nothing competes for its registers; tests/cpu/test_spills.py holds it to them.
+template <class M, bool kValues, int R>
+__attribute__((noinline)) void multiply_rows(vf (*out)[2], const Tile& tile, Rows a, const vf (*b)[2], int64_t terms,
+                                             Coming coming) {
+  typename M::Sum sums[2 * R];
+  FI_UNROLL for (int i = 0; i < 2 * R; ++i) {
+    if constexpr (kValues && M::kDepth == 1) sums[i] = out[i / 2][i % 2] * tile.keep[i % 2];
+    else sums[i] = typename M::Sum{};
+  }
+  const float* x = a.data;
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < terms; ++k, x += kValues ? a.stride : 1, coming.at += coming.step) {
+    __builtin_prefetch(coming.at);
+    const vf low = b[k][0], high = b[k][1];
+    FI_UNROLL for (int r = 0; r < R; ++r) {
+      const vf factor = (vf)splat(load_bits<int32_t>(x + (kValues ? r : r * a.stride)));
+      sums[2 * r] = M::add(sums[2 * r], factor, low);
+      sums[2 * r + 1] = M::add(sums[2 * r + 1], factor, high);
+    }
+  }
+  if constexpr (M::kDepth == 1) {
+    FI_UNROLL for (int i = 0; i < 2 * R; ++i) out[i / 2][i % 2] = sums[i];
+  } else {
+    vf products[2 * R];
+    FI_UNROLL for (int i = 0; i < 2 * R; ++i) pin(sums[i]), products[i] = to_floats(sums[i]), pin(products[i]);
+    asm volatile("" ::: "memory");  // The scales are loaded only now.
+    FI_UNROLL for (int i = 0; i < 2 * R; ++i) {
+      vf& result = out[i / 2][i % 2];
+      if constexpr (kValues) result = result * tile.keep[i % 2] + products[i] * tile.weight_scale[i % 2];
+      else result = products[i] * tile.query_scale[i % 2] * a.scales[i / 2];
+    }
+  }
+}
+
+// The same for `count` rows of `out`: R at a time, and what is left over in fewer.
+template <class M, bool kValues, class T, int R = kRows>
+FI_INLINE void multiply(vf (*out)[2], int64_t count, const Tile& tile, Rows a, const vf (*b)[2], int64_t terms,
+                        const T* coming) {
+  for (; count >= R; count -= R, out += R, a.data += kValues ? R : R * a.stride, coming += R * M::kDepth * terms) {
+    multiply_rows<M, kValues, R>(out, tile, a, b, terms, {(const char*)coming, R * M::kDepth * sizeof(T)});
+    if (!kValues) a.scales += R;
+  }
+  if constexpr (R > 1) multiply<M, kValues, T, (R > 4 ? 4 : R / 2)>(out, count, tile, a, b, terms, coming);
+}
+
+// Whether the cache already holds what M multiplies, and is read where it lies.
+template <class M, class T>
+constexpr bool kInPlace = std::is_same_v<T, float> && M::kDepth == 1;
+
+// The Euclidean norms of up to kLanes rows.
+template <class Row>
+FI_INLINE vf norms(int count, int64_t size, Row row) {
+  vf squares[kLanes];
+  for (int k = 0; k < kLanes; ++k) {
+    vf sum{};
+    if (k < count) for_vectors(size, [&](int64_t i, int n) { sum += load(row(k) + i, n) * load(row(k) + i, n); });
+    squares[k] = sum;
+  }
+  vf result = sum_each(squares);
+  for (int k = 0; k < kLanes; ++k) result[k] = std::sqrt(result[k]);
+  return result;
+}
+
+// As [kKeys][width / kDepth].
+template <class M, class T>
+Rows stage_keys(float* block, float* scales, int64_t width, Slots<T> keys, int count) {
+  if constexpr (kInPlace<M, T>) return {keys.data, keys.size, scales};
+  const int64_t stride = width / M::kDepth;
+  for (int start = 0; start < count; start += kLanes) {
+    const int n = std::min(kLanes, count - start);
+    vf sizes, factors;
+    if constexpr (M::kDepth > 1) {
+      sizes = norms(n, keys.size, [&](int k) { return keys[start + k]; });
+      factors = M::factor(sizes), sizes *= 1 / M::kFull;
+    }
+    for (int k = 0, j = start; k < n; ++k, ++j) {
+      if constexpr (M::kDepth > 1) scales[j] = sizes[k] * keys.scale(j);
+      const float factor = M::kDepth > 1 ? factors[k] : keys.scale(j);
+      for (int64_t i = 0; i < stride; i += kLanes)
+        store(block + j * stride + i, load_channels<M>(keys[j], i * M::kDepth, keys.size, factor));
+    }
+  }
+  return {block, stride, scales};
+}
+
+// As [kKeys / kDepth][width].
+template <class M, class T>
+Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, int count) {
+  if constexpr (kInPlace<M, T>) return {values.data, values.size, scales};
+  for (int j = 0; j < count; j += M::kDepth) {
+    const T* rows[M::kDepth];
+    float factors[M::kDepth];
+    FI_UNROLL for (int d = 0; d < M::kDepth; ++d) {
+      const int own = std::min(j + d, count - 1);  // A last odd one is repeated, with no weight.
+      rows[d] = values[own], factors[d] = values.scale(own);
+      if constexpr (M::kDepth > 1) {
+        const auto get = [&](int64_t i, int n) { return load(rows[d] + i, n); };
+        const float largest = sizeof(T) == 1 ? 127 : largest_magnitude(values.size, get);
+        scales[j + d] = factors[d] * largest * (1 / M::kFull), factors[d] = M::factor(largest);
+      }
+    }
+    for_vectors(values.size, [&](int64_t i, int n) {
+      vf parts[M::kDepth];
+      FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = load(rows[d] + i, n) * factors[d];
+      store(block + j / M::kDepth * width + i, M::join(parts));
+    });
+  }
+  return {block, width, scales};
+}
+
+// To vector v of the scores, as powers of 2, of the keys from `start` on.
+void add_relative_biases(const AttentionParams& p, const Tile& tile, vf (*scores)[2], int v, int32_t start, int count) {
+  static_assert(kLanes <= kLevelBiases);
+  const vi slot = tile.slot[v], head = tile.head[v];
+  if (slot[kLanes - 1] - slot[0] == kLanes - 1) {  // One head of successive tokens, whose biases lie side by side.
+    for (int j = 0; j < count; ++j)
+      scores[j][v] += load(relative_bias(p, head[0], start + j - slot[0], kLanes)) * kLog2E;
+    return;
+  }
+  for (int j = 0; j < count; ++j) {
+    vf bias;
+    for (int k = 0; k < kLanes; ++k) bias[k] = *relative_bias(p, head[k], start + j - slot[k]);
+    scores[j][v] += bias * kLog2E;
+  }
+}
+
+// From the scores, as powers of 2, of the keys from `start` on to their softmax weights. Integer weights include
+// their values' scales.
+template <class M>
+void weigh_keys(const AttentionParams& p, Tile& tile, vf (*scores)[2], int32_t start, int count,
+                const float* value_scales) {
+  const bool edge = start < tile.all.begin || start + count > tile.all.end;  // Some query misses some key.
+  for (int v = 0; v < 2; ++v) {
+    if (const float cap = p.soft_cap * kLog2E; cap > 0)
+      for (int j = 0; j < count; ++j) scores[j][v] = soft_capped(scores[j][v], cap);
+    if (p.biases) add_relative_biases(p, tile, scores, v, start, count);
+    if (p.slopes || edge) {
+      for (int j = 0; j < count; ++j) {
+        const vf score = attention_score(scores[j][v], to_floats(start + j - tile.slot[v]), tile.slope[v]);
+        const vf so_far = start + j >= tile.first[v] ? score : splat(-kInfinity);
+        scores[j][v] = start + j < tile.last[v] ? so_far : splat(-kInfinity);
+      }
+    }
+    if (count % 2) scores[count][v] = splat(-kInfinity);
+    vf top = tile.largest[v], odd_top = top, sum{}, scaled_sum{};
+    for (int j = 0; j < count; j += 2) top = vmax(top, scores[j][v]), odd_top = vmax(odd_top, scores[j + 1][v]);
+    top = vmax(top, odd_top);
+    for (int j = 0; j < count; j += 2) {
+      const vf weights[2] = {vexp2(scores[j][v] - top), vexp2(scores[j + 1][v] - top)};
+      sum += weights[0] + weights[1];
+      FI_UNROLL for (int k = 0; k < 2; ++k)
+        scores[j + k][v] = M::kDepth > 1 ? weights[k] * value_scales[j + k] : weights[k];
+      scaled_sum += scores[j][v] + scores[j + 1][v];
+    }
+    if constexpr (M::kDepth > 1) {
+      const vf factor = M::factor(scaled_sum);
+      tile.weight_scale[v] = scaled_sum * (1 / M::kFull);
+      for (int j = 0; j < count; j += 2) {
+        const vf pair[2] = {scores[j][v] * factor, scores[j + 1][v] * factor};
+        scores[j / 2][v] = M::join(pair);
+      }
+    }
+    tile.keep[v] = vexp2(tile.largest[v] - top);
+    tile.total[v] = tile.total[v] * tile.keep[v] + sum;
+    tile.largest[v] = top;
+  }
+}
+
+template <class M>
+void load_queries(Tile& tile, const float* const* rows, int64_t size, float scale) {
+  for (int v = 0; v < 2; ++v) {
+    vf factors = splat(scale);
+    if constexpr (M::kDepth > 1) {
+      const vf sizes = norms(kLanes, size, [&](int k) { return rows[v * kLanes + k]; });
+      factors = M::factor(sizes), tile.query_scale[v] = sizes * (scale / M::kFull);
+    }
+    for (int64_t i = 0; i < tile.width / M::kDepth; i += kLanes) {
+      vf square[kLanes];
+      FI_UNROLL for (int k = 0; k < kLanes; ++k)
+        square[k] = load_channels<M>(rows[v * kLanes + k], i * M::kDepth, size, factors[k]);
+      transpose(square);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) tile.queries[i + k][v] = square[k];
+    }
+    for (int64_t i = 0; i < tile.width; ++i) tile.outputs[i][v] = vf{};
+    tile.largest[v] = splat(kLowest);
+    tile.total[v] = vf{};
+  }
+}
+
+void store_outputs(const Tile& tile, int64_t size) {
+  for (int v = 0; v < 2; ++v) {
+    const vf inverse = tile.total[v] == 0.0f ? vf{} : 1.0f / tile.total[v];
+    for (int64_t i = 0; i < size; i += kLanes) {
+      vf square[kLanes];
+      const int n = int(std::min<int64_t>(kLanes, size - i));
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = tile.outputs[i + k][v] * inverse;
+      transpose(square);
+      FI_UNROLL for (int k = 0; k < kLanes; ++k) store(tile.results[v * kLanes + k] + i, square[k], n);
+    }
+  }
+}
+
+// Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
+template <class M>
+void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads, Range queries) {
+  const int64_t group = heads.end - heads.begin;
+  const float* inputs[kQueries];
+  Range any{INT32_MAX, 0}, all{0, INT32_MAX};
+  int64_t t = start + queries.begin / group, head = heads.begin + queries.begin % group;
+  for (int lane = 0; lane < kQueries; ++lane) {
+    const KeyRange seen = visible_keys(p, p.tokens[t]);
+    const int v = lane / kLanes, k = lane % kLanes;
+    inputs[lane] = query_of(p, t, head);
+    tile.results[lane] = p.out + (t * p.heads + head) * p.head_size;
+    tile.first[v][k] = int32_t(seen.begin);
+    tile.last[v][k] = int32_t(seen.end);
+    tile.slot[v][k] = int32_t(p.tokens[t].slot);
+    tile.head[v][k] = int32_t(head);
+    tile.slope[v][k] = p.slopes ? p.slopes[head] * kLog2E : 0;
+    if (seen.begin < seen.end) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
+    all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
+    if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;  // Spare lanes repeat.
+  }
+  tile.any = any, tile.all = all;
+  load_queries<M>(tile, inputs, p.head_size, p.scale * kLog2E);
+}
+
+template <class M, class T>
+void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads,
+                  Range queries) {
+  const int64_t size = p.head_size, width = round_up(size, M::kDepth * kLanes);
+  float* block = context.scratch<float>(width * (kKeys + kTiles * 2 * kQueries));
+  if (!block) return;
+  Tile tiles[kTiles];
+  Tile* const end = tiles + ceil_div(queries.end - queries.begin, kQueries);
+  Range any{INT32_MAX, 0};
+  for (Tile* tile = tiles; tile < end; ++tile) {
+    const int64_t index = tile - tiles;
+    tile->width = width;
+    tile->queries = reinterpret_cast<vf(*)[2]>(block + kKeys * width) + 2 * index * width;
+    tile->outputs = tile->queries + width;
+    begin_tile<M>(*tile, p, start, heads, {queries.begin + index * kQueries, queries.end});
+    any = {std::min(any.begin, tile->any.begin), std::max(any.end, tile->any.end)};
+  }
+
+  const Token& opening = p.tokens[start];
+  const auto cached = kv_address<const T>(p, opening.row, kv_head, 0);
+  const int64_t terms = M::kDepth > 1 ? width / M::kDepth : size;  // A lane's two channels lie a vector apart.
+  vf scores[kTiles][kKeys][2];
+  float key_scales[kKeys], value_scales[kKeys];
+  // Blocks count from the sequence's first key, so that a tile rounds alike whichever others share its job.
+  for (int64_t key = any.begin - (any.begin - opening.first) % kKeys; key < any.end; key += kKeys) {
+    const int count = int(std::min<int64_t>(kKeys, any.end - key));
+    const auto for_tiles = [&](auto work) {
+      for (Tile* tile = tiles; tile < end; ++tile)
+        if (key < tile->any.end && key + count > tile->any.begin)
+          work(*tile, scores[tile - tiles], int(std::min<int64_t>(count, tile->any.end - key)));
+    };
+    const Slots<T> keys = Slots<T>{cached.keys, size}.from(key), values = Slots<T>{cached.values, size}.from(key);
+    const Rows staged_keys = stage_keys<M>(block, key_scales, width, keys, count);
+    for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
+      multiply<M, false>(weights, seen, tile, staged_keys, tile.queries, terms, values.data);
+    });
+    const Rows staged_values = stage_values<M>(block, value_scales, width, values, count);
+    for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
+      weigh_keys<M>(p, tile, weights, int32_t(key), seen, value_scales);
+      multiply<M, true>(tile.outputs, size, tile, staged_values, weights, ceil_div(seen, M::kDepth), keys[count]);
+    });
+  }
+  for (const Tile* tile = tiles; tile < end; ++tile) store_outputs(*tile, size);
+}
+
+}  // namespace
+}  // namespace fi

@@ -1,0 +1,153 @@
+// Attention for one token, as in a decode step: each query takes whole vectors along the head, and the heads that
+// share a KV head share its loads. A query's arithmetic does not depend on how many go with it.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/slots.h"
+
+namespace fi {
+namespace {
+
+constexpr int kMostHeads = 4;
+constexpr int kTokenKeys = 64;  // In a block. The next is fetched meanwhile: the weights have pushed it out to memory.
+
+// The softmax of some of a query's keys, before it is divided by the total.
+struct Partial {
+  float largest, total;
+  float* out;
+};
+
+// out[q] = out[q] * keep[q] + the sum over j of weights[q][j] * values[j], for V vectors from `channel`, or n lanes.
+template <int Q, int V, class T>
+__attribute__((noinline)) void add_values(const Partial* parts, const float* keep, const float (*weights)[kTokenKeys],
+                                          Slots<T> values, int64_t count, int64_t channel, int n) {
+  const auto lanes = [n](int) { return V == 1 ? n : kLanes; };
+  vf sums[Q * V];
+  FI_UNROLL for (int i = 0; i < Q * V; ++i)
+    sums[i] = load(parts[i / V].out + channel + i % V * kLanes, lanes(i % V)) * keep[i / V];
+  const T* row = values.data + channel;
+  for (int64_t j = 0, stride = values.stride(); j < count; ++j, row += stride) {
+    FI_UNROLL for (size_t at = 0; at < V * kLanes; at += 64 / sizeof(T))
+      __builtin_prefetch(row + kTokenKeys * stride + at, 0, 2);
+    vf w[Q];
+    FI_UNROLL for (int q = 0; q < Q; ++q) w[q] = splat(weights[q][j]);
+    FI_UNROLL for (int v = 0; v < V; ++v) {
+      const vf value = load(row + v * kLanes, lanes(v));
+      FI_UNROLL for (int q = 0; q < Q; ++q) multiply_add(sums[q * V + v], value, w[q]);
+    }
+  }
+  FI_UNROLL for (int i = 0; i < Q * V; ++i) store(parts[i / V].out + channel + i % V * kLanes, sums[i], lanes(i % V));
+}
+
+// dots[q][k] sums, over its lanes, to the product of query q with key k, for K keys from `first` on and the channels
+// that fill whole vectors. Queries lie one after another.
+template <int Q, int K, class T>
+FI_INLINE void dot_keys(vf (*dots)[kLanes], int first, const float* queries, Slots<T> keys) {
+  vf sums[Q * K];
+  FI_UNROLL for (int i = 0; i < Q * K; ++i) sums[i] = vf{}, pin(sums[i]);
+  for (int64_t i = 0; i < keys.size / kLanes * kLanes; i += kLanes) {
+    vf key[K];
+    FI_UNROLL for (int k = 0; k < K; ++k) key[k] = load(keys[first + k] + i);
+    FI_UNROLL for (int q = 0; q < Q; ++q) {
+      const vf query = load(queries + q * keys.size + i);
+      FI_UNROLL for (int k = 0; k < K; ++k) multiply_add(sums[q * K + k], query, key[k]);
+    }
+  }
+  FI_UNROLL for (int i = 0; i < Q * K; ++i) pin(sums[i]), dots[i / K][first + i % K] = sums[i];
+}
+
+// The same for `count` keys and all channels, with zeros for the other keys.
+template <int Q, class T>
+__attribute__((noinline)) void dot_all_keys(vf (*dots)[kLanes], int count, const float* queries, Slots<T> keys) {
+  constexpr int K = Q * 4 + 5 <= kRegisters ? 4 : 2;
+  int k = 0;
+  for (; k + K <= count; k += K) dot_keys<Q, K>(dots, k, queries, keys);
+  for (; k < count; ++k) dot_keys<Q, 1>(dots, k, queries, keys);
+  for (; k < kLanes; ++k) FI_UNROLL for (int q = 0; q < Q; ++q) dots[q][k] = vf{};
+  const int64_t rest = keys.size % kLanes, whole = keys.size - rest;
+  for (int i = 0; rest && i < Q * count; ++i)
+    dots[i % Q][i / Q] += load(queries + i % Q * keys.size + whole, rest) * load(keys[i / Q] + whole, rest);
+}
+
+// From the products of a query with n keys, the first of which is `distance` after it.
+FI_INLINE vf scores_of(const AttentionParams& p, vf dots, int64_t head, int64_t distance, int n) {
+  vf scores = dots * p.scale;
+  if (p.soft_cap > 0) scores = soft_capped(scores, p.soft_cap);
+  for (int k = 0; p.biases && k < n; ++k) scores[k] += *relative_bias(p, head, distance + k);
+  if (p.slopes) scores = attention_score(scores, to_floats(iota() + int32_t(distance)), p.slopes[head]);
+  return n == kLanes ? scores : first(scores, n, -kInfinity);
+}
+
+// For Q heads from `head` on, over the keys in `span`.
+template <class T, int Q>
+void attend_token(const AttentionParams& p, int64_t t, int64_t head, Range span, Partial* parts) {
+  constexpr int V = Q * 5 + 1 <= kRegisters ? 4 : 2;
+  const Token& token = p.tokens[t];
+  const int64_t size = p.head_size;
+  const auto cached = kv_address<const T>(p, token.row, (head + p.group_offset) / p.group, span.begin);
+  Slots<T> keys{cached.keys, size}, values{cached.values, size};
+  const int64_t opening = std::min<int64_t>(kTokenKeys, span.end - span.begin) * keys.stride();
+  prefetch(keys.data, opening), prefetch(values.data, opening);
+  for (int q = 0; q < Q; ++q) parts[q].largest = kLowest, parts[q].total = 0, std::fill_n(parts[q].out, size, 0.0f);
+  alignas(64) float weights[Q][kTokenKeys], key_scales[kTokenKeys], value_scales[kTokenKeys];
+  if (sizeof(T) == 1) std::fill_n(key_scales, kTokenKeys, 0.0f), std::fill_n(value_scales, kTokenKeys, 0.0f);
+  for (int64_t start = span.begin; start < span.end; start += kTokenKeys) {
+    const int64_t count = std::min<int64_t>(kTokenKeys, span.end - start);
+    for (int64_t j = 0; j < count; j += kLanes) {
+      if (start + j + kTokenKeys < span.end) prefetch(keys[j + kTokenKeys], kLanes * keys.stride());
+      vf dots[Q][kLanes];
+      dot_all_keys<Q>(dots, int(std::min<int64_t>(kLanes, count - j)), query_of(p, t, head), keys.from(j));
+      FI_UNROLL for (int q = 0; q < Q; ++q) store(weights[q] + j, sum_each(dots[q]));
+    }
+    if constexpr (sizeof(T) == 1)
+      for (int64_t j = 0; j < count; ++j) key_scales[j] = keys.scale(j), value_scales[j] = values.scale(j);
+    float keep[Q];
+    for (int q = 0; q < Q; ++q) {
+      vf top = splat(parts[q].largest), sum{};
+      for_vectors(count, [&](int64_t j, int n) {
+        const vf dots = sizeof(T) == 1 ? load(weights[q] + j) * load(key_scales + j) : load(weights[q] + j);
+        const vf scores = scores_of(p, dots, head + q, start + j - token.slot, n);
+        store(weights[q] + j, scores), top = vmax(top, scores);
+      });
+      const float now = reduce_max(top);
+      for (int64_t j = 0; j < count; j += kLanes) {
+        const vf weight = vexp(load(weights[q] + j) - now);
+        store(weights[q] + j, sizeof(T) == 1 ? weight * load(value_scales + j) : weight);
+        sum += weight;
+      }
+      keep[q] = vexp(splat(parts[q].largest - now))[0];
+      parts[q].largest = now, parts[q].total = parts[q].total * keep[q] + reduce_add(sum);
+    }
+    int64_t i = 0;
+    for (; i + V * kLanes <= size; i += V * kLanes) add_values<Q, V>(parts, keep, weights, values, count, i, kLanes);
+    for (; i < size; i += kLanes)
+      add_values<Q, 1>(parts, keep, weights, values, count, i, int(std::min<int64_t>(kLanes, size - i)));
+    keys = keys.from(count), values = values.from(count);
+  }
+}
+
+template <class T>
+void attend_token(const AttentionParams& p, int64_t t, Range heads, Range span, Partial* parts) {
+  constexpr decltype(&attend_token<T, 1>) kBySize[kMostHeads] = {attend_token<T, 1>, attend_token<T, 2>,
+                                                                 attend_token<T, 3>, attend_token<T, 4>};
+  kBySize[heads.end - heads.begin - 1](p, t, heads.begin, span, parts);
+}
+
+// The sum of a query's partial results, in their order. `out` may be the first one's.
+template <class Get>
+void join_partials(float* out, int64_t size, int64_t count, Get part) {
+  float largest = kLowest, total = 0;
+  for (int64_t s = 0; s < count; ++s) largest = std::max(largest, part(s).largest);
+  const auto weight = [&](int64_t s) { return vexp(splat(part(s).largest - largest))[0]; };
+  for (int64_t s = 0; s < count; ++s) total += part(s).total * weight(s);
+  for (int64_t s = 0; s < count; ++s) {
+    const float share = total == 0 ? 0 : weight(s) / total, *own = part(s).out;
+    for_vectors(size, [&](int64_t i, int n) {
+      store(out + i, load(own + i, n) * share + (s ? load(out + i, n) : vf{}), n);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace fi

@@ -1,0 +1,78 @@
+"""A copy of a model to run small inputs on, since an unknown forward may change its modules; and inputs for it."""
+
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ..patching.replacement import InstanceMethod
+from .self_check import random_ids
+
+_TOKENS = 8
+_ORDINARY_IDS = 64  # Those of images and sounds, which a model would count, lie further on.
+_LARGEST_IMAGE = 600  # SAM's 1,024 pixels a side would take gigabytes.
+_GONE = object()
+Inputs = dict[str, torch.Tensor]
+
+
+@contextmanager
+def running(device: torch.device) -> Iterator[None]:
+    """Quietly, with a seed of its own, and leaving torch's generators as they were."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def without_cache(model: Any) -> dict[str, Any]:
+    return {"use_cache": False} if "use_cache" in inspect.signature(type(model).forward).parameters else {}
+
+
+def probes(model: Any) -> Iterator[Inputs]:
+    """Inputs that the model may take, the likeliest first."""
+    config, names = model.config, inspect.signature(type(model).forward).parameters
+    ids = 3 + random_ids(
+        min(_ORDINARY_IDS, getattr(config.get_text_config(), "vocab_size", None) or 4) - 3 or 1, 1, _TOKENS
+    )
+    vision, generator = getattr(config, "vision_config", config), torch.Generator().manual_seed(0)
+    size = getattr(vision, "image_size", None) or 224
+    shapes: dict[str, tuple[int, ...]] = {"input_values": (1, 4000)}
+    sides = [size] * 2 if isinstance(size, int) else size
+    if max(sides) <= _LARGEST_IMAGE:
+        shapes["pixel_values"] = 1, getattr(vision, "num_channels", 3), *sides
+    decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
+    for wanted in ["input_ids"], ["input_ids", "pixel_values"], ["pixel_values"], ["input_values"]:
+        if all(name in names and name in ("input_ids", *shapes) for name in wanted):
+            noise = {name: shapes[name] for name in wanted if name in shapes}
+            made = {name: torch.randn(shape, generator=generator, device="cpu") for name, shape in noise.items()}
+            yield dict.fromkeys(wanted, ids) | made | decoder
+
+
+def copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
+    """With `shared` in place of some parameters, and none of the user's hooks or our methods."""
+    memo: dict[int, Any] = {id(old): new for old, new in shared.items()}
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        if id(tensor) not in memo:
+            values = cast(name, tensor)
+            memo[id(tensor)] = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
+    for module in model.modules():
+        memo |= {id(hooks): _own_hooks(hooks) for hooks in (module._forward_hooks, module._forward_pre_hooks)}
+        memo |= {id(each): each.detach() for each in vars(module).values() if getattr(each, "grad_fn", None)}
+        memo |= {id(each): _GONE for each in vars(module).values() if isinstance(each, InstanceMethod)}
+    twin = deepcopy(model, memo)
+    for module in twin.modules():
+        for name in [name for name, each in vars(module).items() if each is _GONE]:
+            delattr(module, name)
+    return twin
+
+
+def _own_hooks(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:
+    """Those by which pruning and the older weight norm compute a weight, and transformers collects outputs."""
+    authors = "torch.nn.utils", "transformers."
+    return OrderedDict(each for each in hooks.items() if getattr(each[1], "__module__", "").startswith(authors))

@@ -1,0 +1,47 @@
+"""The formats that a config selects for a model's weights, outputs and cache."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..config import INT4_DTYPE, floating_dtype
+from .formats import BF16, FP16, FP32, FP32_AS_BF16, WeightFormat
+from .quantized import INT4, INT8, SPLIT_INT8
+
+FORMATS = {each.name: each for each in (FP32, FP16, BF16, FP32_AS_BF16, INT8, SPLIT_INT8, INT4)}
+BY_DTYPE = {each.dtype: each for each in (FP32, FP16, BF16, INT8)} | {INT4_DTYPE: INT4}
+"""What the config's `dtype` selects."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Every format that a model runs in. Activations are fp32 in all of them."""
+
+    weights: WeightFormat
+    dtype: torch.dtype
+    """Of the outputs, and what the small tensors are rounded to."""
+    kv_dtype: torch.dtype | None = None
+    """As in the config."""
+
+    @classmethod
+    def resolve(
+        cls, requested: torch.dtype | None, own: torch.dtype, device: torch.device, kv_dtype: torch.dtype | None = None
+    ) -> "Precision":
+        """`requested` is the config's `dtype`, and `own` the model's."""
+        dtype = floating_dtype(requested, own, device)
+        return cls(BY_DTYPE[requested or dtype], dtype, kv_dtype)
+
+    @property
+    def cache(self) -> torch.dtype:
+        return self.kv_dtype or self.dtype
+
+    @property
+    def unseen_cache(self) -> torch.dtype:
+        """Of one that only our own loop holds. Beside quantized weights, fp16's error is too small to measure."""
+        narrows = self.weights.quantized and self.dtype == torch.float32
+        return self.kv_dtype or (torch.float16 if narrows else self.dtype)
+
+    @property
+    def exact_attention(self) -> bool:
+        """If false, the weights or the cache are already so coarse that attention may multiply in 16 bits."""
+        return self.cache in (torch.float32, torch.float16) and not self.weights.quantized

@@ -1,0 +1,203 @@
+"""int8 and int4. Their kernels are in csrc/inference/cpu/formats.h and nibbles.h, and in cuda/gemv.cu.
+
+Each block of 64 inputs is first rotated by a Hadamard matrix, which leaves the product unchanged and spreads outliers.
+Before that, columns may be balanced: each is divided by a factor that its input is then multiplied by.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .formats import BLOCK, Chunks, Parts, WeightFormat, pad_inputs
+
+LEVELS = -53, -41, -32, -25, -18, -12, -6, 0, 5, 11, 17, 23, 30, 39, 49, 63
+"""What int4's codes stand for: the best levels for 64 normal values whose largest is positive. They fit 7 bits."""
+_LARGEST_BLOCK_SCALE = 112  # Before the search, which may raise it by an eighth.
+_SEARCH = range(28, 37)  # In 32nds of the scale that puts a block's largest value on the last level.
+_QUIETEST = 1 / 64  # Of the typical input or column. One that calibration never excites may matter on other text.
+
+
+class _Int8(WeightFormat):
+    """One scale a row.
+
+    A conditioned matrix also has its mean row taken out: most of an LM head's range is shared by all tokens and would
+    swallow the precision. A row that is smaller as it stands, such as a padding token's zeros, keeps the mean, and says
+    so by a scale that is not positive.
+    """
+
+    def column_parts(self, chunks: Chunks, conditioned: bool, input_sizes: Tensor | None) -> Parts:
+        """What each column is divided by and its input multiplied by, and the mean row. For a conditioned matrix,
+        unknown inputs count as large where columns are small."""
+        if not conditioned:
+            if input_sizes is None:
+                return {}
+            sizes = _column_means(chunks, lambda chunk: F.normalize(chunk.float()).square_().nan_to_num_()).sqrt()
+            return {"columns": _balance(_relative(sizes), input_sizes)}
+        mean = _column_means(chunks, Tensor.float)
+        columns = _column_means(chunks, lambda chunk: _fp32_copy(chunk).sub_(mean).square_()).sqrt()
+        if input_sizes is not None:
+            columns = _balance(columns, input_sizes)
+        return {"columns": torch.where(columns > 0, columns, 1), "mean": mean}
+
+    def encode(self, values: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
+        integers, scales = _scale_rows(values, parts, 127)
+        return integers.to(self.dtype), {"scales": scales}
+
+    def decode(self, codes: Tensor, parts: Parts, rows: slice | Tensor, inputs: int) -> Tensor:
+        scales = parts["scales"][rows, None]
+        values = rotate(self.widen(codes, inputs + -inputs % BLOCK, torch.float32) * scales)[:, :inputs]
+        values = values * parts["columns"] if "columns" in parts else values
+        return values + parts["mean"] * (scales > 0) if "mean" in parts else values
+
+    def multiply(self, x: Tensor, parts: Parts, times_codes: Callable[[Tensor], Tensor]) -> Tensor:
+        scales = parts["scales"]
+        result = times_codes(rotate(x * parts["columns"] if "columns" in parts else x)).mul_(scales)
+        return result.addr_(x @ parts["mean"], (scales > 0).float()) if "mean" in parts else result
+
+    def to_panel(self, codes: Tensor) -> Tensor:
+        return codes ^ -128  # Adds 128: x86's dot products take one factor unsigned.
+
+
+class _SplitInt8(_Int8):
+    """For an LM head. In a panel all the high nibbles come first, and a greedy step reads few of the others."""
+
+    @property
+    def selected(self) -> WeightFormat:
+        return INT8
+
+    def to_panel(self, codes: Tensor) -> Tensor:
+        unsigned = (codes ^ -128).view(torch.uint8)
+        return torch.cat([_join_nibbles(unsigned >> 4), _join_nibbles(unsigned & 15)], 1).view(self.dtype)
+
+    def from_panel(self, held: Tensor) -> Tensor:
+        high, low = map(_part_nibbles, held.view(torch.uint8).chunk(2, 1))
+        return (high << 4 | low).view(self.dtype) ^ -128
+
+
+class _Int4(_Int8):
+    """A weight is its row's scale, times its block's, times one of 16 levels. A row of codes has a signed byte for each
+    block's scale, zeros up to a multiple of 8 bytes, and then the levels' numbers. It is never conditioned."""
+
+    def row_size(self, inputs: int) -> int:
+        blocks = -(-inputs // BLOCK)
+        return blocks + -blocks % 8 + blocks * BLOCK // 2
+
+    def encode(self, values: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
+        """The search is in integers that fp32 holds, so every back end makes the same choices."""
+        integers, scales = _scale_rows(values, parts, LEVELS[-1] * _LARGEST_BLOCK_SCALE)
+        x = integers.view(len(values), -1, BLOCK)
+        least, most = x.aminmax(dim=2, keepdim=True)
+        signs, peaks = torch.where(most >= -least, 1.0, -1.0), torch.maximum(most, -least)
+        x *= signs
+        nearest, nearest_level = _nearest(x.device)
+
+        def look_up(table: Tensor, scale: Tensor) -> Tensor:
+            halves = (x / (scale / 2)).ceil_().clamp_(-128, 127).add_(128)
+            return table.index_select(0, halves.int().flatten()).view(x.shape)
+
+        tried = torch.stack([(peaks * step + LEVELS[-1] * 16) // (LEVELS[-1] * 32) for step in _SEARCH]).clamp_(min=1)
+        errors = [look_up(nearest_level, each).mul_(each).sub_(x).square_().sum(2, keepdim=True) for each in tried]
+        best = tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+        header = F.pad((signs * best)[..., 0].to(torch.int8), (0, -x.shape[1] % 8)).view(self.dtype)
+        return torch.cat([header, _join_nibbles(look_up(nearest, best).flatten(1))], 1), {"scales": scales}
+
+    def widen(self, codes: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
+        """`inputs` are whole blocks."""
+        numbers = _part_nibbles(codes[:, -inputs // 2 :]).int().flatten()
+        levels = _levels(codes.device).index_select(0, numbers).view(len(codes), inputs // BLOCK, BLOCK)
+        return levels.mul_(codes[:, : inputs // BLOCK, None].view(torch.int8)).flatten(1).to(dtype)
+
+    def to_panel(self, codes: Tensor) -> Tensor:
+        return codes
+
+
+# bf16 holds every int8 value. cuBLAS needs the codes widened first, so our own kernel wins for more rows.
+INT8 = _Int8("int8", torch.int8, 4, torch.bfloat16, gemv_rows=16, quantized=True)
+SPLIT_INT8 = _SplitInt8("int8_split", torch.int8, 4, torch.bfloat16, gemv_rows=16, quantized=True)
+INT4 = _Int4("int4", torch.uint8, 4, torch.bfloat16, gemv_rows=16, quantized=True)
+
+
+def _scale_rows(values: Tensor, parts: Parts, largest: int) -> tuple[Tensor, Tensor]:
+    """The balanced, centred and rotated rows as fp32 integers up to `largest`, and their scales."""
+    keeps_mean = None
+    if "columns" in parts:
+        values = _fp32_copy(values).div_(parts["columns"])
+    if "mean" in parts:
+        mean = parts["mean"] / parts["columns"]
+        keeps_mean = 2 * (values @ mean) <= mean @ mean
+        values.addr_(keeps_mean.float() - 1, mean)
+    rotated = rotate(values.float())
+    scales = torch.maximum(rotated.amax(1), -rotated.amin(1)) / largest
+    if keeps_mean is not None:
+        scales = torch.where(keeps_mean, -scales, scales.clamp(min=torch.finfo(torch.float32).tiny))
+    return rotated.mul_(torch.where(scales != 0, 1 / scales, 0)[:, None]).round_().nan_to_num_(0, 0, 0), scales
+
+
+def _balance(sizes: Tensor, input_sizes: Tensor) -> Tensor:
+    """A block's rounding error is proportional to the product of the two factors' norms, which is least when each
+    column is divided by the square root of its size over its input's. The blocks are then made equal, since they share
+    their row's scale and the activations' do not."""
+    columns = (sizes / _relative(input_sizes)).sqrt()
+    blocks = pad_inputs((sizes / columns).nan_to_num(0)).view(-1, BLOCK).norm(dim=1)
+    return columns * _relative(blocks).repeat_interleave(BLOCK)[: len(columns)]
+
+
+def _relative(sizes: Tensor) -> Tensor:
+    return (sizes / sizes.mean()).nan_to_num(1).clamp(min=_QUIETEST)
+
+
+def _join_nibbles(values: Tensor) -> Tensor:
+    """Each 8 make 4 bytes: the first four in the low nibbles. One mask then gives the lane of a dot product."""
+    low, high = values.unflatten(1, (-1, 2, 4)).unbind(2)
+    return (low | high << 4).flatten(1)
+
+
+def _part_nibbles(joined: Tensor) -> Tensor:
+    lanes = joined.contiguous().view(torch.int32)
+    return torch.stack([lanes, lanes >> 4], 2).bitwise_and_(0x0F0F0F0F).view(torch.uint8).flatten(1)
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(LEVELS, dtype=torch.float32, device=device)
+
+
+def _nearest(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The nearest level's number and value, for each half from -64 on."""
+    levels = _levels(device)
+    numbers = torch.bucketize(torch.arange(-128, 128, device=device), levels[1:] + levels[:-1])
+    return numbers.to(torch.uint8), levels[numbers]
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Pads the last axis to whole blocks, and multiplies each by the Hadamard matrix, which is its own inverse."""
+    x = pad_inputs(x)
+    return (x.reshape(-1, BLOCK) @ _hadamard(x.device)).view(x.shape)
+
+
+@cache
+def _hadamard(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        matrix = torch.ones(1, 1, dtype=torch.float32, device=device)
+        while len(matrix) < BLOCK:
+            matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+        return matrix / BLOCK**0.5
+
+
+def _column_means(chunks: Chunks, term: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sums share one tensor: small ones between the chunks' temporaries would keep the heap from reusing those."""
+    sums = None
+    for index, chunk in enumerate(chunks):
+        sums = chunk.new_empty(len(chunks), chunk.shape[1], dtype=torch.float32) if sums is None else sums
+        sums[index] = term(chunk).sum(0)
+    assert sums is not None
+    return sums.sum(0) / chunks.rows
+
+
+def _fp32_copy(values: Tensor) -> Tensor:
+    """To work on in place. torch's arithmetic on mixed dtypes is several times slower than converting first."""
+    return values.to(torch.float32, copy=True)

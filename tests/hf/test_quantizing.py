@@ -1,0 +1,172 @@
+"""int4, calibration and keep_precision, on whole models."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+from inference import InferenceConfig, from_pretrained, init_inference
+from inference.hf.conversion.calibration import Calibration
+from inference.hf.conversion.origin import Origin
+from inference.hf.conversion.source import model_spec
+from inference.weights.entries import model_entries
+
+from .. import tiny
+from ..families.backends import TOLERANCE, on_main_backends
+from ..loading.compare import assert_identical
+from ..loading.test_packed import check_round_trip
+
+BATCH = tiny.padded([9, 4], "right")
+REAL = BATCH["attention_mask"].bool()
+
+
+def converted(stock, **settings):
+    return init_inference(copy.deepcopy(stock), **{"dtype": "int4"} | settings)
+
+
+def formats(engine):
+    return {name: each.format.name for name, each in engine._runner.model.store.matrices.items()}
+
+
+def error(engine, stock, batch=BATCH):
+    real = batch["attention_mask"].bool()
+    return tiny.relative_error(engine(**batch).logits[real], stock(**batch).logits[real])
+
+
+@on_main_backends
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "olmoe"])
+def test_int4_gives_what_stock_does_with_its_weights(family, device):
+    stock, batch = tiny.model(family).to(device), tiny.padded([9, 4], "right", device)
+    engine, twin = converted(stock), copy.deepcopy(stock)
+    twin.load_state_dict(engine.module.state_dict())
+    assert error(engine, twin, batch) < TOLERANCE["int8"] * (3 if family in tiny.MIXTURES else 1)
+    assert error(engine, stock, batch) < TOLERANCE["int4"]
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_every_family_is_calibrated(family):
+    engine = converted(tiny.model(family))
+    matrices = engine._runner.model.store.matrices
+    measured = {name: each for name, each in matrices.items() if each.format.quantized and min(each.shape) >= 32}
+    assert engine.coverage == "fused" and "int4" in formats(engine).values()
+    assert all("columns" in each.parts for name, each in measured.items() if family not in tiny.MIXTURES[1:3])
+
+
+def test_tokens_and_an_encoders_last_block_stay_in_8_bits():
+    decoder, encoder = formats(converted(tiny.model("llama"))), formats(converted(tiny.model("bert")))
+    assert [decoder[name] for name in ("embedding", "layers.1.mlp.up", "head")] == ["int8", "int4", "int8_split"]
+    assert [encoder[f"layers.{layer}.mlp.up"] for layer in (0, 1)] == ["int4", "int8"]
+
+
+def test_calibration_measures_the_real_tokens_of_the_users_batches():
+    stock, seen = tiny.model("llama"), []
+    entries = model_entries(model_spec(stock, Origin(stock).family()))
+    batches = [BATCH, {"input_ids": [5, 6, 7]}, torch.tensor([[8, 9]])]
+    found = Calibration(Origin(stock), InferenceConfig(calibrate=batches).calibrate).input_sizes(stock, entries)
+    stock.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+    stock(**BATCH), stock(torch.tensor([[5, 6, 7]])), stock(batches[2])
+    squares = torch.cat([seen[0][REAL], seen[1][0], seen[2][0]]).square().mean(0)
+    torch.testing.assert_close(found["layers.1.mlp.down"], (squares + squares.median() / 2).sqrt())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_calibration_helps_where_some_inputs_are_large(dtype):
+    stock = tiny.model("llama")
+    for layer in stock.model.layers:  # The same function, with two loud channels.
+        layer.post_attention_layernorm.weight[:2] *= 40
+        layer.mlp.up_proj.weight[:, :2] /= 40
+        layer.mlp.gate_proj.weight[:, :2] /= 40
+    plain, calibrated = (converted(stock, dtype=dtype, calibrate=each, self_check=False) for each in (False, True))
+    assert error(calibrated, stock) < 0.5 * error(plain, stock)
+    assert_identical(converted(stock, dtype=dtype, self_check=False), calibrated if dtype == "int4" else plain)
+
+
+def test_a_first_token_with_huge_activations_is_no_worse():
+    stock = tiny.model("llama")
+    stock.model.embed_tokens.weight[1, 3] = 150
+    engine, loud = converted(stock), copy.deepcopy(BATCH)
+    loud["input_ids"][:, 0] = 1
+    assert error(engine, stock, loud) < 1.25 * error(engine, stock)
+
+
+def test_calibration_leaves_the_generator_and_the_users_hooks_alone():
+    stock, calls = tiny.model("gpt2").train(), []
+    stock.transformer.h[0].register_forward_hook(lambda *_: calls.append(1))
+    before = torch.get_rng_state()
+    init_inference(stock, dtype="int4")
+    assert torch.equal(torch.get_rng_state(), before) and not calls
+
+
+@pytest.mark.parametrize(
+    ("family", "own"), [("llama", torch.bfloat16), ("gpt2", None), ("qwen3_moe", None), ("albert", None)]
+)
+def test_streaming_and_packed_folders_give_the_same_bits(family, own, tmp_path):
+    tiny.model(family).to(own).save_pretrained(tmp_path / "stock")
+    task = transformers.AutoModelForMaskedLM if family == "albert" else transformers.AutoModelForCausalLM
+    engine = from_pretrained(tmp_path / "stock", dtype="int4")
+    assert_identical(engine, init_inference(task.from_pretrained(tmp_path / "stock"), dtype="int4"))
+    check_round_trip(engine, tmp_path / "packed")
+
+
+def test_a_floating_folder_is_calibrated_when_it_is_opened_in_int4(tmp_path):
+    stock, engine = tiny.pair("llama")
+    engine.save_packed(tmp_path)
+    stock.set_attn_implementation("sdpa")  # As the folder is opened.
+    assert_identical(from_pretrained(tmp_path, dtype="int4"), converted(stock))
+
+
+@pytest.mark.parametrize("own", [torch.float32, torch.bfloat16], ids=str)
+def test_kept_modules_keep_their_values_here_and_in_a_folder(own, tmp_path, device):
+    stock, patterns = tiny.model("llama").to(own), ["*.0.self_attn.v_proj", "model.layers.1.mlp", "lm_head"]
+    engine = converted(stock, keep_precision=patterns)
+    same = {name for name, each in engine.module.state_dict().items() if torch.equal(each, stock.state_dict()[name])}
+    expected = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
+    expected += [f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")]
+    assert {name for name in same if "norm" not in name} == {f"{name}.weight" for name in [*expected, "lm_head"]}
+    engine.save_packed(tmp_path)
+    assert_identical(from_pretrained(tmp_path), engine)
+    assert_identical(from_pretrained(tmp_path, keep_precision=patterns, calibrate=True), engine)
+    with pytest.raises(ValueError, match=r"keep_precision cannot restore layers\.0\.mlp\.up"):
+        from_pretrained(tmp_path, keep_precision="*.up_proj")
+
+
+def test_a_folder_cannot_be_calibrated_afterwards(tmp_path):
+    tiny.pair("llama", dtype="int8")[1].save_packed(tmp_path)
+    with pytest.raises(ValueError, match="without calibration"):
+        from_pretrained(tmp_path, calibrate=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"keep_precision": "down_proj"}, r"matches no module.*'model\.layers\.0\.mlp\.down_proj'"),
+        ({"keep_precision": [3]}, "keep_precision"),
+        ({"calibrate": "Some text"}, "batches of model inputs"),
+        ({"calibrate": ["Some text"]}, "tokenizer"),
+        ({"calibrate": []}, "no batches"),
+        ({"calibrate": [BATCH, {"input_ids": [[tiny.VOCABULARY]]}]}, "does not take batch 1 of calibrate"),
+        ({"kv_dtype": "int4"}, "kv_dtype 'int4' is not supported"),
+    ],
+)
+def test_bad_settings_are_named_and_change_nothing(settings, message):
+    stock = tiny.model("llama")
+    with pytest.raises(ValueError, match=message):
+        init_inference(stock, dtype="int4", **settings)
+    assert_identical(stock, tiny.model("llama"))
+
+
+def test_a_config_with_batches_still_compares_and_prints():
+    config = InferenceConfig(dtype=" INT4", calibrate=iter([BATCH]), keep_precision="lm_head", kv_dtype="Int8")
+    saved = json.loads(config.model_dump_json())
+    assert (saved["calibrate"], saved["keep_precision"], saved["kv_dtype"]) == (True, ["lm_head"], "torch.int8")
+    assert config == config.model_copy() and "1 batches" in repr(config) and InferenceConfig(**saved).calibrates
+
+
+@on_main_backends
+def test_greedy_tokens_are_those_of_the_whole_head(device):
+    engine = converted(tiny.model("llama", vocab_size=700).to(device))
+    request = tiny.padded([5], "left", device) | {"max_new_tokens": 8, "eos_token_id": None}
+    logits = engine.generate(**request, output_logits=True, return_dict_in_generate=True).logits
+    assert torch.equal(engine.generate(**request)[0, 5:], torch.cat(logits).argmax(1))
