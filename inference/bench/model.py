@@ -48,7 +48,7 @@ class ModelBench:
         report["workloads"] = rows = []
         for workload, (seconds, whole) in ours.items():
             flops = workload.flops(self._checkpoint.skeleton) / self._config.mp_size
-            rates = {"gb_per_s": report["weight_bytes"] / seconds / 1e9, "gflop_per_s": flops / seconds / 1e9}
+            rates = {"gb_per_s": self._bytes[workload] / seconds / 1e9, "gflop_per_s": flops / seconds / 1e9}
             row = {"name": workload.name, "workload": workload.label, "ms": 1000 * seconds, "call_ms": 1000 * whole}
             row |= {"tokens_per_s": workload.tokens / seconds, **rates}
             if most:
@@ -77,6 +77,7 @@ class ModelBench:
         start = time.perf_counter()
         engine = self._checkpoint.engine(self._config)
         init_seconds = time.perf_counter() - start
+        self._bytes = {each: speed.streamed_bytes(engine, each.screened) for each in self._workloads}
         memory, timings = self._run(engine, "ours", before, read_gauges)
         return {
             "model": self._checkpoint.name,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..layers.moe import Moe
+from ..weights.quantized import SPLIT_INT8
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,17 @@ def timed_generate(model: Any, ids: torch.Tensor, new_tokens: int, streamer: Any
     return Generation(sequences[:, ids.shape[1] :], first - start, step, total)
 
 
-def streamed_bytes(model: Any) -> int:
+def streamed_bytes(model: Any, screened: bool = False) -> int:
     """The weights that this rank reads for one token: all but the tables that are only looked up, and the experts that
-    it is not sent to."""
+    it is not sent to. A `screened` step is a greedy one of a row or two, which needs only half of a split head."""
     runner = getattr(model, "_runner", None)
     if runner is None or model._linear:
         return round(sum(_held_bytes(weight) * share for weight, share in streamed_parameters(model)))
     ours = runner.model
     tables = [ours.positions, ours.types, None if ours.embed_tokens is ours.head else ours.embed_tokens]
     total = ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)
+    if screened and ours.head is not None and ours.head.format is SPLIT_INT8 and ours.head.layout.panels:
+        total -= ours.head.data.nbytes // 2
     for moe in (each.op for block in ours.blocks for each in block.sublayers if isinstance(each.op, Moe)):
         total -= (moe.up.weight.nbytes + moe.down.weight.nbytes) * (1 - moe.spec.active / moe.spec.experts)
     return round(total)

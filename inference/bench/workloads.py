@@ -22,6 +22,10 @@ class Workload:
         return self.new_tokens > 1
 
     @property
+    def screened(self) -> bool:
+        return self.new_tokens > 0 and self.rows <= 2 and self.name != "sample"
+
+    @property
     def tokens(self) -> int:
         """How many are processed in the time that `time` gives first."""
         return self.rows if self.decodes else self.rows * self.length

@@ -4,9 +4,11 @@ import ast
 import dataclasses
 import inspect
 import textwrap
+from collections import OrderedDict
 from functools import cache
 from typing import Any
 
+import torch
 from transformers import generation, masking_utils, modeling_outputs
 from transformers.utils import output_capturing
 
@@ -23,15 +25,22 @@ def pop_cache(arguments: dict[str, Any]) -> Any:
 
 
 @cache
-def _output_class(name: str) -> tuple[type, str | None]:
+def _output_class(name: str) -> tuple[Any, str | None, dict[str, None]]:
     output = getattr(generation if name.startswith("Generate") else modeling_outputs, name)
-    fields = {field.name for field in dataclasses.fields(output)}
-    return output, next((key for key in CACHE_NAMES if key in fields), None)
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(output))
+    output(torch.empty(0, device="cpu"))  # The first one registers its class with torch.
+    return output, next((key for key in CACHE_NAMES if key in blank), None), blank
 
 
 def model_output(name: str, kv_cache: Any, **fields: Any) -> Any:
-    output, cache_field = _output_class(name)
-    return output(**fields, **({cache_field: kv_cache} if cache_field else {}))
+    """What its constructor would give, which takes a tenth as long as a short query to a small model."""
+    kind, cache_field, blank = _output_class(name)
+    output = kind.__new__(kind)
+    vars(output).update(blank | fields | ({cache_field: kv_cache} if cache_field else {}))
+    for key, value in vars(output).items():
+        if value is not None:
+            OrderedDict.__setitem__(output, key, value)
+    return output
 
 
 @cache

@@ -157,7 +157,18 @@ def test_the_matrix_script(cli, chat, bert):
 
 @pytest.mark.parametrize(("kind", "measure"), [("chat", "kl"), ("bert", "cosine")])
 def test_the_errors_that_modules_add_sum_to_the_measured_one(cli, request, kind, measure):
-    options = ("--dtype", "int8", "--backends", "native", "--layers", "--samples", 4 if kind == "chat" else 16, "--length", 60, "--json")
+    options = (
+        "--dtype",
+        "int8",
+        "--backends",
+        "native",
+        "--layers",
+        "--samples",
+        4 if kind == "chat" else 16,
+        "--length",
+        60,
+        "--json",
+    )
     row = cli("accuracy", "--model", request.getfixturevalue(kind), *options).json()["results"][1]
     measured = row["kl"] if measure == "kl" else 1 - row["cosine"]
     assert 0.4 < sum(row["module_errors"].values()) / measured < 1.6

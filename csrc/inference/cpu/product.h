@@ -16,7 +16,7 @@ constexpr int64_t kBandBytes = 400 << 10;   // One slice of a band's activations
 constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
 constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
 constexpr int64_t kOwnRows = 128;           // With this many each, threads get bands of their own and share no rows.
-constexpr int64_t kStreamAhead = 4096;      // How far a band of one tile prefetches.
+constexpr int64_t kStreamAhead = 4096;      // How far a band prefetches if it reads each panel only once.
 constexpr int64_t kUnpackingTiles = 4;      // So many tiles unpack nibbles each for itself; more share a widened copy.
 
 // How a product is cut up. Each member counts things, or gives the size of one.
@@ -199,12 +199,13 @@ class Product {
     const auto finish = finisher(p_.activation);
     const int round_lines = kRoundBytes / 64 * F::kPlanes / (1 + cut_.widens);  // Cache lines to fetch for a round.
     const int share = int(ceil_div(round_lines, cut_.tiles));
+    const bool one_pass = cut_.tiles == 1 && pass_vectors<kTileRows>() * kLanes == kPanel && F::kPlanes == 1;
     alignas(64) float whole[kTileRows * kPanel];
     for (int64_t block = 0; block < cut_.blocks; block += cut_.slice) {
       const int64_t count = std::min(cut_.slice, cut_.blocks - block);
       const bool last = block + count == cut_.blocks;
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-        const char* next = cut_.tiles == 1          ? weights(panel, block) + kStreamAhead
+        const char* next = one_pass                 ? weights(panel, block) + kStreamAhead
                            : panel + 1 < panels.end ? weights(panel + 1, block)
                            : last                   ? weights(panels.end % cut_.panels, 0)
                                                     : weights(panels.begin, block + count);

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cpu/formats.h"
+#include "cpu/team.h"
 
 namespace fi {
 
@@ -54,7 +55,9 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
   const int64_t plane = blocks * kBlockBytes<F>;
-  for (int column = 0; column < kPanel; column += V * kLanes, ahead.count = 0) {
+  for (int column = 0; column < kPanel; column += V * kLanes) {
+    const int fetches = int(ceil_div(ahead.count, (kPanel - column) / (V * kLanes)));  // Every pass takes its share.
+    ahead.count -= fetches;
     const char *start = panel + column / kLanes * kVectorBytes, *w = start + header_bytes<F>(blocks);
     typename F::Sum sums[S][R][V];
     constexpr bool kHeld = kInteger && 2 * kSums <= kRegisters * 3 / 4;
@@ -73,7 +76,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
       const int64_t near = kNearAhead + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
       _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kRoundLines) {
         if constexpr (S == 1)
-          for (int i = 0; i < ahead.count; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
+          for (int i = 0; i < fetches; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
         if constexpr (R > 2) {  // The rows of a tile lie too far apart for the hardware to see a stream.
           constexpr int kShare = (R * sizeof *rows * kRoundLines / F::kLines + 63) / 64;
           const char* coming = reinterpret_cast<const char*>(rows + R) + line / kRoundLines * kShare * 64;
