@@ -7,7 +7,7 @@ INSTALL := $(VENV)/bin/python -m pip install --disable-pip-version-check --no-co
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
 
 .DEFAULT_GOAL := test
-.PHONY: setup demo lint test test-slow
+.PHONY: setup demo lint test test-slow figures
 
 ifneq ($(origin PYTHON),command line)
 setup: $(VENV)/.installed
@@ -38,5 +38,9 @@ test: lint
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+# TEXTS is a folder with lambada_test.jsonl and wikitext2_test.txt. A second run goes on where the first stopped.
+figures: setup
+	$(PYTHON) scripts/figures.py "$${TEXTS:?name the folder of texts: make figures TEXTS=folder}"
 
 include $(wildcard tests/*.mk tests/cuda/*.mk)

@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = frozenset(
 
 _LOAD = "load it with inference.from_pretrained"
 _POLICY = "no model needs a policy"
-_INT8 = "use dtype='int8', which has one scheme and no options"
+_INT8 = "use dtype='int8' or 'int4', whose options are calibrate and keep_precision"
 _REFUSED_IF_SET = {
     **dict.fromkeys(["checkpoint", "base_dir", "checkpoint_config", "ckpt_config", "training_mp_size"], _LOAD),
     **dict.fromkeys(["injection_policy", "injection_dict", "injection_policy_tuple"], _POLICY),

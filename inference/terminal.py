@@ -55,6 +55,12 @@ def table(columns: Columns, rows: Sequence[Mapping[str, Any]]) -> None:
     _console().print(grid)
 
 
+def markdown(columns: Columns, rows: Sequence[Mapping[str, Any]]) -> str:
+    columns = filled(columns, rows)
+    lines = [[heading for heading, _ in columns.values()], ["--:" if spec else "---" for _, spec in columns.values()]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in [*lines, *(cells(columns, row) for row in rows)])
+
+
 def print_json(document: Any) -> None:
     say(json.dumps(_finite(document), indent=2))
 

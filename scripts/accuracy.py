@@ -1,4 +1,4 @@
-"""Runs `python -m inference accuracy` over the models, dtypes and back ends that the docs report, and prints Markdown.
+"""Runs `python -m inference accuracy` over several models, dtypes and back ends, and prints Markdown.
 
 Decoders are scored on 4 windows of 256 tokens, encoders on 16 passages. Any other option is passed on to the command.
 """
@@ -20,14 +20,9 @@ MODELS = [
 
 
 def markdown(report: dict[str, Any]) -> str:
-    columns = terminal.filled(accuracy.COLUMNS, report["results"])
-    lines = [
-        [heading for heading, _ in columns.values()],
-        ["--:" if spec else "---" for _, spec in columns.values()],
-        *(terminal.cells(columns, row) for row in report["results"]),
-    ]
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"### {report['model']}\n\nOn {report['sample']}.\n\n{table}\n"
+    return (
+        f"### {report['model']}\n\nOn {report['sample']}.\n\n{terminal.markdown(accuracy.COLUMNS, report['results'])}\n"
+    )
 
 
 def matrix(requests: list[argparse.Namespace]) -> int:
@@ -44,7 +39,7 @@ def matrix(requests: list[argparse.Namespace]) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS, metavar="ID")
-    parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16", "int8"])
+    parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16", "int8", "int4"])
     parser.add_argument("--text", metavar="FILE", help="text or JSON lines (default: the built-in text)")
     args, others = parser.parse_known_args(argv)
     options = ["--dtype", *args.dtype, *([f"--text={args.text}"] if args.text else []), *others]

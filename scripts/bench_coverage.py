@@ -17,12 +17,12 @@ import peft
 import torch
 import transformers
 
-from inference import families, init_inference
+from inference import families, init_inference, terminal
 from inference.bench import limits, random_model, speed
 from inference.bench.workloads import Workload
 from inference.hf.checkpoint import decode_plainly
 
-ROUNDS = 7
+ROUNDS = 5
 DECODING = [Workload("decode", 1, 16, 24), Workload("prefill", 1, 256, 1)]
 ENCODING = [Workload("encode", 1, 16), Workload("encode", 8, 128)]
 # OLMoE-1B-7B's layers, of which it has 16.
@@ -51,12 +51,21 @@ def linear_tier(model: Any, dtype: str) -> Any:
         return init_inference(copy.deepcopy(model), dtype=dtype)
 
 
-def compare(label: str, stock: Any, engine: Any, workloads: list[Workload]) -> None:
+def compare(name: str, stock: Any, engines: dict[str, Any], workloads: list[Workload]) -> list[dict[str, str]]:
+    rows = []
     for workload in workloads:
         rounds = ROUNDS * (8 if workload.tokens == 16 else 1)
-        times = [[workload.time(each)[0] for each in (stock, engine)] for _ in range(1 + rounds)][1:]
-        ratio, stock_time = (statistics.median(each) for each in zip(*((a / b, a) for a, b in times), strict=True))
-        print(f"{label:<58}{engine.coverage:<8}{workload.label:<22}stock {1000 * stock_time:6.1f} ms {ratio:6.2f} x")
+        times = [[workload.time(each)[0] for each in (stock, *engines.values())] for _ in range(1 + rounds)][1:]
+        ratios = [statistics.median(each[0] / each[1 + index] for each in times) for index in range(len(engines))]
+        row = {label: f"{ratio:.2f}x" for label, ratio in zip(engines, ratios, strict=True)}
+        rows.append({"Model": name.partition("/")[2], "Workload": workload.label} | row)
+    return rows
+
+
+def show(rows: list[dict[str, str]]) -> None:
+    print(
+        terminal.markdown({key: (key, "" if key in ("Model", "Workload", "Weights") else "s") for key in rows[0]}, rows)
+    )
 
 
 def linear() -> None:
@@ -66,41 +75,37 @@ def linear() -> None:
         ("google-bert/bert-base-uncased", transformers.AutoModel, ENCODING),
         ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, ENCODING),
     ]
+    rows = []
     for name, task, workloads in models:
         stock = load(name, task)
-        for dtype in "fp32", "int8":
-            compare(f"{name} {dtype}", stock, linear_tier(stock, dtype), workloads)
-            compare(
-                f"{name} {dtype}, a hook",
-                stock,
-                with_hook(init_inference(copy.deepcopy(stock), dtype=dtype)),
-                workloads,
-            )
-        adapted = with_lora(copy.deepcopy(stock))
-        compare(f"{name} int8, LoRA on both", adapted, engine := linear_tier(adapted, "int8"), workloads)
-        compare(f"{name} int8, LoRA on ours", stock, engine, workloads)
+        engines = {dtype: linear_tier(stock, dtype) for dtype in ("fp32", "int8", "int4")}
+        engines["int8, fused with a hook"] = with_hook(init_inference(copy.deepcopy(stock), dtype="int8"))
+        engines["int8 with LoRA"] = linear_tier(with_lora(copy.deepcopy(stock)), "int8")
+        rows += compare(name, stock, engines, workloads)
+    show(rows)
 
 
 def encoders() -> None:
+    rows = []
     for name in "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base":
         stock = load(name, transformers.AutoModel)
-        for dtype in "fp32", "int8":
-            compare(f"{name} {dtype}", stock, init_inference(copy.deepcopy(stock), dtype=dtype), ENCODING)
+        engines = {dtype: init_inference(copy.deepcopy(stock), dtype=dtype) for dtype in ("fp32", "int8")}
+        rows += compare(name, stock, engines, ENCODING)
+    show(rows)
 
 
 def experts() -> None:
     config = transformers.OlmoeConfig(**MIXTURE, num_hidden_layers=4)
-    bandwidth = limits.bandwidth(torch.device("cpu"))
-    for dtype in "bf16", "int8":
+    bandwidth, rows = limits.bandwidth(torch.device("cpu")), []
+    for dtype in "bf16", "int8", "int4":
         engine = init_inference(decode_plainly(random_model.build(config, torch.bfloat16)), dtype=dtype)
-        size, step = speed.streamed_bytes(engine), partial(Workload("decode", 1, 16, 32).time, engine)
+        size, step = speed.streamed_bytes(engine, screened=True), partial(Workload("decode", 1, 16, 32).time, engine)
         rounds = [(size / step()[0], bandwidth.read(2)) for _ in range(1 + ROUNDS)][1:]
         rate, share = (statistics.median(each) for each in zip(*((a, a / b) for a, b in rounds), strict=True))
         prefill = statistics.median(512 / Workload("prefill", 1, 512, 1).time(engine)[0] for _ in range(3))
-        print(
-            f"{engine.num_parameters() / 1e9:.2f}B parameters in {dtype}: {size / 1e6:.0f} MB a token, "
-            f"{rate / size:.1f} tokens/s, {rate / 1e9:.1f} GB/s, {share:.0%} of the bandwidth; prefill {prefill:.0f}/s"
-        )
+        row = {"Weights": dtype, "MB read a token": f"{size / 1e6:.0f}", "Decode, tokens/s": f"{rate / size:.0f}"}
+        rows.append(row | {"Of the read bandwidth": f"{share:.0%}", "Prefill, tokens/s": f"{prefill:.0f}"})
+    show(rows)
 
 
 if __name__ == "__main__":

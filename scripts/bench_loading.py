@@ -75,8 +75,8 @@ def main(args: argparse.Namespace, work: Path) -> None:
         row: dict[str, Any] = {key: statistics.median(run[key] for run in runs) for key in ("seconds", "private_mb")}
         row |= {"peak_mb": max(run["peak_mb"] for run in runs), "logits": " ".join({run["logits"] for run in runs})}
         rows.append(row | {"way": way, "over_packed": row["peak_mb"] / size})
-    terminal.say(f"Packed size: {size:,.0f} MB. Median times and greatest peaks of {args.rounds} interleaved rounds.")
-    terminal.table(COLUMNS, rows)
+    print(f"Packed size: {size:,.0f} MB. Median times and greatest peaks of {args.rounds} interleaved rounds.\n")
+    print(terminal.markdown(COLUMNS, rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Three paths beside the stock model, in interleaved rounds: a long prompt, the torch fallback, and the watch."""
+"""The torch fallback and the standalone ops beside stock torch, as Markdown; and what the watch costs a short query."""
 
 import argparse
 import copy
@@ -12,11 +12,17 @@ from typing import Any
 import torch
 import transformers
 
-from inference import init_inference
-from inference.bench import speed
+from inference import init_inference, terminal
+from inference.bench import ops, speed
 from inference.hf.checkpoint import decode_plainly
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
+DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int8": torch.float32,
+    "int4": torch.float32,
+}
 
 
 def interleaved(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -29,30 +35,26 @@ def load(args: argparse.Namespace, dtype: torch.dtype) -> Any:
     return decode_plainly(transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype))
 
 
-def long_prompt(args: argparse.Namespace) -> None:
-    stock, ids = load(args, torch.float32), torch.randint(1000, (1, args.prompt or 4096))
-    models = {"stock": stock} | {name: init_inference(copy.deepcopy(stock), dtype=name) for name in ("fp32", "int8")}
-
-    def first_token(model: Any) -> float:
-        return speed.timed_generate(model, ids, 1).first
-
-    found = interleaved({name: partial(first_token, model) for name, model in models.items()}, args.rounds)
-    for name, seconds in found.items():
-        print(f"{name}: first token in {seconds:.2f} s, {found['stock'] / seconds:.2f} times stock fp32's speed")
-
-
 def fallback(args: argparse.Namespace) -> None:
     os.environ["DS_KI_FALLBACK"] = "True"
     ids = torch.randint(1000, (args.batch, args.prompt or 32))
 
     def step(model: Any) -> float:
-        return speed.timed_generate(model, ids, 32).step or 0.0
+        return speed.timed_generate(model, ids, 12).step or 0.0
 
+    ratios = {}
     for name, dtype in DTYPES.items():
         stock = load(args, dtype)
         ours = init_inference(copy.deepcopy(stock), dtype=name)
         found = interleaved({"stock": partial(step, stock), "ours": partial(step, ours)}, args.rounds)
-        print(f"{name}: {1e3 * found['ours']:.1f} ms a step, {found['stock'] / found['ours']:.2f} times stock's speed")
+        ratios[name] = f"{found['stock'] / found['ours']:.2f}x"
+    print(terminal.markdown({name: (name, "s") for name in ratios}, [ratios]))
+
+
+def standalone_ops(args: argparse.Namespace) -> None:
+    names = {"ours": "New output", "out": "`out=`", "eager": "Eager torch", "compiled": "torch.compile", "copy": "Copy"}
+    columns = {"op": ("Op", ""), "dtype": ("dtype", "")} | {f"{key}_ms": (name, ".1f") for key, name in names.items()}
+    print(terminal.markdown(columns, ops.measure_all()["rows"]))
 
 
 def watch(args: argparse.Namespace) -> None:
@@ -80,10 +82,10 @@ def _timed(function: Callable[..., Any], times: list[float], *args: Any) -> Any:
 
 
 if __name__ == "__main__":
-    cases = {"long-prompt": long_prompt, "fallback": fallback, "watch": watch}
+    cases = {"fallback": fallback, "ops": standalone_ops, "watch": watch}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a decoder; not for watch")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a decoder, for fallback")
     parser.add_argument("--prompt", type=int, help="tokens")
     parser.add_argument("--batch", type=int, default=1, help="for fallback")
     parser.add_argument("--rounds", type=int, default=3)

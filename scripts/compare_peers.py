@@ -11,7 +11,7 @@ from peers.catalog import ENGINES, FORMATS, MODELS
 from peers.install import setup
 from peers.results import Results
 from peers.run import Options, run
-from peers.tables import markdown
+from peers.tables import markdown, stock_table
 from peers.workspace import Workspace
 from platformdirs import user_cache_path
 
@@ -30,17 +30,19 @@ def parser() -> argparse.ArgumentParser:
     add = commands.add_parser("run", parents=[shared], help="measure; the machine should be idle").add_argument
     add("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     add("--json", type=Path, default=Path("peers.json"), help="rewritten after every cell (%(default)s)")
-    add("--text", type=Path, help="1,008 tokens or more, as plain text or .jsonl (default: Python's own reference)")
+    add("--text", type=Path, help="4,096 tokens or more, as plain text or .jsonl (default: Python's own reference)")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     add("--threads", type=int, default=cores, help="for every engine (%(default)s)")
     add("--minutes", type=float, default=Options.minutes, help="the budget of the whole run (%(default)s)")
     add("--patience", type=float, default=Options.patience, help="multiplies each cell's time box")
-    add("--rounds", type=int, default=Options.rounds, help="times each cell this often, and keeps its best")
+    add("--rounds", type=int, default=Options.rounds, help="times each cell this often (%(default)s)")
     add("--resume", action="store_true", help="keep the figures in --json, and measure only the missing ones")
 
     add = commands.add_parser("report", help="print the results as Markdown").add_argument
     add("file", type=Path)
-    add("--chart", type=Path, metavar="PNG", help="also draw them (needs matplotlib)")
+    add("--chart", type=Path, metavar="PNG", help="also draw the speeds (needs matplotlib)")
+    add("--tradeoff", type=Path, metavar="PNG", help="also draw speed against error")
+    add("--stock", action="store_true", help="print only our speed over stock transformers'")
     return main
 
 
@@ -53,11 +55,13 @@ def main() -> None:
         run(Workspace(args.dir.resolve()), Options(**{item.name: getattr(args, item.name) for item in fields(Options)}))
     else:
         results = Results.load(args.file)
-        print(markdown(results))
-        if args.chart:
-            from peers.chart import draw
+        print((stock_table if args.stock else markdown)(results))
+        if args.chart or args.tradeoff:
+            from peers import chart
 
-            draw(results, args.chart)
+            for draw, path in (chart.draw, args.chart), (chart.draw_tradeoff, args.tradeoff):
+                if path:
+                    draw(results, path)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,9 @@ class Precision:
 
     @property
     def unseen_cache(self) -> torch.dtype:
-        """Of one that only our own loop holds. Beside quantized weights, fp16's error is too small to measure."""
+        """Of one that only our own loop holds. Beside quantized weights, bf16's error is small; fp16 could overflow."""
         narrows = self.weights.quantized and self.dtype == torch.float32
-        return self.kv_dtype or (torch.float16 if narrows else self.dtype)
+        return self.kv_dtype or (torch.bfloat16 if narrows else self.dtype)
 
     @property
     def exact_attention(self) -> bool:

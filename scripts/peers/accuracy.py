@@ -7,9 +7,9 @@ from .engines.base import Runner
 
 
 def outputs(runner: Runner, model: Model, ids: np.ndarray) -> np.ndarray:
-    """A decoder's log-probabilities `[length, vocabulary]`, or an encoder's unit mean-pooled `[batch, hidden]`."""
+    """A decoder's log-probabilities `[tokens, vocabulary]`, or an encoder's unit mean-pooled `[batch, hidden]`."""
     if model.is_decoder:
-        logits = runner.logits(ids)[0]
+        logits = np.concatenate([runner.logits(row[None])[0].copy() for row in ids])
         shifted = logits - logits.max(-1, keepdims=True)
         shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
         return shifted

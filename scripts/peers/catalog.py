@@ -1,16 +1,18 @@
-"""What is compared: the models, the engines, the workloads and the speed targets."""
+"""What is compared: the models, the engines, their formats and the workloads."""
 
 from dataclasses import dataclass
 
-FORMATS = ("fp32", "bf16", "int8")
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    hub_id: str
-    label: str
-    is_decoder: bool
+CLASSES = {
+    "fp32": ("fp32",),
+    "bf16": ("bf16",),
+    "int8": ("int8", "int8+kv8"),
+    "int4": ("int4", "Q4_0", "IQ4_NL", "Q4_K_M"),
+}
+"""Formats compete within their class. "int8+kv8" also has an int8 cache."""
+FORMATS = {name: kind for kind, names in CLASSES.items() for name in names}
+ACCURACY = "accuracy"  # the one task that is not a timed workload
+DECODE_STEPS = 32
+_USUAL = ("fp32", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Engine:
     label: str
     formats: tuple[str, ...]
     exported: bool  # runs a converted copy of the model, in the peers' environment
-    time_box: float = 30  # seconds for one cell, warm-up included
+    time_box: float = 60  # seconds for one cell, warm-up included
 
 
 @dataclass(frozen=True)
@@ -30,55 +32,82 @@ class Workload:
     kind: str  # "decode", "prefill" or "encode"
     batch: int
     length: int
-    targets: tuple[float, float, float]  # our speed over the fastest peer's, in the order of FORMATS
 
     @property
     def unit(self) -> str:
         return "ms" if self.kind == "encode" else "tokens/s"
 
+    @property
+    def is_long(self) -> bool:
+        return self.length > 512
 
-MODELS = {
-    model.name: model
-    for model in (
-        Model("gpt2", "openai-community/gpt2", "GPT-2", is_decoder=True),
-        Model("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M", is_decoder=True),
-        Model("bert", "google-bert/bert-base-uncased", "BERT-base", is_decoder=False),
-        Model("minilm", "sentence-transformers/all-MiniLM-L6-v2", "MiniLM-L6", is_decoder=False),
-    )
-}
 
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine("ours", "ours", "fused-inference", FORMATS, exported=False),
-        Engine("llama.cpp", "llama_cpp", "llama.cpp", FORMATS, exported=True),
-        Engine("openvino", "openvino", "OpenVINO", FORMATS, exported=True),
+        Engine("ours", "ours", "fused-inference", (*_USUAL, "int8+kv8", "int4"), exported=False),
+        Engine("llama.cpp", "llama_cpp", "llama.cpp", (*_USUAL, "Q4_0", "IQ4_NL", "Q4_K_M"), exported=True),
+        Engine("openvino", "openvino", "OpenVINO", _USUAL, exported=True),
         Engine("onnxruntime", "onnxruntime", "ONNX Runtime", ("fp32", "int8"), exported=True),
         Engine("ctranslate2", "ctranslate2", "CTranslate2", ("fp32", "int8"), exported=True),
         Engine("transformers", "stock", "transformers", ("fp32", "bf16"), exported=False),
-        Engine("compile", "compiled", "torch.compile", ("fp32", "bf16"), exported=False, time_box=90),
+        Engine("compile", "compiled", "torch.compile", ("fp32", "bf16"), exported=False, time_box=120),
     )
 }
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("decode-1", "decode, batch 1", "decode", 1, 32, (1.0, 1.2, 1.5)),
-        Workload("decode-8", "decode, batch 8", "decode", 8, 32, (1.3, 1.8, 2.5)),
-        Workload("prefill-512", "prefill, 512 tokens", "prefill", 1, 512, (1.15, 1.5, 2.0)),
-        Workload("encode-1x16", "encode, 1 x 16", "encode", 1, 16, (1.3, 1.4, 1.8)),
-        Workload("encode-8x128", "encode, 8 x 128", "encode", 8, 128, (1.0, 1.05, 1.4)),
+        Workload("decode-1", "decode, batch 1", "decode", 1, 32),
+        Workload("decode-8", "decode, batch 8", "decode", 8, 32),
+        Workload("prefill-512", "prefill, 512 tokens", "prefill", 1, 512),
+        Workload("prefill-4096", "prefill, 4,096 tokens", "prefill", 1, 4096),
+        Workload("decode-4096", "decode after 4,096", "decode", 1, 4096),
+        Workload("encode-1x16", "encode, 1 x 16", "encode", 1, 16),
+        Workload("encode-8x128", "encode, 8 x 128", "encode", 8, 128),
+    )
+}
+_DECODING, _ENCODING = ("decode-1", "decode-8", "prefill-512"), ("encode-1x16", "encode-8x128")
+_AT_LONG_CONTEXT = {"ours": ("int8", "int8+kv8", "int4"), "llama.cpp": ("int8", "Q4_0"), "openvino": ("int8",)}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    hub_id: str
+    label: str
+    workloads: tuple[str, ...]
+    classes: tuple[str, ...] = tuple(CLASSES)
+    engines: tuple[str, ...] = tuple(ENGINES)
+    is_random: bool = False  # It borrows the tokenizer of `hub_id`, and has no error to measure.
+
+    @property
+    def is_decoder(self) -> bool:
+        return self.workloads != _ENCODING
+
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {
+    model.name: model
+    for model in (
+        Model("gpt2", "openai-community/gpt2", "GPT-2", _DECODING),
+        Model("smollm2", _SMOLLM2, "SmolLM2-135M", (*_DECODING, "prefill-4096", "decode-4096")),
+        Model("1b", _SMOLLM2, "1B shape", _DECODING[::2], ("int8", "int4"), ("ours", "llama.cpp"), is_random=True),
+        Model("bert", "google-bert/bert-base-uncased", "BERT-base", _ENCODING, _USUAL),
+        Model("minilm", "sentence-transformers/all-MiniLM-L6-v2", "MiniLM-L6", _ENCODING, _USUAL),
     )
 }
 
-ACCURACY = "accuracy"  # the one task that is not a timed workload
-DECODE_STEPS = 32
-
 
 def workloads_of(model: Model) -> list[Workload]:
-    """The last is the longest, and its shape is also the one that accuracy is measured on."""
-    return [workload for workload in WORKLOADS.values() if (workload.kind != "encode") == model.is_decoder]
+    return [WORKLOADS[name] for name in model.workloads]
 
 
-def tasks_of(model: Model) -> list[str]:
-    return [*(workload.name for workload in workloads_of(model)), ACCURACY]
+def tasks_of(model: Model, engine: str, weight_format: str) -> list[str]:
+    """A long context takes minutes a round, so only the engines and formats that suit one run it."""
+    offered = engine in model.engines and weight_format in ENGINES[engine].formats
+    if not offered or FORMATS[weight_format] not in model.classes:
+        return []
+    long = weight_format in _AT_LONG_CONTEXT.get(engine, ())
+    tasks = [each.name for each in workloads_of(model) if (long if each.is_long else weight_format != "int8+kv8")]
+    return tasks + [ACCURACY] * bool(tasks and not model.is_random)

@@ -1,4 +1,4 @@
-"""The README's chart: a panel for each model and workload, a group of bars for each weight format."""
+"""The charts: each engine's speed by model, workload and format; and decoding speed against error."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from .catalog import ACCURACY, ENGINES, FORMATS, Model, Workload, workloads_of
+from .catalog import ACCURACY, CLASSES, ENGINES, Model, Workload, workloads_of
 from .results import Cell, Results
 from .tables import models_in
 
@@ -31,9 +31,8 @@ def is_inaccurate(results: Results, cell: Cell) -> bool:
 
 def draw_panel(axes: Axes, results: Results, model: Model, workload: Workload) -> None:
     position, ticks = 0, {}
-    for weight_format in FORMATS:
-        cells = [Cell(name, model.name, weight_format, workload.name) for name in ENGINES]
-        rates = {cell: rate for cell in cells if (rate := results.rate(cell))}
+    for weight_format in CLASSES:
+        rates = results.rates(model.name, weight_format, workload.name)
         if not rates:
             continue
         ticks[weight_format] = position + (len(rates) - 1) / 2
@@ -41,8 +40,8 @@ def draw_panel(axes: Axes, results: Results, model: Model, workload: Workload) -
             height = rate * workload.batch * workload.length if workload.unit == "ms" else rate
             hatch = HATCH if is_inaccurate(results, cell) else None
             bar = axes.bar(position, height, 1, color=COLOURS[cell.engine], edgecolor="white", hatch=hatch)
-            if cell.engine == "ours" and (lead := results.lead(model.name, weight_format, workload.name)):
-                axes.bar_label(bar, [f"{lead[0]:.2f}x"], padding=2, color=COLOURS["ours"], fontweight="bold")
+            if cell.engine == "ours" and (lead := results.lead(cell)):
+                axes.bar_label(bar, [f"{lead:.1f}x"], padding=2, fontsize=8, color=COLOURS["ours"], fontweight="bold")
             position += 1
         position += 2
     axes.set_xticks(list(ticks.values()), list(ticks))
@@ -53,24 +52,40 @@ def draw_panel(axes: Axes, results: Results, model: Model, workload: Workload) -
 
 
 def draw(results: Results, path: Path) -> None:
-    models = models_in(results)
-    figure = Figure(figsize=(11, 2.3 * len(models) + 1.2), layout="constrained")
-    grid = figure.add_gridspec(len(models), 6)  # six columns divide among two panels or three
-    for row, model in enumerate(models):
-        workloads = workloads_of(model)
-        span = 6 // len(workloads)
-        for column, workload in enumerate(workloads):
-            axes = figure.add_subplot(grid[row, column * span : (column + 1) * span])
-            draw_panel(axes, results, model, workload)
-            axes.set_ylabel("" if column else "tokens/s")
+    panels = [(model, workload) for model in models_in(results) for workload in workloads_of(model)]
+    rows = -(-len(panels) // 3)
+    figure = Figure(figsize=(12, 2.3 * rows + 1.2), layout="constrained")
+    for index, (model, workload) in enumerate(panels):
+        axes = figure.add_subplot(rows, 3, index + 1)
+        draw_panel(axes, results, model, workload)
+        axes.set_ylabel("" if index % 3 else "tokens/s")
     shown = {cell.engine for cell in results.records if results.is_measured(cell)}
     handles = [Patch(color=COLOURS[name], label=engine.label) for name, engine in ENGINES.items() if name in shown]
     warning = f"inaccurate: top-1 < {MIN_TOP1:.0%} or cosine < {MIN_COSINE}"
     handles.append(Patch(facecolor="#555555", edgecolor="white", hatch=HATCH, label=warning))
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(
-        "Higher is faster. Red figures: our speed over the fastest peer's in the same weight format\n"
+        "Higher is faster. Red figures: our speed over the fastest peer's with weights of the same size\n"
         f"{results.conditions['processor']}, {results.conditions['threads']} threads"
     )
     path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def draw_tradeoff(results: Results, path: Path) -> None:
+    """Only quantized formats: the others' errors are too small to choose by."""
+    models = [model for model in models_in(results) if model.is_decoder and not model.is_random]
+    figure = Figure(figsize=(5.5 * len(models), 4.4), layout="constrained")
+    for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
+        rates = results.rates(model.name, "int8", "decode-1") | results.rates(model.name, "int4", "decode-1")
+        for cell, rate in rates.items():
+            if (divergence := results.records.get(cell._replace(task=ACCURACY), {}).get("kl")) is not None:
+                axes.plot(divergence, rate, "o", color=COLOURS[cell.engine], markersize=8)
+                label = f"{ENGINES[cell.engine].label} {cell.format}" if cell.format in CLASSES else cell.format
+                axes.annotate(label, (divergence, rate), (6, -3), textcoords="offset points", fontsize=8)
+        axes.set(xscale="log", xlabel="KL divergence from fp32 (less is better)", title=model.label)
+        axes.set(ylabel="Decode at batch 1, tokens/s", ylim=(0, 1.1 * max(rates.values(), default=1)))
+        axes.margins(x=0.25)
+        axes.grid(alpha=0.3)
+    figure.suptitle(f"{results.conditions['processor']}, {results.conditions['threads']} threads")
     figure.savefig(path, dpi=120)

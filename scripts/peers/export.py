@@ -52,8 +52,9 @@ def main() -> int:
     workspace = Workspace(args.root)
     succeeded = True
     for model in (MODELS[name] for name in args.models):
-        succeeded &= produce(workspace.checkpoint(model), partial(save_checkpoint, model))
-        for name in args.engines:
+        if not model.is_random:
+            succeeded &= produce(workspace.checkpoint(model), partial(save_checkpoint, model))
+        for name in (each for each in args.engines if each in model.engines):
             export = runner_class(ENGINES[name]).export
             succeeded &= produce(workspace.model_dir(model, name), partial(export, model, workspace))
     return 0 if succeeded else 1

@@ -1,12 +1,14 @@
 """The `setup` command: the peers' environment, a build of llama.cpp for this host, and the converted models."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
-from .catalog import ENGINES
+from .catalog import ENGINES, MODELS, Model
 from .workspace import LLAMA_CPP_PYTHON, Workspace
 
 TORCH = "torch==2.13.0"  # only the converters use it
@@ -54,8 +56,22 @@ def build_llama_cpp(workspace: Workspace) -> None:
     call("cmake", "--build", build, "--target", "llama", "--parallel", str(os.cpu_count() or 1))
 
 
+def save_random(model: Model, target: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    from inference.bench.random_model import random_llama
+
+    random_llama().load().save_pretrained(target)
+    for name in "tokenizer.json", "tokenizer_config.json":  # As they are, since the converters' transformers is older.
+        shutil.copyfile(hf_hub_download(model.hub_id, name), target / name)
+
+
 def setup(workspace: Workspace, models: list[str], engines: list[str]) -> None:
     """Each step is skipped when its result is already there."""
+    from .export import produce
+
+    for model in (MODELS[name] for name in models if MODELS[name].is_random):
+        produce(workspace.checkpoint(model), partial(save_random, model))
     exported = [name for name in engines if ENGINES[name].exported]
     if not exported:
         return

@@ -1,30 +1,28 @@
 """Write the inputs that all engines share, and fp32 transformers' answer: `python -m peers.reference ...`."""
 
 import argparse
-import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 from transformers import AutoTokenizer
 
+from inference.evaluate import texts
+
 from . import accuracy
-from .catalog import MODELS, Model, workloads_of
+from .catalog import ACCURACY, MODELS, Model, Workload, workloads_of
 from .engines.base import Setting
 from .engines.stock import Stock
 from .workspace import Workspace
 
-MAX_CHARACTERS = 20_000  # several times what the longest workload reads
+MAX_CHARACTERS = 100_000  # several times what the longest workload reads
 
 
 def read_text(path: Path | None) -> str:
     """Plain text or JSON lines with a `text` key. The default is prose that ships with Python: its data model."""
     if path is None:
-        return " ".join((topics["objects"] + topics["execmodel"]).split())
-    text = path.read_text(encoding="utf-8")
-    if path.suffix == ".jsonl":
-        text = "\n\n".join(json.loads(line)["text"] for line in text.split("\n") if line.strip())
-    return text[:MAX_CHARACTERS]
+        return " ".join((topics["objects"] + topics["execmodel"] + topics["types"]).split())
+    return "\n".join(texts.passages(path))[:MAX_CHARACTERS]
 
 
 def inputs(model: Model, text: str) -> dict[str, np.ndarray]:
@@ -32,7 +30,8 @@ def inputs(model: Model, text: str) -> dict[str, np.ndarray]:
     tokenizer = AutoTokenizer.from_pretrained(model.hub_id)
     tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     batches = {}
-    for workload in workloads_of(model):
+    scored = Workload(ACCURACY, "", "", *((4, 256) if model.is_decoder else (8, 128)))
+    for workload in [*workloads_of(model), scored]:
         length = workload.length if model.is_decoder else workload.length - 2
         needed = workload.batch * length
         if len(tokens) < needed:
@@ -55,8 +54,9 @@ def main() -> None:
     text = read_text(args.text)
     for model in (MODELS[name] for name in args.models):
         batches = inputs(model, text)
-        stock = Stock(Setting(Workspace(args.root), model, "fp32", args.threads))
-        batches["reference"] = accuracy.outputs(stock, model, batches[workloads_of(model)[-1].name])
+        if not model.is_random:
+            stock = Stock(Setting(Workspace(args.root), model, "fp32", args.threads))
+            batches["reference"] = accuracy.outputs(stock, model, batches[ACCURACY])
         for name, array in batches.items():
             np.save(args.scratch / f"{model.name}-{name}.npy", array)
 

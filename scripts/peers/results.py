@@ -3,9 +3,10 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
-from .catalog import ACCURACY, ENGINES, WORKLOADS
+from .catalog import ACCURACY, CLASSES, ENGINES, FORMATS, WORKLOADS
 
 Record = dict[str, Any]  # `status` is "ok", "failed", "timeout" or "not run"
 
@@ -39,29 +40,31 @@ class Results:
 
     def is_wanted(self, cell: Cell, rounds: int) -> bool:
         """Whether it has yet to be measured that often. Errors do not vary, and are measured once."""
-        return not self.is_measured(cell) or (cell.task != ACCURACY and self.records[cell]["rounds"] < rounds)
+        return not self.is_measured(cell) or (cell.task != ACCURACY and len(self.records[cell]["value"]) < rounds)
 
     def add(self, cell: Cell, record: Record) -> None:
-        """A cell that was timed before keeps its best figures."""
+        """A timed cell keeps its `value` and its `limit` of every round."""
+        figures = {name: [record[name]] for name in ("value", "limit") if name in record}
         if not self.is_measured(cell):
-            self.records[cell] = record | {"rounds": 1}
-        elif record["status"] == "ok":
-            kept, best = self.records[cell], min if WORKLOADS[cell.task].unit == "ms" else max
-            kept |= {name: best(kept[name], record[name]) for name in ("value", "limit") if name in record}
-            kept["rounds"] += 1
+            self.records[cell] = record | figures
+            return
+        for name, new in figures.items():
+            self.records[cell][name] += new
 
     def rate(self, cell: Cell, figure: str = "value") -> float | None:
-        """A timed cell's speed, or its `limit`, on a scale where more is faster."""
+        """A timed cell's median speed, or its `limit`, on a scale where more is faster."""
         if not self.is_measured(cell):
             return None
-        value = self.records[cell][figure]
+        value = median(self.records[cell][figure])
         return 1000 / value if WORKLOADS[cell.task].unit == "ms" else value
 
-    def lead(self, model: str, weight_format: str, task: str) -> tuple[float, str] | None:
-        """Our speed over the fastest other engine's in the same format, and that engine."""
-        rates = {name: rate for name in ENGINES if (rate := self.rate(Cell(name, model, weight_format, task)))}
-        ours = rates.pop("ours", None)
-        if ours is None or not rates:
-            return None
-        fastest = max(rates, key=rates.__getitem__)
-        return ours / rates[fastest], fastest
+    def rates(self, model: str, kind: str, task: str) -> dict[Cell, float]:
+        """Of every engine, in each of its formats of this class."""
+        cells = (Cell(engine, model, name, task) for engine in ENGINES for name in CLASSES[kind])
+        return {cell: rate for cell in cells if (rate := self.rate(cell))}
+
+    def lead(self, ours: Cell) -> float | None:
+        """Its speed over the fastest other engine's in the same class."""
+        rates = self.rates(ours.model, FORMATS[ours.format], ours.task)
+        others = [rate for cell, rate in rates.items() if cell.engine != "ours"]
+        return rates[ours] / max(others) if others and ours in rates else None

@@ -25,9 +25,9 @@ class Options:
     json: Path
     threads: int
     text: Path | None = None
-    minutes: float = 19
+    minutes: float = 90
     patience: float = 1
-    rounds: int = 1
+    rounds: int = 3
     resume: bool = False
 
 
@@ -42,24 +42,16 @@ def processor() -> str:
 def schedule(options: Options) -> list[list[Cell]]:
     """The cells of each worker, in order.
 
-    Engines take turns on a model, so that the figures that are compared are close in time. Eager bf16 and
-    torch.compile can take minutes, so they come last, where the end of the budget costs least.
+    Engines take turns on a model, so that the figures that are compared are close in time. torch's bf16 is
+    left out where the processor has no instructions for it: it is then many times slower than its fp32.
     """
 
-    def cells(engine: str, models: list[str], formats: list[str]) -> list[Cell]:
-        return [
-            Cell(engine, model, weight_format, task)
-            for weight_format in formats
-            if engine in options.engines and weight_format in options.formats
-            if weight_format in ENGINES[engine].formats
-            for model in models
-            for task in tasks_of(MODELS[model])
-        ]
+    def cells(engine: str, model: str) -> list[Cell]:
+        emulated = engine in ("transformers", "compile") and "bf16" not in processor()
+        formats = [name for name in options.formats if not (emulated and name == "bf16")]
+        return [Cell(engine, model, name, task) for name in formats for task in tasks_of(MODELS[model], engine, name)]
 
-    native = [name for name in ENGINES if name not in ("transformers", "compile")]
-    groups = [cells(engine, [model], options.formats) for model in options.models for engine in native]
-    quickest_first: list[str] = [name for name in ("minilm", "bert", "gpt2", "smollm2") if name in options.models]
-    groups += [cells(engine, quickest_first, ["fp32", "bf16"]) for engine in ("transformers", "compile")]
+    groups = (cells(engine, model) for model in options.models for engine in ENGINES if engine in options.engines)
     return [group for group in groups if group]
 
 
@@ -103,11 +95,15 @@ def run(workspace: Workspace, options: Options) -> Results:
         results.save(options.json)
         deadline = start + 60 * options.minutes
         supervisor = Supervisor(workspace, Path(scratch), log, options.threads, options.patience, deadline)
+        failed = set()
         for rounds, group in product(range(1, options.rounds + 1), groups):
-            for cell, record in supervisor.run([cell for cell in group if results.is_wanted(cell, rounds)]):
+            wanted = [cell for cell in group if results.is_wanted(cell, rounds) and cell not in failed]
+            for cell, record in supervisor.run(wanted):
+                if record["status"] != "ok":
+                    failed.add(cell)
                 results.add(cell, record)
                 results.save(options.json)
-                outcome = record.get("detail") or figure(record)
+                outcome = record.get("detail") or figure(results.records[cell])
                 print(f"{time.monotonic() - start:5.0f} s  {' '.join(cell):42} {outcome}", flush=True)
     if missing := sum(not results.is_measured(cell) for cell in cells):
         print(f"{missing} cells have no figure; --resume tries them again")

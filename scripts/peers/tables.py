@@ -1,23 +1,25 @@
 """The results as Markdown."""
 
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Callable, Iterable
+from statistics import median
 
-from .catalog import ACCURACY, DECODE_STEPS, ENGINES, FORMATS, MODELS, Model, tasks_of, workloads_of
+from .catalog import ACCURACY, DECODE_STEPS, ENGINES, FORMATS, MODELS, Model, workloads_of
 from .results import Cell, Record, Results
-
-NEAR_LIMIT = 0.9  # this share of the hardware's limit meets any target
 
 
 def figure(record: Record | None) -> str:
     if record is None:
-        return "-"
+        return ""
     if record["status"] != "ok":
         return record["detail"] if record["status"] == "timeout" else record["status"]
     if "kl" in record:
         return f"{record['kl']:.4f}, {record['top1']:.1%}"
     if "cosine" in record:
         return f"{record['cosine']:.5f}"
-    return f"{record['value']:,.0f}" if record["value"] >= 100 else f"{record['value']:.1f}"
+    values, middle = record["value"], median(record["value"])
+    decimals = (middle < 100) + (middle < 10)
+    return f"{middle:,.{decimals}f} ±{(max(values) - min(values)) / 2 / middle:.0%}"
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -29,48 +31,57 @@ def models_in(results: Results) -> list[Model]:
     return [model for model in MODELS.values() if any(cell.model == model.name for cell in results.records)]
 
 
-def lead_table(results: Results) -> str:
-    rows, met = [], []
+def ratio_table(results: Results, formats: Iterable[str], text: Callable[[Cell], str | None]) -> str:
+    """A row for each model and workload that has a `text` in one of our formats."""
+    rows = []
     for model in models_in(results):
         for workload in workloads_of(model):
-            row = [model.label, workload.label]
-            for weight_format, target in zip(FORMATS, workload.targets, strict=True):
-                ours = Cell("ours", model.name, weight_format, workload.name)
-                lead, rate, limit = results.lead(*ours[1:]), results.rate(ours), results.rate(ours, "limit")
-                if lead and rate and limit:
-                    ratio, share = lead[0], rate / limit
-                    met.append(ratio >= target or share >= NEAR_LIMIT)
-                    text = f"{ratio:.2f} ({share:.0%})"
-                    row.append(f"**{text}**" if met[-1] else text)
-                else:
-                    row.append("-")
-                row.append(str(target))
-            rows.append(row)
-    header = ["Model", "Workload", *(title for name in FORMATS for title in (name, "Target"))]
+            texts = [text(Cell("ours", model.name, name, workload.name)) for name in formats]
+            if any(texts):
+                rows.append([model.label, workload.label, *(each or "" for each in texts)])
+    return table(["Model", "Workload", *formats], rows)
+
+
+def lead_table(results: Results) -> str:
+    def text(ours: Cell) -> str | None:
+        lead, rate, limit = results.lead(ours), results.rate(ours), results.rate(ours, "limit")
+        return f"{lead:.2f} ({rate / limit:.0%})" if lead and rate and limit else None
+
     caption = (
-        "Our speed over the fastest peer's in the same format, and in brackets over the hardware's limit. "
-        f"Bold meets its target or reaches {NEAR_LIMIT:.0%} of the limit: {sum(met)} of {len(met)}."
+        "Our speed over the fastest peer's with weights of the same size, and in brackets over the hardware's limit."
     )
-    return f"{caption}\n\n{table(header, rows)}"
+    return f"{caption}\n\n{ratio_table(results, ENGINES['ours'].formats, text)}"
+
+
+def stock_table(results: Results) -> str:
+    """Our speed over that of stock transformers in fp32."""
+
+    def text(ours: Cell) -> str | None:
+        rate, stock = results.rate(ours), results.rate(ours._replace(engine="transformers", format="fp32"))
+        return f"{rate / stock:.1f}x" if rate and stock else None
+
+    return ratio_table(results, ("fp32", "bf16", "int8", "int4"), text)
 
 
 def model_table(results: Results, model: Model) -> str:
-    rows = []
+    tasks, rows = [*model.workloads, *[ACCURACY] * (not model.is_random)], []
     for weight_format in FORMATS:
         for engine in ENGINES.values():
-            cells = [Cell(engine.name, model.name, weight_format, task) for task in tasks_of(model)]
-            if any(cell in results.records for cell in cells):
-                rows.append([weight_format, engine.label, *(speed_or_error(results, cell) for cell in cells)])
+            cells = [Cell(engine.name, model.name, weight_format, task) for task in tasks]
+            if records := [results.records[cell] for cell in cells if cell in results.records]:
+                size = f"{megabytes:,.1f}" if (megabytes := records[0].get("megabytes")) else ""
+                rows.append([weight_format, engine.label, size, *(speed_or_error(results, cell) for cell in cells)])
     speeds = [f"{workload.label.capitalize()} ({workload.unit})" for workload in workloads_of(model)]
-    return table(["Format", "Engine", *speeds, "Mean KL, top-1" if model.is_decoder else "Lowest cosine"], rows)
+    error = ["Mean KL, top-1" if model.is_decoder else "Lowest cosine"] * (not model.is_random)
+    return table(["Format", "Engine", "MB", *speeds, *error], rows)
 
 
 def speed_or_error(results: Results, cell: Cell) -> str:
-    """The cell's figure, in bold where it is the fastest of its format."""
+    """The cell's figure, in bold where it is the fastest of its class."""
     text = figure(results.records.get(cell))
     if cell.task == ACCURACY or not results.is_measured(cell):
         return text
-    fastest = max(results.rate(cell._replace(engine=name)) or 0 for name in ENGINES)
+    fastest = max(results.rates(cell.model, FORMATS[cell.format], cell.task).values())
     return f"**{text}**" if results.rate(cell) == fastest else text
 
 
@@ -89,19 +100,15 @@ def settings_table(results: Results) -> str:
 
 
 def markdown(results: Results) -> str:
-    conditions = results.conditions
-    rounds = {record["rounds"] for record in results.records.values() if "value" in record}
+    rounds = sorted({len(record["value"]) for record in results.records.values() if "value" in record})
+    method = (
+        f"Each speed is the median of {' or '.join(map(str, rounds))} interleaved rounds, ± half of their range. "
+        f"Decode is {DECODE_STEPS} greedy steps after a 32-token prompt, whose time is left out; prefill is the time "
+        f"to the first token. Errors are against fp32 transformers on {results.conditions['text']}: 4 x 256 tokens "
+        "for a decoder, and 8 mean-pooled passages for an encoder."
+    )
     sections = [
-        (
-            f"{conditions['processor']}, {conditions['threads']} threads, {conditions['date']}. "
-            f"Each speed is the best run after a warm-up, over {' or '.join(map(str, sorted(rounds)))} "
-            f"{'round' if rounds == {1} else 'rounds'}. "
-            f"Decode is {DECODE_STEPS} greedy steps after a 32-token "
-            "prompt, whose time is left out; prefill is the time to the first token. Errors are against fp32 "
-            f"transformers on text from {conditions['text']}: 512 tokens for a decoder, and 8 mean-pooled passages "
-            'for an encoder. "Over N s" did not finish in its time box, warm-up and compilation included; "not run" '
-            "was not reached in the run's time budget."
-        ),
+        textwrap.fill(method, 120),
         f"### Against the fastest peer\n\n{lead_table(results)}",
         *(f"### {model.label}\n\n{model_table(results, model)}" for model in models_in(results)),
         f"### Engines\n\n{settings_table(results)}",

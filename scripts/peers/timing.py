@@ -1,41 +1,51 @@
 """How a workload is timed. Every engine goes through this code."""
 
+from statistics import median
 from time import perf_counter
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from .catalog import DECODE_STEPS, Workload
 from .engines.base import Runner
 
-ENOUGH_SECONDS = 1.2  # of timed runs, once there are two
-LONG_SECONDS = 3.0  # a single run this long averages out the noise by itself
-WARM_UP_STEPS = 2
+ENOUGH_SECONDS = 0.6  # of timed runs in one round
+WARM_UP_STEPS, WARM_UP_TOKENS = 2, 512
+Run = dict[str, float]
+"""The seconds of one pass through the weights, by the kind of workload."""
+_long_runs: WeakKeyDictionary[Runner, Run] = WeakKeyDictionary()
 
 
-def seconds(runner: Runner, workload: Workload, ids: np.ndarray, steps: int) -> float:
-    """One run. Prefill is the time to the first token; decode is the time from it to the last, `steps` later."""
+def run(runner: Runner, ids: np.ndarray, kind: str, steps: int) -> Run:
+    """Prefill is the time to the first token; decode is the time from it to the last, `steps` later."""
     start = perf_counter()
-    if workload.kind == "encode":
+    if kind == "encode":
         runner.encode(ids)
-        return perf_counter() - start
-    count = 1 + steps if workload.kind == "decode" else 1
+        return {kind: perf_counter() - start}
+    count = 1 + steps if kind == "decode" else 1
     stamps: list[float] = []
     tokens = runner.generate(ids, count, lambda: stamps.append(perf_counter()))
-    if tokens.shape != (workload.batch, count) or len(stamps) != count:
-        raise RuntimeError(f"asked for {workload.batch} x {count} tokens, got {tokens.shape} in {len(stamps)} steps")
-    return stamps[-1] - (stamps[0] if workload.kind == "decode" else start)
+    if tokens.shape != (len(ids), count) or len(stamps) != count:
+        raise RuntimeError(f"asked for {len(ids)} x {count} tokens, got {tokens.shape} in {len(stamps)} steps")
+    return {"prefill": stamps[0] - start, "decode": (stamps[-1] - stamps[0]) / steps}
+
+
+def seconds(runner: Runner, workload: Workload, ids: np.ndarray) -> float:
+    """The median of the runs that follow a warm-up. One long run serves both its prefill and its decode."""
+    if workload.is_long:
+        if runner not in _long_runs:
+            run(runner, ids[:, :WARM_UP_TOKENS], "decode", WARM_UP_STEPS)
+            _long_runs[runner] = run(runner, ids, "decode", DECODE_STEPS)
+        return _long_runs[runner][workload.kind]
+    run(runner, ids, workload.kind, WARM_UP_STEPS)
+    times, start = [], perf_counter()
+    while perf_counter() - start < ENOUGH_SECONDS:
+        times.append(run(runner, ids, workload.kind, DECODE_STEPS)[workload.kind])
+    return median(times)
 
 
 def measure(runner: Runner, workload: Workload, ids: np.ndarray) -> dict[str, float]:
-    """The best of the runs that follow a warm-up, as a `value` in the workload's unit, and any `limit` likewise."""
-    seconds(runner, workload, ids, WARM_UP_STEPS)
-    times: list[float] = []
-    while sum(times) < (ENOUGH_SECONDS if len(times) > 1 else LONG_SECONDS):
-        times.append(seconds(runner, workload, ids, DECODE_STEPS))
-    passes, tokens = (DECODE_STEPS, 1) if workload.kind == "decode" else (1, workload.length)
-    figures = {"value": min(times) / passes, "limit": runner.least_seconds(workload)}
-    return {
-        name: each * 1000 if workload.unit == "ms" else workload.batch * tokens / each
-        for name, each in figures.items()
-        if each is not None
-    }
+    """A `value` in the workload's unit, and any `limit` likewise."""
+    tokens = workload.batch * (1 if workload.kind == "decode" else workload.length)
+    figures = {"value": seconds(runner, workload, ids), "limit": runner.least_seconds(workload)}
+    return {name: each * 1000 if workload.unit == "ms" else tokens / each for name, each in figures.items() if each}

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from . import accuracy, timing
-from .catalog import ACCURACY, ENGINES, MODELS, WORKLOADS, Model, workloads_of
+from .catalog import ACCURACY, ENGINES, MODELS, WORKLOADS, Model
 from .engines import runner_class
 from .engines.base import Runner, Setting
 from .workspace import Workspace
@@ -26,7 +26,7 @@ def measure(runner: Runner, model: Model, task: str, scratch: Path) -> dict[str,
         return np.load(scratch / f"{model.name}-{name}.npy")
 
     if task == ACCURACY:
-        actual = accuracy.outputs(runner, model, load(workloads_of(model)[-1].name))
+        actual = accuracy.outputs(runner, model, load(task))
         return accuracy.errors(model, actual, load("reference"))
     return timing.measure(runner, WORKLOADS[task], load(task))
 
@@ -49,7 +49,7 @@ def main() -> None:
                 runners[setting] = runner_class(ENGINES[job["engine"]])(setting)
             send(status="loaded")
             figures = measure(runners[setting], setting.model, task, Path(job["scratch"]))
-            send(status="ok", description=runners[setting].description, **figures)
+            send(status="ok", description=runners[setting].description, megabytes=runners[setting].megabytes, **figures)
         except Exception as error:
             traceback.print_exc()
             send(status="failed", detail=" ".join(f"{type(error).__name__}: {error}".split())[:300])

@@ -1,5 +1,6 @@
 """The README's examples, run as written but for the model, which is a tiny one of the same family."""
 
+import importlib
 import re
 import shlex
 from pathlib import Path
@@ -67,3 +68,17 @@ def test_the_adapters_example_runs(model):
 @pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
 def test_a_page_opens_with_code(page):
     assert page.read_text(encoding="utf-8").split("\n\n")[1].startswith("```")
+
+
+def test_the_quantization_page_runs(model):
+    page = (ROOT / "docs" / "quantization.md").read_text(encoding="utf-8")
+    example = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    exec(example.replace(f'"{MODEL}"', repr(model)).replace("layers.29", "layers.1"), names := {})
+    assert "int4 weights" in repr(names["engine"])
+
+
+def test_every_block_of_figures_has_a_job_and_every_job_a_block(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    figures = importlib.import_module("figures")
+    blocks = [found[2] for page in PAGES for found in figures.BLOCK.finditer(page.read_text(encoding="utf-8"))]
+    assert sorted(blocks) == sorted(figures.JOBS)

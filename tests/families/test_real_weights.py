@@ -6,6 +6,8 @@ import torch
 import transformers
 
 from inference import init_inference
+from inference.cli import accuracy
+from inference.cli.arguments import parse
 
 from .. import tiny
 
@@ -58,3 +60,16 @@ def test_encoders(name, judged):
     by_token = torch.cosine_similarity(states[real], expected[real])
     print(f"{name}: fp32 error {error:.1e}; int8 cosine of texts {cosines.tolist()}, of tokens {by_token.mean():.5f}")
     assert error < 1e-4 and judged(cosines.tolist()) >= 0.999
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "int4", "int8"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 0.12, 0.003), ("openai-community/gpt2", 0.06, 0.002)],
+)
+def test_calibrated_decoders(name, int4, int8):
+    """On the built-in text, which calibration has not seen."""
+    options = ["--dtype", "int4", "int8", "--calibrate", "--kv-dtype", "int8", "--backends", "native"]
+    rows = accuracy.measure(parse(["accuracy", "--model", name, *options]))["results"][1:]
+    print(name, {row["dtype"]: row["kl"] for row in rows})
+    assert rows[0]["kl"] < int4 and rows[1]["kl"] < int8

@@ -35,8 +35,8 @@ def test_prefill_and_decode_stay_within_the_caches_error(family, kv_dtype, devic
     ("own", "settings", "unseen", "seen"),
     [
         (torch.float32, {}, torch.float32, torch.float32),
-        (torch.float32, {"dtype": "int8"}, torch.float16, torch.float32),
-        (torch.float32, {"dtype": "int4"}, torch.float16, torch.float32),
+        (torch.float32, {"dtype": "int8"}, torch.bfloat16, torch.float32),
+        (torch.float32, {"dtype": "int4"}, torch.bfloat16, torch.float32),
         (torch.bfloat16, {"dtype": "int8"}, torch.bfloat16, torch.bfloat16),
         (torch.float32, {"dtype": "int8", "kv_dtype": "fp32"}, torch.float32, torch.float32),
         (torch.bfloat16, {"kv_dtype": "int8"}, torch.int8, torch.int8),
@@ -81,6 +81,17 @@ def test_beams_and_attention_weights_with_an_int8_cache(device):
     assert tiny.relative_error(*weights) < 0.02
 
 
+def test_keys_past_the_range_of_fp16_are_held_by_default():
+    stock = tiny.model("llama")
+    for attention in (layer.self_attn for layer in stock.model.layers):
+        attention.k_proj.weight *= 2**17
+        attention.q_proj.weight /= 2**17
+    scaled, plain = (engine_of(each, dtype="int8") for each in (stock, tiny.model("llama")))
+    assert torch.equal(scaled.generate(**REQUEST), plain.generate(**REQUEST))
+
+
 def test_a_model_that_is_not_fused_refuses_it():
+    with pytest.raises(ValueError, match="kv_dtype needs replace_with_kernel_inject"):
+        init_inference(tiny.model("gpt2"), kv_dtype="int8", replace_with_kernel_inject=False)
     with pytest.raises(UnsupportedModel, match="leave kv_dtype out"):
         init_inference(tiny.model("gpt2", activation_function="mish"), kv_dtype="int8")

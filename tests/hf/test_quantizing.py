@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from inference import InferenceConfig, from_pretrained, init_inference
+from inference.hf.conversion import calibration
 from inference.hf.conversion.calibration import Calibration
 from inference.hf.conversion.origin import Origin
 from inference.hf.conversion.source import model_spec
@@ -60,7 +61,8 @@ def test_tokens_and_an_encoders_last_block_stay_in_8_bits():
     assert [encoder[f"layers.{layer}.mlp.up"] for layer in (0, 1)] == ["int4", "int8"]
 
 
-def test_calibration_measures_the_real_tokens_of_the_users_batches():
+def test_calibration_measures_the_real_tokens_of_the_users_batches(monkeypatch):
+    monkeypatch.setattr(calibration, "_ENOUGH", 18)
     stock, seen = tiny.model("llama"), []
     entries = model_entries(model_spec(stock, Origin(stock).family()))
     batches = [BATCH, {"input_ids": [5, 6, 7]}, torch.tensor([[8, 9]])]
@@ -69,6 +71,14 @@ def test_calibration_measures_the_real_tokens_of_the_users_batches():
     stock(**BATCH), stock(torch.tensor([[5, 6, 7]])), stock(batches[2])
     squares = torch.cat([seen[0][REAL], seen[1][0], seen[2][0]]).square().mean(0)
     torch.testing.assert_close(found["layers.1.mlp.down"], (squares + squares.median() / 2).sqrt())
+
+
+def test_a_few_tokens_are_joined_by_our_own():
+    stock = tiny.model("llama")
+    entries = model_entries(model_spec(stock, Origin(stock).family()))
+    given = None, InferenceConfig(calibrate=torch.tensor([5, 6])).calibrate
+    own, joined = (Calibration(Origin(stock), each).input_sizes(stock, entries)["layers.1.mlp.down"] for each in given)
+    assert 0 < tiny.relative_error(joined, own) < 0.02
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])

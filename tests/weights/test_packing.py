@@ -66,7 +66,9 @@ def test_int4_is_better_than_any_fixed_scale(device):
     assert (errors / matrix.norm(dim=1)).mean() < 0.084
 
 
-@pytest.mark.parametrize("sizes", [None, torch.zeros(192), torch.rand(192)], ids=["plain", "silent", "balanced"])
+@pytest.mark.parametrize(
+    "sizes", [None, torch.zeros(192), 1 + torch.arange(192.0) % 3], ids=["plain", "silent", "balanced"]
+)
 def test_zero_rows_and_blocks_stay_zero_in_int4(device, sizes):
     matrix = torch.randn(5, 192)
     matrix[1], matrix[:, 64:128] = 0, 0

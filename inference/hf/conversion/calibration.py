@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .origin import Origin
 
 _ROWS, _LENGTH = 8, 64
+_ENOUGH = 256  # Tokens. A few words alone can give a worse result than no calibration.
 _COMMON = 100  # The first so many ids are about equally likely.
 _UNSEEN = 0.5  # Of the median square, added to each: a short text misses the inputs that are rarely large.
 _PIECE = 1 << 21  # Elements of a weight that are widened at a time.
@@ -37,7 +38,7 @@ class _AtTheHead(Exception):
 
 class Calibration:
     def __init__(self, origin: "Origin", batches: Batches | None) -> None:
-        """With no `batches` it makes up its own."""
+        """With no `batches`, or very small ones, it also makes up its own."""
         self._origin, self._model = origin, origin.model
         self._squares: dict[Tensor, tuple[Tensor, int]] = {}
         """For each parameter, the sum of each input's squares, and the count of rows."""
@@ -50,10 +51,7 @@ class Calibration:
         for module in twin.modules():
             if isinstance(module, nn.Embedding):
                 module.register_forward_hook(lambda module, args, rows: rows.float())
-        if batches is None:
-            self._run_our_own(twin)
-            return
-        for index, inputs in enumerate(batches.inputs):
+        for index, inputs in enumerate(batches.inputs if batches else ()):
             try:
                 self._run(twin, inputs)
             except MemoryError:
@@ -61,6 +59,8 @@ class Calibration:
             except Exception as error:
                 name = type(self._model).__name__
                 raise ValueError(f"{name} does not take batch {index} of calibrate: {error!r}") from error
+        if max((count for _, count in self._squares.values()), default=0) < _ENOUGH:
+            self._run_our_own(twin)
 
     def input_sizes(self, model: Any, entries: Sequence[Entry]) -> dict[str, Tensor]:
         """For those entries of `model`, which may be one inside the calibrated one, that finite inputs reached."""
@@ -73,10 +73,13 @@ class Calibration:
         return sizes
 
     def _run_our_own(self, twin: Any) -> None:
+        given = dict(self._squares)
         for inputs in _made_up(self._model):
             with suppress(Exception):  # Each model refuses an input in its own way.
                 return self._run(twin, inputs)
-            self._squares.clear()
+            self._squares = dict(given)
+        if given:
+            return
         warnings.warn(
             f"{type(self._model).__name__} takes none of the inputs that we can make up, so it is quantized without "
             "calibration, and less accurately. Pass a few batches of its inputs as calibrate, or calibrate=False.",

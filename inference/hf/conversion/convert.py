@@ -68,9 +68,9 @@ class _Conversion:
             self.settings = requested.model_copy(update={"dtype": requested.dtype or self.dtype, "device": self.device})
             with self._plain_torch():
                 self._pack(origin, precision, target)
-        elif precision.weights.quantized:
-            name = precision.weights.name
-            raise ValueError(f"dtype={name!r} needs replace_with_kernel_inject=True; DS_KI_FALLBACK runs it on torch")
+        elif precision.weights.quantized or requested.kv_dtype is not None:
+            key = f"dtype={precision.weights.name!r}" if precision.weights.quantized else "kv_dtype"
+            raise ValueError(f"{key} needs replace_with_kernel_inject=True; DS_KI_FALLBACK runs it on torch")
 
     @contextmanager
     def _plain_torch(self) -> Iterator[None]:

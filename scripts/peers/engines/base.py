@@ -18,11 +18,17 @@ class Setting:
     format: str
     threads: int
 
+    @property
+    def source(self) -> str:
+        """What transformers loads."""
+        return str(self.workspace.checkpoint(self.model)) if self.model.is_random else self.model.hub_id
+
 
 class Runner(ABC):
     """One model, loaded in one engine in one weight format. Token ids are int64 `[batch, length]`, unpadded."""
 
     description: str  # the version and the options, recorded beside the figures
+    megabytes: float | None = None  # of the weights, if the engine can tell
 
     @abstractmethod
     def __init__(self, setting: Setting) -> None: ...

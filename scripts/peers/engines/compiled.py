@@ -49,8 +49,8 @@ class Compiled(Stock):
         # Through generate, so that it is the timed prefill graph that is checked, and no other is compiled.
         hidden: list[torch.Tensor] = []
         with self.model.base_model.register_forward_hook(lambda _module, _inputs, out: hidden.append(out[0])):
-            self.generate(ids, 1, lambda: None)
-        return self.model.get_output_embeddings()(hidden[0]).float().numpy()
+            self.generate(np.resize(ids, (1, WORKLOADS["prefill-512"].length)), 1, lambda: None)
+        return self.model.get_output_embeddings()(hidden[0][:, : ids.shape[1]]).float().numpy()
 
 
 RUNNER = Compiled

@@ -8,12 +8,13 @@ from pathlib import Path
 import llama_cpp as llama
 import numpy as np
 
-from ..catalog import DECODE_STEPS, Model
+from ..catalog import DECODE_STEPS, FORMATS, Model
 from ..workspace import Workspace
 from .base import Setting, SteppedRunner
 
 MAX_TOKENS = 512  # in one call
 FILE_TYPES = {"bf16": llama.LLAMA_FTYPE_MOSTLY_BF16, "int8": llama.LLAMA_FTYPE_MOSTLY_Q8_0}
+FILE_TYPES |= {name: getattr(llama, f"LLAMA_FTYPE_MOSTLY_{name}") for name in ("Q4_0", "IQ4_NL", "Q4_K_M")}
 
 
 class LlamaCpp(SteppedRunner):
@@ -21,13 +22,17 @@ class LlamaCpp(SteppedRunner):
     def export(model: Model, workspace: Workspace, target: Path) -> None:
         converter = workspace.llama_source / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
         fp32 = target / "fp32.gguf"
-        options = ["--outtype", "f32", "--outfile", str(fp32)]
+        options = ["--outtype", "bf16" if model.is_random else "f32", "--outfile", str(fp32)]
         subprocess.run([sys.executable, str(converter), str(workspace.checkpoint(model)), *options], check=True)
         for name, file_type in FILE_TYPES.items():
+            if FORMATS[name] not in model.classes:
+                continue
             params = llama.llama_model_quantize_default_params()
             params.ftype = file_type
             if llama.llama_model_quantize(bytes(fp32), bytes(target / f"{name}.gguf"), ctypes.byref(params)):
                 raise RuntimeError(f"llama.cpp could not convert {fp32} to {name}")
+        if "fp32" not in model.classes:
+            fp32.unlink()
 
     def __init__(self, setting: Setting) -> None:
         llama.llama_backend_init()
@@ -36,6 +41,7 @@ class LlamaCpp(SteppedRunner):
         self.model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         if not self.model:
             raise RuntimeError(f"llama.cpp could not load {path}")
+        self.megabytes = path.stat().st_size / 1e6
         self.vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
         self.batch = llama.llama_batch_init(MAX_TOKENS, 0, 1)
         self.context = None
@@ -82,7 +88,9 @@ class LlamaCpp(SteppedRunner):
     def step(self, ids: np.ndarray, past: int, keep: int) -> np.ndarray:
         if past == 0:
             self.reset(ids.shape)
-        self.evaluate(ids, past, keep)
+        for start in range(0, ids.shape[1], MAX_TOKENS):
+            last = start + MAX_TOKENS >= ids.shape[1]
+            self.evaluate(ids[:, start : start + MAX_TOKENS], past + start, keep if last else 0)
         return np.ctypeslib.as_array(llama.llama_get_logits(self.context), (len(ids), keep, self.vocabulary_size))
 
     def encode(self, ids: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
 """This library: stock transformers with one more call."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from inference import init_inference
+from inference import __version__, init_inference
 from inference.bench import limits, speed, workloads
 
 from ..catalog import DECODE_STEPS, Workload
@@ -13,16 +14,24 @@ from .stock import Stock
 
 class Ours(Stock):
     def convert(self, model: Any, weight_format: str) -> Any:
-        engine = init_inference(model, dtype=weight_format)
-        self.description = " ".join(repr(engine).split())
+        dtype, _, cache = weight_format.partition("+")
+        engine: Any = init_inference(model, dtype=dtype, kv_dtype="int8" if cache else None, self_check=False)
+        self.description, self.megabytes = f"{__version__}, default settings", engine._runner.model.store.nbytes / 1e6
         return engine
 
     def least_seconds(self, workload: Workload) -> float:
         new_tokens = {"decode": 1 + DECODE_STEPS, "prefill": 1, "encode": 0}[workload.kind]
-        flops = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens).flops(self.model.module)
-        cpu = torch.device("cpu")
-        reading = speed.streamed_bytes(self.model) / limits.bandwidth(cpu).read()
-        return max(reading, flops / limits.arithmetic(cpu, self.model.inference_config.dtype).read())
+        work = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens)
+        size, model = speed.streamed_bytes(self.model, work.screened), self.model._runner.model
+        if work.decodes:
+            size += work.rows * work.length * sum(each.slot_bytes for each in model.unseen_cache_shapes)
+        bandwidth, arithmetic = _gauges(self.model.inference_config.dtype)
+        return max(size / bandwidth.read(2), work.flops(self.model.module) / arithmetic.read(2))
+
+
+@lru_cache(1)
+def _gauges(dtype: torch.dtype) -> tuple[limits.Gauge, limits.Gauge]:
+    return limits.bandwidth(torch.device("cpu")), limits.arithmetic(torch.device("cpu"), dtype)
 
 
 RUNNER = Ours

@@ -32,7 +32,7 @@ class Stock(Runner):
     def __init__(self, setting: Setting) -> None:
         torch.set_num_threads(setting.threads)
         loader = AutoModelForCausalLM if setting.model.is_decoder else AutoModel
-        model = loader.from_pretrained(setting.model.hub_id, dtype=torch.float32).eval()
+        model = loader.from_pretrained(setting.source, dtype="auto" if setting.model.is_random else "float32").eval()
         if setting.model.is_decoder:
             model.generation_config.eos_token_id = None
         self.description = f"transformers {transformers.__version__}, torch {torch.__version__}"

@@ -1,0 +1,88 @@
+"""Measures the figures in the docs again, and writes them between the pages' `<!-- figures: NAME -->` marks.
+
+What has been measured of this commit on this processor is kept in build/figures, so a second run goes on from there.
+The machine should be idle.
+"""
+
+import argparse
+import hashlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from peers.run import processor
+
+ROOT = Path(__file__).resolve().parent.parent
+MEASURED = ("inference", "csrc")
+_PEERS = [["compare_peers", "setup"], ["compare_peers", "run", "--resume", "--json={peers}", "--text={lambada}"]]
+_CHARTS = ["--chart=docs/peers.png", "--tradeoff=docs/tradeoff.png"]
+JOBS = {
+    "peers": [*_PEERS, ["compare_peers", "report", "{peers}", *_CHARTS]],
+    "stock": [*_PEERS, ["compare_peers", "report", "{peers}", "--stock"]],
+    "quantization": [["bench_accuracy", "quantization", "{lambada}"]],
+    "formats": [["bench_accuracy", "formats", "{wikitext}"]],
+    "loading": [["bench_loading"]],
+    "ranks": [["bench_ranks"]],
+    "fallback": [["bench_stock", "fallback"]],
+    "experts": [["bench_coverage", "experts"]],
+    "encoders": [["bench_coverage", "encoders"]],
+    "ops": [["bench_stock", "ops"]],
+    "linear": [["bench_coverage", "linear"]],
+    "lambada": [["bench_accuracy", "lambada", "{lambada}"]],
+}
+"""The scripts that make each. The last one prints its Markdown."""
+BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commit() -> str:
+    """The last that changed the product."""
+    if subprocess.check_output(["git", "status", "--porcelain", "--", *MEASURED], cwd=ROOT):
+        raise SystemExit("Commit the changes first: every figure names its commit")
+    return subprocess.check_output(["git", "log", "-1", "--format=%h", "--", *MEASURED], cwd=ROOT, text=True).strip()
+
+
+def measure(name: str, paths: dict[str, Path]) -> str:
+    commands = [
+        [sys.executable, f"scripts/{script}.py", *(each.format_map(paths) for each in arguments)]
+        for script, *arguments in JOBS[name]
+    ]
+    for command in commands[:-1]:
+        subprocess.run(command, cwd=ROOT, check=True)
+    return subprocess.check_output(commands[-1], cwd=ROOT, encoding="utf-8").strip()
+
+
+def write(name: str, text: str) -> None:
+    for page in pages():
+        before = page.read_text(encoding="utf-8")
+        after = BLOCK.sub(lambda block: f"{block[1]}{text}{block[3]}" if block[2] == name else block[0], before)
+        page.write_text(after, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", type=Path, help="a folder with lambada_test.jsonl and wikitext2_test.txt")
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    args = parser.parse_args()
+    paths = {"lambada": args.texts.resolve() / "lambada_test.jsonl"}
+    paths["wikitext"] = args.texts.resolve() / "wikitext2_test.txt"
+    if missing := [path for path in paths.values() if not path.is_file()]:
+        parser.error(f"there is no {missing[0]}")
+    conditions = f"{processor()}, {torch.get_num_threads()} threads, commit {commit()}"
+    kept = ROOT / "build" / "figures" / hashlib.sha256(conditions.encode()).hexdigest()[:12]
+    kept.mkdir(parents=True, exist_ok=True)
+    for name in args.only:
+        if not (done := kept / f"{name}.md").exists():
+            print(f"Measuring {name}", flush=True)
+            text = measure(name, paths | {"peers": kept / "peers.json"})
+            done.write_text(f"*{conditions}*\n\n{text}\n", encoding="utf-8")
+        write(name, done.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    main()
