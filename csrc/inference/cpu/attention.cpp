@@ -112,8 +112,10 @@ void attention(const AttentionParams& p, Context& context) {
   for_sequences(p, [](Range) {}, [&](int64_t t, Range, int64_t spans) {
     for (int64_t head = 0; spans > 1 && head < p.heads; ++head, next += spans * record) {
       if (turn++ % context.threads != context.thread) continue;
-      const auto part = [&](int64_t s) { return Partial{next[s * record], next[s * record + 1], next + s * record + 2}; };
-      join_partials(p.out + (t * p.heads + head) * p.head_size, p.head_size, spans, part);
+      join_partials(p.out + (t * p.heads + head) * p.head_size, p.head_size, spans, [&](int64_t span) {
+        float* stored = next + span * record;
+        return Partial{stored[0], stored[1], stored + 2};
+      });
     }
   });
 }

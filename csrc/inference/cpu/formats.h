@@ -2,7 +2,8 @@
 // one 32-bit lane, or in fp16 one half, for each output. A format gives:
 //   Block, encode()   64 activations in the form that the product broadcasts from, made up to kLanes at a time;
 //   kLines, kLineBytes   the weight lines that meet one Block;
-//   Sum, add_line()   the accumulator, and the product of one line with R rows.
+//   Sum, add_line()   the accumulator, and the product of one line with R rows;
+//   start(), scale()   if Sum is an integer: what a Block's sums begin at, and are then multiplied by.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -15,7 +16,7 @@ constexpr int kBlockVectors = kBlock / kLanes;
 using FloatBlock = vf[kBlockVectors];
 
 struct BaseFormat {
-  using Wide = void;                      // If not void, the format that many rows unpack this one to.
+  using Wide = void;                       // If not void, the format that many rows unpack this one to.
   static constexpr bool kGrouped = false;  // A panel begins with lines of scales: each lane has those of four blocks.
   static constexpr int kPlanes = 1, kPlanesRead = 1;  // A panel has all the lines of one plane, then those of the next.
 };

@@ -1,5 +1,5 @@
-// The formats that are stored four bits at a time (weights/quantized.py). A line has 8 inputs for each output: the first
-// four in the low nibbles of its lane, and the others in the high ones. The activations are int8's.
+// The formats that are stored four bits at a time (weights/quantized.py). A line has 8 inputs for each output: the
+// first four in the low nibbles of its lane, and the others in the high ones. The activations are int8's.
 #pragma once
 
 #include "cpu/formats.h"

@@ -1,4 +1,4 @@
-// Linear layers at every row count. The rows are normalised and encoded once; each thread then streams its panels.
+// A matrix product at any row count. The rows are normalised and encoded once; each thread then streams its panels.
 //
 // Rows are cut into bands that fit L2, a band into tiles that fit the registers, and long rows into slices. While a
 // band meets one slice of a panel, the next slice is prefetched, so memory and arithmetic overlap at every size.

@@ -55,8 +55,9 @@ FI_INLINE vu bf16_bits(vf v) {
 }  // namespace fi
 
 // Each of these defines, with loads and stores at any alignment:
-//   load(p), store(p, v) for fp16 and bf16, and load(p) for int8;  load(p, n), store(p, v, n) of the first n <= kLanes values, the
-//   other lanes loading as zero;  store_bytes(p, vi);  vmax(a, b), vmin(a, b), which give b if either is NaN;
+//   load(p), store(p, v) for fp16 and bf16, and load(p) for int8;  store_bytes(p, vi);
+//   load(p, n), store(p, v, n) of the first n <= kLanes values, the other lanes loading as zero;
+//   vmax(a, b), vmin(a, b), which give b if either is NaN;
 //   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters;
 //   dot8(sum, a, x, b, y), two of those, for a and b below 128;  dot2(sum, s16, s16), sums of two 16-bit products;
 //   repeat_table(p), 16 bytes in the form that look_up(table, v) wants, which replaces each byte of v by its entry.
