@@ -17,7 +17,7 @@ struct Nibbles : Int8 {
   template <int R, int V>
   static FI_INLINE void add_line(vi (&sums)[R][V], const char* weights, const Block* rows, int line, int64_t plane) {
     FI_UNROLL for (int v = 0; v < V; ++v) {
-      asm volatile("" ::: "memory");  // The activations are broadcast anew: there are no registers to keep them in.
+      if constexpr (R > 1) asm volatile("" ::: "memory");  // No registers are left to keep the activations in.
       vi w[2];
       Format::bytes(weights + v * sizeof(vi), plane, w);
       FI_UNROLL for (int r = 0; r < R; ++r) {
