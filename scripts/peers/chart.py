@@ -78,11 +78,12 @@ def draw_tradeoff(results: Results, path: Path) -> None:
     figure = Figure(figsize=(5.5 * len(models), 4.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
         rates = results.rates(model.name, "int8", "decode-1") | results.rates(model.name, "int4", "decode-1")
-        for cell, rate in rates.items():
-            if (divergence := results.records.get(cell._replace(task=ACCURACY), {}).get("kl")) is not None:
-                axes.plot(divergence, rate, "o", color=COLOURS[cell.engine], markersize=8)
-                label = f"{ENGINES[cell.engine].label} {cell.format}" if cell.format in CLASSES else cell.format
-                axes.annotate(label, (divergence, rate), (6, -3), textcoords="offset points", fontsize=8)
+        errors = {cell: results.records.get(cell._replace(task=ACCURACY), {}).get("kl") for cell in rates}
+        for index, (divergence, cell) in enumerate(sorted((kl, cell) for cell, kl in errors.items() if kl)):
+            axes.plot(divergence, rates[cell], "o", color=COLOURS[cell.engine], markersize=8)
+            label = f"{ENGINES[cell.engine].label} {cell.format}" if cell.format in CLASSES else cell.format
+            offset = (0, 7) if index % 2 else (0, -13)  # Neighbours' labels go to opposite sides.
+            axes.annotate(label, (divergence, rates[cell]), offset, textcoords="offset points", fontsize=8, ha="center")
         axes.set(xscale="log", xlabel="KL divergence from fp32 (less is better)", title=model.label)
         axes.set(ylabel="Decode at batch 1, tokens/s", ylim=(0, 1.1 * max(rates.values(), default=1)))
         axes.margins(x=0.25)
