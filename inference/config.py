@@ -144,6 +144,10 @@ class Execution(_Frozen):
     max_out_tokens: int = Field(
         default=1024, ge=1, description="The most cache slots reserved ahead of need; never a limit"
     )
+    speculate: bool = Field(default=True, description="Draft from the text so far; it never changes the tokens")
+    prefix_cache_mb: float = Field(
+        default=512, ge=0, description="Memory for keys and values kept from earlier requests; 0 turns reuse off"
+    )
     self_check: bool = Field(default=True, description="Compare with the stock model in init_inference")
     allow_linear: bool = Field(
         default=True, description="Run a model that cannot be fused on packed linear layers, and do not refuse it"

@@ -89,6 +89,13 @@ class Ranks:
             self.agree("work", tensor.nbytes)
             self._run(self.group.broadcast, tensor, dist.BroadcastOptions())
 
+    def least(self, number: int) -> int:
+        """The smallest that any rank gives, for a choice that rests on something of its own, such as free memory."""
+        if self.size == 1:
+            return number
+        self.agree("work", "least")
+        return min(self._gather(number))
+
     def agree(self, what: str, *values: bytes | str | int) -> None:
         """Raises on every rank unless all give the same values. Ranks that differ would sum unrelated rows."""
         if self.size == 1:

@@ -1,28 +1,31 @@
 """Runs a transformer over a batch, a chunk of tokens at a time, by replaying recorded plans."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 import torch
 
+from ..cached import cached_property
 from ..config import Execution
 from ..layers.transformer import Transformer
 from ..ops.plan.projection import Projection
-from ..ops.plan.sample import SampleOp, Sampling
 from ..runtime import budget, huge_pages, threads
 from ..runtime.abi import TOKEN
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import CacheShape, KVCache
-from ..runtime.step import CacheView, Integers, Table, extremes
+from ..runtime.pages import PageLayout
+from ..runtime.step import DenseView, Table, extremes
 from .bucket import Bucket
+from .head import Head
+from .prefixes import PrefixCache
+from .shared_passes import Pass, PassQueue
 
 
 class Runner:
-    """One thread at a time runs a chunk or a decode step; caches belong to the callers."""
+    """One thread at a time runs a forward's chunk or a scheduler's step; caches belong to the callers."""
 
     def __init__(self, model: Transformer, config: Execution) -> None:
         self.model, self.config = model, config
@@ -31,8 +34,10 @@ class Runner:
         self.chunk = 512 if self.device.type == "cpu" else 4096
         self.ranks = model.store.ranks
         self._device_type = self.device.type
-        self._sample = SampleOp(model.target)
-        self._head = None if model.head is None else Projection(model.head, model.linear)
+        self.prefixes = PrefixCache(config.prefix_cache_mb)
+        self._passes = PassQueue()
+        self._layouts = {shapes[0].dtype: PageLayout(shapes) for shapes in (model.cache_shapes, model.unseen_cache_shapes)}
+        self._projection = None if model.head is None else Projection(model.head, model.linear)
         self._arena_row_bytes = 4 * (5 * model.stack.hidden_size + sum(dict(sorted(model.buffers_needed)).values()))
         self._buckets: dict[int, Bucket] = {}
         self._lock = threads.fork_safe_lock()
@@ -41,11 +46,27 @@ class Runner:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
 
+    @cached_property
+    def head(self) -> Head:
+        return Head(self.model)
+
+    def layout(self, seen: bool) -> PageLayout:
+        """Of pages. Their dtype depends on whether a caller will see the keys and values."""
+        precision = self.model.store.precision
+        return self._layouts[precision.cache if seen else precision.unseen_cache]
+
     def release(self) -> None:
-        """Frees the arenas and plans. They are made again if needed."""
+        """Frees the arenas, the plans and the kept prefixes. They are made again if needed."""
+        self.prefixes.clear()
         with self._lock:
             self._streams.finish()
             self._buckets.clear()
+            vars(self).pop("head", None)
+
+    def synchronize(self) -> None:
+        """Waits for what this thread has queued on the device."""
+        if self._device_type != "cpu":
+            torch.accelerator.current_stream(self.device).synchronize()
 
     @contextmanager
     def bucket(self, tokens: int) -> Iterator[Bucket]:
@@ -53,9 +74,7 @@ class Runner:
         with self._lock, _no_grad(), self._no_autocast():
             self._streams.enqueue()
             capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
-            bucket = self._buckets.get(capacity) or Bucket(
-                self.model, self._sample, capacity, self.config.enable_cuda_graph
-            )
+            bucket = self._buckets.get(capacity) or Bucket(self.model, capacity, self.config.enable_cuda_graph)
             if capacity <= self.chunk:
                 self._buckets[capacity] = bucket
             try:
@@ -90,27 +109,43 @@ class Runner:
         if given, receives each block's input."""
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
-        view = self._passing_view(batch) if cache is None else self.reserve(batch, cache, batch.past + batch.length)
+        view = self._passing_view(batch) if cache is None else self._reserve(batch, cache)
         result = self._output(batch, self.model.output_size)
         if states is not None:
             states += [self._output(batch, self.model.stack.hidden_size) for _ in self.model.blocks]
-        self.run(batch, view, partial(_scatter, batch, result), embeddings, states)
+        plain = view is None and embeddings is None and states is None and self.ranks.size == 1
+        if plain and 0 < len(batch.table) <= self.chunk:
+            stream = None if self._device_type == "cpu" else torch.accelerator.current_stream(self.device)
+            kind = batch.causal, self.model.is_long(_length(batch.table)), stream
+            self._passes.run(Pass(batch, result, kind), self.chunk, self._run_together)
+        else:
+            self._run(batch, view, result, embeddings, states)
         if cache is not None and view is not None:
             cache.commit(view, batch.past + batch.length)
         return result
 
-    def run(
+    def _run_together(self, passes: list[Pass]) -> None:
+        table = in_one_row(*(each.batch.table for each in passes))
+        with self.bucket(len(table)) as bucket:
+            arena = bucket.arena
+            self.model.load(arena, table, arena.passing_cache, _length(table), causal=passes[0].batch.causal)
+            bucket.body()
+            rest = bucket.outputs
+            for each in passes:
+                # Another thread's result may be an inference tensor.
+                with nullcontext() if each is passes[0] else torch.inference_mode():
+                    _scatter(each.batch, each.result, each.batch.table, rest)
+                rest = rest if each is passes[-1] else rest[len(each.batch.table) :]
+
+    def _run(
         self,
         batch: Batch,
-        cache: CacheView | None,
-        collect: Callable[[Table, torch.Tensor], None],
-        embeddings: torch.Tensor | None = None,
-        states: list[torch.Tensor] | None = None,
-        prefill: bool = False,
+        cache: DenseView | None,
+        result: torch.Tensor,
+        embeddings: torch.Tensor | None,
+        states: list[torch.Tensor] | None,
     ) -> None:
-        """Gives `collect` the tokens of each chunk and their last hidden states, which it must copy. With `prefill`
-        they are the last block's inputs instead, and only the cache is complete."""
-        length = extremes(batch.table["position"])[1] + 1
+        length = _length(batch.table)
         for table in batch.chunks(self.chunk, whole_sequences=cache is None or not batch.causal):
             with self.bucket(len(table)) as bucket:
                 arena = bucket.arena
@@ -125,56 +160,37 @@ class Runner:
                 elif batch.dense is not None:
                     self.model(arena)
                 else:
-                    (bucket.prefill if prefill else bucket.body)()
-                collect(table, (arena.hidden if prefill else bucket.outputs)[: len(table)])
+                    bucket.body()
+                _scatter(batch, result, table, bucket.outputs)
 
     def logits(self, hidden: torch.Tensor, scaled: bool = True) -> torch.Tensor:
         """The LM head on `[..., width]`, in fp32. If `scaled`, then what a language model does to its result."""
-        assert self._head is not None
+        assert self._projection is not None
         with self._lock, torch.no_grad():  # A fork must not find another thread inside a math library.
-            result = self._head(hidden, torch.float32, own_bias=True)
+            result = self._projection(hidden, torch.float32, own_bias=True)
             if scaled:
-                self.model.scale_logits(result.view(-1, self._head.outputs), self.model.spec.logits)
+                self.model.scale_logits(result.view(-1, self._projection.outputs), self.model.spec.logits)
         return result
 
-    def draw(self, logits: torch.Tensor, sampling: Sampling) -> Integers:
-        """A token for each row of `[rows, vocabulary]` logits, as `picks` gives them."""
-        return np.concatenate([self._draw(part, sampling) for part in logits.split(self.chunk)])
-
-    def _draw(self, logits: torch.Tensor, sampling: Sampling) -> Integers:
-        with self.bucket(len(logits)) as bucket:
-            bucket.arena.step.load(np.zeros(len(logits), TOKEN))
-            bucket.prepare_draw(sampling)
-            bucket.draw(logits)
-            return self.picks(bucket)
-
-    def picks(self, bucket: Bucket) -> Integers:
-        """The first rank's tokens for the loaded step; -1 where the logits are not finite."""
-        count = bucket.arena.step.count
-        if self.ranks.size > 1:
-            self.ranks.broadcast(bucket.picks[:count])
-        return bucket.read_picks()[:count].copy()
-
-    def reserve(self, batch: Batch, cache: KVCache, slots: int, shapes: Sequence[CacheShape] = ()) -> CacheView:
-        """The cache's buffers, ready for the batch and with at least `slots` slots."""
-        view = self.grow(cache, batch.rows, slots, shapes)
+    def _reserve(self, batch: Batch, cache: KVCache) -> DenseView:
+        view = self.grow(cache, batch.rows, batch.past + batch.length)
         if batch.skips_padding:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
             view.clear(*(torch.from_numpy(index).to(self.device) for index in batch.skipped()))
         return view
 
-    def grow(self, cache: KVCache, rows: int, slots: int, shapes: Sequence[CacheShape] = ()) -> CacheView:
-        """By default the cache has the model's layers."""
+    def grow(self, cache: KVCache, rows: int, slots: int, shapes: Sequence[CacheShape] = ()) -> DenseView:
+        """The cache's buffers, with at least `slots` slots. By default it has the model's layers."""
         shapes = shapes or self.model.cache_shapes
         budget.require(cache.missing_bytes(shapes, rows, slots), self.device, "The KV cache")
         return cache.reserve(shapes, rows, slots)
 
-    def _passing_view(self, batch: Batch) -> CacheView | None:
+    def _passing_view(self, batch: Batch) -> DenseView | None:
         """For a pass that keeps no cache: layers of one shape overwrite each other. None if the arena's will do."""
         if batch.dense is None:
             return None
         shapes = list(dict.fromkeys(self.model.cache_shapes))
         layers = self.grow(KVCache.empty(len(shapes)), batch.rows, batch.length, shapes).layers
-        return CacheView([layers[shapes.index(shape)] for shape in self.model.cache_shapes])
+        return DenseView([layers[shapes.index(shape)] for shape in self.model.cache_shapes])
 
     def _check_size(self, batch: Batch, cache: KVCache | None, with_states: bool) -> None:
         stack, tokens, end = self.model.stack, batch.rows * batch.length, batch.past + batch.length
@@ -190,6 +206,10 @@ class Runner:
     def _output(self, batch: Batch, width: int) -> torch.Tensor:
         result = huge_pages.empty((batch.rows, batch.length, width), self.dtype, self.device)
         return result.zero_() if batch.skips_padding else result
+
+
+def _length(table: Table) -> int:
+    return extremes(table["position"])[1] + 1
 
 
 def _no_grad() -> AbstractContextManager[Any]:

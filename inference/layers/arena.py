@@ -7,7 +7,7 @@ import torch
 
 from ..runtime import huge_pages
 from ..runtime.kv_cache import CacheShape
-from ..runtime.step import CacheView, Step
+from ..runtime.step import DenseView, Step
 
 Buffer = tuple[str, int]
 """A name and a width. Those of one name share their memory, so layers of different sizes cost only the largest."""
@@ -42,7 +42,7 @@ class Arena:
 
         shapes = [each.size(1, capacity) for each in caches]
         keys, values = _overlaid(shapes, dtype, device), _overlaid(shapes, dtype, device)
-        self.passing_cache = CacheView(list(zip(keys, values, strict=True)))
+        self.passing_cache = DenseView(list(zip(keys, values, strict=True)))
         """For a pass that keeps no cache: every layer overwrites the one before."""
 
     def __getitem__(self, buffer: Buffer) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ..distributed import groups
 from ..runtime import backend
 from ..runtime.batch import Batch, Inputs, pack_batch
 from ..runtime.kv_cache import KVCache
-from ..runtime.step import CacheView
+from ..runtime.step import DenseView
 from ..runtime.target import Target
 from ..runtime.tracing import refuse_tracing, transform
 from ..weights.entries import attention_entries, sublayer_name
@@ -126,7 +126,7 @@ class TensorParallelAttention(nn.Module):
         return result
 
     def _run(
-        self, batch: Batch, cache: CacheView, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
+        self, batch: Batch, cache: DenseView, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         attention, rotary_dims = self._attention, [rope.dim for rope in self._ropes]
         x, residual = x.flatten(0, 1), None if residual is None else residual.flatten(0, 1)

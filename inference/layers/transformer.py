@@ -1,14 +1,17 @@
 """Embeddings, blocks, the last norm and the LM head."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.sample import ScaleLogitsOp
+from ..runtime.abi import TOKEN
 from ..runtime.step import CacheView, DenseMask, Integers, Table, check_range
 from ..runtime.target import Target
 from ..spec import ModelSpec
@@ -34,6 +37,9 @@ class Transformer(nn.Module):
         self.embedding, self.linear = EmbeddingOp(target), LinearOp(target)
         self.scale_logits = ScaleLogitsOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
+        self._long_after = min((rope.long_after or sys.maxsize for rope in self.stack.ropes), default=sys.maxsize)
+        self._vocabulary = self.embed_tokens.outputs
+        self.position_limit = sys.maxsize if self.positions is None else len(self.positions)
         self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
         self.unseen_cache_shapes = [replace(each, dtype=store.precision.unseen_cache) for each in self.cache_shapes]
         self.output_size = self.stack.hidden_size if self.project_out is None else self.project_out.outputs
@@ -64,6 +70,21 @@ class Transformer(nn.Module):
         if self.types is not None:
             check_range("token_type_ids", table["type"], len(self.types), "token types")
 
+    def check_token(self, token: int, position: int) -> None:
+        """Both checks for one token. It runs at every step, when numpy is not in the processor's caches."""
+        if not 0 <= token < self._vocabulary or position >= self.position_limit:
+            table = np.array([(token, 0, position, 0, 0, 0, 0)], TOKEN)
+            self.check_ids(table["id"])
+            self.check_tables(table)
+
+    def is_long(self, length: int) -> bool:
+        """Whether a pass over so many positions has longrope's second set of frequencies."""
+        return length > self._long_after
+
+    def room_after(self, length: int) -> int:
+        """How many more positions exist, and have the same frequencies."""
+        return min(self.position_limit, sys.maxsize if self.is_long(length) else self._long_after) - length
+
     def load(
         self,
         arena: Arena,
@@ -72,22 +93,23 @@ class Transformer(nn.Module):
         length: int,
         dense: DenseMask | None = None,
         causal: bool = True,
+        decoded: int = -1,
     ) -> None:
         """Sets the arena's step. `length` is one past the largest position of the whole pass."""
         if self.store.ranks.size > 1:
             self.store.ranks.agree("input", table.tobytes(), length, dense is None or dense.probabilities is None)
         cos_sin = [rope.cos_sin(table["position"], length) for rope in self.ropes]
-        arena.step.load(table, cache, cos_sin, dense, two_sided=not causal)
+        arena.step.load(table, cache, cos_sin, dense, not causal, decoded)
 
     def forward(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
         """From the step's ids, or embeddings in `inputs`, to `outputs`. `observe` sees each block's input."""
         self._reach_last_block(arena, observe)
         self.finish(arena)
 
-    def prefill(self, arena: Arena) -> None:
-        """All that a prompt needs: its cache, and the last block's input in `arena.hidden`. Only the token that
-        ends it goes on to `finish`, which spares the others most of a block."""
-        self._reach_last_block(arena, None)
+    def prefill(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
+        """All that a prompt needs: its cache, and the last block's input in `arena.hidden`. Only decoded tokens
+        go on to `finish`, which spares the others most of a block."""
+        self._reach_last_block(arena, observe)
         self.blocks[-1].write_cache(arena)
 
     def finish(self, arena: Arena) -> None:

@@ -8,14 +8,15 @@ import torch
 
 from ..config import Activation
 
-STEP = np.dtype([("count", np.int64), ("two_sided", np.int64)])
+STEP = np.dtype([(name, np.int64) for name in ("count", "two_sided", "decoded", "pages")])
 TOKEN = np.dtype([(name, np.int64) for name in ("id", "type", "position", "row", "slot", "first", "last")])
 CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity")])
+PAGE_SLOTS = 64
 MAX_BANNED = 11
 LEVEL_BIASES = 16
 SAMPLE_SETTINGS = np.dtype(
     [
-        *((name, np.float64) for name in ("temperature", "top_k", "top_p", "min_p", "banned_count")),
+        *((name, np.float64) for name in ("uniform", "temperature", "top_k", "top_p", "min_p", "banned_count")),
         ("banned", np.float64, MAX_BANNED),
     ]
 )

@@ -76,17 +76,18 @@ class Batch:
 
 
 def sequence_starts(table: Table) -> list[int]:
-    """The first token of each run that shares a cache row and a first key."""
-    rows, first = table["row"], table["first"]
-    changes = (rows[1:] != rows[:-1]) | (first[1:] != first[:-1])
+    """The first token of each run that shares a cache row and a first key, in rising slots."""
+    rows, first, slots = table["row"], table["first"], table["slot"]
+    changes = (rows[1:] != rows[:-1]) | (first[1:] != first[:-1]) | (slots[1:] < slots[:-1])
     return [0, *(np.flatnonzero(changes) + 1).tolist()]
 
 
-def in_one_row(table: Table) -> Table:
+def in_one_row(table: Table, *more: Table) -> Table:
     """Whole sequences, moved end to end into one cache row: all the cache that a pass needs if it keeps none."""
-    if not len(table) or (table["row"][-1] == 0 and table["slot"][-1] == len(table) - 1):
+    if not more and (not len(table) or (table["row"][-1] == 0 and table["slot"][-1] == len(table) - 1)):
         return table
-    moved, shift = table.copy(), np.arange(len(table)) - table["slot"]
+    moved = np.concatenate([table, *more], dtype=TOKEN)
+    shift = np.arange(len(moved)) - moved["slot"]
     for name in "slot", "first", "last":
         moved[name] += shift
     moved["row"] = 0

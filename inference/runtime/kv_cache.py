@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from .slots import decode, encode, head_size, slot_size
-from .step import CacheView
+from .step import DenseView
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class KVCache:
         missing = max(slots - (0 if first.buffer is None or first.shared else first.buffer.shape[2]), 0)
         return rows * missing * sum(shape.slot_bytes for shape in shapes) if missing else 0
 
-    def reserve(self, shapes: Sequence[CacheShape], rows: int, slots: int) -> CacheView:
+    def reserve(self, shapes: Sequence[CacheShape], rows: int, slots: int) -> DenseView:
         """There is a shape for each layer."""
         buffers = []
         for (keys, values), shape in zip(self.layers, shapes, strict=True):
@@ -117,9 +117,9 @@ class KVCache:
                 keys.buffer, values.buffer = (part[:, :, :slots].contiguous() for part in pair)
                 pair = keys.buffer, values.buffer
             buffers.append(pair)
-        return CacheView(buffers)
+        return DenseView(buffers)
 
-    def commit(self, view: CacheView, length: int) -> None:
+    def commit(self, view: DenseView, length: int) -> None:
         """Called once a pass over `view` has succeeded, so that a failed or interrupted one leaves the cache as it was.
 
         A caller who read the cache meanwhile was given a shorter copy, so the written buffers are put back.

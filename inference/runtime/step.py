@@ -1,5 +1,6 @@
 """What changes between replays of a plan, held where kernels can read it. The structs are in params/step.h."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..cached import cached_property
 from .abi import CACHE_LAYER, STEP, TOKEN
 from .slots import decode, encode
 
 Table = NDArray[np.void]
 """One `TOKEN` record for each token of a step."""
 Integers = NDArray[np.int64]
-Index = int | slice | torch.Tensor
+Index = slice | torch.Tensor
 
 
 def extremes(values: Integers) -> tuple[int, int]:
@@ -37,37 +37,59 @@ def check_range(name: str, values: Integers, count: int, what: str) -> None:
         raise ValueError(f"{name} is out of range: {wrong} was given, and the model has {count} {what}")
 
 
-@dataclass(frozen=True)
-class CacheView:
+class CacheView(ABC):
+    """The cache as one step sees it. The kernels use `addresses` and `page_table`, and the torch path the methods."""
+
+    dtype: torch.dtype
+    page_table = 0
+
+    @property
+    @abstractmethod
+    def addresses(self) -> NDArray[np.void]:
+        """A `CACHE_LAYER` for each layer."""
+
+    @abstractmethod
+    def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
+        """The keys and the values, indexed as if each were `[rows, kv_heads, slots, head size]`."""
+
+    @abstractmethod
+    def locate(self, table: Table) -> Any:
+        """Where these tokens go, in every layer."""
+
+    @abstractmethod
+    def write(self, layer: int, places: Any, new: torch.Tensor) -> None:
+        """`new` is `[tokens, 2, kv_heads, head size]`: each one's keys and values."""
+
+
+class DenseView(CacheView):
     """The key and value buffers of every layer, each `[rows, kv_heads, capacity, slot size]`."""
 
-    layers: list[tuple[torch.Tensor, torch.Tensor]]
+    def __init__(self, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self.layers = layers
+        self.dtype = layers[0][0].dtype if layers else torch.float32
+        self._addresses = np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in layers], CACHE_LAYER)
 
-    @cached_property
-    def dtype(self) -> torch.dtype:
-        return self.layers[0][0].dtype
-
-    @cached_property
-    def slots(self) -> int:
-        """How many every layer has. In a caller's cache, layers may differ."""
-        return min(keys.shape[2] for keys, _ in self.layers)
-
-    @cached_property
+    @property
     def addresses(self) -> NDArray[np.void]:
-        """For the kernels' `kv_address`."""
-        return np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in self.layers], CACHE_LAYER)
+        return self._addresses
 
     def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
-        """The keys and the values. With `write`, this is all the addressing that the torch path has."""
         return [decode(part[rows, heads, slots]) for part in self.layers[layer]]
 
-    def write(self, layer: int, rows: Index, slots: Index, keys: torch.Tensor, values: torch.Tensor) -> None:
-        for part, new in zip(self.layers[layer], (keys, values), strict=True):
-            part[rows, :, slots] = encode(new, part.dtype)
+    def locate(self, table: Table) -> torch.Tensor:
+        return torch.from_numpy(np.stack([table["row"], table["slot"]])).to(self.layers[0][0].device)
+
+    def write(self, layer: int, places: torch.Tensor, new: torch.Tensor) -> None:
+        rows, slots = places
+        for part, values in zip(self.layers[layer], encode(new, self.dtype).unbind(1), strict=True):
+            part[rows, :, slots] = values
 
     def clear(self, rows: Index, slots: Index) -> None:
         for part in (part for layer in self.layers for part in layer):
             part[rows, :, slots] = 0
+
+
+_NO_CACHE = DenseView([])
 
 
 @dataclass(frozen=True)
@@ -107,7 +129,7 @@ class Step:
         self._table = table.view(TOKEN)
         self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
         self.count, self.two_sided = 0, False
-        self.cache = CacheView([])
+        self.cache: CacheView = _NO_CACHE
         self.dense: DenseMask | None = None
         self.derived: dict[object, Any] = {}
         """What one layer works out from the current tokens and the others can use again."""
@@ -128,20 +150,31 @@ class Step:
         cos_sin: Sequence[NDArray[np.float32]] = (),
         dense: DenseMask | None = None,
         two_sided: bool = False,
+        decoded: int = -1,
     ) -> None:
         """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
-        self.count, self.cache, self.dense = len(table), cache or CacheView([]), dense
+        self.count, self.cache, self.dense = len(table), cache or _NO_CACHE, dense
         self.derived.clear()
         self.two_sided = two_sided
-        self._header[:] = self.count, two_sided
+        self._header[:] = self.count, two_sided, decoded, self.cache.page_table
         self._addresses[:] = cache.addresses if cache else 0
         self._table[: self.count] = table
         for room, values in zip(self._cos_sin, cos_sin, strict=False):
             room[: self.count] = values
+        self._upload()
+
+    def narrow(self, count: int) -> None:
+        """Leaves the first `count` tokens."""
+        self.count = self._header[0] = count
+        self.derived.clear()
+        self._upload()
+
+    def _upload(self) -> None:
         if self._on_device is not self._host:
             # CUDA stages pageable memory before this returns, so the next step may overwrite it.
             self._on_device.copy_(self._host, non_blocking=self._on_device.is_cuda)
 
     def release(self) -> None:
         """Lets go of the caller's cache and mask."""
-        self.count, self.cache, self.dense = 0, CacheView([]), None
+        self.count, self.cache, self.dense = 0, _NO_CACHE, None
+        self.derived.clear()

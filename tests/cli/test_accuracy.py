@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from inference.engine.decoding import Decoding
+from inference.engine.head import Head
 from inference.evaluate import lambada, texts
 from inference.hf.conversion.origin import Origin
 from scripts import accuracy as matrix
@@ -130,8 +130,8 @@ def test_nan_fails_and_is_still_json(cli, gpt2, monkeypatch):
 
 
 def test_a_fault_in_decoding_alone_fails(cli, gpt2, monkeypatch):
-    real = Decoding.next
-    monkeypatch.setattr(Decoding, "next", lambda self, *arguments: (real(self, *arguments) + 1) % tiny.VOCABULARY)
+    real = Head.picks
+    monkeypatch.setattr(Head, "picks", lambda self: [(pick + 1) % tiny.VOCABULARY for pick in real(self)])
     result = cli("accuracy", "--model", gpt2, *SMALL, "--backends", "native")
     assert result.status == 1 and "greedy decoding chose" in result.out
 

@@ -38,8 +38,9 @@ def test_prefill_and_decode_match_stock(cuda, family):
 )
 def test_plans_that_read_the_step_on_the_host_are_not_captured(emulated, monkeypatch, tokens, fallback, capturable):
     monkeypatch.setenv("DS_KI_FALLBACK", fallback)
-    with tiny.pair("llama")[1]._runner.bucket(tokens) as bucket:
-        assert plan_of(bucket, "decode").capturable == capturable
+    runner = tiny.pair("llama")[1]._runner
+    with runner.bucket(tokens) as bucket:
+        assert plan_of(bucket, "decode", runner.head, False).capturable == capturable
 
 
 @pytest.mark.emulated
@@ -71,8 +72,9 @@ def test_graphs_change_no_token(rows, dtype):
 @pytest.mark.emulated
 @pytest.mark.parametrize(("tokens", "native"), [(8, True), (9, False)])
 def test_a_plan_knows_whether_it_calls_cublas(emulated, tokens, native):
-    with tiny.pair("llama")[1]._runner.bucket(tokens) as bucket:
-        assert plan_of(bucket, "decode").native == native
+    runner = tiny.pair("llama")[1]._runner
+    with runner.bucket(tokens) as bucket:
+        assert plan_of(bucket, "decode", runner.head, False).native == native
 
 
 @needs_gpu

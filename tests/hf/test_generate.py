@@ -48,10 +48,11 @@ OUR_LOOP = {
     "scores": ENDS | SCORES | {"output_logits": True, "repetition_penalty": 1.3},
     "sampling from one token": SCORES | {"do_sample": True, "top_k": 1, "temperature": 0.7, "num_return_sequences": 2},
     "static cache": {"cache_implementation": "static", "disable_compile": True},
-}
-STOCK_LOOP = {
     "beams": SCORES | {"num_beams": 3, "num_return_sequences": 2},
     "beams and no cache": {"num_beams": 2, "use_cache": False},
+}
+STOCK_LOOP = {
+    "positions that repeat": {"position_ids": torch.arange(9).expand(3, -1) // 2},
     "token types": {"token_type_ids": torch.ones(3, 9, dtype=torch.long)},
 }
 

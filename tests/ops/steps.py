@@ -8,7 +8,7 @@ import torch
 from inference import InferenceConfig
 from inference.runtime.abi import TOKEN
 from inference.runtime.plan import Plan
-from inference.runtime.step import CacheView, Step
+from inference.runtime.step import DenseView, Step
 from inference.runtime.target import Target
 
 from .exact import FLOATS
@@ -27,7 +27,7 @@ def step_of(tokens, device, capacity=None, cache=None, cos_sin=None, two_sided=F
     step = Step(capacity or len(tokens), 1, device, [] if cos_sin is None else [cos_sin.shape[1]])
     step.load(
         np.array(list(map(tuple, tokens)), TOKEN),
-        cache and CacheView([cache]),
+        cache and DenseView([cache]),
         [] if cos_sin is None else [cos_sin.numpy()],
         two_sided=two_sided,
     )
@@ -39,11 +39,11 @@ def step_with(count, device, capacity=None):
     return step_of([[0] * 7] * count, device, capacity)
 
 
-def plan_of(bucket, name):
-    """What `bucket.<name>()` replays, recorded on a step with no tokens."""
+def plan_of(bucket, name, *arguments):
+    """What `bucket.<name>(*arguments)` replays, recorded on a step with no tokens."""
     bucket.arena.step.load(np.zeros(0, TOKEN), bucket.arena.passing_cache)
     with mock.patch.object(Plan, "__call__"):
-        getattr(bucket, name)()
+        getattr(bucket, name)(*arguments)
     return [*bucket.plans.values()][-1]
 
 

@@ -12,11 +12,8 @@ from .steps import step_with, target
 
 def pick(logits, sampling, uniform, device):
     out = torch.empty(len(logits), dtype=torch.int64, device=device)
-    uniform = torch.tensor(uniform, dtype=torch.float64, device=device)
-    step = step_with(len(logits), device)
-    SampleOp(target(device))(
-        step, logits.to(device, copy=True).contiguous(), sampling.tensor().to(device), uniform, out
-    )
+    settings = torch.tensor([sampling.record(each) for each in uniform], dtype=torch.float64, device=device)
+    SampleOp(target(device))(logits.to(device, copy=True).contiguous(), settings, out, step_with(len(logits), device))
     return out.tolist()
 
 

@@ -12,8 +12,9 @@ namespace {
 constexpr int kQueries = 2 * kLanes;  // In a tile.
 // Keys, or channels, whose sums are in registers at once. Fewer than 12 sums leave the multipliers waiting.
 constexpr int kRows = kRegisters >= 32 ? 8 : 6;
-constexpr int kKeys = kRegisters >= 32 ? 32 : 96;  // In a block, whose keys or values then fit L1.
+constexpr int kKeys = kRegisters >= 32 ? 32 : 64;  // In a block, whose keys or values then fit L1.
 constexpr int kTiles = 256 / kQueries;             // In a job: they share the fetching and widening of each block.
+static_assert(kPageSlots % kKeys == 0);
 
 // How a tile multiplies: each 32-bit lane holds kDepth numbers, and one instruction adds all their products.
 struct Singles {
@@ -326,7 +327,6 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
   }
 
   const Token& opening = p.tokens[start];
-  const auto cached = kv_address<const T>(p, opening.row, kv_head, 0);
   const int64_t terms = M::kDepth > 1 ? width / M::kDepth : size;  // A lane's two channels lie a vector apart.
   vf scores[kTiles][kKeys][2];
   float key_scales[kKeys], value_scales[kKeys];
@@ -338,7 +338,9 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
         if (key < tile->any.end && key + count > tile->any.begin)
           work(*tile, scores[tile - tiles], int(std::min<int64_t>(count, tile->any.end - key)));
     };
-    const Slots<T> keys = Slots<T>{cached.keys, size}.from(key), values = Slots<T>{cached.values, size}.from(key);
+    const auto cached = kv_address<const T>(p, opening.row, kv_head, key);
+    const T* next_keys = kv_address<const T>(p, opening.row, kv_head, std::min(key + kKeys, any.end - 1)).keys;
+    const Slots<T> keys{cached.keys, size}, values{cached.values, size};
     const Rows staged_keys = stage_keys<M>(block, key_scales, width, keys, count);
     for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
       multiply<M, false>(weights, seen, tile, staged_keys, tile.queries, terms, values.data);
@@ -346,7 +348,7 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
     const Rows staged_values = stage_values<M>(block, value_scales, width, values, count);
     for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
       weigh_keys<M>(p, tile, weights, int32_t(key), seen, value_scales);
-      multiply<M, true>(tile.outputs, size, tile, staged_values, weights, ceil_div(seen, M::kDepth), keys[count]);
+      multiply<M, true>(tile.outputs, size, tile, staged_values, weights, ceil_div(seen, M::kDepth), next_keys);
     });
   }
   for (const Tile* tile = tiles; tile < end; ++tile) store_outputs(*tile, size);

@@ -10,7 +10,8 @@ namespace fi {
 namespace {
 
 constexpr int kMostHeads = 4;
-constexpr int kTokenKeys = 64;  // In a block. The next is fetched meanwhile: the weights have pushed it out to memory.
+// In a block. The next is fetched meanwhile: the weights have pushed it out to memory.
+constexpr int kTokenKeys = kPageSlots;
 
 // The softmax of some of a query's keys, before it is divided by the total.
 struct Partial {
@@ -21,15 +22,16 @@ struct Partial {
 // out[q] = out[q] * keep[q] + the sum over j of weights[q][j] * values[j], for V vectors from `channel`, or n lanes.
 template <int Q, int V, class T>
 __attribute__((noinline)) void add_values(const Partial* parts, const float* keep, const float (*weights)[kTokenKeys],
-                                          Slots<T> values, int64_t count, int64_t channel, int n) {
+                                          Slots<T> values, const T* coming, int64_t count, int64_t channel, int n) {
   const auto lanes = [n](int) { return V == 1 ? n : kLanes; };
   vf sums[Q * V];
   FI_UNROLL for (int i = 0; i < Q * V; ++i)
     sums[i] = load(parts[i / V].out + channel + i % V * kLanes, lanes(i % V)) * keep[i / V];
   const T* row = values.data + channel;
+  const intptr_t ahead = intptr_t(coming) - intptr_t(values.data);
   for (int64_t j = 0, stride = values.stride(); j < count; ++j, row += stride) {
     FI_UNROLL for (size_t at = 0; at < V * kLanes; at += 64 / sizeof(T))
-      __builtin_prefetch(row + kTokenKeys * stride + at, 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(intptr_t(row + at) + ahead), 0, 2);
     vf w[Q];
     FI_UNROLL for (int q = 0; q < Q; ++q) w[q] = splat(weights[q][j]);
     FI_UNROLL for (int v = 0; v < V; ++v) {
@@ -85,17 +87,26 @@ void attend_token(const AttentionParams& p, int64_t t, int64_t head, Range span,
   constexpr int V = Q * 5 + 1 <= kRegisters ? 4 : 2;
   const Token& token = p.tokens[t];
   const int64_t size = p.head_size;
-  const auto cached = kv_address<const T>(p, token.row, (head + p.group_offset) / p.group, span.begin);
-  Slots<T> keys{cached.keys, size}, values{cached.values, size};
-  const int64_t opening = std::min<int64_t>(kTokenKeys, span.end - span.begin) * keys.stride();
-  prefetch(keys.data, opening), prefetch(values.data, opening);
+  const int64_t kv_head = (head + p.group_offset) / p.group;
+  // Blocks count from the sequence's first key, so none spans two pages.
+  const auto block_at = [&](int64_t start) {
+    return std::min(span.end - start, kTokenKeys - (start - token.first) % kTokenKeys);
+  };
+  KvAddress<const T> coming{};
+  if (span.begin < span.end) {
+    coming = kv_address<const T>(p, token.row, kv_head, span.begin);
+    const int64_t opening = block_at(span.begin) * slot_size<T>(size);
+    prefetch(coming.keys, opening), prefetch(coming.values, opening);
+  }
   for (int q = 0; q < Q; ++q) parts[q].largest = kLowest, parts[q].total = 0, std::fill_n(parts[q].out, size, 0.0f);
   alignas(64) float weights[Q][kTokenKeys], key_scales[kTokenKeys], value_scales[kTokenKeys];
   if (sizeof(T) == 1) std::fill_n(key_scales, kTokenKeys, 0.0f), std::fill_n(value_scales, kTokenKeys, 0.0f);
-  for (int64_t start = span.begin; start < span.end; start += kTokenKeys) {
-    const int64_t count = std::min<int64_t>(kTokenKeys, span.end - start);
+  for (int64_t start = span.begin, count; start < span.end; start += count) {
+    const Slots<T> keys{coming.keys, size}, values{coming.values, size};
+    count = block_at(start);
+    if (start + count < span.end) coming = kv_address<const T>(p, token.row, kv_head, start + count);
     for (int64_t j = 0; j < count; j += kLanes) {
-      if (start + j + kTokenKeys < span.end) prefetch(keys[j + kTokenKeys], kLanes * keys.stride());
+      if (start + count + j < span.end) prefetch(coming.keys + j * keys.stride(), kLanes * keys.stride());
       vf dots[Q][kLanes];
       dot_all_keys<Q>(dots, int(std::min<int64_t>(kLanes, count - j)), query_of(p, t, head), keys.from(j));
       FI_UNROLL for (int q = 0; q < Q; ++q) store(weights[q] + j, sum_each(dots[q]));
@@ -120,10 +131,10 @@ void attend_token(const AttentionParams& p, int64_t t, int64_t head, Range span,
       parts[q].largest = now, parts[q].total = parts[q].total * keep[q] + reduce_add(sum);
     }
     int64_t i = 0;
-    for (; i + V * kLanes <= size; i += V * kLanes) add_values<Q, V>(parts, keep, weights, values, count, i, kLanes);
+    for (; i + V * kLanes <= size; i += V * kLanes)
+      add_values<Q, V>(parts, keep, weights, values, coming.values, count, i, kLanes);
     for (; i < size; i += kLanes)
-      add_values<Q, 1>(parts, keep, weights, values, count, i, int(std::min<int64_t>(kLanes, size - i)));
-    keys = keys.from(count), values = values.from(count);
+      add_values<Q, 1>(parts, keep, weights, values, coming.values, count, i, int(std::min<int64_t>(kLanes, size - i)));
   }
 }
 

@@ -24,13 +24,16 @@ class Jobs {
   int64_t drawn_, passed_ = 0;
 };
 
-// Calls many(tokens) for each sequence whose queries fill enough of a tile, and one(t, keys, spans) for other tokens.
+// Calls many(tokens) for each prompt, and one(t, keys, spans) for each decoded token. The two round differently, so a
+// step's size must not choose between them. A forward has no such kinds: there a prompt is what fills enough of a tile.
 template <class Many, class One>
 void for_sequences(const AttentionParams& p, Many many, One one) {
+  const int64_t decoded = p.step->decoded;
   for (int64_t start = 0, end = 0; start < p.step->count; start = end) {
     const Token& opening = p.tokens[start];
-    while (end < p.step->count && p.tokens[end].row == opening.row && p.tokens[end].first == opening.first) ++end;
-    if (end - start > 1 && (end - start) * p.group > kQueries / 4) {
+    const int64_t limit = start < decoded ? decoded : p.step->count;
+    while (end < limit && p.tokens[end].row == opening.row && p.tokens[end].first == opening.first) ++end;
+    if (decoded >= 0 ? start >= decoded : end - start > 1 && (end - start) * p.group > kQueries / 4) {
       many(Range{start, end});
       continue;
     }

@@ -12,10 +12,10 @@ using NarrowBf16 = WideBf16;
 
 FI_KERNEL(linear_fp32, LinearParams, linear<Plain<float>>);
 FI_KERNEL(linear_fp16, LinearParams, linear<Plain<fp16>>);
-FI_KERNEL(linear_bf16, LinearParams, linear<WideBf16, NarrowBf16>);
+FI_KERNEL(linear_bf16, LinearParams, linear<NarrowBf16, WideBf16>);
 FI_KERNEL(grouped_linear_fp32, GroupedParams, grouped_linear<Plain<float>>);
 FI_KERNEL(grouped_linear_fp16, GroupedParams, grouped_linear<Plain<fp16>>);
-FI_KERNEL(grouped_linear_bf16, GroupedParams, grouped_linear<WideBf16, NarrowBf16>);
+FI_KERNEL(grouped_linear_bf16, GroupedParams, grouped_linear<NarrowBf16, WideBf16>);
 
 }  // namespace
 }  // namespace fi

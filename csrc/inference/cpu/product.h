@@ -241,18 +241,17 @@ class Product {
   char* widened_ = nullptr;
 };
 
-// Whether the format for many rows serves. A few rows are bound by memory, so they may as well keep their precision.
-inline bool rounds_rows(const LinearParams& p, int64_t rows) { return !p.exact && rows > 4; }
-
-template <class F, class ManyRows = F>
+// F may round the rows, and `Exact` does not. Their count has no say, or a row's result would depend on the others.
+template <class F, class Exact = F>
 void linear(const LinearParams& p, Context& context) {
   const int64_t rows = p.step ? p.step->count : p.rows;
-  if (rounds_rows(p, rows)) Product<ManyRows>(p, rows, context.threads).run(context);
-  else if (rows > 0) Product<F>(p, rows, context.threads).run(context);
+  if (rows == 0) return;
+  if (p.exact) Product<Exact>(p, rows, context.threads).run(context);
+  else Product<F>(p, rows, context.threads).run(context);
 }
 
 // The whole team takes each expert in turn, so the work is even however the tokens are spread.
-template <class F, class ManyRows = F>
+template <class F, class Exact = F>
 void grouped_linear(const GroupedParams& p, Context& context) {
   const int64_t stored_rows = p.stride * (1 + p.gated);
   const int64_t bytes = stored_rows / kPanel * panel_bytes<F>(ceil_div(p.inputs, kBlock));
@@ -269,7 +268,7 @@ void grouped_linear(const GroupedParams& p, Context& context) {
       product.run(context);
       if (product.shares_rows()) context.barrier();  // The next expert's rows take the same memory.
     };
-    if (rounds_rows(p, rows)) run(Product<ManyRows>(own, rows, context.threads, sources));
+    if (p.exact) run(Product<Exact>(own, rows, context.threads, sources));
     else run(Product<F>(own, rows, context.threads, sources));
   }
 }

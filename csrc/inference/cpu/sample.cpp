@@ -151,13 +151,14 @@ class Row {
 };
 
 void sample(const SampleParams& p, Context& context) {
-  const Range mine = context.share(p.step->count);
+  const Range mine = context.share(p.step ? p.step->count : p.rows);
   for (int64_t row = mine.begin; row < mine.end; ++row) {
     float* logits = p.logits + row * p.vocabulary;
-    for (int i = 0; i < p.settings->banned_count; ++i)
-      if (const int64_t id = int64_t(p.settings->banned[i]); id >= 0 && id < p.vocabulary) logits[id] = -kInfinity;
+    const SampleSettings& settings = p.settings[row];
+    for (int i = 0; i < settings.banned_count; ++i)
+      if (const int64_t id = int64_t(settings.banned[i]); id >= 0 && id < p.vocabulary) logits[id] = -kInfinity;
     if (void* scratch = context.scratch_bytes(Row::scratch_bytes(p.vocabulary)))
-      p.out[row] = Row(logits, p.vocabulary, *p.settings, scratch).pick(p.uniform[row]);
+      p.out[row] = Row(logits, p.vocabulary, settings, scratch).pick(settings.uniform);
   }
 }
 

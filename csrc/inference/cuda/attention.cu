@@ -71,13 +71,12 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   const KeyRange seen = visible_keys(p, token);
   const int keys = narrow(seen.end - seen.begin), splits = least(most(ceil_div(keys, kLeastSplit), 1), int(p.splits));
   const int share = ceil_div(keys, splits), begin = split * share, end = least(begin + share, keys);
-  const auto cached = kv_address<const T>(p, token.row, kv_head, seen.begin);
+  const auto cached = [&](int j) { return kv_address<const T>(p, token.row, kv_head, seen.begin + j); };
   // The second-level cache is coherent, so the first keys may be drawn into it before the newest is written.
-  constexpr int kPiece = 64 / sizeof(T);
-  const int slot = int(slot_size<T>(size));
-  for (int at = threadIdx.x * kPiece; at < least(end - begin, kLeastSplit) * slot; at += kThreads * kPiece) {
-    prefetch(cached.keys + int64_t(begin) * slot + at);
-    prefetch(cached.values + int64_t(begin) * slot + at);
+  for (int j = begin + threadIdx.x; j < least(end, begin + kLeastSplit); j += kThreads) {
+    const auto slot = cached(j);
+    FI_ROLLED
+    for (int at = 0; at < size; at += 64 / sizeof(T)) prefetch(slot.keys + at), prefetch(slot.values + at);
   }
   await_inputs();
   if (!real || split >= splits) return;
@@ -102,8 +101,9 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
     FI_UNROLL
     for (int k = 0; k < kKeys; ++k) {
       const int j = own + k * per_warp, count = j < end ? left : 0;
-      key[k] = load_channels(cached.keys + int64_t(j) * slot, channel, count, size);
-      value[k] = load_channels(cached.values + int64_t(j) * slot, channel, count, size);
+      const auto slot = cached(least(j, end - 1));
+      key[k] = load_channels(slot.keys, channel, count, size);
+      value[k] = load_channels(slot.values, channel, count, size);
     }
     float scores[kHeads][kKeys] = {};
     FI_UNROLL

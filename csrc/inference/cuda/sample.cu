@@ -99,7 +99,7 @@ FI_DEVICE float select(const Row& row, const Weigh& weigh, Mass& target) {
 
 FI_DEVICE Mass below(double share, Mass total) { return least(Mass(share * double(total)), total - 1); }
 
-FI_DEVICE int draw(const Row& row, const SampleSettings& settings, float largest, double uniform) {
+FI_DEVICE int draw(const Row& row, const SampleSettings& settings, float largest) {
   const Team block(blockDim.x);
   const float unit = float(Mass(1) << (30 + __clz(row.size))), min_p = float(settings.min_p);
   Weigh weigh{largest, float(1 / settings.temperature), unit, -kInfinity, true};
@@ -123,7 +123,7 @@ FI_DEVICE int draw(const Row& row, const SampleSettings& settings, float largest
       if (!(settings.top_p < 1)) continue;
       target = most(Mass(ceil(settings.top_p * double(total))), Mass(1)) - 1;  // The last to stay reaches top_p.
     } else {
-      target = below(uniform, kept);
+      target = below(settings.uniform, kept);
       if (!ordered) break;
     }
     const Mass wanted = target;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kMaxThreads) sample_kernel(SampleParams p) {
   await_inputs();
   if (blockIdx.x >= rows_in(p.step, p.rows)) return;
   float* logits = p.logits + blockIdx.x * p.vocabulary;
-  const SampleSettings& settings = *p.settings;
+  const SampleSettings& settings = p.settings[blockIdx.x];
   if (threadIdx.x < settings.banned_count) {
     const double id = settings.banned[threadIdx.x];
     if (id >= 0 && id < p.vocabulary) logits[int(id)] = -kInfinity;
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kMaxThreads) sample_kernel(SampleParams p) {
   const Mass best = Team(blockDim.x).reduce(Mass(best_key) << 32 | ~best_id, Max());
   const float largest = logit_of(uint32_t(best >> 32));
   int pick = fabsf(largest) < kInfinity ? int(~uint32_t(best)) : -1;
-  if (pick >= 0 && settings.temperature > 0) pick = draw(row, settings, largest, p.uniform[blockIdx.x]);
+  if (pick >= 0 && settings.temperature > 0) pick = draw(row, settings, largest);
   if (threadIdx.x == 0) p.out[blockIdx.x] = pick;
 }
 

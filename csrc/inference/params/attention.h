@@ -77,11 +77,15 @@ struct KvAddress {
 template <class T>
 FI_SHARED int64_t slot_size(int64_t head_size) { return head_size + (sizeof(T) == 1 ? 4 : 0); }
 
-// The key and the value in one slot of a cache row. Those of the next slots follow.
+// The key and the value in one slot of a cache row. Those of the next slots follow, to the end of the page.
 template <class T>
 FI_SHARED KvAddress<T> kv_address(const CacheParams& p, int64_t row, int64_t kv_head, int64_t slot) {
+  int64_t page = 0;
+  if (const int64_t* pages = p.step->pages)
+    page = pages[pages[row] + uint64_t(slot) / kPageSlots], slot = uint64_t(slot) % kPageSlots, row = 0;
   const int64_t offset = ((row * p.kv_heads + kv_head) * p.cache->capacity + slot) * slot_size<T>(p.head_size);
-  return {static_cast<T*>(p.cache->keys) + offset, static_cast<T*>(p.cache->values) + offset};
+  return {reinterpret_cast<T*>(page + int64_t(p.cache->keys)) + offset,
+          reinterpret_cast<T*>(page + int64_t(p.cache->values)) + offset};
 }
 
 struct KeyRange {

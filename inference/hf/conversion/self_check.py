@@ -120,7 +120,7 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         yield "the LM head", relative_error(_centred(ours[:, : theirs.shape[1]]), _centred(theirs))
         if generates:
             runner.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
-            picks = torch.from_numpy(runner.draw(ours, Sampling())).to(ours.device)
+            picks = torch.tensor(runner.head.draw(ours, [Sampling().record()] * len(ours)), device=ours.device)
             yield "the sampler", (picks != ours.argmax(1)).float().mean().item()
     if (row := reference.long_row) is not None:
         tail = _tail(row.hidden.shape[1])

@@ -46,7 +46,7 @@ class ShardedGenerate(Replacement):
 
     def __init__(self, module: Any, runner: Runner) -> None:
         super().__init__(module, runner, "generate")
-        self._inner = vars(module).get("generate")
+        self.inner = vars(module).get("generate")
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1:
@@ -73,7 +73,7 @@ class ShardedGenerate(Replacement):
             shared = [each for each in criteria if type(each) in _FROM_TOKENS]
             kwargs["stopping_criteria"] = transformers.StoppingCriteriaList([*shared, _AnyRanksStop(ranks, local)])
         with _first_ranks_generator(ranks, self.runner.device):
-            return (self._inner or self.stock)(*args, **kwargs)
+            return (self.inner or self.stock)(*args, **kwargs)
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -21,7 +20,7 @@ _WARPERS = {
 
 
 class NeedsStockLoop(Exception):
-    """Raised before any token is made or streamed, once transformers has resolved what the request asks for."""
+    """Raised before any token is made or streamed. Its message is the reason."""
 
 
 class Choice:
@@ -34,19 +33,19 @@ class Choice:
             self.scores, self.logits = () if config.output_scores else None, () if config.output_logits else None
         # Our loop shares the first rank's picks instead of its scores.
         rest = [each for each in processors if type(each) is not FirstRanksScores]
-        self.unbanned = Sampling(temperature=1.0 if config.do_sample else 0.0)
+        sampling = Sampling(temperature=1.0 if config.do_sample else 0.0)
         self.banned_until, banned = 0, None
         if self.scores is None:  # Scores are the logits after every processor, which our sampler never forms.
             for kind, name in reversed(_WARPERS.items()):
                 if config.do_sample and rest and type(rest[-1]) is kind and _only_cuts(rest[-1]):
-                    self.unbanned = replace(self.unbanned, **{name: getattr(rest.pop(), name)})
+                    sampling = replace(sampling, **{name: getattr(rest.pop(), name)})
             while rest and (until := _minimum_length(rest[-1])) is not None:
                 tokens = tuple(rest[-1].eos_token_id.flatten().tolist())
                 if len(tokens) > MAX_BANNED or banned not in (None, tokens):
                     break
                 self.banned_until, banned = max(self.banned_until, until), tokens
                 rest.pop()
-        self.sampling = replace(self.unbanned, banned=banned or ())
+        self.sampling = replace(sampling, banned=banned or ())
         self._processors = transformers.LogitsProcessorList(rest)
         self.needs_logits = bool(rest) or self.scores is not None or self.logits is not None
 
@@ -59,13 +58,13 @@ class Choice:
         if self.scores is not None:
             self.scores += (scores,)
         if self.sampling.temperature:
-            return scores
+            return scores.clone() if self.logits is not None else scores  # The sampler writes its bans there.
         limit = torch.finfo(torch.float32).max  # A processor may force a token with inf, or rule out all of them.
         return scores.float().clamp(-limit, limit)
 
 
 def _only_cuts(warper: Any) -> bool:
-    return getattr(warper, "min_tokens_to_keep", 1) == 1 and getattr(warper, "filter_value", -np.inf) == -np.inf
+    return getattr(warper, "min_tokens_to_keep", 1) == 1 and getattr(warper, "filter_value", -torch.inf) == -torch.inf
 
 
 def _minimum_length(processor: Any) -> int | None:
@@ -80,16 +79,16 @@ class Stop:
     """The length and the end tokens, which are checked without torch, and the other criteria."""
 
     def __init__(self, criteria: Any, length: int) -> None:
-        self.tokens = np.empty(0, np.int64)
+        self.tokens: frozenset[int] = frozenset()
         self.others = transformers.StoppingCriteriaList()
         lengths = []
         for criterion in criteria:
             if type(criterion) is transformers.MaxLengthCriteria:
                 lengths.append(criterion.max_length)
             elif type(criterion) is transformers.EosTokenCriteria:
-                self.tokens = np.append(self.tokens, criterion.eos_token_id.numpy(force=True))
+                self.tokens |= set(criterion.eos_token_id.flatten().tolist())
             elif hasattr(criterion, "eos_token_id"):
-                raise NeedsStockLoop
+                raise NeedsStockLoop(f"{type(criterion).__name__}, a criterion with end tokens of its own")
             else:
                 self.others.append(criterion)
         self.length = min(lengths, default=length)

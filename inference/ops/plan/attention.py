@@ -107,7 +107,7 @@ def _runs(step: Step, rules: AttentionRules, device: torch.device) -> Iterator[_
 
 
 def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rules: AttentionRules, out: torch.Tensor) -> None:
-    """Reads the cache where it lies, and no slot of it that is unwritten."""
+    """Uses no slot of the cache that is unwritten."""
     key = "runs", heads, rules.mask_key
     if key not in step.derived:
         step.derived[key] = list(_runs(step, rules, qkv.device))

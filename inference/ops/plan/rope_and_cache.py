@@ -101,9 +101,8 @@ def _reference(
 ) -> None:
     if "rope" not in step.derived:
         tables = [table[: step.count, None].chunk(2, -1) for table in step.cos_sin]
-        step.derived["rope"] = step.column("row"), step.column("slot"), tables
-    cache_rows, slots, tables = step.derived["rope"]
-    _, keys, values = heads.split(qkv)
+        step.derived["rope"] = step.cache.locate(step.table), tables
+    places, tables = step.derived["rope"]
     queries_and_keys = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv]
     if rotary.norm is not None:
         _normalise(queries_and_keys, heads, rotary.norm, mean_squares)
@@ -116,4 +115,4 @@ def _reference(
         a_sin = a * sin
         a.mul_(cos).addcmul_(b, sin, value=-1)
         b.mul_(cos).add_(a_sin)
-    step.cache.write(layer, cache_rows, slots, keys, values)
+    step.cache.write(layer, places, qkv[:, heads.queries * heads.size :].unflatten(1, (2, heads.kv, heads.size)))

@@ -1,6 +1,7 @@
 """Picks the next token from logits: greedily, or by temperature, top-k, top-p and min-p, in that order."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from ...spec import AS_THEY_ARE, LogitsSpec
 from .base import PlanOp, check_rows
 
 SETTINGS_SIZE = SAMPLE_SETTINGS.itemsize // 8
+_BITS = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -23,46 +25,43 @@ class Sampling:
     min_p: float = 0.0
     banned: tuple[int, ...] = ()
 
-    def tensor(self) -> torch.Tensor:
-        """As `SampleSettings` in params/sample.h."""
+    def __post_init__(self) -> None:
         if len(self.banned) > MAX_BANNED:
             raise ValueError(f"At most {MAX_BANNED} tokens can be banned, not {len(self.banned)}")
-        record = np.zeros(1, SAMPLE_SETTINGS)
-        for name in "temperature", "top_k", "top_p", "min_p":
-            record[name] = getattr(self, name)
-        record["banned_count"], record["banned"][0, : len(self.banned)] = len(self.banned), self.banned
-        return torch.from_numpy(record.view(np.float64))
+
+    def record(self, uniform: float = 0.0) -> tuple[float, ...]:
+        """One row's `SampleSettings`, as in params/sample.h."""
+        spare = (0,) * (MAX_BANNED - len(self.banned))
+        return uniform, self.temperature, self.top_k, self.top_p, self.min_p, len(self.banned), *self.banned, *spare
+
+
+def random_bits(seed: int, index: int) -> int:
+    """Number `index` of a SplitMix64 stream. Having no state, it is the same however the steps fall."""
+    bits = (seed + (index + 1) * 0x9E3779B97F4A7C15) & _BITS
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _BITS
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _BITS
+    return bits ^ bits >> 31
 
 
 class SampleOp(PlanOp):
     name = "sample"
 
     def forward(
-        self, step: Step, logits: torch.Tensor, settings: torch.Tensor, uniform: torch.Tensor, out: torch.Tensor
+        self, logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor, step: Step | None = None
     ) -> None:
-        """Fills int64 `out` from `logits`, which it overwrites, and one float64 `uniform` number a row.
-
-        A row with a NaN or with no finite maximum gives -1.
-        """
-        check_rows(step.tokens.device, len(step.tokens), logits=(logits, logits.shape[1]))
-        wanted = [(torch.float64, SETTINGS_SIZE), (torch.float64, len(logits)), (torch.int64, len(logits))]
-        if [(part.dtype, part.numel()) for part in (settings, uniform, out)] != wanted:
-            raise ValueError(f"settings, uniform and out must have these dtypes and sizes: {wanted}")
+        """Fills int64 `out` from `logits`, which it overwrites: all their rows, or the step's. `settings` has a
+        float64 `Sampling.record` for each. A row with a NaN or with no finite maximum gives -1."""
+        rows, vocabulary = logits.shape
+        check_rows(out.device, rows, logits=(logits, vocabulary))
+        wanted = [(torch.float64, rows * SETTINGS_SIZE), (torch.int64, rows)]
+        if [(part.dtype, part.numel()) for part in (settings, out)] != wanted:
+            raise ValueError(f"settings and out must have these dtypes and sizes: {wanted}")
         if self._backend(logits.device) == "torch":
-            submit_python(lambda: out[: step.count].copy_(_pick(logits[: step.count], settings, uniform[: step.count])))
+            submit_python(lambda: _reference(logits, settings[: step.count if step else rows], out))
             return
-        self._launch(
-            "sample",
-            logits.dtype,
-            logits.device,
-            step=step.header,
-            rows=len(logits),
-            vocabulary=logits.shape[1],
-            logits=logits,
-            settings=settings,
-            uniform=uniform,
-            out=out,
-        )
+        fields = {"step": step and step.header, "rows": rows, "vocabulary": vocabulary}
+        work = 0 if rows == 1 else None  # Threads share out rows.
+        self._launch("sample", logits.dtype, logits.device, work, **fields, logits=logits, settings=settings, out=out)
 
 
 class ScaleLogitsOp(PlanOp):
@@ -71,7 +70,7 @@ class ScaleLogitsOp(PlanOp):
     def forward(self, logits: torch.Tensor, spec: LogitsSpec, step: Step | None = None) -> None:
         """Scales and soft-caps `logits` in place: all their rows, or the step's."""
         rows, vocabulary = logits.shape
-        check_rows(logits.device, len(step.tokens) if step else rows, logits=(logits, vocabulary))
+        check_rows(logits.device, rows, logits=(logits, vocabulary))
         if spec == AS_THEY_ARE:
             return
         if self._backend(logits.device) == "torch":
@@ -87,8 +86,15 @@ class ScaleLogitsOp(PlanOp):
         self._launch("scale_logits", torch.float32, logits.device, **fields, scale=spec.scale, soft_cap=spec.soft_cap)
 
 
-def _pick(logits: torch.Tensor, settings: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
-    record = settings.numpy(force=True).view(SAMPLE_SETTINGS)[0]
+def _reference(logits: torch.Tensor, settings: torch.Tensor, out: torch.Tensor) -> None:
+    """Neighbouring rows that differ only in their random numbers go together."""
+    values = settings.numpy(force=True)
+    changes = np.flatnonzero((values[1:, 1:] != values[:-1, 1:]).any(1)) + 1
+    for start, stop in pairwise([0, *changes.tolist(), len(values)]):
+        out[start:stop] = _pick(logits[start:stop], values[start].view(SAMPLE_SETTINGS)[0], settings[start:stop, 0])
+
+
+def _pick(logits: torch.Tensor, record: np.void, uniform: torch.Tensor) -> torch.Tensor:
     temperature, top_k, top_p, min_p = (float(record[name]) for name in ("temperature", "top_k", "top_p", "min_p"))
     banned = record["banned"][: int(record["banned_count"])]
     logits[:, [int(token) for token in banned if 0 <= token < logits.shape[1]]] = -torch.inf
