@@ -59,6 +59,11 @@ def integer(name: str) -> int | None:
     return int(value) if value else None
 
 
+def api_key() -> str | None:
+    """The server's. Unlike an argument, it does not show in the list of processes."""
+    return os.environ.get("DS_KI_API_KEY")
+
+
 def wants_tracebacks() -> bool:
     """DS_KI_VERBOSE alone, for reporting an error that may lie in another flag."""
     return _text("DS_KI_VERBOSE").lower() in _TRUE

@@ -48,7 +48,7 @@ def with_hook(engine: Any) -> Any:
 
 def linear_tier(model: Any, dtype: str) -> Any:
     with mock.patch.dict(families.FAMILIES, clear=True):
-        return init_inference(copy.deepcopy(model), dtype=dtype)
+        return init_inference(copy.deepcopy(model), dtype=dtype, **speed.PLAIN)
 
 
 def compare(name: str, stock: Any, engines: dict[str, Any], workloads: list[Workload]) -> list[dict[str, str]]:
@@ -79,7 +79,9 @@ def linear() -> None:
     for name, task, workloads in models:
         stock = load(name, task)
         engines = {dtype: linear_tier(stock, dtype) for dtype in ("fp32", "int8", "int4")}
-        engines["int8, fused with a hook"] = with_hook(init_inference(copy.deepcopy(stock), dtype="int8"))
+        engines["int8, fused with a hook"] = with_hook(
+            init_inference(copy.deepcopy(stock), dtype="int8", **speed.PLAIN)
+        )
         engines["int8 with LoRA"] = linear_tier(with_lora(copy.deepcopy(stock)), "int8")
         rows += compare(name, stock, engines, workloads)
     show(rows)
@@ -89,7 +91,9 @@ def encoders() -> None:
     rows = []
     for name in "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base":
         stock = load(name, transformers.AutoModel)
-        engines = {dtype: init_inference(copy.deepcopy(stock), dtype=dtype) for dtype in ("fp32", "int8")}
+        engines = {
+            dtype: init_inference(copy.deepcopy(stock), dtype=dtype, **speed.PLAIN) for dtype in ("fp32", "int8")
+        }
         rows += compare(name, stock, engines, ENCODING)
     show(rows)
 
@@ -98,7 +102,7 @@ def experts() -> None:
     config = transformers.OlmoeConfig(**MIXTURE, num_hidden_layers=4)
     bandwidth, rows = limits.bandwidth(torch.device("cpu")), []
     for dtype in "bf16", "int8", "int4":
-        engine = init_inference(decode_plainly(random_model.build(config, torch.bfloat16)), dtype=dtype)
+        engine = init_inference(decode_plainly(random_model.build(config, torch.bfloat16)), dtype=dtype, **speed.PLAIN)
         size, step = speed.streamed_bytes(engine, screened=True), partial(Workload("decode", 1, 16, 32).time, engine)
         rounds = [(size / step()[0], bandwidth.read(2)) for _ in range(1 + ROUNDS)][1:]
         rate, share = (statistics.median(each) for each in zip(*((a, a / b) for a, b in rounds), strict=True))

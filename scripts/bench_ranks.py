@@ -19,6 +19,7 @@ import torch.distributed as dist
 import transformers
 
 from inference import init_inference
+from inference.bench.speed import PLAIN
 from inference.distributed.ranks import Ranks
 
 
@@ -59,7 +60,7 @@ def measure(rank: int, size: int, store: str, options: argparse.Namespace) -> No
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    engine = init_inference(model, dtype=options.dtype, mp_size=size)
+    engine = init_inference(model, dtype=options.dtype, mp_size=size, **PLAIN)
     prompt = torch.randint(model.config.vocab_size, (1, options.prompt), generator=torch.Generator().manual_seed(0))
     spent = dict.fromkeys(["all-reduce", "lockstep"], 0.0)
     time_collectives(spent)

@@ -45,7 +45,7 @@ def fallback(args: argparse.Namespace) -> None:
     ratios = {}
     for name, dtype in DTYPES.items():
         stock = load(args, dtype)
-        ours = init_inference(copy.deepcopy(stock), dtype=name)
+        ours = init_inference(copy.deepcopy(stock), dtype=name, **speed.PLAIN)
         found = interleaved({"stock": partial(step, stock), "ours": partial(step, ours)}, args.rounds)
         ratios[name] = f"{found['stock'] / found['ours']:.2f}x"
     print(terminal.markdown({name: (name, "s") for name in ratios}, [ratios]))

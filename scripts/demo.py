@@ -9,7 +9,7 @@ from inference import init_inference, terminal
 from inference.bench import speed
 from inference.cli import generate, guarded
 from inference.cli.arguments import Parser, count
-from inference.hf.checkpoint import Checkpoint
+from inference.hf.checkpoint import Checkpoint, encode
 
 COLUMNS = {
     "model": ("", ""),
@@ -23,13 +23,14 @@ COLUMNS = {
 def demo(args: argparse.Namespace) -> int:
     checkpoint = Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer
-    ids = generate.encode(tokenizer, args.prompt, chat=bool(tokenizer.chat_template))
+    turns = [generate.turn("user", args.prompt, "--prompt")]
+    ids = encode(tokenizer, turns if tokenizer.chat_template else turns[0]["content"])
     terminal.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")
     rows, stock = [], None
     for name, dtype in {"stock fp32": None, "wrapped fp32": "fp32", "wrapped int8": "int8"}.items():
         model = checkpoint.load(torch.float32)
         if dtype is not None:
-            model = init_inference(model, dtype=dtype)
+            model = init_inference(model, dtype=dtype, **speed.PLAIN)
         terminal.say(f"\n--- {name}" + (f": {model!r}" if dtype else ""))
         result = generate.stream(model, tokenizer, ids, args.max_new_tokens, echo=False)
         stock = stock or result

@@ -51,14 +51,18 @@ def decode(device: torch.device) -> None:
 
     bandwidth = limits.bandwidth(device).read()
     print(f"copy: {bandwidth / 1e9:.0f} GB/s")
-    engine = init_inference(copy.deepcopy(stock), dtype="bf16")
+    engine = init_inference(copy.deepcopy(stock), dtype="bf16", **speed.PLAIN)
     bf16 = seconds("bf16", engine)
     verdict("bf16 share of the copy's bandwidth", speed.streamed_bytes(engine) / bf16 / bandwidth, 0.6)
     seconds("bf16, top-k 50 and top-p 0.9", engine, do_sample=True, top_k=50, top_p=0.9)
     for rows in 4, 8, 16:
         seconds(f"bf16, batch {rows}", engine, rows)
-    seconds("bf16, no graph", init_inference(copy.deepcopy(stock), dtype="bf16", enable_cuda_graph=False))
-    verdict("int8 over bf16", bf16 / seconds("int8", init_inference(copy.deepcopy(stock), dtype="int8")), 1.4)
+    seconds(
+        "bf16, no graph", init_inference(copy.deepcopy(stock), dtype="bf16", enable_cuda_graph=False, **speed.PLAIN)
+    )
+    verdict(
+        "int8 over bf16", bf16 / seconds("int8", init_inference(copy.deepcopy(stock), dtype="int8", **speed.PLAIN)), 1.4
+    )
     verdict("bf16 over stock eager", seconds("stock eager", stock) / bf16, 3)
     # On a GPU, generate compiles the decode step by itself when the cache is static.
     verdict("bf16 over stock compiled", seconds("stock compiled", stock, cache_implementation="static") / bf16, 1.2)

@@ -75,7 +75,7 @@ class ModelBench:
 
         before = footprint.in_use(self._device)
         start = time.perf_counter()
-        engine = self._checkpoint.engine(self._config)
+        engine = self._checkpoint.engine(self._config.model_copy(update=speed.PLAIN))
         init_seconds = time.perf_counter() - start
         self._bytes = {each: speed.streamed_bytes(engine, each.screened) for each in self._workloads}
         memory, timings = self._run(engine, "ours", before, read_gauges)

@@ -9,6 +9,9 @@ import torch
 from ..layers.moe import Moe
 from ..weights.quantized import SPLIT_INT8
 
+PLAIN: dict[str, Any] = {"speculate": False, "prefix_cache_mb": 0}
+"""Config keys for timing. Drafts would flatter a model that loops, and reuse a prompt that is repeated."""
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -19,6 +22,8 @@ class Generation:
     step: float | None
     """Mean seconds from one token to the next; None if there was only one."""
     total: float
+    passes: int
+    """Through the weights, after the first token. With drafts they are fewer than the tokens."""
 
 
 class _Clock:
@@ -43,12 +48,17 @@ def timed_generate(model: Any, ids: torch.Tensor, new_tokens: int, streamer: Any
     ids, clock = ids.to(model.device), _Clock(streamer)
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     options = greedy | {"attention_mask": torch.ones_like(ids)} | options
-    start = time.perf_counter()
+    steps, start = _decode_steps(model), time.perf_counter()
     sequences = model.generate(ids, max_new_tokens=new_tokens, streamer=clock, return_dict_in_generate=False, **options)
     total = time.perf_counter() - start
     _, first, *later = clock.times
     step = (later[-1] - first) / len(later) if later else None
-    return Generation(sequences[:, ids.shape[1] :], first - start, step, total)
+    passes = _decode_steps(model) - steps or 1 + len(later)
+    return Generation(sequences[:, ids.shape[1] :], first - start, step, total, passes - 1)
+
+
+def _decode_steps(model: Any) -> int:
+    return sum(runner.decode_steps for runner in getattr(model, "_runners", ()))
 
 
 def streamed_bytes(model: Any, screened: bool = False) -> int:

@@ -1,4 +1,4 @@
-"""The commands: `python -m inference generate | accuracy | bench | pack | build | report`."""
+"""The commands: `python -m inference generate | chat | serve | accuracy | bench | pack | build | report`."""
 
 import io
 import os

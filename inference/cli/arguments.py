@@ -2,14 +2,14 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
 
 BACKENDS = ("stock", "native", "fallback")
-WORKLOADS = ("decode", "sample", "batch", "prefill", "encode")
+WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode")
 _MODEL = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
 _DTYPES = "fp32, fp16, bf16, int8 or int4"
 
@@ -31,12 +31,35 @@ def threshold(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
+    return float(text)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number above 0")
+    return float(text)
+
+
+def _below(limit: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) >= limit:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {limit - 1}")
+        return int(text)
+
+    return number
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(prog="fused-inference", description="Run Hugging Face models faster from PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_options in [
-        ("generate", "stream greedy text from a model, then print the speed", _generate),
+        ("generate", "stream text from a model, then print the speed", _generate),
+        ("chat", "hold a conversation with a model", _chat),
+        ("serve", "serve a model over HTTP, with OpenAI's routes", _serve),
         ("accuracy", "compare our answers with those of stock transformers in fp32", _accuracy),
         ("bench", "time a model beside stock transformers and the hardware's limits", _bench),
         ("pack", "write a model as a packed folder, which opens at once", _pack),
@@ -66,6 +89,39 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--prompt", default="Why is the sky blue?", metavar="TEXT", help="default: %(default)s")
     add("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
     add("--raw", action="store_true", help="continue the prompt as it is, without the model's chat template")
+    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    _sampling(parser)
+    _engine(parser)
+
+
+def _sampling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--temperature", type=threshold, metavar="X", help="this or any of the next three samples (default: greedy)")
+    add("--top-k", type=_below(1 << 31), metavar="N", help="sample among the N likeliest tokens; 0 for all")
+    add("--top-p", type=share, metavar="X", help="sample among the likeliest tokens that make up this probability")
+    add("--min-p", type=share, metavar="X", help="sample among tokens at least X times as likely as the best")
+    add("--repetition-penalty", type=positive, metavar="X", help="above 1, it discourages tokens that have occurred")
+    add("--seed", type=_below(1 << 64), metavar="N", help="makes sampling repeatable")
+
+
+def _chat(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--max-new-tokens", type=count, default=1024, metavar="N", help="of each answer (default: %(default)s)")
+    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    _sampling(parser)
+    _engine(parser)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--name", metavar="TEXT", help="what clients call the model (default: --model)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
+    add("--port", type=_below(1 << 16), default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="what clients must send as a bearer token (default: DS_KI_API_KEY)")
+    add("--max-queue", type=count, default=256, metavar="N", help="requests running or waiting (default: %(default)s)")
     add("--dtype", help=f"{_DTYPES} (default: the model's own)")
     _engine(parser)
 
@@ -100,7 +156,7 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("--no-stock", action="store_true", help="do not time stock transformers")
     add("--batch", type=count, default=8, metavar="N", help="rows of batch decode and encoding (default: 8)")
     add("--length", type=count, metavar="N", help="tokens of prefill (default: 512), or of each encoded row (128)")
-    add("--new-tokens", type=count, default=64, metavar="N", help="tokens to decode (default: 64)")
+    add("--new-tokens", type=count, metavar="N", help="tokens to decode (default: 64), or of a drafted answer (192)")
     add("--repeats", type=count, default=5, metavar="N", help="timed runs, of which the median counts (default: 5)")
     _engine(parser)
     _json(parser)

@@ -10,7 +10,8 @@ from ..bench import ops
 from ..bench.workloads import Workload
 from . import settings
 
-_PROMPT, _PREFILL, _PASSAGE, _QUERY = 32, 512, 128, 16
+_PROMPT, _PREFILL, _PASSAGE, _QUERY, _DECODED, _ANSWER = 32, 512, 128, 16, 64, 192
+_TASKS = ("drafts", "reuse")
 _SPEED = {
     "workload": ("Workload", ""),
     "ms": ("ms", ",.2f"),
@@ -42,39 +43,67 @@ def run(args: Namespace) -> int:
             torch.set_num_threads(args.threads)
         (terminal.print_json if args.json else _show_ops)(ops.measure_all())
         return 0
-    if args.new_tokens < 2:
+    if args.new_tokens == 1:
         raise ValueError("--new-tokens must be at least 2: decoding is timed from one token to the next")
     config = settings.resolve(args, args.dtype)
 
+    from ..bench import tasks
     from ..bench.model import ModelBench
     from ..bench.random_model import random_llama
     from ..hf.checkpoint import Checkpoint
 
     checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, "bare")
-    chosen = _choose(args, checkpoint.is_encoder, checkpoint.positions)
+    chats = not (args.random_1b or checkpoint.is_encoder) and checkpoint.positions >= tasks.POSITIONS
+    suited = _TASKS if chats and getattr(checkpoint.tokenizer_if_any, "chat_template", None) else ()
+    chosen = _choose(args, checkpoint.is_encoder, checkpoint.positions, suited)
+    report: dict[str, Any] = {"model": checkpoint.name}
     with torch.no_grad():
-        report = ModelBench(checkpoint, config, chosen, args.repeats, with_stock=not args.no_stock).measure()
+        if chosen:
+            report = ModelBench(checkpoint, config, chosen, args.repeats, with_stock=not args.no_stock).measure()
+        if wanted := [name for name in suited if name in (args.workloads or suited)]:
+            report |= _real_tasks(args, wanted, checkpoint.engine(config), checkpoint.tokenizer)
     if args.json:
         terminal.print_json(report)
-    else:
+        return 0
+    if chosen:
         _show(report)
+    if "drafts" in report:
+        terminal.table(tasks.DRAFT_COLUMNS, report["drafts"])
+    if "reuse" in report:
+        terminal.say(tasks.describe_reuse(report["reuse"]))
     return 0
 
 
-def _choose(args: Namespace, is_encoder: bool, positions: int) -> list[Workload]:
-    """The workloads asked for. Default lengths shrink to what the model takes."""
+def _real_tasks(args: Namespace, wanted: list[str], engine: Any, tokenizer: Any) -> dict[str, Any]:
+    from ..bench import tasks
+    from ..hf.generation.generate import Generate
+
+    report: dict[str, Any] = {}
+    if Generate.of(engine) is None:
+        if args.workloads:
+            raise ValueError(f"The {wanted[0]} workload needs a fused model, and this is {engine!r}")
+        return report
+    if "drafts" in wanted:
+        report["drafts"] = tasks.drafts(engine, tokenizer, args.new_tokens or _ANSWER, (args.repeats + 1) // 2)
+    if "reuse" in wanted:
+        report["reuse"] = tasks.reuse(engine, tokenizer, args.repeats)
+    return report
+
+
+def _choose(args: Namespace, is_encoder: bool, positions: int, others: tuple[str, ...]) -> list[Workload]:
+    """The workloads asked for, apart from the `others`. Default lengths shrink to what the model takes."""
     if is_encoder:
         length = args.length or min(_PASSAGE, positions)
         suited = [Workload("encode", args.batch, length), Workload("encode", 1, min(_QUERY, length))]
     else:
-        prompt = min(_PROMPT, positions // 2)
+        prompt, new_tokens = min(_PROMPT, positions // 2), args.new_tokens or _DECODED
         suited = [
-            Workload("decode", 1, prompt, args.new_tokens),
-            Workload("sample", 1, prompt, args.new_tokens),
-            Workload("batch", args.batch, prompt, args.new_tokens),
+            Workload("decode", 1, prompt, new_tokens),
+            Workload("sample", 1, prompt, new_tokens),
+            Workload("batch", args.batch, prompt, new_tokens),
             Workload("prefill", 1, args.length or min(_PREFILL, positions), 1),
         ]
-    names = dict.fromkeys(workload.name for workload in suited)
+    names = dict.fromkeys([*(workload.name for workload in suited), *others])
     if unsuited := [name for name in args.workloads or () if name not in names]:
         raise ValueError(f"The {unsuited[0]} workload does not suit this model; these do: {', '.join(names)}")
     return [workload for workload in dict.fromkeys(suited) if workload.name in (args.workloads or names)]
@@ -84,7 +113,7 @@ def _show(report: dict[str, Any]) -> None:
     beside = f", beside stock {report['stock_dtype']}" if "stock_dtype" in report else ""
     terminal.say(f"{report['model']} in {report['dtype']}{beside}; threads: {report['threads']}\n{report['engine']}")
     terminal.table(_SPEED, report["workloads"])
-    terminal.say(f"Medians of {report['repeats']}. When decoding, ms is the time from one token to the next.")
+    terminal.say(f"Medians of {report['repeats']}, without drafts or reuse. When decoding, ms is from token to token.")
     if most := report["limits"]:
         terminal.say(f"Limits in this run: {most['gb_per_s']:,.1f} GB/s read, {most['gflop_per_s']:,.0f} GFLOP/s.")
     for row in report["workloads"]:

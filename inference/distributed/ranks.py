@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -88,6 +89,17 @@ class Ranks:
         if self.size > 1:
             self.agree("work", tensor.nbytes)
             self._run(self.group.broadcast, tensor, dist.BroadcastOptions())
+
+    def share(self, value: Any) -> Any:
+        """The first rank's object. It goes by pickle, as in torch's own `broadcast_object_list`."""
+        if self.size == 1:
+            return value
+        data = bytearray(pickle.dumps(value))
+        self.agree("work", "share")
+        size = self._gather(len(data))[0]
+        shared = torch.frombuffer(bytearray(size) if self.rank else data, dtype=torch.uint8).to(self.device)
+        self._run(self.group.broadcast, shared, dist.BroadcastOptions())
+        return pickle.loads(shared.numpy(force=True).tobytes()) if self.rank else value
 
     def least(self, number: int) -> int:
         """The smallest that any rank gives, for a choice that rests on something of its own, such as free memory."""

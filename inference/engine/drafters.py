@@ -8,14 +8,72 @@ from dataclasses import replace
 
 from .runner import Runner
 from .scheduler import Scheduler
-from .sequence import Request, Sequence
+from .sequence import Guess, Request, Sequence
 
 _CHARACTERS = 0x110000
+# The chance that a match of 0, 1, 2, ... tokens goes on, over a mix of tasks. A sequence's own record soon outweighs it.
+_CHANCES = (0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
+_LONGEST, _TRUST, _MEMORY = len(_CHANCES) - 1, 4.0, 0.95
+_SEARCHED = 4
+_NEAR = 12
+_HOPELESS = 0.1
 
 
 class Lookup:
-    def propose(self, sequence: Sequence, most: int) -> list[int]:
-        return []
+    """Finds the last few tokens earlier in the text, and guesses that what followed them follows again.
+
+    Every guess is scored when the true token comes, whether it was run or not. So backing off costs nothing to undo.
+    """
+
+    def __init__(self) -> None:
+        self._text = ""
+        """A character for each token, since strings are searched natively."""
+        self._source, self._matched = 0, 0
+        """Where the guess at the next token is, or 0; and how many tokens before it match the last ones."""
+        self._copied = 0
+        """Where the last long match ended. After an edit, a copy goes on near there."""
+        self._hits, self._tries = [0.0] * len(_CHANCES), [0.0] * len(_CHANCES)
+
+    def propose(self, sequence: Sequence, most: int) -> list[Guess]:
+        tokens = sequence.tokens
+        if not self._text:
+            self._text = "".join([chr(token % _CHARACTERS) for token in tokens[:-1]])
+        for token in tokens[len(self._text) :]:
+            self._read(chr(token % _CHARACTERS))
+        guesses: list[Guess] = []
+        chance = 1.0
+        while self._source and len(guesses) < most:
+            length = min(self._matched + len(guesses), _LONGEST)
+            chance *= (self._hits[length] + _TRUST * _CHANCES[length]) / (self._tries[length] + _TRUST)
+            if chance < _HOPELESS:
+                break
+            ahead = len(guesses) % (len(tokens) - self._source)  # A match that reaches the end repeats.
+            guesses.append(Guess(tokens[self._source + ahead], chance))
+        return guesses
+
+    def _read(self, character: str) -> None:
+        hit = bool(self._source) and self._text[self._source] == character
+        if self._source:
+            length = min(self._matched, _LONGEST)
+            self._hits[length] = self._hits[length] * _MEMORY + hit
+            self._tries[length] = self._tries[length] * _MEMORY + 1
+        self._text += character
+        replaced = self._source + 1 if self._matched >= _SEARCHED else 0
+        self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (replaced, 0)
+        if self._matched >= _SEARCHED:
+            self._copied = self._source
+        else:
+            self._search()
+
+    def _search(self) -> None:
+        """For a longer match than the present one."""
+        text = self._text
+        for length in range(min(_SEARCHED, len(text) - 1), self._matched, -1):
+            ending, near = text[-length:], max(self._copied - length, 0)
+            start = text.find(ending, near + 1, min(near + _NEAR, len(text) - 1)) if self._copied else -1
+            if start >= 0 or (start := text.rfind(ending, 0, -1)) >= 0:
+                self._source, self._matched = start + length, length
+                return
 
 
 class Assistant:
@@ -26,9 +84,9 @@ class Assistant:
         self._runner, self._longest = runner, longest
         self._length = min(longest, 4)
         self._own: Sequence | None = None
-        self._drafted = 0
+        self._drafted, self._chance = 0, 0.8
 
-    def propose(self, sequence: Sequence, most: int) -> list[int]:
+    def propose(self, sequence: Sequence, most: int) -> list[Guess]:
         tokens, model, last = sequence.tokens, self._runner.model, self._own
         most = min(most, model.room_after(sequence.first_position + len(tokens)))
         known = 0 if last is None else min(last.cached, self._adapt(last, tokens), len(tokens) - 1)
@@ -48,7 +106,7 @@ class Assistant:
             scheduler.step()
         draft = own.tokens[len(tokens) :]
         self._drafted = len(draft)
-        return draft
+        return [Guess(token, self._chance**place) for place, token in enumerate(draft, 1)]
 
     def _adapt(self, last: Sequence, tokens: list[int]) -> int:
         """How many of its last tokens were right. Drafts lengthen after one that held, and shorten after others."""
@@ -56,5 +114,9 @@ class Assistant:
         while right < min(len(last.tokens), len(tokens)) and last.tokens[right] == tokens[right]:
             right += 1
         if self._drafted:
-            self._length = min(self._length + 1, self._longest) if right == len(last.tokens) else max(self._length - 1, 1)
+            # The token after a draft that was cut short also tells of it, and nothing tells of the later ones.
+            missed = right < min(len(last.tokens), len(tokens))
+            held = right - (len(last.tokens) - self._drafted)
+            self._chance += (held / max(held + missed, 1) - self._chance) * (1 - _MEMORY ** (held + missed))
+            self._length = min(self._length + 1, self._longest) if held == self._drafted else max(self._length - 1, 1)
         return right

@@ -4,14 +4,12 @@ import numpy as np
 import torch
 
 from ..layers.transformer import Transformer
-from ..ops.plan.sample import SETTINGS_SIZE, SampleOp
+from ..ops.plan.sample import SETTINGS_SIZE, Records, SampleOp
 from ..runtime import huge_pages
 from ..runtime.step import Step
 
 MOST_ROWS = 256
 """Of logits, in one step."""
-Records = list[tuple[float, ...]]
-"""A `Sampling.record` for each row."""
 
 
 class Head:
@@ -49,9 +47,6 @@ class Head:
 
     def draw(self, logits: torch.Tensor, records: Records) -> list[int]:
         """The same from `[rows, vocabulary]` logits, which it may overwrite. It shares no buffer, so needs no lock."""
-        device = self._picks.device
-        settings = torch.from_numpy(np.array(records, np.float64)).to(device)
-        picks = torch.empty(len(records), dtype=torch.int64, device=device)
-        self._sample(logits.to(device, torch.float32).contiguous(), settings, picks)
+        picks = self._sample.draw(logits.to(self._picks.device), records)
         self._model.store.ranks.broadcast(picks)
         return picks.tolist()

@@ -22,6 +22,7 @@ from .bucket import Bucket
 from .head import Head
 from .prefixes import PrefixCache
 from .shared_passes import Pass, PassQueue
+from .step_costs import StepCosts
 
 
 class Runner:
@@ -35,8 +36,11 @@ class Runner:
         self.ranks = model.store.ranks
         self._device_type = self.device.type
         self.prefixes = PrefixCache(config.prefix_cache_mb)
+        self.decode_steps, self.step_costs = 0, StepCosts(self._row_cost())
         self._passes = PassQueue()
-        self._layouts = {shapes[0].dtype: PageLayout(shapes) for shapes in (model.cache_shapes, model.unseen_cache_shapes)}
+        self._layouts = {
+            shapes[0].dtype: PageLayout(shapes) for shapes in (model.cache_shapes, model.unseen_cache_shapes)
+        }
         self._projection = None if model.head is None else Projection(model.head, model.linear)
         self._arena_row_bytes = 4 * (5 * model.stack.hidden_size + sum(dict(sorted(model.buffers_needed)).values()))
         self._buckets: dict[int, Bucket] = {}
@@ -45,6 +49,12 @@ class Runner:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
+
+    def _row_cost(self) -> float | None:
+        """A clock may choose a step's size only where that changes no bit of its results: on one rank's CPU kernels."""
+        if self.device.type != "cpu":
+            return 0.03
+        return 0.25 if self.ranks.size > 1 or self.model.target.flags.fallback else None
 
     @cached_property
     def head(self) -> Head:

@@ -9,13 +9,13 @@ from typing import Any
 from ..runtime import budget
 from ..runtime.abi import PAGE_SLOTS
 from ..runtime.pages import PagedView, pages_for
+from . import step_costs
 from .head import MOST_ROWS
 from .runner import Runner
-from .sequence import Request, Sequence
+from .sequence import Guess, Request, Sequence
 from .work import Work
 
 _SHARED_PART = 8  # Beside other requests, prompts get this part of a chunk: their tokens wait for the whole step.
-_DRAFT_ROWS = 16  # Drafts use the arithmetic that a step of few rows leaves idle.
 _NEVER = -1
 _NOTHING = nullcontext()
 
@@ -25,7 +25,7 @@ class _Preempted(Exception):
 
 
 class Scheduler:
-    """For one thread at a time. Its choices depend on no clock, so ranks that make the same calls stay in step."""
+    """For one thread at a time. Ranks that make the same calls make the same choices."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._model = runner, runner.model
@@ -186,8 +186,9 @@ class Scheduler:
                 decoding.append(sequence)
                 room -= 1
 
-        longest = 0 if work.prompts or not decoding else min(_DRAFT_ROWS, most_rows) // len(decoding) - 1
-        work.decoded = [(each, self._draft(each, longest)) for each in decoding]
+        work.decoded = [(each, []) for each in decoding]
+        if not work.prompts:
+            self._draft(work.decoded, min(step_costs.MOST_ROWS, most_rows) - len(decoding))
         if len(decoding) + len(prompts) < len(ready) or len(alike) < len(ready):  # The others go first next time.
             served = set(work.sequences)
             self._running.sort(key=served.__contains__)
@@ -219,13 +220,22 @@ class Scheduler:
             sequence.reserved = self._pages_wanted(sequence)
         return True
 
-    def _draft(self, sequence: Sequence, longest: int) -> list[int]:
-        if sequence.drafter is None or longest <= 0:
+    def _draft(self, decoded: list[tuple[Sequence, list[int]]], room: int) -> None:
+        """Gives the arithmetic that a step of few rows leaves idle to the likeliest guesses of any sequence."""
+        guesses = [(guess, draft) for sequence, draft in decoded for guess in self._guesses(sequence, room)]
+        if guesses:
+            guesses.sort(key=lambda each: -each[0].chance)
+            count = self._runner.step_costs.worthwhile(len(decoded), [guess.chance for guess, _ in guesses[:room]])
+            for guess, draft in guesses[:count]:
+                draft.append(guess.token)
+
+    def _guesses(self, sequence: Sequence, most: int) -> list[Guess]:
+        if sequence.drafter is None or most <= 0:
             return []
         length = sequence.first_position + len(sequence.tokens)
-        longest = min(longest, sequence.rules.new_tokens - sequence.made - 1, self._model.room_after(length))
-        draft = sequence.drafter.propose(sequence, longest) if longest > 0 else []
-        return draft if all(0 <= token < self._model.embed_tokens.outputs for token in draft) else []
+        most = min(most, sequence.rules.new_tokens - sequence.made - 1, self._model.room_after(length))
+        guesses = sequence.drafter.propose(sequence, most) if most > 0 else []
+        return guesses if all(0 <= each.token < self._model.embed_tokens.outputs for each in guesses) else []
 
 
 def _pages_had(sequence: Sequence) -> int:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -32,9 +32,15 @@ class Rules:
         return replace(self.sampling, banned=())
 
 
+class Guess(NamedTuple):
+    token: int
+    chance: float
+    """That it is right, and all those before it."""
+
+
 class Drafter(Protocol):
-    def propose(self, sequence: "Sequence", most: int) -> list[int]:
-        """A guess at the next tokens. They are checked in one step, and a wrong one only costs time."""
+    def propose(self, sequence: "Sequence", most: int) -> list[Guess]:
+        """Guesses at the next tokens. They are checked in one step, and a wrong one only costs time."""
 
 
 class Sequence:

@@ -1,6 +1,7 @@
 """One step of a scheduler: any mix of decoded tokens, drafts and pieces of prompts."""
 
 import sys
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -57,10 +58,12 @@ class Work:
 
     def run(self, runner: Runner, between_blocks: Callable[[], None] | None = None) -> None:
         with runner.bucket(len(self._table)) as bucket:
+            start = time.perf_counter()
             decoded, head, length = len(self._records), runner.head, sys.maxsize if self._long_rope else 0
             runner.model.load(bucket.arena, self._table, self._view, length, decoded=decoded)
             if decoded:
                 head.load(self._records)
+                runner.decode_steps += 1
             if not self.prompts:
                 bucket.decode(head, self._greedy)
             else:
@@ -72,6 +75,8 @@ class Work:
             if self._wants_logits:
                 self._logits = list(head.logits[:decoded].clone())
             self._picks = head.picks()
+            if not self.prompts:
+                runner.step_costs.record(decoded, time.perf_counter() - start)
 
     def commit(self) -> None:
         for sequence, stop in self.prompts:

@@ -19,6 +19,7 @@ from ..families.family import UnsupportedModel
 from ..runtime import budget
 from ..runtime.kv_cache import CacheShape
 from ..weights.formats import BLOCK
+from . import pooling
 from .api import make_engine
 from .conversion.convert import resolve_precision
 from .loading import open_pretrained
@@ -79,11 +80,13 @@ class Checkpoint:
         return self.tokenizer_if_any
 
     def save_preprocessing(self, folder: Path) -> None:
-        """Its tokenizer, and the settings of its processor for images or sound."""
+        """Its tokenizer, and the settings of its pooling and of its processor for images or sound."""
         if self.tokenizer_if_any is not None:
             self.tokenizer_if_any.save_pretrained(folder)
-        for name in _PROCESSOR_FILES:
-            if path := Location(self.name).find(name):
+        location = Location(self.name)
+        for name in (*_PROCESSOR_FILES, *pooling.files(location)):
+            if path := location.find(name):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, folder / name)
 
     @property
@@ -135,6 +138,14 @@ class Checkpoint:
             raise
         except Exception as error:  # Each file format has errors of its own.
             raise ValueError(f"The weights of {self.name} do not load: {_first_line(error)}") from error
+
+
+def encode(tokenizer: Any, prompt: str | list[dict[str, str]]) -> torch.Tensor:
+    """The tokens, `[1, length]`, of a text or of a conversation."""
+    chat = not isinstance(prompt, str)
+    if chat:
+        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    return tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt").input_ids
 
 
 def decode_plainly(model: Any) -> Any:

@@ -29,4 +29,6 @@ def available(wanted: int, device: torch.device) -> float:
 
 
 def refusal(size: int, free: float, what: str, advice: str = _ADVICE) -> MemoryError:
-    return MemoryError(f"{what} would take {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free: use {advice}")
+    return MemoryError(
+        f"{what} would take {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free: use {advice}"
+    )

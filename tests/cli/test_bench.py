@@ -6,7 +6,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from inference.bench import footprint, limits, random_model, speed, workloads
+from inference.engine.drafters import Lookup
+from inference.engine.prefixes import PrefixCache
 from tests import tiny
+from tests.cli import saved
 
 QUICK = ("--new-tokens", 4, "--repeats", 1, "--batch", 2)
 
@@ -90,3 +93,18 @@ def test_peak_memory_counts_from_its_reset():
         pytest.skip("this system cannot reset the peak")
     torch.ones(80_000_000, dtype=torch.uint8)
     assert footprint.peak(cpu) - before == pytest.approx(80e6, rel=0.1)
+
+
+def test_drafts_and_reuse_are_timed_apart(cli, tmp_path, monkeypatch):
+    folder = saved.save(tmp_path, "llama", chat_template=saved.CHAT_TEMPLATE, max_position_embeddings=2048)
+    options = ("bench", "--model", folder, "--no-stock", "--repeats", 1, "--new-tokens", 40)
+    with monkeypatch.context() as patch:
+        patch.setattr(Lookup, "propose", pytest.fail)
+        patch.setattr(PrefixCache, "find", pytest.fail)
+        assert "drafts" not in cli(*options, "--workloads", "decode", "prefill", "--json").json()
+    report = cli(*options, "--json").json()
+    assert [row["task"] for row in report["drafts"]] == ["code edit", "correction", "summary", "chat"]
+    assert all(row["text"] == "the same" and row["tokens_per_step"] >= 1 for row in report["drafts"])
+    assert report["reuse"]["speedup"] == pytest.approx(1)
+    out = cli(*options, "--workloads", "reuse").out
+    assert "1,500 tokens seen before" in out and "Tokens/s" not in out

@@ -18,7 +18,7 @@ def test_the_module_builds_without_spills_and_imports():
     module = builder.load(cuda_recipe.recipe(flags, STRICT), flags)
     assert dir(module) == dir(emulator.build().module)
     if not torch.cuda.is_available():
-        calls = module.sample_fp32(step=0, rows=0, vocabulary=1, logits=0, settings=0, uniform=0, out=0)
+        calls = module.sample_fp32(step=0, rows=0, vocabulary=1, logits=0, settings=0, out=0)
         with pytest.raises(RuntimeError, match="Finding the GPU failed"):
             calls.run(1, 0)
 

@@ -11,6 +11,7 @@ from inference.runtime import container
 
 from .. import tiny
 from .compare import CACHE, FAMILIES, assert_same, cache_of, ids
+from .test_generate import Collector
 
 GOOD = torch.tensor([[3, 4, 5], [6, 7, 8]])
 ANY_FAMILY = [
@@ -108,15 +109,17 @@ def test_request_larger_than_any_memory(task):
 
 
 def test_cache_larger_than_the_free_memory(monkeypatch):
+    """With a streamer the rows must all run at once. Without, they take turns."""
     engine = tiny.pair("llama")[1]
     monkeypatch.setattr(container, "free_memory", lambda: 100e6)
+    request = {"input_ids": ids(1000, 2), "max_new_tokens": 1000, "eos_token_id": list(range(tiny.VOCABULARY))}
     with pytest.raises(MemoryError, match=r"The KV cache would take 0\.4 GB"):
-        engine.generate(ids(1000, 2), max_new_tokens=1000)
-    assert engine.generate(ids(1000, 2), max_new_tokens=1).shape == (1000, 3)
+        engine.generate(**request, streamer=Collector())
+    assert engine.generate(**request).shape == (1000, 3)
 
 
 def test_logits_larger_than_the_free_memory(monkeypatch):
     engine = tiny.pair("llama", vocab_size=50_000)[1]
     monkeypatch.setattr(container, "free_memory", lambda: 100e6)
-    with pytest.raises(MemoryError, match=r"50,000 logits or features would take 0\.2 GB"):
+    with pytest.raises(MemoryError, match=r"50,000 logits would take 0\.4 GB"):
         engine.generate(ids(1000, 1), max_new_tokens=1, repetition_penalty=1.1)

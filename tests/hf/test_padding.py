@@ -11,6 +11,7 @@ from inference.engine.runner import Runner
 
 from .. import tiny
 from .compare import assert_same
+from .test_generate import in_loop
 
 BATCH = tiny.padded([2, 5, 9], "right")
 REAL = BATCH["attention_mask"].bool()
@@ -18,10 +19,10 @@ REAL = BATCH["attention_mask"].bool()
 
 def record_skipping(monkeypatch):
     """A list that gains, for each pass, whether it skipped its padding."""
-    passes, run = [], Runner.run
+    passes, run = [], Runner.forward
     monkeypatch.setattr(
         Runner,
-        "run",
+        "forward",
         lambda self, batch, *args, **kwargs: passes.append(batch.skips_padding) or run(self, batch, *args, **kwargs),
     )
     return passes
@@ -78,12 +79,9 @@ def test_a_classifier_skips_while_nothing_reads(before, after, options, asked, s
     assert passes == [skips]
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-def test_generate_skips_in_either_loop(beams, monkeypatch):
+def test_transformers_loop_skips_too(monkeypatch):
     stock, engine = tiny.pair("llama")
-    request, passes = (
-        tiny.padded([2, 5], "left") | {"max_new_tokens": 3, "num_beams": beams},
-        record_skipping(monkeypatch),
-    )
-    assert_same(engine.generate(**request), stock.generate(**request))
+    request, passes = tiny.padded([2, 5], "left") | {"max_new_tokens": 3}, record_skipping(monkeypatch)
+    with in_loop("stock", engine.module):
+        assert_same(engine.generate(**request), stock.generate(**request))
     assert passes[0]

@@ -66,7 +66,7 @@ def test_no_limits(membership, group, machine):
 def test_a_request_past_the_limit_is_refused(machine):
     machine(*LAYOUTS["v2 nested"])
     with pytest.raises(MemoryError, match=r"0\.1 GB are free"):
-        tiny.pair("llama")[1].generate(ids(1000, 2), max_new_tokens=1000)
+        tiny.pair("llama")[1].generate(ids(1000, 2), max_new_tokens=1000, return_dict_in_generate=True)
 
 
 def test_kernels_get_the_quota(machine, monkeypatch):

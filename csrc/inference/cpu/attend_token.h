@@ -76,7 +76,11 @@ __attribute__((noinline)) void dot_all_keys(vf (*dots)[kLanes], int count, const
 FI_INLINE vf scores_of(const AttentionParams& p, vf dots, int64_t head, int64_t distance, int n) {
   vf scores = dots * p.scale;
   if (p.soft_cap > 0) scores = soft_capped(scores, p.soft_cap);
-  for (int k = 0; p.biases && k < n; ++k) scores[k] += *relative_bias(p, head, distance + k);
+  if (p.biases) {
+    float biases[kLanes];
+    for (int k = 0; k < n; ++k) biases[k] = *relative_bias(p, head, distance + k);
+    scores += load(biases, n);
+  }
   if (p.slopes) scores = attention_score(scores, to_floats(iota() + int32_t(distance)), p.slopes[head]);
   return n == kLanes ? scores : first(scores, n, -kInfinity);
 }

@@ -15,6 +15,7 @@ from ...weights.entries import EMBEDDING, HEAD, model_entries
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
 from ...weights.store import check_memory, check_shapes, pack
+from ..generation.batch import GenerateBatch
 from ..generation.generate import Generate
 from ..generation.lockstep import ShardedGenerate
 from ..generation.step_inputs import StepInputs
@@ -84,6 +85,7 @@ class FusedConversion:
             self._task.install()
         if self._generates:
             Generate(model, runner, self._family).install()
+            GenerateBatch(model, runner).install()
         if StepInputs.applies_to(model):
             StepInputs(model, runner).install()
         if self.settings.mp_size > 1 and model.can_generate():

@@ -124,7 +124,9 @@ def _loop(
     prompts = Prompts(runner, owner.family, input_ids, inputs, config, kv_cache, stop.length)
     if mode in _BEAM_MODES:
         return beam_search(owner.callers, prompts, logits_processor, stop, config)
-    return sample(owner.callers, prompts, logits_processor, stop, config, streamer, partial(_drafter, runner, assistant, config))
+    return sample(
+        owner.callers, prompts, logits_processor, stop, config, streamer, partial(_drafter, runner, assistant, config)
+    )
 
 
 def _obstacle(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | None:

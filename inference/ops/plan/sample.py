@@ -14,6 +14,8 @@ from .base import PlanOp, check_rows
 
 SETTINGS_SIZE = SAMPLE_SETTINGS.itemsize // 8
 _BITS = (1 << 64) - 1
+Records = list[tuple[float, ...]]
+"""A `Sampling.record` for each row."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,13 @@ class SampleOp(PlanOp):
         fields = {"step": step and step.header, "rows": rows, "vocabulary": vocabulary}
         work = 0 if rows == 1 else None  # Threads share out rows.
         self._launch("sample", logits.dtype, logits.device, work, **fields, logits=logits, settings=settings, out=out)
+
+    def draw(self, logits: torch.Tensor, records: Records) -> torch.Tensor:
+        """The same outside a plan, into a new tensor."""
+        settings = torch.from_numpy(np.array(records, np.float64)).to(logits.device)
+        picks = torch.empty(len(records), dtype=torch.int64, device=logits.device)
+        self(logits.float().contiguous(), settings, picks)
+        return picks
 
 
 class ScaleLogitsOp(PlanOp):

@@ -15,8 +15,12 @@ from .stock import Stock
 class Ours(Stock):
     def convert(self, model: Any, weight_format: str) -> Any:
         dtype, _, cache = weight_format.partition("+")
-        engine: Any = init_inference(model, dtype=dtype, kv_dtype="int8" if cache else None, self_check=False)
-        self.description, self.megabytes = f"{__version__}, default settings", engine._runner.model.store.nbytes / 1e6
+        settings = {"dtype": dtype, "kv_dtype": "int8" if cache else None, "self_check": False, **speed.PLAIN}
+        engine: Any = init_inference(model, **settings)
+        self.description, self.megabytes = (
+            f"{__version__}, without drafts or prefix reuse",
+            engine._runner.model.store.nbytes / 1e6,
+        )
         return engine
 
     def least_seconds(self, workload: Workload) -> float:

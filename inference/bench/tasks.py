@@ -1,0 +1,95 @@
+"""What drafts and prefix reuse gain on real prompts. Every other timing has them off."""
+
+import statistics
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import terminal
+from ..hf.checkpoint import encode
+from . import speed
+
+SHARED, NEW = 1500, 20
+POSITIONS = 2048
+"""A model needs so many."""
+DRAFT_COLUMNS = {
+    "task": ("Task", ""),
+    "plain_tokens_per_s": ("Tokens/s", ".1f"),
+    "tokens_per_s": ("With drafts", ".1f"),
+    "tokens_per_step": ("Tokens a step", ".2f"),
+    "speedup": ("Speed-up", ".2f"),
+    "call_speedup": ("With the prompt", ".2f"),
+    "text": ("Text", ""),
+}
+
+
+def prompts() -> dict[str, list[str]]:
+    return tomllib.loads(Path(__file__).with_name("tasks.toml").read_text(encoding="utf-8"))
+
+
+def drafts(engine: Any, tokenizer: Any, new_tokens: int, repeats: int) -> list[dict[str, Any]]:
+    """Greedy answers, each written without drafts and then with them. A prompt's median run counts."""
+    runner, config = engine._runner, engine._runner.config
+
+    def answer(prompt: str, speculate: bool) -> speed.Generation:
+        runner.config = config.model_copy(update={"speculate": speculate, "prefix_cache_mb": 0})
+        ids = encode(tokenizer, [{"role": "user", "content": prompt}])
+        return speed.timed_generate(engine, ids, new_tokens, min_new_tokens=2, tokenizer=tokenizer)
+
+    rows = []
+    try:
+        answer(prompts()["code edit"][0], True)  # Records the plans of every size.
+        for task, texts in terminal.progress(list(prompts().items()), "drafts"):
+            pairs = [[(answer(text, False), answer(text, True)) for _ in range(repeats)] for text in texts]
+            plain, drafted = ([_median([pair[side] for pair in runs]) for runs in pairs] for side in (0, 1))
+            rows.append({"task": task, **_compare(plain, drafted)})
+    finally:
+        runner.config = config
+    return rows
+
+
+def _median(runs: list[speed.Generation]) -> speed.Generation:
+    return sorted(runs, key=lambda run: run.total)[len(runs) // 2]
+
+
+def _compare(plain: list[speed.Generation], drafted: list[speed.Generation]) -> dict[str, Any]:
+    def later_tokens(runs: list[speed.Generation]) -> int:
+        return sum(run.tokens.numel() - 1 for run in runs)
+
+    def rate(runs: list[speed.Generation]) -> float:
+        return later_tokens(runs) / sum(run.total - run.first for run in runs)
+
+    same = all(torch.equal(one.tokens, other.tokens) for one, other in zip(plain, drafted, strict=True))
+    return {
+        "plain_tokens_per_s": rate(plain),
+        "tokens_per_s": rate(drafted),
+        "tokens_per_step": later_tokens(drafted) / max(sum(run.passes for run in drafted), 1),
+        "speedup": rate(drafted) / rate(plain),
+        "call_speedup": sum(run.total for run in plain) / sum(run.total for run in drafted),
+        "text": "the same" if same else "differs",
+    }
+
+
+def reuse(engine: Any, tokenizer: Any, repeats: int) -> dict[str, float]:
+    """The time to the first token, when the prompt is all new and when only its last tokens are."""
+    text = tokenizer("\n\n".join(prompt for each in prompts().values() for prompt in each) * 3).input_ids
+
+    def first_token(ending: int) -> float:
+        ids = torch.tensor([text[:SHARED] + text[ending * NEW :][:NEW]])
+        return 1000 * speed.timed_generate(engine, ids, 1, tokenizer=tokenizer).first
+
+    pairs = []
+    for _ in terminal.progress(range(1 + repeats), "reuse"):
+        engine._runner.prefixes.clear()
+        pairs.append((first_token(1), first_token(2)))
+    fresh, reused = map(statistics.median, zip(*pairs[1:], strict=True))
+    return {"fresh_ms": fresh, "reused_ms": reused, "speedup": fresh / reused}
+
+
+def describe_reuse(found: dict[str, float]) -> str:
+    return (
+        f"With {SHARED:,} tokens seen before and {NEW} new ones, the first token takes {found['reused_ms']:,.0f} ms "
+        f"instead of {found['fresh_ms']:,.0f}: {found['speedup']:.0f} times sooner."
+    )

@@ -1,0 +1,102 @@
+"""`chat`: a conversation in the terminal. Each turn reuses the keys and values of those before."""
+
+import importlib
+import signal
+import sys
+import threading
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from .. import terminal
+from ..distributed.ranks import Ranks
+from . import settings
+from .generate import sampling_options, turn
+
+
+def run(args: Namespace) -> int:
+    config = settings.resolve(args, args.dtype)
+    opening = [] if args.system is None else [turn("system", args.system, "--system")]
+
+    from ..hf.checkpoint import Checkpoint, encode
+
+    checkpoint = Checkpoint(args.model)
+    if checkpoint.is_encoder or not checkpoint.tokenizer.chat_template:
+        raise ValueError(f"{args.model} has no chat template: choose an instruction-tuned model, or use generate")
+    checkpoint.check_request(config, 1, 1)
+    engine = checkpoint.engine(config)
+    ranks = Ranks() if engine._runner is None else engine._runner.ranks
+    options = sampling_options(args)
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            importlib.import_module("readline")  # It gives `input` line editing.
+        terminal.say(f"{engine!r}\nCtrl-C cuts an answer short, /clear starts again and Ctrl-D leaves.")
+
+    turns = opening
+    while (line := _next_line(ranks)) is not None:
+        if line == "/clear":
+            turns = opening
+            continue
+        try:
+            asked = [*turns, turn("user", line, "The message")]
+            ids = encode(checkpoint.tokenizer, asked)
+            if (room := checkpoint.positions - ids.shape[1]) < 1:
+                raise ValueError(f"The conversation exceeds the model's {checkpoint.positions:,} tokens: /clear it")
+        except ValueError as error:
+            if not sys.stdin.isatty():
+                raise
+            terminal.say(str(error))
+            continue
+        answer = _answer(engine, checkpoint.tokenizer, ids, max_new_tokens=min(args.max_new_tokens, room), **options)
+        turns = [*asked, {"role": "assistant", "content": answer}]
+    return 0
+
+
+def _next_line(ranks: Ranks) -> str | None:
+    """The next that is not blank; None at the end. The first rank reads it, and the others wait for any time."""
+    if ranks.size == 1:
+        return _read()
+    lines: list[str | None] = []
+    reader = threading.Thread(target=lambda: lines.append(None if ranks.rank else _read()), daemon=True)
+    reader.start()
+    while True:
+        reader.join(ranks.timeout.total_seconds() / 4)
+        if shared := ranks.share(lines.copy()):
+            return shared[0]
+
+
+def _read() -> str | None:
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip():
+                return line
+    return None
+
+
+def _answer(model: Any, tokenizer: Any, ids: torch.Tensor, **options: Any) -> str:
+    """Streams it. After Ctrl-C, it is as much as was written."""
+    from transformers import TextStreamer
+
+    interrupted = threading.Event()
+    ids = ids.to(model.device)
+    if model.generation_config.stop_strings:
+        options["tokenizer"] = tokenizer
+    before = signal.signal(signal.SIGINT, lambda number, frame: interrupted.set())
+    try:
+        tokens = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            streamer=TextStreamer(tokenizer, True, skip_special_tokens=True) if terminal.is_first_rank() else None,
+            stopping_criteria=[lambda ids, scores: torch.tensor([interrupted.is_set()], device=ids.device)],
+            num_beams=1,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            **options,
+        )
+    finally:
+        signal.signal(signal.SIGINT, before)
+    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)

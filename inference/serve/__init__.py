@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's routes. One thread speaks HTTP and turns text into tokens; another runs the model."""

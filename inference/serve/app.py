@@ -1,0 +1,139 @@
+"""The routes."""
+
+import asyncio
+import base64
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+
+from . import completions
+from .completions import Answer, ChatAnswer, Json
+from .encoding import Inputs, Row
+from .errors import Refused
+from .gate import Gate, Queue, Ticket
+from .schemas import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody
+from .served import Served, listed
+
+_COMPLETION_TOKENS = 16  # OpenAI's default.
+Kind = TypeVar("Kind", bound=Body)
+
+
+def make_app(served: Served, api_key: str | None, places: int) -> FastAPI:
+    queue = Queue(served.worker, places)
+    routes, app = _Routes(served, queue), FastAPI(openapi_url=None)
+    app.add_middleware(Gate, queue=queue, api_key=api_key)
+    for kind in (Refused, HTTPException, Exception):
+        app.add_exception_handler(kind, _error)
+    app.get("/health")(routes.health)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.complete)
+    app.post("/v1/embeddings")(routes.embed)
+    app.post("/v1/rerank")(routes.rerank)
+    return app
+
+
+async def _error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refused(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    return Refused.of(error).response()
+
+
+class _Routes:
+    def __init__(self, served: Served, queue: Queue) -> None:
+        self._served, self._queue = served, queue
+        self._card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "fused-inference"}
+        self._tokenizing = ThreadPoolExecutor(2)  # A long text must not stall the streams.
+
+    async def health(self) -> Response:
+        return JSONResponse({"status": "ok", "requests": self._queue.taken, "jobs": self._served.worker.unfinished})
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def model(self, name: str) -> Response:
+        self._check_name(name)
+        return JSONResponse(self._card)
+
+    async def chat(self, request: Request) -> Response:
+        served, (ticket, body) = self._served, self._open(request, ChatBody, self._served.completes)
+        if body.top_logprobs and not body.logprobs:
+            raise Refused(400, "'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
+        ticket.reserve(body.n)
+        prompt = await self._aside(served.chat_prompt, [message.turn() for message in body.messages])
+        most, logprobs = body.max_completion_tokens or body.max_tokens, body.top_logprobs if body.logprobs else None
+        jobs = completions.jobs(served, body, [prompt], most, logprobs)
+        return await _respond(ChatAnswer(served, ticket, body, jobs), body.stream)
+
+    async def complete(self, request: Request) -> Response:
+        served, (ticket, body) = self._served, self._open(request, CompletionBody, self._served.completes)
+        ticket.reserve(body.n * len(listed(body.prompt)))
+        rows = await self._aside(served.rows, "prompt", body.prompt, served.positions - 1)
+        prompts = [row["input_ids"] for row in rows]
+        most = body.max_tokens or min(_COMPLETION_TOKENS, served.positions - max(map(len, prompts)))
+        jobs = completions.jobs(served, body, prompts, most, body.logprobs)
+        return await _respond(Answer(served, ticket, body, jobs), body.stream)
+
+    async def embed(self, request: Request) -> Response:
+        served, (ticket, body) = self._served, self._open(request, EmbeddingBody, bool(self._served.pooling))
+        assert served.pooling is not None
+        if body.dimensions not in (None, served.width):
+            raise Refused(400, f"'dimensions' is not supported: the model's are {served.width}", "dimensions")
+        rows = await self._aside(served.rows, "input", body.input, served.input_length, served.pooling.lower_case)
+        data = [
+            {"object": "embedding", "index": index, "embedding": _encoded(vector, body.encoding_format)}
+            for index, vector in enumerate(await _results(ticket, rows))
+        ]
+        return JSONResponse({"object": "list", "data": data, "model": served.name, "usage": _usage(rows)})
+
+    async def rerank(self, request: Request) -> Response:
+        served, (ticket, body) = self._served, self._open(request, RerankBody, self._served.reranks)
+        rows = await self._aside(served.pairs, body.query, body.documents)
+        scores = [float(score) for (score,) in await _results(ticket, rows)]
+        results = [
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+            for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: body.top_n]
+        ]
+        return JSONResponse({"results": results, "model": served.name, "usage": _usage(rows)})
+
+    def _open(self, request: Request, kind: type[Kind], offered: bool) -> tuple[Ticket, Kind]:
+        if not offered:
+            raise Refused(400, f"{self._served.name} is not a model for {request.url.path}", "model")
+        body = kind.parse(request.state.ticket.body)
+        self._check_name(body.model)
+        return request.state.ticket, body
+
+    def _check_name(self, name: str | None) -> None:
+        if name not in (None, self._served.name):
+            raise Refused(404, f"This server has only the model {self._served.name!r}", "model", "model_not_found")
+
+    async def _aside(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, function, *arguments)
+
+
+async def _respond(answer: Answer, stream: bool) -> Response:
+    if stream:
+        return StreamingResponse(answer.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+    return JSONResponse(await answer.whole())
+
+
+async def _results(ticket: Ticket, rows: list[Row]) -> list[np.ndarray]:
+    ticket.submit([Inputs(rows)])
+    results = dict([(await ticket.next_event())[1] for _ in rows])
+    return [results[index] for index in range(len(rows))]
+
+
+def _encoded(vector: np.ndarray, form: str) -> Any:
+    return vector.tolist() if form == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def _usage(rows: list[Row]) -> Json:
+    return dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(row["input_ids"]) for row in rows))

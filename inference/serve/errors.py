@@ -1,0 +1,25 @@
+"""Errors, in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+
+class Refused(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+    @staticmethod
+    def of(error: Exception) -> "Refused":
+        if isinstance(error, Refused):
+            return error
+        logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
+        return Refused(503 if isinstance(error, MemoryError) else 500, f"{type(error).__name__}: {error}")
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        return JSONResponse(self.body, self.status, headers.get(self.status))

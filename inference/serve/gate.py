@@ -1,0 +1,126 @@
+"""What every request passes: the key, the queue's length and the body's size. When it ends, so do its jobs."""
+
+import asyncio
+import hmac
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .errors import Refused
+from .worker import Worker
+
+MOST_BYTES = 4 << 20
+_UPLOAD_SECONDS = 60
+
+
+class Queue:
+    """Counts places: one for each request, or for each of its choices."""
+
+    def __init__(self, worker: Worker, places: int) -> None:
+        self.worker, self.places, self.taken = worker, places, 0
+
+
+class Ticket:
+    """One request's body, its places in the queue, and its jobs."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.body = b""
+        self._queue, self._places = queue, 0
+        self._keys: list[int] = []
+        self._events: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
+
+    def reserve(self, places: int) -> None:
+        """So many in all."""
+        queue = self._queue
+        if places > queue.places:
+            raise Refused(400, f"The request asks for {places:,} choices, and the queue holds {queue.places:,}", "n")
+        if queue.taken + places - self._places > queue.places:
+            raise Refused(429, "The server's queue is full: try again shortly", code="queue_full")
+        queue.taken += places - self._places
+        self._places = places
+
+    def submit(self, jobs: Sequence[Any]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def listen(index: int, event: Any) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+
+        self._keys = [self._queue.worker.submit(job, partial(listen, index)) for index, job in enumerate(jobs)]
+
+    async def next_event(self) -> tuple[int, Any]:
+        """With the index of its job. Raises the error of a job that failed."""
+        index, event = await self._events.get()
+        if isinstance(event, Exception):
+            raise Refused.of(event)
+        return index, event
+
+    def cancel(self, index: int) -> None:
+        self._queue.worker.close(self._keys[index])
+
+    def close(self) -> None:
+        for key in self._keys:
+            self._queue.worker.close(key)
+        self._queue.taken -= self._places
+
+
+class Gate:
+    """ASGI middleware. A route finds its ticket in `request.state`."""
+
+    def __init__(self, app: ASGIApp, queue: Queue, api_key: str | None) -> None:
+        self._app, self._queue, self._key = app, queue, api_key and api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            return await self._app(scope, receive, send)
+        ticket, headers = Ticket(self._queue), Headers(scope=scope)
+        try:
+            self._check_key(headers)
+            if scope["method"] == "POST":
+                ticket.reserve(1)
+            ticket.body = await _body(headers, receive)
+            await self._until_disconnect(scope | {"state": {"ticket": ticket}}, receive, send)  # type: ignore[operator]
+        except Refused as refusal:
+            await refusal.response()(scope, receive, send)
+        finally:
+            ticket.close()
+
+    def _check_key(self, headers: Headers) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)):
+            raise Refused(401, "The API key is missing or wrong", code="invalid_api_key")
+
+    async def _until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """After the body, the only message that can come is that the client has gone."""
+        never = asyncio.get_running_loop().create_future
+        answer, gone = asyncio.ensure_future(self._app(scope, never, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        finally:
+            answer.cancel()
+            gone.cancel()
+
+
+async def _body(headers: Headers, receive: Receive) -> bytes:
+    too_large = Refused(413, f"The body is larger than {MOST_BYTES >> 20} MiB", code="request_too_large")
+    if int(headers.get("content-length", 0)) > MOST_BYTES:
+        raise too_large
+    body, more = bytearray(), True
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            while more:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise Refused(400, "The client left before its body was whole")
+                body += message.get("body", b"")
+                more = message.get("more_body", False)
+                if len(body) > MOST_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise Refused(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None
+    return bytes(body)

@@ -1,0 +1,59 @@
+import io
+import os
+import signal
+
+import pytest
+import transformers
+
+from tests.cli import saved
+
+
+@pytest.fixture
+def talk(cli, chat, monkeypatch):
+    def run(typed, *options, model=chat):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        return cli("chat", "--model", model, "--max-new-tokens", 6, *options)
+
+    return run
+
+
+def test_each_answer_follows_the_turns_before_it(talk, chat):
+    first = saved.stock_text(chat, "Q:Be brief.Q:Hi A:", 6)
+    second = saved.stock_text(chat, f"Q:Be brief.Q:HiQ:{first}Q:More A:", 6)
+    result = talk("\ufeffHi\r\n\r\nMore\n/clear\nHi", "--system", "Be brief.")
+    assert (result.status, result.out) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_sampling_follows_the_seed(talk):
+    texts = [talk("Hi", "--temperature", 2, "--top-p", 0.95, "--seed", seed).out for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    assert talk("Hi", "--top-k", 1).out == talk("Hi", "--temperature", 0, "--top-p", 0.5).out == talk("Hi").out
+
+
+def test_ctrl_c_ends_only_the_answer(talk, chat, monkeypatch):
+    put = transformers.TextStreamer.put
+
+    def interrupted(streamer, tokens):
+        if tokens.dim() == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        put(streamer, tokens)
+
+    monkeypatch.setattr(transformers.TextStreamer, "put", interrupted)
+    first = saved.stock_text(chat, "Q:Hi A:", 1)
+    assert talk("Hi\nHo").out == f"{first}\n{saved.stock_text(chat, f'Q:HiQ:{first}Q:Ho A:', 1)}\n"
+
+
+def test_refusals(talk, gpt2):
+    assert "no chat template" in talk("Hi", model=gpt2).error()
+    assert "exceeds the model's 64 tokens" in talk("x" * 70).error()
+    assert "from 0 to 1" in talk("Hi", "--top-p", 2).error()
+
+
+def test_generate_takes_the_same_options(cli, chat, gpt2):
+    def text(*options):
+        return cli("generate", "--model", chat, "--prompt", "Hi", "--max-new-tokens", 6, *options).out.split("\n\n")[0]
+
+    assert text("--system", "Be brief.") == saved.stock_text(chat, "Q:Be brief.Q:Hi A:", 6)
+    assert text("--min-p", 0.01, "--seed", 1) == text("--min-p", 0.01, "--seed", 1) != text()
+    assert text("--repetition-penalty", 0.1) != text()
+    assert "--system needs" in cli("generate", "--model", gpt2, "--system", "x").error()

@@ -1,0 +1,157 @@
+"""Drafts change how many steps a request takes, and nothing else."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from inference import init_inference
+from inference.engine.drafters import Lookup
+from inference.engine.runner import Runner
+from inference.engine.sequence import Guess, Rules, Sequence
+from inference.engine.step_costs import StepCosts
+
+from .. import tiny
+from ..cli import saved
+from .compare import CACHE, assert_same, cache_of, ids
+from .test_generate import SCORES, Collector, in_loop
+
+
+@pytest.fixture(autouse=True)
+def cheap_rows(monkeypatch):
+    monkeypatch.setattr(Runner, "_row_cost", lambda runner: 0.05)
+
+
+def knowing(tokens, monkeypatch):
+    """From here on, every draft continues these tokens."""
+    guesses = [Guess(token, 1.0) for token in tokens]
+    monkeypatch.setattr(Lookup, "propose", lambda self, sequence, most: guesses[len(sequence.tokens) :][:most])
+
+
+def steps_of(engine, *args, **kwargs):
+    before = engine._runner.decode_steps
+    with in_loop("ours", engine.module):
+        return engine.generate(*args, **kwargs), engine._runner.decode_steps - before
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])  # The last has a window of 4.
+def test_a_request_ends_inside_a_draft_where_it_would_without(family, device, monkeypatch, subtests):
+    stock, engine = tiny.pair(family, device, eos_token_id=None)
+    prompt, tokenizer = ids(1, 5), saved.tokenizer()
+    varied = {"no_repeat_ngram_size": 1}
+    for name, options in {
+        "end token": lambda free: {"eos_token_id": free[8]},
+        "end token, from logits": lambda free: {"eos_token_id": free[8], **varied},
+        "length": lambda free: {"max_new_tokens": 4},
+        "stop string": lambda free: {"stop_strings": tokenizer.decode(free[8:10]), "tokenizer": tokenizer, **varied},
+        "minimum length": lambda free: {"eos_token_id": [free[6], free[11]], "min_new_tokens": 4},
+        "penalty": lambda free: {"repetition_penalty": 1.6, **SCORES},
+        "cache": lambda free: {"eos_token_id": free[9], "return_dict_in_generate": True},
+    }.items():
+        with subtests.test(name):
+            rules = {key: value for key, value in options([3] * 20).items() if key in (*varied, "repetition_penalty")}
+            free = stock.generate(prompt, max_new_tokens=30, **rules)[0].tolist()
+            knowing(free, monkeypatch)
+            request, streamers = {"max_new_tokens": 20} | options(free), (Collector(), Collector())
+            expected = stock.generate(prompt, **request, streamer=streamers[0])
+            for streamer in None, streamers[1]:
+                result, steps = steps_of(engine, prompt, **request, streamer=streamer)
+                assert_same(result, expected)
+                assert steps < len(streamers[0].seen) - 2 or steps == 1 or name == "minimum length"
+            assert streamers[0].seen == streamers[1].seen
+            if name == "cache":
+                assert_same(cache_of(result).layers[1].keys[:, :, -3:], cache_of(expected).layers[1].keys[:, :, -3:])
+
+
+def test_a_draft_stops_at_the_end_of_the_position_table(device, monkeypatch):
+    stock, engine = tiny.pair("gpt2", device, eos_token_id=None)
+    prompt = ids(1, 58)
+    expected = stock.generate(prompt, max_new_tokens=7)
+    knowing(expected[0].tolist() + [5] * 20, monkeypatch)
+    criteria = [lambda tokens, scores: torch.tensor([tokens.shape[1] > 64])]
+    assert_same(engine.generate(prompt, max_new_tokens=30, stopping_criteria=criteria), expected)
+    with pytest.raises(ValueError, match="position is out of range: 64"):
+        engine.generate(prompt, max_new_tokens=30)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"top_k": 4, "repetition_penalty": 1.2}], ids=str)
+def test_a_seed_samples_the_same_tokens_with_any_drafts(options, device, monkeypatch):
+    """So the distribution is the plain sampler's, which is tested against stock's."""
+    stock = tiny.model("llama", eos_token_id=None)
+    plain, drafting = (init_inference(copy.deepcopy(stock), speculate=each) for each in (False, True))
+    prompt, request = ids(1, 4), options | {"do_sample": True, "max_new_tokens": 40}
+    for seed in range(4):
+        torch.manual_seed(seed)
+        expected, plain_steps = steps_of(plain, prompt, **request)
+        knowing([3 if at % 5 == seed else token for at, token in enumerate(expected[0].tolist())], monkeypatch)
+        for engine, more in (drafting, {}), (plain, {"assistant_model": drafting}):
+            torch.manual_seed(seed)
+            result, steps = steps_of(engine, prompt, **request, **more)
+            assert_same(result, expected)
+            assert steps < plain_steps == 40
+
+
+def test_the_same_model_in_int4_drafts(device):
+    stock, engine = tiny.pair("llama", device, eos_token_id=None, max_position_embeddings=256)
+    assistant, prompt = init_inference(copy.deepcopy(stock), dtype="int4"), ids(1, 50)
+    result, steps = steps_of(engine, prompt, max_new_tokens=100, assistant_model=assistant)
+    assert_same(result, stock.generate(prompt, max_new_tokens=100))
+    assert steps < 80
+
+
+def test_an_assistant_with_fewer_positions_stops_drafting():
+    stock, engine = tiny.pair("gpt2", eos_token_id=None)
+    assistant, prompt = tiny.pair("gpt2", max_position_embeddings=16)[1], ids(1, 10)
+    result, _ = steps_of(engine, prompt, max_new_tokens=20, assistant_model=assistant)
+    assert_same(result, stock.generate(prompt, max_new_tokens=20))
+
+
+def test_drafts_leave_a_callers_cache_as_plain_decoding_does(monkeypatch):
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    prompt, caches = ids(1, 6), (transformers.DynamicCache(), transformers.DynamicCache())
+    knowing([*stock.generate(prompt, max_new_tokens=3)[0].tolist(), 7, 7, 7, 7, 7], monkeypatch)
+    assert_same(
+        *(
+            model.generate(prompt, max_new_tokens=9, **{CACHE: c})
+            for model, c in zip((engine, stock), caches, strict=True)
+        )
+    )
+    assert_same(*(cache.layers[1].values for cache in caches))
+
+
+def replay(prompt, answer, row_cost):
+    """The time that lookup takes to write this answer, over that of plain decoding, where a row has this cost."""
+    sequence, lookup, costs, seconds = Sequence(list(prompt), Rules(len(answer))), Lookup(), StepCosts(None), 0
+    while not sequence.done:
+        guesses = lookup.propose(sequence, 15)
+        sequence.draft = [each.token for each in guesses[: costs.worthwhile(1, [each.chance for each in guesses])]]
+        costs.record(1 + len(sequence.draft), step := 1 + row_cost * len(sequence.draft))
+        seconds += step
+        while sequence.append(answer[sequence.made]):
+            pass
+    return seconds / len(answer)
+
+
+def test_lookup_follows_a_copy_through_its_edits_as_far_as_rows_are_cheap():
+    text = [1_200_000 + each for each in range(2000)]  # Past Unicode's last character.
+    edited = [7 if at % 25 == 24 else token for at, token in enumerate(text)]
+    assert replay(text, edited, 0.1) < 0.35
+    assert replay(text, edited, 1.0) < 1.05
+
+
+@pytest.mark.parametrize("row_cost", [0.1, 1.0])
+def test_lookup_backs_off_where_matches_foretell_nothing(row_cost):
+    noise = torch.randint(30, (1000,)).tolist()
+    assert replay(noise[:500], noise[500:], row_cost) < 1.02
+
+
+def test_a_cost_that_was_timed_in_a_bad_moment_is_tried_again():
+    costs = StepCosts(None)
+    for rows, seconds in [(1, 1.0), (2, 5.0)] * 2:
+        costs.record(rows, seconds)
+    choices = []
+    for _ in range(600):
+        choices.append(costs.worthwhile(1, [0.9]))
+        costs.record(1 + choices[-1], 1.0)
+    assert (choices[0], choices[-1]) == (0, 1)

@@ -1,0 +1,74 @@
+import pytest
+import torch
+import transformers
+
+from .. import tiny
+from .compare import DECODERS, assert_same, ids
+from .test_generate import ENDS
+
+PROMPTS = [list(range(3, 3 + length)) for length in (20, 1, 7, 7, 33)]
+
+
+def alone(stock, prompt, **options):
+    return stock.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("options", [{}, ENDS | {"min_new_tokens": 3}, ENDS | {"repetition_penalty": 1.5}], ids=str)
+def test_each_prompt_gets_what_generate_gives_it(family, options, device):
+    stock, engine = tiny.pair(family, device)
+    results = engine.generate_batch(PROMPTS, transformers.GenerationConfig(max_new_tokens=12, **options))
+    assert list(results) == [f"req_{index}" for index in range(5)]
+    for (name, result), prompt in zip(results.items(), PROMPTS, strict=True):
+        assert (result.request_id, result.prompt_ids, result.is_finished(), result.error) == (name, prompt, True, None)
+        assert result.generated_tokens == alone(stock, prompt, max_new_tokens=12, **options)
+
+
+def test_more_prompts_than_a_step_has_rows():
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    prompts = ids(600, 3)
+    results = engine.generate_batch(prompts.tolist(), max_new_tokens=4)
+    assert [each.generated_tokens for each in results.values()] == stock.generate(prompts, max_new_tokens=4)[
+        :, 3:
+    ].tolist()
+
+
+def test_samples_with_logprobs_and_timestamps():
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    config = transformers.GenerationConfig(max_new_tokens=6, do_sample=True, top_k=0, num_return_sequences=2)
+    batching = transformers.ContinuousBatchingConfig(return_logprobs=True)
+    results = engine.generate_batch(PROMPTS[:1], config, batching, record_timestamps=True, progress_bar=True)
+    assert list(results) == ["req_0__child#0", "req_0"]
+    assert len({tuple(each.generated_tokens) for each in results.values()}) == 2
+    for each in results.values():
+        logprobs = stock(torch.tensor([PROMPTS[0] + each.generated_tokens])).logits[0, 19:-1].log_softmax(1)
+        assert_same(torch.tensor(each.logprobs), logprobs[range(6), each.generated_tokens])
+        assert len(each.timestamps) == 6 and each.created_time <= each.lifespan[0] <= each.lifespan[1]
+
+
+def test_a_prompt_ends_with_the_positions():
+    engine = tiny.pair("gpt2", eos_token_id=None)[1]
+    results = engine.generate_batch([[5] * 60, [6]], max_new_tokens=9)
+    assert [len(each.generated_tokens) for each in results.values()] == [5, 9]
+    assert len(engine.generate_batch([[5] * 50])["req_0"].generated_tokens) == 14
+
+
+def test_generate_with_a_paged_cache_reaches_it():
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    prompts = ids(2, 5)
+    expected = stock.generate(prompts, max_new_tokens=4)
+    assert_same(engine.generate(prompts, max_new_tokens=4, cache_implementation="paged")[0], expected)
+
+
+def test_bad_input():
+    engine = tiny.pair("gpt2")[1]
+    assert engine.generate_batch([]) == {}
+    for message, inputs, options in [
+        (r"inputs\[1\] must be a list", [[3], []], {}),
+        (r"inputs\[0\] must be a list", [3, 4], {}),
+        ("input_ids is out of range: 101", [[3], [101, 3]], {}),
+        ("position is out of range: 64", [[3] * 65], {}),
+        ("takes no num_beams", [[3]], {"num_beams": 2}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            engine.generate_batch(inputs, max_new_tokens=2, **options)

@@ -1,0 +1,159 @@
+"""The real `openai` client, against stock transformers."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+from . import running
+from .running import serving, stock_text, tokenizer
+
+RECITED = ":ab😀cSTOPd"
+
+
+@pytest.fixture(scope="module")
+def reciting(tmp_path_factory):
+    with serving(running.save(tmp_path_factory.mktemp("reciter"), running.reciter(RECITED))) as clients:
+        yield clients
+
+
+def test_a_completion_is_stocks(server, stock):
+    answer = server.complete("Bread is", max_tokens=20)
+    assert (answer.choices[0].text, answer.choices[0].finish_reason) == (stock_text(stock, "Bread is", 20), "length")
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens, answer.usage.total_tokens) == (8, 20, 28)
+    assert (answer.model, answer.object) == ("tiny", "text_completion")
+    assert server.complete(tokenizer().encode("Bread is")).choices[0].text == stock_text(stock, "Bread is", 16)
+
+
+def test_a_chat_follows_the_template(server, stock):
+    first = server.chat("Hi", max_completion_tokens=9).choices[0].message
+    assert (first.role, first.content) == ("assistant", stock_text(stock, "Q:Hi A:", 9))
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": "Hi"}, first.model_dump(), {"role": "user", "content": parts}]
+    second = server.chat("", messages=messages, max_tokens=5).choices[0].message.content
+    assert second == stock_text(stock, f"Q:HiQ:{first.content}Q:a\nb A:", 5)
+
+
+def test_without_a_length_a_chat_runs_to_the_last_position(server):
+    assert server.chat("x" * 200, extra_body={"ignore_eos": True}).usage.total_tokens == 256
+
+
+def test_streams_join_to_the_whole_text(server):
+    options = {"max_tokens": 60, "temperature": 1, "seed": 3, "n": 3}
+    whole = server.chat("Hi", **options)
+    *chunks, last = server.chat("Hi", **options, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        own = [each.choices[0] for each in chunks if each.choices[0].index == choice.index]
+        assert own[0].delta.role == "assistant"
+        assert "".join(each.delta.content or "" for each in own) == choice.message.content
+        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({choice.message.content for choice in whole.choices}) == 3
+
+
+def test_seeds(server):
+    texts = [server.complete("Hi", temperature=1, seed=seed).choices[0].text for seed in (1, 1, -2, None, None)]
+    assert texts[0] == texts[1] and len(set(texts)) == 4
+
+
+def test_samples_follow_stocks_distribution(server, stock):
+    top = (stock(torch.tensor([tokenizer().encode("Hi")])).logits[0, -1] / 0.5).topk(4)
+    options = {
+        "max_tokens": 1,
+        "n": 128,
+        "temperature": 0.5,
+        "logprobs": 0,
+        "extra_body": {"top_k": 4, "ignore_eos": True},
+    }
+    answers = [server.complete("Hi", seed=seed, **options) for seed in range(8)]
+    drawn = Counter(choice.logprobs.token_logprobs[0] for answer in answers for choice in answer.choices)
+    counts, expected = torch.tensor([drawn[each] for each in sorted(drawn, reverse=True)]), 1024 * top.values.softmax(0)
+    assert ((counts - expected) ** 2 / expected).sum() < 21.1  # Exceeded once in 10,000 with 3 degrees of freedom.
+
+
+def test_logprobs_are_stocks(server, stock):
+    prompt = torch.tensor([tokenizer().encode("Q:Hi A:")])
+    result = stock.generate(prompt, max_new_tokens=6, return_dict_in_generate=True, output_logits=True)
+    expected = torch.cat(result.logits).log_softmax(1).topk(3).values
+    entries = server.chat("Hi", max_tokens=6, logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    torch.testing.assert_close(torch.tensor([[top.logprob for top in each.top_logprobs] for each in entries]), expected)
+    assert all(
+        (each.token, each.logprob) == (each.top_logprobs[0].token, each.top_logprobs[0].logprob) for each in entries
+    )
+    streamed = server.chat("Hi", max_tokens=6, logprobs=True, top_logprobs=3, stream=True)
+    assert [
+        each for chunk in streamed if chunk.choices[0].logprobs for each in chunk.choices[0].logprobs.content
+    ] == entries
+    legacy = server.complete("Q:Hi A:", max_tokens=6, logprobs=1).choices[0].logprobs
+    assert legacy.top_logprobs == [{each.token: each.logprob} for each in entries]
+
+
+def test_penalties_and_biases(server, stock):
+    def openais(tokens, scores):
+        counts = tokens[0, 2:].bincount(minlength=scores.shape[1])
+        return scores - 0.4 * counts + 1.5 * (counts > 0) + 2 * (torch.arange(len(counts)) == 70)
+
+    answer = server.complete("Hi", max_tokens=30, frequency_penalty=0.4, presence_penalty=-1.5, logit_bias={70: 2})
+    assert (
+        answer.choices[0].text == stock_text(stock, "Hi", 30, logits_processor=[openais]) != stock_text(stock, "Hi", 30)
+    )
+    answer = server.complete("Hi", max_tokens=30, extra_body={"repetition_penalty": 0.6})
+    assert answer.choices[0].text == stock_text(stock, "Hi", 30, repetition_penalty=0.6)
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "reason", "tokens"),
+    [
+        ({}, "ab😀cSTOPd", "stop", 13),
+        ({"stop": "STOP"}, "ab😀c", "stop", 11),
+        ({"stop": ["STOQ", "d!"]}, "ab😀cSTOPd", "stop", 13),
+        ({"stop": ["TOP", "😀c"]}, "ab", "stop", 7),
+        ({"stop": "STOP", "max_tokens": 9}, "ab😀cST", "length", 9),
+        ({"max_tokens": 4}, "ab\ufffd", "length", 4),
+    ],
+    ids=str,
+)
+def test_stop_strings_and_characters_of_several_tokens(options, text, reason, tokens, reciting):
+    whole = reciting.chat("Hi", **options, logprobs=True)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, reason)
+    assert whole.usage.completion_tokens == tokens
+    assert len(whole.choices[0].logprobs.content) == (4 if "\ufffd" in text else len(text.encode()))
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in reciting.chat("Hi", **options, stream=True)) == text
+    )
+
+
+def test_many_clients_and_many_prompts(server, stock):
+    prompts = [f"{'shared ' * 5}{'x' * at}" for at in range(16)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda prompt: server.complete(prompt).choices[0].text, prompts))
+    assert answers == [stock_text(stock, prompt, 16) for prompt in prompts]
+    assert [each.text for each in server.complete(prompts[:3], n=2).choices] == [answers[at // 2] for at in range(6)]
+
+
+def test_the_models_own_settings_are_the_defaults(tmp_path):
+    model = running.reciter(RECITED)
+    model.generation_config.update(do_sample=True, temperature=2.0, top_k=1, stop_strings=["c"])
+    with serving(running.save(tmp_path, model)) as server:
+        assert server.complete("Hi:", temperature=None).choices[0].text == "ab😀"
+
+
+def test_a_model_that_is_not_fused(tmp_path):
+    config = transformers.MambaConfig(
+        running.VOCABULARY, 32, num_hidden_layers=2, initializer_range=0.5, eos_token_id=2
+    )
+    model = transformers.MambaForCausalLM(config).eval()
+    with serving(running.save(tmp_path, model)) as server:
+        assert server.served.engine.coverage == "linear"
+        assert [each.text for each in server.complete(["Hi", "Ho"]).choices] == [
+            stock_text(model, x, 16) for x in ("Hi", "Ho")
+        ]
+        assert len({server.complete("Hi", temperature=2, seed=1, logprobs=1).choices[0].text for _ in range(2)}) == 1
+        with server.chat("Hi", stream=True, extra_body={"ignore_eos": True}) as endless:
+            next(endless), next(endless)
+
+
+def test_the_model_is_listed(server):
+    assert [each.id for each in server.openai.models.list()] == [server.openai.models.retrieve("tiny").id] == ["tiny"]

@@ -1,0 +1,127 @@
+"""Each gets an error in OpenAI's shape, and the server lives."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from inference.engine.work import Work
+
+from .running import Clients, serving, stock_text, wait_for
+
+HI = [{"role": "user", "content": "Hi"}]
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+CASES = {
+    "a long prompt": (TEXT, {"prompt": "x" * 256}, 400, "256 tokens, and the model takes at most 255"),
+    "a vast prompt": (CHAT, {"messages": [{"role": "user", "content": "x" * 3_000_000}]}, 400, "3,000,005 characters"),
+    "too many new tokens": (CHAT, {"messages": HI, "max_tokens": 250}, 400, "exceed the model's 256"),
+    "broken JSON": (CHAT, b'{"messages": [', 400, "not valid JSON"),
+    "no body": (TEXT, b"", 400, "not valid JSON"),
+    "not UTF-8": (TEXT, '{"prompt": "é"}'.encode("latin-1"), 400, "not valid JSON"),
+    "half a surrogate pair": (TEXT, {"prompt": "\ud83d"}, 400, "not valid JSON"),
+    "NaN": (TEXT, b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
+    "deep JSON": (TEXT, b"[" * 100_000, 400, "not valid JSON"),
+    "not an object": (TEXT, [], 400, "must be a JSON object"),
+    "an unknown field": (CHAT, {"messages": HI, "reasoning_effort": "low"}, 400, "'reasoning_effort' is not supported"),
+    "tools": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "'tools' is not supported"),
+    "a JSON answer": (CHAT, {"messages": HI, "response_format": {"type": "json_object"}}, 400, "response_format.type"),
+    "an image": (CHAT, {"messages": IMAGE}, 400, "messages.0.content.0"),
+    "echo": (TEXT, {"prompt": "a", "echo": True}, 400, "'echo'"),
+    "no messages": (CHAT, {"messages": []}, 400, "'messages': List should have at least 1 item"),
+    "no prompts": (TEXT, {"prompt": []}, 400, "'prompt': List should have at least 1 item"),
+    "an empty prompt": (TEXT, {"prompt": ["a", ""]}, 400, "has no tokens"),
+    "an empty stop": (TEXT, {"prompt": "a", "stop": [""]}, 400, "'stop.0'"),
+    "an unknown id": (TEXT, {"prompt": [3, 259]}, 400, "outside 0 to 258"),
+    "a bias for one": (TEXT, {"prompt": "a", "logit_bias": {"-1": 1}}, 400, "outside 0 to 258"),
+    "a number out of range": (TEXT, {"prompt": "a", "top_p": 1.5}, 400, "'top_p'"),
+    "top_logprobs alone": (CHAT, {"messages": HI, "top_logprobs": 2}, 400, "needs 'logprobs'"),
+    "too many choices": (TEXT, {"prompt": ["a"] * 3, "n": 100}, 400, "300 choices"),
+    "another model": (TEXT, {"prompt": "a", "model": "other"}, 404, "only the model 'tiny'"),
+    "another task": ("/v1/embeddings", {"input": "a"}, 400, "not a model for /v1/embeddings"),
+    "another route": ("/v1/images", {}, 404, "Not Found"),
+    "a huge body": (TEXT, b" " * 5_000_000, 413, "larger than 4 MiB"),
+    "a huge body in chunks": (TEXT, (b" " * 100_000,) * 50, 413, "larger than 4 MiB"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_bad_request(name, server):
+    path, body, status, message = CASES[name]
+    content = body if isinstance(body, bytes) else iter(body) if isinstance(body, tuple) else json.dumps(body)
+    response = server.http.post(path, content=content)
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert message in response.json()["error"]["message"]
+    assert server.complete("Hi", max_tokens=1).choices
+
+
+def test_a_bom_nulls_and_neutral_values_change_nothing(server, stock):
+    body = {"messages": HI, "temperature": 0, "max_tokens": 5, "tools": [], "audio": None, "user": "a", "store": False}
+    answer = server.http.post(CHAT, content=json.dumps(body, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert answer.json()["choices"][0]["message"]["content"] == stock_text(stock, "Q:Hi A:", 5)
+
+
+def test_the_key(folder):
+    with serving(folder, api_key="secret") as server:
+        assert server.complete("Hi").choices
+        with pytest.raises(openai.AuthenticationError, match="missing or wrong"):
+            Clients(server.port, "secre").complete("Hi")
+        for headers in {}, {"Authorization": "secret"}, {"Authorization": "Bearer é".encode()}:
+            assert server.http.get("/v1/models", headers=headers).status_code == 401
+
+
+@pytest.fixture
+def brake(monkeypatch):
+    """Each step of the model takes a permit."""
+    permits, run = threading.Semaphore(0), Work.run
+    monkeypatch.setattr(Work, "run", lambda *args: permits.acquire(timeout=60) and run(*args))
+    return permits
+
+
+def test_a_full_queue(folder, brake):
+    with serving(folder, places=2, self_check=False) as server, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.complete, "Hi", n=2)
+        wait_for(lambda: server.load()[0] == 2)
+        with pytest.raises(openai.RateLimitError, match="queue is full"):
+            server.complete("Hi")
+        brake.release(100)
+        assert waiting.result().choices[1].text == server.complete("Hi").choices[0].text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_is_cancelled_and_the_others_finish(stream, server, stock, brake):
+    body = json.dumps({"prompt": "Ho", "max_tokens": 200, "ignore_eos": True, "stream": stream})
+    with ThreadPoolExecutor(1) as pool:
+        staying = pool.submit(server.complete, "Hi", max_tokens=10)
+        with socket.create_connection(("127.0.0.1", server.port)) as leaving:
+            leaving.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            wait_for(lambda: len(server.served.worker._listeners) == 2)
+            brake.release(3)
+        wait_for(lambda: server.load()[0] == 1)
+        brake.release(12)
+        assert staying.result().choices[0].text == stock_text(stock, "Hi", 10)
+    wait_for(lambda: server.load() == (0, 0))
+
+
+def test_a_client_that_leaves_in_the_middle_of_its_body(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as leaving:
+        leaving.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{{".encode())
+        wait_for(lambda: server.load() == (1, 0))
+    wait_for(lambda: server.load() == (0, 0))
+
+
+def test_a_step_that_fails(server, monkeypatch):
+    def fail(*args):
+        raise MemoryError("none left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Work, "run", fail)
+        with pytest.raises(openai.InternalServerError, match=r"503.*none left"):
+            server.complete("Hi")
+        with pytest.raises(openai.APIError, match="none left"):
+            list(server.complete("Hi", stream=True))
+    assert server.complete("Hi").choices
