@@ -11,11 +11,10 @@ from .scheduler import Scheduler
 from .sequence import Guess, Request, Sequence
 
 _CHARACTERS = 0x110000
-# The chance that a match of 0, 1, 2, ... tokens goes on, over a mix of tasks. A sequence's own record soon outweighs it.
-_CHANCES = (0.1, 0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
-_LONGEST, _TRUST, _MEMORY = len(_CHANCES) - 1, 4.0, 0.95
-_SEARCHED = 4
-_NEAR = 12
+# The chance that a match of 1, 2, 3, ... tokens goes on, over a mix of tasks. Each sequence starts from these.
+_CHANCES = (0.2, 0.45, 0.6, 0.7, 0.75, 0.8, 0.85, 0.93)
+_MEMORY = 0.95  # What is left of a guess's weight after the next.
+_SEARCHED = 4  # Longer matches are found by following these.
 _HOPELESS = 0.1
 
 
@@ -29,10 +28,8 @@ class Lookup:
         self._text = ""
         """A character for each token, since strings are searched natively."""
         self._source, self._matched = 0, 0
-        """Where the guess at the next token is, or 0; and how many tokens before it match the last ones."""
-        self._copied = 0
-        """Where the last long match ended. After an edit, a copy goes on near there."""
-        self._hits, self._tries = [0.0] * len(_CHANCES), [0.0] * len(_CHANCES)
+        """Where the guess at the next token is, and how many tokens before it match the last ones."""
+        self._chances = list(_CHANCES)
 
     def propose(self, sequence: Sequence, most: int) -> list[Guess]:
         tokens = sequence.tokens
@@ -42,38 +39,25 @@ class Lookup:
             self._read(chr(token % _CHARACTERS))
         guesses: list[Guess] = []
         chance = 1.0
-        while self._source and len(guesses) < most:
-            length = min(self._matched + len(guesses), _LONGEST)
-            chance *= (self._hits[length] + _TRUST * _CHANCES[length]) / (self._tries[length] + _TRUST)
+        for ahead in range(most if self._matched else 0):
+            kind = min(self._matched + ahead, len(_CHANCES)) - 1
+            chance *= self._chances[kind]
             if chance < _HOPELESS:
                 break
-            ahead = len(guesses) % (len(tokens) - self._source)  # A match that reaches the end repeats.
-            guesses.append(Guess(tokens[self._source + ahead], chance))
+            period = len(tokens) - self._source  # A match that reaches the end repeats.
+            guesses.append(Guess(tokens[self._source + ahead % period], chance))
         return guesses
 
     def _read(self, character: str) -> None:
-        hit = bool(self._source) and self._text[self._source] == character
-        if self._source:
-            length = min(self._matched, _LONGEST)
-            self._hits[length] = self._hits[length] * _MEMORY + hit
-            self._tries[length] = self._tries[length] * _MEMORY + 1
-        self._text += character
-        replaced = self._source + 1 if self._matched >= _SEARCHED else 0
-        self._source, self._matched = (self._source + 1, self._matched + 1) if hit else (replaced, 0)
-        if self._matched >= _SEARCHED:
-            self._copied = self._source
-        else:
-            self._search()
-
-    def _search(self) -> None:
-        """For a longer match than the present one."""
-        text = self._text
+        if self._matched:
+            hit, kind = self._text[self._source] == character, min(self._matched, len(_CHANCES)) - 1
+            self._chances[kind] += (hit - self._chances[kind]) * (1 - _MEMORY)
+            self._source, self._matched = self._source + 1, self._matched + 1 if hit else 0
+        text = self._text = self._text + character
         for length in range(min(_SEARCHED, len(text) - 1), self._matched, -1):
-            ending, near = text[-length:], max(self._copied - length, 0)
-            start = text.find(ending, near + 1, min(near + _NEAR, len(text) - 1)) if self._copied else -1
-            if start >= 0 or (start := text.rfind(ending, 0, -1)) >= 0:
+            if (start := text.rfind(text[-length:], 0, -1)) >= 0:
                 self._source, self._matched = start + length, length
-                return
+                break
 
 
 class Assistant:

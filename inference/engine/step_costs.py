@@ -9,7 +9,8 @@ from collections.abc import Sequence
 MOST_ROWS = 16
 """Of a step with drafts. Beyond them every processor is bound by arithmetic."""
 _FRESH_STEPS = 512  # Costs change with the lengths of the sequences and with the machine's load.
-_HOPED_ROW_COST = 0.05  # So a size that has not been timed gets its try.
+_LEAST_GAIN = 1.04  # The chances and the times are no surer.
+_HOPE = 0.8  # A row that has not been timed gets its try: it is taken to cost this much of those before it.
 
 
 class StepCosts:
@@ -25,11 +26,14 @@ class StepCosts:
 
     def worthwhile(self, rows: int, chances: Sequence[float]) -> int:
         """How many more rows give the most tokens a second, if each adds a token with these falling chances."""
-        if (cost := self._cost(rows)) is None:
+        if (plain := self._cost(rows)) is None:
             return 0
-        tokens, best, best_rate = float(rows), 0, rows / cost
+        tokens, cost, row_cost = float(rows), plain, 0.1 * plain / rows
+        best, best_rate = 0, _LEAST_GAIN * rows / plain
         for count, chance in enumerate(chances, 1):
-            tokens, cost = tokens + chance, self._cost(rows + count) or cost * (1 + _HOPED_ROW_COST)
+            if (timed := self._cost(rows + count)) is not None:
+                row_cost = max(timed - plain, 0) / count
+            tokens, cost = tokens + chance, timed or cost + _HOPE * row_cost
             if tokens / cost > best_rate:
                 best, best_rate = count, tokens / cost
         return best

@@ -54,6 +54,8 @@ def read(location: Location) -> Pooling | None:
     if mode not in _MODES:
         raise ValueError(f"{location.name} pools by {mode!r}, which is not one of {', '.join(_MODES)}")
     settings = _json(location, _SETTINGS) or {}
+    if "message" in settings.get("modality_config", ()):
+        raise ValueError(f"{location.name} embeds text through its chat template, which needs sentence-transformers")
     return Pooling(mode, settings.get("max_seq_length"), bool(settings.get("do_lower_case")))
 
 

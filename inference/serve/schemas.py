@@ -3,13 +3,13 @@
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, FailFast, Field, Strict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
 
 from .errors import Refused
 
 MOST_CHOICES, MOST_INPUTS = 128, 2048
 Item = TypeVar("Item")
-Some = Annotated[list[Item], Field(min_length=1), FailFast()]
+Some = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 Empty = Annotated[list[Any], Field(max_length=0)]
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

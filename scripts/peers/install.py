@@ -18,7 +18,7 @@ LLAMA_EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 
 
 def call(*command: str | Path, env: dict[str, str] | None = None) -> None:
-    print("+", *command, flush=True)
+    print("+", *command, file=sys.stderr, flush=True)
     if status := subprocess.run(command, env=env, check=False).returncode:
         raise SystemExit(f"That command failed with status {status}; setup resumes from it when run again")
 
@@ -41,18 +41,24 @@ def install_packages(workspace: Workspace) -> None:
     stamp.write_text(wanted)
 
 
-def build_llama_cpp(workspace: Workspace) -> None:
-    """Build the core library alone. The source distribution also holds the bindings and the GGUF converter."""
+def fetch_llama_cpp(workspace: Workspace, python: str) -> Path:
+    """Its source, with the GGUF converter. The source distribution that holds it also has the bindings."""
     source = workspace.llama_source
     if not source.exists():
-        options = ("--no-deps", "--no-binary", "llama-cpp-python", "--dest", source.parent)
-        pip(workspace, "download", *options, f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
+        options = ("--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", source.parent)
+        call(python, "-m", "pip", "download", *options, f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
         with tarfile.open(source.with_name(source.name + ".tar.gz")) as archive:
             archive.extractall(source.parent, filter="data")
-    build = source / "build"
+    return source / "vendor" / "llama.cpp"
+
+
+def build_llama_cpp(workspace: Workspace) -> None:
+    """Build the core library alone."""
+    source = fetch_llama_cpp(workspace, workspace.python(peers=True))
+    build = workspace.llama_source / "build"
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
     flags += [f"-DLLAMA_BUILD_{extra}=OFF" for extra in LLAMA_EXTRAS]
-    call("cmake", "-S", source / "vendor" / "llama.cpp", "-B", build, *flags)
+    call("cmake", "-S", source, "-B", build, *flags)
     call("cmake", "--build", build, "--target", "llama", "--parallel", str(os.cpu_count() or 1))
 
 

@@ -1,13 +1,16 @@
 """The README's examples, run as written but for the model, which is a tiny one of the same family."""
 
 import importlib
+import io
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 from tests.cli import saved
+from tests.serve import running
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -82,3 +85,29 @@ def test_every_block_of_figures_has_a_job_and_every_job_a_block(monkeypatch):
     figures = importlib.import_module("figures")
     blocks = [found[2] for page in PAGES for found in figures.BLOCK.finditer(page.read_text(encoding="utf-8"))]
     assert sorted(blocks) == sorted(figures.JOBS)
+
+
+def examples(page, model):
+    found = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.M | re.DOTALL)
+    return [example.replace(f'"{MODEL}"', repr(model)) for example in found]
+
+
+def test_the_scheduler_page_runs(model):
+    exec("".join(examples("scheduler.md", model)), names := {})
+    expected = [
+        answer[0, -len(each.generated_tokens) :].tolist()
+        for answer, each in zip(names["answers"], names["results"].values(), strict=True)
+    ]
+    assert [each.generated_tokens for each in names["results"].values()] == expected
+
+
+def test_the_serving_recipes_run(model, monkeypatch, capsys):
+    client, loop, web = examples("serving.md", model)
+    with running.serving(model) as server:
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        exec(client.replace(":8000", f":{server.port}").replace(repr(model), '"tiny"'), {})
+    assert capsys.readouterr().out
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nMore\n\n"))
+    exec(loop + web, names := {})
+    assert [turn["role"] for turn in names["turns"]] == ["user", "assistant"] * 2
+    assert TestClient(names["app"]).get("/ask", params={"question": "Hi"}).json() == names["turns"][1]["content"]

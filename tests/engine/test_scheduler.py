@@ -99,7 +99,7 @@ def test_random_schedules_give_the_same_bits(name, isa, monkeypatch):
     [("gpt2", "bf16"), ("mistral", "int8"), ("bloom", "fp32"), ("gemma2", "fp16"), ("qwen2_moe", "int8")],
 )
 def test_so_do_other_families(family, dtype):
-    check_schedule(runner_of(family, dtype=dtype), 0)
+    check_schedule(runner_of(family, dtype=dtype, options={"n_head": 4} if family == "bloom" else {}), 0)
 
 
 @pytest.mark.slow

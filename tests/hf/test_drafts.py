@@ -38,7 +38,7 @@ def steps_of(engine, *args, **kwargs):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])  # The last has a window of 4.
 def test_a_request_ends_inside_a_draft_where_it_would_without(family, device, monkeypatch, subtests):
     stock, engine = tiny.pair(family, device, eos_token_id=None)
-    prompt, tokenizer = ids(1, 5), saved.tokenizer()
+    prompt, tokenizer = torch.tensor([[41, 33, 86, 14, 7]]), saved.tokenizer()
     varied = {"no_repeat_ngram_size": 1}
     for name, options in {
         "end token": lambda free: {"eos_token_id": free[8]},
@@ -52,13 +52,14 @@ def test_a_request_ends_inside_a_draft_where_it_would_without(family, device, mo
         with subtests.test(name):
             rules = {key: value for key, value in options([3] * 20).items() if key in (*varied, "repetition_penalty")}
             free = stock.generate(prompt, max_new_tokens=30, **rules)[0].tolist()
-            knowing(free, monkeypatch)
             request, streamers = {"max_new_tokens": 20} | options(free), (Collector(), Collector())
             expected = stock.generate(prompt, **request, streamer=streamers[0])
+            tokens = getattr(expected, "sequences", expected)[0].tolist()
+            knowing(tokens + free[len(tokens) :], monkeypatch)
             for streamer in None, streamers[1]:
                 result, steps = steps_of(engine, prompt, **request, streamer=streamer)
                 assert_same(result, expected)
-                assert steps < len(streamers[0].seen) - 2 or steps == 1 or name == "minimum length"
+                assert steps <= 1 + len(streamers[0].seen) // 2
             assert streamers[0].seen == streamers[1].seen
             if name == "cache":
                 assert_same(cache_of(result).layers[1].keys[:, :, -3:], cache_of(expected).layers[1].keys[:, :, -3:])

@@ -45,7 +45,7 @@ def test_reuse_gives_stocks_scores(family, device, counted):
         (first[:, :128], 127),
         (first[:, :65], 64),
         (torch.cat([first[:, :100], first[:, 100:120] % 97 + 4], 1), 100),
-        (torch.cat([answered, ids(1, 9)], 1), 154),
+        (torch.cat([answered, ids(1, 9)], 1), 153),
         (first, 149),  # What the others wrote after the shared tokens has not reached its pages.
     ]:
         result, count = counted(engine, prompt, **REQUEST)
@@ -57,9 +57,9 @@ def test_reuse_gives_stocks_scores(family, device, counted):
 def test_a_reused_answer_stays_within_the_formats_error(dtype, counted):
     stock, engine = pair("llama", dtype=dtype)
     prompt = torch.cat([engine.generate(ids(1, 30), max_new_tokens=60, **SCORES).sequences, ids(1, 5)], 1)
-    request = SCORES | {"max_new_tokens": 1}
+    request = SCORES | {"max_new_tokens": 1, "attention_mask": torch.ones_like(prompt)}
     result, count = counted(engine, prompt, **request)
-    assert count == 6
+    assert count == 7
     reused, expected = result.scores[0], stock(prompt).logits[:, -1]
     engine.destroy()
     fresh = engine.generate(prompt, **request).scores[0]

@@ -7,6 +7,8 @@ import torch
 
 from inference import InferenceConfig
 from inference.runtime.abi import TOKEN
+from inference.runtime.kv_cache import CacheShape
+from inference.runtime.pages import PagedView, PageLayout, from_dense
 from inference.runtime.plan import Plan
 from inference.runtime.step import DenseView, Step
 from inference.runtime.target import Target
@@ -32,6 +34,16 @@ def step_of(tokens, device, capacity=None, cache=None, cos_sin=None, two_sided=F
         two_sided=two_sided,
     )
     return step
+
+
+def paged_step(tokens, device, cache, decoded, capacity=None):
+    """A scheduler's step, over pages that begin as a copy of the dense `cache`; and those pages."""
+    rows, heads, slots, size = cache[0].shape
+    layout = PageLayout([CacheShape(heads, size - 4 * (cache[0].dtype == torch.int8), cache[0].dtype, device)])
+    held = [from_dense(layout, DenseView([cache]), row, range(slots)) for row in range(rows)]
+    step = Step(capacity or len(tokens), 1, device, [])
+    step.load(np.array(list(map(tuple, tokens)), TOKEN), PagedView(layout, held), [], decoded=decoded)
+    return step, held
 
 
 def step_with(count, device, capacity=None):

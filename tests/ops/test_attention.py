@@ -12,14 +12,17 @@ from inference.weights.precision import Precision
 from inference.weights.quantized import INT8
 
 from .exact import threads
-from .steps import CACHE_FORMATS, error, int8_slots, step_of, target
+from .steps import CACHE_FORMATS, error, int8_slots, paged_step, step_of, target
 
 # SDPA on a GPU rounds the queries and the weights to the cache's dtype. Beside int8, the CPU rounds them to 16 bits.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, torch.int8: 2e-3}
 
 
-def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, reach=0, cap=0.0, weights=None):
-    """Each sequence is (first key, cached keys, new tokens). Slots outside it hold NaN, and must not be read."""
+def check(
+    device, dtype, heads, sequences, causal=True, window=0, alibi=False, reach=0, cap=0.0, weights=None, decoded=None
+):
+    """Each sequence is (first key, cached keys, new tokens). Slots outside it hold NaN, and must not be read. With
+    `decoded`, the step is a scheduler's."""
     capacity = max(map(sum, sequences)) + 3
     keys, values = (torch.full((len(sequences), heads.kv, capacity, heads.size), torch.nan) for _ in range(2))
     tokens = []
@@ -49,7 +52,10 @@ def check(device, dtype, heads, sequences, causal=True, window=0, alibi=False, r
         expected[t] = torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, owner][:, seen].double())
 
     out = torch.zeros(len(qkv), heads.queries * heads.size, device=device)
-    step = step_of(tokens, device, len(qkv), (held_keys.to(device), held_values.to(device)), two_sided=not causal)
+    cache = held_keys.to(device), held_values.to(device)
+    step = step_of(tokens, device, len(qkv), cache, two_sided=not causal)
+    if decoded is not None:
+        step, _ = paged_step(tokens, device, cache, decoded, len(qkv))
     learned = DistanceBiases.of("table", biases.to(device)) if reach else None
     rules = AttentionRules(scale, slopes.to(device) if alibi else None, window, learned, cap)
     precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, torch.float32, torch.device("cpu"), dtype)
@@ -72,6 +78,9 @@ CASES = {
     "relative biases in decode": (Heads(4, 2, 16, 2), [(0, 90, 1), (2, 3, 2)], {"reach": 20}),
     "capped prefill": (Heads(4, 2, 24, 2), [(0, 4, 40)], {"cap": 0.8, "window": 30}),
     "capped decode": (Heads(4, 2, 24, 2), [(0, 50, 1), (3, 2, 1)], {"cap": 0.8}),
+    "paged decode and drafts": (Heads(6, 2, 24, 3), [(0, 63, 1), (0, 600, 1), (0, 124, 9)], {"decoded": 11}),
+    "paged window": (Heads(2, 1, 16, 2), [(0, 200, 2), (0, 130, 20)], {"decoded": 2, "window": 70, "alibi": True}),
+    "paged prompts": (Heads(4, 2, 32, 2), [(0, 5, 1), (0, 0, 130), (0, 64, 1), (0, 60, 9)], {"decoded": 1}),
     "share that splits groups": (Heads(5, 2, 20, 3, 1), [(0, 3, 14), (0, 8, 1)], {}),
 }
 
@@ -160,3 +169,21 @@ def test_rounded_products_keep_sinks_zeros_and_nans(tokens, device):
     AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, AttentionRules(0.25), out)
     expected = (qkv[:, :32].double() @ keys[0, 0].double().T / 4).softmax(1) @ values[0, 0].double()
     assert max(map(error, out[:, :32], expected)) < TOLERANCE[torch.int8] and out[:, 35].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
+@pytest.mark.parametrize("decodes", [False, True], ids=["prompt", "decoded"])
+def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
+    if target(device).name != "cpu":
+        pytest.skip("only the CPU kernels promise this")
+    heads, cache = Heads(6, 2, 32, 3), tuple(encode(torch.randn(1, 2, 150, 32), dtype) for _ in range(2))
+    qkv, outs = torch.randn(150, heads.qkv_width), torch.empty(4, 150, 192)
+    for size, out in zip((150, 1, 7, 64), outs, strict=True):
+        for slots in torch.arange(150).split(size):
+            tokens, rows = [(0, 0, 0, 0, slot, 0, slot + 1) for slot in slots.tolist()], slice(slots[0], slots[-1] + 1)
+            step, _ = paged_step(tokens, device, cache, decodes * len(tokens))
+            with threads(2):
+                AttentionOp(target(device))(
+                    step, 0, heads, qkv[rows], Precision(INT8, torch.float32), AttentionRules(0.3), out[rows]
+                )
+    assert [int((out != outs[0]).any(1).sum()) for out in outs] == [0] * 4

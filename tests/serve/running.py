@@ -24,18 +24,18 @@ SPECIAL = ["<pad>", "<s>", "</s>"]
 VOCABULARY = len(SPECIAL) + 256
 
 
-def tokenizer():
+def tokenizer(chat_template=CHAT_TEMPLATE):
     symbols = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: at for at, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     special = dict(zip(["pad_token", "bos_token", "eos_token"], SPECIAL, strict=True))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat_template, **special)
 
 
-def save(folder, model):
+def save(folder, model, **options):
     model.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(**options).save_pretrained(folder)
     return folder
 
 

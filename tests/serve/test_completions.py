@@ -142,7 +142,7 @@ def test_the_models_own_settings_are_the_defaults(tmp_path):
 
 def test_a_model_that_is_not_fused(tmp_path):
     config = transformers.MambaConfig(
-        running.VOCABULARY, 32, num_hidden_layers=2, initializer_range=0.5, eos_token_id=2
+        vocab_size=running.VOCABULARY, hidden_size=32, num_hidden_layers=2, initializer_range=0.5, eos_token_id=2
     )
     model = transformers.MambaForCausalLM(config).eval()
     with serving(running.save(tmp_path, model)) as server:

@@ -18,7 +18,7 @@ TEXTS = ["Bread is good.", "a", "So is soup, and so are many other things 😀"]
 
 
 def encoder(folder, task=transformers.AutoModel, family="bert", **options):
-    return running.save(folder, tiny.model(family, task, vocab_size=running.VOCABULARY, **options))
+    return running.save(folder, tiny.model(family, task, vocab_size=running.VOCABULARY, **options), chat_template=None)
 
 
 def sentence_model(folder, mode, family="bert", more=()):
@@ -42,7 +42,7 @@ def assert_embeds_as(server, folder):
 def test_embeddings_are_pooled_as_the_model_says(family, mode, tmp_path):
     folder = sentence_model(tmp_path, mode, family)
     if family == "llama":  # As published ones are, it is saved with its head.
-        encoder(folder, transformers.AutoModelForCausalLM, family)
+        running.decoder().save_pretrained(folder)
     with serving(folder) as server:
         assert_embeds_as(server, folder)
         with pytest.raises(openai.BadRequestError, match="at most 50 tokens"):
@@ -75,6 +75,12 @@ def test_a_plain_encoder_gives_the_mean(tmp_path):
 def test_layers_after_the_pooling_are_refused(tmp_path):
     folder = sentence_model(tmp_path, "mean", more=[models.Dense(48, 8)])
     with pytest.raises(ValueError, match="Dense"), serving(folder):
+        pass
+
+
+def test_a_model_that_embeds_through_its_chat_template_is_refused(tmp_path):
+    SentenceTransformer(str(running.save(tmp_path / "body", running.decoder()))).save(str(tmp_path / "whole"))
+    with pytest.raises(ValueError, match="chat template"), serving(tmp_path / "whole"):
         pass
 
 

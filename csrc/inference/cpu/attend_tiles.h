@@ -31,7 +31,11 @@ struct Shorts {
   using Sum = vi;
   static constexpr int kDepth = 2;
   static constexpr float kFull = 32000;
-  static FI_INLINE vf join(const vf* v) { return (vf)(((vu)(v[0] + kRounder) & 0xffff) | (vu)(v[1] + kRounder) << 16); }
+  static FI_INLINE vf join(const vf* v) {
+    vf low = v[0], high = v[1];
+    pin(low), pin(high);  // Or g++ fuses the scaling and the rounding in some lanes of a tile, and not in others.
+    return (vf)(((vu)(low + kRounder) & 0xffff) | (vu)(high + kRounder) << 16);
+  }
   static FI_INLINE vi add(vi sum, vf a, vf b) { return dot2(sum, (vi)a, (vi)b); }
   template <class V>
   static FI_INLINE V factor(V size) { return size > 1e-30f ? kFull / size : V{}; }

@@ -37,7 +37,8 @@ class GenerateBatch(Replacement):
         with_logprobs = getattr(given.get("continuous_batching_config"), "return_logprobs", False)
         config.return_dict_in_generate, config.output_scores, config.output_logits = with_logprobs, True, False
 
-        rows, seed = [], int(torch.randint(1 << 62, (), device=self.runner.device)) if config.do_sample else 0
+        rows: list[_Row] = []
+        seed = int(torch.randint(1 << 62, (), device=self.runner.device)) if config.do_sample else 0
         for index, prompt in enumerate(given["inputs"]):
             name, tokens = f"req_{index}", self._checked(prompt, index)
             for each in [*(f"{name}__child#{child}" for child in range(config.num_return_sequences - 1)), name]:

@@ -69,7 +69,8 @@ class _Search:
         self._real = torch.cat([self._real, ends], 1).gather(1, best)
         pool: list[_Path | None] = []
         for prompt in range(len(scores)):
-            pool += self.ended[prompt * self.beams :][: self.beams] + paths[prompt * self.width :][: self.width]
+            pool += self.ended[prompt * self.beams : (prompt + 1) * self.beams]
+            pool += paths[prompt * self.width : (prompt + 1) * self.width]
         self.ended = _chosen(pool, self.beams + self.width, best)
 
         best_length = self._new_tokens if early == "never" and penalty > 0 else length

@@ -36,7 +36,8 @@ def sample(
     watched = from_logits or streamer is not None or bool(stop.others)
     if from_logits:
         check_logits(prompts)
-    request = prompts.request(rules, watched, drafter)
+    # Ranks must take the same steps, though only one may have a streamer.
+    request = prompts.request(rules, watched or prompts.runner.ranks.size > 1, drafter)
     if streamer is not None:
         streamer.put(prompts.ids.cpu())
     with callers.running(request) as wait:

@@ -1,0 +1,178 @@
+"""Times the server beside llama-server, and watches its memory under mixed requests, as Markdown for docs/serving.md.
+
+`clients` needs llama-server on PATH (conda-forge's llama.cpp has it), and sentencepiece for the GGUF converter.
+"""
+
+import argparse
+import json
+import random
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+from bench_stock import interleaved
+from huggingface_hub import snapshot_download
+from peers.install import fetch_llama_cpp
+from peers.workspace import Workspace
+from platformdirs import user_cache_path
+
+from inference import terminal
+from inference.bench import speed, tasks
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+CLIENTS, NEW, REQUESTS = 8, 128, 2000
+TOPICS = ["tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "maps"]
+
+
+@contextmanager
+def running(*command: Any) -> Iterator[tuple[httpx.Client, int]]:
+    """A client for the server, once it is healthy, and its process id."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=600)
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
+        try:
+            while not _is_healthy(client):
+                if process.poll() is not None:
+                    raise SystemExit(f"{command[0]} ended with status {process.returncode}")
+                time.sleep(0.5)
+            yield client, process.pid
+        finally:
+            client.close()
+            process.terminate()
+
+
+def _is_healthy(client: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False
+
+
+@contextmanager
+def ours(model: str, **config: Any) -> Iterator[tuple[httpx.Client, int]]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "config.json")).write_text(json.dumps({"dtype": "int8", **config}))
+        with running(sys.executable, "-m", "inference", "serve", "--model", model, "--config", path) as found:
+            yield found
+
+
+def q8_0(model: str) -> Path:
+    workspace = Workspace(user_cache_path("fused-inference") / "peers")
+    if not (path := workspace.root / "server" / f"{model.replace('/', '--')}.gguf").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        source = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        converter = fetch_llama_cpp(workspace, sys.executable) / "convert_hf_to_gguf.py"
+        options = ["--outtype", "q8_0", "--outfile", str(path.with_suffix(".part"))]
+        subprocess.run([sys.executable, converter, source, *options], check=True, stdout=sys.stderr)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def ask(client: httpx.Client, text: str, leave_after: int | None = None, **fields: Any) -> int | None:
+    """Streams an answer, and gives its number of tokens; or leaves after so many events."""
+    body = {"messages": [{"role": "user", "content": text}], "stream": True, "stream_options": {"include_usage": True}}
+    with client.stream("POST", "/v1/chat/completions", json=body | fields) as response:
+        events = []
+        for line in filter(None, response.raise_for_status().iter_lines()):
+            events.append(line.removeprefix("data: "))
+            if len(events) == leave_after:
+                return None
+    return json.loads(events[-2])["usage"]["completion_tokens"]
+
+
+def seconds_for(count: int, client: httpx.Client, **fields: Any) -> float:
+    answer = partial(ask, client, max_tokens=NEW, temperature=0, ignore_eos=True, **fields)
+    start = time.perf_counter()
+    with ThreadPoolExecutor(count) as pool:
+        made = list(pool.map(answer, [f"Tell me about {topic}." for topic in TOPICS[:count]]))
+    if made != [NEW] * count:
+        raise SystemExit(f"The answers have {made} tokens, not {NEW} each")
+    return time.perf_counter() - start
+
+
+def clients(args: argparse.Namespace) -> None:
+    if not (program := shutil.which("llama-server")):
+        raise SystemExit("llama-server is not on PATH")
+    rows, options = [], ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 256, "--threads", torch.get_num_threads()]
+    for model in args.models:
+        peer = running(program, "--model", q8_0(model), *options, "--log-disable")
+        with ours(model, **speed.PLAIN) as (own, _), peer as (theirs, _):
+            for count in 1, CLIENTS:
+                runs: dict[str, Any] = {"ours": partial(seconds_for, count, own)}
+                runs["theirs"] = partial(seconds_for, count, theirs, cache_prompt=False)
+                rates = {name: count * NEW / each for name, each in interleaved(runs, args.rounds).items()}
+                rows.append(
+                    {
+                        "model": model.partition("/")[2],
+                        "clients": count,
+                        **rates,
+                        "ratio": rates["ours"] / rates["theirs"],
+                    }
+                )
+    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stderr
+    columns = {"model": ("Model", ""), "clients": ("Clients", "d"), "ours": ("Ours, int8", ".0f")}
+    columns["theirs"] = (f"llama-server {''.join(re.findall(r'version: .*[(](.+)[)]', version))}, Q8_0", ".0f")
+    print(terminal.markdown(columns | {"ratio": ("Ratio", ".2f")}, rows))
+
+
+def mixed_request(client: httpx.Client, seed: int) -> str:
+    """Raises unless it gets all that it asked for."""
+    rng, texts = random.Random(seed), [text for each in tasks.prompts().values() for text in each]
+    text, count = f"{rng.choice(texts)[: rng.choice([0, 20, 60, 200])]} {seed}", rng.randint(1, 12)
+    fields = rng.choice([{}, {"temperature": 0}, {"logprobs": True}, {"n": 2, "seed": 1}, {"presence_penalty": 1}])
+    fields = fields | {"ignore_eos": True, "max_tokens": count}  # type: ignore[operator]
+    if (kind := rng.choice(["streamed"] * 4 + ["whole"] * 3 + ["left"] * 2 + ["refused"])) == "left":
+        made = ask(client, text, rng.randint(1, 4), **fields | {"max_tokens": 500})
+    elif kind == "streamed":
+        made = ask(client, text, **fields)
+    else:
+        body = {
+            "messages": [{"role": "user", "content": text}],
+            **fields,
+            "n": 0 if kind == "refused" else fields.get("n"),
+        }
+        response = client.post("/v1/chat/completions", json=body)
+        made = None if response.status_code == 400 else response.json()["usage"]["completion_tokens"]
+    if made != (None if kind in ("left", "refused") else count * fields.get("n", 1)):
+        raise SystemExit(f"Request {seed} ({kind}) got {made} tokens")
+    return kind
+
+
+def memory(args: argparse.Namespace) -> None:
+    sizes, kinds, part = [], Counter[str](), REQUESTS // 4
+    with ours(args.models[0]) as (client, process), ThreadPoolExecutor(CLIENTS) as pool:
+        for start in range(0, REQUESTS, part):
+            kinds.update(pool.map(partial(mixed_request, client), range(start, start + part)))
+            time.sleep(1)
+            if (health := client.get("/health").json())["requests"] or health["jobs"]:
+                raise SystemExit(f"The server is not idle: {health}")
+            sizes += re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    print(
+        f"Of {REQUESTS:,} requests from {CLIENTS} clients, {kinds['left']} disconnected, {kinds['refused']} were "
+        f"invalid and refused, and all the others got every token. After each {part}, the server was idle and held "
+        f"{', '.join(f'{int(size) * 1024 / 1e6:,.0f}' for size in sizes)} MB."
+    )
+
+
+if __name__ == "__main__":
+    cases = {"clients": clients, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="memory takes the first")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    cases[arguments.case](arguments)
