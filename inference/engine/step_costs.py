@@ -10,7 +10,7 @@ MOST_ROWS = 16
 """Of a step with drafts. Beyond them every processor is bound by arithmetic."""
 _FRESH_STEPS = 512  # Costs change with the lengths of the sequences and with the machine's load.
 _LEAST_GAIN = 1.04  # The chances and the times are no surer.
-_HOPE = 0.8  # A row that has not been timed gets its try: it is taken to cost this much of those before it.
+_HOPE = 0.9  # A size that has not been timed gets its try: its rows are taken to cost this much of the nearest one's.
 
 
 class StepCosts:
@@ -28,14 +28,14 @@ class StepCosts:
         """How many more rows give the most tokens a second, if each adds a token with these falling chances."""
         if (plain := self._cost(rows)) is None:
             return 0
-        tokens, cost, row_cost = float(rows), plain, 0.1 * plain / rows
-        best, best_rate = 0, _LEAST_GAIN * rows / plain
+        timed = {size - rows: cost for size in range(rows + 1, MOST_ROWS + 1) if (cost := self._cost(size))}
+        tokens, best, best_rate = float(rows), 0, _LEAST_GAIN * rows / plain
         for count, chance in enumerate(chances, 1):
-            if (timed := self._cost(rows + count)) is not None:
-                row_cost = max(timed - plain, 0) / count
-            tokens, cost = tokens + chance, timed or cost + _HOPE * row_cost
-            if tokens / cost > best_rate:
-                best, best_rate = count, tokens / cost
+            tokens += chance
+            near = min(timed, key=lambda each: abs(each - count), default=0)
+            row_cost = max(timed[near] - plain, 0) / near if near else 0.1 * plain / rows
+            if (rate := tokens / timed.get(count, plain + count * row_cost * _HOPE)) > best_rate:
+                best, best_rate = count, rate
         return best
 
     def _cost(self, rows: int) -> float | None:
