@@ -1,6 +1,7 @@
 """Times the server beside llama-server, and watches its memory under mixed requests, as Markdown for docs/serving.md.
 
-`clients` needs llama-server on PATH (conda-forge's llama.cpp has it), and sentencepiece for the GGUF converter.
+`clients` builds llama-server for this host, which needs CMake, and times one on PATH too. The GGUF converter needs
+sentencepiece.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ import httpx
 import torch
 from bench_stock import interleaved
 from huggingface_hub import snapshot_download
-from peers.install import fetch_llama_cpp
+from peers.install import build_llama_cpp, fetch_llama_cpp
 from peers.workspace import Workspace
 from platformdirs import user_cache_path
 
@@ -34,6 +35,7 @@ from inference.bench import speed, tasks
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 CLIENTS, NEW, REQUESTS = 8, 128, 2000
+WORKSPACE = Workspace(user_cache_path("fused-inference") / "peers")
 TOPICS = ["tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "maps"]
 
 
@@ -71,11 +73,10 @@ def ours(model: str, **config: Any) -> Iterator[tuple[httpx.Client, int]]:
 
 
 def q8_0(model: str) -> Path:
-    workspace = Workspace(user_cache_path("fused-inference") / "peers")
-    if not (path := workspace.root / "server" / f"{model.replace('/', '--')}.gguf").exists():
+    if not (path := WORKSPACE.root / "server" / f"{model.replace('/', '--')}.gguf").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         source = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-        converter = fetch_llama_cpp(workspace, sys.executable) / "convert_hf_to_gguf.py"
+        converter = fetch_llama_cpp(WORKSPACE, sys.executable) / "convert_hf_to_gguf.py"
         options = ["--outtype", "q8_0", "--outfile", str(path.with_suffix(".part"))]
         subprocess.run([sys.executable, converter, source, *options], check=True, stdout=sys.stderr)
         path.with_suffix(".part").rename(path)
@@ -94,39 +95,46 @@ def ask(client: httpx.Client, text: str, leave_after: int | None = None, **field
     return json.loads(events[-2])["usage"]["completion_tokens"]
 
 
-def seconds_for(count: int, client: httpx.Client, **fields: Any) -> float:
+def seconds_for(client: httpx.Client, **fields: Any) -> float:
     answer = partial(ask, client, max_tokens=NEW, temperature=0, ignore_eos=True, **fields)
     start = time.perf_counter()
-    with ThreadPoolExecutor(count) as pool:
-        made = list(pool.map(answer, [f"Tell me about {topic}." for topic in TOPICS[:count]]))
-    if made != [NEW] * count:
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        made = list(pool.map(answer, [f"Tell me about {topic}." for topic in TOPICS]))
+    if made != [NEW] * CLIENTS:
         raise SystemExit(f"The answers have {made} tokens, not {NEW} each")
     return time.perf_counter() - start
 
 
+def llama_servers() -> dict[str, str]:
+    """By their headings. A packaged one may be built for any x86-64, without AVX2, as conda-forge's is."""
+    build = WORKSPACE.llama_source / "build-server"
+    build_llama_cpp(fetch_llama_cpp(WORKSPACE, sys.executable), build, "llama-server", ("COMMON", "TOOLS", "SERVER"))
+    found = {"built for the host": str(build / "bin" / "llama-server"), "packaged": shutil.which("llama-server")}
+    return {name: path for name, path in found.items() if path}
+
+
 def clients(args: argparse.Namespace) -> None:
-    if not (program := shutil.which("llama-server")):
-        raise SystemExit("llama-server is not on PATH")
-    rows, options = [], ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 256, "--threads", torch.get_num_threads()]
+    programs, rows = llama_servers(), []
+    options = [
+        "--parallel",
+        CLIENTS,
+        "--ctx-size",
+        CLIENTS * 256,
+        "--threads",
+        torch.get_num_threads(),
+        "--log-disable",
+    ]
     for model in args.models:
-        peer = running(program, "--model", q8_0(model), *options, "--log-disable")
-        with ours(model, **speed.PLAIN) as (own, _), peer as (theirs, _):
-            for count in 1, CLIENTS:
-                runs: dict[str, Any] = {"ours": partial(seconds_for, count, own)}
-                runs["theirs"] = partial(seconds_for, count, theirs, cache_prompt=False)
-                rates = {name: count * NEW / each for name, each in interleaved(runs, args.rounds).items()}
-                rows.append(
-                    {
-                        "model": model.partition("/")[2],
-                        "clients": count,
-                        **rates,
-                        "ratio": rates["ours"] / rates["theirs"],
-                    }
-                )
-    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stderr
-    columns = {"model": ("Model", ""), "clients": ("Clients", "d"), "ours": ("Ours, int8", ".0f")}
-    columns["theirs"] = (f"llama-server {''.join(re.findall(r'version: .*[(](.+)[)]', version))}, Q8_0", ".0f")
-    print(terminal.markdown(columns | {"ratio": ("Ratio", ".2f")}, rows))
+        with ExitStack() as stack:
+            runs: dict[str, Any] = {"ours": partial(seconds_for, stack.enter_context(ours(model, **speed.PLAIN))[0])}
+            for name, program in programs.items():
+                client, _ = stack.enter_context(running(program, "--model", q8_0(model), *options))
+                runs[name] = partial(seconds_for, client, cache_prompt=False)
+            rates = {name: CLIENTS * NEW / each for name, each in interleaved(runs, args.rounds).items()}
+        cells = {name: f"{rates[name]:.0f} (ours is {rates['ours'] / rates[name]:.2f}x)" for name in programs}
+        rows.append({"model": model.partition("/")[2], "ours": rates["ours"], **cells})
+    columns = {"model": ("Model", ""), "ours": ("Ours, int8", ".0f")}
+    print(terminal.markdown(columns | {name: (f"llama-server Q8_0, {name}", "s") for name in programs}, rows))
 
 
 def mixed_request(client: httpx.Client, seed: int) -> str:

@@ -19,7 +19,7 @@ _LEAST_PATIENCE = 0.002
 
 
 class _Caller:
-    def __init__(self, request: Request, lock: threading.Lock) -> None:
+    def __init__(self, request: Request, lock: Any) -> None:
         self.request, self.wake = request, threading.Condition(lock)
         self.until: Callable[[], bool] | None = None
         """What it waits for; None while it runs its own code."""
@@ -32,14 +32,15 @@ class _Caller:
 
 
 class _Unlocked:
-    def __init__(self, lock: threading.Lock) -> None:
+    def __init__(self, lock: Any) -> None:
         self._lock = lock
 
     def __enter__(self) -> None:
         self._lock.release()
 
     def __exit__(self, *error: Any) -> None:
-        self._lock.acquire()
+        if not self._lock._is_owned():
+            self._lock.acquire()
 
 
 class Callers:
@@ -51,11 +52,12 @@ class Callers:
         return self
 
     def _reset(self) -> None:
-        self._scheduler, self._lock = Scheduler(self._runner), threading.Lock()
+        self._scheduler, self._lock = Scheduler(self._runner), threading.RLock()
         self._unlocked = _Unlocked(self._lock)
         self._callers: list[_Caller] = []
         self._driver: _Caller | None = None
         self._stepping = False
+        """Whether the driver is in a step."""
         self._stepped, self._patience = 0.0, _LEAST_PATIENCE
         self._process = os.getpid()
 
@@ -73,8 +75,10 @@ class Callers:
         finally:
             with self._lock:
                 self._callers = [each for each in self._callers if each is not caller]
-                self._driver = None if self._driver is caller else self._driver
+                if self._driver is caller:
+                    self._driver, self._stepping = None, False
                 self._scheduler.cancel(request)
+                self._wake_the_served()
                 self._wake_a_driver()
 
     def _wait(self, caller: _Caller, until: Callable[[], bool]) -> None:
@@ -100,21 +104,29 @@ class Callers:
         driver = self._driver
         if self._stepping or (driver not in (None, caller) and not driver.is_served()):  # type: ignore[union-attr]
             return None
-        expected = (each for each in self._callers if each.prompt and each.is_served())
-        if any(each is driver or _holds_logits(each.request) for each in expected):
-            return self._stepped + self._patience - time.monotonic()
+        prompt = [each for each in self._callers if each.prompt and each.is_served()]
+        expected = [each for each in prompt if each is driver or _holds_logits(each.request)]
+        if expected and (delay := self._stepped + self._patience - time.monotonic()) > 0:
+            return delay
+        for each in expected:
+            each.prompt = False
         return 0
 
     def _step(self, caller: _Caller) -> bool:
-        self._driver, self._stepping, start = caller, True, time.monotonic()
+        start = time.monotonic()
+        self._driver, self._stepping = caller, True
         try:
             return self._scheduler.step(lambda: len(self._callers) > 1, self._unlocked)
         finally:
+            self._unlocked.__exit__()  # Ctrl-C may have come while the lock was changing hands.
             self._stepping, self._stepped = False, time.monotonic()
             self._patience = max((self._stepped - start) / 2, _LEAST_PATIENCE)
-            for each in self._callers:
-                if each is not caller and each.until is not None and each.is_served():
-                    each.wake.notify()
+            self._wake_the_served()
+
+    def _wake_the_served(self) -> None:
+        for each in self._callers:
+            if each.until is not None and each.is_served():
+                each.wake.notify()
 
     def _wake_a_driver(self) -> None:
         if not self._stepping:

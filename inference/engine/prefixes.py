@@ -45,17 +45,24 @@ class PrefixCache:
             return
         key = _key(sequence, length)
         with self._lock:
-            nearest, shared = self._nearest(key)
-            if shared == length:
-                return
-            if shared == len(nearest) - 1 > 0:  # The new entry holds all of it.
-                self._drop(nearest)
-            insort(self._sorted, key)
-            self._entries[key] = pages = sequence.pages[: pages_for(length)]
-            self.nbytes += sum(page.memory.nbytes for page in pages if page not in self._holders)
-            self._holders.update(pages)
-            while self.nbytes > self._limit or len(self._entries) > self._most_entries:
-                self._drop(next(iter(self._entries)))
+            try:
+                self._insert(key, sequence.pages[: pages_for(length)])
+            except BaseException:  # Ctrl-C, between two changes that belong together.
+                self.clear()
+                raise
+
+    def _insert(self, key: _Key, pages: Pages) -> None:
+        nearest, shared = self._nearest(key)
+        if shared == len(key) - 1:
+            return
+        if shared == len(nearest) - 1 > 0:  # The new entry holds all of it.
+            self._drop(nearest)
+        insort(self._sorted, key)
+        self._entries[key] = pages
+        self.nbytes += sum(page.memory.nbytes for page in pages if page not in self._holders)
+        self._holders.update(pages)
+        while self.nbytes > self._limit or len(self._entries) > self._most_entries:
+            self._drop(next(iter(self._entries)))
 
     def clear(self) -> None:
         with self._lock:

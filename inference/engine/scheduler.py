@@ -33,33 +33,50 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._prompt_tokens = 0
         self._view: PagedView | None = None
+        self._whole = True
+        """False while its books are being written. If a call finds it so, Ctrl-C has cut an earlier one short."""
 
     def add(self, request: Request) -> None:
         """The caller has checked the prompts' tokens and positions."""
+        self._begin()
         self.requests.append(request)
+        self._whole = True
 
     def cancel(self, request: Request) -> None:
         """Ends a request wherever it stands, and frees its memory."""
+        self._begin()
         request.waiting.clear()
         request.keeps_pages = False
         for sequence in request.sequences:
             sequence.done = True
         self._sweep()
         for sequence in request.sequences:
-            sequence.pages, sequence.logits, sequence.twins, sequence.drafter = (), [], [], None
+            sequence.pages, sequence.cached, sequence.logits, sequence.twins, sequence.drafter = (), 0, [], [], None
+        self._whole = True
 
     def step(self, arrived: Callable[[], bool] | None = None, unlocked: AbstractContextManager[Any] = _NOTHING) -> bool:
         """Runs one step, inside `unlocked`; false if no sequence was ready. An error goes to the requests that it hit.
 
         A lone request's long chunk is given up as soon as another has `arrived`.
         """
+        self._begin()
         self._sweep()
         self._admit()
         work = self._choose()
-        if not work.decoded and not work.prompts:
-            self._sweep()
-            return False
+        if ready := bool(work.decoded or work.prompts):
+            self._run(work, arrived, unlocked)
+        self._sweep()
+        self._whole = True
+        return ready
 
+    def _begin(self) -> None:
+        if not self._whole:
+            for request in self.requests:
+                request.error = RuntimeError("Another caller was interrupted in a step that this request shared")
+            self.requests, self._running, self._view = [], [], None
+        self._whole = False
+
+    def _run(self, work: Work, arrived: Callable[[], bool] | None, unlocked: AbstractContextManager[Any]) -> None:
         def yield_to_arrivals() -> None:
             if arrived and arrived():
                 raise _Preempted
@@ -68,6 +85,7 @@ class Scheduler:
         pauses = long and arrived and self._runner.device.type == "cpu" and self._runner.ranks.size == 1
         try:
             self._view = work.prepare(self._view)
+            self._whole = True
             with unlocked:
                 work.run(self._runner, yield_to_arrivals if pauses else None)
         except _Preempted:
@@ -76,12 +94,12 @@ class Scheduler:
             for sequence in work.sequences:
                 sequence.request.error = error
         else:
+            self._begin()
             work.commit()
             for sequence, stop in work.prompts:
                 if stop == sequence.prompt_length - 1:
                     self._share_prompt(sequence)
-        self._sweep()
-        return True
+        self._whole = False
 
     def _sweep(self) -> None:
         """Retires the sequences that are done, and the requests that have no others."""

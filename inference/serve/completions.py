@@ -155,10 +155,13 @@ class Answer:
         return {
             "tokens": [self._spell(token.id) for _, token in tokens],
             "token_logprobs": [token.logprob for _, token in tokens],
-            # Reversed, so that of two tokens that are spelt alike the likelier stays.
-            "top_logprobs": [{self._spell(each): p for each, p in reversed(token.likeliest)} for _, token in tokens],
+            "top_logprobs": [self._likeliest(token) for _, token in tokens],
             "text_offset": [offset for offset, _ in tokens],
         }
+
+    def _likeliest(self, token: Token) -> dict[str, float]:
+        """With the chosen one. Of two tokens that are spelt alike, the likelier stays."""
+        return {self._spell(each): logprob for each, logprob in [(token.id, token.logprob), *token.likeliest[::-1]]}
 
 
 class ChatAnswer(Answer):
@@ -188,7 +191,7 @@ class ChatAnswer(Answer):
 
 
 def _strings(given: str | list[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else list(given or ())
+    return list(filter(None, [given] if isinstance(given, str) else given or ()))
 
 
 def _joined(pieces: list[Piece]) -> Piece:

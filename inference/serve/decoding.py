@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from ..engine.drafters import Lookup
-from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.sequence import NOT_FINITE, Request, Rules, Sequence
+from ..hf.generation.generate import Generate
 from ..ops.plan.sample import Records, SampleOp
 from ..runtime.target import Target
 from .worker import Listeners
@@ -49,9 +48,9 @@ class Completion:
     logprobs: int | None
     """How many of the likeliest tokens to report beside each chosen one."""
 
-    def sequence(self, drafts: bool) -> Sequence:
-        rules = replace(self.rules, from_logits=self.logprobs is not None or self.penalties != Penalties())
-        return Sequence(self.prompt.copy(), rules, self.seed, drafter=Lookup() if drafts else None)
+    @property
+    def needs_logits(self) -> bool:
+        return self.logprobs is not None or self.penalties != Penalties()
 
 
 @dataclass(frozen=True)
@@ -89,12 +88,12 @@ class _Running:
 
 
 class Scheduled:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._scheduler = runner, Scheduler(runner)
+    def __init__(self, generate: Generate) -> None:
+        self._generate, self._runner, self._scheduler = generate, generate.runner, Scheduler(generate.runner)
         self.jobs: dict[int, _Running] = {}
 
     def add(self, key: int, job: Completion) -> None:
-        sequence = job.sequence(self._runner.config.speculate)
+        sequence = self._generate.sequence(job.prompt, replace(job.rules, from_logits=job.needs_logits), job.seed)
         self.jobs[key] = _Running(job, sequence, len(job.prompt))
         self._scheduler.add(Request([sequence], self._runner.layout(seen=False)))
 
@@ -136,7 +135,8 @@ class OneByOne:
 
     def step(self, listeners: Listeners, arrived: Callable[[], bool]) -> bool:
         key, job = next(iter(self.jobs.items()))
-        sequence, ids = job.sequence(drafts=False), torch.tensor([job.prompt], device=self._model.device)
+        sequence = Sequence(job.prompt.copy(), job.rules, job.seed)
+        ids = torch.tensor([job.prompt], device=self._model.device)
 
         def force(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             token = _choose(job, sequence, logits[0], self._sample.draw)

@@ -14,7 +14,7 @@ Empty = Annotated[list[Any], Field(max_length=0)]
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Likeliest = Annotated[int, Field(ge=0, le=20)]
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Stop = Annotated[str, Field(max_length=256)]
 Texts = str | Some[str] | Some[int] | Some[Some[int]]
 
 
@@ -95,6 +95,7 @@ class CompletionBody(Generation):
     # Clients send these unasked, with the values that ask for nothing.
     echo: Literal[False] = False
     best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
 
 
 class TextPart(Fields):
@@ -126,7 +127,10 @@ class ChatBody(Generation):
     response_format: TextFormat | None = None
     store: Literal[False] = False
     tools: Empty = []
-    tool_choice: Literal["none"] = "none"
+    tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = False
+    metadata: Annotated[dict[str, Any], Field(max_length=0)] = {}
+    modalities: list[Literal["text"]] = ["text"]
 
 
 class EmbeddingBody(Body):

@@ -58,7 +58,7 @@ class Served:
 
     def _decoding(self, model: Any, ranks: Ranks) -> Service:
         if (ours := Generate.of(model)) and not ours.obstacle():
-            return Scheduled(ours.runner)
+            return Scheduled(ours)
         return OneByOne(model, Target.resolve(self.engine.inference_config), first_rank=not ranks.rank)
 
     def _embedding(self, model: Any) -> Compute:

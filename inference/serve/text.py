@@ -53,6 +53,8 @@ class TextStream:
         """The text that is now certain."""
         if token is not None and token not in self._vocabulary.special:
             self._unread.append(token)
+        elif token is not None and any(stop in self._vocabulary.spell(token) for stop in self._stops):
+            self.stopped = last = True
         decode = self._vocabulary.decode
         new = decode(self._read + self._unread)[len(decode(self._read)) :]
         if new and (last or not new.endswith(_BROKEN)):

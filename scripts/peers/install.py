@@ -19,7 +19,7 @@ LLAMA_EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 
 def call(*command: str | Path, env: dict[str, str] | None = None) -> None:
     print("+", *command, file=sys.stderr, flush=True)
-    if status := subprocess.run(command, env=env, check=False).returncode:
+    if status := subprocess.run(command, env=env, stdout=sys.stderr, check=False).returncode:
         raise SystemExit(f"That command failed with status {status}; setup resumes from it when run again")
 
 
@@ -52,14 +52,13 @@ def fetch_llama_cpp(workspace: Workspace, python: str) -> Path:
     return source / "vendor" / "llama.cpp"
 
 
-def build_llama_cpp(workspace: Workspace) -> None:
-    """Build the core library alone."""
-    source = fetch_llama_cpp(workspace, workspace.python(peers=True))
-    build = workspace.llama_source / "build"
+def build_llama_cpp(source: Path, build: Path, target: str, extras: tuple[str, ...] = ()) -> None:
+    """For this host, with only these of LLAMA_EXTRAS."""
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
-    flags += [f"-DLLAMA_BUILD_{extra}=OFF" for extra in LLAMA_EXTRAS]
+    flags += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]
+    flags += [f"-DLLAMA_BUILD_{extra}={'ON' if extra in extras else 'OFF'}" for extra in LLAMA_EXTRAS]
     call("cmake", "-S", source, "-B", build, *flags)
-    call("cmake", "--build", build, "--target", "llama", "--parallel", str(os.cpu_count() or 1))
+    call("cmake", "--build", build, "--target", target, "--parallel", str(os.cpu_count() or 1))
 
 
 def save_random(model: Model, target: Path) -> None:
@@ -83,6 +82,8 @@ def setup(workspace: Workspace, models: list[str], engines: list[str]) -> None:
         return
     install_packages(workspace)
     if "llama.cpp" in exported:
-        build_llama_cpp(workspace)
+        build_llama_cpp(
+            fetch_llama_cpp(workspace, workspace.python(peers=True)), workspace.llama_source / "build", "llama"
+        )
     command = (workspace.python(peers=True), "-m", "peers.export", workspace.root)
     call(*command, "--models", *models, "--engines", *exported, env=workspace.environ(peers=True))

@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -180,3 +181,19 @@ def test_a_cancelled_request_frees_its_pages_at_once():
     finally:
         gc.enable()
     assert scheduler.requests == requests[1:]
+
+
+def test_a_request_that_is_cancelled_during_its_step_leaves_no_prefix_without_pages():
+    runner = runner_of(prefix_cache_mb=10)
+    scheduler, request = Scheduler(runner), request_of(runner, range(3, 100), 3)
+
+    @contextmanager
+    def meanwhile():
+        scheduler.cancel(request)
+        runner.prefixes.clear()
+        yield
+
+    scheduler.add(request)
+    scheduler.step()
+    scheduler.step(unlocked=meanwhile())
+    assert runner.prefixes.find(request_of(runner, range(3, 100), 3).sequences[0]) == ((), 0)

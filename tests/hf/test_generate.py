@@ -9,6 +9,7 @@ from inference import init_inference
 from inference.hf.patching.task import TaskForward
 
 from .. import tiny
+from ..families.variants import longrope
 from .compare import CACHE, DECODERS, assert_same, cache_of, ids
 
 
@@ -210,3 +211,12 @@ def test_successive_draws_are_independent(device):
     counts = ((pairs[:, 0] == first.indices[:, None, None]) & (pairs[:, 1] == second.indices[..., None])).sum(-1)
     assert counts.sum() == draws
     assert ((counts - expected) ** 2 / expected).sum() < 31.8  # Exceeded once in 10,000 with 8 degrees of freedom.
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_cache_that_is_past_longropes_switch(family):
+    prompt, models = ids(1, 30), tiny.pair(family, **longrope(16))
+    request = SCORES | {"max_new_tokens": 4}
+    assert_same(
+        *(model.generate(prompt, **request, **{CACHE: cache_of(model(prompt[:, :22]))}) for model in models[::-1])
+    )

@@ -3,6 +3,7 @@ import torch
 import transformers
 
 from .. import tiny
+from ..families.variants import longrope
 from .compare import DECODERS, assert_same, ids
 from .test_generate import ENDS
 
@@ -22,6 +23,35 @@ def test_each_prompt_gets_what_generate_gives_it(family, options, device):
     for (name, result), prompt in zip(results.items(), PROMPTS, strict=True):
         assert (result.request_id, result.prompt_ids, result.is_finished(), result.error) == (name, prompt, True, None)
         assert result.generated_tokens == alone(stock, prompt, max_new_tokens=12, **options)
+
+
+@pytest.mark.parametrize("family", tiny.DECODERS)
+def test_every_family(family):
+    stock, engine = tiny.pair(family)
+    assert engine.generate_batch(PROMPTS[:1], max_new_tokens=6)["req_0"].generated_tokens == alone(
+        stock, PROMPTS[0], max_new_tokens=6
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_length": 14},
+        {"max_new_tokens": 30, "forced_eos_token_id": 9},
+        {"max_length": 12, "encoder_repetition_penalty": 9.0},
+    ],
+    ids=str,
+)
+def test_settings_that_depend_on_the_prompt(options):
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    results = engine.generate_batch(PROMPTS[1:3], **options).values()
+    assert [each.generated_tokens for each in results] == [alone(stock, prompt, **options) for prompt in PROMPTS[1:3]]
+
+
+def test_past_longropes_switch_the_keys_are_made_again():
+    stock, engine = tiny.pair("phi3", eos_token_id=None, **longrope(12))
+    result = engine.generate_batch(PROMPTS[2:3], max_new_tokens=15)["req_0"]
+    assert result.generated_tokens == alone(stock, PROMPTS[2], max_new_tokens=15, use_cache=False)
 
 
 def test_more_prompts_than_a_step_has_rows():
@@ -69,6 +99,8 @@ def test_bad_input():
         ("input_ids is out of range: 101", [[3], [101, 3]], {}),
         ("position is out of range: 64", [[3] * 65], {}),
         ("takes no num_beams", [[3]], {"num_beams": 2}),
+        ("takes no logits_processor", [[3]], {"logits_processor": [print]}),
+        ("takes no padding", [[0, 3]], {"attention_mask": torch.tensor([[0, 1]])}),
     ]:
         with pytest.raises(ValueError, match=message):
             engine.generate_batch(inputs, max_new_tokens=2, **options)

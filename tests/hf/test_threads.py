@@ -1,5 +1,7 @@
 """Threads that share a model share its steps, and nothing else."""
 
+import linecache
+import sys
 import threading
 import time
 import weakref
@@ -10,6 +12,8 @@ import pytest
 import torch
 import transformers
 
+from inference.engine import callers, prefixes, scheduler, work
+from inference.engine.callers import Callers
 from inference.engine.runner import Runner
 from inference.engine.work import Work
 from inference.runtime.pages import Page
@@ -171,3 +175,64 @@ def test_encoder_calls_share_passes(device, monkeypatch):
     for future, batch in zip(at_once(*map(partial, [call] * 6, batches, modes)), batches, strict=True):
         assert_same(future.result(), stock(**batch))
     assert sizes == [1, 5]
+
+
+def test_a_row_that_others_ran_to_the_last_position_may_still_be_stopped_before_it():
+    stock, engine = tiny.pair("gpt2")
+    request = tiny.padded([58, 5], "left") | {"max_new_tokens": 30, "min_new_tokens": 30}
+
+    def criterion(tokens, scores):
+        if tokens.shape[1] == 59:  # These steps carry both rows on.
+            engine.generate(ids(1, 1), max_new_tokens=20, min_new_tokens=20)
+        return torch.tensor([tokens.shape[1] >= 60, tokens.shape[1] >= 75])
+
+    result = engine.generate(**request, stopping_criteria=[criterion])
+    assert result.shape == (2, 75) and not result[0, 60:].any()
+    assert_same(result[:1, :60], stock.generate(request["input_ids"][:1], max_new_tokens=2, min_new_tokens=2))
+
+
+def test_a_stalled_processor_is_waited_for_only_once(monkeypatch):
+    engine, delays, delay = tiny.pair("llama", eos_token_id=None)[1], [], Callers._delay
+    monkeypatch.setattr(Callers, "_delay", lambda *args: delays.append(delay(*args)) or delays[-1])
+
+    def stalls(tokens, scores):
+        engine.generate(ids(1, 1), max_new_tokens=40)
+        return scores
+
+    engine.generate(ids(1, 3), max_new_tokens=1, logits_processor=[stalls])
+    assert sum(map(bool, delays)) <= 2
+
+
+def test_ctrl_c_at_any_line_of_a_step_leaves_the_engine_usable():
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    prompt, files = ids(1, 12), {module.__file__ for module in (callers, prefixes, scheduler, work)}
+    expected, seen = stock.generate(prompt, max_new_tokens=2), set()
+
+    def interrupt_at_a_new_line(frame, event, argument):
+        if frame.f_code.co_filename not in files:
+            return None
+        # Python hears no signal between the end of a `with` block and its exit, which a trace shows as the same line.
+        place = frame.f_code.co_filename, frame.f_lineno
+        if event == "line" and place not in seen and "with " not in linecache.getline(*place):
+            seen.add(place)
+            raise KeyboardInterrupt
+        return interrupt_at_a_new_line
+
+    def sweep():
+        for _ in range(1000):
+            engine._runner.prefixes.clear()
+            sys.settrace(interrupt_at_a_new_line)
+            try:
+                return engine.generate(prompt, max_new_tokens=2)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            assert_same(engine.generate(prompt, max_new_tokens=2), expected)
+
+    results = []
+    thread = threading.Thread(target=lambda: results.append(sweep()), daemon=True)
+    thread.start()
+    thread.join(120)
+    assert_same(results, [expected])
+    assert len(seen) > 100

@@ -157,3 +157,15 @@ def test_a_model_that_is_not_fused(tmp_path):
 
 def test_the_model_is_listed(server):
     assert [each.id for each in server.openai.models.list()] == [server.openai.models.retrieve("tiny").id] == ["tiny"]
+
+
+def test_a_stop_string_may_be_a_special_token(tmp_path):
+    with serving(running.save(tmp_path, running.reciter("ab<s>cd"))) as server:
+        assert [server.complete("a", stop=stop).choices[0].text for stop in (None, "<s>")] == ["bcd", "b"]
+
+
+def test_a_family_whose_positions_do_not_start_at_zero(tmp_path):
+    model = running.decoder("opt")
+    with serving(running.save(tmp_path, model)) as server:
+        assert server.complete("Bread is").choices[0].text == stock_text(model, "Bread is", 16)
+        assert server.chat("x" * 240, extra_body={"ignore_eos": True}).usage.total_tokens == 256

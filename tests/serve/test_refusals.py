@@ -34,7 +34,7 @@ CASES = {
     "no messages": (CHAT, {"messages": []}, 400, "'messages': List should have at least 1 item"),
     "no prompts": (TEXT, {"prompt": []}, 400, "'prompt': List should have at least 1 item"),
     "an empty prompt": (TEXT, {"prompt": ["a", ""]}, 400, "has no tokens"),
-    "an empty stop": (TEXT, {"prompt": "a", "stop": [""]}, 400, "'stop.0'"),
+    "a long stop": (TEXT, {"prompt": "a", "stop": ["x" * 300]}, 400, "'stop.0'"),
     "an unknown id": (TEXT, {"prompt": [3, 259]}, 400, "outside 0 to 258"),
     "a bias for one": (TEXT, {"prompt": "a", "logit_bias": {"-1": 1}}, 400, "outside 0 to 258"),
     "a number out of range": (TEXT, {"prompt": "a", "top_p": 1.5}, 400, "'top_p'"),
@@ -61,6 +61,7 @@ def test_a_bad_request(name, server):
 
 def test_a_bom_nulls_and_neutral_values_change_nothing(server, stock):
     body = {"messages": HI, "temperature": 0, "max_tokens": 5, "tools": [], "audio": None, "user": "a", "store": False}
+    body |= {"stop": "", "tool_choice": "auto", "parallel_tool_calls": False, "metadata": {}, "modalities": ["text"]}
     answer = server.http.post(CHAT, content=json.dumps(body, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
     assert answer.json()["choices"][0]["message"]["content"] == stock_text(stock, "Q:Hi A:", 5)
 

@@ -1,5 +1,6 @@
 """transformers' `generate_batch`, on our scheduler. Each prompt is continued as `generate` would continue it alone."""
 
+import copy
 import sys
 import time
 from contextlib import nullcontext
@@ -9,9 +10,8 @@ import torch
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ... import terminal
-from ...engine.drafters import Lookup
 from ...engine.runner import Runner
-from ...engine.sequence import NOT_FINITE, Request, Rules, Sequence
+from ...engine.sequence import NOT_FINITE, Request, Rules
 from ...ops.plan.sample import random_bits
 from ..patching.replacement import Replacement
 from .generate import Generate
@@ -30,47 +30,63 @@ class GenerateBatch(Replacement):
         if owner is None or owner.obstacle():
             return self.stock(*args, **kwargs)
         given = self.__signature__.bind(*args, **kwargs).arguments
-        config, _ = self.module._prepare_generation_config(given.get("generation_config"), **given.get("kwargs", {}))
-        self.module._prepare_special_tokens(config, True, self.runner.device)
-        if config.num_beams > 1 or config.stop_strings or config.max_time:
-            raise ValueError("generate_batch takes no num_beams, stop_strings or max_time: use generate")
+        config = self._config(given.get("generation_config"), given.get("kwargs", {}))
         with_logprobs = getattr(given.get("continuous_batching_config"), "return_logprobs", False)
         config.return_dict_in_generate, config.output_scores, config.output_logits = with_logprobs, True, False
 
         rows: list[_Row] = []
         seed = int(torch.randint(1 << 62, (), device=self.runner.device)) if config.do_sample else 0
         for index, prompt in enumerate(given["inputs"]):
-            name, tokens = f"req_{index}", self._checked(prompt, index)
+            name, tokens = f"req_{index}", _checked(owner, prompt, index)
             for each in [*(f"{name}__child#{child}" for child in range(config.num_return_sequences - 1)), name]:
                 output = GenerationOutput(each, tokens, timestamps=[] if given.get("record_timestamps") else None)
-                rows.append(_Row(self.module, self.runner, config, output, random_bits(seed, len(rows))))
+                rows.append(_Row(owner, config, output, random_bits(seed, len(rows))))
         request = Request((row.sequence for row in rows), self.runner.layout(seen=False), together=False)
         bar = terminal.progress_bar("generate_batch", len(rows)) if given.get("progress_bar") else nullcontext()
         with torch.no_grad(), owner.callers.running(request) as wait, bar as advance:
             _follow(request, rows, wait, advance)
         return {row.output.request_id: row.output for row in rows}
 
-    def _checked(self, prompt: Any, index: int) -> list[int]:
-        ids = torch.as_tensor(prompt, device="cpu")
-        if ids.dim() != 1 or not len(ids):
-            raise ValueError(f"inputs[{index}] must be a list of at least one token id")
-        self.runner.check_ids(ids)
-        self.runner.model.check_token(int(ids[-1]), len(ids) - 1)
-        return ids.tolist()
+    def _config(self, given: Any, options: dict[str, Any]) -> Any:
+        """Resolved as `generate` does, but with no default length."""
+        model = self.module
+        config, others = model._prepare_generation_config(given, **options)
+        model._prepare_special_tokens(config, True, self.runner.device)
+        if not (options.get("max_length") or getattr(given, "max_length", None) or model.generation_config.max_length):
+            config.max_length = None
+        # `generate(cache_implementation="paged")` passes its inputs on a second time.
+        mask, _ = others.pop("attention_mask", None), others.pop("input_ids", None)
+        refused = [name for name, value in others.items() if value is not None and value is not False]
+        refused += ["padding"] * (mask is not None and not mask.all()) + ["num_beams"] * (config.num_beams > 1)
+        if refused := refused + [name for name in ("stop_strings", "max_time") if getattr(config, name)]:
+            raise ValueError(f"generate_batch takes no {', '.join(refused)}: use generate")
+        return config
+
+
+def _checked(owner: Generate, prompt: Any, index: int) -> list[int]:
+    ids = torch.as_tensor(prompt, device="cpu")
+    if ids.dim() != 1 or not len(ids):
+        raise ValueError(f"inputs[{index}] must be a list of at least one token id")
+    owner.runner.check_ids(ids)
+    owner.runner.model.check_token(int(ids[-1]), owner.first_position + len(ids) - 1)
+    return ids.tolist()
 
 
 class _Row:
-    def __init__(self, model: Any, runner: Runner, config: Any, output: Any, seed: int) -> None:
-        self.output, self._runner, self._began = output, runner, -1.0
-        length = len(output.prompt_ids)
-        self._choice = choice = Choice(model._get_logits_processor(config, length, device=runner.device), config)
-        wanted = config.max_new_tokens or (getattr(model.config, "max_position_embeddings", 0) or sys.maxsize) - length
-        most = max(min(wanted, runner.model.position_limit - length + 1), 1)
+    def __init__(self, owner: Generate, config: Any, output: Any, seed: int) -> None:
+        self.output, self._runner, self._began = output, owner.runner, -1.0
+        model, device, length, config = owner.module, owner.runner.device, len(output.prompt_ids), copy.copy(config)
+        whole = config.max_length or getattr(model.config, "max_position_embeddings", 0) or sys.maxsize
+        room = owner.runner.model.position_limit - owner.first_position - length + 1
+        most = max(min(config.max_new_tokens or whole - length, room), 1)
+        config.max_length = length + most
+        processors = model._get_logits_processor(
+            config, length, torch.tensor([output.prompt_ids], device=device), device=device
+        )
+        self._choice = choice = Choice(processors, config)
         ends = frozenset(() if config._eos_token_tensor is None else config._eos_token_tensor.tolist())
         rules = Rules(most, choice.sampling, choice.banned_until - length, ends, choice.needs_logits)
-        self.sequence = Sequence(
-            output.prompt_ids.copy(), rules, seed, drafter=Lookup() if runner.config.speculate else None
-        )
+        self.sequence = owner.sequence(output.prompt_ids, rules, seed)
 
     def has_news(self) -> bool:
         return bool(self.sequence.logits) or self.sequence.made > len(self.output.generated_tokens)

@@ -10,11 +10,13 @@ import transformers
 from ...engine.callers import Callers
 from ...engine.drafters import Assistant, Lookup
 from ...engine.runner import Runner
-from ...engine.sequence import Drafter
+from ...engine.sequence import Drafter, Rules, Sequence
 from ...families.family import Family
+from ...runtime.batch import Inputs
 from .. import compat
 from ..patching import cache
 from ..patching.config_watch import ConfigWatch
+from ..patching.conventions import pack_for
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
 from .beams import beam_search
@@ -25,6 +27,7 @@ from .sampling import sample
 # transformers does not pass these on to a custom loop.
 _STOCK_LOOP_ARGUMENTS = ("assistant_tokenizer", "custom_generate", "synced_gpus", "token_healing")
 _STOCK_LOOP_SETTINGS = ("assistant_early_exit", "use_mtp", "speculation_type", "low_memory")
+_ONE_TOKEN = Inputs(1, 1, torch.zeros(1, 1, dtype=torch.int64, device="cpu"))
 _BEAM_MODES = ("beam_search", "beam_sample")
 _MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
 
@@ -34,6 +37,7 @@ class Generate(Replacement):
         """Made after the forwards have been replaced."""
         super().__init__(module, runner, "generate")
         self.family, self.callers = family, Callers(runner)
+        self.first_position = int(pack_for(family, _ONE_TOKEN, torch.device("cpu")).table["position"][0])
         self._watch, self._config_watch = Watch(module, "generate"), ConfigWatch(self._body, family.body)
 
     @staticmethod
@@ -42,6 +46,12 @@ class Generate(Replacement):
         method = vars(model.module if "inference_config" in vars(model) else model).get("generate")
         method = getattr(method, "inner", method)  # A sharded model's.
         return method if isinstance(method, Generate) else None
+
+    def sequence(self, prompt: list[int], rules: Rules, seed: int) -> Sequence:
+        """For a prompt that comes as a list of tokens and nothing else."""
+        return Sequence(
+            prompt.copy(), rules, seed, self.first_position, Lookup() if self.runner.config.speculate else None
+        )
 
     @property
     def _body(self) -> Any:
@@ -69,6 +79,8 @@ class Generate(Replacement):
             return "training mode"
         if model._forward_hooks or model._forward_pre_hooks:
             return "forward hooks on the model"
+        if getattr(model.config, "is_causal", True) is False:
+            return "is_causal=False"
         return self._watch.obstacle(model) or self._config_watch.obstacle(self._body)
 
     def _assistant(self, model: Any) -> Runner | None:
@@ -118,8 +130,6 @@ def _loop(
         raise NeedsStockLoop(reason)
     if mode in _BEAM_MODES and streamer is not None:
         raise NeedsStockLoop("a streamer with beams")
-    if getattr(model.config, "is_causal", True) is False:
-        raise NeedsStockLoop("is_causal=False")
     stop = Stop(stopping_criteria, config.max_length)
     prompts = Prompts(runner, owner.family, input_ids, inputs, config, kv_cache, stop.length)
     if mode in _BEAM_MODES:

@@ -1,6 +1,7 @@
 """Between `generate`'s padded batch and cache, and the scheduler's sequences and pages."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,6 +54,12 @@ class Prompts:
             Sequence(tokens[padding:], rules, random_bits(seed, row), self._first_positions[row], drafter())
             for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self._padding, strict=True))
         ]
+        for sequence in sequences:
+            end = sequence.first_position + len(sequence.tokens)
+            sequence.long_rope = runner.model.is_long(end)
+            # Other callers' steps run it ahead of its criteria, which may yet stop it in time. See `check_whole`.
+            if not rules.from_logits and (room := runner.model.position_limit - end + 1) < rules.new_tokens:
+                sequence.rules = replace(rules, new_tokens=room)
         if self._past:
             view = runner.grow(cache.adopt(self.cache, len(runner.model.blocks)), len(sequences), self._past)
             for row, (sequence, padding) in enumerate(zip(sequences, self._padding, strict=True)):
@@ -60,6 +67,11 @@ class Prompts:
                     sequence.pages, sequence.cached = pages.from_dense(layout, view, row, slots), len(slots)
             runner.synchronize()
         return Request(sequences, layout, together or self.cache is not None, keeps_pages=self.cache is not None)
+
+    def check_whole(self, sequence: Sequence) -> None:
+        """Raises if it ended only because the model has no further position."""
+        if sequence.made < self.new_tokens and sequence.tokens[-1] not in sequence.rules.ends:
+            self.runner.model.check_token(sequence.tokens[-1], sequence.first_position + len(sequence.tokens) - 1)
 
     def fill_cache(self, request: Request, length: int, reordered: bool = False) -> None:
         """Brings the caller's cache, if there is one, up to `length` slots."""

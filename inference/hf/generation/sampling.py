@@ -45,6 +45,8 @@ def sample(
             sequences = _follow(request, wait, prompts, choice, stop, padding, streamer)
         else:
             wait(lambda: request.done)
+            for sequence in request.sequences:
+                prompts.check_whole(sequence)
             most = max(each.made for each in request.sequences)
             new = [each.tokens[each.prompt_length :] + [padding] * (most - each.made) for each in request.sequences]
             sequences = torch.cat([prompts.ids.long(), torch.tensor(new, device=prompts.ids.device)], 1)
@@ -73,12 +75,15 @@ def _follow(
 ) -> torch.Tensor:
     rows, history = request.sequences, _History(prompts.ids)
     rules, done = rows[0].rules, [False] * len(rows)
-    for index in range(rules.new_tokens):
+    for index in range(prompts.new_tokens):
         if rules.from_logits:
             scores = choice.process(history.tensor(), next_logits(request, wait))
             column = prompts.runner.head.draw(scores, [each.record() for each in rows])
         else:
             wait(lambda: all(each.made > index or each.done for each in reversed(rows)))  # noqa: B023
+            for sequence, over in zip(rows, done, strict=True):
+                if sequence.made <= index and not (over and stop.tokens):
+                    prompts.check_whole(sequence)
             column = [each.tokens[each.prompt_length + index] if each.made > index else padding for each in rows]
         if stop.tokens:  # Without an end token, transformers lets stopped rows run on.
             column = [padding if over else token for token, over in zip(column, done, strict=True)]
@@ -89,7 +94,7 @@ def _follow(
             streamer.put(torch.tensor(column, device="cpu"))
         stopped = stop.others(history.tensor(), choice.scores).tolist() if stop.others else done
         done = [over or now or token in stop.tokens for over, now, token in zip(done, stopped, column, strict=True)]
-        if all(done) or index + 1 == rules.new_tokens:
+        if all(done) or index + 1 == prompts.new_tokens:
             break
         for sequence, token, over in zip(rows, column, done, strict=True):
             if rules.from_logits:
