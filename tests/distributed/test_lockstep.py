@@ -1,17 +1,24 @@
 """All ranks make the same tokens, and ranks that were given different work say so."""
 
+import io
+from contextlib import redirect_stdout
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 from inference import init_inference
+from inference.cli import main
 
 from .. import tiny
-from ..hf.test_generate import in_loop
+from ..cli import saved
+from ..hf.test_generate import Collector, in_loop
 
 REQUESTS = {
     "our-loop": ("ours", {}),
     "our-loop-with-logits": ("ours", {"typical_p": 0.9}),
+    "our-beams": ("ours", {"num_beams": 3, "num_return_sequences": 2}),
     "stock-loop": ("stock", {}),
     "beams": ("stock", {"num_beams": 3, "num_return_sequences": 2}),
     "prompt-lookup": ("stock", {"prompt_lookup_num_tokens": 2}),
@@ -105,3 +112,31 @@ def assisted(rank, device):
 def test_a_sharded_assistant(ranks):
     expected = tiny.model("llama").generate(**tiny.padded([6], "left"), max_new_tokens=8).tolist()
     assert ranks(2).run(assisted) == [expected] * 2
+
+
+def on_the_scheduler(rank, device):
+    stock = tiny.model("llama", eos_token_id=None)
+    engine, assistant = (init_inference(tiny.model("llama", eos_token_id=None), mp_size=2) for _ in range(2))
+    engine._runner.chunk = 16
+    batch, prompts = tiny.padded([4, 30], "left") | {"max_new_tokens": 8}, [[5, 6, 7] * 6, [5, 6, 7] * 7, [9]]
+    assert torch.equal(engine.generate(**batch, streamer=None if rank else Collector()), stock.generate(**batch))
+    for prompt, result in zip(prompts, engine.generate_batch(prompts, max_new_tokens=20).values(), strict=True):
+        expected = stock.generate(torch.tensor([prompt]), max_new_tokens=20)
+        assert prompt + result.generated_tokens == expected[0].tolist()
+        assert torch.equal(
+            engine.generate(torch.tensor([prompt]), max_new_tokens=20, assistant_model=assistant), expected
+        )
+
+
+def test_chunks_drafts_and_reused_prefixes_keep_the_ranks_in_step(ranks):
+    ranks(2).run(on_the_scheduler)
+
+
+def chat(rank, device, folder):
+    with mock.patch("sys.stdin", io.StringIO("" if rank else "Hi\n")), redirect_stdout(io.StringIO()) as out:
+        return main(["chat", "--model", str(folder), "--max-new-tokens", "6"]), out.getvalue()
+
+
+def test_the_first_rank_reads_and_writes_a_chat(ranks, tmp_path):
+    folder = saved.save(tmp_path, "llama", chat_template=saved.CHAT_TEMPLATE)
+    assert ranks(2).run(chat, folder) == [(0, saved.stock_text(folder, "Q:Hi A:", 6) + "\n"), (0, "")]
