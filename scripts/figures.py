@@ -28,7 +28,7 @@ JOBS = {
     "fallback": [["bench_stock", "fallback"]],
     "experts": [["bench_coverage", "experts"]],
     "encoders": [["bench_coverage", "encoders"]],
-    "threads": [["bench_scheduler", "threads"]],
+    "threads": [["bench_scheduler", "threads", "--rounds=3", "--model=HuggingFaceTB/SmolLM2-135M-Instruct"]],
     "drafts": [["bench_scheduler", "drafts", "--rounds=3"]],
     "reuse": [["bench_scheduler", "reuse", "--rounds=3"]],
     "server": [["bench_server", "clients"]],

@@ -35,7 +35,7 @@ def run(args: Namespace) -> int:
 
     summary = f"\n{ids.shape[1]} prompt tokens in {1000 * result.first:.0f} ms, {result.tokens.numel()} new"
     if result.step is not None:
-        drafted = (result.tokens.numel() - 1) / result.passes
+        drafted = (result.tokens.numel() - 1) / max(result.passes, 1)
         rate = speed.streamed_bytes(engine) / (result.step * drafted) / 1e9
         summary += f" at {1 / result.step:.1f} tokens/s, {rate:.1f} GB/s of weights"
         summary += " on each rank" if config.mp_size > 1 else ""
