@@ -36,6 +36,8 @@ def processor() -> str:
     text = cpuinfo.read_text() if cpuinfo.exists() else ""
     name = re.search(r"model name\s*: (.*)", text)
     features = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile") if flag in text]
+    if "AuthenticAMD" in text and (numbers := re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)", text)):
+        features.insert(0, f"family {numbers[1]} model {numbers[2]}")  # Hosts give every generation one name.
     return (name[1] if name else platform.machine()) + (f" ({', '.join(features)})" if features else "")
 
 
