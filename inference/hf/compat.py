@@ -58,6 +58,13 @@ def decoder_splits_packed_sequences(forward: Any) -> bool:
     return all(any(each.arg in ("position_ids", None) for each in call.keywords) for call in masks)
 
 
+@cache
+def sorts_sampled_beams() -> bool:
+    """Older releases leave the candidates in the order of their drawing, which decides those that may end."""
+    method = getattr(generation.GenerationMixin, "_get_top_k_continuations", None)
+    return method is None or "sort" in method.__code__.co_names
+
+
 def mask_length(mask: Any, generation_config: Any) -> int | None:
     """In `generate`. Newer releases drop a mask of ones and note its length."""
     return getattr(generation_config, "_mask_length", None) if mask is None else int(mask.shape[1])

@@ -43,9 +43,10 @@ class _Search:
         """The best `width` continuations of each prompt's beams, or a sample of them."""
         totals = (log_probs + self.scores.view(-1, 1).to(log_probs.device)).view(len(self.scores), -1)
         if self._config.do_sample:
-            drawn = torch.multinomial(totals.softmax(-1), self.width)
-            scores, order = totals.gather(1, drawn).sort(descending=True)
-            chosen = drawn.gather(1, order)
+            chosen = torch.multinomial(totals.softmax(-1), self.width)
+            if compat.sorts_sampled_beams():
+                chosen = chosen.gather(1, totals.gather(1, chosen).argsort(descending=True))
+            scores = totals.gather(1, chosen)
         else:
             scores, chosen = totals.topk(self.width)
         paths = []
