@@ -105,7 +105,8 @@ def test_the_serving_recipes_run(model, monkeypatch, capsys):
     client, loop, web = examples("serving.md", model)
     with running.serving(model) as server:
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        exec(client.replace(":8000", f":{server.port}").replace(repr(model), '"tiny"'), {})
+        greedy = '"tiny", temperature=0'  # A random model that samples may end at its first token.
+        exec(client.replace(":8000", f":{server.port}").replace(repr(model), greedy), {})
     assert capsys.readouterr().out
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nMore\n\n"))
     exec(loop + web, names := {})
