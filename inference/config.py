@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_seriali
 
 from .deepspeed_keys import KEYS, TENSOR_PARALLEL, translate
 
-Activation = Literal["none", "gelu", "gelu_tanh", "relu", "relu2", "silu"]
+Activation = Literal["none", "gelu", "gelu_tanh", "relu", "relu2", "silu", "quick_gelu"]
 
 INT4_DTYPE: torch.dtype = torch.int4  # type: ignore[attr-defined]  # torch's stubs lack it.
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}

@@ -31,14 +31,16 @@ class Ref:
 class NormSpec:
     path: str | tuple[str, ...]
     """Of several modules, the gains are joined."""
-    kind: Literal["layer_norm", "rms_norm"]
+    kind: Literal["layer_norm", "rms_norm", "no_norm"]
+    """The last has only its gain, as a layer scale."""
     epsilon: float
     zero_centered: bool = False
     """The gain is 1 + weight."""
+    parameter: str = "weight"
 
     @property
     def ref(self) -> Ref:
-        return Ref((self.path,) if isinstance(self.path, str) else self.path)
+        return Ref((self.path,) if isinstance(self.path, str) else self.path, parameter=self.parameter)
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,18 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class CrossAttentionSpec:
+    """Attention to an encoder's output. It has the heads and the scale of its layer's self-attention."""
+
+    name: ClassVar[str] = "cross_attention"
+
+    query: Ref
+    kv: Ref
+    """All key heads, then all value heads."""
+    out: Ref
+
+
+@dataclass(frozen=True)
 class MlpSpec:
     name: ClassVar[str] = "mlp"
 
@@ -137,6 +151,8 @@ class MlpSpec:
     intermediate_size: int
     activation: Activation
     gated: bool = False
+    overflows_fp16: bool = False
+    """The inputs of `down` may, and a GPU multiplies in the matrix's format. So in fp16 it stays in fp32."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +177,7 @@ class MoeSpec:
             raise ValueError(f"num_experts_per_tok={self.active} must be from 1 to the {self.experts} experts")
 
 
-Op = AttentionSpec | MlpSpec | MoeSpec
+Op = AttentionSpec | CrossAttentionSpec | MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
@@ -186,7 +202,8 @@ Layer = tuple[Sublayer, ...]
 class EmbeddingSpec:
     """`norm(project(scale * tokens[id]) + positions[position] + types[type])`."""
 
-    tokens: str
+    tokens: str | None = None
+    """None if the stack is always given embeddings, as by a convolution."""
     positions: str | None = None
     types: str | None = None
     scale: float = 1.0
@@ -236,6 +253,10 @@ class StackSpec:
         return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, MoeSpec))
 
     @cached_property
+    def reads_encoder(self) -> bool:
+        return any(isinstance(each.op, CrossAttentionSpec) for layer in self.layers for each in layer)
+
+    @cached_property
     def most_heads(self) -> int:
         return max(each.heads for each in self.attentions)
 
@@ -257,6 +278,8 @@ AS_THEY_ARE = LogitsSpec()
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """One stack, and what follows it. An encoder-decoder has two of these."""
+
     stack: StackSpec
     head: Ref | None = None
     """The LM head."""

@@ -64,7 +64,11 @@ def model(family, task=None, **options):
     """A stock model with eager attention; `task` is an Auto class, by default the family's language model."""
     task = task or (transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SPECIAL | CONFIGS[family] | options))
-    built = task.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    return randomized(task.from_config(config, attn_implementation="eager"))
+
+
+def randomized(built):
+    built.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for parameter in built.parameters():
         noise = torch.randn(parameter.shape, generator=generator)

@@ -24,6 +24,9 @@ class Bucket:
         """From the step's tokens to the hidden states in `outputs`."""
         self._replay("body", lambda: self._model(self.arena))
 
+    def write_encoder_keys(self) -> None:
+        self._replay("encoder's keys", lambda: self._model.write_encoder_keys(self.arena))
+
     def decode(self, head: Head, greedy: bool) -> None:
         """From the step's tokens to a pick for each."""
 

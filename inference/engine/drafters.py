@@ -74,7 +74,7 @@ class Assistant:
         tokens, model, last = sequence.tokens, self._runner.model, self._own
         most = min(most, model.room_after(sequence.first_position + len(tokens)))
         known = 0 if last is None else min(last.cached, self._adapt(last, tokens), len(tokens) - 1)
-        if most <= 0 or not all(0 <= token < model.embed_tokens.outputs for token in tokens[known:]):
+        if most <= 0 or not all(0 <= token < model.vocabulary for token in tokens[known:]):
             return []
         count = min(most, self._length)
         rules = replace(sequence.rules, new_tokens=sequence.made + count, from_logits=False)

@@ -34,7 +34,7 @@ class Head:
     def pick(self, hidden: torch.Tensor, step: Step, greedy: bool) -> None:
         """For a plan. If `greedy`, only each row's largest logit is sure to be right."""
         model, rows = self._model, min(len(hidden), MOST_ROWS)
-        model.linear(hidden[:rows], model.head, self.logits[:rows], step=step, greedy=greedy)
+        model.linear(hidden[:rows], model.biased_head, self.logits[:rows], step=step, greedy=greedy)
         model.scale_logits(self.logits[:rows], model.spec.logits, step)
         self._sample(self.logits[:rows], self._settings[:rows], self._picks[:rows], step)
 

@@ -14,6 +14,7 @@ from ..ops.plan.projection import Projection
 from ..runtime import budget, huge_pages, threads
 from ..runtime.abi import TOKEN
 from ..runtime.batch import Batch, in_one_row, integers
+from ..runtime.encoded import EncoderKeys
 from ..runtime.graph import StreamOrder
 from ..runtime.kv_cache import CacheShape, KVCache
 from ..runtime.pages import PageLayout
@@ -41,7 +42,7 @@ class Runner:
         self._layouts = {
             shapes[0].dtype: PageLayout(shapes) for shapes in (model.cache_shapes, model.unseen_cache_shapes)
         }
-        self._projection = None if model.head is None else Projection(model.head, model.linear)
+        self._projections = [Projection(head, model.linear) for head in (model.head, model.biased_head) if head]
         self._arena_row_bytes = 4 * (5 * model.stack.hidden_size + sum(dict(sorted(model.buffers_needed)).values()))
         self._buckets: dict[int, Bucket] = {}
         self._lock = threads.fork_safe_lock()
@@ -91,7 +92,8 @@ class Runner:
                 with self.ranks.unbroken():
                     yield bucket
             finally:
-                bucket.arena.step.release()
+                for step in bucket.arena.steps:
+                    step.release()
 
     def _no_autocast(self) -> AbstractContextManager[Any]:
         kind = self._device_type
@@ -104,7 +106,7 @@ class Runner:
 
     def check_count(self, tokens: int) -> None:
         if tokens > self.chunk:
-            width = self.model.embed_tokens.inputs * self.dtype.itemsize
+            width = self.model.input_size * self.dtype.itemsize
             budget.require(tokens * TOKEN.itemsize, torch.device("cpu"), f"{tokens:,} tokens")
             budget.require(tokens * width, self.device, f"{tokens:,} tokens")
 
@@ -114,22 +116,23 @@ class Runner:
         cache: KVCache | None,
         embeddings: torch.Tensor | None = None,
         states: list[torch.Tensor] | None = None,
+        encoder: EncoderKeys | None = None,
     ) -> torch.Tensor:
         """The last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list `states`,
-        if given, receives each block's input."""
+        if given, receives each block's input and the last one's output."""
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
         view = self._passing_view(batch) if cache is None else self._reserve(batch, cache)
         result = self._output(batch, self.model.output_size)
         if states is not None:
-            states += [self._output(batch, self.model.stack.hidden_size) for _ in self.model.blocks]
-        plain = view is None and embeddings is None and states is None and self.ranks.size == 1
+            states += [self._output(batch, self.model.stack.hidden_size) for _ in range(len(self.model.blocks) + 1)]
+        plain = all(each is None for each in (view, embeddings, states, encoder)) and self.ranks.size == 1
         if plain and 0 < len(batch.table) <= self.chunk:
             stream = None if self._device_type == "cpu" else torch.accelerator.current_stream(self.device)
             kind = batch.causal, self.model.is_long(_length(batch.table)), stream
             self._passes.run(Pass(batch, result, kind), self.chunk, self._run_together)
         else:
-            self._run(batch, view, result, embeddings, states)
+            self._run(batch, view, result, embeddings, states, encoder)
         if cache is not None and view is not None:
             cache.commit(view, batch.past + batch.length)
         return result
@@ -154,15 +157,14 @@ class Runner:
         result: torch.Tensor,
         embeddings: torch.Tensor | None,
         states: list[torch.Tensor] | None,
+        encoder: EncoderKeys | None,
     ) -> None:
         length = _length(batch.table)
         for table in batch.chunks(self.chunk, whole_sequences=cache is None or not batch.causal):
             with self.bucket(len(table)) as bucket:
-                arena = bucket.arena
-                if cache is None:
-                    self.model.load(arena, in_one_row(table), arena.passing_cache, length, causal=batch.causal)
-                else:
-                    self.model.load(arena, table, cache, length, batch.dense, batch.causal)
+                arena, cross = bucket.arena, None if encoder is None else (encoder, table)
+                placed, view = (in_one_row(table), arena.passing_cache) if cache is None else (table, cache)
+                self.model.load(arena, placed, view, length, batch.dense, batch.causal, encoder=cross)
                 if embeddings is not None:
                     bucket.inputs[: len(table)] = embeddings.flatten(0, 1)[batch.places(table)]
                 if states is not None:
@@ -175,11 +177,11 @@ class Runner:
 
     def logits(self, hidden: torch.Tensor, scaled: bool = True) -> torch.Tensor:
         """The LM head on `[..., width]`, in fp32. If `scaled`, then what a language model does to its result."""
-        assert self._projection is not None
+        projection = self._projections[scaled]
         with self._lock, torch.no_grad():  # A fork must not find another thread inside a math library.
-            result = self._projection(hidden, torch.float32, own_bias=True)
+            result = projection(hidden, torch.float32, own_bias=True)
             if scaled:
-                self.model.scale_logits(result.view(-1, self._projection.outputs), self.model.spec.logits)
+                self.model.scale_logits(result.view(-1, projection.outputs), self.model.spec.logits)
         return result
 
     def _reserve(self, batch: Batch, cache: KVCache) -> DenseView:

@@ -253,7 +253,7 @@ class Scheduler:
         length = sequence.first_position + len(sequence.tokens)
         most = min(most, sequence.rules.new_tokens - sequence.made - 1, self._model.room_after(length))
         guesses = sequence.drafter.propose(sequence, most) if most > 0 else []
-        return guesses if all(0 <= each.token < self._model.embed_tokens.outputs for each in guesses) else []
+        return guesses if all(0 <= each.token < self._model.vocabulary for each in guesses) else []
 
 
 def _pages_had(sequence: Sequence) -> int:

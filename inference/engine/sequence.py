@@ -10,6 +10,7 @@ import torch
 from ..cached import cached_property
 from ..ops.plan.sample import Sampling, random_bits
 from ..runtime.abi import PAGE_SLOTS
+from ..runtime.encoded import Encoded
 from ..runtime.pages import Page, PageLayout, Pages, pages_for
 
 NOT_FINITE = "The logits are not finite: check the weights, or use bf16 or fp32 for fp16"
@@ -54,6 +55,8 @@ class Sequence:
         self.tokens, self.prompt_length = tokens, len(tokens)
         self.rules, self.seed, self.first_position, self.drafter = rules, seed, first_position, drafter
         self.done = False
+        self.encoded: Encoded | None = None
+        """What its cross-attention reads."""
         self.pages: Pages = ()
         self.cached = 0
         """The tokens whose keys and values are in the pages. The last is never counted, so it can always be run."""
@@ -129,13 +132,14 @@ class Request:
         self.running = 0
         self.error: Exception | None = None
         self.preempted = False
-        self.reuses_prefixes = not any(each.cached for each in self.sequences)
-        """A caller's own keys and values may be anything, whatever the tokens say."""
-        firsts: dict[tuple[int, ...], Sequence] = {}
+        fresh = not any(each.cached for each in self.sequences)  # A caller's own keys and values may be anything.
+        self.reuses_prefixes = fresh and not any(each.encoded for each in self.sequences)
+        """Whether its tokens alone decide its keys and values."""
+        firsts: dict[tuple[object, ...], Sequence] = {}
         for each in self.sequences:
             each.request = self
-            if self.reuses_prefixes and len(self.sequences) > 1 and len(each.tokens) > 1:
-                first = firsts.setdefault((each.first_position, *each.tokens), each)
+            if fresh and len(self.sequences) > 1 and len(each.tokens) > 1:
+                first = firsts.setdefault((each.encoded, each.first_position, *each.tokens), each)
                 if first is not each:
                     first.twins.append(each)
                     each.waits_for_twin = True

@@ -9,6 +9,7 @@ import torch
 
 from ..ops.plan.sample import Sampling
 from ..runtime.abi import TOKEN
+from ..runtime.encoded import keys_of
 from ..runtime.pages import PagedView
 from ..runtime.step import Table
 from .runner import Runner
@@ -53,6 +54,8 @@ class Work:
             self._table = np.concatenate([self._table, *pieces], dtype=TOKEN)
         first, pages = next(iter(rows)), [sequence.pages for sequence in rows]
         self._long_rope = first.long_rope
+        encoded = [each.encoded for each in rows if each.encoded is not None]
+        self._encoder = (keys_of(encoded), self._table) if encoded else None
         self._view = last_view if last_view and last_view.rows == pages else PagedView(first.request.layout, pages)
         return self._view
 
@@ -60,7 +63,7 @@ class Work:
         with runner.bucket(len(self._table)) as bucket:
             start = time.perf_counter()
             decoded, head, length = len(self._records), runner.head, sys.maxsize if self._long_rope else 0
-            runner.model.load(bucket.arena, self._table, self._view, length, decoded=decoded)
+            runner.model.load(bucket.arena, self._table, self._view, length, decoded=decoded, encoder=self._encoder)
             if decoded:
                 head.load(self._records)
                 runner.decode_steps += 1
@@ -70,7 +73,8 @@ class Work:
                 bucket.prefill(between_blocks)
                 if not decoded:
                     return runner.synchronize()  # As reading picks does: the pages may next be used on another stream.
-                bucket.arena.step.narrow(decoded)
+                for step in bucket.arena.steps:
+                    step.narrow(decoded)
                 bucket.finish(head, self._greedy)
             if self._wants_logits:
                 self._logits = list(head.logits[:decoded].clone())

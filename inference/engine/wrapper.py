@@ -117,7 +117,7 @@ class InferenceEngine(nn.Module):
 
     @property
     def _packed(self) -> list[tuple[WeightStore, Target]]:
-        parts = [(runner.model.store, runner.model.target) for runner in self._runners]
+        parts = [(each.model.store, each.model.target) for each in self._runners if each.model.store.whole is None]
         return parts + [(tier.store, tier.target) for tier in self._linear]
 
     def _why_not_fused(self) -> str | None:

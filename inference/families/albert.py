@@ -8,7 +8,7 @@ import torch
 
 from ..spec import Layer, MlpSpec, NormSpec, StackSpec
 from . import bert
-from .family import Family, activation, linear, multi_head, post_norm, require
+from .family import Arguments, Family, activation, linear, multi_head, post_norm, require
 
 MODEL_TYPES = ("albert",)
 
@@ -37,5 +37,5 @@ def describe(model: Any) -> Family:
     return Family(stack, "BaseModelOutputWithPooling", packed_sequences=False, pool=_pool)
 
 
-def _pool(model: Any, hidden: torch.Tensor) -> torch.Tensor:
-    return model.pooler_activation(model.pooler(hidden[:, 0]))
+def _pool(model: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor | None:
+    return None if model.pooler is None else model.pooler_activation(model.pooler(hidden[:, 0]))

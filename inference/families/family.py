@@ -5,7 +5,7 @@ without weights will do; but it may read modules, since those are what transform
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,27 @@ class UnsupportedModel(ValueError):
     """The model cannot be run correctly, or not fused if that was demanded. It was left as it was."""
 
 
+Arguments = dict[str, Any]
+"""Those of a forward, by name."""
+
+
+@dataclass(frozen=True)
+class Stem:
+    """What makes embeddings of an image or a sound. It stays in torch."""
+
+    argument: str
+    """The forward's, which holds that input."""
+    embed: Callable[[Any, Arguments], torch.Tensor]
+    """From the body and its arguments to `[batch, length, width]`."""
+    blocks: str
+    """The path of the list of blocks, from the body."""
+
+
+def _pooler(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor | None:
+    pooler = body._modules.get("pooler")
+    return None if pooler is None else pooler(hidden)
+
+
 @dataclass(frozen=True)
 class Family:
     stack: StackSpec
@@ -29,6 +50,8 @@ class Family:
     """The module whose forward is replaced, if not the base model itself."""
     positions: Callable[[Inputs], torch.Tensor] | None = None
     """Each token's row of the position table, where that is not `position_ids` or a count from 0. Its mask is 2-D."""
+    generates_past_padding: bool = False
+    """An encoder-decoder's `generate` counts positions over the decoder's mask, as that of a decoder alone does."""
     types_are_tokens: bool = False
     """`token_type_ids`, if given, are looked up among the token embeddings."""
     packed_sequences: bool = True
@@ -42,10 +65,41 @@ class Family:
     """The forward applies the embedding's scale, and so to `inputs_embeds` too. Otherwise the table's module does."""
     always_caches: bool = False
     """It follows `use_cache` even if the stack is not causal."""
-    pool: Callable[[Any, torch.Tensor], torch.Tensor] = lambda body, hidden: body.pooler(hidden)
-    """`pooler_output`, if the body has a pooler."""
+    pool: Callable[[Any, torch.Tensor, Arguments], torch.Tensor | None] = _pooler
+    """`pooler_output`, if the body has one."""
+    pools_padding: bool = False
+    """It may be that of a padded position, so none is skipped."""
     always_pools: bool = False
     """With no pooler, a tuple of its outputs has None in that place."""
+    stem: Stem | None = None
+    kept: tuple[str, ...] = ("pooler",)
+    """The body's children that `stem` and `pool` call, and that so stay as they are."""
+    ignores: tuple[str, ...] = ()
+    """Arguments that the forward takes and does not use."""
+    ties_last_state: bool = True
+    """The last of `hidden_states` comes after the final norm."""
+    logits_bias: str = ""
+    """The name of a buffer that a language model adds to the result of its head."""
+    other: "Family | None" = None
+    """A second stack in the model: a decoder's encoder, or the vision tower beside a text tower."""
+    name: str = ""
+    """Of such a one. Packed folders hold it."""
+
+    @property
+    def stacks(self) -> tuple["Family", ...]:
+        return (self,) if self.other is None else (self, self.other)
+
+    @property
+    def prefix(self) -> str:
+        """Of its weights' names in the model's store."""
+        return f"{self.name}." if self.name else ""
+
+    def fuses(self, path: str) -> bool:
+        """Whether our kernels stand for the module at this path, which is then never called."""
+        inside = f"{path}.".startswith(f"{self.body}.".lstrip("."))
+        if inside and not path.removeprefix(self.body).lstrip(".").startswith(self.kept):
+            return True
+        return self.other is not None and self.other.fuses(path)
 
     def follows(self, is_causal: bool | None) -> bool:
         """Of a call or the config. In an encoder, only SDPA on a batch with no padding heeds `is_causal=True`."""
@@ -55,6 +109,15 @@ class Family:
     def longrope_switch(self) -> int | None:
         """The most positions that a pass with the first frequencies has, if a longer one has others."""
         return min((rope.long_after for rope in self.stack.ropes if rope.long_after is not None), default=None)
+
+
+def together(main: Family | None, other: Family | None, name: str) -> Family:
+    """A model's stacks. Some of its classes have only one of them."""
+    if main is None or other is None:
+        if (alone := main or other) is None:
+            raise UnsupportedModel("It has none of its family's stacks: convert the whole model")
+        return alone
+    return replace(main, other=replace(other, name=name))
 
 
 def linear(*paths: str) -> Ref:
@@ -74,6 +137,11 @@ def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> Att
         raise ValueError(f"hidden_size={width} is not a multiple of heads={heads}")
     size = width // heads
     return AttentionSpec(qkv, out, heads, heads, size, **{"scale": size**-0.5} | fields)
+
+
+def projections(at: str, width: int, heads: int, out: str = "out_proj") -> AttentionSpec:
+    """The attention of a module that has `q_proj`, `k_proj` and `v_proj`."""
+    return multi_head(linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.{out}"), width, heads)
 
 
 def pre_norm(
@@ -110,6 +178,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"], "gelu_tanh"),
     **dict.fromkeys(["silu", "swish"], "silu"),
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
     "relu2": "relu2",
     "linear": "none",

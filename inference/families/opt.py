@@ -7,7 +7,7 @@ import torch
 
 from ..runtime.batch import Inputs
 from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
-from .family import Family, activation, linear, multi_head, post_norm, pre_norm
+from .family import Family, activation, linear, post_norm, pre_norm, projections
 
 MODEL_TYPES = ("opt",)
 _UNUSED_ROWS = 2
@@ -18,8 +18,7 @@ def describe(model: Any) -> Family:
     norm = partial(NormSpec, kind="layer_norm", epsilon=1e-5)
 
     def layer(at: str) -> Layer:
-        qkv, out = linear(*(f"{at}.self_attn.{part}_proj" for part in "qkv")), linear(f"{at}.self_attn.out_proj")
-        attention = multi_head(qkv, out, config.hidden_size, config.num_attention_heads)
+        attention = projections(f"{at}.self_attn", config.hidden_size, config.num_attention_heads)
         mlp = MlpSpec(
             linear(f"{at}.fc1"), linear(f"{at}.fc2"), config.ffn_dim, activation(config, "activation_function")
         )

@@ -1,12 +1,13 @@
-"""Self-attention, with its heads split over the ranks."""
+"""Self-attention and cross-attention, with their heads split over the ranks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ..ops import SoftmaxOp
-from ..ops.plan.attention import AttentionOp
+from ..ops.plan.attention import AttentionOp, CrossAttentionOp
 from ..ops.plan.heads import AttentionRules, DistanceBiases, Heads
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
@@ -14,7 +15,7 @@ from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from ..runtime.kv_cache import CacheShape
 from ..runtime.step import DenseMask, Step
 from ..runtime.target import Target
-from ..spec import AttentionSpec, RopeSpec
+from ..spec import AttentionSpec, CrossAttentionSpec, RopeSpec
 from ..weights.entries import share_heads, sublayer_name
 from ..weights.store import WeightStore
 from .arena import Arena
@@ -24,50 +25,26 @@ from .row_parallel import RowParallelLinear, sum_over_ranks
 _MEAN_SQUARES = "mean_squares", 2
 
 
-class Attention(nn.Module):
-    def __init__(
-        self, spec: AttentionSpec, layer: int, ropes: Sequence[RopeSpec], store: WeightStore, target: Target
-    ) -> None:
+class _Attending(nn.Module):
+    """From this rank's queries to its part of the result."""
+
+    rules: AttentionRules
+    attention: AttentionOp
+
+    def __init__(self, name: str, spec: AttentionSpec, layer: int, store: WeightStore, target: Target) -> None:
         super().__init__()
-        name, group = sublayer_name(layer, spec), spec.heads // spec.kv_heads
-        own, kv = share_heads(spec, store.ranks)
+        group, (own, kv) = spec.heads // spec.kv_heads, share_heads(spec, store.ranks)
         self.layer, self.own_heads = layer, own
         self._all_heads, self._ranks, self._precision = spec.heads, store.ranks, store.precision
         self.heads = Heads(len(own), len(kv), spec.head_size, group, own.start % group)
-        self.cache_shape = CacheShape(len(kv), spec.head_size, store.precision.cache, target.device)
-        self._qkv, self._context = ("qkv", self.heads.qkv_width), ("context", len(own) * spec.head_size)
-        self.scratch = [self._qkv, self._context]
-        self._totals = None
-        """The query heads and the KV heads of all ranks, if one norm spans them."""
-        if spec.qk_norm is not None and spec.qk_norm.scope == "all_heads":
-            self._totals = spec.heads, spec.kv_heads
-            self.scratch.append(_MEAN_SQUARES)
-
-        interleaved = spec.rope is not None and ropes[spec.rope].interleaved
-        self.rotary = Rotary(spec.rope, interleaved, _head_norm(spec, name, store, target.device), spec.clip)
-        slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
-        self.rules = AttentionRules(spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap)
-
-        self.qkv, self.out = store.matrices[f"{name}.qkv"], RowParallelLinear(f"{name}.out", store, target)
+        self._context = "context", len(own) * spec.head_size
         self.linear, self.rope_and_cache = LinearOp(target), RopeAndCacheOp(target)
-        self.attention, self.softmax = AttentionOp(target), SoftmaxOp(_target=target)
-        self.mean_squares = MeanSquaresOp(target)
+        self.softmax, self.out = SoftmaxOp(_target=target), RowParallelLinear(f"{name}.out", store, target)
 
-    def project(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-        """The queries, keys and values of `norm(x)`. The last two also go to the cache."""
-        step, qkv, squares = arena.step, arena[self._qkv], None
-        self.linear(x, self.qkv, qkv, step=step, norm=norm)
-        if self._totals is not None:
-            squares = arena[_MEAN_SQUARES]
-            self.mean_squares(step, self.heads, self._totals, qkv, squares)
-            sum_over_ranks(self._ranks, step, squares)
-        self.rope_and_cache(step, self.layer, self.heads, qkv, self.rotary, squares)
-        return qkv
-
-    def forward(
-        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
+    def _attend(
+        self, arena: Arena, step: Step, qkv: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        step, qkv, context = arena.step, self.project(arena, x, norm), arena[self._context]
+        context = arena[self._context]
         if step.dense is None:
             self.attention(step, self.layer, self.heads, qkv, self._precision, self.rules, context)
         else:
@@ -78,7 +55,7 @@ class Attention(nn.Module):
         """The general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
         cached = step.cache.read(self.layer, slice(None), slice(dense.bias.shape[-1]))
         keys, values = (self.heads.per_query(part.float()) for part in cached)
-        queries = self.heads.split(qkv)[0].unflatten(0, (len(keys), -1)).transpose(1, 2)
+        queries = self.heads.queries_of(qkv).unflatten(0, (len(keys), -1)).transpose(1, 2)
         bias = self._own_bias(dense.local_bias if self.rules.window and dense.local_bias is not None else dense.bias)
         weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, bias, step.two_sided)
         if dense.probabilities is not None:
@@ -98,6 +75,71 @@ class Attention(nn.Module):
         gathered[:, self.own_heads.start : self.own_heads.stop] = weights
         self._ranks.all_reduce(gathered)
         return gathered
+
+
+class Attention(_Attending):
+    def __init__(
+        self, spec: AttentionSpec, layer: int, ropes: Sequence[RopeSpec], store: WeightStore, target: Target
+    ) -> None:
+        name = sublayer_name(layer, spec)
+        super().__init__(name, spec, layer, store, target)
+        self.cache_shape = CacheShape(self.heads.kv, spec.head_size, store.precision.cache, target.device)
+        self._qkv, own = ("qkv", self.heads.qkv_width), self.own_heads
+        self.scratch = [self._qkv, self._context]
+        self._totals = None
+        """The query heads and the KV heads of all ranks, if one norm spans them."""
+        if spec.qk_norm is not None and spec.qk_norm.scope == "all_heads":
+            self._totals = spec.heads, spec.kv_heads
+            self.scratch.append(_MEAN_SQUARES)
+
+        interleaved = spec.rope is not None and ropes[spec.rope].interleaved
+        self.rotary = Rotary(spec.rope, interleaved, _head_norm(spec, name, store, target.device), spec.clip)
+        slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
+        self.rules = AttentionRules(spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap)
+
+        self.qkv = store.matrices[f"{name}.qkv"]
+        self.attention, self.mean_squares = AttentionOp(target), MeanSquaresOp(target)
+
+    def project(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        """The queries, keys and values of `norm(x)`. The last two also go to the cache."""
+        step, qkv, squares = arena.step, arena[self._qkv], None
+        self.linear(x, self.qkv, qkv, step=step, norm=norm)
+        if self._totals is not None:
+            squares = arena[_MEAN_SQUARES]
+            self.mean_squares(step, self.heads, self._totals, qkv, squares)
+            sum_over_ranks(self._ranks, step, squares)
+        self.rope_and_cache(step, self.layer, self.heads, qkv, self.rotary, squares)
+        return qkv
+
+    def forward(
+        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        self._attend(arena, arena.step, self.project(arena, x, norm), residual, out)
+
+
+class CrossAttention(_Attending):
+    def __init__(
+        self, spec: CrossAttentionSpec, like: AttentionSpec, layer: int, store: WeightStore, target: Target
+    ) -> None:
+        name = sublayer_name(layer, spec)
+        super().__init__(name, like, layer, store, target)
+        self._kv_heads = replace(self.heads, queries=0)
+        self._queries, self._kv = ("qkv", self._context[1]), ("qkv", self._kv_heads.qkv_width)
+        self.scratch = [self._queries, self._kv, self._context]
+        self.query, self.kv = store.matrices[f"{name}.query"], store.matrices[f"{name}.kv"]
+        self.rules, self.attention = AttentionRules(like.scale), CrossAttentionOp(target)
+
+    def write_cache(self, arena: Arena) -> None:
+        """From the encoder's output in `arena.hidden` to its keys and values, in the step's cache."""
+        self.linear(arena.hidden, self.kv, arena[self._kv], step=arena.step)
+        self.rope_and_cache(arena.step, self.layer, self._kv_heads, arena[self._kv], Rotary())
+
+    def forward(
+        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        assert arena.cross_step is not None
+        self.linear(x, self.query, arena[self._queries], step=arena.step, norm=norm)
+        self._attend(arena, arena.cross_step, arena[self._queries], residual, out)
 
 
 def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch.device) -> Norm | None:

@@ -6,13 +6,15 @@ from torch import nn
 from ..ops.plan.norm import Norm, NormOp
 from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
-from ..spec import MlpSpec, MoeSpec, NormSpec, StackSpec, Sublayer
+from ..spec import CrossAttentionSpec, MlpSpec, MoeSpec, NormSpec, StackSpec, Sublayer
 from ..weights.entries import sublayer_name
 from ..weights.store import WeightStore
 from .arena import Arena
-from .attention import Attention
+from .attention import Attention, CrossAttention
 from .mlp import Mlp
 from .moe import Moe
+
+_Op = Attention | CrossAttention | Mlp | Moe
 
 
 def stored_norm(name: str, spec: NormSpec | None, store: WeightStore) -> Norm | None:
@@ -25,9 +27,7 @@ def norm_op(name: str, spec: NormSpec | None, store: WeightStore, target: Target
 
 
 class _Sublayer:
-    def __init__(
-        self, spec: Sublayer, op: Attention | Mlp | Moe, name: str, store: WeightStore, target: Target
-    ) -> None:
+    def __init__(self, spec: Sublayer, op: _Op, name: str, store: WeightStore, target: Target) -> None:
         self.spec, self.op = spec, op
         self.pre_norm = stored_norm(f"{name}.pre_norm", spec.pre_norm, store)
         self._norm_first = NormOp(target, self.pre_norm) if self.pre_norm and spec.norms_residual else None
@@ -53,10 +53,13 @@ class Block(nn.Module):
     def __init__(self, stack: StackSpec, layer: int, store: WeightStore, target: Target) -> None:
         super().__init__()
         self.attention = Attention(stack.attentions[layer], layer, stack.ropes, store, target)
+        self.cross_attention: CrossAttention | None = None
         self.sublayers = []
         for spec in stack.layers[layer]:
-            op: Attention | Mlp | Moe = self.attention
-            if isinstance(spec.op, MlpSpec):
+            op: _Op = self.attention
+            if isinstance(spec.op, CrossAttentionSpec):
+                op = self.cross_attention = CrossAttention(spec.op, stack.attentions[layer], layer, store, target)
+            elif isinstance(spec.op, MlpSpec):
                 op = Mlp(spec.op, layer, store, target)
             elif isinstance(spec.op, MoeSpec):
                 op = Moe(spec.op, layer, store, target)

@@ -12,6 +12,7 @@ from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.sample import ScaleLogitsOp
 from ..runtime.abi import TOKEN
+from ..runtime.encoded import EncoderKeys
 from ..runtime.step import CacheView, DenseMask, Integers, Table, check_range
 from ..runtime.target import Target
 from ..spec import ModelSpec
@@ -25,10 +26,14 @@ from .positions import RotaryEmbedding
 class Transformer(nn.Module):
     """It packs nothing and owns no weight: it finds each in the store by name."""
 
-    def __init__(self, spec: ModelSpec, store: WeightStore, target: Target) -> None:
+    def __init__(
+        self, spec: ModelSpec, store: WeightStore, target: Target, logits_bias: torch.Tensor | None = None
+    ) -> None:
+        """`logits_bias` is what the model adds to the result of its head, in fp32."""
         super().__init__()
         self.spec, self.stack, self.store, self.target = spec, spec.stack, store, target
-        self.embed_tokens, self.head = store.matrices[EMBEDDING], store.matrices.get(HEAD)
+        self.embed_tokens, self.head = store.matrices.get(EMBEDDING), store.matrices.get(HEAD)
+        self.biased_head = self.head if self.head is None or logits_bias is None else self.head.with_bias(logits_bias)
         self.positions, self.types = store.tensors.get("positions.weight"), store.tensors.get("types.weight")
         self.project_in, self.project_out = store.matrices.get("project_in"), store.matrices.get("project_out")
         self.embedding_norm = norm_op("embedding_norm", self.stack.embedding.norm, store, target)
@@ -38,20 +43,23 @@ class Transformer(nn.Module):
         self.scale_logits = ScaleLogitsOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
         self._long_after = min((rope.long_after or sys.maxsize for rope in self.stack.ropes), default=sys.maxsize)
-        self._vocabulary = self.embed_tokens.outputs
+        table = self.embed_tokens
+        self.vocabulary, self.input_size = (0, self.stack.hidden_size) if table is None else table.shape
         self.position_limit = sys.maxsize if self.positions is None else len(self.positions)
         self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
         self.unseen_cache_shapes = [replace(each, dtype=store.precision.unseen_cache) for each in self.cache_shapes]
         self.output_size = self.stack.hidden_size if self.project_out is None else self.project_out.outputs
-        self._inputs, self._outputs = ("outer", self.embed_tokens.inputs), ("outer", self.output_size)
+        self._inputs, self._outputs = ("outer", self.input_size), ("outer", self.output_size)
         self.buffers_needed = [
             buffer for block in self.blocks for each in block.sublayers for buffer in each.op.scratch
         ]
         self.buffers_needed += [self._inputs] * bool(self.project_in) + [self._outputs] * bool(self.project_out)
 
     def new_arena(self, capacity: int) -> Arena:
-        rotary_dims = [rope.dim for rope in self.ropes]
-        return Arena(capacity, self.stack.hidden_size, self.buffers_needed, self.cache_shapes, rotary_dims)
+        stack, rotary_dims = self.stack, [rope.dim for rope in self.ropes]
+        return Arena(
+            capacity, stack.hidden_size, self.buffers_needed, self.cache_shapes, rotary_dims, stack.reads_encoder
+        )
 
     def inputs(self, arena: Arena) -> torch.Tensor:
         """The buffer of the token embeddings."""
@@ -62,7 +70,7 @@ class Transformer(nn.Module):
         return arena.hidden if self.project_out is None else arena[self._outputs]
 
     def check_ids(self, ids: Integers) -> None:
-        check_range("input_ids", ids, self.embed_tokens.outputs, "tokens in its vocabulary")
+        check_range("input_ids", ids, self.vocabulary, "tokens in its vocabulary")
 
     def check_tables(self, table: Table) -> None:
         if self.positions is not None:
@@ -72,7 +80,7 @@ class Transformer(nn.Module):
 
     def check_token(self, token: int, position: int) -> None:
         """Both checks for one token. It runs at every step, when numpy is not in the processor's caches."""
-        if not 0 <= token < self._vocabulary or position >= self.position_limit:
+        if not 0 <= token < self.vocabulary or position >= self.position_limit:
             table = np.array([(token, 0, position, 0, 0, 0, 0)], TOKEN)
             self.check_ids(table["id"])
             self.check_tables(table)
@@ -94,17 +102,29 @@ class Transformer(nn.Module):
         dense: DenseMask | None = None,
         causal: bool = True,
         decoded: int = -1,
+        encoder: tuple[EncoderKeys, Table] | None = None,
     ) -> None:
-        """Sets the arena's step. `length` is one past the largest position of the whole pass."""
+        """Sets the arena's steps. `length` is one past the largest position of the whole pass. `encoder` has the
+        tokens again, in the cache rows by which it knows them."""
         if self.store.ranks.size > 1:
             self.store.ranks.agree("input", table.tobytes(), length, dense is None or dense.probabilities is None)
         cos_sin = [rope.cos_sin(table["position"], length) for rope in self.ropes]
         arena.step.load(table, cache, cos_sin, dense, not causal, decoded)
+        if arena.cross_step is not None and encoder is not None:
+            keys, tokens = encoder
+            arena.cross_step.load(keys.table(tokens), keys.view, dense=keys.dense, decoded=decoded)
+
+    def write_encoder_keys(self, arena: Arena) -> None:
+        """From an encoder's output in `arena.hidden` to every layer's keys and values, in the step's cache."""
+        for block in self.blocks:
+            if block.cross_attention is not None:
+                block.cross_attention.write_cache(arena)
 
     def forward(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
-        """From the step's ids, or embeddings in `inputs`, to `outputs`. `observe` sees each block's input."""
+        """From the step's ids, or embeddings in `inputs`, to `outputs`. `observe` sees each block's input, and
+        the last one's output."""
         self._reach_last_block(arena, observe)
-        self.finish(arena)
+        self.finish(arena, observe)
 
     def prefill(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
         """All that a prompt needs: its cache, and the last block's input in `arena.hidden`. Only decoded tokens
@@ -112,9 +132,11 @@ class Transformer(nn.Module):
         self._reach_last_block(arena, observe)
         self.blocks[-1].write_cache(arena)
 
-    def finish(self, arena: Arena) -> None:
+    def finish(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
         """From the last block's input to `outputs`."""
         self.blocks[-1](arena)
+        if observe is not None:
+            observe(arena.hidden)
         if self.final_norm is not None:
             self.final_norm(arena.step, arena.hidden)
         if self.project_out is not None:
@@ -135,7 +157,8 @@ class Transformer(nn.Module):
             self.linear(summed, self.project_in, arena.hidden, step=step)
 
     def _reach_last_block(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None) -> None:
-        self._embed(arena)
+        if self.embed_tokens is not None:
+            self._embed(arena)
         for block in self.blocks:
             if observe is not None:
                 observe(arena.hidden)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..distributed.ranks import Ranks
-from ..spec import AttentionSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec, Op, Ref, Sublayer
+from ..spec import AttentionSpec, CrossAttentionSpec, MlpSpec, ModelSpec, MoeSpec, NormSpec, Op, Ref, Sublayer
 from .formats import WeightFormat
 from .layout import PANEL
 
@@ -33,6 +33,7 @@ class Entry:
     """In place of the one that the model's precision gives."""
     sensitive: bool = False
     """Four bits are too few for it."""
+    overflows_fp16: bool = False
     rows: tuple[range, ...] | None = None
     """This rank's, if the matrix is split by its outputs."""
     columns: range | None = None
@@ -72,7 +73,8 @@ def model_entries(spec: ModelSpec, ranks: Ranks | None = None) -> list[Entry]:
 def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     stack, embedding, width = spec.stack, spec.stack.embedding, spec.stack.hidden_size
     outer, summed = embedding.width or (None if embedding.project else width), embedding.width or width
-    yield Entry(EMBEDDING, "token embedding", "embedding", Ref((embedding.tokens,)), (None, outer), conditioned=True)
+    if (tokens := embedding.tokens) is not None:
+        yield Entry(EMBEDDING, "token embedding", "embedding", Ref((tokens,)), (None, outer), conditioned=True)
     if spec.head is not None:
         yield Entry(HEAD, "LM head", "linear", spec.head, (None, outer), conditioned=True)
     for name, path in ("positions", embedding.positions), ("types", embedding.types):
@@ -88,15 +90,20 @@ def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
         # Up to half of the error in a sentence embedding would come from an encoder's last block.
         sensitive = not stack.causal and 0 < index == len(stack.layers) - 1
         for sublayer in layer:
-            entries = _sublayer_entries(sublayer_name(index, sublayer.op), sublayer, width, ranks)
+            name = sublayer_name(index, sublayer.op)
+            entries = _sublayer_entries(name, sublayer, stack.attentions[index], width, ranks)
             yield from (replace(entry, sensitive=sensitive) for entry in entries)
 
 
-def _sublayer_entries(name: str, sublayer: Sublayer, width: int, ranks: Ranks) -> Iterator[Entry]:
+def _sublayer_entries(
+    name: str, sublayer: Sublayer, attention: AttentionSpec, width: int, ranks: Ranks
+) -> Iterator[Entry]:
     for part in "pre_norm", "out_norm", "post_norm":
         yield from _norm(f"{name}.{part}", getattr(sublayer, part), width)
     if isinstance(op := sublayer.op, AttentionSpec):
         yield from attention_entries(name, op, width, ranks)
+    elif isinstance(op, CrossAttentionSpec):
+        yield from _cross_attention_entries(name, op, attention, width, ranks)
     elif isinstance(op, MoeSpec):
         yield from _moe_entries(name, op, width, ranks)
     else:
@@ -107,8 +114,7 @@ def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) ->
     size, rows, columns = op.head_size, None, None
     if ranks.size > 1:
         queries, kv = share_heads(op, ranks)
-        runs = (0, queries), (op.heads, kv), (op.heads + op.kv_heads, kv)
-        rows = tuple(range((base + heads.start) * size, (base + heads.stop) * size) for base, heads in runs)
+        rows = _head_rows(size, (0, queries), (op.heads, kv), (op.heads + op.kv_heads, kv))
         columns = rows[0]
     yield Entry(f"{name}.qkv", "QKV", "linear", op.qkv, ((op.heads + 2 * op.kv_heads) * size, width), rows=rows)
     yield Entry(f"{name}.out", "attention output", "linear", op.out, (width, op.heads * size), columns=columns)
@@ -120,6 +126,24 @@ def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) ->
         yield Entry(f"{name}.relative_bias", "relative bias", "table", Ref((op.relative_bias.path,)), (None, op.heads))
 
 
+def _cross_attention_entries(
+    name: str, op: CrossAttentionSpec, like: AttentionSpec, width: int, ranks: Ranks
+) -> Iterator[Entry]:
+    size, inner, rows, kv_rows = like.head_size, like.heads * like.head_size, None, None
+    if ranks.size > 1:
+        queries, kv = share_heads(like, ranks)
+        rows, kv_rows = _head_rows(size, (0, queries)), _head_rows(size, (0, kv), (like.kv_heads, kv))
+    columns = rows[0] if rows else None
+    yield Entry(f"{name}.query", "cross-attention query", "linear", op.query, (inner, width), rows=rows)
+    yield Entry(f"{name}.kv", "cross-attention KV", "linear", op.kv, (2 * like.kv_heads * size, width), rows=kv_rows)
+    yield Entry(f"{name}.out", "cross-attention output", "linear", op.out, (width, inner), columns=columns)
+
+
+def _head_rows(size: int, *runs: tuple[int, range]) -> tuple[range, ...]:
+    """Each run has the count of heads before its part of a matrix, and this rank's heads within that part."""
+    return tuple(range((base + heads.start) * size, (base + heads.stop) * size) for base, heads in runs)
+
+
 def _mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
     inner, rows, columns = op.intermediate_size, None, None
     bases = (0, inner) if op.gated else (0,)
@@ -127,7 +151,8 @@ def _mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[E
         columns = share(inner, ranks)
         rows = tuple(range(base + columns.start, base + columns.stop) for base in bases)
     yield Entry(f"{name}.up", "MLP input", "linear", op.up, (inner * len(bases), width), gated=op.gated, rows=rows)
-    yield Entry(f"{name}.down", "MLP output", "linear", op.down, (width, inner), columns=columns)
+    down = Entry(f"{name}.down", "MLP output", "linear", op.down, (width, inner), columns=columns)
+    yield replace(down, overflows_fp16=op.overflows_fp16)
 
 
 def _moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:

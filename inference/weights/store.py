@@ -12,7 +12,7 @@ from ..runtime import budget
 from ..runtime.target import Target
 from ..spec import NormSpec
 from .entries import HEAD, Entry
-from .formats import FP32, FP32_AS_BF16, WeightFormat
+from .formats import FP16, FP32, FP32_AS_BF16, WeightFormat
 from .layout import Matrix
 from .packed import PackedWeight, Packer
 from .precision import BY_DTYPE, Precision
@@ -28,6 +28,16 @@ class WeightStore:
     """This rank's shards. Those that share a weight, as a tied head and its embedding do, are one object."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Norms, biases and small tables: whole and in fp32, but rounded to the model's dtype as saving would."""
+    whole: "WeightStore | None" = None
+    """The store that this is a part of."""
+
+    def part(self, prefix: str) -> "WeightStore":
+        """The weights whose names begin so, by the rest of their names."""
+        if not prefix:
+            return self
+        matrices = {name.removeprefix(prefix): each for name, each in self.matrices.items() if name.startswith(prefix)}
+        tensors = {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
+        return WeightStore(self.precision, self.ranks, matrices, tensors, self)
 
     @property
     def nbytes(self) -> int:
@@ -112,6 +122,8 @@ def format_of(entry: Entry, precision: Precision) -> WeightFormat:
         return FP32
     if entry.format is not None:
         return entry.format
+    if entry.overflows_fp16 and precision.weights is FP16:
+        return FP32
     if not (precision.weights.quantized and (entry.conditioned or entry.sensitive)):
         return precision.weights
     return SPLIT_INT8 if entry.name == HEAD else INT8

@@ -13,7 +13,8 @@ from .workspace import LLAMA_CPP_PYTHON, Workspace
 
 TORCH = "torch==2.13.0"  # only the converters use it
 # optimum pins transformers 4, which is why the peers cannot share the caller's environment.
-PACKAGES = ("optimum-intel[openvino]", "optimum-onnx[onnxruntime]", "ctranslate2", "sentencepiece", "diskcache")
+PACKAGES: tuple[str, ...] = ("optimum-intel[openvino]", "optimum-onnx[onnxruntime]", "ctranslate2")
+PACKAGES += ("sentencepiece", "diskcache", "rapidfuzz")
 LLAMA_EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 
 

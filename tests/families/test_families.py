@@ -10,6 +10,7 @@ from inference import families, init_inference
 
 from .. import tiny
 from ..hf.test_generate import in_loop
+from ..tasks.models import MODELS
 from .backends import TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED, OTHERS, every_expert, longrope
 
@@ -42,7 +43,8 @@ def check_generation(stock, engine, device, loops=("ours", "stock")):
 
 
 def test_the_tables_cover_every_family():
-    assert set(families.FAMILIES) == set(tiny.CONFIGS) == set(CHANGED)
+    others = {model.config_class.model_type for model, _ in MODELS.values()}
+    assert set(families.FAMILIES) - others == set(tiny.CONFIGS) == set(CHANGED)
 
 
 @on_main_backends

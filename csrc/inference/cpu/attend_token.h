@@ -1,5 +1,5 @@
-// Attention for one token, as in a decode step: each query takes whole vectors along the head, and the heads that
-// share a KV head share its loads. A query's arithmetic does not depend on how many go with it.
+// Attention for one token, as in a decode step: each query takes whole vectors along the head, and the queries that
+// read the same keys share their loads. A query's arithmetic does not depend on how many go with it.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@
 namespace fi {
 namespace {
 
-constexpr int kMostHeads = 4;
+constexpr int kMostQueries = 4;
 // In a block. The next is fetched meanwhile: the weights have pushed it out to memory.
 constexpr int kTokenKeys = kPageSlots;
 
@@ -17,6 +17,12 @@ constexpr int kTokenKeys = kPageSlots;
 struct Partial {
   float largest, total;
   float* out;
+};
+
+// Those of a token's successive heads, or of one head in successive tokens.
+struct Queries {
+  const float* first;
+  int64_t apart;
 };
 
 // out[q] = out[q] * keep[q] + the sum over j of weights[q][j] * values[j], for V vectors from `channel`, or n lanes.
@@ -43,16 +49,16 @@ __attribute__((noinline)) void add_values(const Partial* parts, const float* kee
 }
 
 // dots[q][k] sums, over its lanes, to the product of query q with key k, for K keys from `first` on and the channels
-// that fill whole vectors. Queries lie one after another.
+// that fill whole vectors.
 template <int Q, int K, class T>
-FI_INLINE void dot_keys(vf (*dots)[kLanes], int first, const float* queries, Slots<T> keys) {
+FI_INLINE void dot_keys(vf (*dots)[kLanes], int first, Queries queries, Slots<T> keys) {
   vf sums[Q * K];
   FI_UNROLL for (int i = 0; i < Q * K; ++i) sums[i] = vf{}, pin(sums[i]);
   for (int64_t i = 0; i < keys.size / kLanes * kLanes; i += kLanes) {
     vf key[K];
     FI_UNROLL for (int k = 0; k < K; ++k) key[k] = load(keys[first + k] + i);
     FI_UNROLL for (int q = 0; q < Q; ++q) {
-      const vf query = load(queries + q * keys.size + i);
+      const vf query = load(queries.first + q * queries.apart + i);
       FI_UNROLL for (int k = 0; k < K; ++k) multiply_add(sums[q * K + k], query, key[k]);
     }
   }
@@ -61,7 +67,7 @@ FI_INLINE void dot_keys(vf (*dots)[kLanes], int first, const float* queries, Slo
 
 // The same for `count` keys and all channels, with zeros for the other keys.
 template <int Q, class T>
-__attribute__((noinline)) void dot_all_keys(vf (*dots)[kLanes], int count, const float* queries, Slots<T> keys) {
+__attribute__((noinline)) void dot_all_keys(vf (*dots)[kLanes], int count, Queries queries, Slots<T> keys) {
   constexpr int K = Q * 4 + 5 <= kRegisters ? 4 : 2;
   int k = 0;
   for (; k + K <= count; k += K) dot_keys<Q, K>(dots, k, queries, keys);
@@ -69,7 +75,7 @@ __attribute__((noinline)) void dot_all_keys(vf (*dots)[kLanes], int count, const
   for (; k < kLanes; ++k) FI_UNROLL for (int q = 0; q < Q; ++q) dots[q][k] = vf{};
   const int64_t rest = keys.size % kLanes, whole = keys.size - rest;
   for (int i = 0; rest && i < Q * count; ++i)
-    dots[i % Q][i / Q] += load(queries + i % Q * keys.size + whole, rest) * load(keys[i / Q] + whole, rest);
+    dots[i % Q][i / Q] += load(queries.first + i % Q * queries.apart + whole, rest) * load(keys[i / Q] + whole, rest);
 }
 
 // From the products of a query with n keys, the first of which is `distance` after it.
@@ -85,9 +91,9 @@ FI_INLINE vf scores_of(const AttentionParams& p, vf dots, int64_t head, int64_t 
   return n == kLanes ? scores : first(scores, n, -kInfinity);
 }
 
-// For Q heads from `head` on, over the keys in `span`.
+// For Q queries, `apart` from each other, from this head of token t on; over the keys in `span`.
 template <class T, int Q>
-void attend_token(const AttentionParams& p, int64_t t, int64_t head, Range span, Partial* parts) {
+void attend_token(const AttentionParams& p, int64_t t, int64_t head, int64_t apart, Range span, Partial* parts) {
   constexpr int V = Q * 5 + 1 <= kRegisters ? 4 : 2;
   const Token& token = p.tokens[t];
   const int64_t size = p.head_size;
@@ -112,7 +118,7 @@ void attend_token(const AttentionParams& p, int64_t t, int64_t head, Range span,
     for (int64_t j = 0; j < count; j += kLanes) {
       if (start + count + j < span.end) prefetch(coming.keys + j * keys.stride(), kLanes * keys.stride());
       vf dots[Q][kLanes];
-      dot_all_keys<Q>(dots, int(std::min<int64_t>(kLanes, count - j)), query_of(p, t, head), keys.from(j));
+      dot_all_keys<Q>(dots, int(std::min<int64_t>(kLanes, count - j)), {query_of(p, t, head), apart}, keys.from(j));
       FI_UNROLL for (int q = 0; q < Q; ++q) store(weights[q] + j, sum_each(dots[q]));
     }
     if constexpr (sizeof(T) == 1)
@@ -143,10 +149,11 @@ void attend_token(const AttentionParams& p, int64_t t, int64_t head, Range span,
 }
 
 template <class T>
-void attend_token(const AttentionParams& p, int64_t t, Range heads, Range span, Partial* parts) {
-  constexpr decltype(&attend_token<T, 1>) kBySize[kMostHeads] = {attend_token<T, 1>, attend_token<T, 2>,
-                                                                 attend_token<T, 3>, attend_token<T, 4>};
-  kBySize[heads.end - heads.begin - 1](p, t, heads.begin, span, parts);
+void attend_token(const AttentionParams& p, int64_t t, int64_t head, int64_t count, int64_t apart, Range span,
+                  Partial* parts) {
+  constexpr decltype(&attend_token<T, 1>) kBySize[kMostQueries] = {attend_token<T, 1>, attend_token<T, 2>,
+                                                                   attend_token<T, 3>, attend_token<T, 4>};
+  kBySize[count - 1](p, t, head, apart, span, parts);
 }
 
 // The sum of a query's partial results, in their order. `out` may be the first one's.

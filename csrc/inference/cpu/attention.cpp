@@ -24,8 +24,15 @@ class Jobs {
   int64_t drawn_, passed_ = 0;
 };
 
-// Calls many(tokens) for each prompt, and one(t, keys, spans) for each decoded token. The two round differently, so a
-// step's size must not choose between them. A forward has no such kinds: there a prompt is what fills enough of a tile.
+// Whether token t may share the loads of the one before it, as beams do in cross-attention.
+bool reads_alike(const AttentionParams& p, int64_t t) {
+  const bool by_distance = p.biases || p.slopes || p.window > 0;
+  return p.group == 1 && !by_distance && p.tokens[t].last == p.tokens[t - 1].last;
+}
+
+// Calls many(tokens) for each prompt, and one(tokens, keys, spans) for decoded tokens that read alike. The two round
+// differently, so a step's size must not choose between them. A forward has no such kinds: there a prompt is what
+// fills enough of a tile.
 template <class Many, class One>
 void for_sequences(const AttentionParams& p, Many many, One one) {
   const int64_t decoded = p.step->decoded;
@@ -37,9 +44,10 @@ void for_sequences(const AttentionParams& p, Many many, One one) {
       many(Range{start, end});
       continue;
     }
-    for (int64_t t = start; t < end; ++t) {
+    for (int64_t t = start, next = t; t < end; t = next) {
+      while (++next < end && reads_alike(p, next)) continue;
       const KeyRange seen = visible_keys(p, p.tokens[t]);
-      one(t, Range{seen.begin, seen.end}, std::max<int64_t>(ceil_div(seen.end - seen.begin, kSpan), 1));
+      one(Range{t, next}, Range{seen.begin, seen.end}, std::max<int64_t>(ceil_div(seen.end - seen.begin, kSpan), 1));
     }
   }
 }
@@ -65,22 +73,27 @@ void share_tiles(const AttentionParams& p, Context& context, Jobs& jobs, Range t
   }
 }
 
-// With several spans, each head's results for each go to `partials`: the largest score, the total, and the values.
+// With several spans, each query's results for each go to `partials`: the largest score, the total, and the values.
 template <class T>
-void share_token(const AttentionParams& p, Jobs& jobs, int64_t t, Range keys, int64_t spans, int64_t together,
-                 float* partials) {
+void share_tokens(const AttentionParams& p, Jobs& jobs, Range tokens, Range keys, int64_t spans, int64_t together,
+                  float* partials) {
+  const bool several = tokens.end - tokens.begin > 1;  // Each then has one query for a KV head.
   for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
     const Range heads = heads_of(p, kv_head);
-    const int64_t group = heads.end - heads.begin, packs = ceil_div(group, together);
+    const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin), packs = ceil_div(queries, together);
     jobs.share_out(packs * spans, [&](int64_t index) {
       const int64_t span = index / packs, pack = index % packs, begin = keys.begin + span * kSpan;
-      const Range own{heads.begin + group * pack / packs, heads.begin + group * (pack + 1) / packs};
-      Partial parts[kMostHeads];
-      for (int64_t head = own.begin; head < own.end; ++head)
-        parts[head - own.begin].out = spans == 1 ? p.out + (t * p.heads + head) * p.head_size
-                                                 : partials + (head * spans + span) * (p.head_size + 2) + 2;
-      attend_token<T>(p, t, own, {begin, std::min(begin + kSpan, keys.end)}, parts);
-      for (const Partial* part = parts; part < parts + (own.end - own.begin); ++part) {
+      const int64_t first = queries * pack / packs, count = queries * (pack + 1) / packs - first;
+      const int64_t t = several ? first : 0, head = heads.begin + (several ? 0 : first);
+      Partial parts[kMostQueries];
+      for (int64_t q = 0; q < count; ++q) {
+        const int64_t place = t * p.heads + head + q * (several ? p.heads : 1);
+        parts[q].out = spans == 1 ? p.out + (tokens.begin * p.heads + place) * p.head_size
+                                  : partials + (place * spans + span) * (p.head_size + 2) + 2;
+      }
+      const Range own{begin, std::min(begin + kSpan, keys.end)};
+      attend_token<T>(p, tokens.begin + t, head, count, several ? p.width : p.head_size, own, parts);
+      for (const Partial* part = parts; part < parts + count; ++part) {
         if (spans == 1) join_partials(part->out, p.head_size, 1, [&](int64_t) { return *part; });
         else part->out[-2] = part->largest, part->out[-1] = part->total;
       }
@@ -91,31 +104,36 @@ void share_token(const AttentionParams& p, Jobs& jobs, int64_t t, Range keys, in
 template <class T>
 void attention(const AttentionParams& p, Context& context) {
   const int64_t record = p.head_size + 2;
-  const auto room = [&](int64_t spans) { return spans > 1 ? spans * p.heads * record : 0; };
+  const auto room = [&](Range tokens, int64_t spans) {
+    return spans > 1 ? (tokens.end - tokens.begin) * p.heads * spans * record : 0;
+  };
   int64_t all_spans = 0, all_room = 0;
-  for_sequences(p, [](Range) {}, [&](int64_t, Range, int64_t spans) { all_spans += spans, all_room += room(spans); });
+  for_sequences(p, [](Range) {}, [&](Range tokens, Range, int64_t spans) {
+    all_spans += spans, all_room += room(tokens, spans);
+  });
   float* const partials = all_room ? static_cast<float*>(context.shared_bytes(all_room * sizeof(float))) : nullptr;
   if (all_room && !partials) return;
 
-  // Heads that read the same keys stay together, if that leaves enough jobs to go round.
-  const int64_t together = all_spans * p.kv_heads >= 2 * context.threads ? kMostHeads : 1;
+  // Queries that read the same keys stay together, if that leaves enough jobs to go round.
+  const int64_t together = all_spans * p.kv_heads >= 2 * context.threads ? kMostQueries : 1;
   Jobs jobs(context);
   float* next = partials;
   for_sequences(
       p, [&](Range tokens) { share_tiles<T>(p, context, jobs, tokens); },
-      [&](int64_t t, Range keys, int64_t spans) {
-        share_token<T>(p, jobs, t, keys, spans, together, next);
-        next += room(spans);
+      [&](Range tokens, Range keys, int64_t spans) {
+        share_tokens<T>(p, jobs, tokens, keys, spans, together, next);
+        next += room(tokens, spans);
       });
   if (!all_room) return;
 
   context.barrier();
   next = partials;
   int64_t turn = 0;
-  for_sequences(p, [](Range) {}, [&](int64_t t, Range, int64_t spans) {
-    for (int64_t head = 0; spans > 1 && head < p.heads; ++head, next += spans * record) {
+  for_sequences(p, [](Range) {}, [&](Range tokens, Range, int64_t spans) {
+    if (spans == 1) return;
+    for (int64_t query = tokens.begin * p.heads; query < tokens.end * p.heads; ++query, next += spans * record) {
       if (turn++ % context.threads != context.thread) continue;
-      join_partials(p.out + (t * p.heads + head) * p.head_size, p.head_size, spans, [&](int64_t span) {
+      join_partials(p.out + query * p.head_size, p.head_size, spans, [&](int64_t span) {
         float* stored = next + span * record;
         return Partial{stored[0], stored[1], stored + 2};
       });

@@ -26,6 +26,7 @@ FI_INLINE vf activate(vf x) {
   if constexpr (A == kGelu) return gelu(x);
   if constexpr (A == kGeluTanh) return over_one_plus_exp2(x, x * (kSlope + x * x * (kSlope * 0.044715f)));
   if constexpr (A == kSilu) return over_one_plus_exp2(x, x * -kLog2E);
+  if constexpr (A == kQuickGelu) return over_one_plus_exp2(x, x * (-1.702f * kLog2E));
   if constexpr (A == kRelu) return vmax(vf{}, x);
   if constexpr (A == kRelu2) return vmax(vf{}, x) * x;
   return x;
@@ -58,8 +59,9 @@ void finish_as(const LinearParams& p, const float* c, int64_t row, int count, in
 }
 
 inline auto finisher(int64_t activation) {
-  constexpr decltype(&finish_as<kNone>) kAll[] = {finish_as<kNone>, finish_as<kGelu>,  finish_as<kGeluTanh>,
-                                                      finish_as<kRelu>,     finish_as<kRelu2>, finish_as<kSilu>};
+  constexpr decltype(&finish_as<kNone>) kAll[] = {finish_as<kNone>,     finish_as<kGelu>,  finish_as<kGeluTanh>,
+                                                  finish_as<kRelu>,     finish_as<kRelu2>, finish_as<kSilu>,
+                                                  finish_as<kQuickGelu>};
   return kAll[activation];
 }
 

@@ -81,6 +81,7 @@ FI_DEVICE float activate(float x, int64_t activation) {
     case kRelu: return positive;
     case kRelu2: return positive * positive;
     case kSilu: return x / (1 + expf(-x));
+    case kQuickGelu: return x / (1 + expf(-1.702f * x));
     default: return x;
   }
 }

@@ -6,7 +6,7 @@
 namespace fi {
 
 FI_ENUM(NormKind, kNoNorm, kLayerNorm, kRmsNorm);
-FI_ENUM(Activation, kNone, kGelu, kGeluTanh, kRelu, kRelu2, kSilu);
+FI_ENUM(Activation, kNone, kGelu, kGeluTanh, kRelu, kRelu2, kSilu, kQuickGelu);
 
 // Stored rows are zero-padded to a multiple of this many inputs. It is also the size of the Hadamard blocks.
 constexpr int64_t kBlock = 64;

@@ -11,8 +11,8 @@ from torch.nn.utils import parametrize
 from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
-from ...families.family import UnsupportedModel
-from ...spec import MlpSpec, StackSpec
+from ...families.family import Family, UnsupportedModel
+from ...spec import MlpSpec
 from ...weights.entries import HEAD, Entry
 from ...weights.joined import is_plain
 from ..patching import stock_code
@@ -30,16 +30,17 @@ _STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
 _ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl")
 
 
-def check_code(model: Any, body: Any, head: Any) -> None:
-    skipped = {each for name, each in body.named_modules() if not name.startswith("pooler")} | {head}
-    configs = (vars(each)["config"] for each in body.modules() if "config" in vars(each))
+def check_code(model: Any, family: Family) -> None:
+    fused = [each for path, each in model.base_model.named_modules(remove_duplicate=False) if family.fuses(path)]
+    skipped = {*fused, model.get_output_embeddings()}
+    configs = (vars(each)["config"] for each in fused if "config" in vars(each))
     if function := next(filter(None, map(stock_code.foreign_function, configs)), None):
         raise UnsupportedModel(f"Our kernels would skip {function}. Load the model with one of transformers' own.")
     for name, module in model.named_modules():
         place = f"{name or 'The model'} ({type(module).__name__})"
         if module in skipped or module is model:
             methods = [method for owner, method in stock_code.places(module.__class__) if owner is type(module)]
-            for method in vars(module).keys() & (["forward"] if module is model is not body else methods):
+            for method in vars(module).keys() & (["forward"] if module not in skipped else methods):
                 # Removing accelerate's hook leaves the stock method behind, on the instance.
                 if getattr(vars(module)[method], "__func__", None) is not getattr(type(module), method):
                     raise UnsupportedModel(
@@ -57,7 +58,7 @@ def check_code(model: Any, body: Any, head: Any) -> None:
                     )
 
 
-def check_modules(model: Any, stack: StackSpec, entries: Sequence[Entry]) -> None:
+def check_modules(model: Any, family: Family, entries: Sequence[Entry]) -> None:
     """The spec comes from the config, which an edit after loading can leave at odds with the modules."""
     for entry in entries:
         matrix = Conv1D if entry.ref.transposed else nn.Linear
@@ -65,13 +66,13 @@ def check_modules(model: Any, stack: StackSpec, entries: Sequence[Entry]) -> Non
         for path in entry.ref.paths:
             module = module_at(model, path)
             _check_layer(module, "The LM head" if entry.name == HEAD else path, kind, entry.ref.parameter)
-            found = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+            found = getattr(module, "variance_epsilon", getattr(module, "eps", 0.0))
             if entry.norm is not None and found != entry.norm.epsilon:
                 raise UnsupportedModel(
                     f"{path} ({type(module).__name__}) has the epsilon {found}, not the config's {entry.norm.epsilon}. "
                     f"{EDITED}"
                 )
-    for mlp in stack.mlps:
+    for mlp in (mlp for each in family.stacks for mlp in each.stack.mlps):
         _check_activation(model, mlp)
 
 
@@ -119,7 +120,7 @@ def remedy(module: nn.Module) -> str:
     return "Merge the adapter with merge_and_unload() first."
 
 
-def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
+def check_against_config(base: Any, family: Family, entries: Sequence[Entry]) -> None:
     """Compares the modules with those that transformers builds from the config. Others were attached by the user, and
     are never called."""
     built = dict(rebuilt(base).named_modules())
@@ -131,7 +132,7 @@ def check_against_config(base: Any, entries: Sequence[Entry]) -> None:
             if edit := next(edited_settings(path, module, twin), None):
                 raise UnsupportedModel(f"{edit}. {EDITED}")
             for name, _ in twin.named_parameters(path, recurse=False):
-                if name not in in_spec and not path.startswith("pooler"):
+                if name not in in_spec and family.fuses(path):
                     raise UnsupportedModel(f"Our kernels would skip the parameter {name}: its family does not read it")
 
 

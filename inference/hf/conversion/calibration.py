@@ -136,8 +136,8 @@ class _Measuring:
 def _made_up(model: Any) -> Iterator[dict[str, Tensor]]:
     ids = _tokens(model.config.get_text_config())
     for probe in twins.probes(model):
-        if "input_ids" in probe:
-            yield probe | dict.fromkeys((name for name in probe if name.endswith("input_ids")), ids)
+        if names := [name for name in probe if name.endswith("input_ids")]:
+            yield probe | dict.fromkeys(names, ids if "input_ids" in probe else ids[:1])
         yield probe
 
 

@@ -43,12 +43,13 @@ def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, f
         holders.follow(model, first.device, cast[0] if cast else None)
     for conversion in conversions:
         conversion.install()
-    runners = {stack.model: stack.runner for each in conversions for stack in each.fused.values()}
-    holders.keep_skipping_padding(model, {each.model: runners[each.model] for each in conversions if "" in each.fused})
+    runners = [runner for each in conversions for part in each.fused.values() for runner in part.runners]
+    whole = {each.model: each.fused[""].runners[0] for each in conversions if "" in each.fused}
+    holders.keep_skipping_padding(model, whole)
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()
-    return Converted(first.settings, list(runners.values()), list(tiers.values()))
+    return Converted(first.settings, runners, list(tiers.values()))
 
 
 class _Conversion:

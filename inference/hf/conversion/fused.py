@@ -1,20 +1,21 @@
-"""Fuses a model of a known family: checks it, packs its stack, and replaces its forward and its `generate`."""
+"""Fuses a model of a known family: checks it, packs its stacks, and replaces their forwards and its `generate`."""
 
 from dataclasses import replace
-from typing import Any
+
+import torch
 
 from ... import architecture
 from ...config import Architecture, InferenceConfig
 from ...distributed import groups
 from ...distributed.ranks import Ranks
 from ...engine.runner import Runner
-from ...families.family import UnsupportedModel
+from ...families.family import Family, UnsupportedModel
 from ...layers.transformer import Transformer
 from ...runtime.target import Target
-from ...weights.entries import EMBEDDING, HEAD, model_entries
+from ...weights.entries import HEAD
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
-from ...weights.store import check_memory, check_shapes, pack
+from ...weights.store import WeightStore, check_memory, check_shapes, pack
 from ..generation.batch import GenerateBatch
 from ..generation.generate import Generate
 from ..generation.lockstep import ShardedGenerate
@@ -25,7 +26,7 @@ from . import audit, self_check
 from .handles import freeze_buffers, make_handles
 from .origin import Origin
 from .quantizing import Quantizing
-from .source import model_spec
+from .source import family_entries, model_spec
 
 
 class FusedConversion:
@@ -35,56 +36,69 @@ class FusedConversion:
         self, origin: Origin, settings: InferenceConfig, precision: Precision, target: Target, quantizing: Quantizing
     ) -> None:
         self.model = model = origin.model
-        base = model.base_model
         self._family = family = origin.family()
-        spec = model_spec(model, family)
-        self.settings = settings = architecture.fill_in(settings, spec.stack)
-        head, body = model.get_output_embeddings(), base.get_submodule(family.body)
-        audit.check_code(model, body, head)
-        self._generates = self._can_generate(head)
+        if family.stack.reads_encoder and family.other is None:
+            raise UnsupportedModel("It is a decoder without its encoder")
+        self.settings = settings = architecture.fill_in(settings, family.stack)
+        audit.check_code(model, family)
+        self._generates = self._can_generate()
         ranks = groups.join(settings, target.device)
         with ranks.call():
-            entries = model_entries(spec, ranks)
-            audit.check_modules(model, spec.stack, entries)
+            entries = family_entries(model, family, ranks)
+            audit.check_modules(model, family, entries)
             try:
                 weights = origin.weights(entries)
                 check_shapes(entries, weights)
             except ValueError as error:  # As after heads were pruned.
                 raise UnsupportedModel(str(error)) from error
-            audit.check_against_config(base, entries)
+            audit.check_against_config(model.base_model, family, entries)
             _check_same_model(ranks, settings, weights)
             entries = quantizing.marked(origin, entries)
             check_memory(entries, weights, precision, ranks, target)
             target.backend_of("linear")  # A build that fails should do so before the slow parts.
             # The stock model runs first, so that its working memory is gone before the packed weights exist.
-            reference = origin.reference(family, weights, self._generates) if settings.self_check else None
+            references = origin.references(family, weights, self._generates) if settings.self_check else []
             weights = _first_ranks_head(ranks, quantizing.calibrated(origin, entries, weights), target)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
-            self.runner = Runner(Transformer(spec, store, target), settings)
             self.handles = make_handles(model, entries, store, target)
-            self._forward = BodyForward(body, self.runner, family)
-            self._task = None if model is base else TaskForward(model, self.runner)
-            if reference is not None:
-                self_check.check(model, self._forward, reference, self._generates)
-                self.runner.release()
+            self._forwards = [self._forward(each, store, target) for each in family.stacks]
+            self.runners = [each.runner for each in self._forwards]
+            """The first has the LM head, if there is one."""
+            has_task = model is not model.base_model and family.other is None
+            self._task = TaskForward(model, self.runners[0], family) if has_task else None
+            for forward, reference in zip(self._forwards, references, strict=False):
+                self_check.check(model, forward, reference, self._generates)
+                forward.runner.release()
 
-    def _can_generate(self, head: Any) -> bool:
+    def _forward(self, family: Family, store: WeightStore, target: Target) -> BodyForward:
+        model, bias = self.model, getattr(self.model, family.logits_bias, None)
+        if bias is not None:  # Zeros, as BART has, would only keep a greedy step from screening its head.
+            bias = bias.to(store.precision.dtype).to(target.device, torch.float32).flatten() if bias.any() else None
+        stack = Transformer(model_spec(model, family), store.part(family.prefix), target, bias)
+        return BodyForward(model.base_model.get_submodule(family.body), Runner(stack, self.settings), family)
+
+    def _can_generate(self) -> bool:
         """Our loop feeds the head straight from the last block, so nothing may stand between them."""
         model, family = self.model, self._family
-        if not (model.can_generate() and family.stack.causal and set(model.children()) == {model.base_model, head}):
+        # T5's language model holds its stacks itself.
+        direct = model is model.base_model or set(model.children()) == {model.base_model, model.get_output_embeddings()}
+        if not (model.can_generate() and family.stack.causal and direct and model.get_output_embeddings()):
             return False
         own_scale = getattr(model, "logit_scale", family.logits.scale)  # Cohere's is a copy of the config's.
         return bool(stock_class_name(model)) and "generate" not in vars(model) and own_scale == family.logits.scale
 
     def install(self) -> None:
         """After the handles have been installed."""
-        model, runner = self.model, self.runner
-        freeze_buffers(model.base_model, runner.device)
-        self._forward.install()
+        model, family, runner = self.model, self._family, self.runners[0]
+        fused = [each for path, each in model.base_model.named_modules() if family.fuses(path)]
+        freeze_buffers([*fused, model] if hasattr(model, family.logits_bias) else fused, runner.device)
+        for forward in self._forwards:
+            forward.install()
         if self._task is not None:
             self._task.install()
         if self._generates:
-            Generate(model, runner, self._family).install()
+            Generate(model, family, *self.runners).install()
+        if self._generates and family.other is None:
             GenerateBatch(model, runner).install()
         if StepInputs.applies_to(model):
             StepInputs(model, runner).install()
@@ -94,7 +108,7 @@ class FusedConversion:
 
 def _check_same_model(ranks: Ranks, settings: InferenceConfig, weights: TensorSource) -> None:
     if ranks.size > 1:
-        table = weights.matrices[EMBEDDING]
+        table = next(iter(weights.matrices.values()))
         row = table[table.shape[0] - 1 : table.shape[0]].float()  # Tells checkpoints and seeds apart.
         fields = settings.model_dump_json(include={*Architecture.model_fields, "dtype", "kv_dtype", "keep_precision"})
         ranks.agree("model and dtype", fields, settings.calibrates, row.numpy(force=True).tobytes())

@@ -1,6 +1,6 @@
 """Swaps a model's parameters and buffers for read-only handles on the store."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -46,9 +46,9 @@ def install_handles(model: Any, handles: Handles) -> None:
             RefuseCasting(module, "_apply").install()
 
 
-def freeze_buffers(base: Any, device: torch.device) -> None:
+def freeze_buffers(modules: Iterable[Any], device: torch.device) -> None:
     """A fused stack reads none of them again, so a change would go unnoticed."""
-    for module in base.modules():
+    for module in modules:
         for name, old in module._buffers.items():
             if old is not None and name not in rope.rewritten(module):
                 own = old.to(device, copy=True)

@@ -37,8 +37,9 @@ class Origin:
     def weights(self, entries: Sequence[Entry]) -> TensorSource:
         return read_model(self.model, entries, self.read)
 
-    def reference(self, family: Family, weights: TensorSource, generates: bool) -> self_check.Reference:
-        return self_check.stock_reference(self.model, family, weights, generates, self.read)
+    def references(self, family: Family, weights: TensorSource, generates: bool) -> list[self_check.Reference]:
+        """One for each of its stacks."""
+        return self_check.stock_references(self.model, family, weights, generates, self.read)
 
     def inside(self, known: Iterable[str]) -> "dict[str, Origin]":
         """By path, the models in this one to try fusing. `known` are the paths of those of a known family."""

@@ -13,8 +13,9 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from ...engine.runner import Runner
-from ...families.family import Family
+from ...families.family import Family, Stem
 from ...ops.plan.sample import Sampling
+from ...spec import StackSpec
 from ...weights.entries import EMBEDDING
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
@@ -24,6 +25,8 @@ from ..patching.forward import BodyForward
 LIMITS = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3, "int8": 0.3, "int4": 0.7}
 _SHORT, _LONG, _FARTHEST = 5, 128, 1 << 14
 _RECORDED_LOGITS = 256
+_ENCODED = "encoder_hidden_states"
+_ENCODED_SIZE = 0.2  # T5 does not scale its scores, and larger noise would make its attention a matter of near ties.
 Read = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -54,29 +57,37 @@ class Reference:
     advice: str = "Try a wider dtype"
 
 
-def stock_reference(model: Any, family: Family, weights: TensorSource, generates: bool, read: Read) -> Reference:
-    """`generates` says that our own loop will take the head's output for the model's."""
-    body = model.base_model.get_submodule(family.body)
-    vocabulary = weights.matrices[EMBEDDING].shape[0]
-    table = weights.tensors.get("positions.weight")
-    positions = _positions(body, table)
-    inputs = _batch_inputs(vocabulary, positions, family.stack.causal)
-    batch = _stock(model, body, inputs, read, generates, model.get_output_embeddings())
+def stock_references(model: Any, family: Family, weights: TensorSource, generates: bool, read: Read) -> list[Reference]:
+    """One for each stack. `generates` says that our own loop will take the head's output for the model's."""
+    author = f"transformers {transformers.__version__}"
+    return [Reference(author, *_stock_samples(model, each, weights, generates, read)) for each in family.stacks]
 
+
+def _stock_samples(
+    model: Any, family: Family, weights: TensorSource, generates: bool, read: Read
+) -> tuple[Sample, Sample | None]:
+    if family.stem is not None:
+        return _stock_blocks(model, family, family.stem, read), None
+    body, head = model.base_model.get_submodule(family.body), None if family.name else model.get_output_embeddings()
+    vocabulary = weights.matrices[family.prefix + EMBEDDING].shape[0]
+    table = weights.tensors.get(f"{family.prefix}positions.weight")
+    positions = _positions(body, table)
+    inputs = _batch_inputs(family.stack, vocabulary, positions)
+    batch = _stock(model, body, inputs, read, generates and head is not None, head)
     length = min(_LONG, positions)
     ids, places = random_ids(vocabulary, 1, length), torch.arange(length, device="cpu")
     if table is None:  # Learned positions follow no rule, and after a jump in them GPT-Neo magnifies any rounding.
         places[_tail(length)] += positions - length
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    inputs = {name: x[:1] for name, x in inputs.items()} | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if "position_ids" in inspect.signature(type(body).forward).parameters:
         inputs["position_ids"] = places[None]
-    return Reference(f"transformers {transformers.__version__}", batch, _stock(model, body, inputs, read))
+    return batch, _stock(model, body, inputs, read)
 
 
 def record(body: BodyForward) -> Sample:
     """Our own results, for a packed folder. They stand in for the stock model's when it is opened."""
     runner, model = body.runner, body.runner.model
-    inputs = _batch_inputs(model.embed_tokens.outputs, _positions(body.module, model.positions), model.stack.causal)
+    inputs = _batch_inputs(model.stack, model.vocabulary, _positions(body.module, model.positions))
     hidden = body.run(inputs | {"use_cache": False}, None).hidden
     logits = None if model.head is None else _logits(runner, hidden, False)[..., :_RECORDED_LOGITS].cpu()
     return Sample(inputs, hidden.float().cpu(), logits)
@@ -109,7 +120,8 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         return
     measure = typical_error if runner.model.stack.moes else relative_error
     if body.is_causal(inputs):
-        first = body.run({name: x[:, :-1] for name, x in inputs.items()} | {"use_cache": True}, None)
+        before = {name: inputs[name][:, :-1] for name in ("input_ids", "attention_mask")}
+        first = body.run(inputs | before | {"use_cache": True}, None)
         yield "the prefill", measure(first.hidden.cpu()[real[:, :-1]], hidden[:, :-1][real[:, :-1]])
         step = body.run(inputs | {"input_ids": inputs["input_ids"][:, -1:]}, first.cache)
         yield "a cached decode step", measure(step.hidden[:, 0], hidden[:, -1])
@@ -160,12 +172,29 @@ def random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
     return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-def _batch_inputs(vocabulary: int, positions: int, decoder: bool) -> dict[str, torch.Tensor]:
-    """Two rows, one of them padded on the side that its kind of model pads."""
-    ids = random_ids(vocabulary, 2, min(_SHORT, positions))
-    mask = torch.ones_like(ids)
-    mask[1, 0 if decoder else -1] = 0
-    return {"input_ids": ids, "attention_mask": mask}
+def _batch_inputs(stack: StackSpec, vocabulary: int, positions: int) -> dict[str, torch.Tensor]:
+    """Two rows. Of tokens, one is padded on the side that its kind of model pads."""
+    shape, generator = (2, min(_SHORT, positions)), torch.Generator().manual_seed(0)
+    states = torch.randn(*shape, stack.hidden_size, generator=generator, dtype=torch.float32, device="cpu")
+    mask = torch.ones(shape, dtype=torch.int64, device="cpu")
+    if not vocabulary:
+        return {"inputs_embeds": states, "attention_mask": mask}
+    mask[1, 0 if stack.causal else -1] = 0
+    inputs = {"input_ids": random_ids(vocabulary, *shape), "attention_mask": mask}
+    return inputs | ({_ENCODED: states * _ENCODED_SIZE} if stack.reads_encoder else {})
+
+
+def _stock_blocks(model: Any, family: Family, stem: Stem, read: Read) -> Sample:
+    """On a few embeddings. A stem would make up to 1,500, which take a large model a minute."""
+    base, inputs = model.base_model, _batch_inputs(family.stack, 0, _SHORT)
+    hidden = inputs["inputs_embeds"].to(model.device)
+    with _undisturbed(model), _InFloat32(read):
+        for block in base.get_submodule(family.body).get_submodule(stem.blocks):
+            masked = "attention_mask" in inspect.signature(block.forward).parameters
+            hidden = block(hidden, None) if masked else block(hidden)
+        if (norm := family.stack.final_norm) is not None:
+            hidden = base.get_submodule(norm.path)(hidden)
+    return Sample(inputs, hidden.cpu())
 
 
 def _stock(model: Any, body: Any, inputs: dict[str, Any], read: Read, whole: bool = False, head: Any = None) -> Sample:
@@ -174,6 +203,9 @@ def _stock(model: Any, body: Any, inputs: dict[str, Any], read: Read, whole: boo
     given |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
     if getattr(model.config, "output_router_logits", False):  # transformers would need its hooks for them.
         given["output_router_logits"] = False
+    if whole and _ENCODED in given:
+        given |= {f"decoder_{name}": given.pop(name) for name in ("input_ids", "attention_mask")}
+        given["encoder_outputs"] = (given.pop(_ENCODED),)
     seen: list[torch.Tensor] = []
     with _undisturbed(model), _InFloat32(read):
         body.register_forward_hook(lambda module, args, output: seen.append(output[0]))

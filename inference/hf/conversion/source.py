@@ -1,14 +1,15 @@
 """Reads a transformers model's weights by the paths in its spec."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ...distributed.ranks import Ranks
 from ...families.family import Family, UnsupportedModel
 from ...spec import ModelSpec, Ref
-from ...weights.entries import Entry
+from ...weights.entries import Entry, model_entries
 from ...weights.joined import Joined, pieces
 from ...weights.layout import Matrix
 from ...weights.source import Stacked, TensorSource, take_runs
@@ -20,7 +21,17 @@ ROOT = "/"
 
 
 def model_spec(model: Any, family: Family) -> ModelSpec:
-    return ModelSpec(family.stack, None if model.get_output_embeddings() is None else Ref((LM_HEAD,)), family.logits)
+    has_head = not family.name and model.get_output_embeddings() is not None
+    return ModelSpec(family.stack, Ref((LM_HEAD,)) if has_head else None, family.logits)
+
+
+def family_entries(model: Any, family: Family, ranks: Ranks | None = None) -> list[Entry]:
+    """Those of all its stacks. They have one store, so that an embedding that they share is packed once."""
+    return [
+        replace(entry, name=each.prefix + entry.name)
+        for each in family.stacks
+        for entry in model_entries(model_spec(model, each), ranks)
+    ]
 
 
 def module_at(model: Any, path: str) -> Any:

@@ -42,12 +42,15 @@ def probes(model: Any) -> Iterator[Inputs]:
     )
     vision, generator = getattr(config, "vision_config", config), torch.Generator().manual_seed(0)
     size = getattr(vision, "image_size", None) or 224
-    shapes: dict[str, tuple[int, ...]] = {"input_values": (1, 4000)}
+    shapes: dict[str, tuple[int, ...]] = {}
     sides = [size] * 2 if isinstance(size, int) else size
     if max(sides) <= _LARGEST_IMAGE:
         shapes["pixel_values"] = 1, getattr(vision, "num_channels", 3), *sides
+    shapes["input_values"] = 1, 4000
+    if (frames := getattr(config, "max_source_positions", None)) and hasattr(config, "num_mel_bins"):
+        shapes["input_features"] = 1, config.num_mel_bins, 2 * frames
     decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
-    for wanted in ["input_ids"], ["input_ids", "pixel_values"], ["pixel_values"], ["input_values"]:
+    for wanted in ["input_ids"], ["input_ids", "pixel_values"], *([name] for name in shapes):
         if all(name in names and name in ("input_ids", *shapes) for name in wanted):
             noise = {name: shapes[name] for name in wanted if name in shapes}
             made = {name: torch.randn(shape, generator=generator, device="cpu") for name, shape in noise.items()}

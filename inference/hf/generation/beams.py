@@ -8,7 +8,7 @@ from ...engine.callers import Callers
 from ...engine.sequence import NOT_FINITE, Rules, branch
 from .. import compat
 from .prompts import Prompts
-from .rules import Stop
+from .rules import Stop, quicker
 from .sampling import check_logits, next_logits
 
 _OUT = -1e9  # What transformers adds to a score to rule it out. It shows in the scores of a search that finds too few.
@@ -101,6 +101,7 @@ def beam_search(callers: Callers, prompts: Prompts, processors: Any, stop: Stop,
     ids, search = prompts.ids.long(), _Search(len(prompts.ids), config.max_length - prompts.ids.shape[1], config)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    processors = type(processors)(map(quicker, processors))
     check_logits(prompts)
     request = prompts.request(Rules(prompts.new_tokens, from_logits=True), together=True)
     with callers.running(request) as wait:
@@ -132,7 +133,7 @@ def beam_search(callers: Callers, prompts: Prompts, processors: Any, stop: Stop,
     ended_scores = search.ended_scores[:, : config.num_return_sequences].flatten().to(ids.device)
     fields = {"sequences": sequences, "sequences_scores": ended_scores if config.output_scores else None}
     fields |= {"scores": all_scores, "logits": all_logits, "beam_indices": beam_indices}
-    return compat.model_output("GenerateBeamDecoderOnlyOutput", prompts.cache, **fields)
+    return prompts.output("Beam", **fields)
 
 
 def _results(search: _Search, ids: torch.Tensor, config: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,9 +14,10 @@ from ...engine.sequence import Drafter, Rules, Sequence
 from ...families.family import Family
 from ...runtime.batch import Inputs
 from .. import compat
-from ..patching import cache
+from ..patching import cache, encoder_states, stems
 from ..patching.config_watch import ConfigWatch
 from ..patching.conventions import pack_for
+from ..patching.padding import call_skipping
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
 from .beams import beam_search
@@ -33,12 +34,14 @@ _MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
 
 
 class Generate(Replacement):
-    def __init__(self, module: Any, runner: Runner, family: Family) -> None:
+    def __init__(self, module: Any, family: Family, runner: Runner, encoder: Runner | None = None) -> None:
         """Made after the forwards have been replaced."""
         super().__init__(module, runner, "generate")
-        self.family, self.callers = family, Callers(runner)
+        self.family, self.callers, self._encoder = family, Callers(runner), encoder
         self.first_position = int(pack_for(family, _ONE_TOKEN, torch.device("cpu")).table["position"][0])
-        self._watch, self._config_watch = Watch(module, "generate"), ConfigWatch(self._body, family.body)
+        self._watch = Watch(module, "generate")
+        bodies = [family.body] if encoder is None else [family.body, ""]  # T5's stacks have copies of its config.
+        self._config_watches = {path: ConfigWatch(module.base_model.get_submodule(path), path) for path in bodies}
 
     @staticmethod
     def of(model: Any) -> "Generate | None":
@@ -53,10 +56,6 @@ class Generate(Replacement):
             prompt.copy(), rules, seed, self.first_position, Lookup() if self.runner.config.speculate else None
         )
 
-    @property
-    def _body(self) -> Any:
-        return self.module.base_model.get_submodule(self.family.body)
-
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         try:
             if len(args) > 4:
@@ -65,12 +64,19 @@ class Generate(Replacement):
                 raise NeedsStockLoop(reason)
             assistant = self._assistant(kwargs.get("assistant_model"))
             loop = partial(_loop, self, kwargs.get("streamer"), assistant, compat.has_cache(kwargs))
-            request = self._without_tokenizer(args, kwargs)
-            return self.stock(*args, **request | {"streamer": None, "assistant_model": None, "custom_generate": loop})
+            request = self._without_tokenizer(args, kwargs) | {"custom_generate": loop}
+            request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}
+            if self._encoder is None:
+                return self.stock(*args, **request)
+            with stems.remembering():
+                return call_skipping(self._encoder, self.stock, args, request)
         except NeedsStockLoop as detour:
-            if self.runner.model.target.flags.verbose:
-                print(f"fused-inference: generate runs transformers' loop, because of {detour}", file=sys.stderr)
+            self.report(detour)
         return self.stock(*args, **kwargs)
+
+    def report(self, detour: NeedsStockLoop) -> None:
+        if self.runner.model.target.flags.verbose:
+            print(f"fused-inference: generate runs transformers' loop, because of {detour}", file=sys.stderr)
 
     def obstacle(self) -> str | None:
         """Our loop calls no module, so nothing may be attached to one."""
@@ -81,7 +87,8 @@ class Generate(Replacement):
             return "forward hooks on the model"
         if getattr(model.config, "is_causal", True) is False:
             return "is_causal=False"
-        return self._watch.obstacle(model) or self._config_watch.obstacle(self._body)
+        configs = (each.obstacle(model.base_model.get_submodule(path)) for path, each in self._config_watches.items())
+        return self._watch.obstacle(model) or next(filter(None, configs), None)
 
     def _assistant(self, model: Any) -> Runner | None:
         if model is None:
@@ -89,6 +96,8 @@ class Generate(Replacement):
         theirs = Generate.of(model)
         if theirs is None or theirs.obstacle():
             raise NeedsStockLoop("an assistant that is not fused")
+        if self.family.other or theirs.family.other:
+            raise NeedsStockLoop("an assistant with an encoder")
         if model.config.get_text_config().vocab_size != self.module.config.get_text_config().vocab_size:
             raise NeedsStockLoop("an assistant with another vocabulary")
         return theirs.runner
@@ -122,14 +131,41 @@ def _loop(
     generation_config: Any,
     **inputs: Any,
 ) -> Any:
-    runner, config, kv_cache = owner.runner, generation_config, compat.pop_cache(inputs)
+    rules = logits_processor, stopping_criteria, generation_config
+    try:
+        return _own_loop(owner, streamer, assistant, given_cache, input_ids, *rules, dict(inputs))
+    except NeedsStockLoop as detour:
+        # To begin again would run the encoder twice, and Whisper would decode its earlier segments again.
+        mode = generation_config.get_generation_mode().value
+        if owner.family.other is None or mode not in _MODES:
+            raise
+        owner.report(detour)
+    if mode in _BEAM_MODES:
+        return model._beam_search(input_ids, *rules, **inputs)
+    if streamer is not None:
+        streamer.put(input_ids.cpu())
+    return model._sample(input_ids, *rules, streamer=streamer, **inputs)
+
+
+def _own_loop(
+    owner: Generate,
+    streamer: Any,
+    assistant: Runner | None,
+    given_cache: bool,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    config: Any,
+    inputs: dict[str, Any],
+) -> Any:
+    runner, kv_cache = owner.runner, compat.pop_cache(inputs)
     if not given_cache and not config.return_dict_in_generate:
         kv_cache = None  # Nobody will see the one that transformers made.
     mode = config.get_generation_mode().value
     if reason := _obstacle(runner, config, mode, kv_cache):
         raise NeedsStockLoop(reason)
     if mode in _BEAM_MODES and streamer is not None:
-        raise NeedsStockLoop("a streamer with beams")
+        raise ValueError("A streamer cannot be used with beam search: set num_beams to 1")
     stop = Stop(stopping_criteria, config.max_length)
     prompts = Prompts(runner, owner.family, input_ids, inputs, config, kv_cache, stop.length)
     if mode in _BEAM_MODES:
@@ -152,7 +188,13 @@ def _obstacle(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | No
         return "a quantized cache"
     if kv_cache is None:
         return None
-    return "a cache with use_cache=False" if config.use_cache is False else cache.obstacle(kv_cache)
+    if config.use_cache is False:
+        return "a cache with use_cache=False"
+    if not runner.model.stack.reads_encoder:
+        return cache.obstacle(kv_cache)
+    if reason := encoder_states.cache_obstacle(kv_cache):
+        return reason
+    return "a filled cache" if kv_cache.get_seq_length() or kv_cache.cross_attention_cache.get_seq_length() else None
 
 
 def _drafter(runner: Runner, assistant: Runner | None, config: Any) -> Drafter | None:

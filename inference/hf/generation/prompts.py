@@ -16,6 +16,7 @@ from .. import compat
 from ..patching import cache
 from ..patching.conventions import may_switch_frequencies, pack_for
 from .rules import NeedsStockLoop
+from .sources import Sources
 
 
 class Prompts:
@@ -32,6 +33,7 @@ class Prompts:
         max_length: int,
     ) -> None:
         self.runner, self.ids, self.cache = runner, ids, kv_cache
+        self._sources = Sources(runner, family, len(ids), inputs, config) if family.stack.reads_encoder else None
         self._past = 0 if kv_cache is None else kv_cache.get_seq_length()
         batch = _batch(runner, family, ids, inputs, config, self._past)
         if may_switch_frequencies(family, batch, max_length - self._past):
@@ -54,6 +56,8 @@ class Prompts:
             Sequence(tokens[padding:], rules, random_bits(seed, row), self._first_positions[row], drafter())
             for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self._padding, strict=True))
         ]
+        if self._sources is not None:
+            self._sources.attach(sequences, layout)
         for sequence in sequences:
             end = sequence.first_position + len(sequence.tokens)
             sequence.long_rope = runner.model.is_long(end)
@@ -77,7 +81,10 @@ class Prompts:
         """Brings the caller's cache, if there is one, up to `length` slots."""
         if self.cache is None:
             return
-        buffers, start = cache.adopt(self.cache, len(self.runner.model.blocks)), 0 if reordered else self._past
+        if self._sources is not None:
+            self._sources.fill_cache(self.cache, request.sequences)
+        buffers = cache.adopt(cache.own_part(self.cache), len(self.runner.model.blocks))
+        start = 0 if reordered else self._past
         view = self.runner.grow(buffers, len(request.sequences), length)
         for row, (sequence, padding) in enumerate(zip(request.sequences, self._padding, strict=True)):
             if padding > self._past:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
@@ -86,6 +93,11 @@ class Prompts:
                 pages.to_dense(sequence.pages, view, row, padding, slots)
         buffers.commit(view, length)
         self.runner.synchronize()
+
+    def output(self, kind: str, **fields: Any) -> Any:
+        """transformers' output class for this kind of model, and of search: "" or "Beam"."""
+        model = "DecoderOnly" if self._sources is None else "EncoderDecoder"
+        return compat.model_output(f"Generate{kind}{model}Output", self.cache, **fields)
 
 
 def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, Any], config: Any, past: int) -> Batch:

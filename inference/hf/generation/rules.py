@@ -1,6 +1,7 @@
 """transformers' logits processors and stopping criteria, split into those that we do faster and the rest."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class Choice:
                 self.banned_until, banned = max(self.banned_until, until), tokens
                 rest.pop()
         self.sampling = replace(sampling, banned=banned or ())
-        self._processors = transformers.LogitsProcessorList(rest)
+        self._processors = transformers.LogitsProcessorList(map(quicker, rest))
         self.needs_logits = bool(rest) or self.scores is not None or self.logits is not None
 
     def process(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -61,6 +62,22 @@ class Choice:
             return scores.clone() if self.logits is not None else scores  # The sampler writes its bans there.
         limit = torch.finfo(torch.float32).max  # A processor may force a token with inf, or rule out all of them.
         return scores.float().clamp(-limit, limit)
+
+
+def quicker(processor: Any) -> Any:
+    """transformers looks the whole vocabulary up among the suppressed tokens at every step, which takes as long as
+    Whisper's decoder does."""
+    if type(processor) is transformers.SuppressTokensLogitsProcessor:
+        return partial(_suppress, processor.suppress_tokens)
+    if type(processor) is transformers.SuppressTokensAtBeginLogitsProcessor:
+        tokens = processor.begin_suppress_tokens
+        return lambda ids, scores: _suppress(tokens, ids, scores) if ids.shape[1] == processor.begin_index else scores
+    return processor
+
+
+def _suppress(tokens: torch.Tensor, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    tokens = tokens[(tokens >= 0) & (tokens < scores.shape[1])]
+    return scores.index_fill(1, tokens.to(scores.device, torch.int64), -torch.inf)
 
 
 def _only_cuts(warper: Any) -> bool:

@@ -11,7 +11,6 @@ import torch
 from ...engine.callers import Callers
 from ...engine.sequence import NOT_FINITE, Drafter, Request, Rules
 from ...runtime import budget
-from .. import compat
 from .prompts import Prompts
 from .rules import Choice, Stop
 
@@ -55,8 +54,7 @@ def sample(
         streamer.end()
     if not config.return_dict_in_generate:
         return sequences
-    fields = {"sequences": sequences, "scores": choice.scores, "logits": choice.logits}
-    return compat.model_output("GenerateDecoderOnlyOutput", prompts.cache, **fields)
+    return prompts.output("", sequences=sequences, scores=choice.scores, logits=choice.logits)
 
 
 def check_logits(prompts: Prompts) -> None:

@@ -13,12 +13,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...architecture import summarize
+from ...families.family import Family
 from ...spec import Frequencies, StackSpec
 from ...weights.file import MatrixRecord
 
 MANIFEST, TENSORS = "packed.json", "packed.safetensors"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-FORMAT, VERSION = "fused-inference", 3
+FORMAT, VERSION = "fused-inference", 4
 STOCK, SELF_CHECK = "stock.", "self_check."
 """Prefixes of the tensors that are not a store's."""
 LINEAR = "linear:"
@@ -42,8 +43,16 @@ class StackRecord(_Record):
     frequencies: list[FrequenciesRecord]
     """Of each rotary embedding; longrope has two."""
     tied_head: bool
+    other: "StackRecord | None" = None
+    """The model's second stack: its encoder or its vision tower."""
 
-    def restore(self, stack: StackSpec) -> StackSpec:
+    def restore(self, family: Family) -> Family:
+        if (self.other is None) != (family.other is None):
+            raise ValueError(f"it holds {'one stack' if self.other is None else 'two stacks'}, unlike this model class")
+        other = self.other.restore(family.other) if self.other and family.other else None
+        return replace(family, stack=self._restore(family.stack), other=other)
+
+    def _restore(self, stack: StackSpec) -> StackSpec:
         """From the spec that the config gives to the one that was saved. They may differ only by rounding: the
         embedding scale and the frequencies depend on the dtype that the model was loaded in, and on the processor."""
         described = summarize(stack).model_dump(mode="json")

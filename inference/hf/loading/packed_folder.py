@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from json import JSONDecodeError
 from pathlib import Path
@@ -19,7 +19,7 @@ from ...distributed.ranks import Ranks
 from ...families.family import Family, UnsupportedModel
 from ...runtime.target import Target
 from ...weights import file
-from ...weights.entries import EMBEDDING, HEAD, Entry, model_entries
+from ...weights.entries import EMBEDDING, HEAD, Entry
 from ...weights.formats import WeightFormat
 from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
@@ -28,7 +28,7 @@ from ..conversion import layers
 from ..conversion.handles import make_handles
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, Sample
-from ..conversion.source import model_spec, read_model
+from ..conversion.source import family_entries, read_model
 from ..patching.parameter import PackedParameter
 from ..skeleton import building
 from .location import Location
@@ -62,7 +62,7 @@ class _Part:
     family: Family | None
     entries: list[Entry]
     weights: TensorSource
-    reference: Reference
+    references: list[Reference]
 
 
 @dataclass(frozen=True)
@@ -186,12 +186,16 @@ class PackedFolder(Pretrained):
             return _Contents(parts, stock)
 
     def _family(self, path: str, record: StackRecord) -> Family:
-        family = families.describe(self.skeleton.get_submodule(path).base_model)
-        return replace(family, stack=record.restore(family.stack))
+        model = self.skeleton.get_submodule(path)
+        family, head = record.restore(families.describe(model.base_model)), model.get_output_embeddings()
+        if family.other and head and not record.tied_head and stack_prefix(path) + HEAD in self._manifest.matrices:
+            head.weight = torch.nn.Parameter(head.weight.clone())  # T5's config says that it is tied, whatever it is.
+        return family
 
     def _stack(self, path: str, family: Family, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
-        model, recorded = self.skeleton.get_submodule(path), _take_prefixed(tensors, SELF_CHECK)
-        entries = model_entries(model_spec(model, family))
+        model = self.skeleton.get_submodule(path)
+        recorded = [_take_prefixed(tensors, each.prefix + SELF_CHECK) for each in family.stacks]
+        entries = family_entries(model, family)
         expected = read_model(model, entries)
         owners = matrix_owners(entries, expected)
         if HEAD not in owners:
@@ -203,8 +207,11 @@ class PackedFolder(Pretrained):
             matrices[HEAD] = matrices[EMBEDDING]
         matrices = {name: matrices[owner] for name, owner in owners.items() if owner in matrices} | matrices
         self._check(entries, expected, matrices, tensors)
-        width = matrices[EMBEDDING].inputs if family.stack.project_out else family.stack.hidden_size
-        return _Part(family, entries, TensorSource(matrices, tensors), self._reference(_sample(recorded, width)))
+        widths = (
+            matrices[EMBEDDING].inputs if each.stack.project_out else each.stack.hidden_size for each in family.stacks
+        )
+        references = [self._reference(_sample(*each)) for each in zip(recorded, widths, strict=True)]
+        return _Part(family, entries, TensorSource(matrices, tensors), references)
 
     def _linear(self, record: LinearRecord, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
         recorded = _take_prefixed(tensors, SELF_CHECK)
@@ -213,7 +220,7 @@ class PackedFolder(Pretrained):
         self._check(entries, read_model(self.skeleton, entries), matrices, tensors)
         if (output := recorded.pop("hidden", None)) is None:
             raise ValueError("its self-check tensors are missing")
-        return _Part(None, entries, TensorSource(matrices, tensors), self._reference(Sample(recorded, output)))
+        return _Part(None, entries, TensorSource(matrices, tensors), [self._reference(Sample(recorded, output))])
 
     def _check(self, entries: list[Entry], expected: TensorSource, matrices: Any, tensors: Any) -> None:
         _check_shapes(expected.matrices, matrices)
@@ -283,11 +290,11 @@ class _FromFolder(LoadingOrigin):
     def own_format(self, entry: Entry) -> WeightFormat | None:
         return cast(Any, self._part.weights.matrices[entry.name]).format.selected if self._quantized else None
 
-    def reference(self, family: Family, weights: TensorSource, generates: bool) -> Reference:
-        return self._part.reference
+    def references(self, family: Family, weights: TensorSource, generates: bool) -> list[Reference]:
+        return self._part.references
 
     def linear_reference(self) -> Reference:
-        return self._part.reference
+        return self._part.references[0]
 
 
 def _take_prefixed(tensors: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -305,7 +312,13 @@ def _check_shapes(expected: Any, found: Any) -> None:
 
 
 def _sample(recorded: dict[str, torch.Tensor], width: int) -> Sample:
-    ids, mask, hidden, logits = (recorded.get(name) for name in ("input_ids", "attention_mask", "hidden", "logits"))
-    if ids is None or mask is None or hidden is None or (mask.shape, hidden.shape) != (ids.shape, (*ids.shape, width)):
+    hidden, logits = recorded.pop("hidden", None), recorded.pop("logits", None)
+    given, mask = recorded.get("input_ids", recorded.get("inputs_embeds")), recorded.get("attention_mask")
+    if (
+        given is None
+        or mask is None
+        or hidden is None
+        or (given.shape[:2], hidden.shape) != (mask.shape, (*mask.shape, width))
+    ):
         raise ValueError("its self-check tensors are missing or have the wrong shapes")
-    return Sample({"input_ids": ids, "attention_mask": mask}, hidden, logits)
+    return Sample(recorded, hidden, logits)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from ...architecture import summarize
 from ...config import DTYPE_NAMES, InferenceConfig
 from ...engine.linear_tier import LinearTier
+from ...families.family import Family
 from ...weights import file
 from ...weights.entries import HEAD
 from ..conversion import audit, linear, linear_check, self_check
@@ -40,6 +41,9 @@ from .manifest import (
 from .packed_folder import BadFolder, PackedFolder
 
 _WEIGHT_FILES = ("model*.safetensors", "model*.safetensors.index.json", "pytorch_model*.bin")
+
+_Bodies = dict[str, list[BodyForward]]
+"""Our forwards in each fused model: that of its main stack, and then any other."""
 
 
 def save_packed(model: Any, folder: str | os.PathLike[str], save_more: Callable[[Path], object] | None = None) -> None:
@@ -72,8 +76,8 @@ def _tier(model: Any) -> LinearTier | None:
     return vars(model).get(linear.ATTRIBUTE)
 
 
-def _bodies(model: Any) -> dict[str, BodyForward]:
-    """Our forward in each fused model, by that model's path. Each must still stand for its model."""
+def _bodies(model: Any) -> _Bodies:
+    """By the path of each fused model. Each forward must still stand for its stack."""
     if not isinstance(model, PreTrainedModel):
         advice = ": save the base model, and load the adapter on it" if hasattr(model, "peft_config") else ""
         raise TypeError(
@@ -83,34 +87,34 @@ def _bodies(model: Any) -> dict[str, BodyForward]:
     for entry in tier.entries if tier else ():
         if not isinstance(parameters.get(entry.name), PackedParameter):
             raise ValueError(f"A packed folder cannot hold {entry.name}, which was changed after init_inference")
-    return {path: _body(model.get_submodule(path)) for path in (tier.fused if tier else [""])}
+    return {path: _stacks(model.get_submodule(path)) for path in (tier.fused if tier else [""])}
 
 
-def _body(model: Any) -> BodyForward:
+def _stacks(model: Any) -> list[BodyForward]:
     forwards = [vars(module).get("forward") for module in model.modules()]
-    bodies = [each for each in forwards if isinstance(each, BodyForward)]
+    bodies = sorted((each for each in forwards if isinstance(each, BodyForward)), key=lambda each: each.family.name)
     if not bodies:
         raise ValueError("The model does not run on packed weights, so there are none to save: use save_pretrained")
     packed = bodies[0].runner.model
     if packed.store.ranks.size > 1:
         raise ValueError("This rank holds only its shard. Save with mp_size=1: the folder then opens at any mp_size.")
-    change = bodies[0].change()
+    change = next(filter(None, (each.change() for each in bodies)), None)
     for name, each in model.get_output_embeddings().named_parameters() if packed.head else ():
         operand = getattr(each, "operand", None)
         if not isinstance(each, PackedParameter) or (operand and operand.matrices[0].weight is not packed.head):
             change = change or f"the LM head's {name}, which was changed after init_inference"
     if change:
         raise ValueError(f"A packed folder cannot hold {change}")
-    return bodies[0]
+    return bodies
 
 
-def _last_save(folder: Path, model: Any, bodies: dict[str, BodyForward]) -> tuple[list[str], bool]:
+def _last_save(folder: Path, model: Any, bodies: _Bodies) -> tuple[list[str], bool]:
     """The other files that the last save into this folder added, and whether its model had this one's architecture."""
     with suppress(OSError, ValueError):
         last, root = Manifest.read(folder / MANIFEST), folder.resolve()
         inside = [name for name in last.other_files if (root / name).parent.resolve().is_relative_to(root)]
         same = {path: each.architecture for path, each in last.stacks.items()} == {
-            path: _record(body).architecture for path, body in bodies.items()
+            path: _record(*stacks).architecture for path, stacks in bodies.items()
         }
         if tier := _tier(model):
             shapes = {name: [each.outputs, each.inputs] for name, each in last.matrices.items()}
@@ -119,41 +123,46 @@ def _last_save(folder: Path, model: Any, bodies: dict[str, BodyForward]) -> tupl
     return [], False
 
 
-def _record(body: BodyForward) -> StackRecord:
+def _record(body: BodyForward, other: BodyForward | None = None) -> StackRecord:
     packed = body.runner.model
     return StackRecord(
         architecture=summarize(packed.stack).model_dump(mode="json"),
         frequencies=frequency_records(packed.stack),
-        tied_head=packed.head is packed.embed_tokens,
+        tied_head=packed.head is not None and packed.head is packed.embed_tokens,
+        other=None if other is None else _record(other),
     )
 
 
-def _write(model: Any, bodies: dict[str, BodyForward], stage: Path, other_files: list[str]) -> None:
-    parts = {stack_prefix(path): (body.runner.model.store, self_check.record(body)) for path, body in bodies.items()}
+def _write(model: Any, bodies: _Bodies, stage: Path, other_files: list[str]) -> None:
+    parts = {
+        stack_prefix(path): (
+            stacks[0].runner.model.store,
+            {each.family.prefix: self_check.record(each) for each in stacks},
+        )
+        for path, stacks in bodies.items()
+    }
     tier, layers = _tier(model), None
     if tier is not None:
-        parts[LINEAR] = tier.store, linear_check.record(model)
+        parts[LINEAR] = tier.store, {"": linear_check.record(model)}
         layers = LinearRecord(reason=tier.reason, transposed={each.name: each.ref.transposed for each in tier.entries})
     records, tensors = {}, {STOCK + name: each for name, each in _stock_tensors(model).items()}
-    for prefix, (store, sample) in parts.items():
+    for prefix, (store, samples) in parts.items():
         # A matrix that entries share goes under the first of their names, or the embedding's.
         names = sorted(store.matrices, key=lambda name: name == HEAD)
         for name in {id(store.matrices[name]): name for name in reversed(names)}.values():
             records[prefix + name], own = file.matrix_tensors(prefix + name, store.matrices[name])
             tensors |= own
-        recorded = (
-            sample.inputs | {"hidden": sample.hidden} | ({} if sample.logits is None else {"logits": sample.logits})
-        )
-        small = store.tensors | {SELF_CHECK + name: each for name, each in recorded.items()}
-        tensors |= {prefix + name: each for name, each in small.items()}
-
+        tensors |= {prefix + name: each for name, each in store.tensors.items()}
+        for stack, sample in samples.items():
+            results = {"hidden": sample.hidden} | ({} if sample.logits is None else {"logits": sample.logits})
+            tensors |= {prefix + stack + SELF_CHECK + name: each for name, each in (sample.inputs | results).items()}
     precision = store.precision
-    capped = any(each.soft_cap for body in bodies.values() for each in body.family.stack.attentions)
+    capped = any(each.soft_cap for stacks in bodies.values() for each in stacks[0].family.stack.attentions)
     manifest = Manifest(
         model_class=type(model).__name__,
         weights=precision.weights.name,  # type: ignore[arg-type]  # pydantic checks these two.
         dtype=DTYPE_NAMES[precision.dtype],  # type: ignore[arg-type]
-        stacks={path: _record(body) for path, body in bodies.items()},
+        stacks={path: _record(*stacks) for path, stacks in bodies.items()},
         linear=layers,
         eager_attention=(capped or tier is not None) and model.config._attn_implementation == "eager",
         generation_config=model.can_generate(),
@@ -165,7 +174,8 @@ def _write(model: Any, bodies: dict[str, BodyForward], stage: Path, other_files:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [manifest.model_class], precision.dtype
     # transformers unties them if a checkpoint holds two different matrices.
-    if "" in bodies and bodies[""].runner.model.head is not None and not manifest.stacks[""].tied_head:
+    # With an encoder, the key would also part the two embeddings.
+    if len(bodies.get("", ())) == 1 and bodies[""][0].runner.model.head and not manifest.stacks[""].tied_head:
         config.tie_word_embeddings = False
     config.to_json_file(stage / CONFIG)
     if manifest.generation_config:
@@ -182,13 +192,15 @@ def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _check_it_opens(model: Any, bodies: dict[str, BodyForward], stage: Path) -> None:
+def _check_it_opens(model: Any, bodies: _Bodies, stage: Path) -> None:
     """Only the config is saved of the modules, so a model that was edited by hand might not, or not as itself."""
     try:
         written = PackedFolder(Location(str(stage)))
         written.use_class(type(model))
         written.check()
-        difference = next(_stock_differences(model, written.skeleton, "" in bodies), None)
+        difference = next(
+            _stock_differences(model, written.skeleton, bodies[""][0].family if "" in bodies else None), None
+        )
         if not difference and "" not in bodies:
             difference = _tied_otherwise(model, written.origin(InferenceConfig()).model)
     except BadFolder as error:
@@ -203,15 +215,17 @@ def _tied_otherwise(model: Any, opened: Any) -> str | None:
     return f"{min(names)} is tied otherwise" if names else None
 
 
-def _stock_differences(model: Any, skeleton: Any, fused: bool) -> Iterator[str]:
-    """In what no watch sees. Of a `fused` model that is only the task head and the pooler."""
+def _stock_differences(model: Any, skeleton: Any, fused: Family | None) -> Iterator[str]:
+    """In what no watch sees. Of a `fused` model that is only the task head, the stems and the pooler."""
     shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
     for name, each in sorted(_stock_tensors(model).items()):
         if each.shape != shapes.get(name):
             yield f"{name} {'has another shape' if name in shapes else 'is not'} in its config's model"
     found = dict(model.named_modules())
     for path, twin in skeleton.named_modules():
-        if (fused and path and not in_task_head(model, path)) or (path not in found and path.startswith("pooler")):
+        if (fused and path and not in_task_head(model, fused, path)) or (
+            path not in found and path.startswith("pooler")
+        ):
             continue
         if (module := found.get(path)) is None or plain_class(module) is not plain_class(twin):
             yield f"{path} is not a {type(twin).__name__}"

@@ -18,7 +18,7 @@ from ...families.family import Family
 from ...weights.joined import JoiningLater
 from ...weights.source import TensorSource
 from ..conversion.origin import Origin
-from ..conversion.self_check import Reference, stock_reference
+from ..conversion.self_check import Reference, stock_references
 from ..skeleton import building
 from .location import Location
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
@@ -116,7 +116,7 @@ class _Streamed(LoadingOrigin):
     def read(self, values: torch.Tensor) -> torch.Tensor:
         return super().read(values).to(self.dtype)
 
-    def reference(self, family: Family, weights: TensorSource, generates: bool) -> Reference:
+    def references(self, family: Family, weights: TensorSource, generates: bool) -> list[Reference]:
         total = 2 * sum(math.prod(matrix.shape) for matrix in set(weights.matrices.values()))  # Two passes.
         with terminal.progress_bar("Running the stock model", total) as advance:
 
@@ -124,4 +124,4 @@ class _Streamed(LoadingOrigin):
                 advance(values.numel())
                 return self.read(values)
 
-            return stock_reference(self.model, family, weights, generates, read)
+            return stock_references(self.model, family, weights, generates, read)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from ...runtime.kv_cache import CacheBuffer, KVCache
 from ...runtime.slots import decode
@@ -57,9 +57,14 @@ def _holding(layer: Any) -> BufferedLayer:
     return new
 
 
+def own_part(cache: Any) -> Any:
+    """That for self-attention, if it has another for an encoder's keys and values."""
+    return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+
+
 def needs_gradient(cache: Any) -> bool:
     """Of a cache that has no `obstacle`. Prefix tuning learns the keys and values that a cache starts with."""
-    for layer in cache.layers:
+    for layer in own_part(cache).layers:
         own = type(layer) is BufferedLayer
         held = (layer.parts[0].buffer, layer.parts[1].buffer) if own else (layer.keys, layer.values)
         if any(each is not None and each.requires_grad for each in held):

@@ -1,18 +1,19 @@
-"""The forward that replaces that of the base model."""
+"""The forward that replaces that of a stack: the base model, or its encoder, decoder or tower."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 
 from ...engine.runner import Runner
-from ...families.family import Family
+from ...families.family import Family, Stem
 from ...runtime import budget
 from ...runtime.batch import Inputs, integers_like
 from ...runtime.tracing import transform
 from .. import compat
-from . import cache
+from . import cache, encoder_states, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .padding import unread_padding
@@ -23,9 +24,11 @@ from .watch import Watch
 
 class Pass(NamedTuple):
     hidden: torch.Tensor
-    cache: Any
-    states: list[torch.Tensor] | None
-    attentions: list[torch.Tensor] | None
+    cache: Any = None
+    states: list[torch.Tensor] | None = None
+    """Each block's input, and the last one's output."""
+    attentions: list[torch.Tensor] | None = None
+    cross_attentions: Sequence[torch.Tensor] = ()
 
 
 class BodyForward(Replacement):
@@ -40,7 +43,7 @@ class BodyForward(Replacement):
 
     def install(self) -> None:
         """After the parameters have been replaced."""
-        self._watch = Watch(self.module, leave=("pooler",))
+        self._watch = Watch(self.module, leave=self.family.kept)
         self._config_watch = ConfigWatch(self.module, self.family.body)
         super().install()
 
@@ -48,29 +51,51 @@ class BodyForward(Replacement):
         if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
             self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
         given = dict(zip(self._positional, args, strict=False)) | kwargs
+        for name in self.family.ignores:
+            given.pop(name, None)
         kv_cache = compat.pop_cache(given)
         if reason := self._obstacle(given, kv_cache):
             return self._stock_instead(reason, *args, **kwargs)
         if "past_key_values" in kwargs and "cache" in self._positional:
             warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
-        hidden, kv_cache, states, attentions = self.run(given, kv_cache)
+        done = self.run(given, kv_cache) if self.family.stem is None else self._run_on_stem(self.family.stem, given)
+        if done is None:
+            return self._stock_instead("a gradient through the embeddings", *args, **kwargs)
+        return self._output(given, done)
 
-        pooler = self._attributes["_modules"].get("pooler")
-        pooled = {} if pooler is None else {"pooler_output": self.family.pool(self.module, hidden)}
-        output = compat.model_output(self.family.output, kv_cache, last_hidden_state=hidden, **pooled)
+    def _run_on_stem(self, stem: Stem, given: dict[str, Any]) -> Pass | None:
+        plain = not any(self._option(given, name) for name in ("output_hidden_states", "output_attentions"))
+        if plain and (hidden := stems.recall(given.get(stem.argument))) is not None:
+            return Pass(hidden)
+        embeddings = stems.embed(stem, self.module, given, self.runner.dtype)
+        if embeddings.requires_grad and torch.is_grad_enabled():
+            return None
+        done = self.run(given | {"input_ids": None, "inputs_embeds": embeddings}, None)
+        stems.remember(given[stem.argument], done.hidden)
+        return done
+
+    def _output(self, given: dict[str, Any], done: Pass) -> Any:
+        hidden, kv_cache, states, attentions, cross_attentions = done
+        pooled = self.family.pool(self.module, hidden, given)
+        fields = {} if pooled is None else {"pooler_output": pooled}
+        output = compat.model_output(self.family.output, kv_cache, last_hidden_state=hidden, **fields)
         if states is not None:
+            last = hidden if self.family.ties_last_state else states[-1]
             wanted = self._option(given, "output_hidden_states") if self._recorded else True
-            output["hidden_states"] = compat.select_states((*states, hidden), wanted)
+            output["hidden_states"] = compat.select_states((*states[:-1], last), wanted)
         if attentions is not None:
             output["attentions"] = tuple(map(untracked, attentions))
             if "cross_attentions" in self._recorded:
-                output["cross_attentions"] = ()
+                output["cross_attentions"] = tuple(map(untracked, cross_attentions))
         if self._option(given, "return_dict", True):
             return output
-        return (hidden, None, *output[1:]) if self.family.always_pools and pooler is None else output.to_tuple()
+        return (hidden, None, *output[1:]) if self.family.always_pools and pooled is None else output.to_tuple()
 
     def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
-        if kv_cache is not None and (reason := cache.obstacle(kv_cache)):
+        reads_encoder = self.family.stack.reads_encoder
+        if kv_cache is not None and (
+            reason := (encoder_states.cache_obstacle if reads_encoder else cache.obstacle)(kv_cache)
+        ):
             return reason
         if torch.is_grad_enabled():
             for name, value in given.items():
@@ -78,7 +103,9 @@ class BodyForward(Replacement):
                     return f"a gradient through {name}"
             if kv_cache is not None and cache.needs_gradient(kv_cache):
                 return "a gradient through the cache"
-        if given.get("encoder_hidden_states") is not None:
+        if reads_encoder and (reason := encoder_states.obstacle(given)):
+            return reason
+        if not reads_encoder and given.get("encoder_hidden_states") is not None:
             return "cross-attention"
         if isinstance(masks := given.get("attention_mask"), dict) and not self._follows(masks, given):
             return "this dict of attention masks"
@@ -88,8 +115,9 @@ class BodyForward(Replacement):
             return f"is_causal={given['is_causal']} in this family"
         if given.get("cu_seq_lens_q") is not None:
             return "cu_seq_lens_q (restart position_ids instead)"
-        if self._option(given, "output_hidden_states") and not self._option(given, "tie_last_hidden_states", True):
-            return "tie_last_hidden_states=False"
+        ties = self.family.ties_last_state
+        if self._option(given, "output_hidden_states") and self._option(given, "tie_last_hidden_states", ties) != ties:
+            return f"tie_last_hidden_states={not ties}"
         return transform() or self.change()
 
     def _follows(self, masks: dict[str, Any], given: dict[str, Any]) -> bool:
@@ -132,21 +160,27 @@ class BodyForward(Replacement):
                 embeddings = embeddings.float() * model.stack.embedding.scale
         if types is not None and self.family.types_are_tokens:
             embed = self.module.get_input_embeddings()
-            _check_token_types(types, shape, model.embed_tokens.outputs)
+            _check_token_types(types, shape, model.vocabulary)
             ids, embeddings, types = None, (embed(ids) if embeddings is None else embeddings) + embed(types), None
 
         decoder = model.stack.causal
         use_cache = (decoder or self.family.always_caches) and self._option(given, "use_cache")
         if use_cache and kv_cache is None:
-            kv_cache = DynamicCache(config=self.module.config)
-        buffers = None if kv_cache is None else cache.adopt(kv_cache, len(model.blocks))
+            kv_cache = self._new_cache()
+        buffers = None if kv_cache is None else cache.adopt(cache.own_part(kv_cache), len(model.blocks))
         states: list[torch.Tensor] | None = [] if self._option(given, "output_hidden_states") else None
         attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
-        past = buffers.length if buffers else 0
+        cross_attentions: list[torch.Tensor] = []
+        past, encoder, probabilities = buffers.length if buffers else 0, None, attentions
+        if model.stack.reads_encoder:
+            wanted = None if attentions is None else cross_attentions
+            encoder = encoder_states.keys_for(self.runner, given, shape[0], kv_cache, wanted)
+            if encoder.dense is not None and attentions is None:
+                probabilities = []  # A step is dense in both attentions, or else it is recorded.
         local_mask, restarts = None, kv_cache is None and positions is not None and not isinstance(mask, dict)
         if isinstance(mask, dict):
             mask, local_mask = masks_by_layer_type(model.stack, mask, past, shape[1])
-        if attentions is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
+        if probabilities is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
             size = 4 * model.stack.most_heads * leading.numel() * (past + shape[1])
             budget.require(size, self.runner.device, "The attention scores")
         inputs = Inputs(
@@ -158,24 +192,30 @@ class BodyForward(Replacement):
             past=past,
             causal=self.is_causal(given),
             restarts=restarts and self._splits_packed_sequences(decoder),
-            keep_padding=not self._skips_padding(mask),
-            probabilities=attentions,
+            keep_padding=not self._skips_padding(mask, states),
+            probabilities=probabilities,
             local_mask=local_mask,
         )
         batch = pack_for(self.family, inputs, self.runner.device)
-        hidden = self.runner.forward(batch, buffers, embeddings, states)
-        always_skips = self.runner.config.skip_padding is True
+        hidden = self.runner.forward(batch, buffers, embeddings, states, encoder)
+        always_skips = self.runner.config.skip_padding is True and not self.family.pools_padding
         if always_skips and mask is not None and mask.dim() == 2 and not batch.skips_padding:
             for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.
                 each.masked_fill_(mask[:, past:, None].to(each.device) == 0, 0)
         hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
-        return Pass(hidden, kv_cache if use_cache else None, states, attentions)
+        return Pass(hidden, kv_cache if use_cache else None, states, attentions, cross_attentions)
 
-    def _skips_padding(self, mask: Any) -> bool:
+    def _new_cache(self) -> Any:
+        if self.family.stack.reads_encoder:
+            return EncoderDecoderCache(DynamicCache(), DynamicCache())
+        return DynamicCache(config=self.module.config)
+
+    def _skips_padding(self, mask: Any, states: list[torch.Tensor] | None) -> bool:
         config = self.runner.config
         if config.skip_padding != "auto":
-            return config.skip_padding
-        return unread_padding.get() is self.runner and (self.family.stack.causal or not _starts_with_padding(mask))
+            return config.skip_padding and not self.family.pools_padding
+        unread = unread_padding.get() is self.runner and states is None
+        return unread and (self.family.stack.causal or not _starts_with_padding(mask))
 
     def _splits_packed_sequences(self, decoder: bool) -> bool:
         if decoder:
@@ -190,7 +230,7 @@ class BodyForward(Replacement):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
         if embeddings is not None and not value.is_floating_point():
             raise TypeError(f"inputs_embeds must be floating, not {value.dtype}")
-        width = self.runner.model.embed_tokens.inputs
+        width = self.runner.model.input_size
         if embeddings is not None and (value.dim() < 3 or value.shape[-1] != width):
             raise ValueError(f"inputs_embeds has shape {list(value.shape)}, not [batch, length, {width}]")
         if value.dim() == 0 or value.numel() == 0:

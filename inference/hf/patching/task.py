@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ...engine.runner import Runner
+from ...families.family import Family
 from ...runtime import budget
 from ..skeleton import rebuilt
 from . import stock_code
@@ -26,30 +27,32 @@ def stock_class_name(model: Any) -> str:
     return "" if stock is None or any(hasattr(stock, name) for name in methods) else stock.__name__
 
 
-def in_task_head(model: Any, path: str) -> bool:
-    """Whether the module at this path lies around the base model, or in its pooler."""
-    outside = model is not model.base_model and not path.startswith(model.base_model_prefix)
-    return bool(path) and (outside or "pooler" in path)
+def in_task_head(model: Any, family: Family, path: str) -> bool:
+    """Whether the module at this path is called as usual: it lies around the fused stacks, or is a stem or a pooler."""
+    first, _, rest = path.partition(".")
+    if model is not model.base_model:
+        return bool(path) and not (first == model.base_model_prefix and family.fuses(rest))
+    return bool(path) and not family.fuses(path)
 
 
-def _has_stock_head(model: Any) -> bool:
+def _has_stock_head(model: Any, family: Family) -> bool:
     """Whether its modules are of the classes that transformers puts there."""
     built = {path: type(module) for path, module in rebuilt(model).named_modules()}
     return all(
         built.get(path, type(module)) is type(module) and not stock_code.foreign_author(module.forward)
         for path, module in model.named_modules()
-        if in_task_head(model, path)
+        if in_task_head(model, family, path)
     )
 
 
 class TaskForward(Replacement):
     collective = True
 
-    def __init__(self, module: Any, runner: Runner) -> None:
+    def __init__(self, module: Any, runner: Runner, family: Family) -> None:
         super().__init__(module, runner)
         name, encoder = stock_class_name(module), not runner.model.stack.causal
         self._per_token = name.endswith(_PER_TOKEN)
-        self._from_first = encoder and name.endswith(_FROM_FIRST_TOKEN) and _has_stock_head(module)
+        self._from_first = encoder and name.endswith(_FROM_FIRST_TOKEN) and _has_stock_head(module, family)
         self._names = list(self.__signature__.parameters)
 
     def install(self) -> None:

@@ -1,4 +1,4 @@
-"""Attention over the cache, which `RopeAndCacheOp` has just added this step's keys and values to."""
+"""Attention over keys and values that `RopeAndCacheOp` has written: a sequence's own, or those of an encoder."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -36,14 +36,14 @@ class AttentionOp(PlanOp):
         out: torch.Tensor,
     ) -> None:
         """Each token attends to its range of keys. One that has none gets zeros."""
-        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width))
+        check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, self._width(heads)))
         check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
         where, dtype = self._backend(qkv.device), step.cache.dtype
         if where == "torch":
             submit_python(partial(sdpa.attend if qkv.is_cuda else _attend, step, layer, heads, qkv, rules, out))
             return
         fields = heads.kernel_fields(step, layer, qkv) | rules.kernel_fields()
-        fields |= {"group": heads.group, "group_offset": heads.group_offset, "out": out}
+        fields |= {"group": heads.group, "group_offset": heads.group_offset, "width": qkv.shape[1], "out": out}
         if where == "cpu":
             self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
@@ -61,6 +61,19 @@ class AttentionOp(PlanOp):
             decode(len(qkv))
         else:
             submit_python(choose)
+
+    @staticmethod
+    def _width(heads: Heads) -> int:
+        return heads.qkv_width
+
+
+class CrossAttentionOp(AttentionOp):
+    """Its input holds queries alone, and its step's tokens name rows and slots of the encoder's keys and values. Any
+    number of sequences may name one row."""
+
+    @staticmethod
+    def _width(heads: Heads) -> int:
+        return heads.queries * heads.size
 
 
 def _split_fields(rows: int, heads: Heads, device: torch.device) -> dict[str, object]:

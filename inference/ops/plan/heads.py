@@ -29,9 +29,9 @@ class Heads:
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.kv) * self.size
 
-    def split(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """`[n, qkv_width]` as queries, keys and values, each `[n, heads, size]`."""
-        return qkv.unflatten(1, (-1, self.size)).split([self.queries, self.kv, self.kv], 1)
+    def queries_of(self, qkv: torch.Tensor) -> torch.Tensor:
+        """`[n, queries, size]`, from the start of each row."""
+        return qkv[:, : self.queries * self.size].unflatten(1, (-1, self.size))
 
     def per_query(self, cached: torch.Tensor) -> torch.Tensor:
         """`[B, kv, K, size]` as `[B, queries, K, size]`."""

@@ -16,7 +16,7 @@ from .base import PlanOp, check_rows
 
 @dataclass(frozen=True)
 class Norm:
-    """A "layer_norm" or an "rms_norm", with fp32 `[width]` parameters."""
+    """A "layer_norm", an "rms_norm", or "no_norm" but a gain; with fp32 `[width]` parameters."""
 
     kind: str
     gain: torch.Tensor | None
@@ -27,6 +27,8 @@ class Norm:
         """The prologue, on the torch path."""
         if self.kind == "layer_norm":
             return F.layer_norm(x, x.shape[-1:], self.gain, self.shift, self.epsilon)
+        if self.kind == "no_norm":
+            return x if self.gain is None else x * self.gain
         normed = F.rms_norm(x, x.shape[-1:], self.gain, self.epsilon)
         return normed if self.shift is None else normed + self.shift
 

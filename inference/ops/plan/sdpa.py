@@ -91,7 +91,7 @@ def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionRu
         kv_heads = (torch.arange(heads.queries, device=qkv.device)[:, None] + heads.group_offset) // heads.group
         step.derived[key] = kv_heads, _groups(step, rules, qkv.device)
     kv_heads, groups = step.derived[key]
-    queries, results = heads.split(qkv)[0], out[: step.count].zero_().unflatten(1, (-1, heads.size))
+    queries, results = heads.queries_of(qkv), out[: step.count].zero_().unflatten(1, (-1, heads.size))
     for group in groups:
         keys, values = step.cache.read(layer, group.rows, group.slots, kv_heads)
         _attend_group(group, queries, keys, values, rules, results)

@@ -1,0 +1,44 @@
+"""DINOv2: ViT's blocks with a layer scale. Its embeddings and its last norm lie outside the module that is fused."""
+
+from functools import partial
+from typing import Any
+
+from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec, Sublayer
+from .family import Family, Stem, activation, linear, multi_head, projections
+
+MODEL_TYPES = ("dinov2",)
+
+
+def describe(model: Any) -> Family:
+    config, blocks = model.config, model.encoder.layer
+    width, heads = config.hidden_size, config.num_attention_heads
+    norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
+    scale = partial(NormSpec, kind="no_norm", epsilon=0.0, parameter="lambda1")
+
+    def layer(at: str) -> Layer:
+        attention = projections(f"{at}.attention", width, heads, out="o_proj")
+        if not hasattr(blocks[0].attention, "q_proj"):  # The names of older releases of transformers.
+            qkv = linear(*(f"{at}.attention.attention.{part}" for part in ("query", "key", "value")))
+            attention = multi_head(qkv, linear(f"{at}.attention.output.dense"), width, heads)
+        return (
+            Sublayer(attention, norm(f"{at}.norm1"), out_norm=scale(f"{at}.layer_scale1")),
+            Sublayer(mlp(f"{at}.mlp"), norm(f"{at}.norm2"), out_norm=scale(f"{at}.layer_scale2")),
+        )
+
+    def mlp(at: str) -> MlpSpec:
+        inner = int(width * config.mlp_ratio)
+        if not config.use_swiglu_ffn:
+            return MlpSpec(linear(f"{at}.fc1"), linear(f"{at}.fc2"), inner, activation(config, "hidden_act"))
+        up, down = linear(f"{at}.gate_proj", f"{at}.up_proj"), linear(f"{at}.down_proj")
+        if not hasattr(blocks[0].mlp, "gate_proj"):
+            up, down = linear(f"{at}.weights_in"), linear(f"{at}.weights_out")
+        return MlpSpec(up, down, (int(inner * 2 / 3) + 7) // 8 * 8, "silu", gated=True)
+
+    return Family(
+        StackSpec(width, EmbeddingSpec(), tuple(layer(f"encoder.layer.{i}") for i in range(len(blocks))), causal=False),
+        "BaseModelOutput",
+        body="encoder",
+        stem=Stem("hidden_states", lambda body, given: given["hidden_states"], "layer"),
+        ties_last_state=False,
+        packed_sequences=False,
+    )

@@ -1,0 +1,171 @@
+"""Encoder-decoders and vision models against stock transformers."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from inference import UnsupportedModel, from_pretrained, init_inference
+
+from .. import tiny
+from ..families.backends import TOLERANCE, on_main_backends, on_torch
+from ..hf.compare import CACHE, assert_same, cache_of
+from . import models
+
+pytestmark = pytest.mark.filterwarnings("error:fused-inference cannot fuse")
+
+
+@on_main_backends
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("name", models.MAIN)
+def test_every_dtype(name, dtype, device):
+    stock, engine = models.pair(name, device, dtype)
+    given = models.inputs(stock)
+    assert engine.coverage == "fused"
+    assert tiny.relative_error(models.answer(engine(**given)), models.answer(stock(**given))) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_every_class_gives_every_output(name):
+    stock, engine = models.pair(name)
+    given = models.inputs(stock)
+    for options in {}, {"output_hidden_states": True}, {"output_attentions": True}:
+        assert_same(engine(**given, **options), stock(**given, **options))
+    assert_same(engine(**given, return_dict=False)[0], stock(**given, return_dict=False)[0])
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
+def test_a_cache_goes_on_in_either_model(name, device):
+    stock, engine = models.pair(name, device)
+    given = models.inputs(stock, "left")
+    ids, expected = given.pop("decoder_input_ids"), stock(**models.inputs(stock, "left")).logits
+    for first, second in (engine, engine), (engine, stock), (stock, engine):
+        cache = cache_of(first(**given, decoder_input_ids=ids[:, :3], use_cache=True))
+        assert_same(second(**given, decoder_input_ids=ids[:, 3:], **{CACHE: cache}).logits, expected[:, 3:])
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("name", ["t5", "marian"])
+def test_masks_embeddings_labels_and_chunks(name, use_cache, device):
+    stock, engine = models.pair(name, device)
+    for runner in engine._runners:
+        runner.chunk = 8
+    given = models.inputs(stock) | {"use_cache": use_cache}
+    holes = given["attention_mask"] * (torch.arange(12, device=device) != 1)
+    embeddings = {"input_ids": None, "inputs_embeds": torch.randn(3, 12, 48, device=device)}
+    embeddings |= {"decoder_input_ids": None, "decoder_inputs_embeds": torch.randn(3, 7, 48, device=device)}
+    padded = {"decoder_attention_mask": tiny.padded([2, 5, 4], "right", device)["attention_mask"]}
+    labels = {"decoder_input_ids": None, "labels": given["decoder_input_ids"]}
+    for change in {"attention_mask": holes}, {"attention_mask": None}, embeddings, padded, labels:
+        assert_same(engine(**given | change), stock(**given | change))
+
+
+def test_t5_past_its_last_bucket(device):
+    stock, engine = models.pair("t5", device, relative_attention_num_buckets=32, relative_attention_max_distance=20)
+    given = models.source(stock, lengths=[70, 45])
+    given["decoder_input_ids"] = given["input_ids"][:, :40]
+    assert_same(engine(**given), stock(**given))
+
+
+def test_flan_t5_in_fp16_passes_its_largest_number(device):
+    stock = models.model("flan-t5").to(device)
+    for block in (*stock.encoder.block, *stock.decoder.block):
+        block.layer[-1].DenseReluDense.wi_1.weight *= 5e4
+    given = models.inputs(stock.half().float())  # As from a checkpoint in fp16.
+    ours = init_inference(copy.deepcopy(stock), dtype="fp16")(**given).logits
+    expected = stock(**given, output_hidden_states=True)
+    assert expected.encoder_hidden_states[1].max() > torch.finfo(torch.float16).max
+    assert tiny.relative_error(ours, expected.logits) < TOLERANCE["fp16"]
+
+
+@pytest.mark.parametrize("name", ["vit", "dinov2", "clip", "siglip"])
+def test_another_image_size(name):
+    stock, engine = models.pair(name)
+    given = models.inputs(stock) | {"pixel_values": torch.randn(3, 3, 20, 28)}
+    if name != "dinov2":
+        with pytest.raises((ValueError, RuntimeError), match="size"):
+            engine(**given)
+        given["interpolate_pos_encoding"] = True
+    assert_same(engine(**given), stock(**given))
+
+
+@pytest.mark.parametrize("skip_padding", ["auto", True])
+@pytest.mark.parametrize("name", ["clip", "siglip"])
+def test_padded_text_is_pooled_at_the_right_token(name, skip_padding):
+    stock = models.model(name)
+    engine, given = init_inference(copy.deepcopy(stock), skip_padding=skip_padding), models.inputs(stock)
+    for text in {"input_ids": given["input_ids"]}, {each: given[each] for each in ("input_ids", "attention_mask")}:
+        assert_same(engine.get_text_features(**text).pooler_output, stock.get_text_features(**text).pooler_output)
+
+
+@on_torch
+@pytest.mark.parametrize("dtype", ["fp32", "int8"])
+@pytest.mark.parametrize("name", [*models.MAIN, "marian-two-vocabularies", "bart-sequences", "vit-bare", "clip-vision"])
+def test_checkpoints_and_packed_folders(name, dtype, device, tmp_path):
+    stock, engine = models.pair(name, dtype=dtype)
+    given = models.inputs(stock)
+    expected = models.answer(engine(**given))
+    engine.save_packed(tmp_path / "packed")
+    stock.save_pretrained(tmp_path / "stock")
+    for folder in ("packed",) if name.startswith("marian") else ("packed", "stock"):  # It does not save its positions.
+        opened = from_pretrained(tmp_path / folder, dtype=dtype, allow_linear=False)
+        assert tiny.relative_error(models.answer(opened(**given)), expected) < (1e-6 if folder == "stock" else 1e-30)
+    unpacked = from_pretrained(tmp_path / "packed", replace_with_kernel_inject=dtype != "fp32")
+    assert tiny.relative_error(models.answer(unpacked(**given)), expected) < TOLERANCE["fp32"]
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "int4"])
+@pytest.mark.parametrize("name", ["flan-t5", "marian", "whisper"])
+def test_a_packed_folder_generates_the_same(name, dtype, tmp_path):
+    stock, engine = models.pair(name, dtype=dtype)
+    engine.save_packed(tmp_path)
+    request = models.source(stock) | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    assert torch.equal(*(torch.stack(each.generate(**request).logits) for each in (engine, from_pretrained(tmp_path))))
+
+
+def test_the_shared_embedding_is_packed_once():
+    engine = models.pair("bart", dtype="int8")[1]
+    decoder, encoder = (runner.model for runner in engine._runners)
+    assert encoder.embed_tokens is decoder.embed_tokens is decoder.head
+    assert f" {decoder.store.nbytes:,} bytes" in repr(engine)
+
+
+BAD = {
+    "width": ("bart", {"encoder_outputs": (torch.zeros(3, 12, 40),)}, ValueError, r"not \[3, length, 48\]"),
+    "rows": ("bart", {"decoder_input_ids": torch.ones(2, 4).long()}, ValueError, r"not \[2, length, 48\]"),
+    "mask": ("t5", {"encoder_outputs": (torch.zeros(3, 11, 48),)}, ValueError, r"attention_mask is \[3, 12\]"),
+    "integers": ("t5", {"encoder_outputs": (torch.zeros(3, 12, 48).long(),)}, TypeError, "floating"),
+    "token": ("t5", {"decoder_input_ids": torch.full((3, 2), 101)}, ValueError, "out of range"),
+    "position": ("whisper", {"decoder_input_ids": torch.ones(3, 41).long()}, ValueError, "40 positions"),
+    "frames": ("whisper", {"input_features": torch.zeros(3, 8, 100)}, ValueError, "mel bins, 140"),
+    "no image": ("vit", {"pixel_values": None}, TypeError, "pixel_values must be a tensor"),
+}
+
+
+@pytest.mark.parametrize(("name", "change", "error", "message"), BAD.values(), ids=BAD)
+def test_bad_input_is_named_and_leaves_the_model_usable(name, change, error, message):
+    stock, engine = models.pair(name)
+    given = models.inputs(stock)
+    with pytest.raises(error, match=message):
+        engine(**given | change)
+    assert_same(engine(**given), stock(**given))
+
+
+def test_gradients_reach_an_image_and_a_stem():
+    stock, engine = models.pair("vit")
+    gradients = []
+    for model in stock, engine:
+        pixels, stem = models.inputs(stock)["pixel_values"], model.vit.embeddings.cls_token
+        with warnings.catch_warnings(action="ignore"):
+            image = torch.autograd.grad(model(pixels.requires_grad_()).logits.sum(), pixels)
+            stem.requires_grad_()
+            gradients.append((*image, *torch.autograd.grad(model(pixels.detach()).logits.sum(), stem)))
+    assert_same(*gradients)
+
+
+def test_a_decoder_alone_is_not_fused():
+    config = models.model("bart").config
+    with pytest.raises(UnsupportedModel, match="without its encoder"):
+        init_inference(transformers.BartForCausalLM(config), allow_linear=False)
