@@ -31,6 +31,8 @@ def parser() -> argparse.ArgumentParser:
     add("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     add("--json", type=Path, default=Path("peers.json"), help="rewritten after every cell (%(default)s)")
     add("--text", type=Path, help="4,096 tokens or more, as plain text or .jsonl (default: Python's own reference)")
+    add("--audio", type=Path, nargs="+", help="for Whisper (default: espeak-ng reads the text)")
+    add("--images", type=Path, nargs="+", help="for ViT (default: parts of scikit-learn's two photographs)")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     add("--threads", type=int, default=cores, help="for every engine (%(default)s)")
     add("--minutes", type=float, default=Options.minutes, help="the budget of the whole run (%(default)s)")

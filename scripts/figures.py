@@ -16,11 +16,19 @@ from peers.run import processor
 
 ROOT = Path(__file__).resolve().parent.parent
 MEASURED = ("inference", "csrc")
-_PEERS = [["compare_peers", "setup"], ["compare_peers", "run", "--resume", "--json={peers}", "--text={lambada}"]]
+
+
+def _comparison(results: str, text: str, *models: str) -> list[list[str]]:
+    run = ["compare_peers", "run", "--resume", f"--json={results}", f"--text={text}"]
+    return [[*command, "--models", *models] for command in (["compare_peers", "setup"], run)]
+
+
+_PEERS = _comparison("{peers}", "{lambada}", "gpt2", "smollm2", "1b", "bert", "minilm")
 _CHARTS = ["--chart=docs/peers.png", "--tradeoff=docs/tradeoff.png"]
 JOBS = {
     "peers": [*_PEERS, ["compare_peers", "report", "{peers}", *_CHARTS]],
     "stock": [*_PEERS, ["compare_peers", "report", "{peers}", "--stock"]],
+    "tasks": [*_comparison("{tasks}", "{wikitext}", "t5", "whisper", "vit"), ["compare_peers", "report", "{tasks}"]],
     "quantization": [["bench_accuracy", "quantization", "{lambada}"]],
     "formats": [["bench_accuracy", "formats", "{wikitext}"]],
     "loading": [["bench_loading"]],
@@ -84,7 +92,7 @@ def main() -> None:
     for name in args.only:
         if not (done := kept / f"{name}.md").exists():
             print(f"Measuring {name}", flush=True)
-            text = measure(name, paths | {"peers": kept / "peers.json"})
+            text = measure(name, paths | {each: kept / f"{each}.json" for each in ("peers", "tasks")})
             done.write_text(f"*{conditions}*\n\n{text}\n", encoding="utf-8")
         write(name, done.read_text(encoding="utf-8"))
 

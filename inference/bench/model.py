@@ -12,16 +12,18 @@ from ..config import DTYPE_NAMES, InferenceConfig
 from ..hf.checkpoint import Checkpoint, decode_plainly
 from ..runtime.target import Target
 from . import footprint, limits, speed
+from .stacks import Call
 from .workloads import Workload
 
-Timings = dict[Workload, tuple[float, float]]
+Timed = Workload | Call
+Timings = dict[Timed, tuple[float, float]]
 
 
 class ModelBench:
     """Holds one model at a time, so that the memory of each is its own."""
 
     def __init__(
-        self, checkpoint: Checkpoint, config: InferenceConfig, chosen: list[Workload], repeats: int, with_stock: bool
+        self, checkpoint: Checkpoint, config: InferenceConfig, chosen: list[Timed], repeats: int, with_stock: bool
     ) -> None:
         self._checkpoint, self._config, self._workloads, self._repeats = checkpoint, config, chosen, repeats
         self._target = Target.resolve(config)
@@ -31,7 +33,8 @@ class ModelBench:
         self._stock_dtype = (self._dtype if self._dtype.is_floating_point else usual) if with_stock else None
         whole = config.model_copy(update={"dtype": self._stock_dtype, "mp_size": 1})
         for workload in chosen:
-            length = workload.length + max(workload.new_tokens - 1, 0)
+            later = max(workload.new_tokens - 1, 0)
+            length = max(workload.length, later + 1) if isinstance(workload, Call) else workload.length + later
             # Stock holds a layer's activations for the whole batch at once: about 16 times the hidden states.
             width = 16 * checkpoint.config.hidden_size * self._stock_dtype.itemsize if self._stock_dtype else 0
             activations = workload.rows * workload.length * width
@@ -47,12 +50,8 @@ class ModelBench:
             report["stock_dtype"] = DTYPE_NAMES[self._stock_dtype]
         report["workloads"] = rows = []
         for workload, (seconds, whole) in ours.items():
-            flops = workload.flops(self._checkpoint.skeleton) / self._config.mp_size
-            rates = {"gb_per_s": self._bytes[workload] / seconds / 1e9, "gflop_per_s": flops / seconds / 1e9}
             row = {"name": workload.name, "workload": workload.label, "ms": 1000 * seconds, "call_ms": 1000 * whole}
-            row |= {"tokens_per_s": workload.tokens / seconds, **rates}
-            if most:
-                row["share_of_limit"] = max(rates[key] / most[key] for key in rates)
+            row |= {"tokens_per_s": workload.tokens / seconds, **self._rates(workload, seconds, most)}
             if stock:
                 stock_seconds, stock_whole = stock[workload]
                 row |= {"stock_tokens_per_s": workload.tokens / stock_seconds, "speedup": stock_seconds / seconds}
@@ -62,6 +61,17 @@ class ModelBench:
         if "decode" in step and "sample" in step:
             report["sampling_over_greedy"] = step["decode"] / step["sample"]
         return report
+
+    def _rates(self, workload: Timed, seconds: float, most: dict[str, float] | None) -> dict[str, float]:
+        skeleton, ranks = self._checkpoint.skeleton, self._config.mp_size
+        if isinstance(workload, Workload):
+            flops = workload.flops(skeleton) / ranks
+            rates = {"gb_per_s": self._bytes[workload] / seconds / 1e9, "gflop_per_s": flops / seconds / 1e9}
+            return rates | ({"share_of_limit": max(rates[key] / most[key] for key in rates)} if most else {})
+        if not most or self._weight_size is None:
+            return {}
+        least = workload.least_seconds(skeleton, self._weight_size, 1e9 * most["gb_per_s"], 1e9 * most["gflop_per_s"])
+        return {"share_of_limit": least / ranks / seconds}
 
     def _ours(self) -> tuple[dict[str, Any], Timings]:
         if self._target.name != "torch":
@@ -77,10 +87,14 @@ class ModelBench:
         start = time.perf_counter()
         engine = self._checkpoint.engine(self._config.model_copy(update=speed.PLAIN))
         init_seconds = time.perf_counter() - start
-        self._bytes = {each: speed.streamed_bytes(engine, each.screened) for each in self._workloads}
+        self._bytes = {
+            each: speed.streamed_bytes(engine, each.screened) for each in self._workloads if isinstance(each, Workload)
+        }
+        self._weight_size = speed.weight_size(engine)
         memory, timings = self._run(engine, "ours", before, read_gauges)
         return {
             "model": self._checkpoint.name,
+            "kind": self._checkpoint.kind,
             "engine": repr(engine),
             "dtype": DTYPE_NAMES[self._dtype],
             "threads": torch.get_num_threads(),
@@ -100,12 +114,13 @@ class ModelBench:
         self, model: Any, label: str, before: int | None, before_round: Callable[[], None] = lambda: None
     ) -> tuple[dict[str, float], Timings]:
         decode_plainly(getattr(model, "module", model))
-        Workload("touch", 1, 2, 0 if self._checkpoint.is_encoder else 2).time(model)  # Mapped weights count once read.
+        touch = Workload("touch", 1, 2, 0 if self._checkpoint.is_encoder else 2)  # Mapped weights count once read.
+        (self._workloads[0] if isinstance(self._workloads[0], Call) else touch).time(model)
         held = {"loaded_mb": footprint.in_use(self._device)}
         has_peak = footprint.reset_peak(self._device)
         # The workloads and gauges are interleaved, so that a drift in the machine's speed meets all alike. The first
         # round warms up.
-        samples: dict[Workload, list[tuple[float, float]]] = {workload: [] for workload in self._workloads}
+        samples: dict[Timed, list[tuple[float, float]]] = {workload: [] for workload in self._workloads}
         for workload in terminal.progress(self._workloads * (1 + self._repeats), label):
             if workload is self._workloads[0]:
                 before_round()

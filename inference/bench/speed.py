@@ -1,5 +1,6 @@
 """Times `generate` from outside, token by token, and counts the weight bytes that a token costs."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,14 @@ def streamed_bytes(model: Any, screened: bool = False) -> int:
     for moe in (each.op for block in ours.blocks for each in block.sublayers if isinstance(each.op, Moe)):
         total -= (moe.up.weight.nbytes + moe.down.weight.nbytes) * (1 - moe.spec.active / moe.spec.experts)
     return round(total)
+
+
+def weight_size(engine: Any) -> float | None:
+    """The bytes of a fused model's average weight."""
+    if engine.coverage != "fused":
+        return None
+    matrices = {id(each): each for each in engine._runner.model.store.matrices.values()}.values()
+    return sum(each.nbytes for each in matrices) / sum(math.prod(each.shape) for each in matrices)
 
 
 def streamed_parameters(model: Any) -> list[tuple[torch.Tensor, float]]:

@@ -15,6 +15,7 @@ from ..evaluate.lambada import Lambada
 from . import settings
 from .arguments import BACKENDS
 
+_OUTPUTS, _NEW_TOKENS = 8, 64
 COLUMNS = {
     "backend": ("Back end", ""),
     "dtype": ("dtype", ""),
@@ -22,6 +23,8 @@ COLUMNS = {
     "kl": ("Mean KL", ".2g"),
     "top1": ("Top-1", ".1%"),
     "greedy_match": ("Greedy", ".1%"),
+    "same_outputs": ("Same output", ".1%"),
+    "wer": ("WER", ".2%"),
     "cosine": ("Lowest cosine", ".6f"),
     "label_agreement": ("Labels", ".1%"),
     "score_error": ("Score error", ".2g"),
@@ -66,16 +69,13 @@ def measure(args: Namespace) -> dict[str, Any]:
     from ..evaluate.scorer import Scorer
     from ..hf.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(args.model)
+    checkpoint = Checkpoint(args.model, any_kind=True)
     configs = [load_config(each, dtype=each.dtype or checkpoint.packed_dtype or torch.float32) for each in configs]
-    if checkpoint.is_encoder and pairs:
-        raise ValueError(f"--lambada needs a decoder, and {args.model} is an encoder")
-    kind, threshold = _judge(args, checkpoint)
-    length = args.length or min(256, checkpoint.positions, checkpoint.tokenizer.model_max_length)
-    agreement = kind(checkpoint.tokenizer, passages, args.samples, length)
+    _check_options(args, checkpoint.kind)
+    agreement, threshold, longest = _agreement(args, checkpoint, passages)
     reference = load_config(configs[0], dtype=torch.float32, mp_size=1)
-    longest = max(len(row) for row in agreement.rows)
-    checkpoint.check_request(reference, 1, longest, agreement.stored_bytes(checkpoint.config.vocab_size))
+    stored = agreement.stored_bytes(getattr(checkpoint.config, "vocab_size", 0))
+    checkpoint.check_request(reference, 1, longest, stored)
     lambada = Lambada(checkpoint.tokenizer, pairs, checkpoint.positions) if pairs else None
 
     scorer = Scorer(checkpoint, agreement, lambada, bool(args.layers or args.plot), threshold)
@@ -86,7 +86,7 @@ def measure(args: Namespace) -> dict[str, Any]:
                 results.append(scorer.row(backend, config))
     return {
         "model": args.model,
-        "text": str(args.text or "the built-in text"),
+        "text": ", ".join(map(str, args.audio or args.images or [args.text or "the built-in text"])),
         "sample": agreement.summary,
         "lambada_passages": len(pairs),
         "packed": checkpoint.packed_dtype is not None,
@@ -95,8 +95,43 @@ def measure(args: Namespace) -> dict[str, Any]:
     }
 
 
+def _check_options(args: Namespace, kind: str) -> None:
+    settings.check_media(args, kind, required=True)
+    if args.lambada and kind != "decoder":
+        raise ValueError(f"--lambada needs a decoder, and {args.model} is {settings.KINDS[kind]}")
+    if (args.layers or args.plot) and kind not in ("decoder", "encoder"):
+        raise ValueError(f"--layers needs a decoder or a text encoder, and {args.model} is {settings.KINDS[kind]}")
+    if args.max_wer is not None and kind != "speech":
+        raise ValueError(f"--max-wer needs a speech model, and {args.model} is {settings.KINDS[kind]}")
+
+
+def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[Any, float | None, int]:
+    """How the model is compared, the threshold if one was given, and the most tokens of text in one input."""
+    from ..evaluate import requests, tasks
+
+    if checkpoint.kind == "speech":
+        windows = requests.of_sounds(checkpoint, args.audio, args.samples or _OUTPUTS)
+        new_tokens = checkpoint.config.max_target_positions // 2  # As in Whisper's own code.
+        return tasks.TranscriptAgreement(windows, new_tokens, checkpoint.tokenizer, args.max_wer), args.max_kl, 1
+    if checkpoint.kind == "vision":
+        images, captions = requests.of_images(checkpoint, args.images[: args.samples]), []
+        if hasattr(checkpoint.skeleton, "get_text_features"):  # SigLIP was trained on padded text.
+            captions = requests.of_passages(
+                checkpoint, passages[: len(images)], checkpoint.positions, padding="max_length"
+            )
+        return tasks.ImageAgreement(images, captions), args.min_cosine, 1
+    length = args.length or min(256, checkpoint.positions, checkpoint.tokenizer.model_max_length)
+    if checkpoint.kind == "text-to-text":
+        sources = requests.of_passages(checkpoint, passages[: args.samples or _OUTPUTS], length)
+        agreement = tasks.OutputAgreement(sources, min(_NEW_TOKENS, checkpoint.positions - 1))
+        return agreement, args.max_kl, max(each["input_ids"].numel() for each in sources)
+    kind, threshold = _judge(args, checkpoint)
+    of_text = kind(checkpoint.tokenizer, passages, args.samples, length)
+    return of_text, threshold, max(map(len, of_text.rows))
+
+
 def _judge(args: Namespace, checkpoint: Any) -> tuple[type[DecoderAgreement | EncoderAgreement], float | None]:
-    """How the model is compared, and the threshold if one was given. `--min-cosine` alone asks for the cosine."""
+    """For a decoder or a text encoder. `--min-cosine` alone asks for the cosine."""
     if not checkpoint.is_encoder:
         return DecoderAgreement, args.max_kl
     if ScoreAgreement.suits(checkpoint.skeleton) and (args.min_cosine is None or args.max_score_error is not None):

@@ -9,7 +9,7 @@ from typing import NoReturn
 from .. import __version__
 
 BACKENDS = ("stock", "native", "fallback")
-WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode")
+WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode", "greedy", "beams")
 _MODEL = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
 _DTYPES = "fp32, fp16, bf16, int8 or int4"
 
@@ -126,19 +126,28 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     _engine(parser)
 
 
+def _media(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--audio", nargs="+", type=Path, metavar="FILE", help="for a speech model: WAV, FLAC, Ogg or MP3"
+    )
+    parser.add_argument("--images", nargs="+", type=Path, metavar="FILE", help="for a vision model")
+
+
 def _accuracy(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="ID", help=_MODEL)
     add("--dtype", nargs="+", help=f"one or more of {_DTYPES} (default: fp32)")
     add("--backends", nargs="+", type=str.lower, choices=BACKENDS, help="what to score (default: all three)")
     add("--text", type=Path, metavar="FILE", help="text or JSON lines to compare on (default: a built-in text)")
-    add("--samples", type=count, metavar="N", help="windows of the text (default: 4), or an encoder's passages (16)")
+    _media(parser)
+    add("--samples", type=count, metavar="N", help="windows, passages or images (default: by the kind of model)")
     add("--length", type=count, metavar="N", help="tokens in each (default: 256, or as many as the model takes)")
     add("--lambada", type=Path, metavar="FILE", help="also score the last word of each passage of these JSON lines")
     add("--limit", type=count, metavar="N", help="score only the first N passages of --lambada")
     add("--max-kl", type=threshold, metavar="X", help="fail above this mean KL divergence (default: by dtype)")
     add("--min-cosine", type=threshold, metavar="X", help="fail below this pooled cosine (default: by dtype)")
     add("--max-score-error", type=threshold, metavar="X", help="the same for a reranker's scores, in their deviations")
+    add("--max-wer", type=threshold, metavar="X", help="also fail above this word error rate, such as 0.02")
     add("--layers", action="store_true", help="show the error that each layer adds, and what to keep unquantized")
     add("--plot", type=Path, metavar="FILE", help="also draw --layers into a .png, .svg or .pdf (needs matplotlib)")
     _engine(parser)
@@ -157,6 +166,8 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=count, default=8, metavar="N", help="rows of batch decode and encoding (default: 8)")
     add("--length", type=count, metavar="N", help="tokens of prefill (default: 512), or of each encoded row (128)")
     add("--new-tokens", type=count, metavar="N", help="tokens to decode (default: 64), or of a drafted answer (192)")
+    add("--text", type=Path, metavar="FILE", help="for a text-to-text model (default: random tokens)")
+    _media(parser)
     add("--repeats", type=count, default=5, metavar="N", help="timed runs, of which the median counts (default: 5)")
     _engine(parser)
     _json(parser)

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from .. import terminal
-from ..bench import ops
+from ..bench import ops, stacks
+from ..bench.stacks import Call
 from ..bench.workloads import Workload
 from . import settings
 
 _PROMPT, _PREFILL, _PASSAGE, _QUERY, _DECODED, _ANSWER = 32, 512, 128, 16, 64, 192
+_SOURCE, _OUTPUT = 256, 48
 _TASKS = ("drafts", "reuse")
 _SPEED = {
     "workload": ("Workload", ""),
@@ -52,10 +54,15 @@ def run(args: Namespace) -> int:
     from ..bench.random_model import random_llama
     from ..hf.checkpoint import Checkpoint
 
-    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, "bare")
-    chats = not (args.random_1b or checkpoint.is_encoder) and checkpoint.positions >= tasks.POSITIONS
+    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, "bare", any_kind=True)
+    settings.check_media(args, checkpoint.kind, required=False)
+    if args.text and checkpoint.kind != "text-to-text":
+        raise ValueError(
+            f"--text needs a text-to-text model, and {checkpoint.name} is {settings.KINDS[checkpoint.kind]}"
+        )
+    chats = not args.random_1b and checkpoint.kind == "decoder" and checkpoint.positions >= tasks.POSITIONS
     suited = _TASKS if chats and getattr(checkpoint.tokenizer_if_any, "chat_template", None) else ()
-    chosen = _choose(args, checkpoint.is_encoder, checkpoint.positions, suited)
+    chosen = _choose(args, checkpoint, suited)
     report: dict[str, Any] = {"model": checkpoint.name}
     with torch.no_grad():
         if chosen:
@@ -90,9 +97,12 @@ def _real_tasks(args: Namespace, wanted: list[str], engine: Any, tokenizer: Any)
     return report
 
 
-def _choose(args: Namespace, is_encoder: bool, positions: int, others: tuple[str, ...]) -> list[Workload]:
+def _choose(args: Namespace, checkpoint: Any, others: tuple[str, ...]) -> list[Workload | Call]:
     """The workloads asked for, apart from the `others`. Default lengths shrink to what the model takes."""
-    if is_encoder:
+    positions, suited = checkpoint.positions, list[Workload | Call]()
+    if checkpoint.kind not in ("decoder", "encoder"):
+        suited += _calls(args, checkpoint)
+    elif checkpoint.is_encoder:
         length = args.length or min(_PASSAGE, positions)
         suited = [Workload("encode", args.batch, length), Workload("encode", 1, min(_QUERY, length))]
     else:
@@ -109,11 +119,31 @@ def _choose(args: Namespace, is_encoder: bool, positions: int, others: tuple[str
     return [workload for workload in dict.fromkeys(suited) if workload.name in (args.workloads or names)]
 
 
+def _calls(args: Namespace, checkpoint: Any) -> list[Call]:
+    from ..evaluate import requests, texts
+
+    config, length = checkpoint.skeleton.config, args.length or min(_SOURCE, checkpoint.positions)
+    if args.audio:
+        request = requests.of_sounds(checkpoint, args.audio, 1)[0]
+    elif args.images:
+        request = requests.of_images(checkpoint, args.images[:1])[0]
+    elif args.text:
+        request = requests.of_passages(checkpoint, [" ".join(texts.passages(args.text))], length)[0]
+    else:
+        request = stacks.random_request(config, checkpoint.kind, length)
+    if checkpoint.kind == "vision":
+        return [Call("encode", request), Call("encode", request, args.batch)]
+    new_tokens, beams = args.new_tokens or _OUTPUT, 5 if checkpoint.kind == "speech" else 4
+    return [Call("greedy", request, 1, new_tokens), Call("beams", request, 1, new_tokens, beams)]
+
+
 def _show(report: dict[str, Any]) -> None:
     beside = f", beside stock {report['stock_dtype']}" if "stock_dtype" in report else ""
     terminal.say(f"{report['model']} in {report['dtype']}{beside}; threads: {report['threads']}\n{report['engine']}")
-    terminal.table(_SPEED, report["workloads"])
-    terminal.say(f"Medians of {report['repeats']}, without drafts or reuse. When decoding, ms is from token to token.")
+    images = {"tokens_per_s": ("Images/s", ",.1f")} if report["kind"] == "vision" else {}
+    terminal.table(_SPEED | images, report["workloads"])
+    unit = "When decoding, ms is from token to token" if report["kind"] == "decoder" else "Each is of a whole call"
+    terminal.say(f"Medians of {report['repeats']}, without drafts or reuse. {unit}.")
     if most := report["limits"]:
         terminal.say(f"Limits in this run: {most['gb_per_s']:,.1f} GB/s read, {most['gflop_per_s']:,.0f} GFLOP/s.")
     for row in report["workloads"]:

@@ -10,6 +10,14 @@ from ..config import InferenceConfig, load_config
 from ..distributed import groups
 from ..runtime import backend
 
+KINDS = {
+    "decoder": "a decoder",
+    "encoder": "an encoder",
+    "text-to-text": "a text-to-text model",
+    "speech": "a speech model",
+    "vision": "a vision model",
+}
+
 
 def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
     """Checks all that needs no model. Under a launcher, the model is sharded over every process."""
@@ -29,6 +37,14 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
     device = groups.local_device(config, torch.device("cpu"))
     backend.check_present(device)
     return load_config(config, device=device)
+
+
+def check_media(args: Namespace, kind: str, required: bool) -> None:
+    for option, suited in ("audio", "speech"), ("images", "vision"):
+        if getattr(args, option) and kind != suited:
+            raise ValueError(f"--{option} needs {KINDS[suited]}, and {args.model} is {KINDS[kind]}")
+        if required and kind == suited and not getattr(args, option):
+            raise ValueError(f"{args.model} is {KINDS[kind]}: give it files with --{option}")
 
 
 def _check_folder(name: str) -> None:

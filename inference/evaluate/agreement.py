@@ -8,9 +8,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from .. import terminal
+from .texts import CHARACTERS_PER_TOKEN
 
 _GREEDY_ROWS, _GREEDY_PROMPT, _GREEDY_STEPS = 4, 32, 32
-_CHARACTERS_PER_TOKEN = 32  # Far more than any prose needs; it spares tokenising all of a large file.
 _ENCODER_BATCH, _QUERY_WORDS = 4, 8
 _PROBED_WINDOWS, _PROBED_PASSAGES, _PROBES = 4, 16, 4
 
@@ -34,7 +34,7 @@ class DecoderAgreement:
         samples = samples or 4
         start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
         stride = length - len(start)
-        text = "\n".join(passages)[: samples * length * _CHARACTERS_PER_TOKEN]
+        text = "\n".join(passages)[: samples * length * CHARACTERS_PER_TOKEN]
         tokens = tokenizer(text, add_special_tokens=False).input_ids[: samples * stride]
         windows = [start + tokens[at : at + stride] for at in range(0, len(tokens), stride)]
         self.rows = [window for window in windows if len(window) > 1]
@@ -118,7 +118,7 @@ class EncoderAgreement:
     thresholds: ClassVar = {"fp32": 0.999999, "fp16": 0.9999, "bf16": 0.999, "int8": 0.998, "int4": 0.95}
 
     def __init__(self, tokenizer: Any, passages: list[str], samples: int | None, length: int) -> None:
-        texts = [text[: length * _CHARACTERS_PER_TOKEN] for text in passages[: samples or 16]]
+        texts = [text[: length * CHARACTERS_PER_TOKEN] for text in passages[: samples or 16]]
         encoded = tokenizer(*self._segments(texts), truncation=True, max_length=length)
         self.rows: list[list[int]] = encoded.input_ids
         self._types: list[list[int]] | None = encoded.get("token_type_ids")

@@ -11,6 +11,9 @@ from ..hf.checkpoint import Checkpoint, decode_plainly
 from . import attribution, layer_errors
 from .agreement import DecoderAgreement, EncoderAgreement
 from .lambada import Lambada
+from .tasks import ImageAgreement, OutputAgreement
+
+Agreement = DecoderAgreement | EncoderAgreement | OutputAgreement | ImageAgreement
 
 
 @dataclass
@@ -18,7 +21,7 @@ class Scorer:
     """Holds one model at a time. The first that it scores is the reference for the others."""
 
     checkpoint: Checkpoint
-    agreement: DecoderAgreement | EncoderAgreement
+    agreement: Agreement
     lambada: Lambada | None = None
     by_layer: bool = False
     threshold: float | None = None
@@ -32,7 +35,7 @@ class Scorer:
         with torch.no_grad():
             model = self._model(backend, config)
             row |= self.agreement.score(model, label)
-            if self.by_layer:
+            if self.by_layer and isinstance(self.agreement, DecoderAgreement | EncoderAgreement):
                 states = layer_errors.hidden_states(model, self.agreement.rows[0])
                 if self._states is None:
                     self._states = states

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 BUILT_IN_TEXT = Path(__file__).with_name("sample.txt")
+CHARACTERS_PER_TOKEN = 32  # Far more than any prose needs; it spares tokenising all of a large file.
 
 
 def passages(path: Path) -> list[str]:

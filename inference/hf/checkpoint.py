@@ -30,18 +30,25 @@ from .loading.stream import StockCheckpoint
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_VISION_TYPES = ("vit", "dinov2", "clip", "clip_vision_model", "siglip", "siglip_vision_model")
+
 Task = Literal["saved", "language", "bare"]
 """Which class a model is loaded as. "saved" is its own. Otherwise a decoder has its LM head, and an encoder its own
 head or, if "bare", none."""
+Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision"]
 
 
 class Checkpoint:
-    def __init__(self, source: str | Pretrained, task: Task = "language") -> None:
+    def __init__(self, source: str | Pretrained, task: Task = "language", any_kind: bool = False) -> None:
+        """Unless it may be of `any_kind`, or is loaded as it was saved, it must be a decoder or a text encoder."""
         _quieten()
         self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
-        self.name, self.is_encoder = pretrained.name, pretrained.is_encoder
-        self.config = pretrained.config.get_text_config()
+        self.name, self.config = pretrained.name, pretrained.config.get_text_config()
         saved = getattr(transformers, pretrained.saved_class or "", None)
+        self.kind = _kind(pretrained, saved)
+        self.is_encoder = self.kind == "encoder"
+        if any_kind and self.kind not in ("decoder", "encoder"):
+            task = "saved"
         if task == "saved" and pretrained.saved_class and saved is None:
             raise ValueError(
                 f"{self.name} was saved as {pretrained.saved_class}, which transformers lacks. To keep its head, call "
@@ -50,9 +57,12 @@ class Checkpoint:
         usual = transformers.AutoModel if self.is_encoder else transformers.AutoModelForCausalLM
         # A multiple-choice head takes groups of passages, which no command forms.
         own_head = task == "language" and self.is_encoder and not str(pretrained.saved_class).endswith("MultipleChoice")
-        if task != "saved" and type(pretrained.config) not in usual._model_mapping:
+        own_head |= str(pretrained.saved_class).endswith("EncoderModel")  # T5's auto class would add a decoder.
+        known = self.kind in ("decoder", "encoder") and type(pretrained.config) in usual._model_mapping
+        if task != "saved" and not known:
+            more = ", and models for translation, Whisper and image encoders" if any_kind else ""
             raise ValueError(
-                f"This command runs causal language models and text encoders, and {self.name} is a "
+                f"This command runs causal language models and text encoders{more}. {self.name} is a "
                 f"{pretrained.config.model_type!r} model: use inference.from_pretrained"
             )
         pretrained.use_class(saved if saved and (task == "saved" or own_head) else usual)
@@ -78,6 +88,17 @@ class Checkpoint:
         if self.tokenizer_if_any is None:
             raise ValueError(f"{self.name} has no tokenizer files: save the tokenizer beside the model")
         return self.tokenizer_if_any
+
+    @cached_property
+    def processor(self) -> Any:
+        """For images or sound."""
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
+        except (OSError, ValueError, ImportError) as error:
+            raise ValueError(f"The processor of {self.name} does not load: {_first_line(error)}") from error
+        if isinstance(processor, transformers.PreTrainedTokenizerBase):  # The auto class falls back on it.
+            raise ValueError(f"{self.name} has no processor files: save the processor beside the model")
+        return processor
 
     def save_preprocessing(self, folder: Path) -> None:
         """Its tokenizer, and the settings of its pooling and of its processor for images or sound."""
@@ -149,10 +170,25 @@ def encode(tokenizer: Any, prompt: str | list[dict[str, str]]) -> torch.Tensor:
 
 
 def decode_plainly(model: Any) -> Any:
-    """Drops the checkpoint's penalties and end token, so that every model decodes the same number of tokens."""
-    if model.can_generate():
+    """Drops the checkpoint's penalties and end token, so that every model decodes the same number of tokens. An
+    encoder-decoder keeps its config, without which it does not know how to begin."""
+    if model.can_generate() and not model.config.is_encoder_decoder:
         model.generation_config = transformers.GenerationConfig()
     return model
+
+
+def _kind(pretrained: Pretrained, saved: Any) -> Kind:
+    """Any other model counts as a decoder, and is then refused."""
+    config, generates = pretrained.config, saved is not None and saved.can_generate()
+    if str(pretrained.saved_class).endswith("EncoderModel") and saved is not None:
+        return "encoder"
+    if generates and config.is_encoder_decoder and config.model_type == "whisper":
+        return "speech"
+    if generates and config.is_encoder_decoder and saved.main_input_name == "input_ids":
+        return "text-to-text"
+    if saved is not None and not generates and config.model_type in _VISION_TYPES:
+        return "vision"
+    return "encoder" if pretrained.is_encoder else "decoder"
 
 
 def _open(name: str) -> Pretrained:

@@ -1,23 +1,34 @@
 """An engine's error against fp32 transformers."""
 
 import numpy as np
+from rapidfuzz.distance import Levenshtein
 
-from .catalog import Model
+from .catalog import MOST_TOKENS, Model
 from .engines.base import Runner
 
 
 def outputs(runner: Runner, model: Model, ids: np.ndarray) -> np.ndarray:
-    """A decoder's log-probabilities `[tokens, vocabulary]`, or an encoder's unit mean-pooled `[batch, hidden]`."""
+    """A decoder's log-probabilities `[tokens, vocabulary]`, an encoder-decoder's greedy tokens, padded with -1; or an
+    encoder's unit `[batch, hidden]`, mean-pooled or for an image that of its class token."""
+    if model.kind in ("text-to-text", "speech"):
+        made = (runner.transduce(source[None], 1, exactly=False) for source in ids)
+        return np.array([tokens + [-1] * (MOST_TOKENS - len(tokens)) for tokens in made])
     if model.is_decoder:
         logits = np.concatenate([runner.logits(row[None])[0].copy() for row in ids])
         shifted = logits - logits.max(-1, keepdims=True)
         shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
         return shifted
-    pooled = runner.encode(ids).mean(1, dtype=np.float64)
+    if model.kind == "vision":
+        pooled = np.stack([runner.encode(image[None])[0, 0].astype(np.float64) for image in ids])
+    else:
+        pooled = runner.encode(ids).mean(1, dtype=np.float64)
     return pooled / np.linalg.norm(pooled, axis=-1, keepdims=True)
 
 
 def errors(model: Model, actual: np.ndarray, reference: np.ndarray) -> dict[str, float]:
+    if model.kind in ("text-to-text", "speech"):
+        ours, theirs = ([row[row >= 0].tolist() for row in each] for each in (actual, reference))
+        return {"token_errors": sum(map(Levenshtein.distance, ours, theirs)) / sum(map(len, theirs))}
     if not model.is_decoder:
         return {"cosine": float((actual * reference).sum(-1).min())}
     divergence = (np.exp(reference) * (reference - actual)).sum(-1).mean()

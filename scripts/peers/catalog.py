@@ -11,7 +11,7 @@ CLASSES = {
 """Formats compete within their class. "int8+kv8" also has an int8 cache."""
 FORMATS = {name: kind for kind, names in CLASSES.items() for name in names}
 ACCURACY = "accuracy"  # the one task that is not a timed workload
-DECODE_STEPS = 32
+DECODE_STEPS, OUTPUT_TOKENS, MOST_TOKENS = 32, 48, 128
 _USUAL = ("fp32", "bf16", "int8")
 
 
@@ -29,13 +29,13 @@ class Engine:
 class Workload:
     name: str
     label: str
-    kind: str  # "decode", "prefill" or "encode"
+    kind: str  # "decode", "prefill", "encode", or "call": an encoder and OUTPUT_TOKENS steps, with `batch` beams
     batch: int
     length: int
 
     @property
     def unit(self) -> str:
-        return "ms" if self.kind == "encode" else "tokens/s"
+        return "ms" if self.kind in ("encode", "call") else "tokens/s"
 
     @property
     def is_long(self) -> bool:
@@ -65,6 +65,10 @@ WORKLOADS = {
         Workload("decode-4096", "decode after 4,096", "decode", 1, 4096),
         Workload("encode-1x16", "encode, 1 x 16", "encode", 1, 16),
         Workload("encode-8x128", "encode, 8 x 128", "encode", 8, 128),
+        Workload("greedy", "greedy", "call", 1, 256),
+        Workload("beams-4", "4 beams", "call", 4, 256),
+        Workload("beams-5", "5 beams", "call", 5, 256),
+        Workload("image", "one image", "encode", 1, 0),
     )
 }
 _DECODING, _ENCODING = ("decode-1", "decode-8", "prefill-512"), ("encode-1x16", "encode-8x128")
@@ -80,21 +84,32 @@ class Model:
     classes: tuple[str, ...] = tuple(CLASSES)
     engines: tuple[str, ...] = tuple(ENGINES)
     is_random: bool = False  # It borrows the tokenizer of `hub_id`, and has no error to measure.
+    kind: str = "decoder"  # or "encoder", "text-to-text", "speech" or "vision"
 
     @property
     def is_decoder(self) -> bool:
-        return self.workloads != _ENCODING
+        return self.kind == "decoder"
+
+    @property
+    def auto_class(self) -> str:
+        names = {"decoder": "ForCausalLM", "text-to-text": "ForSeq2SeqLM", "speech": "ForSpeechSeq2Seq"}
+        return f"AutoModel{names.get(self.kind, '')}"
 
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TWO = ("fp32", "int8")
+_CT2, _GRAPHS = ("ours", "ctranslate2", "transformers"), ("ours", "openvino", "onnxruntime", "transformers")
 MODELS = {
     model.name: model
     for model in (
         Model("gpt2", "openai-community/gpt2", "GPT-2", _DECODING),
         Model("smollm2", _SMOLLM2, "SmolLM2-135M", (*_DECODING, "prefill-4096", "decode-4096")),
         Model("1b", _SMOLLM2, "1B shape", _DECODING[::2], ("int8", "int4"), ("ours", "llama.cpp"), is_random=True),
-        Model("bert", "google-bert/bert-base-uncased", "BERT-base", _ENCODING, _USUAL),
-        Model("minilm", "sentence-transformers/all-MiniLM-L6-v2", "MiniLM-L6", _ENCODING, _USUAL),
+        Model("bert", "google-bert/bert-base-uncased", "BERT-base", _ENCODING, _USUAL, kind="encoder"),
+        Model("minilm", "sentence-transformers/all-MiniLM-L6-v2", "MiniLM-L6", _ENCODING, _USUAL, kind="encoder"),
+        Model("t5", "google/flan-t5-small", "Flan-T5-small", ("greedy", "beams-4"), _TWO, _CT2, kind="text-to-text"),
+        Model("whisper", "openai/whisper-base", "Whisper-base", ("greedy", "beams-5"), _TWO, _CT2, kind="speech"),
+        Model("vit", "google/vit-base-patch16-224", "ViT-base", ("image",), _TWO, _GRAPHS, kind="vision"),
     )
 }
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+import transformers
 
 from .catalog import ENGINES, MODELS, Model
 from .engines import runner_class
@@ -19,9 +19,9 @@ from .workspace import Workspace
 
 def save_checkpoint(model: Model, target: Path) -> None:
     """Give the weights their canonical names (the GGUF converter needs them) and drop BERT's masked-LM head."""
-    loader = AutoModelForCausalLM if model.is_decoder else AutoModel
+    loader = getattr(transformers, model.auto_class)
     loader.from_pretrained(model.hub_id, dtype=torch.float32).save_pretrained(target)
-    AutoTokenizer.from_pretrained(model.hub_id).save_pretrained(target)
+    transformers.AutoProcessor.from_pretrained(model.hub_id).save_pretrained(target)
 
 
 def produce(target: Path, write: Callable[[Path], None]) -> bool:

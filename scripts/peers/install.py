@@ -14,7 +14,7 @@ from .workspace import LLAMA_CPP_PYTHON, Workspace
 TORCH = "torch==2.13.0"  # only the converters use it
 # optimum pins transformers 4, which is why the peers cannot share the caller's environment.
 PACKAGES: tuple[str, ...] = ("optimum-intel[openvino]", "optimum-onnx[onnxruntime]", "ctranslate2")
-PACKAGES += ("sentencepiece", "diskcache", "rapidfuzz")
+PACKAGES += ("sentencepiece", "diskcache", "rapidfuzz", "pillow")
 LLAMA_EXTRAS = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 
 
@@ -78,7 +78,9 @@ def setup(workspace: Workspace, models: list[str], engines: list[str]) -> None:
 
     for model in (MODELS[name] for name in models if MODELS[name].is_random):
         produce(workspace.checkpoint(model), partial(save_random, model))
-    exported = [name for name in engines if ENGINES[name].exported]
+    exported = [
+        name for name in engines if ENGINES[name].exported and any(name in MODELS[each].engines for each in models)
+    ]
     if not exported:
         return
     install_packages(workspace)

@@ -1,21 +1,26 @@
 """Write the inputs that all engines share, and fp32 transformers' answer: `python -m peers.reference ...`."""
 
 import argparse
+import shutil
+import subprocess
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 from transformers import AutoTokenizer
 
-from inference.evaluate import texts
+from inference.evaluate import media, requests, texts
+from inference.hf.checkpoint import Checkpoint
 
 from . import accuracy
 from .catalog import ACCURACY, MODELS, Model, Workload, workloads_of
 from .engines.base import Setting
 from .engines.stock import Stock
+from .photographs import photographs, pixels
 from .workspace import Workspace
 
 MAX_CHARACTERS = 100_000  # several times what the longest workload reads
+PASSAGES, WINDOWS = 32, 6  # that an encoder-decoder is scored on
 
 
 def read_text(path: Path | None) -> str:
@@ -43,6 +48,36 @@ def inputs(model: Model, text: str) -> dict[str, np.ndarray]:
     return batches
 
 
+def task_inputs(model: Model, text: str, args: argparse.Namespace) -> dict[str, np.ndarray]:
+    """Of an encoder-decoder or a vision model. The timed workloads take the first of those that are scored."""
+    if model.kind == "vision":
+        images = [np.asarray(media.image(path)) for path in args.images or ()]
+        scored = pixels(model.hub_id, images) if images else photographs(model.hub_id, 16, seed=0)
+    elif model.kind == "speech":
+        sounds = args.audio or [speak(text, args.scratch / "speech.wav")]
+        windows = requests.of_sounds(Checkpoint(model.hub_id, any_kind=True), sounds, WINDOWS)
+        scored = np.concatenate([each["input_features"] for each in windows])
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(model.hub_id)
+        tokens, order = (
+            tokenizer(each, add_special_tokens=False, verbose=False).input_ids for each in (text, "summarize:")
+        )
+        size = workloads_of(model)[0].length - len(order) - 1
+        starts = range(0, len(tokens) - size + 1, size)[:PASSAGES]
+        if not starts:
+            raise SystemExit(f"--text gives {model.label} {len(tokens)} tokens, and it needs {size}")
+        scored = np.array([[*order, *tokens[at : at + size], tokenizer.eos_token_id] for at in starts])
+    return {ACCURACY: scored} | dict.fromkeys(model.workloads, scored[:1])
+
+
+def speak(text: str, path: Path) -> Path:
+    if not shutil.which("espeak-ng"):
+        raise SystemExit("Give --audio, or install espeak-ng to read the text aloud")
+    words = " ".join(text.split()[: 100 * WINDOWS])
+    subprocess.run(["espeak-ng", "-v", "en-us", "-w", path, "--stdin"], input=words.encode(), check=True)
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
@@ -50,10 +85,12 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--text", type=Path)
+    parser.add_argument("--audio", type=Path, action="append")
+    parser.add_argument("--images", type=Path, action="append")
     args = parser.parse_args()
     text = read_text(args.text)
     for model in (MODELS[name] for name in args.models):
-        batches = inputs(model, text)
+        batches = inputs(model, text) if model.kind in ("decoder", "encoder") else task_inputs(model, text, args)
         if not model.is_random:
             stock = Stock(Setting(Workspace(args.root), model, "fp32", args.threads))
             batches["reference"] = accuracy.outputs(stock, model, batches[ACCURACY])

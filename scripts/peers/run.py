@@ -25,6 +25,8 @@ class Options:
     json: Path
     threads: int
     text: Path | None = None
+    audio: list[Path] | None = None
+    images: list[Path] | None = None
     minutes: float = 90
     patience: float = 1
     rounds: int = 3
@@ -62,13 +64,14 @@ def open_results(options: Options) -> Results:
         "processor": processor(),
         "threads": options.threads,
         "text": options.text.name if options.text else "the Python language reference",
+        "media": ", ".join(path.name for path in (*(options.audio or ()), *(options.images or ()))) or None,
     }
     if not (options.resume and options.json.exists()):
         return Results(conditions | {"date": datetime.date.today().isoformat()})
     results = Results.load(options.json)
     for key, value in conditions.items():
-        if results.conditions[key] != value:
-            raise SystemExit(f"--resume: {options.json} has {key} {results.conditions[key]!r}, not {value!r}")
+        if results.conditions.get(key) != value:
+            raise SystemExit(f"--resume: {options.json} has {key} {results.conditions.get(key)!r}, not {value!r}")
     return results
 
 
@@ -91,6 +94,7 @@ def run(workspace: Workspace, options: Options) -> Results:
         command = [workspace.python(peers=False), "-m", "peers.reference", str(workspace.root), scratch]
         command += ["--threads", str(options.threads), "--models", *{cell.model for cell in cells}]
         command += ["--text", str(options.text)] if options.text else []
+        command += [f"--{name}={path}" for name in ("audio", "images") for path in getattr(options, name) or ()]
         if subprocess.run(command, env=workspace.environ(peers=False), check=False).returncode:
             raise SystemExit("Could not compute the fp32 reference")
         results.records |= {cell: {"status": "not run"} for cell in cells if cell not in results.records}

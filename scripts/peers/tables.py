@@ -4,8 +4,10 @@ import textwrap
 from collections.abc import Callable, Iterable
 from statistics import median
 
-from .catalog import ACCURACY, DECODE_STEPS, ENGINES, FORMATS, MODELS, Model, workloads_of
+from .catalog import ACCURACY, DECODE_STEPS, ENGINES, FORMATS, MODELS, OUTPUT_TOKENS, Model, workloads_of
 from .results import Cell, Record, Results
+
+_ERRORS = {"decoder": "Mean KL, top-1", "text-to-text": "Token errors", "speech": "Token errors"}
 
 
 def figure(record: Record | None) -> str:
@@ -17,6 +19,8 @@ def figure(record: Record | None) -> str:
         return f"{record['kl']:.4f}, {record['top1']:.1%}"
     if "cosine" in record:
         return f"{record['cosine']:.5f}"
+    if "token_errors" in record:
+        return f"{record['token_errors']:.1%}"
     values, middle = record["value"], median(record["value"])
     decimals = (middle < 100) + (middle < 10)
     return f"{middle:,.{decimals}f} ±{(max(values) - min(values)) / 2 / middle:.0%}"
@@ -39,7 +43,11 @@ def ratio_table(results: Results, formats: Iterable[str], text: Callable[[Cell],
             texts = [text(Cell("ours", model.name, name, workload.name)) for name in formats]
             if any(texts):
                 rows.append([model.label, workload.label, *(each or "" for each in texts)])
-    return table(["Model", "Workload", *formats], rows)
+    filled = [
+        column for column in zip(["Model", "Workload", *formats], *rows, strict=True) if any(column[1:]) or not rows
+    ]
+    header, *rows = map(list, zip(*filled, strict=True))
+    return table(header, rows)
 
 
 def lead_table(results: Results) -> str:
@@ -72,7 +80,7 @@ def model_table(results: Results, model: Model) -> str:
                 size = f"{megabytes:,.1f}" if (megabytes := records[0].get("megabytes")) else ""
                 rows.append([weight_format, engine.label, size, *(speed_or_error(results, cell) for cell in cells)])
     speeds = [f"{workload.label.capitalize()} ({workload.unit})" for workload in workloads_of(model)]
-    error = ["Mean KL, top-1" if model.is_decoder else "Lowest cosine"] * (not model.is_random)
+    error = [_ERRORS.get(model.kind, "Lowest cosine")] * (not model.is_random)
     return table(["Format", "Engine", "MB", *speeds, *error], rows)
 
 
@@ -101,12 +109,22 @@ def settings_table(results: Results) -> str:
 
 def markdown(results: Results) -> str:
     rounds = sorted({len(record["value"]) for record in results.records.values() if "value" in record})
-    method = (
-        f"Each speed is the median of {' or '.join(map(str, rounds))} interleaved rounds, ± half of their range. "
-        f"Decode is {DECODE_STEPS} greedy steps after a 32-token prompt, whose time is left out; prefill is the time "
-        f"to the first token. Errors are against fp32 transformers on {results.conditions['text']}: 4 x 256 tokens "
-        "for a decoder, and 8 mean-pooled passages for an encoder."
-    )
+    kinds, conditions = {model.kind for model in models_in(results)}, results.conditions
+    method = f"Each speed is the median of {' or '.join(map(str, rounds))} interleaved rounds, ± half of their range. "
+    if kinds & {"decoder", "encoder"}:
+        method += (
+            f"Decode is {DECODE_STEPS} greedy steps after a 32-token prompt, whose time is left out; prefill is the "
+            f"time to the first token. Errors are against fp32 transformers on {conditions['text']}: 4 x 256 tokens "
+            "for a decoder, and 8 mean-pooled passages for an encoder. "
+        )
+    if kinds - {"decoder", "encoder"}:
+        method += (
+            f"An encoder-decoder is timed from 256 tokens, or the spectrogram of 30 s, to {OUTPUT_TOKENS} new tokens. "
+            "Token errors are the edit distance of its greedy output from that of fp32 transformers, over that one's "
+            f"length: for summaries of up to 32 passages of {conditions['text']}, or up to 3 minutes of speech. "
+            "An image's cosine is that of its class token. Speech and images are from "
+            f"{conditions.get('media') or 'espeak-ng and scikit-learn'}."
+        )
     sections = [
         textwrap.fill(method, 120),
         f"### Against the fastest peer\n\n{lead_table(results)}",

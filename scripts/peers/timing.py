@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from .catalog import DECODE_STEPS, Workload
+from .catalog import DECODE_STEPS, OUTPUT_TOKENS, Workload
 from .engines.base import Runner
 
 ENOUGH_SECONDS = 0.6  # of timed runs in one round
@@ -16,11 +16,15 @@ Run = dict[str, float]
 _long_runs: WeakKeyDictionary[Runner, Run] = WeakKeyDictionary()
 
 
-def run(runner: Runner, ids: np.ndarray, kind: str, steps: int) -> Run:
+def run(runner: Runner, ids: np.ndarray, kind: str, steps: int, beams: int = 1) -> Run:
     """Prefill is the time to the first token; decode is the time from it to the last, `steps` later."""
     start = perf_counter()
     if kind == "encode":
         runner.encode(ids)
+        return {kind: perf_counter() - start}
+    if kind == "call":
+        if len(made := runner.transduce(ids, beams, exactly=True)) != OUTPUT_TOKENS:
+            raise RuntimeError(f"asked for {OUTPUT_TOKENS} tokens, got {len(made)}")
         return {kind: perf_counter() - start}
     count = 1 + steps if kind == "decode" else 1
     stamps: list[float] = []
@@ -37,10 +41,10 @@ def seconds(runner: Runner, workload: Workload, ids: np.ndarray) -> float:
             run(runner, ids[:, :WARM_UP_TOKENS], "decode", WARM_UP_STEPS)
             _long_runs[runner] = run(runner, ids, "decode", DECODE_STEPS)
         return _long_runs[runner][workload.kind]
-    run(runner, ids, workload.kind, WARM_UP_STEPS)
+    run(runner, ids, workload.kind, WARM_UP_STEPS, workload.batch)
     times, start = [], perf_counter()
     while perf_counter() - start < ENOUGH_SECONDS:
-        times.append(run(runner, ids, workload.kind, DECODE_STEPS)[workload.kind])
+        times.append(run(runner, ids, workload.kind, DECODE_STEPS, workload.batch)[workload.kind])
     return median(times)
 
 

@@ -17,6 +17,7 @@ from ..conftest import select_backend
 # Importing takes many seconds, so the ranks are forked from one process that has done it.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _FAMILIES = [family.replace("-", "_") for family in tiny.CONFIGS]
+_FAMILIES += ["t5", "mt5", "bart", "mbart", "marian", "whisper", "vit", "dinov2", "clip", "siglip"]
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 _CONTEXT.set_forkserver_preload(
     [__name__, *_MODELS, "sklearn.metrics"]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference import InferenceConfig
-from inference.ops.plan.attention import AttentionOp
+from inference.ops.plan.attention import AttentionOp, CrossAttentionOp
 from inference.ops.plan.heads import AttentionRules, DistanceBiases, Heads
 from inference.runtime.slots import encode
 from inference.weights.formats import FP16, FP32
@@ -187,3 +187,50 @@ def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
                     step, 0, heads, qkv[rows], Precision(INT8, torch.float32), AttentionRules(0.3), out[rows]
                 )
     assert [int((out != outs[0]).any(1).sum()) for out in outs] == [0] * 4
+
+
+def cross_attend(device, heads, cache, tokens, queries, decoded):
+    step = step_of(tokens, device, cache=cache) if decoded is None else paged_step(tokens, device, cache, decoded)[0]
+    out, precision = torch.zeros_like(queries, device=device), Precision(FP32, torch.float32, cache[0].dtype)
+    CrossAttentionOp(target(device))(step, 0, heads, queries.to(device), precision, AttentionRules(0.3), out)
+    return out
+
+
+# Each input is (first key, keys, sequences that read them, tokens of each). Then come the decoded tokens, if paged.
+CROSS = {
+    "beams": (Heads(3, 3, 20, 1), [(0, 70, 5, 1), (0, 9, 1, 1), (0, 64, 2, 1)], 8),
+    "beams in several spans": (Heads(2, 2, 16, 1), [(0, 520, 3, 1), (0, 600, 2, 2)], 7),
+    "beams beside a prompt": (Heads(2, 2, 32, 1), [(0, 30, 2, 1), (0, 130, 2, 11)], 2),
+    "a padded forward": (Heads(3, 3, 16, 1), [(4, 9, 1, 20), (0, 13, 1, 2), (0, 1, 1, 20)], None),
+    "grouped heads": (Heads(4, 2, 16, 2), [(0, 40, 3, 1)], 3),
+}
+
+
+@pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
+@pytest.mark.parametrize("case", CROSS)
+def test_cross_attention_matches_float64(case, dtype, device):
+    heads, inputs, decoded = CROSS[case]
+    parts = torch.full((2, len(inputs), heads.kv, max(a + b for a, b, *_ in inputs), heads.size), torch.nan)
+    tokens = []
+    for row, (first, count, sequences, each) in enumerate(inputs):
+        parts[:, row, :, first : first + count].normal_()
+        tokens += [(0, 0, 0, row, slot, first, first + count) for slot in range(each)] * sequences
+    held, (keys, values) = int8_slots(parts) if dtype == torch.int8 else (parts.to(dtype),) * 2
+    queries, owner = torch.randn(len(tokens), heads.queries, heads.size), torch.arange(heads.queries) // heads.group
+    expected = []
+    for query, (*_, row, _, first, last) in zip(queries.double(), tokens, strict=True):
+        scores = 0.3 * torch.einsum("hd,hkd->hk", query, keys[row, owner, first:last].double())
+        expected.append(torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, owner, first:last].double()))
+    out = cross_attend(device, heads, tuple(held.to(device)), tokens, queries.flatten(1), decoded)
+    assert error(out, torch.stack(expected).flatten(1)) < TOLERANCE[dtype]
+
+
+def test_a_beams_bits_do_not_depend_on_the_beams_beside_it(device):
+    if target(device).name != "cpu":
+        pytest.skip("only the CPU kernels promise this")
+    heads, cache, queries = Heads(4, 4, 24, 1), tuple(torch.randn(2, 1, 4, 600, 24).bfloat16()), torch.randn(7, 96)
+
+    def attend(part):
+        return cross_attend(device, heads, cache, [(0, 0, 0, 0, 3, 0, 600)] * len(part), part, len(part))
+
+    assert all(torch.equal(torch.cat([*map(attend, queries.split(size))]), attend(queries)) for size in (1, 2))

@@ -21,6 +21,7 @@ ACTIVATIONS = {
     "relu": lambda x: x.clamp(min=0),
     "relu2": lambda x: x.clamp(min=0) ** 2,
     "silu": lambda x: x / (1 + torch.exp(-x)),
+    "quick_gelu": lambda x: x / (1 + torch.exp(-1.702 * x)),
 }
 # Matrix units round the activations and the result to the weight's format; int8 rounds both factors to 8 bits.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int8: 2.5e-2}

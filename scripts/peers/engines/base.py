@@ -48,7 +48,12 @@ class Runner(ABC):
 
     @abstractmethod
     def encode(self, ids: np.ndarray) -> np.ndarray:
-        """An encoder's last hidden state, `[batch, length, hidden]`."""
+        """An encoder's last hidden state, `[batch, length, hidden]`. A vision model's `ids` are pixels."""
+
+    def transduce(self, source: np.ndarray, beams: int, exactly: bool) -> list[int]:
+        """An encoder-decoder's new tokens for one source, of ids or a spectrogram: `exactly` OUTPUT_TOKENS, or else as
+        many as come before the end token, up to MOST_TOKENS."""
+        raise NotImplementedError
 
     def least_seconds(self, workload: Workload) -> float | None:
         """The hardware's limit for one pass through the weights, from an engine that can measure it."""
@@ -89,4 +94,6 @@ def decoder_inputs(ids: np.ndarray, past: int, keep: int) -> dict[str, np.ndarra
 
 
 def encoder_inputs(ids: np.ndarray) -> dict[str, np.ndarray]:
+    if ids.ndim == 4:
+        return {"pixel_values": ids}
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

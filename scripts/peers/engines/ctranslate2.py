@@ -1,4 +1,4 @@
-"""CTranslate2: its own generator and encoder. It quantizes on loading, and has no bf16 on the CPU."""
+"""CTranslate2: its own classes for each kind of model. It quantizes on loading, and has no bf16 on the CPU."""
 
 import json
 import os
@@ -8,9 +8,17 @@ from pathlib import Path
 import ctranslate2
 import numpy as np
 
-from ..catalog import Model
+from ..catalog import MOST_TOKENS, OUTPUT_TOKENS, Model
 from ..workspace import Workspace
 from .base import Runner, Setting
+
+_CLASSES = {
+    "decoder": ctranslate2.Generator,
+    "encoder": ctranslate2.Encoder,
+    "text-to-text": ctranslate2.Translator,
+    "speech": ctranslate2.models.Whisper,
+}
+_WHISPER_PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
 
 class CTranslate2(Runner):
@@ -22,10 +30,11 @@ class CTranslate2(Runner):
     def __init__(self, setting: Setting) -> None:
         os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"  # its performance guide's advice for MKL
         path = setting.workspace.model_dir(setting.model, "ctranslate2")
-        loader = ctranslate2.Generator if setting.model.is_decoder else ctranslate2.Encoder
+        loader = _CLASSES[setting.model.kind]
         compute_type = {"fp32": "float32", "int8": "int8"}[setting.format]
         self.model = loader(str(path), compute_type=compute_type, inter_threads=1, intra_threads=setting.threads)
-        self.vocabulary = json.loads((path / "vocabulary.json").read_text(encoding="utf-8"))
+        self.vocabulary = json.loads(next(path.glob("*vocabulary.json")).read_text(encoding="utf-8"))
+        self.ids = {token: index for index, token in enumerate(self.vocabulary)}
         self.description = f"{ctranslate2.__version__}, {self.model.compute_type}"
 
     def generate(self, ids: np.ndarray, count: int, on_step: Callable[[], None]) -> np.ndarray:
@@ -48,6 +57,19 @@ class CTranslate2(Runner):
 
     def encode(self, ids: np.ndarray) -> np.ndarray:
         return np.array(self.model.forward_batch(ids.tolist()).last_hidden_state)
+
+    def transduce(self, source: np.ndarray, beams: int, exactly: bool) -> list[int]:
+        most = OUTPUT_TOKENS if exactly else MOST_TOKENS
+        if source.ndim == 3:
+            # -1 stands for the model's own list, and it makes half of max_length.
+            options = {"max_length": 2 * most, "suppress_tokens": [-1, *[self.ids["<|endoftext|>"]] * exactly]}
+            features = ctranslate2.StorageView.from_array(source)
+            return self.model.generate(features, [_WHISPER_PROMPT], beam_size=beams, **options)[0].sequences_ids[0]
+        tokens = [[self.vocabulary[token] for token in source[0].tolist()]]
+        options = {"max_decoding_length": most, "min_decoding_length": most * exactly}
+        return [
+            self.ids[each] for each in self.model.translate_batch(tokens, beam_size=beams, **options)[0].hypotheses[0]
+        ]
 
 
 RUNNER = CTranslate2

@@ -44,7 +44,7 @@ class OnnxRuntime(SteppedRunner):
             onnx_export_from_model(module, scratch, task=task, do_validation=False, no_post_process=True)
             fused = optimize_model(
                 str(Path(scratch) / "model.onnx"),
-                model_type="gpt2" if model.is_decoder else "bert",
+                model_type={"decoder": "gpt2", "encoder": "bert", "vision": "vit"}[model.kind],
                 num_heads=module.config.num_attention_heads,
                 hidden_size=module.config.hidden_size,
                 opt_level=1,

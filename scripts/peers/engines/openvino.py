@@ -8,6 +8,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ..catalog import Model
+from ..photographs import photographs
 from ..workspace import Workspace
 from .base import Setting, SteppedRunner, decoder_inputs, encoder_inputs
 
@@ -41,7 +42,13 @@ class OpenVino(SteppedRunner):
                 slice_before_head(graph)
             ov.save_model(graph, target / "fp32.xml", compress_to_fp16=False)
             ov.save_model(graph, target / "fp16.xml", compress_to_fp16=True)
-            ov.save_model(nncf.compress_weights(graph), target / "int8.xml", compress_to_fp16=False)
+            if model.kind == "vision":  # Its usual int8 for these also rounds the activations, which is much faster.
+                examples = nncf.Dataset([each[None] for each in photographs(source, 32, seed=1)])
+                graph.reshape([1, 3, 224, 224])
+                quantized = nncf.quantize(graph, examples, model_type=nncf.ModelType.TRANSFORMER)
+            else:
+                quantized = nncf.compress_weights(graph)
+            ov.save_model(quantized, target / "int8.xml", compress_to_fp16=False)
 
     def __init__(self, setting: Setting) -> None:
         core = ov.Core()

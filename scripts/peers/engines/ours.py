@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from inference import __version__, init_inference
-from inference.bench import limits, speed, workloads
+from inference.bench import limits, speed, stacks, workloads
 
-from ..catalog import DECODE_STEPS, Workload
+from ..catalog import DECODE_STEPS, OUTPUT_TOKENS, Workload
 from .stock import Stock
 
 
@@ -24,12 +24,18 @@ class Ours(Stock):
         return engine
 
     def least_seconds(self, workload: Workload) -> float:
+        bandwidth, arithmetic = _gauges(self.model.inference_config.dtype)
+        if self.kind not in ("decoder", "encoder"):
+            request = stacks.random_request(self.model.config, self.kind, workload.length)
+            call = stacks.Call("", request, 1, OUTPUT_TOKENS if workload.kind == "call" else 0, workload.batch)
+            return call.least_seconds(
+                self.model.module, speed.weight_size(self.model) or 0, bandwidth.read(2), arithmetic.read(2)
+            )
         new_tokens = {"decode": 1 + DECODE_STEPS, "prefill": 1, "encode": 0}[workload.kind]
         work = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens)
         size, model = speed.streamed_bytes(self.model, work.screened), self.model._runner.model
         if work.decodes:
             size += work.rows * work.length * sum(each.slot_bytes for each in model.unseen_cache_shapes)
-        bandwidth, arithmetic = _gauges(self.model.inference_config.dtype)
         return max(size / bandwidth.read(2), work.flops(self.model.module) / arithmetic.read(2))
 
 

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM
 from transformers.generation import BaseStreamer
 
+from inference.bench import stacks
+
+from ..catalog import MOST_TOKENS, OUTPUT_TOKENS
 from .base import Runner, Setting
 
 
@@ -31,7 +33,8 @@ class StepStreamer(BaseStreamer):
 class Stock(Runner):
     def __init__(self, setting: Setting) -> None:
         torch.set_num_threads(setting.threads)
-        loader = AutoModelForCausalLM if setting.model.is_decoder else AutoModel
+        self.kind = setting.model.kind
+        loader = getattr(transformers, setting.model.auto_class)
         model = loader.from_pretrained(setting.source, dtype="auto" if setting.model.is_random else "float32").eval()
         if setting.model.is_decoder:
             model.generation_config.eos_token_id = None
@@ -68,6 +71,14 @@ class Stock(Runner):
     @torch.no_grad()
     def encode(self, ids: np.ndarray) -> np.ndarray:
         return self.model(torch.from_numpy(ids)).last_hidden_state.float().numpy()
+
+    @torch.no_grad()
+    def transduce(self, source: np.ndarray, beams: int, exactly: bool) -> list[int]:
+        options = stacks.exactly(self.model, OUTPUT_TOKENS, beams)
+        options |= {} if exactly else {"max_new_tokens": MOST_TOKENS, "min_new_tokens": 0}
+        tokens = self.model.generate(torch.from_numpy(source), **options)[0].tolist()
+        start = 4 if source.ndim == 3 else 1  # Whisper's prompt has the language and the task.
+        return [token for token in tokens[start:] if token != self.model.config.eos_token_id]
 
 
 RUNNER = Stock

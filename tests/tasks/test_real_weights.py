@@ -1,0 +1,177 @@
+"""Real checkpoints in fp32 against stock transformers, on real text, speech and a photograph."""
+
+import copy
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from inference import from_pretrained, init_inference
+from inference.evaluate import media, texts
+
+from .. import tiny
+from ..hf.test_generate import in_loop
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fused-inference cannot fuse")]
+
+PASSAGES = texts.passages(texts.BUILT_IN_TEXT)
+PHOTOS = [Image.fromarray(each) for each in load_sample_images().images]
+LIMIT = 1e-4
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def pair(name, task):
+    return task.from_pretrained(name, dtype="float32"), from_pretrained(name, dtype="fp32", model_class=task)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "requests"),
+    [
+        ("google-t5/t5-small", "translate English to German: ", [{}, {"num_beams": 4}]),
+        ("google/flan-t5-small", "summarize: ", [{}, {"num_beams": 4}]),
+        ("facebook/bart-large-cnn", "", [{"max_new_tokens": None}]),  # Its own config has beams and penalties.
+    ],
+)
+def test_text_to_text(name, prefix, requests):
+    stock, engine = pair(name, tf.AutoModelForSeq2SeqLM)
+    sources = [prefix + PASSAGES[0], prefix + " ".join(PASSAGES[1:4])]
+    batch = tf.AutoTokenizer.from_pretrained(name)(sources, padding=True, return_tensors="pt")
+    for options in requests:
+        expected = stock.generate(**batch, **{"max_new_tokens": 40} | options)
+        with in_loop("ours", engine.module):
+            assert torch.equal(engine.generate(**batch, **{"max_new_tokens": 40} | options), expected)
+    ours, theirs = (each(**batch, decoder_input_ids=expected).logits for each in (engine, stock))
+    assert tiny.relative_error(ours, theirs) < LIMIT
+
+
+def test_flan_t5_in_fp16():
+    name = "google/flan-t5-small"
+    stock = tf.AutoModelForSeq2SeqLM.from_pretrained(name)
+    batch = tf.AutoTokenizer.from_pretrained(name)("Translate to German: " + PASSAGES[0], return_tensors="pt")
+    expected = stock.generate(**batch, max_new_tokens=30)
+    for engine in from_pretrained(name, dtype="fp16"), init_inference(copy.deepcopy(stock).half()):
+        assert torch.equal(engine.generate(**batch, max_new_tokens=30), expected)
+
+
+def test_the_zero_shot_pipeline():
+    classifier = tf.pipeline("zero-shot-classification", "facebook/bart-large-mnli")
+    request = {"sequences": PASSAGES[0][:200], "candidate_labels": ["nature", "finance", "sport"]}
+    expected, engine = classifier(**request), init_inference(classifier, allow_linear=False)
+    actual = engine(**request)
+    assert actual["labels"] == expected["labels"] and actual["scores"] == pytest.approx(expected["scores"], abs=LIMIT)
+
+
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
+def test_images(name):
+    stock, engine = pair(name, tf.AutoModel if "dino" in name else tf.AutoModelForImageClassification)
+    processor, options = (
+        tf.AutoProcessor.from_pretrained(name),
+        {} if "dino" in name else {"interpolate_pos_encoding": True},
+    )
+    usual = processor(PHOTOS, return_tensors="pt")
+    other = processor(PHOTOS[0].resize((448, 224)), do_resize=False, do_center_crop=False, return_tensors="pt")
+    for batch in usual, other | options:
+        assert tiny.relative_error(engine(**batch)[0], stock(**batch)[0]) < LIMIT
+
+
+def test_the_image_pipeline():
+    name = "google/vit-base-patch16-224"
+    classifier = tf.pipeline("image-classification", name, image_processor=tf.AutoProcessor.from_pretrained(name))
+    expected = classifier(PHOTOS[1])
+    actual = init_inference(classifier, allow_linear=False)(PHOTOS[1])
+    assert actual == [each | {"score": pytest.approx(each["score"], abs=LIMIT)} for each in expected]
+
+
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    """Of about 8 and 40 seconds in English, and 4 in German."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng makes the speech")
+    words, folder = " ".join(PASSAGES).split(), tmp_path_factory.mktemp("speech")
+    said = [("en-us", " ".join(words[:22])), ("en-us", " ".join(words[22:135]))]
+    said += [("de", "Guten Morgen. Wie geht es dir heute? Ich habe großen Hunger.")]
+    for index, (voice, text) in enumerate(said):
+        subprocess.run(
+            ["espeak-ng", "-v", voice, "-w", folder / f"{index}.wav", "--stdin"], input=text.encode(), check=True
+        )
+    sounds = [media.sound(folder / f"{index}.wav", 16000) for index in range(3)]
+    assert len(sounds[1]) > 30 * 16000
+    return sounds
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    name = "openai/whisper-tiny"
+    return *pair(name, tf.AutoModelForSpeechSeq2Seq), tf.AutoProcessor.from_pretrained(name)
+
+
+def features(processor, *sounds):
+    long = {"truncation": False, "padding": "longest"} if max(map(len, sounds)) > 30 * 16000 else {}
+    return processor(list(sounds), sampling_rate=16000, return_tensors="pt", return_attention_mask=True, **long)
+
+
+_LONG = {"language": "en", "return_timestamps": True}
+_THRESHOLDS = {"logprob_threshold": -1.0, "compression_ratio_threshold": 1.35, "no_speech_threshold": 0.6}
+WHISPER = {
+    "languages are detected in a batch": ([0, 2], {}),
+    "beams": ([0], {"language": "en", "num_beams": 5}),
+    "translation": ([2], {"task": "translate"}),
+    "timestamps with beams": ([0], _LONG | {"num_beams": 3}),
+    "unequal lengths, one over 30 s": ([1, 0], _LONG | {"condition_on_prev_tokens": True}),
+    "over 30 s with beams": ([1], _LONG | {"num_beams": 2}),
+    # The thresholds fail the first try. With top_k=1, samples are the same from any generator.
+    "temperature fallback": ([0], _LONG | _THRESHOLDS | {"logprob_threshold": 0, "temperature": (0, 0.4), "top_k": 1}),
+}
+
+
+@pytest.mark.parametrize(("which", "options"), WHISPER.values(), ids=WHISPER)
+def test_whisper(which, options, whisper, speech):
+    stock, engine, processor = whisper
+    batch = features(processor, *(speech[each] for each in which))
+    with in_loop("ours", engine.module):
+        actual = engine.generate(**batch, **options)
+    assert actual.shape[1] > 5 and torch.equal(actual, stock.generate(**batch, **options))
+
+
+def test_whisper_with_a_prompt_up_to_its_last_position(whisper, speech):
+    stock, engine, processor = whisper
+    prompt = processor.get_prompt_ids(" ".join(PASSAGES), return_tensors="pt")[:435]
+    request = features(processor, speech[0]) | {"language": "en", "prompt_ids": prompt, "min_new_tokens": 9}
+    assert torch.equal(engine.generate(**request), stock.generate(**request))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_whisper_word_timestamps(beams, whisper, speech):
+    stock, engine, processor = whisper
+    request = features(processor, speech[0]) | {"language": "en", "return_token_timestamps": True, "num_beams": beams}
+    actual, expected = engine.generate(**request), stock.generate(**request)
+    assert all(torch.equal(actual[name], expected[name]) for name in ("sequences", "token_timestamps"))
+
+
+@pytest.mark.parametrize("size", ["base", "small"])
+def test_larger_whispers(size, speech):
+    stock, engine = pair(name := f"openai/whisper-{size}", tf.AutoModelForSpeechSeq2Seq)
+    batch = features(tf.AutoProcessor.from_pretrained(name), speech[0])
+    request = batch | {"language": "en", "return_dict_in_generate": True, "output_logits": True}
+    actual, expected = engine.generate(**request), stock.generate(**request)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < LIMIT
+
+
+def test_the_speech_pipeline(speech):
+    recognizer = tf.pipeline("automatic-speech-recognition", "openai/whisper-tiny")
+    requests = [(speech[0], {"return_timestamps": "word"}), (speech[1], {"chunk_length_s": 30, "batch_size": 2})]
+    options = {"generate_kwargs": {"num_beams": 1}}
+    expected = [recognizer(np.copy(sound), **each, **options) for sound, each in requests]
+    engine = init_inference(recognizer, allow_linear=False)
+    assert [engine(np.copy(sound), **each, **options) for sound, each in requests] == expected
