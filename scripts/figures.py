@@ -28,7 +28,7 @@ _CHARTS = ["--chart=docs/peers.png", "--tradeoff=docs/tradeoff.png"]
 JOBS = {
     "peers": [*_PEERS, ["compare_peers", "report", "{peers}", *_CHARTS]],
     "stock": [*_PEERS, ["compare_peers", "report", "{peers}", "--stock"]],
-    "tasks": [*_comparison("{tasks}", "{wikitext}", "t5", "whisper", "vit"), ["compare_peers", "report", "{tasks}"]],
+    "tasks": [*_comparison("{tasks}", "{lambada}", "t5", "whisper", "vit"), ["compare_peers", "report", "{tasks}"]],
     "quantization": [["bench_accuracy", "quantization", "{lambada}"]],
     "formats": [["bench_accuracy", "formats", "{wikitext}"]],
     "loading": [["bench_loading"]],

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from inference.hf.generation.beams import largest
+
 from .. import tiny
 from .compare import CACHE, DECODERS, assert_same, cache_of, ids
 from .test_generate import ENDS, SCORES, FavourOdd, StopAtMultiple, in_loop
@@ -43,3 +45,13 @@ def test_beams_begin_from_a_cache_and_return_one(device):
         result = model.generate(prompt, num_beams=2, max_new_tokens=6, **SCORES, **{CACHE: cache})
         results.append((result, cache_of(result).layers[1].keys))
     assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("size", [4096, 5001])
+def test_the_search_among_runs_is_topk(size):
+    values = torch.randn(3, size)
+    values[0, -3:] += 9
+    values[1, 130:137] += 9
+    tied, few = values.round(), torch.where(values > 8, values, -torch.inf)
+    for each in values, tied, few:
+        assert all(map(torch.equal, largest(each, 8), each.topk(8)))

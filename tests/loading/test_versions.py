@@ -4,7 +4,9 @@
 transformers gave, in fp32, with the folder's weights.
 """
 
+import inspect
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -20,21 +22,34 @@ from .. import tiny
 from ..families.backends import TOLERANCE
 from ..families.variants import CHANGED, every_expert
 from ..linear.test_composite import vision_language
+from ..tasks import models
 
 ROOT = Path(__file__).with_name("versions")
 FOLDERS = sorted(path.parent for path in ROOT.glob("*/*/packed.json"))
 TOKENS = torch.tensor([[5, 17, 3, 29, 11, 8]])
 
 
+def logits_of(model):
+    """For a model that has none, its embeddings."""
+    names, given = inspect.signature(model.forward).parameters, {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        shapes = {"pixel_values": (1, 3, 12, 12), "input_features": (1, 8, 20)}
+        given |= {
+            name: torch.arange(math.prod(shape)).sin().view(shape).to(model.dtype) for name, shape in shapes.items()
+        }
+    output = model(**{name: each.to(model.device) for name, each in given.items() if name in names})
+    return models.answer(output).cpu()
+
+
 def stock_logits(folder):
-    return Checkpoint(str(folder), "saved").load(torch.float32)(TOKENS).logits
+    return logits_of(Checkpoint(str(folder), "saved").load(torch.float32))
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_it_opens_and_gives_the_recorded_logits(folder, device):
     expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
-    logits = from_pretrained(folder, device=device)(TOKENS.to(device)).logits.cpu()
+    logits = logits_of(from_pretrained(folder, device=device))
     assert tiny.relative_error(logits, expected) < TOLERANCE[folder.name.rpartition("-")[2].replace("int4", "int8")]
     assert tiny.relative_error(stock_logits(folder), expected) < TOLERANCE["fp32"]
 
@@ -49,7 +64,9 @@ def add_this_version():
     small = {"vocab_size": 32, "num_hidden_layers": 1, "max_position_embeddings": 16, "intermediate_size": 24}
     neox = tiny.model("gpt_neox", **CHANGED["gpt_neox"] | small)
     neox.gpt_neox.layers[0].attention.bfloat16().float()  # These are stored as bf16.
-    models = {
+    text = {"vocab_size": 32, "d_model": 24}
+    both = text | {"encoder_layers": 1, "decoder_layers": 1}
+    built = {
         "llama-int8": tiny.model("llama", **CHANGED["llama"] | small),
         "bert-bf16": tiny.model("bert", transformers.AutoModelForSequenceClassification, **small, num_labels=9),
         "gpt2-fp16": tiny.model("gpt2", **small, n_inner=24),
@@ -65,9 +82,14 @@ def add_this_version():
         "bert-int4": tiny.model("bert", **small | {"num_hidden_layers": 2}),
         "llama-int4": tiny.model("llama", **small),
         "composite-bf16": vision_language("llava", **small),
+        "flan_t5-fp16": models.model("flan-t5", **text, num_layers=1, num_decoder_layers=1),
+        "marian-int8": models.model("marian", **both),
+        "whisper-bf16": models.model("whisper", **both, max_source_positions=10),
+        "clip-int8": models.model("clip", projection_dim=16),
+        "dinov2-fp16": models.model("dinov2", num_hidden_layers=1, mlp_ratio=1),
     }
     (ROOT / f"v{VERSION}").mkdir(parents=True)
-    for name, model in models.items():
+    for name, model in built.items():
         folder = ROOT / f"v{VERSION}" / name
         kept = ["*.o_proj"] if name == "llama-int4" else []
         init_inference(model, dtype=name.rpartition("-")[2], keep_precision=kept).save_packed(folder)

@@ -7,11 +7,13 @@ import torch
 from ...engine.callers import Callers
 from ...engine.sequence import NOT_FINITE, Rules, branch
 from .. import compat
+from .processors import Processors
 from .prompts import Prompts
-from .rules import Stop, quicker
+from .rules import Stop
 from .sampling import check_logits, next_logits
 
 _OUT = -1e9  # What transformers adds to a score to rule it out. It shows in the scores of a search that finds too few.
+_RUN = 128
 
 
 class _Path(NamedTuple):
@@ -48,7 +50,7 @@ class _Search:
                 chosen = chosen.gather(1, totals.gather(1, chosen).argsort(descending=True))
             scores = totals.gather(1, chosen)
         else:
-            scores, chosen = totals.topk(self.width)
+            scores, chosen = largest(totals, self.width)
         paths = []
         for place, index in enumerate(chosen.flatten().tolist()):
             beam, token = divmod(index, log_probs.shape[1])
@@ -80,6 +82,20 @@ class _Search:
         return bool(self._hopeful.any() and not (early is True and self._real.all()) and not stops.all())
 
 
+def largest(values: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk`, several times as fast on the CPU: it looks only in the runs of values that have the largest maxima."""
+    rows, size = values.shape
+    if not values.is_cpu or size < 4 * _RUN * count:
+        return values.topk(count)
+    runs = values.unfold(1, _RUN, _RUN).amax(2).topk(count + 1, sorted=False).indices
+    inside = (runs[:, :, None] * _RUN + torch.arange(_RUN, device="cpu")).flatten(1)
+    places = torch.cat([inside, torch.arange(size - size % _RUN, size, device="cpu").expand(rows, -1)], 1)
+    best, among = values.gather(1, places).topk(count + 1)
+    if not (best[:, :-1] > best[:, 1:]).all():  # Ties must fall as they do for transformers.
+        return values.topk(count)
+    return best[:, :-1], places.gather(1, among[:, :-1])
+
+
 def _chosen(paths: list[Any], width: int, places: torch.Tensor) -> list[Any]:
     return [paths[prompt * width + place] for prompt, row in enumerate(places.tolist()) for place in row]
 
@@ -101,13 +117,13 @@ def beam_search(callers: Callers, prompts: Prompts, processors: Any, stop: Stop,
     ids, search = prompts.ids.long(), _Search(len(prompts.ids), config.max_length - prompts.ids.shape[1], config)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    processors = type(processors)(map(quicker, processors))
+    process = Processors(processors)
     check_logits(prompts)
     request = prompts.request(Rules(prompts.new_tokens, from_logits=True), together=True)
     with callers.running(request) as wait:
         for length in range(1, prompts.new_tokens + 1):
             logits = next_logits(request, wait).to(ids.device)
-            log_probs = processors(ids, logits.log_softmax(-1))
+            log_probs = process(ids, logits.log_softmax(-1))
             all_scores = None if all_scores is None else (*all_scores, log_probs)
             all_logits = None if all_logits is None else (*all_logits, logits)
             scores, paths = search.candidates(log_probs)

@@ -1,7 +1,6 @@
 """transformers' logits processors and stopping criteria, split into those that we do faster and the rest."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import transformers
 from ...ops.plan.sample import Sampling
 from ...runtime.abi import MAX_BANNED
 from .lockstep import FirstRanksScores
+from .processors import Processors, minimum_length
 
 # In the order in which our sampler applies them.
 _WARPERS = {
@@ -40,14 +40,14 @@ class Choice:
             for kind, name in reversed(_WARPERS.items()):
                 if config.do_sample and rest and type(rest[-1]) is kind and _only_cuts(rest[-1]):
                     sampling = replace(sampling, **{name: getattr(rest.pop(), name)})
-            while rest and (until := _minimum_length(rest[-1])) is not None:
+            while rest and (until := minimum_length(rest[-1])) is not None:
                 tokens = tuple(rest[-1].eos_token_id.flatten().tolist())
                 if len(tokens) > MAX_BANNED or banned not in (None, tokens):
                     break
                 self.banned_until, banned = max(self.banned_until, until), tokens
                 rest.pop()
         self.sampling = replace(sampling, banned=banned or ())
-        self._processors = transformers.LogitsProcessorList(map(quicker, rest))
+        self._processors = Processors(rest)
         self.needs_logits = bool(rest) or self.scores is not None or self.logits is not None
 
     def process(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -64,32 +64,8 @@ class Choice:
         return scores.float().clamp(-limit, limit)
 
 
-def quicker(processor: Any) -> Any:
-    """transformers looks the whole vocabulary up among the suppressed tokens at every step, which takes as long as
-    Whisper's decoder does."""
-    if type(processor) is transformers.SuppressTokensLogitsProcessor:
-        return partial(_suppress, processor.suppress_tokens)
-    if type(processor) is transformers.SuppressTokensAtBeginLogitsProcessor:
-        tokens = processor.begin_suppress_tokens
-        return lambda ids, scores: _suppress(tokens, ids, scores) if ids.shape[1] == processor.begin_index else scores
-    return processor
-
-
-def _suppress(tokens: torch.Tensor, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    tokens = tokens[(tokens >= 0) & (tokens < scores.shape[1])]
-    return scores.index_fill(1, tokens.to(scores.device, torch.int64), -torch.inf)
-
-
 def _only_cuts(warper: Any) -> bool:
     return getattr(warper, "min_tokens_to_keep", 1) == 1 and getattr(warper, "filter_value", -torch.inf) == -torch.inf
-
-
-def _minimum_length(processor: Any) -> int | None:
-    if type(processor) is transformers.MinLengthLogitsProcessor:
-        return int(processor.min_length)
-    if type(processor) is transformers.MinNewTokensLengthLogitsProcessor:
-        return int(processor.prompt_length_to_skip + processor.min_new_tokens)
-    return None
 
 
 class Stop:
