@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .. import families
+from ..hf.inputs import Request, image_shape, moved, spectrogram_shape
 from ..spec import StackSpec
-
-Request = dict[str, torch.Tensor]
 
 
 def random_request(config: Any, kind: str, length: int) -> Request:
@@ -17,13 +17,9 @@ def random_request(config: Any, kind: str, length: int) -> Request:
     generator = torch.Generator().manual_seed(0)
     if kind == "text-to-text":
         return {"input_ids": torch.randint(config.vocab_size, (1, length), generator=generator)}
-    if kind == "speech":
-        return {
-            "input_features": torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions, generator=generator)
-        }
-    vision = getattr(config, "vision_config", config)
-    sides = [vision.image_size] * 2 if isinstance(vision.image_size, int) else vision.image_size
-    return {"pixel_values": torch.randn(1, vision.num_channels, *sides, generator=generator)}
+    if kind == "speech" and (shape := spectrogram_shape(config)):
+        return {"input_features": torch.randn(shape, generator=generator)}
+    return {"pixel_values": torch.randn(image_shape(config), generator=generator)}
 
 
 @dataclass(frozen=True)
@@ -55,15 +51,14 @@ class Call:
         return f"{self.name if self.beams == 1 else f'{self.beams} beams'}, {source} + {self.new_tokens}"
 
     def time(self, model: Any) -> tuple[float, float]:
-        given = {
-            name: x.expand(self.rows, *x.shape[1:]).to(model.device, model.dtype if x.is_floating_point() else None)
-            for name, x in self.request.items()
-        }
+        given = moved({name: x.expand(self.rows, *x.shape[1:]) for name, x in self.request.items()}, model)
         start = time.perf_counter()
         if self.new_tokens:
             model.generate(**given, **exactly(model, self.new_tokens, self.beams)).cpu()
         else:
-            getattr(model, "get_image_features", model)(**given)[0].flatten()[0].item()  # It waits for the device.
+            tree_leaves(getattr(model, "get_image_features", model)(**given))[0].flatten()[
+                0
+            ].item()  # It waits for a GPU.
         elapsed = time.perf_counter() - start
         return elapsed, elapsed
 

@@ -16,6 +16,13 @@ from . import settings
 from .arguments import BACKENDS
 
 _OUTPUTS, _NEW_TOKENS = 8, 64
+_THRESHOLDS = {
+    # One command line may serve both of these, as in scripts/accuracy.py.
+    **dict.fromkeys(["decoder", "encoder"], ("max_kl", "min_cosine", "max_score_error")),
+    "text-to-text": ("max_kl",),
+    "speech": ("max_kl", "max_wer"),
+    "vision": ("min_cosine",),
+}
 COLUMNS = {
     "backend": ("Back end", ""),
     "dtype": ("dtype", ""),
@@ -101,8 +108,9 @@ def _check_options(args: Namespace, kind: str) -> None:
         raise ValueError(f"--lambada needs a decoder, and {args.model} is {settings.KINDS[kind]}")
     if (args.layers or args.plot) and kind not in ("decoder", "encoder"):
         raise ValueError(f"--layers needs a decoder or a text encoder, and {args.model} is {settings.KINDS[kind]}")
-    if args.max_wer is not None and kind != "speech":
-        raise ValueError(f"--max-wer needs a speech model, and {args.model} is {settings.KINDS[kind]}")
+    for name in "max_kl", "min_cosine", "max_score_error", "max_wer":
+        if getattr(args, name) is not None and name not in _THRESHOLDS[kind]:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {args.model}, {settings.KINDS[kind]}")
 
 
 def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[Any, float | None, int]:

@@ -1,15 +1,17 @@
 """`bench`: a model's speed and memory beside stock transformers and the limits of the hardware."""
 
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .. import terminal
-from ..bench import ops, stacks
-from ..bench.stacks import Call
+from ..bench import ops
 from ..bench.workloads import Workload
 from . import settings
+
+if TYPE_CHECKING:
+    from ..bench.model import Timed
 
 _PROMPT, _PREFILL, _PASSAGE, _QUERY, _DECODED, _ANSWER = 32, 512, 128, 16, 64, 192
 _SOURCE, _OUTPUT = 256, 48
@@ -97,11 +99,11 @@ def _real_tasks(args: Namespace, wanted: list[str], engine: Any, tokenizer: Any)
     return report
 
 
-def _choose(args: Namespace, checkpoint: Any, others: tuple[str, ...]) -> list[Workload | Call]:
+def _choose(args: Namespace, checkpoint: Any, others: tuple[str, ...]) -> "list[Timed]":
     """The workloads asked for, apart from the `others`. Default lengths shrink to what the model takes."""
-    positions, suited = checkpoint.positions, list[Workload | Call]()
+    positions = checkpoint.positions
     if checkpoint.kind not in ("decoder", "encoder"):
-        suited += _calls(args, checkpoint)
+        suited = _calls(args, checkpoint)
     elif checkpoint.is_encoder:
         length = args.length or min(_PASSAGE, positions)
         suited = [Workload("encode", args.batch, length), Workload("encode", 1, min(_QUERY, length))]
@@ -119,7 +121,8 @@ def _choose(args: Namespace, checkpoint: Any, others: tuple[str, ...]) -> list[W
     return [workload for workload in dict.fromkeys(suited) if workload.name in (args.workloads or names)]
 
 
-def _calls(args: Namespace, checkpoint: Any) -> list[Call]:
+def _calls(args: Namespace, checkpoint: Any) -> "list[Timed]":
+    from ..bench.stacks import Call, random_request
     from ..evaluate import requests, texts
 
     config, length = checkpoint.skeleton.config, args.length or min(_SOURCE, checkpoint.positions)
@@ -130,7 +133,7 @@ def _calls(args: Namespace, checkpoint: Any) -> list[Call]:
     elif args.text:
         request = requests.of_passages(checkpoint, [" ".join(texts.passages(args.text))], length)[0]
     else:
-        request = stacks.random_request(config, checkpoint.kind, length)
+        request = random_request(config, checkpoint.kind, length)
     if checkpoint.kind == "vision":
         return [Call("encode", request), Call("encode", request, args.batch)]
     new_tokens, beams = args.new_tokens or _OUTPUT, 5 if checkpoint.kind == "speech" else 4

@@ -23,9 +23,10 @@ def sound(path: Path, rate: int, seconds: float | None = None) -> np.ndarray:
             samples = opened.read(-1 if seconds is None else int(seconds * own_rate), "float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} is not WAV, FLAC, Ogg or MP3 sound: {error.error_string}") from None
+    samples = library("soxr").resample(samples.mean(1), own_rate, rate)
     if not len(samples) or not np.isfinite(samples).all():
         raise ValueError(f"{path} holds {'samples that are not finite' if len(samples) else 'no sound'}")
-    return library("soxr").resample(samples.mean(1), own_rate, rate)
+    return samples
 
 
 def image(path: Path) -> Any:

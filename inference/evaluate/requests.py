@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..hf.checkpoint import Checkpoint
+from ..hf.inputs import Request
 from . import media
 from .texts import CHARACTERS_PER_TOKEN
-
-Request = dict[str, torch.Tensor]
 
 
 def of_passages(checkpoint: Checkpoint, passages: Sequence[str], length: int, **options: Any) -> list[Request]:
@@ -34,7 +31,3 @@ def of_sounds(checkpoint: Checkpoint, paths: Sequence[Path], most: int) -> list[
 def of_images(checkpoint: Checkpoint, paths: Sequence[Path]) -> list[Request]:
     process = getattr(checkpoint.processor, "image_processor", checkpoint.processor)
     return [dict(process(media.image(path), return_tensors="pt")) for path in paths]
-
-
-def moved(request: Request, model: Any) -> Request:
-    return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in request.items()}

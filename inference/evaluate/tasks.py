@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from .. import terminal
+from ..hf.inputs import Request, moved
 from . import media
 from .agreement import DecoderAgreement, EncoderAgreement, summed_divergence
-from .requests import Request, moved
 
 
 class OutputAgreement:

@@ -54,7 +54,7 @@ def _stack(model: Any, name: str) -> Family:
         "BaseModelOutputWithPastAndCrossAttentions" if decodes else "BaseModelOutput",
         body=name,
         positions=partial(_positions, getattr(body.embed_positions, "offset", 0)),
-        packed_sequences=False,
+        ignores=("position_ids",),
         may_see_ahead=False,
         scales_embeddings=decodes and kind == "marian",
         logits_bias="final_logits_bias",

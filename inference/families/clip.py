@@ -19,7 +19,7 @@ class Tower:
     def text(self, causal: bool, **fields: Any) -> Family:
         at = f"{self._at}embeddings"
         embedding = EmbeddingSpec(f"{at}.token_embedding", positions=f"{at}.position_embedding")
-        return self._family(embedding, causal, "final_layer_norm", ignores=("use_cache",), **fields)
+        return self._family(embedding, causal, "final_layer_norm", ignores=("use_cache",), flattens=True, **fields)
 
     def vision(self, embed: Callable[[Any, Arguments], torch.Tensor], final_norm: str | None, **fields: Any) -> Family:
         stem = Stem("pixel_values", embed, "encoder.layers")
@@ -75,6 +75,6 @@ def _vision(tower: Tower) -> Family:
 
 def _end_token(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor:
     """The first configs gave 2 for it. In those models it is the last of the vocabulary."""
-    ids = given["input_ids"].to(hidden.device).flatten(0, -2)
+    ids = given["input_ids"].to(hidden.device).reshape(hidden.shape[:2])
     places = (ids if body.eos_token_id == 2 else ids == body.eos_token_id).int().argmax(1)
-    return hidden.flatten(0, -3)[torch.arange(len(ids), device=hidden.device), places]
+    return hidden[torch.arange(len(ids), device=hidden.device), places]

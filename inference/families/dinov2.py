@@ -40,5 +40,4 @@ def describe(model: Any) -> Family:
         body="encoder",
         stem=Stem("hidden_states", lambda body, given: given["hidden_states"], "layer"),
         ties_last_state=False,
-        packed_sequences=False,
     )

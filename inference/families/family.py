@@ -71,6 +71,8 @@ class Family:
     """It may be that of a padded position, so none is skipped."""
     always_pools: bool = False
     """With no pooler, a tuple of its outputs has None in that place."""
+    flattens: bool = False
+    """Its outputs have one axis for the batch, however many `input_ids` has."""
     stem: Stem | None = None
     kept: tuple[str, ...] = ("pooler",)
     """The body's children that `stem` and `pool` call, and that so stay as they are."""

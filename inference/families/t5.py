@@ -67,6 +67,6 @@ def _stack(model: Any, name: str) -> Family:
         StackSpec(config.d_model, embedding, layers, decodes, final_norm=final_norm),
         "BaseModelOutputWithPastAndCrossAttentions",
         body=name,
-        packed_sequences=False,
+        ignores=("position_ids",),
         may_see_ahead=False,
     )

@@ -31,7 +31,6 @@ def describe(model: Any) -> Family:
         stem=Stem("pixel_values", _embed, "layers"),
         kept=("embeddings", "pooler"),
         ties_last_state=False,
-        packed_sequences=False,
     )
 
 

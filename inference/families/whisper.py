@@ -25,7 +25,7 @@ def describe(model: Any) -> Family:
             body="encoder",
             stem=Stem("input_features", _embed, "layers"),
             kept=("conv1", "conv2", "embed_positions"),
-            ignores=("attention_mask", "position_ids"),
+            ignores=("attention_mask",),
         )
     if hasattr(model, "decoder"):
         decoder = Family(

@@ -1,5 +1,6 @@
 """A model as the commands name it. What its config can tell is known, and checked, before any weight is fetched."""
 
+import inspect
 import shutil
 import sys
 from collections.abc import Iterator
@@ -30,12 +31,11 @@ from .loading.stream import StockCheckpoint
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_VISION_TYPES = ("vit", "dinov2", "clip", "clip_vision_model", "siglip", "siglip_vision_model")
 
 Task = Literal["saved", "language", "bare"]
 """Which class a model is loaded as. "saved" is its own. Otherwise a decoder has its LM head, and an encoder its own
 head or, if "bare", none."""
-Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision"]
+Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision", "other"]
 
 
 class Checkpoint:
@@ -47,7 +47,7 @@ class Checkpoint:
         saved = getattr(transformers, pretrained.saved_class or "", None)
         self.kind = _kind(pretrained, saved)
         self.is_encoder = self.kind == "encoder"
-        if any_kind and self.kind not in ("decoder", "encoder"):
+        if any_kind and self.kind in ("text-to-text", "speech", "vision"):
             task = "saved"
         if task == "saved" and pretrained.saved_class and saved is None:
             raise ValueError(
@@ -178,7 +178,6 @@ def decode_plainly(model: Any) -> Any:
 
 
 def _kind(pretrained: Pretrained, saved: Any) -> Kind:
-    """Any other model counts as a decoder, and is then refused."""
     config, generates = pretrained.config, saved is not None and saved.can_generate()
     if str(pretrained.saved_class).endswith("EncoderModel") and saved is not None:
         return "encoder"
@@ -186,9 +185,10 @@ def _kind(pretrained: Pretrained, saved: Any) -> Kind:
         return "speech"
     if generates and config.is_encoder_decoder and saved.main_input_name == "input_ids":
         return "text-to-text"
-    if saved is not None and not generates and config.model_type in _VISION_TYPES:
+    sees = saved is not None and "pixel_values" in inspect.signature(saved.forward).parameters
+    if sees and config.model_type in families.FAMILIES:
         return "vision"
-    return "encoder" if pretrained.is_encoder else "decoder"
+    return "encoder" if pretrained.is_encoder else "other" if config.is_encoder_decoder else "decoder"
 
 
 def _open(name: str) -> Pretrained:

@@ -57,6 +57,7 @@ pytest.main([*options, "tests/cuda/test_kernels.py::test_masks_end_with_their_ro
 """
 
 
+@pytest.mark.slow
 def test_the_sanitizers_pass_the_kernels_and_catch_an_index_past_the_end(emulated):
     flags, right = env.read(), "count = narrow(width - column);"
     source = (builder.SOURCES / "cuda" / "mask.cu").read_text()

@@ -6,9 +6,12 @@ import torch
 from inference import from_pretrained, init_inference
 
 from .. import tiny
+from ..cases import cases
 from ..families.backends import TOLERANCE
 from ..tasks import models
 from .test_sharding import BEST
+
+QUICK = [("flan-t5", 2), ("marian", 2), ("whisper", 3), ("dinov2", 2), ("clip", 2)]
 
 
 def answers(model):
@@ -30,7 +33,7 @@ def opened(rank, device, folder):
         return answers(from_pretrained(folder, device=device, mp_size=2))
 
 
-@pytest.mark.parametrize(("name", "size"), [*((name, 2) for name in models.MAIN), ("whisper", 3)])
+@pytest.mark.parametrize(("name", "size"), cases(models.MAIN, [2, 3], quick=lambda *case: case in QUICK))
 def test_stocks_answers(name, size, ranks):
     expected = answers(models.model(name))
     for results in ranks(size).run(sharded, name, size, backend=BEST):

@@ -9,9 +9,10 @@ import transformers
 from inference import families, init_inference
 
 from .. import tiny
+from ..cases import cases
 from ..hf.test_generate import in_loop
 from ..tasks.models import MODELS
-from .backends import TOLERANCE, on_main_backends, on_torch
+from .backends import MAIN, TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED, OTHERS, every_expert, longrope
 
 NEW_TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
@@ -47,9 +48,14 @@ def test_the_tables_cover_every_family():
     assert set(families.FAMILIES) - others == set(tiny.CONFIGS) == set(CHANGED)
 
 
-@on_main_backends
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("family", CHANGED)
+def differs_in_kind(family, dtype, backend):
+    """A format's kernels are the same in every family."""
+    return family in ("gpt2", "llama", "bert", "olmoe") or dtype == "fp32" or (dtype, backend) == ("int8", MAIN[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "device"), cases(CHANGED, TOLERANCE, MAIN, quick=differs_in_kind), indirect=["device"]
+)
 def test_every_dtype_scores_and_generates(family, dtype, device):
     options = CHANGED[family] | (every_expert(family) if dtype != "fp32" else {})
     stock, engine = tiny.pair(family, device, dtype=dtype, **options)

@@ -20,7 +20,7 @@ REFUSED = [
     ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-    ("gpt_neo", {"activation_function": "quick_gelu"}, "activation_function"),
+    ("gpt_neo", {"activation_function": "mish"}, "activation_function"),
     ("gpt_neox", rope("dynamic", factor=2.0), "rope_type='dynamic'"),
     ("gptj", {"rotary_dim": 0}, "rotary_dim"),
     ("llama", rope("dynamic", factor=2.0), "rope_type='dynamic'"),

@@ -117,8 +117,8 @@ class Towers(torch.nn.Module):
 
 def test_a_module_that_holds_models():
     bert, llama = (tiny.model(family, transformers.AutoModel) for family in ("bert", "llama"))
-    t5 = transformers.T5Model(transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=2))
-    assert_refused(Towers(bert, t5), "'t5' family")
+    t5 = transformers.UMT5Model(transformers.UMT5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=2))
+    assert_refused(Towers(bert, t5), "'umt5' family")
     assert_refused(Towers(), "holds such models, not Towers")
     towers, tokens = Towers(bert, llama, bert), ids(2, 5)
     expected = towers(tokens)

@@ -299,8 +299,8 @@ def test_model_loaded_with_a_device_map(tmp_path):
 
 
 def test_unsupported_family_is_refused():
-    config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-    assert_refused(transformers.T5Model(config), "'t5' family has no fused path")
+    config = transformers.UMT5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    assert_refused(transformers.UMT5Model(config), "'umt5' family has no fused path")
 
 
 def test_changed_arithmetic_is_refused():

@@ -44,14 +44,15 @@ def test_the_language_model_is_fused(kind, device):
     real, expected, tokens = batch["attention_mask"].bool(), stock(**batch), stock.generate(**batch, **NEW_TOKENS)
     engine = converted(stock, FUSED)
     assert engine.coverage == "linear" and "model.language_model is fused" in repr(engine)
-    assert any("vision_tower" in name for name in packed_names(engine))
+    assert "model.vision_tower is fused" in repr(engine)
+    assert any("projector" in name for name in packed_names(engine)) == (kind == "llava")
     assert_same(engine(**batch).logits, expected.logits, real)
     assert_same(engine.generate(**batch, **NEW_TOKENS), tokens)
 
 
 def test_a_language_model_that_cannot_be_fused_says_why():
     stock, batch = vision_language("llava", hidden_act="mish"), request("llava")
-    engine = converted(stock, r"packed linear layers\. .* In model.language_model: .*'mish'")
+    engine = converted(stock, r"a fused model.vision_tower\. .* In model.language_model: .*'mish'")
     assert_same(engine(**batch).logits, stock(**batch).logits)
 
 

@@ -28,8 +28,7 @@ def test_a_checkpoint_and_a_packed_folder_give_the_same_engine(kind, dtype, devi
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_head_of_its_own_under_a_config_that_ties_it(tied, tmp_path):
-    """Flan-T5 is such a model."""
-    stock = model("t5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=1, decoder_start_token_id=0)
+    stock = model("umt5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=1, decoder_start_token_id=0)
     if not tied:
         stock.lm_head.weight = torch.nn.Parameter(torch.randn_like(stock.shared.weight), False)
     converted(stock).save_packed(tmp_path)

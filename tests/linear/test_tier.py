@@ -51,7 +51,7 @@ def test_expert_tensors_run_on_the_kernels(kind, implementation, device, monkeyp
 
 
 def test_an_encoder_decoder_with_tied_weights(device, monkeypatch):
-    stock = model("t5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=2, decoder_start_token_id=0)
+    stock = model("umt5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=2, decoder_start_token_id=0)
     engine, unpacked = converted(stock), record_unpacking(monkeypatch)
     assert engine.lm_head.weight is engine.shared.weight is engine.encoder.embed_tokens.weight
     assert_same(*(each(TOKENS, labels=TOKENS).logits for each in (engine, stock)))
@@ -201,8 +201,9 @@ def test_int4_is_calibrated_and_keeps_what_it_is_told(kind, tmp_path):
         assert torch.equal(from_pretrained(tmp_path)(TOKENS).logits, engine(TOKENS).logits)
 
 
-def test_a_model_that_takes_none_of_our_inputs_says_that_it_is_not_calibrated():
-    stock = model("whisper", transformers.AutoModelForSpeechSeq2Seq)
+def test_a_model_that_takes_none_of_our_inputs_says_that_it_is_not_calibrated(monkeypatch):
+    monkeypatch.setattr("inference.hf.conversion.twins.spectrogram_shape", lambda config: None)
+    stock = model("whisper", transformers.AutoModelForSpeechSeq2Seq, activation_function="mish")
     with pytest.warns(UserWarning, match="without calibration"), pytest.warns(UserWarning, match="stock forward"):
         init_inference(copy.deepcopy(stock), dtype="int4")
     features = torch.randn(1, stock.config.num_mel_bins, 2 * stock.config.max_source_positions)

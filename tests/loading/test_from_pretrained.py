@@ -173,7 +173,7 @@ def config_with(**fields):
             ValueError,
             "PEFT adapter",
         ),
-        (config_with(model_type="t5"), {"allow_linear": False}, UnsupportedModel, "'t5' family"),
+        (config_with(model_type="umt5"), {"allow_linear": False}, UnsupportedModel, "'umt5' family"),
         (config_with(activation_function="mish"), {"allow_linear": False}, UnsupportedModel, "mish"),
         (config_with(quantization_config={"quant_method": "gptq"}), {}, UnsupportedModel, "already quantized"),
         (config_with(architectures=["MyOwnHead"]), {}, ValueError, "MyOwnHead.*pass model_class"),

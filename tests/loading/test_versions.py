@@ -19,7 +19,8 @@ from inference.hf.loading.manifest import VERSION
 from inference.weights.precision import FORMATS
 
 from .. import tiny
-from ..families.backends import TOLERANCE
+from ..cases import cases
+from ..families.backends import MAIN, TOLERANCE
 from ..families.variants import CHANGED, every_expert
 from ..linear.test_composite import vision_language
 from ..tasks import models
@@ -46,7 +47,12 @@ def stock_logits(folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize(
+    ("folder", "device"),
+    cases(FOLDERS, MAIN, quick=lambda folder, backend: backend == MAIN[0] or folder.parent.name == f"v{VERSION}"),
+    indirect=["device"],
+    ids=lambda each: f"{each.parent.name}-{each.name}" if isinstance(each, Path) else each,
+)
 def test_it_opens_and_gives_the_recorded_logits(folder, device):
     expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
     logits = logits_of(from_pretrained(folder, device=device))

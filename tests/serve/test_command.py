@@ -89,6 +89,7 @@ def serve_on_a_rank(rank, device, folder):
     return status, "rank 0 of 2" in out.getvalue()
 
 
+@pytest.mark.slow
 def test_on_two_ranks(folder):
     with Launcher(2) as ranks:
         assert ranks.run(serve_on_a_rank, folder, backend="native") == [(0, True), (0, False)]

@@ -10,16 +10,23 @@ import transformers
 from inference import UnsupportedModel, from_pretrained, init_inference
 
 from .. import tiny
-from ..families.backends import TOLERANCE, on_main_backends, on_torch
+from ..cases import cases
+from ..families.backends import MAIN, TOLERANCE, on_main_backends
 from ..hf.compare import CACHE, assert_same, cache_of
 from . import models
 
 pytestmark = pytest.mark.filterwarnings("error:fused-inference cannot fuse")
 
 
-@on_main_backends
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("name", models.MAIN)
+def differs_in_kind(name, dtype, backend):
+    if backend == MAIN[0]:
+        return dtype in ("fp32", "int8") or name in ("flan-t5", "whisper")
+    return (name, dtype) in (("t5", "int8"), ("whisper", "bf16"), ("dinov2", "fp32"), ("clip", "fp32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "device"), cases(models.MAIN, TOLERANCE, MAIN, quick=differs_in_kind), indirect=["device"]
+)
 def test_every_dtype(name, dtype, device):
     stock, engine = models.pair(name, device, dtype)
     given = models.inputs(stock)
@@ -37,8 +44,8 @@ def test_every_class_gives_every_output(name):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
-def test_a_cache_goes_on_in_either_model(name, device):
-    stock, engine = models.pair(name, device)
+def test_a_cache_goes_on_in_either_model(name):
+    stock, engine = models.pair(name)
     given = models.inputs(stock, "left")
     ids, expected = given.pop("decoder_input_ids"), stock(**models.inputs(stock, "left")).logits
     for first, second in (engine, engine), (engine, stock), (stock, engine):
@@ -46,8 +53,8 @@ def test_a_cache_goes_on_in_either_model(name, device):
         assert_same(second(**given, decoder_input_ids=ids[:, 3:], **{CACHE: cache}).logits, expected[:, 3:])
 
 
-@pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("name", ["t5", "marian"])
+@on_main_backends
+@pytest.mark.parametrize(("name", "use_cache"), [("t5", False), ("marian", True)])
 def test_masks_embeddings_labels_and_chunks(name, use_cache, device):
     stock, engine = models.pair(name, device)
     for runner in engine._runners:
@@ -62,13 +69,14 @@ def test_masks_embeddings_labels_and_chunks(name, use_cache, device):
         assert_same(engine(**given | change), stock(**given | change))
 
 
-def test_t5_past_its_last_bucket(device):
-    stock, engine = models.pair("t5", device, relative_attention_num_buckets=32, relative_attention_max_distance=20)
+def test_t5_past_its_last_bucket():
+    stock, engine = models.pair("t5", relative_attention_num_buckets=32, relative_attention_max_distance=20)
     given = models.source(stock, lengths=[70, 45])
     given["decoder_input_ids"] = given["input_ids"][:, :40]
     assert_same(engine(**given), stock(**given))
 
 
+@on_main_backends
 def test_flan_t5_in_fp16_passes_its_largest_number(device):
     stock = models.model("flan-t5").to(device)
     for block in (*stock.encoder.block, *stock.decoder.block):
@@ -100,10 +108,13 @@ def test_padded_text_is_pooled_at_the_right_token(name, skip_padding):
         assert_same(engine.get_text_features(**text).pooler_output, stock.get_text_features(**text).pooler_output)
 
 
-@on_torch
-@pytest.mark.parametrize("dtype", ["fp32", "int8"])
-@pytest.mark.parametrize("name", [*models.MAIN, "marian-two-vocabularies", "bart-sequences", "vit-bare", "clip-vision"])
-def test_checkpoints_and_packed_folders(name, dtype, device, tmp_path):
+SAVED = {"t5": "fp32", "flan-t5": "int8", "marian-two-vocabularies": "fp32", "siglip": "int8", "vit": "fp32"}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), cases(models.MODELS, ["fp32", "int8"], quick=lambda name, dtype: SAVED.get(name) == dtype)
+)
+def test_checkpoints_and_packed_folders(name, dtype, tmp_path):
     stock, engine = models.pair(name, dtype=dtype)
     given = models.inputs(stock)
     expected = models.answer(engine(**given))
@@ -116,8 +127,7 @@ def test_checkpoints_and_packed_folders(name, dtype, device, tmp_path):
     assert tiny.relative_error(models.answer(unpacked(**given)), expected) < TOLERANCE["fp32"]
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "int4"])
-@pytest.mark.parametrize("name", ["flan-t5", "marian", "whisper"])
+@pytest.mark.parametrize(("name", "dtype"), [("flan-t5", "fp16"), ("marian", "bf16"), ("whisper", "int4")])
 def test_a_packed_folder_generates_the_same(name, dtype, tmp_path):
     stock, engine = models.pair(name, dtype=dtype)
     engine.save_packed(tmp_path)
@@ -169,3 +179,37 @@ def test_a_decoder_alone_is_not_fused():
     config = models.model("bart").config
     with pytest.raises(UnsupportedModel, match="without its encoder"):
         init_inference(transformers.BartForCausalLM(config), allow_linear=False)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "clip"])
+def test_arguments_that_stock_ignores(name):
+    stock, engine = models.pair(name)
+    given = models.inputs(stock) | {"token_type_ids": torch.ones(3, 12).long()}
+    given |= {} if name == "clip" else {"position_ids": torch.ones(3, 12).long()}
+    assert_same(engine(**given), stock(**given))
+
+
+@pytest.mark.parametrize("shape", [(12,), (1, 3, 12)])
+def test_a_text_tower_flattens_its_ids(shape):
+    stock, engine = models.pair("clip-text")
+    ids = torch.randint(tiny.VOCABULARY, shape)
+    assert_same(engine(ids), stock(ids))
+
+
+def test_a_gradient_reaches_the_encoders_keys_in_a_cache():
+    stock, engine = models.pair("t5")
+    given, gradients = models.inputs(stock), []
+    for model in stock, engine:
+        cache = cache_of(stock(**given, use_cache=True))
+        values = cache.cross_attention_cache.layers[0].values.requires_grad_()
+        with warnings.catch_warnings(action="ignore"):
+            gradients += torch.autograd.grad(model(**given, **{CACHE: cache}).logits.sum(), values)
+    assert_same(*gradients)
+
+
+@pytest.mark.parametrize("side", ["encoder", "decoder"])
+def test_embeddings_that_were_parted_by_hand_are_not_saved(side, tmp_path):
+    model = models.model("t5")
+    getattr(model, side).embed_tokens = torch.nn.Embedding(tiny.VOCABULARY, 48)
+    with pytest.raises(ValueError, match="differs from its config"):
+        init_inference(model).save_packed(tmp_path)

@@ -6,10 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
+from inference import init_inference
 from inference.engine import encoder_keys
 
 from .. import tiny
-from ..families.backends import on_main_backends
+from ..cases import cases
+from ..families.backends import MAIN
 from ..hf.compare import CACHE, assert_same, cache_of
 from ..hf.test_generate import Collector, in_loop
 from . import models
@@ -30,8 +32,11 @@ OUR_LOOP = {
 }
 
 
-@on_main_backends
-@pytest.mark.parametrize("name", models.GENERATING)
+def differs_in_kind(name, backend):
+    return name not in ("mt5", "mbart") if backend == MAIN[0] else name == "bart"
+
+
+@pytest.mark.parametrize(("name", "device"), cases(models.GENERATING, MAIN, quick=differs_in_kind), indirect=["device"])
 def test_requests_match_stock(name, device, subtests):
     stock, engine = models.pair(name, device)
     for case, options in OUR_LOOP.items():
@@ -119,3 +124,23 @@ def test_an_assistant():
     stock, engine = models.pair("t5")
     request = models.source(stock, lengths=[9]) | LENGTH
     assert_same(engine.generate(**request, assistant_model=models.pair("t5")[1].module), stock.generate(**request))
+
+
+def test_a_token_that_the_logits_bias_bans():
+    stock = models.model("bart")
+    request = models.source(stock) | LENGTH
+    stock.final_logits_bias[0, stock.generate(**request)[0, 1]] = -torch.inf
+    assert_same(stock.generate(**request), init_inference(stock).generate(**request))
+
+
+@pytest.mark.parametrize("name", ["whisper", "bart"])
+def test_a_callback_may_run_any_encoder(name):
+    (stock, engine), (other_stock, other) = models.pair(name), models.pair(name, activation_function="relu")
+    given, seen = models.source(stock), []
+
+    def process(ids, scores):
+        seen.append([each.get_encoder()(**given) for each in (other, engine)])
+        return scores
+
+    engine.generate(**given, max_new_tokens=1, logits_processor=[process])
+    assert_same(seen[0], [each.get_encoder()(**given) for each in (other_stock, stock)])

@@ -1,11 +1,14 @@
 """Real checkpoints in fp32 against stock transformers, on real text, speech and a photograph."""
 
 import copy
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers as tf
 from PIL import Image
@@ -15,7 +18,9 @@ from inference import from_pretrained, init_inference
 from inference.evaluate import media, texts
 
 from .. import tiny
+from ..cli import saved
 from ..hf.test_generate import in_loop
+from . import models
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fused-inference cannot fuse")]
 
@@ -175,3 +180,20 @@ def test_the_speech_pipeline(speech):
     expected = [recognizer(np.copy(sound), **each, **options) for sound, each in requests]
     engine = init_inference(recognizer, allow_linear=False)
     assert [engine(np.copy(sound), **each, **options) for sound, each in requests] == expected
+
+
+def test_the_recipes(speech, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    Path("article.txt").write_text(PASSAGES[1], encoding="utf-8")
+    soundfile.write("speech.wav", speech[0], 16000)
+    PHOTOS[1].save("photo.jpg")
+    models.model("clip").save_pretrained("clip")  # The real one is not at hand everywhere.
+    images = tf.CLIPImageProcessorPil(size={"shortest_edge": 12}, crop_size={"height": 12, "width": 12})
+    tf.CLIPProcessor(images, saved.tokenizer()).save_pretrained("clip")
+    recipes = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    exec(recipes.replace("openai/clip-vit-base-patch32", "clip"), {})
+    printed = capsys.readouterr().out
+    assert all(
+        each in printed for each in ("Das Haus ist klein.", "\nsport\n", "every morning", "[1, 384]", "tensor([[")
+    )

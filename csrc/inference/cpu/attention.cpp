@@ -80,7 +80,8 @@ void share_tokens(const AttentionParams& p, Jobs& jobs, Range tokens, Range keys
   const bool several = tokens.end - tokens.begin > 1;  // Each then has one query for a KV head.
   for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
     const Range heads = heads_of(p, kv_head);
-    const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin), packs = ceil_div(queries, together);
+    const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin);
+    const int64_t packs = ceil_div(queries, together);
     jobs.share_out(packs * spans, [&](int64_t index) {
       const int64_t span = index / packs, pack = index % packs, begin = keys.begin + span * kSpan;
       const int64_t first = queries * pack / packs, count = queries * (pack + 1) / packs - first;
@@ -92,7 +93,7 @@ void share_tokens(const AttentionParams& p, Jobs& jobs, Range tokens, Range keys
                                   : partials + (place * spans + span) * (p.head_size + 2) + 2;
       }
       const Range own{begin, std::min(begin + kSpan, keys.end)};
-      attend_token<T>(p, tokens.begin + t, head, count, several ? p.width : p.head_size, own, parts);
+      attend_token<T>(p, tokens.begin + t, head, count, (several ? p.qkv_heads : 1) * p.head_size, own, parts);
       for (const Partial* part = parts; part < parts + count; ++part) {
         if (spans == 1) join_partials(part->out, p.head_size, 1, [&](int64_t) { return *part; });
         else part->out[-2] = part->largest, part->out[-1] = part->total;

@@ -10,7 +10,7 @@ namespace fi {
 constexpr float kLowest = -3e38f;  // Starts a running maximum: -inf less -inf would be NaN.
 
 inline const float* query_of(const AttentionParams& p, int64_t t, int64_t head) {
-  return p.qkv + t * p.width + head * p.head_size;
+  return p.qkv + (t * p.qkv_heads + head) * p.head_size;
 }
 
 // Successive keys, or values. Each stands for its elements times its scale.

@@ -16,8 +16,8 @@ struct SplitAttentionParams : AttentionParams {
   float* partials;     // [rows, heads, splits, head_size + 2]: weighted values, the largest score, the sum of weights.
   unsigned* arrivals;  // [rows, heads], zero before and after. Both may be null with one split.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, width, out, slopes, biases,
-            reach, scale, soft_cap, window, splits, partials, arrivals)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, qkv_heads, out, slopes,
+            biases, reach, scale, soft_cap, window, splits, partials, arrivals)
 };
 
 // Below every real score, and finite, so that a part with no keys has the weight 0 and never NaN.
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   float query[kHeads][kChannels], values[kHeads][kChannels] = {}, largest[kHeads], total[kHeads] = {}, slope[kHeads];
   FI_UNROLL
   for (int h = 0; h < kHeads; ++h) {
-    read(query[h], p.qkv + row * p.width + (head + h) * size + channel, h < heads ? left : 0);
+    read(query[h], p.qkv + (row * p.qkv_heads + head + h) * size + channel, h < heads ? left : 0);
     slope[h] = p.slopes && h < heads ? p.slopes[head + h] : 0;
     largest[h] = kNoScore;
   }

@@ -50,8 +50,8 @@ struct RopeAndCacheParams : CacheParams {
 struct AttentionParams : CacheParams {
   // Query head h reads KV head (h + group_offset) / group. A rank's share may begin or end inside a group.
   int64_t group, group_offset;
-  const float* qkv;     // [rows, width]: each row begins with its queries. In cross-attention it has nothing else.
-  int64_t width;
+  const float* qkv;     // [rows, qkv_heads, head_size]: the queries come first, and in cross-attention are all.
+  int64_t qkv_heads;
   float* out;           // [rows, heads, head_size]
   const float* slopes;  // ALiBi's: [heads] or null.
   // [heads, 2 * reach + 1] or null: a bias for each distance, from `reach` down to -reach. It levels out: the outer
@@ -63,8 +63,8 @@ struct AttentionParams : CacheParams {
   int64_t window;  // If above 0, a sliding window: this many keys with the token's own, or if two-sided on each side.
   int64_t exact;   // On the CPU: the products' operands must not be rounded to 16 bits.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, width, out, slopes, biases,
-            reach, scale, soft_cap, window, exact)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, qkv_heads, out, slopes,
+            biases, reach, scale, soft_cap, window, exact)
 };
 
 constexpr int64_t kLevelBiases = 16;

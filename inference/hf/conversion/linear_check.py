@@ -13,12 +13,12 @@ from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import Projection
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
+from ..inputs import Request, moved
 from ..patching.parameter import PackedParameter, ReadOnlyError
 from . import twins
 from .casting import Casting
 from .handles import Handles
 from .self_check import Reference, Sample, SelfCheckError, judge, relative_error, typical_error
-from .twins import Inputs
 
 if TYPE_CHECKING:
     from .origin import Origin
@@ -72,7 +72,7 @@ def record(model: Any) -> Sample:
     return Sample({}, torch.zeros(1))
 
 
-def _stock(origin: "Origin", handles: Handles, inputs: Inputs) -> Reference | None:
+def _stock(origin: "Origin", handles: Handles, inputs: Request) -> Reference | None:
     model = origin.model
     with suppress(Exception):
         twin = twins.copy(model, {old: old for old in handles}, lambda name, tensor: tensor.detach().clone())
@@ -85,13 +85,12 @@ def _stock(origin: "Origin", handles: Handles, inputs: Inputs) -> Reference | No
     return None
 
 
-def run(model: Any, inputs: Inputs) -> torch.Tensor:
+def run(model: Any, inputs: Request) -> torch.Tensor:
     """Some of its first output, on the host. A few logits would say little, so then it is its base model's."""
     seen: list[Any] = []
     model.base_model.register_forward_hook(lambda module, args, output: seen.append(output))
-    given = {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
     with twins.running(model.device):
-        outputs = [*tree_leaves(model.eval()(**given)), *tree_leaves(seen)]
+        outputs = [*tree_leaves(model.eval()(**moved(inputs, model))), *tree_leaves(seen)]
     tensors = [each for each in outputs if isinstance(each, torch.Tensor) and each.is_floating_point()]
     chosen = next((each for each in tensors if each.numel() >= _ENOUGH), tensors[0])
     return chosen.reshape(-1, *chosen.shape[-1:])[:_ENOUGH, :_ENOUGH].float().cpu()

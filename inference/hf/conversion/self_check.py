@@ -129,7 +129,8 @@ def _errors(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         yield "the forward", measure(body.run(inputs, None).hidden.cpu()[real], hidden[real])
     if reference.batch.logits is not None and runner.model.head is not None:
         ours, theirs = _logits(runner, hidden[real], reference.batch.scaled), reference.batch.logits[real]
-        yield "the LM head", relative_error(_centred(ours[:, : theirs.shape[1]]), _centred(theirs))
+        allowed = (~theirs[0].isneginf()).nonzero()[:, 0]  # A bias may ban tokens.
+        yield "the LM head", relative_error(_centred(ours.cpu()[:, allowed]), _centred(theirs[:, allowed]))
         if generates:
             runner.ranks.broadcast(ours)  # The picks are the first rank's, so the logits must be too.
             picks = torch.tensor(runner.head.draw(ours, [Sampling().record()] * len(ours)), device=ours.device)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..inputs import Request, image_shape, spectrogram_shape
 from ..patching.replacement import InstanceMethod
 from .self_check import random_ids
 
@@ -18,7 +19,6 @@ _TOKENS = 8
 _ORDINARY_IDS = 64  # Those of images and sounds, which a model would count, lie further on.
 _LARGEST_IMAGE = 600  # SAM's 1,024 pixels a side would take gigabytes.
 _GONE = object()
-Inputs = dict[str, torch.Tensor]
 
 
 @contextmanager
@@ -34,21 +34,17 @@ def without_cache(model: Any) -> dict[str, Any]:
     return {"use_cache": False} if "use_cache" in inspect.signature(type(model).forward).parameters else {}
 
 
-def probes(model: Any) -> Iterator[Inputs]:
+def probes(model: Any) -> Iterator[Request]:
     """Inputs that the model may take, the likeliest first."""
     config, names = model.config, inspect.signature(type(model).forward).parameters
     ids = 3 + random_ids(
         min(_ORDINARY_IDS, getattr(config.get_text_config(), "vocab_size", None) or 4) - 3 or 1, 1, _TOKENS
     )
-    vision, generator = getattr(config, "vision_config", config), torch.Generator().manual_seed(0)
-    size = getattr(vision, "image_size", None) or 224
-    shapes: dict[str, tuple[int, ...]] = {}
-    sides = [size] * 2 if isinstance(size, int) else size
-    if max(sides) <= _LARGEST_IMAGE:
-        shapes["pixel_values"] = 1, getattr(vision, "num_channels", 3), *sides
+    generator, image = torch.Generator().manual_seed(0), image_shape(config)
+    shapes = {"pixel_values": image} if max(image[2:]) <= _LARGEST_IMAGE else {}
     shapes["input_values"] = 1, 4000
-    if (frames := getattr(config, "max_source_positions", None)) and hasattr(config, "num_mel_bins"):
-        shapes["input_features"] = 1, config.num_mel_bins, 2 * frames
+    if spectrogram := spectrogram_shape(config):
+        shapes["input_features"] = spectrogram
     decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
     for wanted in ["input_ids"], ["input_ids", "pixel_values"], *([name] for name in shapes):
         if all(name in names and name in ("input_ids", *shapes) for name in wanted):

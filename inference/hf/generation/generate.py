@@ -68,7 +68,7 @@ class Generate(Replacement):
             request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}
             if self._encoder is None:
                 return self.stock(*args, **request)
-            with stems.remembering():
+            with stems.LastPass(self._encoder).kept():
                 return call_skipping(self._encoder, self.stock, args, request)
         except NeedsStockLoop as detour:
             self.report(detour)
@@ -133,7 +133,8 @@ def _loop(
 ) -> Any:
     rules = logits_processor, stopping_criteria, generation_config
     try:
-        return _own_loop(owner, streamer, assistant, given_cache, input_ids, *rules, dict(inputs))
+        arguments = owner, streamer, assistant, given_cache, input_ids, *rules, dict(inputs)
+        return call_skipping(None, _own_loop, arguments, {})  # The caller's callbacks may read an encoder's padding.
     except NeedsStockLoop as detour:
         # To begin again would run the encoder twice, and Whisper would decode its earlier segments again.
         mode = generation_config.get_generation_mode().value

@@ -201,7 +201,7 @@ def _check_it_opens(model: Any, bodies: _Bodies, stage: Path) -> None:
         difference = next(
             _stock_differences(model, written.skeleton, bodies[""][0].family if "" in bodies else None), None
         )
-        if not difference and "" not in bodies:
+        if not difference and len(bodies.get("", ())) != 1:  # One stack's only tie is in its record.
             difference = _tied_otherwise(model, written.origin(InferenceConfig()).model)
     except BadFolder as error:
         difference = error.cause

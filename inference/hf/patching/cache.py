@@ -64,7 +64,8 @@ def own_part(cache: Any) -> Any:
 
 def needs_gradient(cache: Any) -> bool:
     """Of a cache that has no `obstacle`. Prefix tuning learns the keys and values that a cache starts with."""
-    for layer in own_part(cache).layers:
+    parts = (cache.self_attention_cache, cache.cross_attention_cache) if type(cache) is EncoderDecoderCache else [cache]
+    for layer in (layer for part in parts for layer in part.layers):
         own = type(layer) is BufferedLayer
         held = (layer.parts[0].buffer, layer.parts[1].buffer) if own else (layer.keys, layer.values)
         if any(each is not None and each.requires_grad for each in held):

@@ -65,13 +65,15 @@ class BodyForward(Replacement):
 
     def _run_on_stem(self, stem: Stem, given: dict[str, Any]) -> Pass | None:
         plain = not any(self._option(given, name) for name in ("output_hidden_states", "output_attentions"))
-        if plain and (hidden := stems.recall(given.get(stem.argument))) is not None:
+        last = stems.LastPass.of(self.runner) if plain else None
+        if last and (hidden := last.output_for(given.get(stem.argument))) is not None:
             return Pass(hidden)
         embeddings = stems.embed(stem, self.module, given, self.runner.dtype)
         if embeddings.requires_grad and torch.is_grad_enabled():
             return None
-        done = self.run(given | {"input_ids": None, "inputs_embeds": embeddings}, None)
-        stems.remember(given[stem.argument], done.hidden)
+        done = self.run(given | {"input_ids": None, "position_ids": None, "inputs_embeds": embeddings}, None)
+        if last:
+            last.keep(given[stem.argument], done.hidden)
         return done
 
     def _output(self, given: dict[str, Any], done: Pass) -> Any:
@@ -158,6 +160,8 @@ class BodyForward(Replacement):
             embeddings = embeddings.reshape(*shape, -1)
             if self.family.scales_embeddings:
                 embeddings = embeddings.float() * model.stack.embedding.scale
+        if model.types is None and not self.family.types_are_tokens:
+            types = None
         if types is not None and self.family.types_are_tokens:
             embed = self.module.get_input_embeddings()
             _check_token_types(types, shape, model.vocabulary)
@@ -202,7 +206,7 @@ class BodyForward(Replacement):
         if always_skips and mask is not None and mask.dim() == 2 and not batch.skips_padding:
             for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.
                 each.masked_fill_(mask[:, past:, None].to(each.device) == 0, 0)
-        hidden = hidden if len(leading) == 2 else hidden.view(*leading, -1)
+        hidden = hidden if len(leading) == 2 or self.family.flattens else hidden.view(*leading, -1)
         return Pass(hidden, kv_cache if use_cache else None, states, attentions, cross_attentions)
 
     def _new_cache(self) -> Any:

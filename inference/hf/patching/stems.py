@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ...engine.runner import Runner
 from ...families.family import Stem
 
-_last: ContextVar[list[torch.Tensor] | None] = ContextVar("last_encoded", default=None)
+_last: ContextVar["LastPass | None"] = ContextVar("last_encoded", default=None)
 
 
 def embed(stem: Stem, body: Any, given: dict[str, Any], dtype: torch.dtype) -> torch.Tensor:
@@ -30,22 +31,30 @@ class _WideConvolutions(TorchFunctionMode):
         return func(*wide, **(kwargs or {})).to(args[1].dtype)
 
 
-@contextmanager
-def remembering() -> Iterator[None]:
-    """Around a `generate`. Whisper's encodes the same sound for its language, for silence and for each temperature."""
-    token = _last.set([])
-    try:
-        yield
-    finally:
-        _last.reset(token)
+class LastPass:
+    """Of one encoder, during a `generate`. Whisper's encodes the same sound for its language, for silence and for each
+    temperature."""
 
+    def __init__(self, encoder: Runner) -> None:
+        self.encoder = encoder
+        self._input: torch.Tensor | None = None
+        self._output: torch.Tensor | None = None
 
-def recall(given: Any) -> torch.Tensor | None:
-    """The encoder's output, if this was its last input."""
-    last = _last.get()
-    return last[1] if last and isinstance(given, torch.Tensor) and torch.equal(last[0], given) else None
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        token = _last.set(self)
+        try:
+            yield
+        finally:
+            _last.reset(token)
 
+    @staticmethod
+    def of(encoder: Runner) -> "LastPass | None":
+        return last if (last := _last.get()) is not None and last.encoder is encoder else None
 
-def remember(given: torch.Tensor, hidden: torch.Tensor) -> None:
-    if (last := _last.get()) is not None:
-        last[:] = given.clone(), hidden
+    def output_for(self, given: Any) -> torch.Tensor | None:
+        same = self._input is not None and isinstance(given, torch.Tensor) and torch.equal(self._input, given)
+        return self._output if same else None
+
+    def keep(self, given: torch.Tensor, output: torch.Tensor) -> None:
+        self._input, self._output = given.clone(), output

@@ -43,7 +43,8 @@ class AttentionOp(PlanOp):
             submit_python(partial(sdpa.attend if qkv.is_cuda else _attend, step, layer, heads, qkv, rules, out))
             return
         fields = heads.kernel_fields(step, layer, qkv) | rules.kernel_fields()
-        fields |= {"group": heads.group, "group_offset": heads.group_offset, "width": qkv.shape[1], "out": out}
+        fields |= {"group": heads.group, "group_offset": heads.group_offset, "out": out}
+        fields["qkv_heads"] = qkv.shape[1] // heads.size
         if where == "cpu":
             self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return

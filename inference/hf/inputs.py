@@ -1,0 +1,24 @@
+"""The tensors that a model is called with."""
+
+from typing import Any
+
+import torch
+
+Request = dict[str, torch.Tensor]
+
+
+def moved(request: Request, model: Any) -> Request:
+    return {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in request.items()}
+
+
+def image_shape(config: Any) -> tuple[int, ...]:
+    """Of one image."""
+    vision = getattr(config, "vision_config", config)
+    size = getattr(vision, "image_size", None) or 224
+    return 1, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+
+
+def spectrogram_shape(config: Any) -> tuple[int, ...] | None:
+    """Of one window, in a model like Whisper."""
+    positions, bins = (getattr(config, name, None) for name in ("max_source_positions", "num_mel_bins"))
+    return (1, bins, 2 * positions) if positions and bins else None
