@@ -13,12 +13,12 @@ from .runner import Runner
 
 
 def in_cache(runner: Runner, states: torch.Tensor, cache: KVCache) -> DenseView:
-    """For a forward: those of `[rows, length, width]` states, padding too. An empty `cache` receives them."""
-    rows, length = len(states), cache.length or states.shape[1]
+    """For a forward: those of `[rows, length, width]` states, padding too. If `cache` is empty they are written to its
+    buffers, for the caller to commit."""
+    rows, length = states.shape[:2]
     view = runner.grow(cache, rows, length)
     if not cache.length:
         _write(runner, states.flatten(0, 1), np.full(rows, length), view)
-        cache.commit(view, length)
     return view
 
 

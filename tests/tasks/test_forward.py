@@ -213,3 +213,12 @@ def test_embeddings_that_were_parted_by_hand_are_not_saved(side, tmp_path):
     getattr(model, side).embed_tokens = torch.nn.Embedding(tiny.VOCABULARY, 48)
     with pytest.raises(ValueError, match="differs from its config"):
         init_inference(model).save_packed(tmp_path)
+
+
+def test_a_call_that_fails_leaves_no_encoders_keys_in_the_cache():
+    stock, engine = models.pair("bart")
+    cache = {CACHE: transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())}
+    with pytest.raises(ValueError, match="positions"):
+        engine(**models.inputs(stock) | {"decoder_input_ids": torch.ones(3, 200).long()}, **cache)
+    given = models.inputs(stock, "left")
+    assert_same(engine(**given, **cache).logits, stock(**given).logits)

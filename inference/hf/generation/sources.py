@@ -51,5 +51,4 @@ class Sources:
             if sequence.encoded.length < length:
                 view.clear(slice(row, row + 1), slice(None))
             pages.to_dense(sequence.encoded.pages, view, row, first, range(first, first + sequence.encoded.length))
-        buffers.commit(view, length)
-        encoder_states.mark_updated(kv_cache, layers)
+        encoder_states.commit(kv_cache, view, length)

@@ -11,6 +11,7 @@ from ...engine.runner import Runner
 from ...runtime.batch import Batch, Inputs, pack_batch
 from ...runtime.encoded import EncoderKeys
 from ...runtime.kv_cache import KVCache
+from ...runtime.step import CacheView, DenseView
 from . import cache
 
 
@@ -59,10 +60,12 @@ def keys_for(
     if held.length not in (0, length):
         raise ValueError(f"The cache has the keys of {held.length} encoder tokens, but its output has {length}")
     view = encoder_keys.in_cache(runner, states, held)
-    if kv_cache is not None:
-        mark_updated(kv_cache, layers)
     return EncoderKeys(view, np.arange(rows), seen.table["first"], seen.table["last"], seen.dense)
 
 
-def mark_updated(kv_cache: Any, layers: int) -> None:
+def commit(kv_cache: Any, view: CacheView, length: int) -> None:
+    """Once the call has succeeded. `view` is of the buffers that were reserved in this cache."""
+    assert isinstance(view, DenseView)
+    layers = len(view.layers)
+    cache.adopt(kv_cache.cross_attention_cache, layers).commit(view, length)
     kv_cache.is_updated.update(dict.fromkeys(range(layers), True))

@@ -95,9 +95,8 @@ class BodyForward(Replacement):
 
     def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
         reads_encoder = self.family.stack.reads_encoder
-        if kv_cache is not None and (
-            reason := (encoder_states.cache_obstacle if reads_encoder else cache.obstacle)(kv_cache)
-        ):
+        cache_obstacle = encoder_states.cache_obstacle if reads_encoder else cache.obstacle
+        if kv_cache is not None and (reason := cache_obstacle(kv_cache)):
             return reason
         if torch.is_grad_enabled():
             for name, value in given.items():
@@ -185,7 +184,8 @@ class BodyForward(Replacement):
         if isinstance(mask, dict):
             mask, local_mask = masks_by_layer_type(model.stack, mask, past, shape[1])
         if probabilities is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
-            size = 4 * model.stack.most_heads * leading.numel() * (past + shape[1])
+            keys = past + shape[1] + (0 if encoder is None else int(encoder.last.max()))
+            size = 4 * model.stack.most_heads * leading.numel() * keys
             budget.require(size, self.runner.device, "The attention scores")
         inputs = Inputs(
             *shape,
@@ -202,6 +202,8 @@ class BodyForward(Replacement):
         )
         batch = pack_for(self.family, inputs, self.runner.device)
         hidden = self.runner.forward(batch, buffers, embeddings, states, encoder)
+        if encoder is not None and kv_cache is not None:
+            encoder_states.commit(kv_cache, encoder.view, given["encoder_hidden_states"].shape[1])
         always_skips = self.runner.config.skip_padding is True and not self.family.pools_padding
         if always_skips and mask is not None and mask.dim() == 2 and not batch.skips_padding:
             for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.

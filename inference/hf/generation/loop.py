@@ -1,0 +1,109 @@
+"""The decoding loop that transformers' `generate` is given, and calls once it has prepared a request."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...engine.callers import Callers
+from ...engine.drafters import Assistant, Lookup
+from ...engine.runner import Runner
+from ...engine.sequence import Drafter
+from ...families.family import Family
+from .. import compat
+from ..patching import cache, encoder_states
+from ..patching.padding import call_skipping
+from .beams import beam_search
+from .prompts import Prompts
+from .rules import NeedsStockLoop, Stop
+from .sampling import sample
+
+_STOCK_LOOP_SETTINGS = ("assistant_early_exit", "use_mtp", "speculation_type", "low_memory")
+_BEAM_MODES = ("beam_search", "beam_sample")
+_MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """For one call of `generate`. Whisper's calls it for every segment."""
+
+    runner: Runner
+    family: Family
+    callers: Callers
+    streamer: Any
+    assistant: Runner | None
+    given_cache: bool
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **inputs: Any,
+    ) -> Any:
+        request = input_ids, logits_processor, stopping_criteria, generation_config
+        mode = generation_config.get_generation_mode().value
+        if mode in _BEAM_MODES and self.streamer is not None:
+            raise ValueError("A streamer cannot be used with beam search: set num_beams to 1")
+        try:  # The caller's callbacks may run the encoder, and read its padding.
+            return call_skipping(None, self._ours, (*request, mode, dict(inputs)), {})
+        except NeedsStockLoop as detour:
+            # To begin again would run an encoder twice, and Whisper would decode its earlier segments again.
+            if self.family.other is None or mode not in _MODES:
+                raise
+            report(self.runner, detour)
+        if mode in _BEAM_MODES:
+            return model._beam_search(*request, **inputs)
+        if self.streamer is not None:
+            self.streamer.put(input_ids.cpu())
+        return model._sample(*request, streamer=self.streamer, **inputs)
+
+    def _ours(
+        self, ids: torch.Tensor, processors: Any, criteria: Any, config: Any, mode: str, inputs: dict[str, Any]
+    ) -> Any:
+        kv_cache = compat.pop_cache(inputs)
+        if not self.given_cache and not config.return_dict_in_generate:
+            kv_cache = None  # Nobody will see the one that transformers made.
+        if reason := _obstacle(self.runner, config, mode, kv_cache):
+            raise NeedsStockLoop(reason)
+        stop = Stop(criteria, config.max_length)
+        prompts = Prompts(self.runner, self.family, ids, inputs, config, kv_cache, stop.length)
+        if mode in _BEAM_MODES:
+            return beam_search(self.callers, prompts, processors, stop, config)
+        return sample(self.callers, prompts, processors, stop, config, self.streamer, partial(self._drafter, config))
+
+    def _drafter(self, config: Any) -> Drafter | None:
+        if self.assistant is not None:
+            return Assistant(self.assistant, max(config.num_assistant_tokens or 20, 1))
+        return Lookup() if self.runner.config.speculate or config.prompt_lookup_num_tokens else None
+
+
+def report(runner: Runner, detour: NeedsStockLoop) -> None:
+    if runner.model.target.flags.verbose:
+        print(f"fused-inference: generate runs transformers' loop, because of {detour}", file=sys.stderr)
+
+
+def _obstacle(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | None:
+    if mode not in _MODES:
+        return mode
+    if name := next((name for name in _STOCK_LOOP_SETTINGS if getattr(config, name, None)), None):
+        return name
+    if config.do_sample and runner.config.stock_sampling:
+        return "stock_sampling"
+    if config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states):
+        return "attentions or hidden states in the output"
+    if config.cache_implementation == "quantized":
+        return "a quantized cache"
+    if kv_cache is None:
+        return None
+    if config.use_cache is False:
+        return "a cache with use_cache=False"
+    if not runner.model.stack.reads_encoder:
+        return cache.obstacle(kv_cache)
+    if reason := encoder_states.cache_obstacle(kv_cache):
+        return reason
+    return "a filled cache" if kv_cache.get_seq_length() or kv_cache.cross_attention_cache.get_seq_length() else None
