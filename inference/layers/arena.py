@@ -46,6 +46,8 @@ class Arena:
 
         shapes = [each.size(1, capacity) for each in caches]
         keys, values = _overlaid(shapes, dtype, device), _overlaid(shapes, dtype, device)
+        for part in {*keys, *values}:  # Attention prefetches past its last key, which is slow in an untouched page.
+            part.zero_()
         self.passing_cache = DenseView(list(zip(keys, values, strict=True)))
         """For a pass that keeps no cache: every layer overwrites the one before."""
 
