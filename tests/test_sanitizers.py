@@ -34,8 +34,6 @@ from inference.build import cpu_recipe
 cpu_recipe.recipe = functools.partial(cpu_recipe.recipe, options={OPTIONS!r})
 sys.exit(pytest.main(sys.argv[1:]))
 """
-# The sanitizer does not see AVX-512's masked loads and stores, so the quick run takes the set that copies its tails.
-QUICK = "avx2" if "avx2" in cpu_recipe.features() else "portable"
 
 
 def runtime_library(flags, name):
@@ -46,8 +44,10 @@ def runtime_library(flags, name):
     return path
 
 
-@pytest.mark.parametrize("isa", [pytest.param(isa, marks=() if isa == QUICK else pytest.mark.slow) for isa in env.ISAS])
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", env.ISAS)
 def test_the_kernels_are_clean(isa, monkeypatch):
+    """The sanitizer does not see AVX-512's masked loads and stores. The other sets copy their tails."""
     monkeypatch.setenv("DS_KI_CPU_ISA", isa)
     flags = env.read()
     if cpu_recipe.instruction_set(flags) != isa:

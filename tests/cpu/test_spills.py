@@ -54,14 +54,8 @@ def spills(source, features, monkeypatch):
     return len(shares), [name for name, share in shares if share > ALLOWED]
 
 
-@pytest.mark.parametrize(
-    ("processor", "kernel"),
-    [
-        pytest.param(name, each, marks=[pytest.mark.slow] * ("vnni" in name))
-        for name in PROCESSORS
-        for each in PROCESSORS[name][1]
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("processor", "kernel"), [(name, each) for name in PROCESSORS for each in PROCESSORS[name][1]])
 def test_no_hot_loop_spills(processor, kernel, monkeypatch):
     count, spilling = spills(builder.SOURCES / "cpu" / f"{kernel}.cpp", PROCESSORS[processor][0], monkeypatch)
     assert spilling == []

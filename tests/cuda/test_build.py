@@ -13,8 +13,9 @@ STRICT = ("-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-er
 
 
 @pytest.mark.skipif(bool(emulator.missing()), reason="needs nvcc")
-def test_the_module_builds_without_spills_and_imports():
-    flags = replace(env.read(), cuda_archs="8.0;9.0")
+@pytest.mark.parametrize("architecture", [pytest.param("8.0", marks=pytest.mark.slow), "9.0"])
+def test_the_module_builds_without_spills_and_imports(architecture):
+    flags = replace(env.read(), cuda_archs=architecture)
     module = builder.load(cuda_recipe.recipe(flags, STRICT), flags)
     assert dir(module) == dir(emulator.build().module)
     if not torch.cuda.is_available():

@@ -29,7 +29,9 @@ def results(model, tokenizer):
     return output.logits[real], output.hidden_states[-1][real], tokens
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("Smol" not in name)) for name in CHECKPOINTS]
+)
 def test_fp32_matches_stock(name, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

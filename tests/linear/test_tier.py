@@ -188,7 +188,8 @@ def test_a_refused_change_changes_nothing(path):
 
 @pytest.mark.parametrize("kind", ["glm4_moe", "openai-gpt", "mamba"])
 def test_int4_is_calibrated_and_keeps_what_it_is_told(kind, tmp_path):
-    stock = model(kind)
+    """Each token takes all the experts, so that rounding cannot turn a router's near tie."""
+    stock = model(kind, **({"n_routed_experts": 8, "num_experts_per_tok": 8} if kind == "glm4_moe" else {}))
     kept = [name for name, each in stock.named_modules() if getattr(each, "weight", TOKENS).shape[-1] >= 32][-3]
     engine, twin = converted(stock, dtype="int4", keep_precision=kept), copy.deepcopy(stock)
     twin.load_state_dict(engine.module.state_dict())
