@@ -44,12 +44,16 @@ def hot_loops(assembly):
                 yield name, text
 
 
-def spills(source, features, monkeypatch):
-    """How many hot loops the source has, and the functions of those that spill."""
+def compiled(source, features, monkeypatch):
     monkeypatch.setenv("DS_KI_CPU_ISA", "avx512")
     monkeypatch.setattr(cpu_recipe, "features", lambda: frozenset(features))
     command = cpu_recipe.recipe(env.read()).units[-1].command
-    assembly = subprocess.check_output([*command, "-I", builder.SOURCES, "-S", source, "-o", "-"], text=True)
+    return subprocess.check_output([*command, "-I", builder.SOURCES, "-S", source, "-o", "-"], text=True)
+
+
+def spills(source, features, monkeypatch):
+    """How many hot loops the source has, and the functions of those that spill."""
+    assembly = compiled(source, features, monkeypatch)
     shares = [(name, len(SPILL.findall(text)) / len(MULTIPLY_ADD.findall(text))) for name, text in hot_loops(assembly)]
     return len(shares), [name for name, share in shares if share > ALLOWED]
 
@@ -77,3 +81,13 @@ def test_a_tile_too_tall_for_the_registers_is_caught(processor, tmp_path, monkey
         }
     """)
     assert spills(source, PROCESSORS[processor][0], monkeypatch)[1]
+
+
+def test_a_function_that_only_prefetches_is_still_called(tmp_path, monkeypatch):
+    source = tmp_path / "fetch.cpp"
+    source.write_text("""
+        #include "cpu/lanes.h"
+        static __attribute__((noinline)) void fetch(const float* x, int64_t count) { fi::prefetch(x, count); }
+        void caller(const float* x, int64_t count) { fetch(x, count); }
+    """)
+    assert "prefetcht1" in compiled(source, AVX2, monkeypatch)

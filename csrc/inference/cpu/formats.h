@@ -1,6 +1,7 @@
 // How each weight format is multiplied. A panel holds 32 outputs (see weights/layout.py), and is read a line at a time:
 // one 32-bit lane, or in fp16 one half, for each output. A format gives:
 //   Block, encode()   64 activations in the form that the product broadcasts from, made up to kLanes at a time;
+//   rotate()   what is done to each 64 first;
 //   kLines, kLineBytes   the weight lines that meet one Block;
 //   Sum, add_line()   the accumulator, and the product of one line with R rows;
 //   start(), scale()   if Sum is an integer: what a Block's sums begin at, and are then multiplied by.
@@ -19,6 +20,8 @@ struct BaseFormat {
   using Wide = void;                       // If not void, the format that many rows unpack this one to.
   static constexpr bool kGrouped = false;  // A panel begins with lines of scales: each lane has those of four blocks.
   static constexpr int kPlanes = 1, kPlanesRead = 1;  // A panel has all the lines of one plane, then those of the next.
+
+  static FI_INLINE void rotate(FloatBlock&) {}
 };
 
 template <class F>
@@ -116,11 +119,12 @@ struct Int8 : DotProduct<Int8> {
     float scale;
   };
 
+  static FI_INLINE void rotate(FloatBlock& x) { hadamard(x); }
+
   // The blocks share their reductions and their division, whose latency would otherwise be most of the cost.
   static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
     vf each[kLanes];
     FI_UNROLL for (vf& v : each) v = vf{};
-    for (int b = 0; b < count; ++b) hadamard(x[b]);
     for (int b = 0; b < count; ++b) {
       vf largest{};
       FI_UNROLL for (const vf v : x[b]) {

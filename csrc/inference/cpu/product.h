@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kBandBytes = 400 << 10;   // One slice of a band's activations.
 constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
 constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
-constexpr int64_t kOwnRows = 128;           // With this many each, threads get bands of their own and share no rows.
+constexpr int64_t kOwnRows = 64;            // With this many each, threads get bands of their own and share no rows.
 constexpr int64_t kStreamAhead = 4096;      // How far a band prefetches if it reads each panel only once.
 constexpr int64_t kUnpackingTiles = 4;      // So many tiles unpack nibbles each for itself; more share a widened copy.
 
@@ -158,22 +158,35 @@ class Product {
     vf mean_term{};
     Block* out = home.a + (row - home.row);
     const char* coming = reinterpret_cast<const char*>(home.a + (cut_.height + row - home.row) * cut_.blocks);
+    const auto read = [&](int64_t i, int n) __attribute__((always_inline)) {
+      __builtin_prefetch(x + p.inputs + i, 0, 2);
+      vf v = load(x + i, n);
+      if (p.norm) v = (v - norm.mean) * norm.scale;
+      if (p.gain) v *= load(p.gain + i, n);
+      if (p.shift) v += load(p.shift + i, n);
+      if (p.mean) mean_term += v * load(p.mean + i, n);
+      if (p.columns) v *= load(p.columns + i, n);
+      return pin(v), v;  // Not fused with the rotation, so that every format gets the same codes.
+    };
     for (int64_t block = 0; block < cut_.blocks; block += kLanes) {
       const int count = int(std::min<int64_t>(kLanes, cut_.blocks - block));
-      const int64_t start = block * kBlock;
       FloatBlock values[kLanes];
-      FI_UNROLL for (vf& v : values[count - 1]) v = vf{};
-      for_vectors(std::min(count * kBlock, p.inputs - start), [&](int64_t offset, int n) {
-        const int64_t i = start + offset;
-        __builtin_prefetch(x + p.inputs + i, 0, 2);
-        __builtin_prefetch(coming + i * sizeof(Block) / kBlock, 1);
-        vf v = load(x + i, n);
-        if (p.norm) v = (v - norm.mean) * norm.scale;
-        if (p.gain) v *= load(p.gain + i, n);
-        if (p.shift) v += load(p.shift + i, n);
-        if (p.mean) mean_term += v * load(p.mean + i, n);
-        store(reinterpret_cast<float*>(values) + offset, p.columns ? v * load(p.columns + i, n) : v, n);
-      });
+      for (int b = 0; b < count; ++b) {  // Each is rotated as it is read, which overlaps with the wait for memory.
+        const int64_t start = (block + b) * kBlock;
+        prefetch_to_write(coming + (block + b) * sizeof(Block), sizeof(Block));
+        FloatBlock v;
+        if (start + kBlock <= p.inputs) {
+          FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) v[i] = read(start + i * kLanes, kLanes);
+        } else {
+          FI_UNROLL for (vf& each : values[b]) each = vf{};
+          for_vectors(p.inputs - start, [&](int64_t i, int n) {
+            store(reinterpret_cast<float*>(values[b]) + i, read(start + i, n), n);
+          });
+          FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) v[i] = values[b][i];
+        }
+        F::rotate(v);
+        FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) values[b][i] = v[i];
+      }
       F::encode(values, count, out + block * home.height, home.height);
     }
     if (row == home.row + home.count - 1 && home.count < home.height)
