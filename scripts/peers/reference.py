@@ -20,7 +20,7 @@ from .photographs import photographs, pixels
 from .workspace import Workspace
 
 MAX_CHARACTERS = 100_000  # several times what the longest workload reads
-PASSAGES, WINDOWS = 32, 6  # that an encoder-decoder is scored on
+PASSAGES = WINDOWS = 32  # that an encoder-decoder is scored on: with few, one near tie decides the figure
 
 
 def read_text(path: Path | None) -> str:

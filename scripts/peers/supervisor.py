@@ -11,11 +11,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .catalog import ENGINES
+from .catalog import ACCURACY, ENGINES, MODELS
 from .results import Cell, Record
 from .workspace import Workspace
 
 LOAD_SECONDS = 300  # generous, since a first `init_inference` builds the kernels
+
+
+def time_box(cell: Cell) -> float:
+    """Scoring speech takes a whole call for each window."""
+    return ENGINES[cell.engine].time_box * (5 if (MODELS[cell.model].kind, cell.task) == ("speech", ACCURACY) else 1)
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,13 @@ class Supervisor:
         """Results as they arrive, until the deadline. A worker that overruns or dies is replaced for the rest."""
         pending = list(cells)
         while pending and time.monotonic() < self.deadline:
-            time_box = ENGINES[pending[0].engine].time_box * self.patience
             with self.worker(pending) as process:
                 try:
                     while pending:
                         record = self.receive(process, LOAD_SECONDS * self.patience)
                         start = time.monotonic()
                         if record["status"] == "loaded":
-                            record = self.receive(process, time_box)
+                            record = self.receive(process, time_box(pending[0]) * self.patience)
                         yield pending.pop(0), record | {"seconds": round(time.monotonic() - start, 1)}
                 except TimeoutError as error:
                     if time.monotonic() < self.deadline:

@@ -121,7 +121,7 @@ def markdown(results: Results) -> str:
         method += (
             f"An encoder-decoder is timed from 256 tokens, or the spectrogram of 30 s, to {OUTPUT_TOKENS} new tokens. "
             "Token errors are the edit distance of its greedy output from that of fp32 transformers, over that one's "
-            f"length: for summaries of up to 32 passages of {conditions['text']}, or up to 3 minutes of speech. "
+            f"length: for summaries of up to 32 passages of {conditions['text']}, or up to 16 minutes of speech. "
             "An image's cosine is that of its class token. Speech and images are from "
             f"{conditions.get('media') or 'espeak-ng and scikit-learn'}."
         )
