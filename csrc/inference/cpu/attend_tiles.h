@@ -299,7 +299,7 @@ void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads
     const int v = lane / kLanes, k = lane % kLanes;
     inputs[lane] = query_of(p, t, head);
     tile.results[lane] = p.out + (t * p.heads + head) * p.head_size;
-    prefetch(inputs[lane], p.head_size), prefetch_to_write(tile.results[lane], p.head_size);
+    prefetch(inputs[lane], p.head_size), prefetch(tile.results[lane], p.head_size);
     tile.first[v][k] = int32_t(seen.begin);
     tile.last[v][k] = int32_t(seen.end);
     tile.slot[v][k] = int32_t(p.tokens[t].slot);

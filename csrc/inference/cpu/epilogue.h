@@ -71,7 +71,7 @@ inline void prefetch_finish(const LinearParams& p, int64_t row, int count, int64
   if (p.bias) prefetch(p.bias + panel * kPanel, kPanel);
   for (int64_t r = row; r < row + count; ++r) {
     const int64_t at = r * p.outputs + panel * (p.gated ? kPanel / 2 : kPanel);
-    prefetch_to_write(p.out + at, p.gated ? kPanel / 2 : kPanel);
+    prefetch(p.out + at, p.gated ? kPanel / 2 : kPanel);
     if (p.residual) prefetch(p.residual + at, p.gated ? kPanel / 2 : kPanel);
   }
 }

@@ -24,18 +24,6 @@ FI_INLINE void prefetch(const T* begin, int64_t count) {
   asm volatile("");  // Or g++ finds that a function which only prefetches has no effect, and drops its calls.
 }
 
-// Takes the lines from the other cores too. Stores that must do so themselves wait for one line after another.
-template <class T>
-FI_INLINE void prefetch_to_write(const T* begin, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) {
-#if defined(__AVX2__)
-    asm volatile("prefetchw %a0" : : "p"(begin + i));
-#else
-    __builtin_prefetch(begin + i, 1);
-#endif
-  }
-}
-
 // sum += a * b, in place: of the three forms of FMA, g++ often picks one that costs a move.
 FI_INLINE void multiply_add(vf& sum, vf a, vf b) {
 #if defined(__AVX2__)

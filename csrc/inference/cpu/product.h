@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kBandBytes = 400 << 10;   // One slice of a band's activations.
 constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
 constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
-constexpr int64_t kOwnRows = 64;            // With this many each, threads get bands of their own and share no rows.
+constexpr int64_t kOwnRows = 128;           // With this many each, threads get bands of their own and share no rows.
 constexpr int64_t kStreamAhead = 4096;      // How far a band prefetches if it reads each panel only once.
 constexpr int64_t kUnpackingTiles = 4;      // So many tiles unpack nibbles each for itself; more share a widened copy.
 
@@ -173,7 +173,7 @@ class Product {
       FloatBlock values[kLanes];
       for (int b = 0; b < count; ++b) {  // Each is rotated as it is read, which overlaps with the wait for memory.
         const int64_t start = (block + b) * kBlock;
-        prefetch_to_write(coming + (block + b) * sizeof(Block), sizeof(Block));
+        prefetch(coming + (block + b) * sizeof(Block), sizeof(Block));
         FloatBlock v;
         if (start + kBlock <= p.inputs) {
           FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) v[i] = read(start + i * kLanes, kLanes);

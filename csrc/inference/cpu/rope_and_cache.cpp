@@ -68,10 +68,7 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
     if (!is_value) rotate_head(p, x, p.cos_sin + t * p.rotary_dim);
     if (kv >= 0) {
       const auto at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
-      T* slot = is_value ? at.values : at.keys;
-      if (t + 1 < p.step->count && p.tokens[t + 1].row == p.tokens[t].row)
-        prefetch_to_write(slot + slot_size<T>(size), slot_size<T>(size));
-      write_slot(slot, x, size);
+      write_slot(is_value ? at.values : at.keys, x, size);
     }
     if (++head == all) head = skipped, ++t;
   }
