@@ -114,4 +114,6 @@ def inputs(stock, side="right"):
 
 def answer(output):
     """Its main result. Two towers' embeddings say more than their few products."""
+    if "feature_maps" in output:
+        return torch.stack(output.feature_maps)
     return torch.cat([output.text_embeds, output.image_embeds], 1) if "logits_per_image" in output else output[0]
