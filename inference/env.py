@@ -10,7 +10,7 @@ OPS = (
     "attention", "embedding", "layer_norm", "linear", "mask", "moe", "residual", "rms_norm", "rope", "sample",
     "softmax",
 )  # fmt: skip
-ISAS = ("avx512", "avx2", "portable")
+ISAS = ("avx512", "avx2", "neon", "portable")
 _TRUE = ("true", "1", "yes", "on")
 _FALSE = ("false", "0", "no", "off", "")
 

@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,7 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-BACKENDS = [*env.ISAS, "torch", "emulated", *(["cuda"] if torch.cuda.is_available() else [])]
+ISAS = ["neon", "portable"] if platform.machine() == "aarch64" else [isa for isa in env.ISAS if isa != "neon"]
+BACKENDS = [*ISAS, "torch", "emulated", *(["cuda"] if torch.cuda.is_available() else [])]
 _MARKS = {"emulated": pytest.mark.emulated, "cuda": pytest.mark.gpu}
 
 

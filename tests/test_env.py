@@ -23,7 +23,7 @@ def test_fallback(monkeypatch, values, expected):
         ("DS_KI_FALLBACK", "ture", "true/1/yes/on .* layer_norm"),
         ("DS_KI_FALLBACK", "softmax,gelu", "softmax"),
         ("DS_KI_FALLBACK", ",", "comma list"),
-        ("DS_KI_CPU_ISA", "neon", "avx512, avx2, portable"),
+        ("DS_KI_CPU_ISA", "sve", "avx512, avx2, neon, portable"),
         ("DS_KI_VERBOSE", "2", "true, 1"),
         ("MAX_JOBS", "-1", "whole number"),
     ],

@@ -10,6 +10,8 @@ import pytest
 from inference import env
 from inference.build import builder, cpu_recipe
 
+from .conftest import ISAS
+
 FILES = [
     "tests/nn/test_softmax.py",
     "tests/ops/test_attention.py",
@@ -45,7 +47,7 @@ def runtime_library(flags, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", env.ISAS)
+@pytest.mark.parametrize("isa", ISAS)
 def test_the_kernels_are_clean(isa, monkeypatch):
     """The sanitizer does not see AVX-512's masked loads and stores. The other sets copy their tails."""
     monkeypatch.setenv("DS_KI_CPU_ISA", isa)

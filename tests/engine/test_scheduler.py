@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from inference import env, init_inference
+from inference import init_inference
 from inference.engine.scheduler import Scheduler
 from inference.engine.sequence import Guess, Request, Rules, Sequence
 from inference.engine.step_costs import StepCosts
@@ -16,7 +16,7 @@ from inference.ops.plan.sample import Sampling
 from inference.runtime import budget
 
 from .. import tiny
-from ..conftest import select_backend
+from ..conftest import ISAS, select_backend
 from ..ops.exact import threads
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "max_position_embeddings": 1024}
@@ -86,7 +86,7 @@ FORMATS = {name: {"dtype": name} for name in ("fp32", "fp16", "bf16", "int8", "i
 FORMATS["int8 cache"] = {"dtype": "int8", "kv_dtype": "int8"}
 
 
-@pytest.mark.parametrize("isa", env.ISAS)
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_schedules_give_the_same_bits(name, isa, monkeypatch):
     runner = runner_of(device=select_backend(isa, monkeypatch), **FORMATS[name])
