@@ -7,11 +7,12 @@ INSTALL := $(VENV)/bin/python -m pip install --disable-pip-version-check --no-co
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
 
 .DEFAULT_GOAL := test
-.PHONY: setup demo lint test test-slow figures
+.PHONY: setup demo lint test test-slow figures wheel
 
 ifneq ($(origin PYTHON),command line)
 setup: $(VENV)/.installed
 demo: $(VENV)/.runnable
+wheel: $(VENV)/.buildable
 endif
 
 $(VENV)/.runnable: pyproject.toml
@@ -22,6 +23,12 @@ $(VENV)/.runnable: pyproject.toml
 
 $(VENV)/.installed: $(VENV)/.runnable
 	$(INSTALL) -e ".[test,lint]"
+	touch $@
+
+# Compiling needs no torch.
+$(VENV)/.buildable: pyproject.toml
+	python3 -m venv $(VENV)
+	$(INSTALL) "setuptools>=77" "pybind11>=2.13" "ninja>=1.11" "filelock>=3.13" "platformdirs>=4"
 	touch $@
 
 demo:
@@ -38,6 +45,10 @@ test: lint
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+# A wheel in dist/ for this Python and architecture, with every variant of the CPU kernels.
+wheel:
+	$(PYTHON) -m scripts.make_wheel
 
 # TEXTS is a folder with lambada_test.jsonl and wikitext2_test.txt. A second run goes on where the first stopped.
 figures: setup

@@ -40,7 +40,7 @@ def read() -> Flags:
     """The flags as they stand now. A value with no meaning is an error."""
     return Flags(
         fallback=_fallback(),
-        cache_dir=Path(_text("DS_KI_CACHE_DIR") or platformdirs.user_cache_dir("fused-inference")).expanduser(),
+        cache_dir=Path(_text("DS_KI_CACHE_DIR")).expanduser() if _text("DS_KI_CACHE_DIR") else _default_cache(),
         cpu_isa=_choice("DS_KI_CPU_ISA", ("", *ISAS)) or ISAS[0],
         verbose=_choice("DS_KI_VERBOSE", _TRUE + _FALSE) in _TRUE,
         cxx=_text("CXX") or "c++",
@@ -71,6 +71,13 @@ def wants_tracebacks() -> bool:
 
 def _text(name: str) -> str:
     return os.environ.get(name, "").strip()
+
+
+def _default_cache() -> Path:
+    try:
+        return Path(platformdirs.user_cache_dir("fused-inference")).expanduser()
+    except RuntimeError:  # A user with no home can still run a wheel's kernels.
+        return Path("/.cache/fused-inference")
 
 
 def _choice(name: str, valid: tuple[str, ...]) -> str:

@@ -1,13 +1,15 @@
 """Compiles a `Recipe` into a Python extension, once, and imports it.
 
-Objects and libraries are named by a hash of all that went into them. They are made in a private directory and
-renamed into the cache with their checksum, under an OS lock, so a build may be killed at any point.
+Objects are named by a hash of all that went into them, and libraries by their `identity` and a hash of their compilers.
+They are made in a private directory and renamed into the cache with their checksum, under an OS lock, so a build may be
+killed at any point.
 """
 
 import hashlib
 import importlib.util
 import itertools
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -30,6 +32,8 @@ from ..env import Flags
 _PACKAGE = Path(__file__).resolve().parent.parent
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc" / "inference"
 FALLBACK_HINT = "Set DS_KI_FALLBACK=True to run on plain torch, without our kernels."
+_NO_COMPILER = "No C++ compiler: {!r} was not found. Install g++, or point CXX at a compiler."
+_UNWRITABLE = "Cannot build in {} ({}). Point DS_KI_CACHE_DIR at a writable directory."
 _INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
 
@@ -39,6 +43,10 @@ class BuildError(RuntimeError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} {FALLBACK_HINT}")
 
+    @property
+    def cause(self) -> str:
+        return str(self).removesuffix(f" {FALLBACK_HINT}")
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -46,6 +54,8 @@ class Unit:
 
     source: str
     command: tuple[str, ...]
+    local: tuple[str, ...] = ()
+    """More options, which describe this machine's tools and so are no part of a library's identity."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +65,19 @@ class Recipe:
     link: tuple[str, ...]
     libraries: tuple[str, ...] = ()
     root: Path = SOURCES
+    lacking: str = ""
+    """Why this machine cannot build it. The recipe still identifies a library that was built elsewhere."""
+    pinned: bool = False
+    """Whether the user named a compiler, so that no other's library will do."""
 
 
 def program(command: tuple[str, ...]) -> tuple[str, ...]:
     """The words before the first option: the compiler, after a launcher such as ccache if there is one."""
     return tuple(itertools.takewhile(lambda word: not word.startswith("-"), command))
+
+
+def _options(command: tuple[str, ...]) -> tuple[str, ...]:
+    return command[len(program(command)) :]
 
 
 @cache
@@ -72,28 +90,75 @@ def compiler_version(*words: str) -> str:
 
 
 def host_compiler(flags: Flags) -> tuple[str, ...]:
-    """The C++ compiler, with the options that every host file takes."""
+    """The C++ compiler, with the options that every host file takes. Unless CXX names it, it may not be installed."""
     try:
-        name, *options = [flags.cxx] if shutil.which(flags.cxx) else shlex.split(flags.cxx)
+        name, *rest = [flags.cxx] if shutil.which(flags.cxx) else shlex.split(flags.cxx)
     except ValueError as error:
         raise BuildError(f"CXX={flags.cxx!r} is not a command ({error}).") from None
     found = shutil.which(name)
-    if found is None:
-        raise BuildError(f"No C++ compiler: {name!r} was not found. Install g++, or point CXX at a compiler.")
-    return (os.path.abspath(found), *options, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
+    if found is None and flags.cxx_is_set:
+        raise BuildError(_NO_COMPILER.format(name))
+    command = (os.path.abspath(found) if found else name, *rest)
+    # Some distributions' compilers assume AVX2. An -march in CXX comes later, and wins.
+    baseline = ("-march=x86-64",) if platform.machine() == "x86_64" else ()
+    common = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing")
+    return (*program(command), *baseline, *_options(command), *common)
+
+
+def host_lacking(flags: Flags) -> str:
+    """Why this machine cannot compile `bindings`, or nothing."""
+    name, headers = host_compiler(flags)[0], sysconfig.get_paths()["include"]
+    if shutil.which(name) is None:
+        return _NO_COMPILER.format(name)
+    if not Path(headers, "Python.h").exists():
+        return f"Python.h is not in {headers}. Install Python's development headers (python3-dev)."
+    return ""
 
 
 def bindings(flags: Flags) -> Unit:
     """The one pybind11 file, which is the same for every back end."""
-    headers = sysconfig.get_paths()["include"]
-    if not Path(headers, "Python.h").exists():
-        raise BuildError(f"Python.h is not in {headers}. Install Python's development headers (python3-dev).")
     abi = f"-DFI_ABI={sys.implementation.cache_tag}{sys.abiflags}-pybind{pybind11.__version__}"
-    return Unit("bindings.cpp", (*host_compiler(flags), "-O1", abi, "-I", pybind11.get_include(), "-I", headers))
+    local = (abi, "-I", pybind11.get_include(), "-I", sysconfig.get_paths()["include"])
+    return Unit("bindings.cpp", (*host_compiler(flags), "-O1"), local)
+
+
+def identity(recipe: Recipe) -> str:
+    """What all builds of the recipe for this Python have in common, whichever compiler made them, and wherever."""
+    units = [_unit_key(unit.source, _options(unit.command), recipe.root) for unit in recipe.units]
+    link = (*_options(recipe.link), *map(os.path.basename, recipe.libraries))
+    return f"{recipe.name}-{_digest(platform.machine(), sysconfig.get_config_var('SOABI'), *units, *link)}"
+
+
+def compilers_tag(recipe: Recipe) -> str:
+    """The rest of a library's name. It runs the compilers, to ask their versions."""
+    programs = dict.fromkeys(map(program, (*(unit.command for unit in recipe.units), recipe.link)))
+    return _digest(*(part for words in programs for part in (*words, compiler_version(*words))))[:8]
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files could be made in it, once it is made itself."""
+    folder = folder.absolute()
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def obstacle(recipe: Recipe, flags: Flags) -> str:
+    """Why a build could not even start, or nothing."""
+    if recipe.lacking:
+        return recipe.lacking
+    try:
+        compilers_tag(recipe)
+    except BuildError as error:
+        return error.cause
+    return "" if is_writable(flags.cache_dir) else _UNWRITABLE.format(flags.cache_dir.absolute(), "not writable")
 
 
 def load(recipe: Recipe, flags: Flags) -> ModuleType:
-    library = build(recipe, flags)
+    return import_library(build(recipe, flags))
+
+
+def import_library(library: Path) -> ModuleType:
+    """Import torch first: the library then binds to torch's libgomp.so.1, and the system needs none."""
     # The last part names the init function; the first keeps modules of one process apart.
     spec = importlib.util.spec_from_file_location(f"{library.stem}.kernels", library)
     assert spec is not None and spec.loader is not None
@@ -106,34 +171,27 @@ def load(recipe: Recipe, flags: Flags) -> ModuleType:
 
 
 def build(recipe: Recipe, flags: Flags) -> Path:
-    """The path of the library, which is compiled unless a sound copy is cached."""
-    objects = _objects(recipe)
-    library = _library(recipe, objects, flags)
+    """The path of the library that this machine's compilers make, which is compiled unless a sound copy is cached."""
+    if recipe.lacking:
+        raise BuildError(recipe.lacking)
+    library = flags.cache_dir.absolute() / f"{identity(recipe)}-{compilers_tag(recipe)}.so"
     try:
-        if not _is_sound(library):
+        if not is_sound(library):
             (library.parent / "objects").mkdir(parents=True, exist_ok=True)
             with _locked(library.with_suffix(".lock"), recipe.name):
-                if not _is_sound(library):
-                    _compile(recipe, objects, library, flags)
+                if not is_sound(library):
+                    _compile(recipe, library, flags)
     except OSError as error:
-        raise BuildError(
-            f"Cannot build in {library.parent} ({error}). Point DS_KI_CACHE_DIR at a writable directory."
-        ) from error
+        raise BuildError(_UNWRITABLE.format(library.parent, error)) from error
     return library
 
 
-def cached(recipe: Recipe, flags: Flags) -> Path | None:
-    """The path of the library, if `build` would have nothing to do."""
-    library = _library(recipe, _objects(recipe), flags)
-    return library if _is_sound(library) else None
-
-
 def _objects(recipe: Recipe) -> dict[str, Unit]:
-    return {f"{_unit_key(unit, recipe.root)}.o": unit for unit in recipe.units}
+    def key(unit: Unit) -> str:
+        words = (compiler_version(*program(unit.command)), *unit.command, *unit.local)
+        return _unit_key(unit.source, words, recipe.root)
 
-
-def _library(recipe: Recipe, objects: dict[str, Unit], flags: Flags) -> Path:
-    return flags.cache_dir.absolute() / f"{recipe.name}-{_digest(*objects, *recipe.link, *recipe.libraries)}.so"
+    return {f"{key(unit)}.o": unit for unit in recipe.units}
 
 
 def _locked(path: Path, name: str) -> filelock.AcquireReturnProxy:
@@ -149,52 +207,55 @@ def _digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"\0".join(map(os.fsencode, parts))).hexdigest()[:20]
 
 
-def _unit_key(unit: Unit, root: Path) -> str:
-    """Covers the compiler, its options, the source and each header of ours that the source reaches."""
+def _unit_key(source: str, words: tuple[str, ...], root: Path) -> str:
+    """Covers the words, the source and each header of ours that the source reaches."""
     texts: dict[Path, bytes] = {}
-    pending = [root / unit.source]
+    pending = [root / source]
     while pending:
         path = pending.pop()
         if path not in texts and path.is_file():
             texts[path] = path.read_bytes()
             for name in map(os.fsdecode, _INCLUDE.findall(texts[path])):
                 pending += [Path(os.path.normpath(folder / name)) for folder in (path.parent, root)]
-    return _digest(compiler_version(*program(unit.command)), *unit.command, unit.source, *texts.values())
+    return _digest(*words, source, *texts.values())
 
 
-def _checksum_file(path: Path) -> Path:
+def checksum_file(path: Path) -> Path:
     return path.with_suffix(".sum")
 
 
-def _is_sound(path: Path) -> bool:
+def is_sound(path: Path) -> bool:
+    """The checksum covers the name too, since that says which sources and processors the file is for."""
     try:
-        return _checksum_file(path).read_bytes() == _digest(path.read_bytes()).encode()
-    except (FileNotFoundError, NotADirectoryError):
+        return checksum_file(path).read_bytes() == _digest(path.name, path.read_bytes()).encode()
+    except OSError:
         return False
 
 
 def _publish(made: Path, path: Path) -> None:
-    _checksum_file(made).write_text(_digest(made.read_bytes()))
+    checksum_file(made).write_text(_digest(path.name, made.read_bytes()))
     made.replace(path)
-    _checksum_file(made).replace(_checksum_file(path))
+    checksum_file(made).replace(checksum_file(path))
 
 
-def _compile(recipe: Recipe, objects: dict[str, Unit], library: Path, flags: Flags) -> None:
+def _compile(recipe: Recipe, library: Path, flags: Flags) -> None:
     for killed_build in library.parent.glob(f"{library.stem}.build-*"):
         shutil.rmtree(killed_build, ignore_errors=True)
-    store = library.parent / "objects"
-    missing = {name: unit for name, unit in objects.items() if not _is_sound(store / name)}
+    store, objects = library.parent / "objects", _objects(recipe)
+    missing = {name: unit for name, unit in objects.items() if not is_sound(store / name)}
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as directory:
         work = Path(directory)
         (work / "src").symlink_to(recipe.root)  # Relative names keep users' paths out of the build file.
         rules = ["rule run\n  command = $line\n"]
         for name, unit in missing.items():
-            rules.append(_rule(name, [], [*unit.command, "-Isrc", "-c", f"src/{unit.source}", "-o", name]))
+            command = [*unit.command, *unit.local, "-Isrc", "-c", f"src/{unit.source}", "-o", name]
+            rules.append(_rule(name, [], command))
         inputs = [name if name in missing else f"../objects/{name}" for name in objects]
         rules.append(_rule("lib.so", list(missing), [*recipe.link, "-shared", *inputs, *recipe.libraries, "-olib.so"]))
         (work / "build.ninja").write_bytes(os.fsencode("".join(rules)))
         _run_ninja(work, recipe.name, flags)
-        if _objects(recipe) != objects:  # The new code would be cached, for good, under the old code's hash.
+        # The new code would be cached, for good, under the old code's hash.
+        if _objects(recipe) != objects or not library.name.startswith(identity(recipe)):
             raise BuildError(f"The sources in {recipe.root} changed while they were being compiled: try again.")
         for name in missing:
             _publish(work / name, store / name)

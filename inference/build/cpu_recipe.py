@@ -3,20 +3,44 @@
 import ctypes
 import platform
 import re
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ..env import ISAS, Flags
-from .builder import SOURCES, Recipe, Unit, bindings, host_compiler
+from .builder import SOURCES, BuildError, Recipe, Unit, bindings, host_compiler, host_lacking, program
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _NEEDS = {"avx512": _AVX512, "avx2": _AVX2, "neon": ("asimd",), "portable": ()}
 _EXTRAS = {"avx512": ("avx512_vnni", "avx512_bf16"), "avx2": ("avx_vnni",), "neon": ("asimddp",), "portable": ()}
+_SHORT_NAMES = {"avx512_vnni": "vnni", "avx512_bf16": "bf16", "avx_vnni": "vnni", "asimddp": "dotprod"}
 # Every AArch64 compiler targets NEON unasked, so only a macro can tell it from the portable code.
 _ARM_OPTIONS = {"asimd": "-DFI_NEON", "asimddp": "-march=armv8.2-a+dotprod"}
 _ARM_BITS = {"asimd": 1, "asimddp": 20}  # From Linux's asm/hwcap.h.
 _AT_HWCAP = 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An instruction set, and some of its optional features."""
+
+    isa: str
+    extras: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "+".join([f"cpu-{self.isa}", *(_SHORT_NAMES[extra] for extra in self.extras)])
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return (*_NEEDS[self.isa], *self.extras)
+
+    @property
+    def options(self) -> list[str]:
+        return [_ARM_OPTIONS.get(feature, f"-m{feature.replace('_', '')}") for feature in self.features]
 
 
 @cache
@@ -35,15 +59,47 @@ def instruction_set(flags: Flags) -> str:
     return next(isa for isa in ISAS[ISAS.index(flags.cpu_isa) :] if features().issuperset(_NEEDS[isa]))
 
 
-def used_features(flags: Flags) -> tuple[str, ...]:
+def best_variant(flags: Flags) -> Variant:
     isa = instruction_set(flags)
-    return (*_NEEDS[isa], *(extra for extra in _EXTRAS[isa] if extra in features()))
+    return Variant(isa, tuple(extra for extra in _EXTRAS[isa] if extra in features()))
 
 
-def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
-    """`options` are added to the kernels' compile commands and to the link."""
+def recipe(flags: Flags, options: tuple[str, ...] = (), variant: Variant | None = None) -> Recipe:
+    """By default for the best variant. `options` are added to the kernels' compile commands and to the link."""
+    compiler, variant = host_compiler(flags), variant or best_variant(flags)
+    command = (*compiler, "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", *variant.options, *options)
+    units = (bindings(flags), *(Unit(f"cpu/{path.name}", command) for path in sorted(SOURCES.glob("cpu/*.cpp"))))
+    link = (*compiler, "-fopenmp", *options)
+    return Recipe(variant.name, units, link, lacking=host_lacking(flags), pinned=flags.cxx_is_set)
+
+
+def weaker_recipes(flags: Flags) -> Iterator[Recipe]:
+    """Those of the other variants that this processor can run, the best first."""
+    for variant in _variants(flags):
+        if variant != best_variant(flags) and features().issuperset(variant.features):
+            yield recipe(flags, variant=variant)
+
+
+def all_recipes(flags: Flags) -> list[Recipe]:
+    """Those for any processor of this architecture. A compiler that is too old for one is refused before any build."""
+    if lacking := host_lacking(flags):
+        raise BuildError(lacking)
     compiler = host_compiler(flags)
-    target = [_ARM_OPTIONS.get(feature, f"-m{feature.replace('_', '')}") for feature in used_features(flags)]
-    command = (*compiler, "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", *target, *options)
-    units = [Unit(f"cpu/{path.name}", command) for path in sorted(SOURCES.glob("cpu/*.cpp"))]
-    return Recipe(f"cpu-{instruction_set(flags)}", (bindings(flags), *units), (*compiler, "-fopenmp", *options))
+    isas = {"x86_64": ("avx512", "avx2"), "aarch64": ("neon",)}.get(platform.machine(), ())
+    variants = [variant for variant in _variants(flags) if variant.isa in (*isas, "portable")]
+    for variant in variants:
+        command = [*compiler, *variant.options, "-fsyntax-only", "-xc++", "-"]
+        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            cause = done.stderr.strip().partition("\n")[0]
+            raise BuildError(
+                f"{' '.join(program(compiler))} cannot compile the {variant.name} kernels ({cause}). "
+                "GCC 11 or Clang 12, or a later one, knows every variant's options: point CXX at one."
+            )
+    return [recipe(flags, variant=variant) for variant in variants]
+
+
+def _variants(flags: Flags) -> list[Variant]:
+    """All that DS_KI_CPU_ISA allows, the best first. Processors gained each set's extras in their order."""
+    allowed = ISAS[ISAS.index(flags.cpu_isa) :]
+    return [Variant(isa, _EXTRAS[isa][:count]) for isa in allowed for count in range(len(_EXTRAS[isa]), -1, -1)]

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 from ..env import Flags
-from .builder import FALLBACK_HINT, SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler
+from .builder import SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler, host_lacking
 
 _SYSTEM = Path("/usr/local")
+_RUNTIME = "libcudart_static.a"
 _WITHOUT_GPU = "8.0 9.0+PTX"
 _NAMES = {
     "turing": "7.5+PTX",
@@ -48,7 +49,7 @@ def toolkit(flags: Flags) -> Toolkit:
             else:
                 usable.append(_locate(nvcc))
         except BuildError as error:
-            faults.append(str(error).removesuffix(f" {FALLBACK_HINT}"))
+            faults.append(error.cause)
     if usable:
         return min(usable, key=lambda each: _release(each.nvcc) != wanted)
     place = f"in CUDA_HOME={flags.cuda_home}" if flags.cuda_home else "in site-packages, on PATH or in /usr/local"
@@ -92,7 +93,7 @@ def _locate(nvcc: Path) -> Toolkit:
         raise BuildError(f"The CUDA toolkit of {nvcc} has no {name}.")
 
     find("nv/target")  # From CCCL, which the nvcc wheel does not bring.
-    return Toolkit(nvcc, find("cuda_fp16.h").parent, find("libcudart_static.a"))
+    return Toolkit(nvcc, find("cuda_fp16.h").parent, find(_RUNTIME))
 
 
 def architectures(flags: Flags) -> tuple[str, ...]:
@@ -137,9 +138,17 @@ def sources() -> list[str]:
 
 def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
     """`options` are added to nvcc's."""
-    cuda, host = toolkit(flags), host_compiler(flags)
-    targets = set()
-    for each in architectures(flags):
+    host, targets = host_compiler(flags), set()
+    try:
+        cuda = toolkit(flags)
+    except BuildError as error:
+        if flags.cuda_home:
+            raise
+        cuda, lacking = Toolkit(Path("nvcc"), Path(), Path(_RUNTIME)), error.cause
+        chosen = requested_architectures(flags)
+    else:
+        chosen, lacking = architectures(flags), host_lacking(flags)
+    for each in chosen:
         number = each.removesuffix("+PTX").replace(".", "")
         kinds = ("sm", "compute") if each.endswith("+PTX") else ("sm",)
         targets |= {f"-gencode=arch=compute_{number},code={kind}_{number}" for kind in kinds}
@@ -147,8 +156,9 @@ def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
     # installer chose, which may be older than `c++` because nvcc refuses compilers newer than itself.
     ccbin = ("-ccbin", next(filter(None, map(shutil.which, reversed(host))))) if flags.cxx_is_set else ()
     host_options = "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"
-    command = (str(cuda.nvcc), *ccbin, "-std=c++17", "-O2", host_options, *sorted(targets), *options)
-    units = [Unit(source, command) for source in sources()]
+    release = f"-DFI_TORCH_CUDA={torch.version.cuda}"  # It chose the toolkit, and stands for it in the identity.
+    command = (str(cuda.nvcc), "-std=c++17", "-O2", host_options, release, *sorted(targets), *options)
+    units = (bindings(flags), *(Unit(source, command, ccbin) for source in sources()))
     # Keeping the runtime's symbols private stops them from binding to torch's copy, which may be another version.
     libraries = (str(cuda.runtime), "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL")
-    return Recipe("cuda", (bindings(flags), *units), host, libraries)
+    return Recipe("cuda", units, host, libraries, lacking=lacking, pinned=flags.cxx_is_set or bool(flags.cuda_home))

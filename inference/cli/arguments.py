@@ -183,3 +183,4 @@ def _pack(parser: argparse.ArgumentParser) -> None:
 
 def _build(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    parser.add_argument("--all-variants", action="store_true", help="for every processor of this architecture")

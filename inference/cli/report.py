@@ -1,5 +1,6 @@
 """`report`: what this machine has. It compiles nothing, and a line that cannot be found out says why."""
 
+import glob
 import json
 import os
 import platform
@@ -27,7 +28,8 @@ def run(args: Namespace) -> int:
         "GPUs": _gpus,
         "Ops on torch": lambda: ", ".join(sorted(env.read().fallback)) or "none",
         "Cache": _cache,
-        "CPU kernels": _cpu_kernels,
+        "CPU kernels": lambda: _cpu_kernels()[0],
+        "CPU variant": lambda: _cpu_kernels()[1],
     }
     found = {name: _attempt(probe) for name, probe in probes.items()}
     print(json.dumps(found, indent=2) if args.json else "\n".join(f"{key:<17}{text}" for key, text in found.items()))
@@ -45,7 +47,10 @@ def _attempt(probe: Callable[[], str]) -> str:
 def _compiler() -> str:
     from ..build import builder
 
-    command = builder.program(builder.host_compiler(env.read()))
+    flags = env.read()
+    if lacking := builder.host_lacking(flags):
+        raise builder.BuildError(lacking)
+    command = builder.program(builder.host_compiler(flags))
     return f"{' '.join(command)}: {builder.compiler_version(*command).splitlines()[0]}"
 
 
@@ -61,9 +66,8 @@ def _nvcc() -> str:
 def _processor() -> str:
     from ..build import cpu_recipe
 
-    flags = env.read()
-    features = " ".join(cpu_recipe.used_features(flags)) or "no vector extensions"
-    return f"{platform.machine()}, {cpu_recipe.instruction_set(flags)} kernels ({features})"
+    best = cpu_recipe.best_variant(env.read())
+    return f"{platform.machine()}, {best.isa} kernels ({' '.join(best.features) or 'no vector extensions'})"
 
 
 def _threads() -> str:
@@ -83,17 +87,22 @@ def _gpus() -> str:
 
 
 def _cache() -> str:
+    from ..build import builder
+
     folder = env.read().cache_dir.absolute()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
-    libraries = list(folder.glob("*.so"))
-    size = sum(path.stat().st_size for path in (*libraries, *folder.glob("objects/*.o")))
-    access = "writable" if writable else "not writable: set DS_KI_CACHE_DIR"
+    libraries = glob.glob("*.so", root_dir=folder)
+    size = sum((folder / name).stat().st_size for name in (*libraries, *glob.glob("objects/*.o", root_dir=folder)))
+    access = "writable" if builder.is_writable(folder) else "not writable: set DS_KI_CACHE_DIR"
     return f"{folder} ({len(libraries)} builds in {size / 1e6:.1f} MB, {access})"
 
 
-def _cpu_kernels() -> str:
-    from ..build import builder, cpu_recipe
+def _cpu_kernels() -> tuple[str, str]:
+    """The library that a model would run on, and what it is."""
+    from ..build import cpu_recipe, lookup
 
     flags = env.read()
-    return str(builder.cached(cpu_recipe.recipe(flags), flags) or "not built yet: the first use, or `build`, does it")
+    recipe = cpu_recipe.recipe(flags)
+    found = lookup.find(recipe, flags, cpu_recipe.weaker_recipes(flags))
+    if found is None:
+        return "not built yet: the first use, or `build`, does it", f"{recipe.name}, to be built"
+    return str(found.path), f"{found}. {found.shortfall}" if found.shortfall else str(found)

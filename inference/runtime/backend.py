@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..build import builder, cpu_recipe, cuda_recipe
+from ..build import builder, cpu_recipe, cuda_recipe, lookup
 from ..env import Flags
 from . import abi, threads
 
@@ -68,8 +68,10 @@ def get(device: torch.device, flags: Flags) -> Backend:
 
 @cache
 def load(name: str, flags: Flags) -> Backend:
-    recipe = (cuda_recipe if name == "cuda" else cpu_recipe).recipe(flags)
-    module = builder.load(recipe, flags)
+    if name == "cuda":
+        module = lookup.load(cuda_recipe.recipe(flags), flags).module
+    else:
+        module = lookup.load(cpu_recipe.recipe(flags), flags, cpu_recipe.weaker_recipes(flags)).module
     abi.check(module)
     if flags.verbose:
         print(f"fused-inference: loaded {module.__file__}", file=sys.stderr)

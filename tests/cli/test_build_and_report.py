@@ -1,9 +1,12 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from inference.build import cpu_recipe
 
 
 def test_report_finds_what_build_made(cli):
@@ -12,8 +15,44 @@ def test_report_finds_what_build_made(cli):
     assert built.status == 0 and Path(library).is_file()
     report = cli("report", "--json").json()
     assert report["CPU kernels"] == library
+    assert report["CPU variant"].endswith(", from the build cache") and f"({report['CPU variant']})" in built.out
     assert torch.__version__.startswith(report["torch"])
     assert not any("unavailable" in report[name] for name in ("C++ compiler", "CPU", "GPUs", "Cache"))
+
+
+def test_what_build_made_runs_where_there_is_no_compiler(cli, gpt2, monkeypatch, tmp_path):
+    monkeypatch.delenv("CXX", raising=False)
+    made = Path(cli("build").out.strip().partition(" s: ")[2])
+    for path in made, made.with_suffix(".sum"):
+        shutil.copy(path, tmp_path)
+    monkeypatch.setenv("DS_KI_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    report = cli("report", "--json").json()
+    assert report["CPU kernels"] == str(tmp_path / made.name) and "No C++ compiler" in report["C++ compiler"]
+    result = cli("generate", "--model", gpt2, "--max-new-tokens", 2)
+    assert "backend=cpu" in result.out and "fused-inference:" not in result.err
+
+
+def test_a_weaker_variant_is_reported_but_does_not_satisfy_build(cli, monkeypatch, tmp_path):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("DS_KI_CPU_ISA", "portable")
+    made = Path(cli("build").out.strip().partition(" s: ")[2])
+    for path in made, made.with_suffix(".sum"):
+        shutil.copy(path, tmp_path)
+    monkeypatch.delenv("DS_KI_CPU_ISA")
+    monkeypatch.setattr(cpu_recipe, "features", lambda: frozenset({"avx2", "fma", "f16c"}))
+    monkeypatch.setenv("DS_KI_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    variant = cli("report", "--json").json()["CPU variant"]
+    assert variant.startswith("cpu-portable, from the build cache. cpu-avx2 would be faster.")
+    assert "No C++ compiler" in cli("build").error()
+
+
+def test_all_variants_are_listed_and_are_for_the_cpu(cli, monkeypatch):
+    monkeypatch.setenv("DS_KI_CPU_ISA", "portable")
+    variant, ready = cli("build", "--all-variants").out.splitlines()
+    assert variant == f"cpu-portable: {ready.partition(' s: ')[2]}"
+    assert "TORCH_CUDA_ARCH_LIST" in cli("build", "--all-variants", "--device", "cuda").error()
 
 
 def test_report_compiles_nothing(cli, monkeypatch, tmp_path):

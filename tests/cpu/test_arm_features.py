@@ -17,8 +17,8 @@ NEOVERSE_N1 = 0x119FFB
     ("capabilities", "cap", "name", "options"),
     [
         (CORTEX_A53, "", "cpu-neon", ["-DFI_NEON"]),
-        (NEOVERSE_N1, "", "cpu-neon", ["-DFI_NEON", "-march=armv8.2-a+dotprod"]),
-        (NEOVERSE_N1, "neon", "cpu-neon", ["-DFI_NEON", "-march=armv8.2-a+dotprod"]),
+        (NEOVERSE_N1, "", "cpu-neon+dotprod", ["-DFI_NEON", "-march=armv8.2-a+dotprod"]),
+        (NEOVERSE_N1, "neon", "cpu-neon+dotprod", ["-DFI_NEON", "-march=armv8.2-a+dotprod"]),
         (NEOVERSE_N1, "portable", "cpu-portable", []),
         (0, "", "cpu-portable", []),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inference import env
-from inference.build import builder, cuda_recipe
+from inference.build import builder, cuda_recipe, lookup
 
 from . import emulator
 
@@ -14,7 +14,7 @@ STRICT = ("-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-er
 
 @pytest.mark.skipif(bool(emulator.missing()), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", [pytest.param("8.0", marks=pytest.mark.slow), "9.0"])
-def test_the_module_builds_without_spills_and_imports(architecture):
+def test_the_module_builds_without_spills_and_imports(architecture, monkeypatch):
     flags = replace(env.read(), cuda_archs=architecture)
     module = builder.load(cuda_recipe.recipe(flags, STRICT), flags)
     assert dir(module) == dir(emulator.build().module)
@@ -22,6 +22,11 @@ def test_the_module_builds_without_spills_and_imports(architecture):
         calls = module.sample_fp32(step=0, rows=0, vocabulary=1, logits=0, settings=0, out=0)
         with pytest.raises(RuntimeError, match="Finding the GPU failed"):
             calls.run(1, 0)
+    monkeypatch.setattr(cuda_recipe, "_candidates", lambda flags, major: [])
+    monkeypatch.setenv("PATH", "")
+    bare = replace(flags, cxx="c++", cxx_is_set=False, cuda_home="")
+    recipe = cuda_recipe.recipe(bare, STRICT)
+    assert "nvcc was not found" in recipe.lacking and dir(lookup.load(recipe, bare).module) == dir(module)
 
 
 @pytest.mark.parametrize(

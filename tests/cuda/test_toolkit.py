@@ -113,6 +113,22 @@ def test_a_gpu_newer_than_nvcc_gets_ptx_and_an_older_one_an_error(install, monke
 
 def test_nvcc_keeps_its_host_compiler_unless_cxx_is_set(install, monkeypatch):
     install(WHEEL)
-    assert "-ccbin" not in cuda_recipe.recipe(env.read()).units[-1].command
+    unset = cuda_recipe.recipe(env.read())
+    assert "-ccbin" not in (*unset.units[-1].command, *unset.units[-1].local)
     monkeypatch.setenv("CXX", "c++")
-    assert cuda_recipe.recipe(env.read()).units[-1].command[1:3] == ("-ccbin", shutil.which("c++"))
+    named = cuda_recipe.recipe(env.read())
+    assert named.units[-1].local == ("-ccbin", shutil.which("c++"))
+    assert (named.pinned, unset.pinned) == (True, False)
+
+
+def test_a_library_has_the_same_identity_without_nvcc(install, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0+PTX")
+    bare = cuda_recipe.recipe(env.read())
+    assert "nvcc was not found" in bare.lacking
+    install(WHEEL)
+    whole = cuda_recipe.recipe(env.read())
+    assert not whole.lacking and builder.identity(whole) == builder.identity(bare)
+    monkeypatch.setattr(torch.version, "cuda", "13.2")
+    other_torch = builder.identity(cuda_recipe.recipe(env.read()))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    assert len({builder.identity(whole), other_torch, builder.identity(cuda_recipe.recipe(env.read()))}) == 3

@@ -6,13 +6,11 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from inference import env
-from inference.build import builder, cpu_recipe
+from inference.build import builder
 
 SOURCE = """
 #include "inner/outer.h"
@@ -136,18 +134,6 @@ def test_a_changed_compiler_rebuilds(project, monkeypatch, launcher):
     first = project.load()
     (project.folder / "version").write_text("2.0")
     assert project.load().__file__ != first.__file__ and project.calls("answer.cpp") == 2
-
-
-def test_a_changed_processor_needs_another_build(monkeypatch):
-    flags = replace(env.read(), cpu_isa="avx512")
-    avx2 = {"avx2", "fma", "f16c"}
-    avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    libraries = set()
-    for features in (set(), avx2, avx2 | {"avx_vnni"}, avx512, avx512 | {"avx512_vnni"}):
-        monkeypatch.setattr(cpu_recipe, "features", frozenset(features).copy)
-        recipe = cpu_recipe.recipe(flags)
-        libraries.add(builder._library(recipe, builder._objects(recipe), flags))
-    assert len(libraries) == 5
 
 
 @pytest.mark.parametrize("patterns", [["*.so"], ["*.sum"], ["*.so", "objects/*.o"]])

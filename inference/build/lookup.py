@@ -1,0 +1,86 @@
+"""Chooses the library to run on: one of the wheel's or of the cache's if it suits, else a new build."""
+
+import glob
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from ..env import Flags
+from . import builder
+from .builder import BuildError, Recipe
+
+PREBUILT = Path(__file__).resolve().parent / "prebuilt"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    path: Path
+    module: ModuleType
+    shortfall: str = ""
+    """Why this is not the one that was wanted, if it is not."""
+
+    def __str__(self) -> str:
+        return f"{self.name}, from the {'wheel' if self.path.parent == PREBUILT else 'build cache'}"
+
+
+def load(recipe: Recipe, flags: Flags, weaker: Iterable[Recipe] = ()) -> Library:
+    """A library of `recipe`. Only if there is none and none can be built, the first that there is of `weaker`."""
+    found = find(recipe, flags, weaker)
+    if found is None:
+        path = builder.build(recipe, flags)
+        return Library(recipe.name, path, builder.import_library(path))
+    if found.shortfall:
+        _say_once(f"fused-inference: using {found}. {found.shortfall}")
+    return found
+
+
+def find(recipe: Recipe, flags: Flags, weaker: Iterable[Recipe] = ()) -> Library | None:
+    """What `load` gives, or None where it would build."""
+    faults: list[str] = []
+    if found := _existing(recipe, flags, faults):
+        return found
+    obstacle = builder.obstacle(recipe, flags)
+    if not obstacle:
+        return None
+    absent = f"There is no build of {recipe.name} for these sources and this Python in {flags.cache_dir.absolute()}."
+    cause = " ".join([*(faults or [absent]), obstacle])
+    for each in weaker:
+        if found := _existing(each, flags, []):
+            return replace(found, shortfall=f"{recipe.name} would be faster. {cause}")
+    raise BuildError(cause)
+
+
+def _existing(recipe: Recipe, flags: Flags, faults: list[str]) -> Library | None:
+    """The first sound library of the recipe that loads. One made on a newer system may not."""
+    for path in _candidates(recipe, flags):
+        if not builder.is_sound(path):
+            faults.append(f"{path} is damaged or unreadable.")
+            continue
+        try:
+            return Library(recipe.name, path, builder.import_library(path))
+        except BuildError as error:
+            faults.append(error.cause)
+    return None
+
+
+def _candidates(recipe: Recipe, flags: Flags) -> list[Path]:
+    """Those that this machine's compilers made come first. If the user named the compiler, there are no others."""
+    pattern = f"{builder.identity(recipe)}-*.so"
+    folders = PREBUILT, flags.cache_dir.absolute()
+    paths = [folder / name for folder in folders for name in sorted(glob.glob(pattern, root_dir=folder))]
+    if len(paths) < 2 and not recipe.pinned:
+        return paths
+    try:
+        ours = [path for path in paths if path.stem.endswith(builder.compilers_tag(recipe))]
+    except BuildError:
+        ours = []
+    return ours if recipe.pinned else list(dict.fromkeys([*ours, *paths]))
+
+
+@cache
+def _say_once(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
