@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import platform
+import shutil
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -48,9 +49,9 @@ def _compiler() -> str:
     from ..build import builder
 
     flags = env.read()
-    if lacking := builder.host_lacking(flags):
-        raise builder.BuildError(lacking)
     command = builder.program(builder.host_compiler(flags))
+    if shutil.which(command[0]) is None:
+        raise builder.BuildError(builder.host_lacking(flags))
     return f"{' '.join(command)}: {builder.compiler_version(*command).splitlines()[0]}"
 
 
