@@ -7,8 +7,8 @@ from pathlib import Path
 import platformdirs
 
 OPS = (
-    "attention", "embedding", "layer_norm", "linear", "mask", "moe", "residual", "rms_norm", "rope", "sample",
-    "softmax",
+    "all_reduce", "attention", "embedding", "layer_norm", "linear", "mask", "moe", "residual", "rms_norm", "rope",
+    "sample", "softmax",
 )  # fmt: skip
 ISAS = ("avx512", "avx2", "neon", "portable")
 _TRUE = ("true", "1", "yes", "on")
@@ -57,6 +57,19 @@ def integer(name: str) -> int | None:
     if value and not value.isdecimal():
         raise ValueError(f"{name}={value!r} is not a whole number")
     return int(value) if value else None
+
+
+def binds_threads() -> bool:
+    """Whether the user has told OpenMP where its threads run, or that they may run anywhere."""
+    return any(map(_text, ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")))
+
+
+def sets_threads() -> bool:
+    return any(map(_text, ("OMP_NUM_THREADS", "MKL_NUM_THREADS")))
+
+
+def under_torchrun() -> bool:
+    return bool(_text("TORCHELASTIC_RUN_ID"))
 
 
 def api_key() -> str | None:

@@ -6,15 +6,18 @@ transformers and this package are imported, and the files are in the page cache.
 
 import argparse
 import hashlib
-import multiprocessing
+import os
+import socket
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 
 from inference import from_pretrained, init_inference, terminal
@@ -25,16 +28,22 @@ COLUMNS = {
     "seconds": ("First token, s", ".2f"),
     "peak_mb": ("Peak, MB", ",.0f"),
     "over_packed": ("x packed", ".2f"),
+    "process_mb": ("With imports, MB", ",.0f"),
     "private_mb": ("Not shared, MB", ",.0f"),
     "logits": ("Logits", ""),
 }
 CPU = torch.device("cpu")
 
 
-def measure(path: str, streams: bool, self_check: bool, args: argparse.Namespace) -> dict[str, Any]:
+def measure(
+    args: argparse.Namespace, path: str, streams: bool, self_check: bool, rank: int, ranks: int, store: str
+) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(args.threads)
-    ids, options = torch.arange(1, 9)[None], {"dtype": args.dtype, "self_check": self_check}
+    torch.set_num_threads(max(args.threads // ranks, 1))
+    if ranks > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
+        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    ids, options = torch.arange(1, 9)[None], {"dtype": args.dtype, "self_check": self_check, "mp_size": ranks}
     before, private = footprint.in_use(CPU) or 0, footprint.private_memory() or 0
     footprint.reset_peak(CPU)
     start = time.perf_counter()
@@ -46,14 +55,18 @@ def measure(path: str, streams: bool, self_check: bool, args: argparse.Namespace
     return {
         "seconds": time.perf_counter() - start,
         "peak_mb": ((footprint.peak(CPU) or 0) - before) / 1e6,
+        "process_mb": (footprint.peak(CPU) or 0) / 1e6,
         "private_mb": ((footprint.private_memory() or 0) - private) / 1e6,
         "logits": hashlib.sha256(engine(ids).logits.float().numpy()).hexdigest()[:8],
     }
 
 
-def in_fresh_process(*arguments: Any) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+def in_fresh_processes(args: argparse.Namespace, path: str, streams: bool, check: bool, ranks: int) -> list[Any]:
+    """A result for each rank."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, get_context("spawn")) as pool:
+        store = Path(folder, "store").as_uri()
+        jobs = [pool.submit(measure, args, path, streams, check, rank, ranks, store) for rank in range(ranks)]
+        return [job.result() for job in jobs]
 
 
 def main(args: argparse.Namespace, work: Path) -> None:
@@ -63,17 +76,19 @@ def main(args: argparse.Namespace, work: Path) -> None:
     from_pretrained(model, dtype=args.dtype).save_packed(packed)
     size = Path(packed, "packed.safetensors").stat().st_size / 1e6
     ways = {
-        "transformers, then init_inference": (model, False, True),
-        "from_pretrained": (model, True, True),
-        "from_pretrained, no self-check": (model, True, False),
-        "from_pretrained, packed folder": (packed, True, True),
+        "transformers, then init_inference": (model, False, True, 1),
+        "from_pretrained": (model, True, True, 1),
+        "from_pretrained, no self-check": (model, True, False, 1),
+        "from_pretrained, packed folder": (packed, True, True, 1),
+        "from_pretrained, each of two ranks": (model, True, True, 2),
     }
-    rounds = [{way: in_fresh_process(*how, args) for way, how in ways.items()} for _ in range(args.rounds)]
+    rounds = [{way: in_fresh_processes(args, *how) for way, how in ways.items()} for _ in range(args.rounds)]
     rows = []
     for way in ways:
-        runs = [each[way] for each in rounds]
+        runs = [run for each in rounds for run in each[way]]
         row: dict[str, Any] = {key: statistics.median(run[key] for run in runs) for key in ("seconds", "private_mb")}
-        row |= {"peak_mb": max(run["peak_mb"] for run in runs), "logits": " ".join({run["logits"] for run in runs})}
+        row |= {key: max(run[key] for run in runs) for key in ("peak_mb", "process_mb")}
+        row |= {"logits": " ".join({run["logits"] for run in runs})}
         rows.append(row | {"way": way, "over_packed": row["peak_mb"] / size})
     print(f"Packed size: {size:,.0f} MB. Median times and greatest peaks of {args.rounds} interleaved rounds.\n")
     print(terminal.markdown(COLUMNS, rows))

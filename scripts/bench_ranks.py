@@ -1,101 +1,161 @@
-"""Time per token on one and on several CPU ranks of this machine, and the all-reduce's share of it.
+"""Time per token on one and on several CPU ranks of this machine, and the time of one all-reduce.
 
     python scripts/bench_ranks.py --model openai-community/gpt2 --dtype fp32 --ranks 1 2
 
-The cores are divided among the ranks. The time in a collective includes the wait for the slower rank.
+The cores are divided among the ranks. All the groups stay loaded and take turns, so that they meet the same noise.
 """
 
 import argparse
+import multiprocessing
 import os
 import socket
 import statistics
 import tempfile
 import time
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
 
-from inference import init_inference
+from inference import from_pretrained, terminal
 from inference.bench.speed import PLAIN
+from inference.distributed import cores
 from inference.distributed.ranks import Ranks
+from inference.ops.plan.collectives import all_reduce
+from inference.runtime.abi import TOKEN
+from inference.runtime.plan import Plan
+from inference.runtime.step import Step
+
+COLUMNS = {
+    "model": ("Model", ""),
+    "dtype": ("Weights", ""),
+    "ranks": ("Ranks", ""),
+    "ms": ("ms a token", ".1f"),
+    "ratio": ("Over the first", ".2f"),
+    "us": ("All-reduce of 8 KB, µs", ",.1f"),
+    "same": ("Same tokens", ""),
+}
+USUAL = [("openai-community/gpt2", "fp32"), ("HuggingFaceTB/SmolLM2-360M-Instruct", "int8")]
+SUMS = 200
 
 
-def time_collectives(spent: dict[str, float]) -> None:
-    """The activations are the only fp32 tensors that the ranks exchange in the decode loop."""
-    untimed = Ranks._run
+class Clock:
+    """A streamer that notes the time of the prompt and of each new token."""
 
-    def timed(self: Ranks, collective: Any, tensor: torch.Tensor, options: Any) -> None:
-        start = time.perf_counter()
-        untimed(self, collective, tensor, options)
-        spent["all-reduce" if tensor.dtype == torch.float32 else "lockstep"] += time.perf_counter() - start
-
-    Ranks._run = timed  # type: ignore[method-assign]
-
-
-class Marks:
-    """A streamer that notes the clocks at the prompt and at each new token."""
-
-    def __init__(self, spent: dict[str, float]) -> None:
-        self.spent = spent
-        self.marks: list[tuple[float, ...]] = []
+    def __init__(self) -> None:
+        self.times: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
-        self.marks.append((time.perf_counter(), self.spent["all-reduce"], self.spent["lockstep"]))
+        self.times.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
-    def per_token(self) -> list[float]:
-        """Seconds in all, in all-reduces and in other collectives, for each token after the first."""
-        steps = len(self.marks) - 2
-        return [(last - first) / steps for first, last in zip(self.marks[1], self.marks[-1], strict=True)]
+
+def all_reduce_seconds(ranks: Ranks) -> float:
+    """The mean of many in one plan."""
+    step, x = Step(1, 0, torch.device("cpu")), torch.zeros(1, 2048)
+    step.load(np.zeros(1, TOKEN))
+
+    def sums() -> None:
+        for _ in range(SUMS):
+            all_reduce(ranks, step, x)
+
+    plan = Plan(sums)
+    ranks.agree("work")
+    with ranks.unbroken():
+        start = time.perf_counter()
+        plan()
+        return (time.perf_counter() - start) / SUMS
 
 
-def measure(rank: int, size: int, store: str, options: argparse.Namespace) -> None:
-    threads = max(options.threads // size, 1)
-    torch.set_num_threads(threads)
+def serve(pipe: Connection, variables: dict[str, Any], store: str, options: argparse.Namespace) -> None:
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    rank, size = variables["LOCAL_RANK"], variables["LOCAL_WORLD_SIZE"]
+    cores.use_threads(max(options.threads // size, 1))
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    engine = init_inference(model, dtype=options.dtype, mp_size=size, **PLAIN)
-    prompt = torch.randint(model.config.vocab_size, (1, options.prompt), generator=torch.Generator().manual_seed(0))
-    spent = dict.fromkeys(["all-reduce", "lockstep"], 0.0)
-    time_collectives(spent)
-    request = {"max_new_tokens": options.tokens, "min_new_tokens": options.tokens, "do_sample": False}
-    runs = []
-    for _ in range(1 + options.repeats):
-        marks = Marks(spent)
-        engine.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, streamer=marks, **request)
-        runs.append(marks.per_token())
-    total, reduce, lockstep = (statistics.median(column) for column in zip(*runs[1:], strict=True))
-    if rank == 0:
-        cells = options.model, options.dtype, size, threads, f"{1000 * total:.1f}"
-        print("|", " | ".join(map(str, cells)), f"| {reduce / total:.0%} | {lockstep / total:.0%} |", flush=True)
+    engine = from_pretrained(options.model, dtype=options.dtype, mp_size=size, **PLAIN)
+    prompt = torch.randint(engine.config.vocab_size, (1, options.prompt), generator=torch.Generator().manual_seed(0))
+    request = {"max_new_tokens": options.tokens, "min_new_tokens": 0, "eos_token_id": None, "do_sample": False}
+    assert engine._runner is not None
+    while pipe.recv():
+        clock = Clock()
+        tokens = engine.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **request)
+        per_token = (clock.times[-1] - clock.times[1]) / (len(clock.times) - 2)
+        pipe.send((per_token, all_reduce_seconds(engine._runner.ranks), tokens.tolist()))
     dist.destroy_process_group()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--dtype", default="fp32")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="over all ranks")
-    parser.add_argument("--prompt", type=int, default=32, help="tokens in the prompt")
-    parser.add_argument("--tokens", type=int, default=64, help="new tokens")
-    parser.add_argument("--repeats", type=int, default=5, help="timed runs, after one to warm up")
-    options = parser.parse_args()
-    if options.tokens < 2 or min(options.repeats, options.prompt, options.threads, *options.ranks) < 1:
-        parser.error("--tokens must be at least 2, and the other counts at least 1")
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
-    print("| Model | Weights | Ranks | Threads a rank | ms a token | All-reduce | Lockstep |")
-    print("|---|---|---|---|---|---|---|", flush=True)
-    for size in options.ranks:
+class Group:
+    def __init__(self, size: int, gloo: bool, folder: str, options: argparse.Namespace) -> None:
+        self.size, self._pipes = size, []
+        self.name = f"{size} x {max(options.threads // size, 1)} threads" + ", gloo" * gloo
+        context, store = multiprocessing.get_context("spawn"), Path(folder, f"{size}-{gloo}").as_uri()
+        variables = {"LOCAL_WORLD_SIZE": size, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}  # Loopback.
+        variables |= {"DS_KI_FALLBACK": "all_reduce"} if gloo else {}
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = theirs, variables | {"LOCAL_RANK": rank}, store, options
+            context.Process(target=serve, args=arguments, daemon=True).start()
+            theirs.close()
+            self._pipes.append(ours)
+        self.tokens = self.run()[2]
+
+    def run(self) -> tuple[float, float, Any]:
+        for pipe in self._pipes:
+            pipe.send(True)
+        first, *_ = [pipe.recv() for pipe in self._pipes]
+        return first
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.send(False)
+
+
+def compare(options: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
+    kinds = [(size, gloo) for size in options.ranks for gloo in (False, True)[: 1 + (options.gloo and size > 1)]]
+    groups = [Group(*kind, folder, options) for kind in kinds]
+    rounds = [[group.run() for group in groups] for _ in range(options.repeats)]
+    for group in groups:
+        group.close()
+    return [
+        {
+            "model": options.model,
+            "dtype": options.dtype,
+            "ranks": group.name,
+            "ms": 1e3 * statistics.median(each[index][0] for each in rounds),
+            "ratio": statistics.median(each[index][0] / each[0][0] for each in rounds),
+            "us": 1e6 * statistics.median(each[index][1] for each in rounds) if group.size > 1 else None,
+            "same": "yes" if group.tokens == groups[0].tokens else "no",
+        }
+        for index, group in enumerate(groups)
+    ]
+
+
+def main(options: argparse.Namespace) -> None:
+    rows = []
+    for model, dtype in [(options.model, options.dtype)] if options.model else USUAL:
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(measure, (size, Path(folder, "store").as_uri(), options), nprocs=size)
+            rows += compare(argparse.Namespace(**vars(options) | {"model": model, "dtype": dtype}), folder)
+    print(terminal.markdown(COLUMNS, rows))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", help="by default GPT-2 in fp32, and then SmolLM2-360M in int8")
+    parser.add_argument("--dtype", default="fp32")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--gloo", action="store_true", help="also without shared memory")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="over all ranks")
+    parser.add_argument("--prompt", type=int, default=32, help="tokens in the prompt")
+    parser.add_argument("--tokens", type=int, default=64, help="new tokens")
+    parser.add_argument("--repeats", type=int, default=15, help="timed rounds, after one to warm up")
+    given = parser.parse_args()
+    if given.tokens < 2 or min(given.repeats, given.prompt, given.threads, *given.ranks) < 1:
+        parser.error("--tokens must be at least 2, and the other counts at least 1")
+    main(given)

@@ -32,7 +32,7 @@ JOBS = {
     "quantization": [["bench_accuracy", "quantization", "{lambada}"]],
     "formats": [["bench_accuracy", "formats", "{wikitext}"]],
     "loading": [["bench_loading"]],
-    "ranks": [["bench_ranks"]],
+    "ranks": [["bench_ranks", "--gloo"]],
     "fallback": [["bench_stock", "fallback"]],
     "experts": [["bench_coverage", "experts"]],
     "encoders": [["bench_coverage", "encoders"]],

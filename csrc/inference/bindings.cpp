@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernel.h"
+#include "params/collective.h"
 #include "params/element.h"
 #include "params/linear.h"
 #include "params/sample.h"
@@ -83,10 +84,11 @@ PYBIND11_MODULE(kernels, module) {
   using namespace py::literals;
   module.attr("structs") =
       py::dict("Step"_a = layout<fi::Step>(), "Token"_a = layout<fi::Token>(),
-               "CacheLayer"_a = layout<fi::CacheLayer>(), "SampleSettings"_a = layout<fi::SampleSettings>());
+               "CacheLayer"_a = layout<fi::CacheLayer>(), "SampleSettings"_a = layout<fi::SampleSettings>(),
+               "Mailbox"_a = layout<fi::Mailbox>());
   module.attr("enums") =
       py::dict("ElementType"_a = split(fi::kElementTypeNames), "NormKind"_a = split(fi::kNormKindNames),
-               "Activation"_a = split(fi::kActivationNames));
+               "Activation"_a = split(fi::kActivationNames), "Fault"_a = split(fi::kFaultNames));
   for (const fi::Kernel& kernel : fi::registry()) {
     const py::list names = split(kernel.field_names);
     module.def(kernel.name.c_str(), [&kernel, names](const py::kwargs& values) { return bind(kernel, names, values); });

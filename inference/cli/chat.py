@@ -37,7 +37,7 @@ def run(args: Namespace) -> int:
         terminal.say(f"{engine!r}\nCtrl-C cuts an answer short, /clear starts again and Ctrl-D leaves.")
 
     turns = opening
-    while (line := _next_line(ranks)) is not None:
+    while (line := ranks.from_first(_read)) is not None:
         if line == "/clear":
             turns = opening
             continue
@@ -56,20 +56,8 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _next_line(ranks: Ranks) -> str | None:
-    """The next that is not blank; None at the end. The first rank reads it, and the others wait for any time."""
-    if ranks.size == 1:
-        return _read()
-    lines: list[str | None] = []
-    reader = threading.Thread(target=lambda: lines.append(None if ranks.rank else _read()), daemon=True)
-    reader.start()
-    while True:
-        reader.join(ranks.timeout.total_seconds() / 4)
-        if shared := ranks.share(lines.copy()):
-            return shared[0]
-
-
 def _read() -> str | None:
+    """The next line that is not blank; None at the end."""
     with suppress(EOFError):
         while True:
             if line := input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip():

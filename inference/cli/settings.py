@@ -7,7 +7,7 @@ import torch
 
 from .. import env
 from ..config import InferenceConfig, load_config
-from ..distributed import groups
+from ..distributed import cores, groups
 from ..runtime import backend
 
 KINDS = {
@@ -32,7 +32,7 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
         launch = f"torchrun --nproc-per-node {config.mp_size} -m inference {args.command} ..."
         raise ValueError(f"mp_size={config.mp_size} needs as many processes, not {processes}: run {launch}")
     if args.threads:
-        torch.set_num_threads(args.threads)
+        cores.use_threads(args.threads)
     config = load_config(config, mp_size=processes)
     device = groups.local_device(config, torch.device("cpu"))
     backend.check_present(device)

@@ -1,6 +1,8 @@
-"""Finds this process's device and process group, and starts the group if there is none."""
+"""Finds this process's device, its process group and its link to the others, and starts those that are missing."""
 
 import atexit
+import socket
+import warnings
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,10 +12,16 @@ import torch.distributed as dist
 
 from .. import env
 from ..config import InferenceConfig
+from ..runtime.target import Target
+from . import cores
+from .link import GroupLink
 from .ranks import TIMEOUT_FLAG, TIMEOUT_SECONDS, RankError, Ranks
+from .segment import Segment, SharedLink
 
 # Making a group opens new connections and needs every process, so engines of one size share theirs.
 _subgroups: WeakKeyDictionary[Any, dict[tuple[int, str], Any]] = WeakKeyDictionary()
+# So do they a segment: a rank whose call fails says so where the others wait, whichever engine they are in.
+_segments: WeakKeyDictionary[Any, Segment] = WeakKeyDictionary()
 
 
 def local_device(config: InferenceConfig, own: torch.device) -> torch.device:
@@ -31,9 +39,9 @@ def local_device(config: InferenceConfig, own: torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def join(config: InferenceConfig, device: torch.device) -> Ranks:
+def join(config: InferenceConfig, target: Target) -> Ranks:
     """This process's place among `config.mp_size` ranks. Starts the process group if there is none."""
-    size, group = config.mp_size, config.tp_group
+    size, group, device = config.mp_size, config.tp_group, target.device
     if group is not None:
         _check_group(group, size, device)
     if size == 1:
@@ -51,7 +59,37 @@ def join(config: InferenceConfig, device: torch.device) -> Ranks:
         if not dist.is_initialized():
             _start(size, backend, timeout)
         group = _own_group(size, device, backend, timeout)
-    return Ranks(dist.get_rank(group), size, group, device, timeout)
+    ranks = Ranks(dist.get_rank(group), size, group, device, timeout, GroupLink(group, timeout))
+    if device.type == "cpu":
+        cores.take_own()
+        with ranks.call():
+            kernels = None if target.on_torch("all_reduce") else target.kernels()
+            if ranks.least(kernels is not None) and kernels and (segment := _segments.get(group) or _meet(ranks)):
+                _segments[group], ranks.link = segment, SharedLink(segment, kernels, timeout)
+    return ranks
+
+
+def _meet(ranks: Ranks) -> Segment | None:
+    """A new segment, if every rank can open it."""
+    segment, cause = None, "another rank cannot"
+    try:
+        segment = None if ranks.rank else Segment.create(ranks.size)
+    except (OSError, AttributeError) as error:  # Only Linux has such files.
+        cause = str(error)
+    host, address = ranks.share((socket.gethostname(), segment and segment.address))
+    try:
+        segment = Segment.open(address, ranks.rank, ranks.size) if ranks.rank and address else segment
+    except OSError as error:
+        cause = str(error)
+    if ranks.least(segment is not None):
+        return segment
+    if ranks.least(host == socket.gethostname()):
+        warnings.warn(
+            f"The ranks are on one machine but cannot share memory ({cause}), so they talk through gloo, which is far "
+            "slower. Start them as one user, in one container; DS_KI_FALLBACK=all_reduce chooses gloo.",
+            stacklevel=2,
+        )
+    return None
 
 
 def _check_group(group: Any, size: int, device: torch.device) -> None:

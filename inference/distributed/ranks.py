@@ -3,21 +3,26 @@
 import hashlib
 import os
 import pickle
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-import torch.distributed as dist
+
+from .link import Bounds, Link
 
 TIMEOUT_FLAG = "DS_KI_RANK_TIMEOUT"
 TIMEOUT_SECONDS = 300
 _calling: ContextVar[tuple[Any, ...]] = ContextVar("calling", default=())
 _FAILED = -1  # No digest is negative.
 _ALONE = nullcontext()
+T = TypeVar("T")
 
 
 class RankError(RuntimeError):
@@ -39,11 +44,19 @@ class Ranks:
     group: Any = None
     device: torch.device | None = None
     timeout: timedelta = timedelta(seconds=TIMEOUT_SECONDS)
+    link: Link | None = None
     _failure: str | None = None
     _process: int = field(default_factory=os.getpid)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
+
+    def bounds(self, count: int) -> Bounds:
+        """Of the ranks' parts of `range(count)`, which differ in size by one at most."""
+        return tuple([count * rank // self.size for rank in range(self.size + 1)])
+
+    def own(self, count: int) -> range:
+        return range(*self.bounds(count)[self.rank : self.rank + 2])
 
     def call(self) -> AbstractContextManager[None]:
         """Around a call that all ranks make. If it fails on one, it fails on all."""
@@ -76,21 +89,33 @@ class Ranks:
         except (ValueError, RankError):
             raise
         except BaseException as error:
+            with suppress(RankError):
+                self._run(lambda link: link.abandon())
             self._failure = f"Rank {self.rank} left the others in the middle of a pass ({error!r}). Restart all ranks."
             raise
+        self._run(lambda link: link.check())
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Sums a contiguous tensor over the ranks, in place. Only in a pass, or straight after `agree`."""
+        """Sums a contiguous fp32 tensor over the ranks, in place. Only in a pass, or straight after `agree`."""
         if self.size > 1:
-            self._run(self.group.allreduce, tensor, dist.AllreduceOptions())
+            _check(tensor, tensor.shape, torch.float32)
+            self._run(lambda link: link.all_reduce(tensor))
+
+    def all_gather(self, part: torch.Tensor, out: torch.Tensor, unit: int = 1) -> None:
+        """Fills `out`, of whose last axis each rank has its `own` part, in whole `unit`s. On the same terms."""
+        bounds = tuple([each * unit for each in self.bounds(out.shape[-1] // unit)])
+        _check(part, (*out.shape[:-1], bounds[self.rank + 1] - bounds[self.rank]), out.dtype)
+        _check(out, (*out.shape[:-1], bounds[-1]), out.dtype)
+        self._run(lambda link: link.all_gather(part, out, bounds))
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Gives every rank the first rank's values."""
         if self.size > 1:
+            _check(tensor, tensor.shape, tensor.dtype)
             self.agree("work", tensor.nbytes)
-            self._run(self.group.broadcast, tensor, dist.BroadcastOptions())
+            self._run(lambda link: link.broadcast(tensor))
 
-    def share(self, value: Any) -> Any:
+    def share(self, value: T) -> T:
         """The first rank's object. It goes by pickle, as in torch's own `broadcast_object_list`."""
         if self.size == 1:
             return value
@@ -98,8 +123,36 @@ class Ranks:
         self.agree("work", "share")
         size = self._gather(len(data))[0]
         shared = torch.frombuffer(bytearray(size) if self.rank else data, dtype=torch.uint8).to(self.device)
-        self._run(self.group.broadcast, shared, dist.BroadcastOptions())
+        self._run(lambda link: link.broadcast(shared))
         return pickle.loads(shared.numpy(force=True).tobytes()) if self.rank else value
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """What `compute` gives on the first rank, which alone runs it. The others wait for as long as it takes."""
+        if self.size == 1:
+            return compute()
+        result: list[T] = []
+        if not self.rank:
+            with self._keeping_alive():
+                result = [compute()]
+        while not (result := self.share(result)):
+            pass
+        return result[0]
+
+    @contextmanager
+    def _keeping_alive(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(self.timeout.total_seconds() / 4):
+                self.share([])
+
+        with ThreadPoolExecutor(1) as thread:
+            beating = thread.submit(beat)
+            try:
+                yield
+            finally:
+                done.set()
+                beating.result()
 
     def least(self, number: int) -> int:
         """The smallest that any rank gives, for a choice that rests on something of its own, such as free memory."""
@@ -125,22 +178,28 @@ class Ranks:
             )
 
     def _gather(self, number: int) -> list[int]:
-        everyone = torch.tensor([number * (rank == self.rank) for rank in range(self.size)], device=self.device)
-        self.all_reduce(everyone)
+        numbers = np.array([number] * (1 + self.size), np.int64)
+        own, everyone = (torch.from_numpy(each).to(self.device) for each in (numbers[:1], numbers[1:]))
+        self._run(lambda link: link.all_gather(own, everyone, tuple(range(self.size + 1))))
         return everyone.tolist()
 
-    def _run(self, collective: Callable[..., Any], tensor: torch.Tensor, options: Any) -> None:
-        """Calls the group itself, since torch's functions take no time limit and gloo's own is half an hour."""
+    def _run(self, collective: Callable[[Link], None]) -> None:
         if self._failure is not None:
             raise RankError(self._failure)
         if os.getpid() != self._process:
             raise RankError("A sharded model cannot run in a forked process, which lacks its rank's connections.")
-        options.timeout = self.timeout
+        assert self.link is not None
         try:
-            collective([tensor], options).wait()
+            collective(self.link)
         except RuntimeError as error:
             self._failure = (
                 f"Rank {self.rank} of {self.size} lost the others: one has died, or did not make the same call within "
                 f"{self.timeout.total_seconds():g} s ({TIMEOUT_FLAG}). Restart all ranks. The cause: {error}"
             )
             raise RankError(self._failure) from error
+
+
+def _check(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """A kernel may get its address."""
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
+        raise TypeError(f"A collective needs contiguous {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from ..layers.transformer import Transformer
+from ..ops.plan.collectives import all_gather
 from ..ops.plan.sample import SETTINGS_SIZE, Records, SampleOp
 from ..runtime import huge_pages
 from ..runtime.step import Step
@@ -19,7 +20,10 @@ class Head:
         assert model.head is not None
         self._model, self._sample, device = model, SampleOp(model.target), model.target.device
         with torch.inference_mode(False):
-            self.logits = huge_pages.empty((MOST_ROWS, model.head.outputs), torch.float32, device)
+            self.logits = huge_pages.empty((MOST_ROWS, model.logits_size), torch.float32, device)
+            self._own_logits = self.logits
+            if model.store.ranks.size > 1:
+                self._own_logits = huge_pages.empty((MOST_ROWS, model.head.outputs), torch.float32, device)
             self._settings = torch.zeros(MOST_ROWS, SETTINGS_SIZE, dtype=torch.float64, device=device)
             self._picks = torch.zeros(MOST_ROWS, dtype=torch.int64, device=device)
         self._picks_view = self._picks.numpy() if self._picks.is_cpu else None
@@ -34,7 +38,9 @@ class Head:
     def pick(self, hidden: torch.Tensor, step: Step, greedy: bool) -> None:
         """For a plan. If `greedy`, only each row's largest logit is sure to be right."""
         model, rows = self._model, min(len(hidden), MOST_ROWS)
-        model.linear(hidden[:rows], model.biased_head, self.logits[:rows], step=step, greedy=greedy)
+        model.linear(hidden[:rows], model.biased_head, self._own_logits[:rows], step=step, greedy=greedy)
+        if self._own_logits is not self.logits:
+            all_gather(model.store.ranks, step, self._own_logits[:rows], self.logits[:rows])
         model.scale_logits(self.logits[:rows], model.spec.logits, step)
         self._sample(self.logits[:rows], self._settings[:rows], self._picks[:rows], step)
 

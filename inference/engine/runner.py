@@ -10,7 +10,7 @@ import torch
 from ..cached import cached_property
 from ..config import Execution
 from ..layers.transformer import Transformer
-from ..ops.plan.projection import Projection
+from ..layers.vocabulary import whole_projection
 from ..runtime import budget, huge_pages, threads
 from ..runtime.abi import TOKEN
 from ..runtime.batch import Batch, in_one_row, integers
@@ -42,7 +42,8 @@ class Runner:
         self._layouts = {
             shapes[0].dtype: PageLayout(shapes) for shapes in (model.cache_shapes, model.unseen_cache_shapes)
         }
-        self._projections = [Projection(head, model.linear) for head in (model.head, model.biased_head) if head]
+        heads = filter(None, (model.head, model.biased_head))
+        self._projections = [whole_projection(head, model.linear, self.ranks, model.logits_size) for head in heads]
         self._arena_row_bytes = 4 * (5 * model.stack.hidden_size + sum(dict(sorted(model.buffers_needed)).values()))
         self._buckets: dict[int, Bucket] = {}
         self._lock = threads.fork_safe_lock()

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..ops import SoftmaxOp
 from ..ops.plan.attention import AttentionOp, CrossAttentionOp
+from ..ops.plan.collectives import all_reduce
 from ..ops.plan.heads import AttentionRules, DistanceBiases, Heads
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
@@ -20,7 +21,7 @@ from ..weights.entries import share_heads, sublayer_name
 from ..weights.store import WeightStore
 from .arena import Arena
 from .positions import alibi_slopes
-from .row_parallel import RowParallelLinear, sum_over_ranks
+from .row_parallel import RowParallelLinear
 
 _MEAN_SQUARES = "mean_squares", 2
 
@@ -68,12 +69,10 @@ class _Attending(nn.Module):
         return bias if bias.shape[1] == 1 else bias[:, self.own_heads.start : self.own_heads.stop]
 
     def _of_all_heads(self, weights: torch.Tensor) -> torch.Tensor:
-        """Gathers by a sum with zeros, since the ranks' parts may differ in size."""
         if self._ranks.size == 1:
             return weights
-        gathered = weights.new_zeros(len(weights), self._all_heads, *weights.shape[2:])
-        gathered[:, self.own_heads.start : self.own_heads.stop] = weights
-        self._ranks.all_reduce(gathered)
+        gathered = weights.new_empty(len(weights), self._all_heads, *weights.shape[2:])
+        self._ranks.all_gather(weights.flatten(1).contiguous(), gathered.flatten(1), weights.shape[2:].numel())
         return gathered
 
 
@@ -107,7 +106,7 @@ class Attention(_Attending):
         if self._totals is not None:
             squares = arena[_MEAN_SQUARES]
             self.mean_squares(step, self.heads, self._totals, qkv, squares)
-            sum_over_ranks(self._ranks, step, squares)
+            all_reduce(self._ranks, step, squares)
         self.rope_and_cache(step, self.layer, self.heads, qkv, self.rotary, squares)
         return qkv
 

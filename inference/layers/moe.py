@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from ..ops.plan.collectives import all_reduce
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing
 from ..ops.plan.norm import Norm
@@ -11,7 +12,6 @@ from ..spec import MoeSpec
 from ..weights.entries import sublayer_name
 from ..weights.store import WeightStore
 from .arena import Arena
-from .row_parallel import sum_over_ranks
 
 
 class Moe(nn.Module):
@@ -52,4 +52,4 @@ class Moe(nn.Module):
             self.linear(inner, self.shared_down, result, step=step)
             shared = result, logits
         self.combine(step, results, routing, shared, None if self._ranks.rank else residual, out)
-        sum_over_ranks(self._ranks, step, out)
+        all_reduce(self._ranks, step, out)

@@ -53,8 +53,8 @@ class TensorParallelAttention(nn.Module):
         biases = {name: bias for name, bias in (("qkv", qkv_bias), ("out", out_bias)) if bias is not None}
         _check_floating(**{f"{name}_bias": bias for name, bias in biases.items()})
         device = groups.local_device(config, qkv_weight.device)
-        self.config, self._ranks = config, groups.join(config, device)
         self._target = target = Target.resolve(config, backend.indexed(device))
+        self.config, self._ranks = config, groups.join(config, target)
         precision = Precision.resolve(config.dtype, qkv_weight.dtype, device, config.kv_dtype)
 
         spec, ropes = standalone_attention(config, layer)

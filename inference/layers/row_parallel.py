@@ -3,9 +3,8 @@
 import torch
 from torch import nn
 
-from ..distributed.ranks import Ranks
+from ..ops.plan.collectives import all_reduce
 from ..ops.plan.linear import LinearOp
-from ..runtime.plan import submit_python
 from ..runtime.step import Step
 from ..runtime.target import Target
 from ..weights.store import WeightStore
@@ -20,9 +19,4 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, step: Step, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         self.linear(x, self.weight, out, step=step, residual=None if self.ranks.rank else residual)
-        sum_over_ranks(self.ranks, step, out)
-
-
-def sum_over_ranks(ranks: Ranks, step: Step, x: torch.Tensor) -> None:
-    if ranks.size > 1:
-        submit_python(lambda: ranks.all_reduce(x[: step.count]))
+        all_reduce(self.ranks, step, out)

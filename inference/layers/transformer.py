@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..ops.plan.collectives import all_reduce
 from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.sample import ScaleLogitsOp
@@ -17,6 +18,7 @@ from ..runtime.step import CacheView, DenseMask, Integers, Table, check_range
 from ..runtime.target import Target
 from ..spec import ModelSpec
 from ..weights.entries import EMBEDDING, HEAD
+from ..weights.source import take_runs
 from ..weights.store import WeightStore
 from .arena import Arena
 from .block import Block, norm_op
@@ -33,7 +35,10 @@ class Transformer(nn.Module):
         super().__init__()
         self.spec, self.stack, self.store, self.target = spec, spec.stack, store, target
         self.embed_tokens, self.head = store.matrices.get(EMBEDDING), store.matrices.get(HEAD)
-        self.biased_head = self.head if self.head is None or logits_bias is None else self.head.with_bias(logits_bias)
+        self.vocabulary, self.logits_size = store.vocabulary(EMBEDDING), store.vocabulary(HEAD)
+        self.biased_head = self.head
+        if self.head is not None and logits_bias is not None:
+            self.biased_head = self.head.with_bias(take_runs(logits_bias, [store.ranks.own(self.logits_size)]))
         self.positions, self.types = store.tensors.get("positions.weight"), store.tensors.get("types.weight")
         self.project_in, self.project_out = store.matrices.get("project_in"), store.matrices.get("project_out")
         self.embedding_norm = norm_op("embedding_norm", self.stack.embedding.norm, store, target)
@@ -43,8 +48,7 @@ class Transformer(nn.Module):
         self.scale_logits = ScaleLogitsOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
         self._long_after = min((rope.long_after or sys.maxsize for rope in self.stack.ropes), default=sys.maxsize)
-        table = self.embed_tokens
-        self.vocabulary, self.input_size = (0, self.stack.hidden_size) if table is None else table.shape
+        self.input_size = self.stack.hidden_size if self.embed_tokens is None else self.embed_tokens.inputs
         self.position_limit = sys.maxsize if self.positions is None else len(self.positions)
         self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
         self.unseen_cache_shapes = [replace(each, dtype=store.precision.unseen_cache) for each in self.cache_shapes]
@@ -144,10 +148,11 @@ class Transformer(nn.Module):
 
     def _embed(self, arena: Arena) -> None:
         step, spec, summed = arena.step, self.stack.embedding, self.inputs(arena)
-        if self.project_in is None or spec.width:
-            self.embedding(step, summed, self.embed_tokens, self.positions, self.types, spec.scale)
-        else:
-            self.embedding(step, summed, self.embed_tokens, scale=spec.scale)
+        ranks, projects_first = self.store.ranks, self.project_in is not None and not spec.width
+        tables = (None, None) if projects_first or ranks.rank else (self.positions, self.types)
+        self.embedding(step, summed, self.embed_tokens, *tables, spec.scale, ranks.own(self.vocabulary).start)
+        all_reduce(ranks, step, summed)
+        if projects_first:
             self.linear(summed, self.project_in, arena.hidden, step=step)
             summed = arena.hidden
             self.embedding(step, summed, None, self.positions, self.types)

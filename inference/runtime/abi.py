@@ -20,14 +20,17 @@ SAMPLE_SETTINGS = np.dtype(
         ("banned", np.float64, MAX_BANNED),
     ]
 )
+MAILBOX = np.dtype([("round", np.int64), ("sizes", np.int64, 2), ("fault", np.int64), ("peer", np.int64)])
+MAILBOX_BYTES = 128
 
 _ELEMENTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.bool: "bool"}
 ELEMENT_TYPES = {dtype: number for number, dtype in enumerate(_ELEMENTS)}
 NORM_KINDS = ("no_norm", "layer_norm", "rms_norm")
 ACTIVATIONS = get_args(Activation)
+FAULTS = ("no_fault", "peer_ended", "peer_late", "peer_failed", "other_size", "abandoned")
 
-_STRUCTS = {"Step": STEP, "Token": TOKEN, "CacheLayer": CACHE_LAYER, "SampleSettings": SAMPLE_SETTINGS}
-_ENUMS = {"ElementType": tuple(_ELEMENTS.values()), "NormKind": NORM_KINDS, "Activation": ACTIVATIONS}
+_STRUCTS = dict(Step=STEP, Token=TOKEN, CacheLayer=CACHE_LAYER, SampleSettings=SAMPLE_SETTINGS, Mailbox=MAILBOX)
+_ENUMS = dict(ElementType=tuple(_ELEMENTS.values()), NormKind=NORM_KINDS, Activation=ACTIVATIONS, Fault=FAULTS)
 
 
 def check(kernels: ModuleType) -> None:

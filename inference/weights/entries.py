@@ -5,6 +5,7 @@ Packed folders hold these names, so they must not change.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from ..distributed.ranks import Ranks
@@ -38,6 +39,8 @@ class Entry:
     """This rank's, if the matrix is split by its outputs."""
     columns: range | None = None
     """This rank's, if it is split by its inputs. The first rank alone then has the bias."""
+    by_vocabulary: bool = False
+    """It is split by its outputs, whose count only the weight itself can tell."""
 
     @property
     def is_matrix(self) -> bool:
@@ -45,23 +48,18 @@ class Entry:
 
     @property
     def is_whole(self) -> bool:
-        return self.rows is None and self.columns is None
+        return self.rows is None and self.columns is None and not self.by_vocabulary
 
 
 def sublayer_name(layer: int, op: Op) -> str:
     return f"layers.{layer}.{op.name}"
 
 
-def share(count: int, ranks: Ranks) -> range:
-    """This rank's part of `range(count)`. Parts differ in size by one at most."""
-    return range(count * ranks.rank // ranks.size, count * (ranks.rank + 1) // ranks.size)
-
-
 def share_heads(attention: AttentionSpec, ranks: Ranks) -> tuple[range, range]:
     """This rank's query heads, and the KV heads that they read. Ranks that share a KV head each keep a copy."""
     if ranks.size > attention.heads:
         raise ValueError(f"mp_size={ranks.size} is more than a layer's {attention.heads} attention heads")
-    group, queries = attention.heads // attention.kv_heads, share(attention.heads, ranks)
+    group, queries = attention.heads // attention.kv_heads, ranks.own(attention.heads)
     return queries, range(queries[0] // group, queries[-1] // group + 1)
 
 
@@ -73,10 +71,11 @@ def model_entries(spec: ModelSpec, ranks: Ranks | None = None) -> list[Entry]:
 def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     stack, embedding, width = spec.stack, spec.stack.embedding, spec.stack.hidden_size
     outer, summed = embedding.width or (None if embedding.project else width), embedding.width or width
-    if (tokens := embedding.tokens) is not None:
-        yield Entry(EMBEDDING, "token embedding", "embedding", Ref((tokens,)), (None, outer), conditioned=True)
+    of_tokens = partial(Entry, shape=(None, outer), conditioned=True, by_vocabulary=ranks.size > 1)
+    if embedding.tokens is not None:
+        yield of_tokens(EMBEDDING, "token embedding", "embedding", Ref((embedding.tokens,)))
     if spec.head is not None:
-        yield Entry(HEAD, "LM head", "linear", spec.head, (None, outer), conditioned=True)
+        yield of_tokens(HEAD, "LM head", "linear", spec.head)
     for name, path in ("positions", embedding.positions), ("types", embedding.types):
         if path is not None:
             yield Entry(name, "embedding", "table", Ref((path,)), (None, summed))
@@ -148,7 +147,7 @@ def _mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[E
     inner, rows, columns = op.intermediate_size, None, None
     bases = (0, inner) if op.gated else (0,)
     if ranks.size > 1:
-        columns = share(inner, ranks)
+        columns = ranks.own(inner)
         rows = tuple(range(base + columns.start, base + columns.stop) for base in bases)
     yield Entry(f"{name}.up", "MLP input", "linear", op.up, (inner * len(bases), width), gated=op.gated, rows=rows)
     down = Entry(f"{name}.down", "MLP output", "linear", op.down, (width, inner), columns=columns)
@@ -165,7 +164,7 @@ def _moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[E
     down = replace(op.expert.down, order=_in_whole_panels(range(0, op.experts * width, width), range(width)))
     stride, rows, columns = inner + -inner % PANEL, None, None
     if ranks.size > 1:
-        columns = share(inner, ranks)
+        columns = ranks.own(inner)
         rows = _in_whole_panels(range(0, len(starts) * stride, stride), columns)
     shapes = (len(starts) * stride, width), (op.experts * (width + -width % PANEL), inner)
     yield Entry(f"{name}.up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)

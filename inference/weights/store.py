@@ -1,8 +1,8 @@
 """One rank's packed weights, by name, and filling the store from a source one tensor at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TypeGuard
+from dataclasses import dataclass, field, replace
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from .precision import BY_DTYPE, Precision
 from .quantized import INT8, SPLIT_INT8
 from .source import Stacked, TensorSource, take_runs
 
+T = TypeVar("T")
+
 
 @dataclass
 class WeightStore:
@@ -28,6 +30,8 @@ class WeightStore:
     """This rank's shards. Those that share a weight, as a tied head and its embedding do, are one object."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Norms, biases and small tables: whole and in fp32, but rounded to the model's dtype as saving would."""
+    vocabularies: dict[str, int] = field(default_factory=dict)
+    """The rows that each matrix has over all ranks, if it is split by vocabulary."""
     whole: "WeightStore | None" = None
     """The store that this is a part of."""
 
@@ -35,9 +39,12 @@ class WeightStore:
         """The weights whose names begin so, by the rest of their names."""
         if not prefix:
             return self
-        matrices = {name.removeprefix(prefix): each for name, each in self.matrices.items() if name.startswith(prefix)}
-        tensors = {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
-        return WeightStore(self.precision, self.ranks, matrices, tensors, self)
+        named = (_within(prefix, self.matrices), _within(prefix, self.tensors), _within(prefix, self.vocabularies))
+        return WeightStore(self.precision, self.ranks, *named, self)
+
+    def vocabulary(self, name: str) -> int:
+        """Of a token embedding or an LM head; 0 if there is none."""
+        return self.vocabularies.get(name) or (self.matrices[name].outputs if name in self.matrices else 0)
 
     @property
     def nbytes(self) -> int:
@@ -54,6 +61,10 @@ class WeightStore:
     def gain_and_shift(self, name: str, norm: NormSpec) -> tuple[Tensor | None, Tensor | None]:
         weight, bias = self.tensors.get(f"{name}.weight"), self.tensors.get(f"{name}.bias")
         return weight + 1 if weight is not None and norm.zero_centered else weight, bias
+
+
+def _within(prefix: str, named: dict[str, T]) -> dict[str, T]:
+    return {name.removeprefix(prefix): each for name, each in named.items() if name.startswith(prefix)}
 
 
 def check_shapes(entries: Sequence[Entry], source: TensorSource) -> None:
@@ -97,6 +108,8 @@ def pack(
             rounded = source.tensors[name].detach().to(precision.dtype)
             store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
 
+    store.vocabularies = {each.name: source.matrices[each.name].shape[0] for each in entries if each.by_vocabulary}
+    entries = [_own_tokens(each, store) if each.by_vocabulary else each for each in entries]
     owners = matrix_owners(entries, source)
     for entry in progress(_distinct_matrices(entries, source)):
         input_sizes = source.input_sizes.get(entry.name)
@@ -107,6 +120,12 @@ def pack(
         store.matrices[entry.name] = weight.with_bias(None if bias is None else take_runs(bias, entry.rows))
     store.matrices |= {name: store.matrices[owner] for name, owner in owners.items()}
     return store
+
+
+def _own_tokens(entry: Entry, store: WeightStore) -> Entry:
+    if (vocabulary := store.vocabularies[entry.name]) < store.ranks.size:
+        raise ValueError(f"mp_size={store.ranks.size} is more than the {vocabulary} tokens of the {entry.label}")
+    return replace(entry, rows=(store.ranks.own(vocabulary),))
 
 
 def matrix_owners(entries: Sequence[Entry], source: TensorSource) -> dict[str, str]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from .. import tiny
 from ..conftest import select_backend
+from ..families.backends import MAIN
 
 # Importing takes many seconds, so the ranks are forked from one process that has done it.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -55,7 +56,7 @@ class Launcher:
             process.join(10)
             process.kill()
 
-    def run(self, function, *arguments, backend="torch"):
+    def run(self, function, *arguments, backend=MAIN[0]):
         """What `function(rank, device, *arguments)` gave on each rank; None where the process ended."""
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, arguments, backend)))

@@ -12,7 +12,7 @@ from inference.distributed.ranks import RankError
 from inference.layers import TensorParallelAttention
 
 from .. import tiny
-from ..families.backends import on_torch
+from ..families.backends import MAIN, on_torch
 from ..layers import reference
 from .launcher import Launcher
 
@@ -75,9 +75,10 @@ def lose_a_rank(rank, device, how):
 
 
 @pytest.mark.parametrize("how", ["dies", "idles"])
-def test_a_lost_rank_is_an_error_from_then_on(how):
+@pytest.mark.parametrize("backend", [MAIN[0], "torch"])
+def test_a_lost_rank_is_an_error_from_then_on(how, backend):
     with Launcher(2) as group:
-        (first, second), _ = group.run(lose_a_rank, how)
+        (first, second), _ = group.run(lose_a_rank, how, backend=backend)
     assert first.startswith("Rank 0 of 2 lost the others")
     assert second == first
 
@@ -135,7 +136,7 @@ def fail_alone(rank, device):
     model = tiny.model("gpt2")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError if rank else ValueError):
         if rank:
-            patch.setattr("inference.hf.conversion.self_check._stock", lambda *args: 1 / 0)
+            patch.setattr("inference.hf.conversion.fused.pack", lambda *args: 1 / 0)
         init_inference(model, mp_size=2)
     stock, engine = tiny.model("gpt2"), init_inference(model, mp_size=2)
     config, weights = reference.case("encoder", mp_size=2)
@@ -162,8 +163,9 @@ def fail_alone(rank, device):
     return messages
 
 
-def test_one_rank_fails_alone_and_the_next_call_works(ranks):
-    first, second = ranks(2).run(fail_alone)
+@pytest.mark.parametrize("backend", [MAIN[0], "torch"])
+def test_one_rank_fails_alone_and_the_next_call_works(backend, ranks):
+    first, second = ranks(2).run(fail_alone, backend=backend)
     causes = ["out of range"] * 2 + ["has shape", "out of range"] + ["ConnectionResetError"] * 2
     assert all("failed on ranks [1]" in message for message in first[:6])
     assert all(cause in message for cause, message in zip(causes, second, strict=False))

@@ -10,6 +10,7 @@ import transformers
 
 from inference import init_inference
 from inference.cli import main
+from inference.runtime.plan import submit_python
 
 from .. import tiny
 from ..cli import saved
@@ -45,9 +46,10 @@ def test_ranks_seeded_differently_sample_what_the_first_would_alone(name, ranks)
 
 
 def with_other_logits(rank, device, request):
-    model = tiny.model("llama")
-    model.lm_head.weight += rank * torch.randn_like(model.lm_head.weight)
-    return init_inference(model, mp_size=2).generate(**tiny.padded([6], "left"), max_new_tokens=6, **request).tolist()
+    engine = init_inference(tiny.model("llama"), mp_size=2)
+    if rank:
+        engine._runner.model.scale_logits.forward = lambda logits, *_: submit_python(logits.neg_)
+    return engine.generate(**tiny.padded([6], "left"), max_new_tokens=6, **request).tolist()
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])

@@ -6,7 +6,8 @@ import torch.distributed as dist
 import transformers
 
 from inference import from_pretrained, init_inference
-from inference.layers import TensorParallelAttention
+from inference.layers import TensorParallelAttention, row_parallel
+from inference.ops.plan.collectives import all_reduce
 
 from .. import tiny
 from ..families.backends import MAIN, TOLERANCE, on_main_backends
@@ -86,7 +87,7 @@ def general_path(rank, device, family):
 
 @pytest.mark.parametrize("family", ["bloom", "llama"])
 def test_attention_weights_and_masks_cover_all_heads(family, ranks):
-    assert max(ranks(4).run(general_path, family, backend=BEST)) < TOLERANCE["fp32"]
+    assert max(ranks(4).run(general_path, family)) < TOLERANCE["fp32"]
 
 
 def held_bytes(rank, device, size):
@@ -105,7 +106,7 @@ def block_bytes(engine):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_a_rank_holds_its_share_of_the_blocks_and_the_cache(size, ranks):
     whole = 7 * 768 * 768 * 4, 5 * 768 * 4
-    assert ranks(size).run(held_bytes, size, backend=BEST) == [(whole[0] // size, whole[1] // size)] * size
+    assert ranks(size).run(held_bytes, size) == [(whole[0] // size, whole[1] // size)] * size
 
 
 def lone_attention(rank, device, name, size, dtype):
@@ -113,18 +114,18 @@ def lone_attention(rank, device, name, size, dtype):
     block = TensorParallelAttention(config, *weights)
     x, residual = torch.randn(2, 2, 7, 48).to(device)
     cache, sums = block.new_cache(), []
-    ranks, reduce = block._ranks, block._ranks.all_reduce
-    ranks.all_reduce = lambda tensor: (sums.append(tensor.dtype), reduce(tensor))
     steps = [slice(7)] if name == "encoder" else [slice(6), slice(6, 7)]
-    result = torch.cat([block(x[:, step], residual=residual[:, step], cache=cache) for step in steps], 1)
-    assert sums.count(torch.float32) == len(steps)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(row_parallel, "all_reduce", lambda *arguments: sums.append(all_reduce(*arguments)))
+        result = torch.cat([block(x[:, step], residual=residual[:, step], cache=cache) for step in steps], 1)
+    assert len(sums) == len(steps)
     return tiny.relative_error(result, reference.attention(config, weights, x) + residual), block.heads
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(2, "int8"), (2, "fp16"), (3, "bf16"), (4, "fp32")])
 @pytest.mark.parametrize("name", reference.SETTINGS)
 def test_the_public_block(name, size, dtype, ranks):
-    errors, heads = zip(*ranks(size).run(lone_attention, name, size, dtype, backend=BEST), strict=True)
+    errors, heads = zip(*ranks(size).run(lone_attention, name, size, dtype), strict=True)
     assert max(errors) < reference.TOLERANCE[dtype]
     assert [head for own in heads for head in own] == list(range(reference.SETTINGS[name]["heads"]))
 
@@ -162,9 +163,9 @@ def real_answers(rank, device, name, size):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_weights(name, ranks):
-    [(logits, tokens, whole)] = ranks(1).run(real_answers, name, 1, backend=BEST)
+    [(logits, tokens, whole)] = ranks(1).run(real_answers, name, 1)
     for size in 2, 3, 4:
-        results = ranks(size).run(real_answers, name, size, backend=BEST)
+        results = ranks(size).run(real_answers, name, size)
         error = max(tiny.relative_error(result[0], logits) for result in results)
         shares = [round(result[2] / whole, 3) for result in results]
         print(f"{name} on {size} ranks: relative error {error:.1e}, shares of the block weights {shares}")
@@ -186,7 +187,7 @@ def loaded_answers(rank, device, folder, size):
 def test_a_checkpoint_or_a_packed_folder_opens_on_several_ranks(family, dtype, size, ranks, tmp_path):
     stock, engine = tiny.pair(family, dtype=dtype, **CHANGED[family])
     (engine.save_packed if dtype else stock.save_pretrained)(tmp_path / "model")
-    for logits, _ in ranks(size).run(loaded_answers, tmp_path / "model", size, backend=BEST):
+    for logits, _ in ranks(size).run(loaded_answers, tmp_path / "model", size):
         assert tiny.relative_error(logits, answers(stock, "cpu")[0]) < TOLERANCE[dtype or "fp32"]
 
 
@@ -195,14 +196,14 @@ def quantized_answers(rank, device, folder):
     engine = from_pretrained(folder, mp_size=2, **settings)
     matrices = engine._runner.model.store.matrices
     balanced = all("columns" in each.parts for each in matrices.values() if each.format.quantized)
-    return *answers(engine, device), balanced, matrices["head"].parts["columns"]
+    return *answers(engine, device), balanced
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
 def test_each_rank_calibrates_and_quantizes_its_shard(family, ranks, tmp_path):
     stock = tiny.model(family, mlp_only_layers=[0], moe_intermediate_size=32, tie_word_embeddings=True)
     stock.save_pretrained(tmp_path)
-    first, second = ranks(2).run(quantized_answers, tmp_path, backend=BEST)
+    first, second = ranks(2).run(quantized_answers, tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert tiny.relative_error(first[0], answers(stock, "cpu")[0]) < TOLERANCE["int4"]
     assert first[2]

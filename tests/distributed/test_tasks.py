@@ -9,7 +9,6 @@ from .. import tiny
 from ..cases import cases
 from ..families.backends import TOLERANCE
 from ..tasks import models
-from .test_sharding import BEST
 
 QUICK = [("flan-t5", 2), ("marian", 2), ("whisper", 3), ("dinov2", 2), ("clip", 2)]
 
@@ -36,7 +35,7 @@ def opened(rank, device, folder):
 @pytest.mark.parametrize(("name", "size"), cases(models.MAIN, [2, 3], quick=lambda *case: case in QUICK))
 def test_stocks_answers(name, size, ranks):
     expected = answers(models.model(name))
-    for results in ranks(size).run(sharded, name, size, backend=BEST):
+    for results in ranks(size).run(sharded, name, size):
         assert max(map(tiny.relative_error, results, expected)) < TOLERANCE["fp32"]
 
 
@@ -44,6 +43,6 @@ def test_stocks_answers(name, size, ranks):
 def test_a_packed_folder(dtype, ranks, tmp_path):
     stock, engine = models.pair("flan-t5", dtype=dtype)
     engine.save_packed(tmp_path)
-    first, second = ranks(2).run(opened, tmp_path, backend=BEST)
+    first, second = ranks(2).run(opened, tmp_path)
     assert tiny.relative_error(first[0], answers(stock)[0]) < TOLERANCE[dtype]
     assert all(map(torch.equal, first, second))

@@ -28,6 +28,19 @@ def test_sums_token_position_and_type(dtype, split, width, device):
     assert error(out, expected) < (5e-3 if dtype == torch.int8 else 2e-7)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize("own", [range(35), range(35, 70)], ids=str)
+def test_a_shard_gives_zeros_for_the_other_rows(own, dtype, device):
+    embeddings, ids, given = torch.randn(70, 20) + 2, [0, 34, 35, 69, -1], torch.randn(5, 20)
+    given[:4] = torch.nan
+    expected = embeddings[ids].double() * torch.tensor([each in own for each in ids])[:, None]
+    expected[4] = 0 if own.start else given[4]
+    table, out = packed(embeddings[own.start : own.stop], None, dtype, device, conditioned=True), given.to(device)
+    step = step_of([(each, 0, 0, 0, 0, 0, 0) for each in ids], device)
+    EmbeddingOp(target(device))(step, out, table, first_id=own.start)
+    assert torch.equal(out.cpu() == 0, expected == 0) and error(out, expected) < (5e-3 if dtype == torch.int8 else 2e-7)
+
+
 def test_without_token_embeddings_it_adds_to_the_buffer(device):
     out, positions = torch.ones(1, 20, device=device), torch.randn(3, 20, device=device)
     EmbeddingOp(target(device))(step_of([(5, 0, 2, 0, 0, 0, 0)], device), out, None, positions)

@@ -41,15 +41,16 @@ void embedding(const EmbeddingParams& p, Context& context) {
   for (int64_t item = mine.begin; item < mine.end; ++item) {
     const Token& token = p.tokens[item / blocks];
     const int64_t start = item % blocks * kBlock;
-    const bool looked_up = p.weight && token.id >= 0;
+    const bool looked_up = p.holds(token.id);
+    const int64_t id = token.id - p.first_id;
     float* out = p.out + item / blocks * p.width;
     vf embedded[kBlockVectors];
-    if (looked_up) embedding_block<W, G>(p, token.id, start, embedded);
+    if (looked_up) embedding_block<W, G>(p, id, start, embedded);
     for_vectors(std::min(kBlock, p.width - start), [&](int64_t offset, int n) {
       const int64_t i = start + offset;
-      vf v = looked_up ? embedded[offset / kLanes] : load(out + i, n);
+      vf v = looked_up ? embedded[offset / kLanes] : p.keeps_out(token.id) ? load(out + i, n) : vf{};
       if (looked_up && p.columns) v *= load(p.columns + i, n);
-      if (looked_up && p.mean && p.scales[token.id] > 0) v += load(p.mean + i, n);
+      if (looked_up && p.mean && p.scales[id] > 0) v += load(p.mean + i, n);
       if (looked_up) v *= p.scale;
       if (p.positions) v += load(p.positions + token.position * p.width + i, n);
       if (p.types) v += load(p.types + token.type * p.width + i, n);

@@ -50,9 +50,7 @@ void Context::barrier() {
   }
   for (int64_t spins = 0; team->phase.load(std::memory_order_acquire) == phase; ++spins) {
     if (spins > 500) std::this_thread::yield();  // The late thread may be waiting for this very core.
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
+    relax();
   }
 }
 

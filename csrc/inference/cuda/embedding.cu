@@ -14,7 +14,7 @@ __global__ void embedding_kernel(EmbeddingParams p) {
   const Token token = p.tokens[row];
   const int at = (blockIdx.y * kWarp + threadIdx.x) * 4, left = int(p.width) - at;
   float* out = p.out + row * p.width + at;
-  float v[4], term[4];
+  float v[4] = {}, term[4];
   const auto add = [&](const float* from) {
     read(term, from + at, left);
     FI_UNROLL
@@ -24,21 +24,22 @@ __global__ void embedding_kernel(EmbeddingParams p) {
     FI_UNROLL
     for (int i = 0; i < 4; ++i) v[i] *= factor;
   };
-  if (p.weight && token.id >= 0) {
+  if (p.holds(token.id)) {
+    const int64_t id = token.id - p.first_id;
     const int padded = ceil_div(int(p.width), kBlock) * kBlock;
-    read(v, static_cast<const W*>(p.weight) + token.id * padded + at, padded - at);
+    read(v, static_cast<const W*>(p.weight) + id * padded + at, padded - at);
     if constexpr (std::is_same_v<W, int8_t>) {
       hadamard(v);
-      multiply(p.scales[token.id]);
+      multiply(p.scales[id]);
       if (p.columns) {
         read(term, p.columns + at, left);
         FI_UNROLL
         for (int i = 0; i < 4; ++i) v[i] *= term[i];
       }
-      if (p.mean && p.scales[token.id] > 0) add(p.mean);
+      if (p.mean && p.scales[id] > 0) add(p.mean);
     }
     multiply(p.scale);
-  } else {
+  } else if (p.keeps_out(token.id)) {
     read(v, out, left);
   }
   if (p.positions) add(p.positions + token.position * p.width);

@@ -5,12 +5,14 @@
 namespace fi {
 
 // out[t] = scale * weight[id] + positions[position] + types[type]. With no token embeddings, or an id below zero,
-// the first term is what out[t] already holds. The kernel's suffix is their format.
+// the first term is what out[t] already holds. The kernel's suffix is their format. The first term is 0 for an id
+// that another rank holds, and those below zero count as the first rank's.
 struct EmbeddingParams {
   const Step* step;
   const Token* tokens;
   int64_t rows, width;  // Of out.
   float* out;
+  int64_t first_id, ids;  // Those whose rows `weight` has.
   const void* weight;  // Stored as for LinearParams, so that a tied head shares it. May be null.
   const float* scales;
   const float* columns;
@@ -19,7 +21,10 @@ struct EmbeddingParams {
   const float* positions;  // [any, width] or null.
   const float* types;      // [any, width] or null.
 
-  FI_FIELDS(step, tokens, rows, width, out, weight, scales, columns, mean, scale, positions, types)
+  FI_FIELDS(step, tokens, rows, width, out, first_id, ids, weight, scales, columns, mean, scale, positions, types)
+
+  FI_SHARED bool holds(int64_t id) const { return weight && id >= first_id && id - first_id < ids; }
+  FI_SHARED bool keeps_out(int64_t id) const { return !weight || (id < 0 && first_id == 0); }
 };
 
 }  // namespace fi

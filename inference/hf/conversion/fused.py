@@ -12,7 +12,6 @@ from ...engine.runner import Runner
 from ...families.family import Family, UnsupportedModel
 from ...layers.transformer import Transformer
 from ...runtime.target import Target
-from ...weights.entries import HEAD
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, check_memory, check_shapes, pack
@@ -23,7 +22,7 @@ from ..generation.step_inputs import StepInputs
 from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
 from . import audit, self_check
-from .handles import freeze_buffers, make_handles
+from .handles import freeze_buffers, make_handles, refuse_shards
 from .origin import Origin
 from .quantizing import Quantizing
 from .source import family_entries, model_spec
@@ -42,7 +41,7 @@ class FusedConversion:
         self.settings = settings = architecture.fill_in(settings, family.stack)
         audit.check_code(model, family)
         self._generates = self._can_generate()
-        ranks = groups.join(settings, target.device)
+        ranks = groups.join(settings, target)
         with ranks.call():
             entries = family_entries(model, family, ranks)
             audit.check_modules(model, family, entries)
@@ -56,9 +55,16 @@ class FusedConversion:
             entries = quantizing.marked(origin, entries)
             check_memory(entries, weights, precision, ranks, target)
             target.backend_of("linear")  # A build that fails should do so before the slow parts.
-            # The stock model runs first, so that its working memory is gone before the packed weights exist.
-            references = origin.references(family, weights, self._generates) if settings.self_check else []
-            weights = _first_ranks_head(ranks, quantizing.calibrated(origin, entries, weights), target)
+
+            def run_stock() -> tuple[list[self_check.Reference], dict[str, torch.Tensor]]:
+                references = origin.references(family, weights, self._generates) if settings.self_check else []
+                sizes = quantizing.calibrated(origin, entries, weights).input_sizes
+                return references, {name: each.cpu() for name, each in sizes.items()}
+
+            # The stock model runs first, so that its working memory is gone before the packed weights exist. It reads
+            # every weight, so the other ranks leave it to the first.
+            references, input_sizes = ranks.from_first(run_stock)
+            weights = replace(weights, input_sizes=input_sizes)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
             self.handles = make_handles(model, entries, store, target)
             self._forwards = [self._forward(each, store, target) for each in family.stacks]
@@ -104,6 +110,8 @@ class FusedConversion:
             StepInputs(model, runner).install()
         if self.settings.mp_size > 1 and model.can_generate():
             ShardedGenerate(model, runner).install()
+        for owner in {model, model.base_model} if self.settings.mp_size > 1 else ():
+            owner.register_state_dict_pre_hook(refuse_shards)
 
 
 def _check_same_model(ranks: Ranks, settings: InferenceConfig, weights: TensorSource) -> None:
@@ -112,11 +120,3 @@ def _check_same_model(ranks: Ranks, settings: InferenceConfig, weights: TensorSo
         row = table[table.shape[0] - 1 : table.shape[0]].float()  # Tells checkpoints and seeds apart.
         fields = settings.model_dump_json(include={*Architecture.model_fields, "dtype", "kv_dtype", "keep_precision"})
         ranks.agree("model and dtype", fields, settings.calibrates, row.numpy(force=True).tobytes())
-
-
-def _first_ranks_head(ranks: Ranks, weights: TensorSource, target: Target) -> TensorSource:
-    """Every rank holds the whole head and must round it alike, though their calibrations differ in the last bits."""
-    if ranks.size == 1 or HEAD not in weights.input_sizes:
-        return weights
-    ranks.broadcast(sizes := weights.input_sizes[HEAD].to(target.device))
-    return replace(weights, input_sizes={**weights.input_sizes, HEAD: sizes})

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ...families import rope
+from ...layers.vocabulary import Gathered, whole_projection
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import Neighbours, Projection
 from ...runtime.target import Target
@@ -55,6 +56,11 @@ def freeze_buffers(modules: Iterable[Any], device: torch.device) -> None:
                 module._buffers[name] = PackedParameter(Values(own.detach), own.shape, own.dtype, own.device, False)
 
 
+def refuse_shards(*_: Any) -> NoReturn:
+    """Also a hook for `state_dict`, which would wait for the other ranks to gather the embedding before it failed."""
+    raise RuntimeError("This rank holds only its shard of the block weights. Save or read the model before sharding.")
+
+
 def _handles(
     model: Any, entry: Entry, store: WeightStore, op: LinearOp, device: torch.device
 ) -> Iterator[tuple[Tensor, PackedParameter]]:
@@ -71,13 +77,15 @@ def _handles(
 
     for module in (module_at(model, path) for path in ref.paths):
         weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
-        matrices: list[Projection] = []
+        matrices: list[Any] = []
         if entry.is_matrix and weight is not None:
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
             if entry.is_whole:
                 parts = (partial(_rows, places, rows[at : at + outputs]) for at in range(0, len(rows), outputs))
                 matrices = [Projection(store.matrices[entry.name], op, outputs, part, neighbours) for part in parts]
+            elif entry.by_vocabulary:
+                matrices = [whole_projection(store.matrices[entry.name], op, store.ranks, outputs)]
             operand = Operand(matrices, dtype, weight.dim() == 3, ref.transposed)
             yield weight, (packed := handle(weight, partial(_unpack, operand, matrices)))
             packed.operand = operand if matrices else None
@@ -111,11 +119,9 @@ def _small(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype:
     return values[rows()].view(shape).to(dtype)
 
 
-def _unpack(operand: Operand, projections: Sequence[Projection]) -> Tensor:
+def _unpack(operand: Operand, projections: Sequence[Projection | Gathered]) -> Tensor:
     if not projections:
-        raise RuntimeError(
-            "This rank holds only its shard of the block weights. Save or read the model before sharding."
-        )
+        refuse_shards()
     matrices = [matrix.unpack(operand.dtype) for matrix in projections]
     values = torch.stack(matrices) if operand.stacked else matrices[0]
     return values.mT.contiguous() if operand.transposed else values

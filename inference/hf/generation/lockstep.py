@@ -17,7 +17,7 @@ _FROM_TOKENS = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria, t
 
 
 class FirstRanksScores(transformers.LogitsProcessor):
-    """Each rank computes the logits itself, and different processors may round them differently."""
+    """Each rank caps and processes the logits itself, and different processors may round them differently."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -35,7 +35,7 @@ class _AnyRanksStop(transformers.StoppingCriteria):
         self._ranks, self._criteria = ranks, transformers.StoppingCriteriaList(criteria)
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
-        votes = self._criteria(input_ids, scores, **kwargs).to(self._ranks.device, torch.int64)
+        votes = self._criteria(input_ids, scores, **kwargs).to(self._ranks.device, torch.float32)
         self._ranks.agree("work", len(votes))
         self._ranks.all_reduce(votes)
         return votes.to(input_ids.device) > 0
@@ -66,7 +66,7 @@ class ShardedGenerate(Replacement):
         if (seconds := kwargs.get("max_time", config.max_time or self.module.generation_config.max_time)) is not None:
             local.append(transformers.MaxTimeCriteria(seconds))
             kwargs["max_time"] = None
-        count = torch.tensor([len(local)], device=ranks.device)
+        count = torch.tensor([len(local)], dtype=torch.float32, device=ranks.device)
         ranks.agree("arguments to generate", repr(plain), repr(sorted(fields.items())))
         ranks.all_reduce(count)
         if count.item():

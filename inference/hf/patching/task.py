@@ -66,8 +66,8 @@ class TaskForward(Replacement):
         given = dict(zip(self._names, args, strict=False)) | kwargs
         ids, kept = given.get("input_ids"), given.get("logits_to_keep")
         everywhere = not isinstance(kept, torch.Tensor) and not kept
-        if (head := self.runner.model.head) is not None and everywhere and isinstance(ids, torch.Tensor):
-            size = ids.numel() * head.outputs * self.runner.dtype.itemsize
+        if everywhere and isinstance(ids, torch.Tensor):
+            size = ids.numel() * self.runner.model.logits_size * self.runner.dtype.itemsize
             budget.require(size, self.runner.device, "The logits")  # Now, and not after the body has run.
         return call_skipping(self.runner if self._leaves_padding(given) else None, self.stock, args, kwargs)
 

@@ -19,17 +19,19 @@ class EmbeddingOp(PlanOp):
         positions: torch.Tensor | None = None,
         types: torch.Tensor | None = None,
         scale: float = 1.0,
+        first_id: int = 0,
     ) -> None:
         """`out[t] = scale * weight[id] + positions[position] + types[type]`, with fp32 position and type tables.
 
-        With no `weight`, or an id below zero, the first term is what `out[t]` already holds.
+        With no `weight`, or an id below zero, the first term is what `out[t]` already holds. A `weight` may have only
+        some rows, from `first_id` on. The term is 0 for the others, and ids below zero go with the first row.
         """
         check_rows(step.tokens.device, len(step.tokens), out=(out, weight.inputs if weight else out.shape[1]))
         for table in positions, types:
             if table is not None:
                 check_rows(out.device, len(table), table=(table, out.shape[1]))
         if self._backend(out.device) == "torch":
-            submit_python(lambda: _reference(step, out[: step.count], weight, positions, types, scale))
+            submit_python(lambda: _reference(step, out[: step.count], weight, positions, types, scale, first_id))
             return
         self._launch(
             "embedding",
@@ -40,6 +42,8 @@ class EmbeddingOp(PlanOp):
             rows=len(out),
             width=out.shape[1],
             out=out,
+            first_id=first_id,
+            ids=weight.outputs if weight else 0,
             **(weight.kernel_fields() if weight else NO_WEIGHT),
             scale=scale,
             positions=positions,
@@ -54,10 +58,13 @@ def _reference(
     positions: torch.Tensor | None,
     types: torch.Tensor | None,
     scale: float,
+    first_id: int,
 ) -> None:
     if weight is not None:
-        ids = step.column("id")
-        torch.where(ids[:, None] < 0, out, weight.gather(ids.clamp(min=0)) * scale, out=out)
+        rows = step.column("id")[:, None] - first_id
+        nearest = rows.clamp(0, weight.outputs - 1)
+        others = 0 if first_id else torch.where(rows < 0, out, 0)
+        out.copy_(torch.where(rows == nearest, weight.gather(nearest[:, 0]) * scale, others))
     if positions is not None:
         out += positions[step.column("position")]
     if types is not None:

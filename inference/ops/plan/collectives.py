@@ -1,0 +1,31 @@
+"""The sums and the gathers over the ranks that a pass makes. On one machine's CPU they are kernels like any other."""
+
+import torch
+
+from ...distributed.ranks import Ranks
+from ...distributed.segment import SharedLink, byte_bounds
+from ...runtime.plan import submit_native, submit_python
+from ...runtime.step import Step
+from .base import check_rows
+
+
+def all_reduce(ranks: Ranks, step: Step, x: torch.Tensor) -> None:
+    """Sums the step's rows of `x` in place."""
+    if isinstance(link := ranks.link, SharedLink):
+        check_rows(step.tokens.device, len(x), x=(x, x.shape[1]))
+        fields = link.fields | {"step": step.header, "rows": len(x), "width": x.shape[1], "x": x}
+        submit_native(link.kernels, x.device, "all_reduce_fp32", fields, x.numel())
+    elif ranks.size > 1:
+        submit_python(lambda: ranks.all_reduce(x[: step.count]))
+
+
+def all_gather(ranks: Ranks, step: Step, part: torch.Tensor, out: torch.Tensor) -> None:
+    """Fills the step's rows of `out`, where each rank's `part` has its own columns."""
+    width = out.shape[1]
+    check_rows(step.tokens.device, len(out), part=(part, len(ranks.own(width))), out=(out, width))
+    if isinstance(link := ranks.link, SharedLink):
+        bounds = byte_bounds(ranks.bounds(width), out.element_size())
+        fields = link.fields | {"step": step.header, "rows": len(out), "bounds": bounds, "part": part, "out": out}
+        submit_native(link.kernels, out.device, "all_gather_bytes", fields, out.numel())
+    else:
+        submit_python(lambda: ranks.all_gather(part[: step.count], out[: step.count]))
