@@ -20,6 +20,7 @@ pytestmark = [
     pytest.mark.skipif(os.getuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2"),
 ]
 MODEL, ADDRESSES, PATIENCE = "openai-community/gpt2", ["192.0.2.1", "192.0.2.2"], 300
+# A machine's name is its address, since there is no name server.
 _BOOT = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && echo "$0" > /proc/sys/kernel/hostname && exec "$@"'
 
 
@@ -37,7 +38,7 @@ def checkpoint(tmp_path_factory):
 
 class Machines:
     def __init__(self, stack, model, folder):
-        self._stack, self._model, self._folder = stack, model, folder
+        self._stack, self._model, self._folder, self._processes = stack, model, folder, []
         self.names = [f"fused-{os.getpid()}-{index}" for index in range(2)]
         for name in self.names:
             ip("netns", "add", name)
@@ -53,11 +54,12 @@ class Machines:
         variables = inherited | {"GLOO_SOCKET_IFNAME": "wire", "HF_HUB_OFFLINE": "1", **variables}
         for index, name in enumerate(self.names[:nodes]):
             command = ["ip", "netns", "exec", name, "unshare", "--pid", "--uts", "--mount-proc", "--kill-child"]
-            command += ["sh", "-c", _BOOT, name, sys.executable, "-m", "torch.distributed.run"]
+            command += ["sh", "-c", _BOOT, ADDRESSES[index], sys.executable, "-m", "torch.distributed.run"]
             command += [f"--nnodes={nodes}", f"--node-rank={index}", f"--nproc-per-node={each}"]
-            command += [f"--master-addr={ADDRESSES[0]}", "-m", "tests.distributed.node"]
+            command += [f"--master-addr={ADDRESSES[0]}", "--master-port=29500", "-m", "tests.distributed.node"]
             command += [self._model, self._folder, str(until_lost)]
             process = subprocess.Popen(command, env=variables, cwd=Path(__file__).parents[2])
+            self._processes.append(process)
             self._stack.callback(process.wait)
             self._stack.callback(process.kill)
 
@@ -65,6 +67,7 @@ class Machines:
         paths, deadline = [self._folder / f"{name}-{rank}.json" for rank in range(ranks)], time.monotonic() + PATIENCE
         while not all(path.exists() for path in paths):
             assert time.monotonic() < deadline, f"Not every rank reported that it {name}"
+            assert not any(each.poll() for each in self._processes), "torchrun failed"
             time.sleep(0.1)
         return [json.loads(path.read_text()) for path in paths]
 
