@@ -42,7 +42,8 @@ class GroupLink:
     def all_gather(self, part: Tensor, out: Tensor, bounds: Bounds) -> None:
         """The back ends need parts of one size."""
         widths = [stop - start for start, stop in pairwise(bounds)]
-        padded = part.new_empty(1 + len(widths), *part.shape[:-1], max(widths))
+        with torch.inference_mode(False):  # gloo writes to it from a thread of its own.
+            padded = part.new_empty(1 + len(widths), *part.shape[:-1], max(widths))
         padded[0, ..., : part.shape[-1]] = part
         own, *parts = padded.unbind()
         self._run(self._group.allgather, dist.distributed_c10d.AllgatherOptions(), [parts], [own])

@@ -45,7 +45,7 @@ def values(seed, *shape):
 def exchange(rank, device, size):
     """Each rank has its own count of threads, and is sometimes late."""
     ranks, sums, pauses = joined(size), [], random.Random(rank)
-    with threads(1 + rank % 2), ranks.call():
+    with threads(1 + rank % 2), torch.inference_mode(), ranks.call():
         for width in WIDTHS:
             time.sleep(pauses.choice([0, 0, 0.004]))
             ranks.all_reduce(x := values(rank, width))
