@@ -61,11 +61,11 @@ def join(config: InferenceConfig, target: Target) -> Ranks:
         group = _own_group(size, device, backend, timeout)
     ranks = Ranks(dist.get_rank(group), size, group, device, timeout, GroupLink(group, timeout))
     if device.type == "cpu":
-        cores.take_own()
         with ranks.call():
             kernels = None if target.on_torch("all_reduce") else target.kernels()
             if ranks.least(kernels is not None) and kernels and (segment := _segments.get(group) or _meet(ranks)):
                 _segments[group], ranks.link = segment, SharedLink(segment, kernels, timeout)
+        cores.take_own()  # After the build, which one rank makes for all.
     return ranks
 
 
