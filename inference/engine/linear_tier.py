@@ -7,11 +7,6 @@ from ..runtime.target import Target
 from ..weights.entries import Entry
 from ..weights.store import WeightStore
 
-NO_PICKLE = (
-    "A model converted by init_inference cannot be pickled. Use the engine's save_packed(), or save_pretrained(), and "
-    "open the folder with inference.from_pretrained."
-)
-
 
 @dataclass(frozen=True)
 class LinearTier:
@@ -25,6 +20,3 @@ class LinearTier:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
-
-    def __reduce__(self) -> Any:
-        raise TypeError(NO_PICKLE)  # It would come back as a stock model, without a word.

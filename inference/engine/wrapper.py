@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config import DTYPE_NAMES, InferenceConfig
+from ..config import DTYPE_NAMES, Batches, Execution, InferenceConfig
 from ..runtime.target import Target
 from ..weights.store import WeightStore
 from .linear_tier import LinearTier
@@ -172,6 +172,11 @@ class InferenceEngine(nn.Module):
         return f"InferenceEngine({', '.join(parts)}{reason})"
 
 
+def for_a_copy(config: Execution) -> Execution:
+    """Without the batches that the model was calibrated on, which would go along in every pickle."""
+    return config.model_copy(update={"calibrate": True}) if isinstance(config.calibrate, Batches) else config
+
+
 @cache
 def _engine_class(kind: Any) -> type[InferenceEngine]:
     """Some things are asked of a class, not of an instance: `Trainer` finds the labels by its name and its forward."""
@@ -180,7 +185,7 @@ def _engine_class(kind: Any) -> type[InferenceEngine]:
         return self.module(*args, **kwargs)
 
     def reduce(self: InferenceEngine, protocol: int) -> Any:
-        return _blank_engine, (kind,), self.__getstate__()
+        return _blank_engine, (kind,), self.__getstate__() | {"inference_config": for_a_copy(self.inference_config)}
 
     def passed_on(name: str) -> Any:
         return lambda self, *args: getattr(self.module, name)(*args)

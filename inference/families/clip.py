@@ -65,12 +65,16 @@ def describe(model: Any) -> Family:
 
 
 def _vision(tower: Tower) -> Family:
-    return tower.vision(
-        lambda body, given: body.pre_layrnorm(embed_patches(body, given)),
-        final_norm=None,
-        pool=lambda body, hidden, given: body.post_layernorm(hidden[:, 0]),
-        kept=("embeddings", "pre_layrnorm", "post_layernorm"),
-    )
+    kept = "embeddings", "pre_layrnorm", "post_layernorm"
+    return tower.vision(_normed_patches, final_norm=None, pool=_class_token, kept=kept)
+
+
+def _normed_patches(body: Any, given: Arguments) -> torch.Tensor:
+    return body.pre_layrnorm(embed_patches(body, given))
+
+
+def _class_token(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor:
+    return body.post_layernorm(hidden[:, 0])
 
 
 def _end_token(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor:

@@ -3,8 +3,10 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec, Sublayer
-from .family import Family, Stem, activation, linear, multi_head, projections
+from .family import Arguments, Family, Stem, activation, linear, multi_head, projections
 
 MODEL_TYPES = ("dinov2",)
 
@@ -38,6 +40,10 @@ def describe(model: Any) -> Family:
         StackSpec(width, EmbeddingSpec(), tuple(layer(f"encoder.layer.{i}") for i in range(len(blocks))), causal=False),
         "BaseModelOutput",
         body="encoder",
-        stem=Stem("hidden_states", lambda body, given: given["hidden_states"], "layer"),
+        stem=Stem("hidden_states", _embedded, "layer"),
         ties_last_state=False,
     )
+
+
+def _embedded(body: Any, given: Arguments) -> torch.Tensor:
+    return given["hidden_states"]

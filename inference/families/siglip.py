@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from . import clip
-from .family import Family
+from .family import Arguments, Family
 
 MODEL_TYPES = ("siglip", "siglip_text_model", "siglip_vision_model")
 
@@ -13,15 +15,16 @@ def describe(model: Any) -> Family:
 
 
 def _text(tower: clip.Tower) -> Family:
-    return tower.text(
-        causal=False, pool=lambda body, hidden, given: body.head(hidden[:, -1]), pools_padding=True, kept=("head",)
-    )
+    return tower.text(causal=False, pool=_last_token, pools_padding=True, kept=("head",))
 
 
 def _vision(tower: clip.Tower) -> Family:
-    return tower.vision(
-        clip.embed_patches,
-        final_norm="post_layernorm",
-        pool=lambda body, hidden, given: body.head(hidden) if body.use_head else None,
-        kept=("embeddings", "head"),
-    )
+    return tower.vision(clip.embed_patches, final_norm="post_layernorm", pool=_all_patches, kept=("embeddings", "head"))
+
+
+def _last_token(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor:
+    return body.head(hidden[:, -1])
+
+
+def _all_patches(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor | None:
+    return body.head(hidden) if body.use_head else None

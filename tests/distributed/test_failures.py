@@ -1,6 +1,7 @@
 """A launch that does not fit, or a rank that is lost, is an error and never a hang."""
 
 import os
+import pickle
 
 import pytest
 import torch
@@ -186,3 +187,15 @@ def fork_and_call(rank, device):
 
 def test_a_forked_child_is_no_rank(ranks):
     assert ranks(2).run(fork_and_call) == [(7, (1, 2, tiny.VOCABULARY))] * 2
+
+
+def pickle_a_shard(rank, device):
+    engine = init_inference(tiny.model("llama"), mp_size=2)
+    for each in engine, engine.module, engine.module.generate:
+        with pytest.raises(TypeError, match="sharded over 2 ranks cannot be pickled"):
+            pickle.dumps(each)
+    return engine(torch.tensor([[3, 4]])).logits.shape
+
+
+def test_a_shard_is_not_pickled(ranks):
+    assert ranks(2).run(pickle_a_shard) == [(1, 2, tiny.VOCABULARY)] * 2

@@ -87,9 +87,6 @@ def test_sentence_transformers(monkeypatch):
         encoder.encode(TEXTS)
     assert passes == [True, True, True, False, False, False]
     assert len(engine) == 3 and engine[0] is encoder[0]
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        encoder.start_multi_process_pool(["cpu"])
-    assert_same(encoder.encode(TEXTS, convert_to_tensor=True), expected)
 
 
 def test_cross_encoder(tmp_path, monkeypatch):

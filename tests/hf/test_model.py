@@ -77,8 +77,6 @@ def test_changes_are_refused_and_no_ops_pass(family, subtests):
     }.items():
         with subtests.test(name), pytest.raises(RuntimeError, match="converted by init_inference"):
             change()
-    with pytest.raises(TypeError, match="save_pretrained"):
-        torch.save(model, io.BytesIO())
     engine.to("cpu").to(torch.float32).float().cpu().eval().requires_grad_(False)
     model.resize_token_embeddings(tiny.VOCABULARY)
     assert (model.dtype, model.device, model.config.vocab_size) == (torch.float32, tokens.device, tiny.VOCABULARY)

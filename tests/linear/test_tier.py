@@ -1,7 +1,6 @@
 """Models that keep their stock forward."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -165,14 +164,12 @@ def test_gradients_pass_through_to_the_input():
     )
 
 
-def test_copies_compile_and_pickles():
+def test_copies_and_compile():
     stock = model("glm4", num_hidden_layers=1)
     engine = converted(stock)
     for twin in copy.deepcopy(engine), torch.compile(engine.module, backend="eager"):
         assert_same(twin(TOKENS).logits, stock(TOKENS).logits)
     assert copy.deepcopy(engine).coverage == "linear"
-    with pytest.raises(TypeError, match="save_packed"):
-        pickle.dumps(engine.module)
 
 
 @pytest.mark.parametrize("path", ["", "model", "model.layers.0", "model.layers.0.self_attn.q_proj"])

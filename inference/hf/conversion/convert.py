@@ -16,6 +16,7 @@ from ...families.family import UnsupportedModel
 from ...runtime import backend, resident
 from ...runtime.target import Target
 from ...weights.precision import Precision
+from ..patching.pickling import install_tables
 from . import holders, linear
 from .casting import Casting
 from .fused import FusedConversion
@@ -116,6 +117,7 @@ class _Conversion:
                 _drop_training_hooks(model)
             for stack in self.fused.values():
                 stack.install()
+        install_tables(model)
         if self.linear is not None:
             setattr(model, linear.ATTRIBUTE, self.linear.tier)
 

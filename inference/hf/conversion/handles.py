@@ -1,18 +1,18 @@
 """Swaps a model's parameters and buffers for read-only handles on the store."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ...families import rope
 from ...layers.vocabulary import Gathered, whole_projection
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import Neighbours, Projection
 from ...runtime.target import Target
-from ...spec import Ref
 from ...weights.entries import Entry
 from ...weights.store import WeightStore
 from ..patching.parameter import (
@@ -39,12 +39,19 @@ def install_handles(model: Any, handles: Handles) -> None:
     """Leaves `model` with no second copy of a weight."""
     replace_parameters(model, handles)
     for owner in {model, model.base_model}:
-        owner.register_state_dict_post_hook(unpack_state)
+        _unnumber(owner.register_state_dict_post_hook(unpack_state))
     for module in model.modules():
         kinds = {isinstance(each, PackedParameter) for each in module.parameters()}
         if module in (model, model.base_model) or len(kinds) > 1:  # A change would get halfway before it failed.
-            module.register_load_state_dict_pre_hook(refuse_loading)
+            _unnumber(module.register_load_state_dict_pre_hook(refuse_loading))
             RefuseCasting(module, "_apply").install()
+
+
+def _unnumber(hook: RemovableHandle) -> None:
+    """torch numbers hooks by a count that each process starts afresh. After pickling, another hook could take this
+    one's place, and equal models would have different fingerprints."""
+    table: Any = hook.hooks_dict_ref()
+    table[-1] = table.pop(hook.id)
 
 
 def freeze_buffers(modules: Iterable[Any], device: torch.device) -> None:
@@ -65,7 +72,6 @@ def _handles(
     model: Any, entry: Entry, store: WeightStore, op: LinearOp, device: torch.device
 ) -> Iterator[tuple[Tensor, PackedParameter]]:
     ref, dtype, start = entry.ref, store.precision.dtype, 0
-    places = cache(partial(_places, ref))
     neighbours = Neighbours() if entry.gated and len(ref.paths) == 2 else None
 
     def handle(old: Tensor, source: Callable[[], Tensor]) -> PackedParameter:
@@ -73,7 +79,7 @@ def _handles(
 
     def small(old: Tensor, part: str, rows: range) -> PackedParameter:
         values = store.tensors[f"{entry.name}.{part}"]
-        return handle(old, partial(_small, values, partial(_rows, places, rows), old.shape, dtype))
+        return handle(old, partial(_small, values, partial(_rows, ref.order, rows), old.shape, dtype))
 
     for module in (module_at(model, path) for path in ref.paths):
         weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
@@ -82,7 +88,7 @@ def _handles(
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
             if entry.is_whole:
-                parts = (partial(_rows, places, rows[at : at + outputs]) for at in range(0, len(rows), outputs))
+                parts = (partial(_rows, ref.order, rows[at : at + outputs]) for at in range(0, len(rows), outputs))
                 matrices = [Projection(store.matrices[entry.name], op, outputs, part, neighbours) for part in parts]
             elif entry.by_vocabulary:
                 matrices = [whole_projection(store.matrices[entry.name], op, store.ranks, outputs)]
@@ -101,18 +107,18 @@ def _handles(
         start = rows.stop
 
 
-def _places(ref: Ref) -> Tensor | None:
-    """For each of the modules' stacked rows, the first of ours that holds it. None if they are in the same order."""
-    if ref.order is None:
-        return None
-    sources = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in ref.order])
+@lru_cache(maxsize=8)
+def _places(order: tuple[range, ...]) -> Tensor:
+    """For each of the modules' stacked rows, the first of ours that holds it."""
+    sources = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in order])
     places = sources.new_full((int(sources.max()) + 1,), len(sources))
     return places.scatter_reduce_(0, sources, torch.arange(len(sources), device="cpu"), "amin")
 
 
-def _rows(places: Callable[[], Tensor | None], rows: range) -> Tensor:
-    found = places()
-    return torch.arange(rows.start, rows.stop, device="cpu") if found is None else found[rows.start : rows.stop]
+def _rows(order: tuple[range, ...] | None, rows: range) -> Tensor:
+    if order is None:
+        return torch.arange(rows.start, rows.stop, device="cpu")
+    return _places(order)[rows.start : rows.stop]
 
 
 def _small(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:

@@ -19,6 +19,9 @@ class ConfigWatch:
         self._expected = self._taken(body)
         self._last: tuple[Any, str | None] = None, None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": (None, None)}
+
     def obstacle(self, body: Any) -> str | None:
         config = body.config
         fields, (seen, verdict) = vars(config), self._last

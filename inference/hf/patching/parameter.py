@@ -47,6 +47,11 @@ class Values:
         self._source = source
         self._kept: torch.Tensor | None = None
 
+    @property
+    def derived(self) -> bool:
+        """Whether they are a view of another handle's."""
+        return getattr(self._source, "func", None) is _apply
+
     def read(self) -> torch.Tensor:
         """The caller must not change them, or let them out."""
         if self._kept is not None:

@@ -1,14 +1,12 @@
-"""A method replaced on one module. It is an object, since `deepcopy` would share a closure."""
+"""A method replaced on one module. It is an object, since `deepcopy` would share a closure, and `pickle` refuse it."""
 
-import copy
 import inspect
 import warnings
 import weakref
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from ...engine.linear_tier import NO_PICKLE
 from ...engine.runner import Runner
 from ...runtime.tracing import refuse_tracing
 
@@ -19,7 +17,6 @@ class InstanceMethod:
     def __init__(self, module: Any, method: str) -> None:
         self.__name__ = method
         self._bind(module)
-        self.__signature__ = inspect.signature(self.stock)
 
     def _bind(self, module: Any) -> None:
         # A strong reference would be a cycle, which holds the weights until the collector's rare full pass. So this
@@ -27,6 +24,7 @@ class InstanceMethod:
         attributes, method = vars(module), self.__name__
         self._class, self._attributes = type(module), attributes
         self._module = weakref.ref(module, lambda _: attributes.pop(method, None))
+        self.__signature__ = inspect.signature(self.stock)
 
     @property
     def module(self) -> Any:
@@ -44,16 +42,16 @@ class InstanceMethod:
     def install(self) -> None:
         setattr(self.module, self.__name__, self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self)] = twin = object.__new__(type(self))
-        for name, value in vars(self).items():
-            if name not in ("_module", "_attributes"):
-                setattr(twin, name, value if name == "__signature__" else copy.deepcopy(value, memo))
-        twin._bind(copy.deepcopy(self.module, memo))
-        return twin
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        bound = ("_class", "_attributes", "_module", "__signature__", "_sole_module")
+        return self.module, {name: value for name, value in vars(self).items() if name not in bound}
 
-    def __reduce__(self) -> Any:
-        raise TypeError(NO_PICKLE)
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        module, attributes = state
+        vars(self).update(attributes)
+        self._bind(module)
+        if vars(module).get(self.__name__) is self:  # The module came for this method, and may have no other holder.
+            self._sole_module = module
 
 
 class Replacement(InstanceMethod):

@@ -51,6 +51,15 @@ def foreign_author(function: Callable[..., Any] | None) -> str | None:
     return None
 
 
+def label(function: Any) -> str:
+    """What tells it from a replacement in any process. A user's module, such as `__main__`, has no fixed name.
+    A label is its own."""
+    if isinstance(function, str):
+        return function
+    home = "the user's" if foreign_author(function) else getattr(function, "__module__", None)
+    return f"{home} {getattr(function, '__qualname__', type(function).__qualname__)}"
+
+
 def foreign_function(config: Any) -> str | None:
     """Names the attention or the experts that the config selects, unless they and the mask are transformers' own."""
     name = config._attn_implementation or "eager"

@@ -4,6 +4,7 @@ import copy
 import gc
 import re
 from collections.abc import Iterator
+from importlib import import_module
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...families import rope
 from . import stock_code
+from .pickling import HandleTable
 from .replacement import InstanceMethod
 
 # Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
@@ -36,7 +38,7 @@ class Watch:
         """`method` is that of `root` which asks. `leave` has the paths of inner modules that are called as usual."""
         self._method, self._leave = method, leave
         self._expected: dict[str, tuple[type, dict[str, Any]]] = {
-            path: (type(module), self._state(path, module)) for path, module in self._modules(root)
+            path: (type(module), HandleTable(self._state(path, module))) for path, module in self._modules(root)
         }
         self._code = {
             place: getattr(*place) for kind, _ in self._expected.values() for place in stock_code.places(kind)
@@ -44,9 +46,23 @@ class Watch:
         self._last: tuple[_Glance, str | None] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
-        memo[id(self)] = twin = copy.copy(self)
-        twin._expected, twin._last = copy.deepcopy(self._expected, memo), None
+        memo[id(self)] = twin = object.__new__(Watch)
+        vars(twin).update(vars(self), _expected=copy.deepcopy(self._expected, memo), _last=None)
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Functions go by their labels, since the other process may have patched one before the model arrives."""
+        code = [
+            (owner if isinstance(owner, type) else owner.__name__, name, stock_code.label(was))
+            for (owner, name), was in self._code.items()
+        ]
+        return vars(self) | {"_code": code, "_last": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _code={})
+        for owner, name, label in state["_code"]:
+            place = import_module(owner) if isinstance(owner, str) else owner, name
+            self._code[place] = found if stock_code.label(found := _get(*place)) == label else label
 
     def obstacle(self, root: nn.Module) -> str | None:
         """Why skipping these modules would give another result than calling them, if it might."""
@@ -93,7 +109,9 @@ class Watch:
             found = self._state(path, module)
             yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _GONE)))
             yield from (f"{path}.{name}" for name in patched_methods(module) if path or name != self._method)
-        yield from (f"{owner.__name__}.{name}" for (owner, name), was in self._code.items() if _get(owner, name) != was)
+        for (owner, name), was in self._code.items():
+            if (found := _get(owner, name)) != was and not (isinstance(was, str) and stock_code.label(found) == was):
+                yield f"{owner.__name__}.{name}"
 
 
 def has_users_hooks(module: nn.Module) -> bool:

@@ -1,0 +1,251 @@
+"""What a converted model sends to another process: its packed weights, and descriptions of all that runs on them.
+
+The modules go through the caller's pickler, as a stock model's do. Nothing that belongs to the sending process goes
+with them: the receiver builds its own ops and runners, under its own flags.
+
+A pickler never sees a handle or a tensor that a kernel reads, since picklers have their own ideas about tensors: that
+of `datasets` would unpack a handle, `torch.save` would write a whole slab for each view of it, and that of
+`torch.multiprocessing` would move the memory from under a recorded plan. It is given a `_StandIn` for each.
+"""
+
+import copy
+import copyreg
+import ctypes
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, SupportsIndex
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ... import env
+from ...config import Execution
+from ...distributed.ranks import Ranks
+from ...engine.callers import Callers
+from ...engine.linear_tier import LinearTier
+from ...engine.runner import Runner
+from ...engine.wrapper import for_a_copy
+from ...families.family import Family
+from ...layers.transformer import Transformer
+from ...ops.plan.linear import LinearOp
+from ...ops.plan.projection import Neighbours, Projection
+from ...runtime import backend, threads
+from ...runtime.huge_pages import Slabs
+from ...runtime.target import Target
+from ...spec import ModelSpec, StackSpec
+from ...weights.formats import WeightFormat
+from ...weights.packed import PackedWeight, Packer
+from ...weights.precision import FORMATS
+from ...weights.store import WeightStore
+from .parameter import PackedParameter, Values
+
+_CACHE_LINE = 64
+_Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class HandleTable(dict[str, Any]):
+    """A dict in which handles are pickled packed. One that is pickled by itself becomes an ordinary tensor."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> _Reduced:
+        return HandleTable, ({name: _stand_in(each) if _is_weight(each) else each for name, each in self.items()},)
+
+    def __copy__(self) -> "HandleTable":
+        return HandleTable(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HandleTable":
+        return HandleTable({name: copy.deepcopy(each, memo) for name, each in self.items()})
+
+
+def install_tables(model: nn.Module) -> None:
+    """After all its handles are in place."""
+    for attributes in map(vars, model.modules()):
+        for name in "_parameters", "_buffers":
+            if any(map(_is_weight, attributes[name].values())):
+                attributes[name] = HandleTable(attributes[name])
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, PackedParameter) and not value._held.derived
+
+
+def _versions() -> str:
+    ours = sys.modules["inference"].__version__  # The package's root lies above this file in the order of imports.
+    return f"fused-inference {ours} and transformers {transformers.__version__}"
+
+
+class _Sender:
+    """Arrives as a `_Receiver`, of which each pickle so has one."""
+
+    def __reduce__(self) -> _Reduced:
+        return _Receiver, (_versions(),)
+
+
+_SENDER = _Sender()
+
+
+class _Receiver:
+    def __init__(self, versions: str) -> None:
+        if versions != _versions():
+            raise RuntimeError(
+                f"This converted model was pickled under {versions}, and this process has {_versions()}. A pickle only "
+                "carries a model between processes of the same versions: to store one, use the engine's save_packed()."
+            )
+        self._flags, self._slabs = env.read(), Slabs()
+        self._tools: dict[torch.device, tuple[Packer, LinearOp]] = {}
+
+    def _target(self, device: torch.device) -> Target:
+        return Target(device, self._flags)
+
+    def _tools_on(self, device: torch.device) -> tuple[Packer, LinearOp]:
+        if device not in self._tools:
+            self._tools[device] = Packer.for_target(self._target(device)), LinearOp(self._target(device))
+        return self._tools[device]
+
+    @torch.inference_mode(False)
+    def tensor(self, sent: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Memory that nobody can change, as in Ray's object store, is shared if the kernels can read it at speed."""
+        backend.check_present(device)
+        data = sent if isinstance(sent, Tensor) else _as_tensor(sent)
+        is_fixed = isinstance(sent, np.ndarray) and not sent.flags.writeable
+        if is_fixed and device.type == "cpu" and data.data_ptr() % _CACHE_LINE == 0:
+            return data.view(dtype).view(shape)
+        in_panels = device.type == "cpu" and len(shape) == 4
+        own = self._slabs.take(shape, dtype) if in_panels else torch.empty(shape, dtype=dtype, device=device)
+        _bytes(own).copy_(data)
+        return own
+
+    @torch.inference_mode(False)
+    def matrix(self, fields: dict[str, Any]) -> PackedWeight:
+        """In the layout that this process's back end reads."""
+        sent = PackedWeight(**fields)
+        weight = self._tools_on(sent.data.device)[0].adopt(sent)
+        return weight.with_bias(None if sent.bias is None else sent.layout.layer_order(sent.bias))
+
+    def projection(self, weight: PackedWeight, *arguments: Any) -> Projection:
+        return Projection(weight, self._tools_on(weight.data.device)[1], *arguments)
+
+    @torch.inference_mode(False)
+    def runner(
+        self, store: WeightStore, spec: ModelSpec, device: torch.device, bias: Tensor | None, config: Execution
+    ) -> Runner:
+        return Runner(Transformer(spec, store, self._target(device), bias), config)
+
+    def tier(self, device: torch.device, fields: dict[str, Any]) -> LinearTier:
+        return LinearTier(**fields, target=self._target(device))
+
+    def handle(self, arguments: tuple[Any, ...], operand: Any, bias_of: Any) -> PackedParameter:
+        handle = PackedParameter(*arguments)
+        handle.operand, handle.bias_of = operand, bias_of
+        return handle
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _as_tensor(array: np.ndarray) -> Tensor:
+    """`torch.from_numpy` would warn of one that is read-only."""
+    memory: Any = (ctypes.c_uint8 * array.nbytes).from_address(array.ctypes.data)
+    memory.owner = array
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class _StandIn:
+    """Arrives as the handle, the matrix or the tensor that it holds."""
+
+    def __init__(self, value: Tensor | PackedWeight) -> None:
+        self._value = value
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> _Reduced:
+        value = self._value
+        if isinstance(value, PackedParameter):
+            arguments = value._held, value.shape, value.dtype, value.device, value._is_param
+            return _Receiver.handle, (_SENDER, arguments, value.operand, value.bias_of)
+        if isinstance(value, PackedWeight):
+            return _Receiver.matrix, (_SENDER, _stand_ins(_fields(value)))
+        array = _bytes(value).numpy(force=True)
+        # Protocol 2, which is `torch.save`'s, would spell an array's bytes as text. This tensor has no more than them.
+        sent = torch.from_numpy(array) if int(protocol) < 3 else array
+        return _Receiver.tensor, (_SENDER, sent, tuple(value.shape), value.dtype, value.device)
+
+
+_standing: WeakValueDictionary[int, _StandIn] = WeakValueDictionary()
+_lock = threads.fork_safe_lock()
+
+
+def _stand_in(value: Any) -> Any:
+    """A value has the same one for as long as a pickler remembers it, so what is shared arrives shared."""
+    if isinstance(value, Tensor | PackedWeight):
+        with _lock:
+            return _standing.setdefault(id(value), _StandIn(value))
+    return _stand_ins(value) if isinstance(value, dict) else value
+
+
+def _stand_ins(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _stand_in(each) for name, each in values.items()}
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Of a dataclass, without what it has cached."""
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _from_fields(value: Any) -> _Reduced:
+    return type(value), tuple(_stand_ins(_fields(value)).values())
+
+
+def _values(values: Values) -> _Reduced:
+    source = values._source
+    return Values, (partial(source.func, *map(_stand_in, source.args)) if isinstance(source, partial) else source,)
+
+
+def _projection(each: Projection) -> _Reduced:
+    return _Receiver.projection, (_SENDER, _stand_in(each.weight), each.outputs, each._rows, each._neighbours)
+
+
+def _runner(runner: Runner) -> _Reduced:
+    model, head = runner.model, runner.model.biased_head
+    bias = None if head is None or head is model.head or head.bias is None else head.layout.layer_order(head.bias)
+    config = for_a_copy(runner.config)
+    return _Receiver.runner, (_SENDER, model.store, model.spec, runner.device, _stand_in(bias), config)
+
+
+def _tier(tier: LinearTier) -> _Reduced:
+    fields = _fields(tier)
+    return _Receiver.tier, (_SENDER, fields.pop("target").device, fields)
+
+
+def _ranks(ranks: Ranks) -> _Reduced:
+    if ranks.size > 1:
+        raise TypeError(
+            f"A model that is sharded over {ranks.size} ranks cannot be pickled: this one holds only its part. Convert "
+            "it with mp_size=1, or have each process open it with inference.from_pretrained."
+        )
+    return Ranks, ()
+
+
+def _format(name: str) -> WeightFormat:
+    """Formats are told apart by identity."""
+    return FORMATS[name]
+
+
+_RULES: dict[type, Callable[[Any], _Reduced]] = {
+    Values: _values,
+    Projection: _projection,
+    Neighbours: lambda _: (Neighbours, ()),
+    Runner: _runner,
+    Callers: lambda callers: (Callers, (callers._runner,)),
+    LinearTier: _tier,
+    Ranks: _ranks,
+    **dict.fromkeys([WeightStore, Family, StackSpec], _from_fields),
+    **dict.fromkeys(map(type, FORMATS.values()), lambda format: (_format, (format.name,))),
+}
+for _kind, _rule in _RULES.items():
+    copyreg.pickle(_kind, _rule)
