@@ -28,11 +28,13 @@ def test_any_rows_of_a_matrix(device, dtype, gated, spans, batch, layout, floati
     matrix, own, weight = layer(dtype, device, gated)
     rows = torch.tensor(list(dict.fromkeys(row for at, size in spans for row in range(ROWS)[at : at + size])))
     projection = Projection(weight, LinearOp(target(device)), len(rows), lambda: rows)
-    x, other = torch.randn(*batch, INPUTS).to(floating), torch.randn(len(rows))
-    result = projection(layout(x.to(device)), floating, other.to(device) if biased == "+" else None, biased == "=")
+    # Four calls, since the eight outputs of one may all be small by chance.
+    x, other = torch.randn(4, *batch, INPUTS).to(floating), torch.randn(len(rows))
+    bias = other.to(device) if biased == "+" else None
+    results = [projection(layout(each.to(device)), floating, bias, biased == "=") for each in x]
     expected = x.double() @ matrix[rows].T + {"-": 0, "+": other, "=": own[rows]}[biased]
-    assert result.dtype == floating and result.is_contiguous()
-    assert error(result, expected) < TOLERANCE[dtype] + torch.finfo(floating).eps
+    assert all(result.dtype == floating and result.is_contiguous() for result in results)
+    assert error(torch.stack(results), expected) < TOLERANCE[dtype] + torch.finfo(floating).eps
     assert error(projection.unpack(torch.float32), matrix[rows]) <= {torch.int8: 0.01, torch.int4: 1e-6}.get(dtype, 0)
 
 

@@ -21,9 +21,14 @@ struct Singles {
   using Sum = vf;
   static constexpr int kDepth = 1;
   static FI_INLINE vf join(const vf* v) { return v[0]; }
+#if defined(FI_NEON)
+  static FI_INLINE vf add(vf sum, vf a, vf b) { return multiply_add_splat(sum, a, b), sum; }
+#else
   static FI_INLINE vf add(vf sum, vf a, vf b) { return sum + a * b; }
+#endif
 };
 
+#if defined(__AVX2__)
 // 16-bit integers, at twice the rate. Every query, key and value has a scale of its own, as have a query's weights in
 // each block, so no token's rounding depends on another's. Queries and keys are scaled to the Euclidean norm kFull, a
 // value's largest element and the weights' sum likewise: no sum of products can then pass 2^31.
@@ -41,7 +46,6 @@ struct Shorts {
   static FI_INLINE V factor(V size) { return size > 1e-30f ? kFull / size : V{}; }
 };
 
-#if defined(__AVX2__)
 using Rounded = Shorts;
 #else
 using Rounded = Singles;

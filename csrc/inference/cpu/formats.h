@@ -44,7 +44,7 @@ struct FloatActivations : BaseFormat {
   static FI_INLINE void add_input(vf (&sums)[R][V], const vf (&weights)[V], const Block* rows, int input) {
     FI_UNROLL for (int r = 0; r < R; ++r) {
       const vf x = splat(rows[r].x[input]);
-      FI_UNROLL for (int v = 0; v < V; ++v) multiply_add(sums[r][v], x, weights[v]);
+      FI_UNROLL for (int v = 0; v < V; ++v) multiply_add_splat(sums[r][v], x, weights[v]);
     }
   }
 };
@@ -129,7 +129,7 @@ struct Int8 : DotProduct<Int8> {
       vf largest{};
       FI_UNROLL for (const vf v : x[b]) {
         largest = vmax(largest, vabs(v));
-#if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+#if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__) && !defined(FI_NEON)
         // Without VNNI, neighbouring products are added in 16 bits. 255 * 128 fits, so the scale also keeps the sum
         // of two neighbours within 127 before rounding. That costs half a bit, where 7-bit activations would cost one.
         largest = vmax(largest, vabs(v + swap_lanes<1>(v)));
@@ -152,7 +152,7 @@ struct Int8 : DotProduct<Int8> {
     for (int b = 0; b < count; ++b) out[b * stride].start = starts[b], out[b * stride].scale = scales[b];
   }
   static FI_INLINE vi dot(vi sum, vi w, vi x) { return dot4(sum, w, x); }
-  static FI_INLINE int32_t start(const Block& block) { return block.start; }
+  static FI_INLINE int32_t start(const Block& block) { return kDot4Centres ? 0 : block.start; }
   static FI_INLINE float scale(const Block& block) { return block.scale; }
 };
 

@@ -28,8 +28,19 @@ FI_INLINE void prefetch(const T* begin, int64_t count) {
 FI_INLINE void multiply_add(vf& sum, vf a, vf b) {
 #if defined(__AVX2__)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(FI_NEON)
+  asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
 #else
   sum += a * b;
+#endif
+}
+
+// The same where every lane of a is alike. NEON multiplies by one lane, and saves the instruction that fills the rest.
+FI_INLINE void multiply_add_splat(vf& sum, vf a, vf b) {
+#if defined(FI_NEON)
+  asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a[0]), "w"(b));
+#else
+  multiply_add(sum, a, b);
 #endif
 }
 

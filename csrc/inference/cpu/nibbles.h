@@ -7,7 +7,11 @@
 namespace fi {
 
 FI_INLINE vi low_nibbles(vi v) { return v & 0x0f0f0f0f; }
+#if defined(FI_NEON)
+FI_INLINE vi high_nibbles(vi v) { return (vi)((uint8x16_t)v >> 4); }  // x86 has no shift of bytes.
+#else
 FI_INLINE vi high_nibbles(vi v) { return (vi)((vu)v >> 4) & 0x0f0f0f0f; }
+#endif
 
 // Format::bytes(at, plane, w) gives the two vectors of unsigned bytes that a vector of a line stands for.
 template <class Format>
@@ -49,14 +53,16 @@ struct Nibbles : Int8 {
 
 struct WideInt4 : Int8 {
   static constexpr bool kGrouped = true;
-  static FI_INLINE int32_t start(const Block& block) { return block.start / 2; }  // The levels are 64 too large.
+
+  // The levels are 64 too large, and so 64 too small once dot4 has centred them.
+  static FI_INLINE int32_t start(const Block& block) { return block.start / (kDot4Centres ? -2 : 2); }
 };
 
 struct Int4 : Nibbles<Int4> {
   using Wide = WideInt4;
   static constexpr bool kGrouped = true, kSevenBits = true;
 
-  static FI_INLINE int32_t start(const Block& block) { return Wide::start(block); }
+  static FI_INLINE int32_t start(const Block& block) { return block.start / 2; }  // The levels are 64 too large.
   static FI_INLINE void bytes(const char* at, int64_t, vi (&w)[2]) {
     const vi stored = load_bits<vi>(at), levels = (repeat_table(kInt4Levels) ^ 0x40404040) & 0x7f7f7f7f;
     w[0] = look_up(levels, low_nibbles(stored)), w[1] = look_up(levels, high_nibbles(stored));

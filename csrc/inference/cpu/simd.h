@@ -18,6 +18,13 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+// Whether dot4 takes 128 off each unsigned byte before it multiplies. dot8 never does.
+#if defined(FI_NEON)
+constexpr bool kDot4Centres = true;
+#else
+constexpr bool kDot4Centres = false;
+#endif
+
 using vf = float __attribute__((vector_size(4 * kLanes)));
 using vi = int32_t __attribute__((vector_size(4 * kLanes)));
 using vu = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -59,13 +66,16 @@ FI_INLINE vu bf16_bits(vf v) {
 //   load(p, n), store(p, v, n) of the first n <= kLanes values, the other lanes loading as zero;
 //   vmax(a, b), vmin(a, b), which give b if either is NaN;
 //   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters;
-//   dot8(sum, a, x, b, y), two of those, for a and b below 128;  dot2(sum, s16, s16), sums of two 16-bit products;
+//   dot8(sum, a, x, b, y), two of those, for a and b below 128 (in both, all lanes of s8, x and y are alike);
+//   from AVX2 on, dot2(sum, s16, s16), sums of two 16-bit products;
 //   repeat_table(p), 16 bytes in the form that look_up(table, v) wants, which replaces each byte of v by its entry.
 // stream(p, v) stores past the cache, at an aligned p only; other threads see it after finish_streams().
 #if defined(__AVX512F__)
 #include "cpu/simd/avx512.h"
 #elif defined(__AVX2__)
 #include "cpu/simd/avx2.h"
+#elif defined(FI_NEON)
+#include "cpu/simd/neon.h"
 #else
 #include "cpu/simd/portable.h"
 #endif

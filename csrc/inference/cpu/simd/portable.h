@@ -54,10 +54,6 @@ FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
 
 FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) { return dot4(dot4(sum, a, x), b, y); }
 
-FI_INLINE vi dot2(vi sum, vi a, vi b) {
-  return sum + (a >> 16) * (b >> 16) + ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16);
-}
-
 FI_INLINE vi repeat_table(const void* p) { return load_bits<vi>(p); }
 FI_INLINE vi look_up(vi table, vi v) {
   using all_bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
