@@ -83,7 +83,7 @@ def _handles(
 
     for module in (module_at(model, path) for path in ref.paths):
         weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
-        matrices: list[Any] = []
+        matrices: list[Projection | Gathered] = []
         if entry.is_matrix and weight is not None:
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)

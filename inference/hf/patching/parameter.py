@@ -16,9 +16,8 @@ import torch.nn.functional as F
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
-from ...ops.plan.projection import Projection
 from ...runtime.tracing import is_ordinary, refuse_tracing
-from .products import FUNCTIONS, OPERATORS, Operand, aten
+from .products import FUNCTIONS, OPERATORS, Operand, Rows, aten
 from .replacement import InstanceMethod
 
 Source = Callable[[], torch.Tensor]
@@ -72,7 +71,7 @@ def _in_a_forward() -> bool:
 
 class PackedParameter(torch.Tensor):
     operand: Operand | None = None
-    bias_of: Projection | None = None
+    bias_of: Rows | None = None
     """The matrix with which it is packed, if it is a bias."""
     _held: Values
     _device: torch.device
