@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...config import Batches
@@ -19,7 +18,7 @@ from ...weights.entries import Entry
 from ...weights.layout import Matrix
 from ..patching.parameter import PackedParameter, Values
 from ..patching.products import Operand
-from . import layers, twins
+from . import layers, piecewise, twins
 from .source import module_at, read_model
 
 if TYPE_CHECKING:
@@ -29,7 +28,6 @@ _ROWS, _LENGTH = 8, 64
 _ENOUGH = 256  # Tokens. A few words alone can give a worse result than no calibration.
 _COMMON = 100  # The first so many ids are about equally likely.
 _UNSEEN = 0.5  # Of the median square, added to each: a short text misses the inputs that are rarely large.
-_PIECE = 1 << 21  # Elements of a weight that are widened at a time.
 
 
 class _AtTheHead(Exception):
@@ -124,10 +122,7 @@ class _Measuring:
 
     def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
         self._note(x := x.float())
-        step, rows = max(_PIECE // self.inputs, 1), self._rows
-        results = [F.linear(x, self._matrix[at : min(at + step, rows.stop)].float()) for at in rows[::step]]
-        result = results[0] if len(results) == 1 else torch.cat(results, -1)
-        return result if bias is None else result.add_(bias)
+        return piecewise.linear(x, self._matrix.__getitem__, self._rows, bias)
 
     def gather(self, rows: Tensor) -> Tensor:
         return self._weight.detach()[rows].float()

@@ -20,6 +20,7 @@ from ...weights.entries import EMBEDDING
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
 from ..patching.forward import BodyForward
+from . import piecewise
 
 # Relative errors that rounding does not reach, TF32 in the stock model included. A wrong result is near 1.
 LIMITS = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3, "int8": 0.3, "int4": 0.7}
@@ -245,10 +246,9 @@ class _InFloat32(TorchFunctionMode):
             return func(*args, **kwargs).float()
         if func is torch.Tensor.matmul and args[1].dim() == 2 < args[0].dim():  # Falcon's linear layers.
             func, args = F.linear, (args[0], args[1].T)
-        if func is F.linear:  # In pieces, so that no fp32 copy of an LM head is made.
+        if func is F.linear:
             x, weight, bias = (*args, kwargs.get("bias"))[:3]
-            result = torch.cat([F.linear(x.float(), self._read(rows).float()) for rows in weight.split(512)], -1)
-            return result if bias is None else result + bias
+            return piecewise.linear(x, lambda rows: self._read(weight[rows]), range(len(weight)), bias)
         if func is torch.addmm:  # Conv1D's product.
             args = (*args[:2], self._read(args[2]))
         if func in (torch.addmm, F.layer_norm, F.rms_norm):
