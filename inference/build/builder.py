@@ -153,10 +153,6 @@ def obstacle(recipe: Recipe, flags: Flags) -> str:
     return "" if is_writable(flags.cache_dir) else _UNWRITABLE.format(flags.cache_dir.absolute(), "not writable")
 
 
-def load(recipe: Recipe, flags: Flags) -> ModuleType:
-    return import_library(build(recipe, flags))
-
-
 def import_library(library: Path) -> ModuleType:
     """Import torch first: the library then binds to torch's libgomp.so.1, and the system needs none."""
     # The last part names the init function; the first keeps modules of one process apart.

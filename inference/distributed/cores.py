@@ -1,7 +1,6 @@
 """Gives each CPU rank of a machine cores of its own, before it packs its weights, which then lie in their memory."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,29 +21,18 @@ def use_threads(count: int) -> None:
 
 
 def take_own() -> None:
-    """Unless the user has bound the process, or the launcher does not say how many ranks the machine has."""
+    """Its part of the launcher's cores, unless it has been bound to others. The launcher must give the ranks' count."""
     rank, ranks = env.integer("LOCAL_RANK"), env.integer("LOCAL_WORLD_SIZE") or env.integer("LOCAL_SIZE")
-    if rank is None or ranks is None or rank >= ranks or env.binds_threads() or not hasattr(os, "sched_setaffinity"):
+    if rank is None or ranks is None or rank >= ranks or not hasattr(os, "sched_setaffinity"):
         return
     with suppress(OSError):  # A sandbox may forbid it.
-        if (allowed := os.sched_getaffinity(0)) == _permitted():
-            every = _cores(allowed)
-            own = every[len(every) * rank // ranks : len(every) * (rank + 1) // ranks]
-            if 1 < ranks <= len(every):
-                _bind({cpu for core in own for cpu in core})
-            quota = container.cpu_quota()
-            _fit_threads(max(len(own) if quota is None else min(len(own), quota // ranks), 1))
-
-
-def _permitted() -> set[int]:
-    """All that the container has. A thread that asks for every processor is given those."""
-
-    def widen() -> set[int]:
-        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
-        return os.sched_getaffinity(0)
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(widen).result()
+        allowed, launchers = os.sched_getaffinity(0), os.sched_getaffinity(os.getppid())
+        every = _cores(allowed | launchers)
+        own = every[len(every) * rank // ranks : len(every) * (rank + 1) // ranks]
+        if allowed == launchers and 1 < ranks <= len(every) and not env.binds_threads():
+            _bind({cpu for core in own for cpu in core})
+        cores, quota = min(len(own), len(_cores(allowed))), container.cpu_quota()
+        _fit_threads(max(cores if quota is None else min(cores, quota // ranks), 1))
 
 
 def _cores(cpus: set[int]) -> list[list[int]]:

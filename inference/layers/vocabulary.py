@@ -1,5 +1,7 @@
 """A token embedding or an LM head whose rows are split over the ranks, as the stock model's modules see it."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ..ops.plan.linear import LinearOp
 from ..ops.plan.projection import Projection
 from ..runtime import budget, huge_pages
 from ..weights.packed import PackedWeight
+
+_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
 
 
 def whole_projection(shard: PackedWeight, op: LinearOp, ranks: Ranks, vocabulary: int) -> "Projection | Gathered":
@@ -28,8 +32,13 @@ class Gathered:
             budget.require(count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits")
             result = huge_pages.empty((*part.shape[:-1], self.outputs), dtype, self.device)
             self._ranks.agree("input of the LM head", *result.shape, str(dtype))
+            self._ranks.agree("input of the LM head", self._is_near_first_ranks(x))
             self._ranks.all_gather(part, result)
             return result
+
+    def call(self) -> AbstractContextManager[None]:
+        """Around checks of an input, so that one that fails on one rank fails on all."""
+        return self._ranks.call()
 
     def gather(self, rows: Tensor) -> Tensor:
         with self._ranks.call():
@@ -43,3 +52,10 @@ class Gathered:
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         return self.gather(torch.arange(self.outputs, device=self.device)).to(dtype)
+
+    def _is_near_first_ranks(self, x: Tensor) -> bool:
+        """A digest would not do: machines with different processors round differently."""
+        own = x.detach().float()
+        self._ranks.broadcast(first := own.clone(memory_format=torch.contiguous_format))
+        sizes = first.abs()
+        return not ((own - first).abs() > _ROUNDING * (sizes + sizes.mean(-1, keepdim=True))).any()

@@ -29,7 +29,7 @@ def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
     if {"avx512_vnni", "avx512_bf16"} <= cpu_recipe.features():
         pytest.skip("the other tests run the real instructions on this processor")
     twins = Path(__file__).with_name("dot_twins.h")
-    module = builder.load(product_kernels("-include", str(twins), "-w"), env.read())
+    module = builder.import_library(builder.build(product_kernels("-include", str(twins), "-w"), env.read()))
     monkeypatch.setattr(backend, "get", lambda device, flags: backend.Backend(module))
     for dtype in torch.bfloat16, torch.int8, torch.int4:
         test_linear.test_every_tile_height(dtype, device)

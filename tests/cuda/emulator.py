@@ -52,7 +52,7 @@ def recipe(options, mutant=None):
 
 @cache
 def build(options=("-O2",), mutant=None):
-    return backend.Backend(builder.load(recipe(options, mutant), env.read()))
+    return backend.Backend(builder.import_library(builder.build(recipe(options, mutant), env.read())))
 
 
 def install(monkeypatch, emulated=None):

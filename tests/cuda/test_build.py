@@ -16,7 +16,7 @@ STRICT = ("-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-er
 @pytest.mark.parametrize("architecture", [pytest.param("8.0", marks=pytest.mark.slow), "9.0"])
 def test_the_module_builds_without_spills_and_imports(architecture, monkeypatch):
     flags = replace(env.read(), cuda_archs=architecture)
-    module = builder.load(cuda_recipe.recipe(flags, STRICT), flags)
+    module = builder.import_library(builder.build(cuda_recipe.recipe(flags, STRICT), flags))
     assert dir(module) == dir(emulator.build().module)
     if not torch.cuda.is_available():
         calls = module.sample_fp32(step=0, rows=0, vocabulary=1, logits=0, settings=0, out=0)

@@ -19,15 +19,16 @@ def take(tmp_path, monkeypatch):
         (tmp_path / f"cpu{cpu}/topology").mkdir()
         (tmp_path / f"cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
     monkeypatch.setattr(cores, "_CPUS", tmp_path)
-    monkeypatch.setattr(cores, "_permitted", lambda: EVERY)
 
-    def take(rank, ranks, allowed=EVERY, threads=8, quota=None, chosen=False, torchruns=False, **variables):
-        state = {"cpus": allowed, "threads": threads}
+    def take(
+        rank, ranks, launcher=EVERY, bound=None, threads=8, quota=None, chosen=False, torchruns=False, **variables
+    ):
+        state = {"cpus": bound or launcher, "threads": threads}
         for name in "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMP_PROC_BIND", "OMP_PLACES", "LOCAL_SIZE":
             monkeypatch.delenv(name, raising=False)
         for name, value in {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": ranks, **variables}.items():
             monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: state["cpus"])
+        monkeypatch.setattr(os, "sched_getaffinity", lambda process: launcher if process else state["cpus"])
         monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: state.update(cpus=cpus))
         monkeypatch.setattr(torch, "get_num_threads", lambda: state["threads"])
         monkeypatch.setattr(torch, "set_num_threads", lambda count: state.update(threads=count))
@@ -57,9 +58,17 @@ def test_threads_follow_the_cores_and_the_quota(take):
     assert take(0, 2, quota=6)[1] == 3
 
 
-def test_the_users_choices_stay(take):
-    assert take(0, 2, allowed={0, 1, 8, 9}) == ([0, 1], 8)
-    assert take(0, 2, OMP_PROC_BIND="false") == take(0, "") == (list(range(8)), 8)
+@pytest.mark.parametrize("default", [{}, {"threads": 1, "torchruns": True, "OMP_NUM_THREADS": 1}])
+def test_chosen_cores_are_neither_idle_nor_crowded(take, default):
+    half = {0, 1, 2, 3, 8, 9, 10, 11}
+    assert [take(rank, 2, launcher=half, **default) for rank in range(2)] == [([0, 2], 2), ([1, 3], 2)]
+    assert take(0, 2, bound={0, 1, 8, 9}, **default) == ([0, 1], 2)
+    assert take(0, 4, bound=half, **default) == ([0, 1, 2, 3], 2)
+    assert take(0, 2, OMP_PROC_BIND="false", **default) == (list(range(8)), 4)
+
+
+def test_the_users_threads_stay(take):
+    assert take(0, "") == (list(range(8)), 8)
     assert take(0, 2, threads=1, OMP_NUM_THREADS=1)[1] == 1
     assert take(0, 2, threads=6, OMP_NUM_THREADS=6)[1] == 6
     assert take(0, 2, threads=2)[1] == 2

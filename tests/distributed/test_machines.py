@@ -92,5 +92,5 @@ def test_one_machine_with_a_tiny_dev_shm(machines, checkpoint):
     first, second = ran = machines.reports("ran", 2)
     assert [(each["link"], each["tokens"], each["shm"]) for each in ran] == [("SharedLink", checkpoint[1], [])] * 2
     every = os.sched_getaffinity(0)
-    if len(cores._cores(every)) > 1 and every == cores._permitted():
+    if len(cores._cores(every)) > 1:
         assert sorted(first["cpus"] + second["cpus"]) == sorted(every)

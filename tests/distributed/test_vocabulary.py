@@ -42,6 +42,13 @@ def misused(rank, device):
             engine.state_dict()
     with pytest.raises(ValueError, match="not given the same input of the embedding"):
         engine.get_input_embeddings()(ids + rank)
+    with pytest.raises(ValueError, match="failed on ranks" if rank else "tokens in its vocabulary"):
+        engine.get_input_embeddings()(ids if rank else ids + tiny.VOCABULARY)
+    hidden = engine.transformer(ids)[0][0]
+    with pytest.raises(ValueError, match="not given the same input of the LM head"):
+        engine.lm_head(hidden[rank])
+    rounded = engine.lm_head(hidden.bfloat16().float() if rank else hidden)
+    assert tiny.relative_error(rounded, engine.lm_head(hidden)) < TOLERANCE["bf16"]
     with pytest.raises(ValueError, match="mp_size=2 is more than the 1 tokens"):
         init_inference(tiny.model("gpt2", vocab_size=1), mp_size=2, self_check=False)
     return engine(ids).logits.shape

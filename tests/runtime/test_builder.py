@@ -48,7 +48,7 @@ def load(root, extra=0):
         builder.Unit("answer.cpp", (*compiler, f"-DEXTRA={extra}")),
         builder.Unit("module.cpp", (*compiler, "-I", sysconfig.get_paths()["include"])),
     )
-    return builder.load(builder.Recipe("tiny", units, compiler, root=Path(root)), flags)
+    return builder.import_library(builder.build(builder.Recipe("tiny", units, compiler, root=Path(root)), flags))
 
 if __name__ == "__main__":
     print(load(sys.argv[1]).answer)

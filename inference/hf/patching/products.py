@@ -5,6 +5,7 @@ A result has the weight's dtype, whatever autocast says.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...layers.vocabulary import Gathered
 from ...ops.checks import FLOATS
 from ...runtime import budget
 from ...runtime.batch import integers
@@ -125,9 +127,10 @@ def _embedding(input: Any, weight: Any, padding_idx: Any = None, max_norm: Any =
     if operand is None or max_norm is not None or type(input) is not Tensor:
         return None
     table = operand.matrices[0]
-    check_range("input_ids", integers("input_ids", input), table.outputs, "tokens in its vocabulary")
-    budget.require(4 * input.numel() * table.inputs, table.device, f"{input.numel():,} tokens")
-    rows = table.gather(input.flatten().to(table.device, torch.int64))
+    with table.call() if isinstance(table, Gathered) else nullcontext():
+        check_range("input_ids", integers("input_ids", input), table.outputs, "tokens in its vocabulary")
+        budget.require(4 * input.numel() * table.inputs, table.device, f"{input.numel():,} tokens")
+        rows = table.gather(input.flatten().to(table.device, torch.int64))
     return rows.to(operand.dtype).view(*input.shape, table.inputs)
 
 
