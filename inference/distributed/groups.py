@@ -62,7 +62,7 @@ def join(config: InferenceConfig, target: Target) -> Ranks:
     ranks = Ranks(dist.get_rank(group), size, group, device, timeout, GroupLink(group, timeout))
     if device.type == "cpu":
         with ranks.call():
-            kernels = None if target.on_torch("all_reduce") else target.kernels()
+            kernels = target.kernels() if target.backend_of("all_reduce") == "cpu" else None
             if ranks.least(kernels is not None) and kernels and (segment := _segments.get(group) or _meet(ranks)):
                 _segments[group], ranks.link = segment, SharedLink(segment, kernels, timeout)
         cores.take_own()  # After the build, which one rank makes for all.
