@@ -1,3 +1,5 @@
+import ctypes
+import os
 import platform
 
 import pytest
@@ -13,6 +15,9 @@ settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+if os.environ.get("QEMU_CPU") == "cortex-a53":  # torch's BLAS needs Armv8.1 to use threads. Our kernels keep theirs.
+    ctypes.CDLL("libnvpl_blas_lp64_gomp.so.0").nvpl_blas_set_num_threads(1)
 
 ISAS = ["neon", "portable"] if platform.machine() == "aarch64" else [isa for isa in env.ISAS if isa != "neon"]
 BACKENDS = [*ISAS, "torch", "emulated", *(["cuda"] if torch.cuda.is_available() else [])]
