@@ -63,7 +63,8 @@ class Exchange {
     write(own().round, round_);
     for (int64_t peer = 0; peer < p_.ranks; ++peer) {
       Failure failure = wait_for(peer);
-      if (!failure.fault && mailbox(peer).sizes[round_ % 2] != size_) failure = {kOtherSize, peer};
+      const int64_t seen = failure.fault ? failure.peer : peer;  // A later rank may have given up over the sizes.
+      if (has_arrived(seen) && mailbox(seen).sizes[round_ % 2] != size_) failure = {kOtherSize, seen};
       if (failure.fault) return own().peer = failure.peer, write(own().fault, failure.fault);
     }
   }
