@@ -25,6 +25,7 @@ class Flags:
     cxx_is_set: bool
     cuda_home: str
     cuda_archs: str
+    cuda_overlap: bool
     max_jobs: int
 
     @property
@@ -47,6 +48,7 @@ def read() -> Flags:
         cxx_is_set=bool(_text("CXX")),
         cuda_home=_text("CUDA_HOME"),
         cuda_archs=_text("TORCH_CUDA_ARCH_LIST"),
+        cuda_overlap=(_choice("DS_KI_CUDA_OVERLAP", _TRUE + _FALSE) or "true") in _TRUE,
         max_jobs=integer("MAX_JOBS") or os.cpu_count() or 1,
     )
 

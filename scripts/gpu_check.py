@@ -41,25 +41,33 @@ class Result:
 
 
 def stages(rehearse: bool) -> list[list[Step]]:
-    """The steps of one stage run side by side. A timing has a stage to itself."""
-    build = Step("build", [sys.executable, "-m", "inference", "build", "--device", "cuda"], 150)
-    machine = Step("machine", [*SPEED, "machine"], 60)
-    small = ["--rehearse"] if rehearse else []
-    timings = [[Step(name, [*SPEED, name, *small], seconds)] for name, seconds in (("decode", 170), ("ops", 150))]
-    if rehearse:
-        emulated = Step("tests", [*PYTEST, "-m", "emulated", "-k", "shuffled", "tests/cuda/test_kernels.py"], 150)
-        return [[build, machine], [emulated], *timings]
+    """The most valuable come first. The steps of one stage run side by side, and a timing has a stage to itself."""
 
-    workers = ["-n", str(max((os.cpu_count() or 1) // 2, 1))]
-    checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", *workers], 150, (("OMP_NUM_THREADS", "1"),))]
+    def timing(name: str, seconds: float) -> list[Step]:
+        return [Step(name, [*SPEED, name, *["--rehearse"] * rehearse], seconds)]
+
+    build = Step("build", [sys.executable, "-m", "inference", "build", "--device", "cuda"], 240 if rehearse else 120)
+    machine = Step("machine", [sys.executable, "-m", "inference", "report"], 60)
+    first = [[build, machine], timing("kernels", 45), timing("prompts", 45), timing("decode", 90)]
+    return [*first, _checks(rehearse), timing("thresholds", 90), timing("ops", 70), timing("stock", 120)]
+
+
+def _checks(rehearse: bool) -> list[Step]:
+    one_thread = (("OMP_NUM_THREADS", "1"),)
+    # Every kernel variant, and whole models.
+    sanitized = ["tests/cuda/test_verify.py", "tests/cuda/test_engine.py::test_models_without_graphs"]
+    if rehearse:
+        return [Step("tests", [*PYTEST, "-m", "emulated and not slow", *sanitized], 150, one_thread)]
+    workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), 6)  # Each holds a CUDA context, and they share the GPU.
+    checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", "-n", str(workers)], 150, one_thread)]
     home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
     sanitizer = shutil.which("compute-sanitizer") or str(Path(home, "bin", "compute-sanitizer"))
-    for tool in "memcheck", "racecheck", "synccheck":
+    for tool, more in ("memcheck", ["tests/cuda/test_kernels.py"]), ("racecheck", []), ("synccheck", []):
         # Our kernels are those in the namespace fi. Without torch's pool, each tensor has bounds of its own.
         options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=_ZN2fi", "--print-limit", "20"]
-        command = [sanitizer, *options, *PYTEST, "-m", "gpu", "tests/cuda/test_kernels.py"]
-        checks.append(Step(tool, command, 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"), ("OMP_NUM_THREADS", "1"))))
-    return [[build, machine], checks, *timings]
+        command = [sanitizer, *options, *PYTEST, "-m", "gpu", *sanitized, *more]
+        checks.append(Step(tool, command, 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"), *one_thread)))
+    return checks
 
 
 def run(step: Step, environment: dict[str, str], deadline: float) -> Result:
@@ -89,7 +97,7 @@ def run(step: Step, environment: dict[str, str], deadline: float) -> Result:
 
 
 def report(results: list[Result]) -> str:
-    summary = "".join(f"{each.name:<10} {each.seconds:4.0f} s  {each.status}\n" for each in results)
+    summary = "".join(f"{each.name:<11} {each.seconds:4.0f} s  {each.status}\n" for each in results)
     return summary + "".join(f"\n===== {each.name} =====\n{each.output}" for each in results)
 
 
@@ -120,7 +128,7 @@ def main() -> int:
         for stage in planned:
             chosen = [step for step in stage if step.name in (args.only or names)]
             for result in pool.map(lambda step: run(step, environment, deadline), chosen):
-                print(f"{result.name}: {result.status}", *result.output.splitlines()[-12:], sep="\n    ", flush=True)
+                print(f"{result.name}: {result.status}", *result.output.splitlines()[-20:], sep="\n    ", flush=True)
                 results.append(result)
                 args.report.write_text(report(results), encoding="utf-8")
     print(f"The whole report is in {args.report}")

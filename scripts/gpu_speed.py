@@ -2,21 +2,162 @@
 
 import argparse
 import copy
+import os
+import random
 import statistics
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
-from inference import init_inference
+from inference import InferenceConfig, init_inference
 from inference.bench import limits, ops, random_model, speed
+from inference.engine import runner
 from inference.ops import SoftmaxOp
+from inference.ops.plan import attention, gpu_product
+from inference.ops.verify import verdicts
+from inference.runtime import pieces
+from inference.runtime.target import Target
 
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 2}
+_FORMATS = "bf16", "int8", "int4"
 
 
-def verdict(label: str, measured: float, target: float) -> None:
-    print(f"{label}: {measured:.2f}, target {target}: {'met' if measured >= target else 'MISSED'}")
+def verdict(label: str, measured: float, least: float = 0, most: float = 0) -> None:
+    target, met = (f"at most {most}", measured <= most) if most else (f"at least {least}", measured >= least)
+    print(f"{label}: {measured:.2f}, target {target}: {'met' if met else 'MISSED'}")
+
+
+class Models:
+    """A random model of Llama-3.2-1B's shape, and engines made of it."""
+
+    def __init__(self, device: torch.device, experts: bool = False) -> None:
+        shape = random_model.SHAPE | ({} if device.type == "cuda" else _TINY)
+        config = transformers.LlamaConfig(**shape, tie_word_embeddings=True)
+        if experts:
+            inner = shape["intermediate_size"] // 8
+            config = transformers.Qwen3MoeConfig(**shape | _EXPERTS, moe_intermediate_size=inner)
+        self.stock = random_model.build(config, torch.bfloat16).to(device)
+        self.stock.generation_config.update(eos_token_id=None, pad_token_id=0)
+
+    def engine(self, dtype: str, **flags: str) -> Any:
+        with mock.patch.dict(os.environ, flags):
+            checked = dtype == "bf16" and not flags
+            return init_inference(
+                copy.deepcopy(self.stock), dtype=dtype, self_check=checked, calibrate=False, **speed.PLAIN
+            )
+
+
+def generate(model: Any, rows: int, length: int, new_tokens: int, **options: Any) -> speed.Generation:
+    new_tokens = new_tokens if model.device.type == "cuda" else min(new_tokens, 3)
+    return speed.timed_generate(model, torch.randint(3, 256, (rows, length)), new_tokens, **options)
+
+
+def step_ms(model: Any, rows: int = 1, length: int = 128, new_tokens: int = 128, **options: Any) -> float:
+    """The median of three runs, after two that record and capture."""
+    runs = [generate(model, rows, length, new_tokens, **options) for _ in range(5)]
+    return 1e3 * statistics.median(run.step or 0 for run in runs[2:])
+
+
+def prompt_ms(model: Any, length: int, rows: int = 1) -> float:
+    return 1e3 * statistics.median([generate(model, rows, length, 1).first for _ in range(5)][2:])
+
+
+def kernels(device: torch.device) -> None:
+    """The kernel check, as a user meets it."""
+    if device.type != "cuda":
+        return print("It runs among the tests.")
+    target = Target.resolve(InferenceConfig(), device)
+    verdicts.verdicts_file(target).unlink(missing_ok=True)
+    start = time.perf_counter()
+    verdicts.require(target)
+    print(f"Every kernel agrees with torch. The check took {time.perf_counter() - start:.1f} s")
+
+
+def prompts(device: torch.device) -> None:
+    """Nothing is warmed up but the process: a length's first run is what a caller waits for."""
+    engine, rng = Models(device).engine("bf16"), random.Random(0)
+    print(f"The first call of all: {1e3 * generate(engine, 1, 5, 2).first:.1f} ms")
+    count, bits = (40, 12) if device.type == "cuda" else (3, 8)
+    lengths = dict.fromkeys(round(2 ** rng.uniform(4, bits)) for _ in range(count))
+    new, ratios = {length: 1e3 * generate(engine, 1, length, 1).first for length in lengths}, []
+    for length, first in new.items():  # Afterwards, so that the repeats warm nothing for a new length.
+        repeated = prompt_ms(engine, length)
+        print(f"{length:5} tokens: {first:7.2f} ms new, {repeated:7.2f} ms repeated")
+        ratios.append(first / repeated)
+    verdict("a new length over a repeated one, median", statistics.median(ratios), most=2)
+    verdict("a new length over a repeated one, worst", max(ratios), most=2)
+
+
+def decode(device: torch.device) -> None:
+    models, bandwidth, times = Models(device), limits.bandwidth(device).read(), {}
+    print(f"copy: {bandwidth / 1e9:.0f} GB/s")
+    for dtype in _FORMATS:
+        engine = models.engine(dtype)
+        for rows in 1, 8, 32:
+            times[dtype, rows] = step_ms(engine, rows)
+            share = speed.streamed_bytes(engine) / times[dtype, rows] * 1e3 / bandwidth
+            print(f"{dtype}, batch {rows}: {times[dtype, rows]:.3f} ms a step, {share:.0%} of the copy's bandwidth")
+            if (dtype, rows) == ("bf16", 1):
+                verdict("bf16 share of the copy's bandwidth", share, 0.7)
+    verdict("int8 over bf16, batch 1", times["bf16", 1] / times["int8", 1], 1.4)
+    verdict("int8 over bf16, batch 32", times["bf16", 32] / times["int8", 32], 1)
+    engine = models.engine("bf16")
+    for options in {"top_k": 50, "top_p": 0.9}, {"top_k": 0, "top_p": 0.9}, {"top_k": 0}:
+        print(f"bf16, sampling with {options}: {step_ms(engine, do_sample=True, **options):.3f} ms")
+    for label, name in ("queued steps", "queues_steps"), ("graphs", "graphs"):
+        engine.destroy()
+        with mock.patch.object(engine._runner, name, None):
+            print(f"bf16 without {label}: {step_ms(engine):.3f} ms")
+    print(f"bf16 without overlapping launches: {step_ms(models.engine('bf16', DS_KI_CUDA_OVERLAP='0')):.3f} ms")
+
+
+def sweep(
+    label: str, engine: Any, owner: Any, name: str, values: tuple[int, ...], measure: Callable[[Any], float]
+) -> None:
+    times = {}
+    for value in values:
+        with mock.patch.object(owner, name, value):
+            engine.destroy()  # Its plans were recorded under the last value.
+            times[value] = measure(engine)
+    listed = ", ".join(f"{value}: {ms:.3f}" for value, ms in times.items())
+    print(f"{name} (now {getattr(owner, name)}), {label}, in ms: {listed}; best {min(times, key=times.__getitem__)}")
+
+
+def thresholds(device: torch.device) -> None:
+    """Whole steps of the model, with each constant on both sides of the case."""
+    models, long = Models(device), 4096 if device.type == "cuda" else 200
+    steps = partial(step_ms, length=8, new_tokens=16)
+    for dtype in _FORMATS:
+        engine, most = models.engine(dtype), "MMA_ROWS" if dtype == "bf16" else "QUANTIZED_MMA_ROWS"
+        for rows in 1, 2, 4:
+            sweep(f"{dtype}, batch {rows}", engine, gpu_product, "GEMV_ROWS", (0, rows), partial(steps, rows=rows))
+        for rows in (16, 64, 128) if dtype == "bf16" else (128, 256, 512):
+            sweep(f"{dtype}, a prompt of {rows}", engine, gpu_product, most, (1, rows), partial(prompt_ms, length=rows))
+    engine = models.engine("bf16")
+    for rows, length in (1, long), (32, long // 8):
+        measure = partial(steps, rows=rows, length=length)
+        sweep(f"{rows} x {length} keys", engine, attention, "BLOCKS_PER_MULTIPROCESSOR", (1, 2, 4, 8), measure)
+    for length in 8, 16, 32:
+        measure = partial(prompt_ms, length=length, rows=32)
+        sweep(f"32 prompts of {length}", engine, pieces, "FEW_TOKENS", (1, length), measure)
+    for length in 200, 500, 1000:
+        sweep(f"a prompt of {length}", engine, runner, "GRAPH_ROWS", (128, 1024), partial(prompt_ms, length=length))
+    on_sdpa = models.engine("bf16", DS_KI_FALLBACK="attention")
+    for length in long // 8, long, 4 * long:
+        print(f"a prompt of {length}: {prompt_ms(engine, length):.1f} ms; on SDPA {prompt_ms(on_sdpa, length):.1f} ms")
+    engine = models.engine("fp32")
+    for rows in 4, 8, 16:
+        sweep(f"fp32, batch {rows}", engine, gpu_product, "FP32_GEMV_ROWS", (1, rows), partial(steps, rows=rows))
+    engine = Models(device, experts=True).engine("bf16")
+    for length in long // 4, long:
+        measure = partial(prompt_ms, length=length)
+        sweep(f"{length // 8} rows an expert", engine, gpu_product, "EXPERT_MMA_ROWS", (0, length), measure)
 
 
 def standalone_ops(device: torch.device) -> None:
@@ -35,56 +176,26 @@ def standalone_ops(device: torch.device) -> None:
                 verdict(f"{case.name} {row['dtype']} over torch.compile", row["vs_compiled"], 1.0)
 
 
-def decode(device: torch.device) -> None:
-    new_tokens = 128 if device.type == "cuda" else 4
-    if device.type != "cuda":
-        random_model.SHAPE.update(_TINY)
-    stock = random_model.random_llama().load().to(device)
-    stock.generation_config.update(eos_token_id=None, pad_token_id=0)
-
-    def seconds(label: str, model: Any, rows: int = 1, **options: Any) -> float:
-        ids = torch.randint(3, 256, (rows, 128))
-        runs = [speed.timed_generate(model, ids, new_tokens, **options) for _ in range(5)][2:]  # Two to warm up.
-        step, first = statistics.median(run.step or 0 for run in runs), statistics.median(run.first for run in runs)
-        print(f"{label}: {1e3 * step:.3f} ms a step, {1e3 * first:.1f} ms to the first token")
-        return step
-
-    bandwidth = limits.bandwidth(device).read()
-    print(f"copy: {bandwidth / 1e9:.0f} GB/s")
-    engine = init_inference(copy.deepcopy(stock), dtype="bf16", **speed.PLAIN)
-    bf16 = seconds("bf16", engine)
-    verdict("bf16 share of the copy's bandwidth", speed.streamed_bytes(engine) / bf16 / bandwidth, 0.6)
-    seconds("bf16, top-k 50 and top-p 0.9", engine, do_sample=True, top_k=50, top_p=0.9)
-    for rows in 4, 8, 16:
-        seconds(f"bf16, batch {rows}", engine, rows)
-    seconds(
-        "bf16, no graph", init_inference(copy.deepcopy(stock), dtype="bf16", enable_cuda_graph=False, **speed.PLAIN)
-    )
-    verdict(
-        "int8 over bf16", bf16 / seconds("int8", init_inference(copy.deepcopy(stock), dtype="int8", **speed.PLAIN)), 1.4
-    )
-    verdict("bf16 over stock eager", seconds("stock eager", stock) / bf16, 3)
+def stock(device: torch.device) -> None:
+    models = Models(device)
+    ours = step_ms(models.engine("bf16"), new_tokens=64)
+    verdict("bf16 over stock eager", step_ms(models.stock, new_tokens=64) / ours, 3)
     # On a GPU, generate compiles the decode step by itself when the cache is static.
-    verdict("bf16 over stock compiled", seconds("stock compiled", stock, cache_implementation="static") / bf16, 1.2)
-
-
-def machine(device: torch.device) -> None:
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}")
-    print(torch.cuda.get_device_properties(device) if torch.cuda.is_available() else "no GPU")
+    verdict("bf16 over stock compiled", step_ms(models.stock, new_tokens=64, cache_implementation="static") / ours, 1.2)
 
 
 def main() -> None:
-    parts = {"machine": machine, "decode": decode, "ops": standalone_ops}
+    parts = {each.__name__: each for each in (kernels, prompts, decode, thresholds, stock)} | {"ops": standalone_ops}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing")
     args = parser.parse_args()
     if args.rehearse:
         print("A rehearsal on the CPU: these figures mean nothing.")
-    elif args.part != "machine" and not torch.cuda.is_available():
+    elif not torch.cuda.is_available():
         parser.error("torch sees no GPU; --rehearse runs without one")
     with torch.no_grad():
-        parts[args.part](torch.device("cpu" if args.rehearse else "cuda"))
+        parts[args.part](torch.device("cpu") if args.rehearse else torch.device("cuda", 0))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ struct Call {
 };
 
 // Defined by each back end: runs the calls in order. Throws std::exception on failure.
-void replay(const std::vector<Call>& calls, int threads, uintptr_t stream);
+// `at_once` counts threads on the CPU. On CUDA it counts kernels: with 2, one may start while the last one ends.
+void replay(const std::vector<Call>& calls, int at_once, uintptr_t stream);
 
 inline std::vector<Kernel>& registry() {
   static std::vector<Kernel> kernels;

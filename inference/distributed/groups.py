@@ -59,7 +59,8 @@ def join(config: InferenceConfig, target: Target) -> Ranks:
         if not dist.is_initialized():
             _start(size, backend, timeout)
         group = _own_group(size, device, backend, timeout)
-    ranks = Ranks(dist.get_rank(group), size, group, device, timeout, GroupLink(group, timeout))
+    link = GroupLink(group, timeout, _is_nccl(group, device))
+    ranks = Ranks(dist.get_rank(group), size, group, device, timeout, link)
     if device.type == "cpu":
         with ranks.call():
             kernels = target.kernels() if target.backend_of("all_reduce") == "cpu" else None
@@ -67,6 +68,10 @@ def join(config: InferenceConfig, target: Target) -> Ranks:
                 _segments[group], ranks.link = segment, SharedLink(segment, kernels, timeout)
         cores.take_own()  # After the build, which one rank makes for all.
     return ranks
+
+
+def _is_nccl(group: Any, device: torch.device) -> bool:
+    return f"{device.type}:nccl" in dist.get_backend_config(group)
 
 
 def _meet(ranks: Ranks) -> Segment | None:

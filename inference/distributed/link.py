@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from itertools import pairwise
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ..runtime.graph import Graphs
 
 Bounds = tuple[int, ...]
 """Where each rank's part of an axis begins, and where the last one ends."""
@@ -15,6 +19,9 @@ Bounds = tuple[int, ...]
 
 class Link(Protocol):
     """Tensors are contiguous. A rank that is lost is a `RuntimeError`."""
+
+    capturable: bool
+    """Whether a CUDA graph can hold its collectives."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Sums fp32 values in place."""
@@ -33,8 +40,8 @@ class Link(Protocol):
 
 
 class GroupLink:
-    def __init__(self, group: Any, timeout: timedelta) -> None:
-        self._group, self._timeout = group, timeout
+    def __init__(self, group: Any, timeout: timedelta, capturable: bool = False) -> None:
+        self._group, self._timeout, self.capturable = group, timeout, capturable
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._run(self._group.allreduce, dist.AllreduceOptions(), [tensor])
@@ -62,3 +69,23 @@ class GroupLink:
         """Calls the group itself, since torch's functions take no time limit and gloo's own is half an hour."""
         options.timeout = self._timeout
         collective(*tensors, options).wait()
+
+
+def free_before_shutdown(group: Any, graphs: Graphs) -> None:
+    """NCCL waits for every graph that holds one of a group's collectives, so `destroy_process_group` would hang."""
+    _graphs_by_group().setdefault(group, WeakSet()).add(graphs)
+
+
+@cache
+def _graphs_by_group() -> WeakKeyDictionary[Any, WeakSet[Graphs]]:
+    """torch has no hook for a group's end, and its instances take no attributes."""
+    holders: WeakKeyDictionary[Any, WeakSet[Graphs]] = WeakKeyDictionary()
+    stock = dist.ProcessGroup.shutdown
+
+    def shutdown(group: Any) -> None:
+        for graphs in holders.pop(group, ()):
+            graphs.clear()
+        stock(group)
+
+    dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign, assignment]
+    return holders

@@ -51,6 +51,11 @@ class Ranks:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold their collectives."""
+        return self.link is not None and self.link.capturable
+
     def bounds(self, count: int) -> Bounds:
         """Of the ranks' parts of `range(count)`, which differ in size by one at most."""
         return tuple([count * rank // self.size for rank in range(self.size + 1)])

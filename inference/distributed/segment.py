@@ -65,6 +65,8 @@ class Segment:
 
 
 class SharedLink:
+    capturable = False
+
     def __init__(self, segment: Segment, kernels: Backend, timeout: timedelta) -> None:
         self._segment, self.kernels, self._fault = segment, kernels, segment.mailbox["fault"]
         self.fields = segment.fields | {"timeout": timeout.total_seconds()}

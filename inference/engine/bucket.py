@@ -5,16 +5,15 @@ from collections.abc import Callable
 import torch
 
 from ..layers.transformer import Transformer
-from ..runtime.graph import Graphed
-from ..runtime.plan import Plan, submit_python
+from ..runtime.graph import Graphs
+from ..runtime.plan import Plan, Scratch, submit_python
 from .head import Head
 
 
 class Bucket:
-    def __init__(self, model: Transformer, capacity: int, use_graphs: bool) -> None:
-        self._model, self._device = model, model.target.device
-        self._use_graphs = use_graphs and self._device.type == "cuda"
-        self.plans: dict[object, Callable[[], None]] = {}
+    def __init__(self, model: Transformer, capacity: int, scratch: Scratch, graphs: Graphs | None) -> None:
+        self._model, self._scratch, self._graphs = model, scratch, graphs
+        self.plans: dict[object, Plan] = {}
         self._between_blocks: list[Callable[[], None]] = []
         with torch.inference_mode(False):
             self.arena = model.new_arena(capacity)
@@ -58,12 +57,14 @@ class Bucket:
             self._model.finish(self.arena)
             head.pick(self.outputs, self.arena.step, greedy)
 
-        self._replay(("finish", greedy), rest, graphed=False)
+        self._replay(("finish", greedy), rest)
 
-    def _replay(self, name: object, body: Callable[[], None], graphed: bool = True) -> None:
-        """A plan serves only caches of the dtype that it was recorded with."""
-        key = name, self.arena.step.cache.dtype
-        if key not in self.plans:
-            plan = Plan(body)
-            self.plans[key] = Graphed(plan, self._device) if graphed and self._use_graphs and plan.capturable else plan
-        self.plans[key]()
+    def _replay(self, name: object, body: Callable[[], None]) -> None:
+        """A plan serves only steps of the kind, and caches of the dtype, that it was recorded with."""
+        step = self.arena.step
+        key = name, step.cache.dtype, step.only_decodes
+        plan = self.plans.get(key) or self.plans.setdefault(key, Plan(body, self._scratch))
+        if self._graphs is not None and plan.capturable:
+            self._graphs.run(plan, step.rounded_count)
+        else:
+            plan()

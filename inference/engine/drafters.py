@@ -88,6 +88,7 @@ class Assistant:
         scheduler.add(request)
         for _ in range(count):  # So a long prompt goes in over several calls, and other callers get their turns.
             scheduler.step()
+        scheduler.drop_queued()
         draft = own.tokens[len(tokens) :]
         self._drafted = len(draft)
         return [Guess(token, self._chance**place) for place, token in enumerate(draft, 1)]

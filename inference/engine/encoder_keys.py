@@ -28,8 +28,9 @@ def in_pages(runner: Runner, states: torch.Tensor, real: torch.Tensor, layout: P
     budget.require(sum(map(pages_for, lengths)) * layout.nbytes, runner.device, "The encoder's keys and values")
     pages = [tuple(Page(layout) for _ in range(pages_for(length))) for length in lengths]
     _write(runner, states[real.to(states.device)], np.array(lengths), PagedView(layout, pages))
+    encoded = [Encoded(layout, *each) for each in zip(pages, lengths, strict=True)]
     runner.synchronize()  # Another caller's stream may run the steps.
-    return [Encoded(layout, *each) for each in zip(pages, lengths, strict=True)]
+    return encoded
 
 
 def _write(runner: Runner, states: torch.Tensor, lengths: Integers, view: CacheView) -> None:

@@ -8,6 +8,7 @@ from ..ops.plan.collectives import all_gather
 from ..ops.plan.sample import SETTINGS_SIZE, Records, SampleOp
 from ..runtime import huge_pages
 from ..runtime.step import Step
+from ..runtime.transfer import Download, upload
 
 MOST_ROWS = 256
 """Of logits, in one step."""
@@ -32,7 +33,7 @@ class Head:
     def load(self, records: Records) -> None:
         if records != self._records:
             self._records = []
-            self._settings[: len(records)] = torch.from_numpy(np.array(records, np.float64))
+            upload(torch.from_numpy(np.array(records, np.float64)), self._settings[: len(records)])
             self._records = records
 
     def pick(self, hidden: torch.Tensor, step: Step, greedy: bool) -> None:
@@ -50,6 +51,10 @@ class Head:
         if ranks.size > 1:
             ranks.broadcast(self._picks[:count])
         return (self._picks if self._picks_view is None else self._picks_view)[:count].tolist()
+
+    def download(self) -> Download:
+        """The same on one rank, without the wait."""
+        return Download(self._picks[: len(self._records)])
 
     def draw(self, logits: torch.Tensor, records: Records) -> list[int]:
         """The same from `[rows, vocabulary]` logits, which it may overwrite. It shares no buffer, so needs no lock."""

@@ -4,20 +4,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 
 from ..cached import cached_property
 from ..config import Execution
+from ..distributed.link import free_before_shutdown
 from ..layers.transformer import Transformer
 from ..layers.vocabulary import whole_projection
 from ..runtime import budget, huge_pages, threads
 from ..runtime.abi import TOKEN
 from ..runtime.batch import Batch, in_one_row, integers
 from ..runtime.encoded import EncoderKeys
-from ..runtime.graph import StreamOrder
+from ..runtime.graph import Graphs, StreamOrder
 from ..runtime.kv_cache import CacheShape, KVCache
 from ..runtime.pages import PageLayout
+from ..runtime.plan import GRAPH_ROWS, Scratch
 from ..runtime.step import DenseView, Table, extremes
 from .bucket import Bucket
 from .head import Head
@@ -48,6 +51,13 @@ class Runner:
         self._buckets: dict[int, Bucket] = {}
         self._lock = threads.fork_safe_lock()
         self._streams = StreamOrder(self.device)
+        self._scratch: Scratch = WeakValueDictionary()
+        on_cuda = model.target.name == "cuda"
+        self.graphs = Graphs(self.device, self.ranks.least) if on_cuda and config.enable_cuda_graph else None
+        if self.graphs is not None and self.ranks.capturable:
+            free_before_shutdown(self.ranks.group, self.graphs)
+        self.queues_steps = on_cuda and self.ranks.size == 1  # Ranks meet before every step, which waits for the GPU.
+        """Whether a scheduler may launch a step before it has read the last one's tokens."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
@@ -73,11 +83,14 @@ class Runner:
         with self._lock:
             self._streams.finish()
             self._buckets.clear()
+            if self.graphs is not None:
+                self.graphs.clear()
             vars(self).pop("head", None)
 
     def synchronize(self) -> None:
         """Waits for what this thread has queued on the device."""
         if self._device_type != "cpu":
+            self.ranks.agree("work")  # A collective in a graph has no time limit; this one, behind it, has.
             torch.accelerator.current_stream(self.device).synchronize()
 
     @contextmanager
@@ -86,7 +99,9 @@ class Runner:
         with self._lock, _no_grad(), self._no_autocast():
             self._streams.enqueue()
             capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
-            bucket = self._buckets.get(capacity) or Bucket(self.model, capacity, self.config.enable_cuda_graph)
+            if (bucket := self._buckets.get(capacity)) is None:
+                graphs = self.graphs if capacity <= min(GRAPH_ROWS, self.chunk) else None
+                bucket = Bucket(self.model, capacity, self._scratch, graphs)
             if capacity <= self.chunk:
                 self._buckets[capacity] = bucket
             try:

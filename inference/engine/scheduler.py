@@ -9,6 +9,7 @@ from typing import Any
 from ..runtime import budget
 from ..runtime.abi import PAGE_SLOTS
 from ..runtime.pages import PagedView, pages_for
+from ..runtime.plan import GRAPH_ROWS
 from . import step_costs
 from .head import MOST_ROWS
 from .runner import Runner
@@ -33,6 +34,8 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._prompt_tokens = 0
         self._view: PagedView | None = None
+        self._queued: Work | None = None
+        """The next step, if the GPU has it already. It then need not wait while Python hands out the last's tokens."""
         self._whole = True
         """False while its books are being written. If a call finds it so, Ctrl-C has cut an earlier one short."""
 
@@ -62,21 +65,31 @@ class Scheduler:
         self._begin()
         self._sweep()
         self._admit()
-        work = self._choose()
+        queued, self._queued = self._queued, None
+        work = queued or self._choose()
         if ready := bool(work.decoded or work.prompts):
-            self._run(work, arrived, unlocked)
+            self._run(work, queued is not None, arrived, unlocked)
         self._sweep()
         self._whole = True
         return ready
+
+    def drop_queued(self) -> None:
+        """Gives up the step that is queued, if one is. It holds its pages until it has ended."""
+        queued, self._queued = self._queued, None
+        if queued is not None:
+            queued.wait()
 
     def _begin(self) -> None:
         if not self._whole:
             for request in self.requests:
                 request.error = RuntimeError("Another caller was interrupted in a step that this request shared")
             self.requests, self._running, self._view = [], [], None
+            self.drop_queued()
         self._whole = False
 
-    def _run(self, work: Work, arrived: Callable[[], bool] | None, unlocked: AbstractContextManager[Any]) -> None:
+    def _run(
+        self, work: Work, launched: bool, arrived: Callable[[], bool] | None, unlocked: AbstractContextManager[Any]
+    ) -> None:
         def yield_to_arrivals() -> None:
             if arrived and arrived():
                 raise _Preempted
@@ -84,10 +97,15 @@ class Scheduler:
         long = sum(stop - each.cached for each, stop in work.prompts) > self._runner.chunk // _SHARED_PART
         pauses = long and arrived and self._runner.device.type == "cpu" and self._runner.ranks.size == 1
         try:
-            self._view = work.prepare(self._view)
+            following = Work(after=work) if self._runner.queues_steps and self._repeats(work, launched) else None
+            unlaunched = [each for each in (None if launched else work, following) if each is not None]
+            for each in unlaunched:
+                self._view = each.prepare(self._view)
             self._whole = True
             with unlocked:
-                work.run(self._runner, yield_to_arrivals if pauses else None)
+                for each in unlaunched:
+                    each.run(self._runner, yield_to_arrivals if pauses else None)
+                work.wait()
         except _Preempted:
             work.prompts[0][0].request.preempted = True
         except Exception as error:
@@ -96,10 +114,29 @@ class Scheduler:
         else:
             self._begin()
             work.commit()
+            self._queued = following
             for sequence, stop in work.prompts:
                 if stop == sequence.prompt_length - 1:
                     self._share_prompt(sequence)
         self._whole = False
+
+    def _repeats(self, work: Work, launched: bool) -> bool:
+        """Whether the next step will be one more token of the same sequences, unless one of them meets an end token."""
+        sequences = [each for each, draft in work.decoded if not draft and not each.rules.from_logits]
+        # A step that was queued ran tokens that nobody had checked, or looked for drafts after.
+        if launched and not all([self._can_go_on(each) for each in sequences]):
+            return False
+        if work.prompts or sequences != self._running:
+            return False
+        for each in sequences:
+            length = len(each.tokens)
+            last = each.made + 1 >= each.rules.new_tokens or self._model.room_after(each.first_position + length) < 1
+            if last or length >= each.reserved * PAGE_SLOTS:
+                return False
+        trial: list[tuple[Sequence, list[int]]] = [(each, []) for each in sequences]
+        if launched:
+            self._draft(trial)
+        return not any(draft for _, draft in trial)
 
     def _sweep(self) -> None:
         """Retires the sequences that are done, and the requests that have no others."""
@@ -115,6 +152,8 @@ class Scheduler:
         if ended:
             gone = set(ended)
             self._running, self._view = [each for each in self._running if each not in gone], None
+            if self._queued is not None and set(self._queued.sequences).isdisjoint(self._running):
+                self.drop_queued()
         self.requests = [each for each in self.requests if each.running or each.waiting]
 
     def _share_prompt(self, sequence: Sequence) -> None:
@@ -184,12 +223,15 @@ class Scheduler:
         alike = [each for each in ready if (each.request.layout, each.long_rope) == kind]
         prompts = [each for each in alike if each.cached < len(each.tokens) - 1]
         held = {each.request for each in prompts if each.request.together}
-        most_rows = min(MOST_ROWS, chunk // 2)
+        most_rows = self._most_rows
         decoding = [each for each in alike if each.cached == len(each.tokens) - 1 and each.request not in held]
         decoding = decoding[:most_rows]
 
         alone = len(self.requests) == 1 and not self.requests[0].preempted
-        room = min(chunk - len(decoding), chunk if alone else max(chunk // _SHARED_PART, 1))
+        shared = max(chunk // _SHARED_PART, 1)
+        if self._runner.graphs is not None:
+            shared = min(shared, GRAPH_ROWS - len(decoding))
+        room = min(chunk - len(decoding), chunk if alone else shared)
         for sequence in sorted(prompts, key=lambda each: each.due):
             if room <= 0:
                 break
@@ -206,11 +248,15 @@ class Scheduler:
 
         work.decoded = [(each, []) for each in decoding]
         if not work.prompts:
-            self._draft(work.decoded, min(step_costs.MOST_ROWS, most_rows) - len(decoding))
+            self._draft(work.decoded)
         if len(decoding) + len(prompts) < len(ready) or len(alike) < len(ready):  # The others go first next time.
             served = set(work.sequences)
             self._running.sort(key=served.__contains__)
         return work
+
+    @property
+    def _most_rows(self) -> int:
+        return min(MOST_ROWS, self._runner.chunk // 2)
 
     def _can_go_on(self, sequence: Sequence) -> bool:
         """Checks a token that was appended, and finds memory for the next ones."""
@@ -238,8 +284,9 @@ class Scheduler:
             sequence.reserved = self._pages_wanted(sequence)
         return True
 
-    def _draft(self, decoded: list[tuple[Sequence, list[int]]], room: int) -> None:
+    def _draft(self, decoded: list[tuple[Sequence, list[int]]]) -> None:
         """Gives the arithmetic that a step of few rows leaves idle to the likeliest guesses of any sequence."""
+        room = min(step_costs.MOST_ROWS, self._most_rows) - len(decoded)
         guesses = [(guess, draft) for sequence, draft in decoded for guess in self._guesses(sequence, room)]
         if guesses:
             guesses.sort(key=lambda each: -each[0].chance)

@@ -12,6 +12,7 @@ from ..runtime.abi import TOKEN
 from ..runtime.encoded import keys_of
 from ..runtime.pages import PagedView
 from ..runtime.step import Table
+from ..runtime.transfer import Download
 from .runner import Runner
 from .sequence import NOT_FINITE, Sequence
 
@@ -21,8 +22,11 @@ _UNUSED = Sampling().record()
 class Work:
     """Running it changes no sequence, so it can be given up at any point before `commit`."""
 
-    def __init__(self) -> None:
-        self.decoded: list[tuple[Sequence, list[int]]] = []
+    def __init__(self, after: "Work | None" = None) -> None:
+        """It may go on from the picks of a step of single tokens, before the host has seen them."""
+        self._after = after
+        self._download: Download | None = None
+        self.decoded: list[tuple[Sequence, list[int]]] = [(each, []) for each, _ in after.decoded] if after else []
         """Each runs its last token and a draft, and gets a pick or logits after every one."""
         self.prompts: list[tuple[Sequence, int]] = []
         """Each runs its uncached tokens up to this length, only for their keys and values."""
@@ -38,12 +42,13 @@ class Work:
         rows = {sequence: row for row, sequence in enumerate(self.sequences)}
         tokens: list[tuple[int, ...]] = []
         self._records, self._greedy, self._wants_logits = [], True, False
+        unread = self._after is not None
         for sequence, draft in self.decoded:
-            rules, start, row = sequence.rules, len(sequence.tokens) - 1, rows[sequence]
+            rules, start, row = sequence.rules, len(sequence.tokens) - 1 + unread, rows[sequence]
             sequence.make_room(start + 1 + len(draft))
             for slot, token in enumerate([sequence.tokens[-1], *draft], start):
                 tokens.append((token, 0, sequence.first_position + slot, row, slot, 0, slot + 1))
-                self._records.append(_UNUSED if rules.from_logits else sequence.record(slot - start))
+                self._records.append(_UNUSED if rules.from_logits else sequence.record(slot - start + unread))
             self._wants_logits |= rules.from_logits
             self._greedy &= not (rules.from_logits or rules.sampling.temperature or sequence.made < rules.banned_for)
         self._table = np.array(tokens, TOKEN)
@@ -64,6 +69,10 @@ class Work:
             start = time.perf_counter()
             decoded, head, length = len(self._records), runner.head, sys.maxsize if self._long_rope else 0
             runner.model.load(bucket.arena, self._table, self._view, length, decoded=decoded, encoder=self._encoder)
+            if self._after is not None:
+                assert self._after._download is not None
+                self._ids, self._after = self._after._download.on_device, None  # Kept until the GPU has read them.
+                bucket.arena.step.column("id").copy_(self._ids)
             if decoded:
                 head.load(self._records)
                 runner.decode_steps += 1
@@ -78,9 +87,17 @@ class Work:
                 bucket.finish(head, self._greedy)
             if self._wants_logits:
                 self._logits = list(head.logits[:decoded].clone())
+            if runner.queues_steps:
+                self._download = head.download()
+                return
             self._picks = head.picks()
             if not self.prompts:
                 runner.step_costs.record(decoded, time.perf_counter() - start)
+
+    def wait(self) -> None:
+        """Until the step has ended, where `run` only queues it."""
+        if self._download is not None:
+            self._picks = self._download.wait()
 
     def commit(self) -> None:
         for sequence, stop in self.prompts:
@@ -89,7 +106,7 @@ class Work:
         stop = 0
         for sequence, draft in self.decoded:
             start, stop = stop, stop + 1 + len(draft)
-            if sequence.done:
+            if sequence.done or sequence.request.error is not None:
                 continue
             sequence.draft = draft
             if sequence.rules.from_logits:

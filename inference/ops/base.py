@@ -1,6 +1,7 @@
 """What every op shares: its config, its target, and the way into native code."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,8 +34,13 @@ class BaseOp(nn.Module):
             print(f"fused-inference: {type(self).__name__} runs {path}", file=sys.stderr)
 
     def _backend(self, device: torch.device) -> str:
-        """Where the op runs on this device: "torch", "cpu" or "cuda". Loads the kernels, or says why it cannot."""
-        return self._target.backend_of(self.name, device)
+        """Where the op runs on this device: "torch", "cpu" or "cuda". Loads and checks the kernels, or says why not."""
+        where = self._target.backend_of(self.name, device)
+        if where == "cuda" and device not in self._target.kernels(device).trusted:
+            from .verify import verdicts  # It calls the ops.
+
+            verdicts.require(replace(self._target, device=device))
+        return where
 
     def _launch(
         self,

@@ -9,14 +9,15 @@ from torch.nn import functional
 
 from ..config import InferenceConfig
 from ..runtime.abi import ELEMENT_TYPES
+from ..runtime.target import Target
 from . import checks, strides
 from .base import BaseOp
 from .function import Caller, Function
 
 
 class _NormOp(BaseOp):
-    def __init__(self, config: InferenceConfig | None = None) -> None:
-        super().__init__(config)
+    def __init__(self, config: InferenceConfig | None = None, *, _target: Target | None = None) -> None:
+        super().__init__(config, _target=_target)
         # DeepSpeed's users call the residual forms on the class. On an op they must follow its own config and flags,
         # and torch.compile cannot trace a descriptor that would serve both.
         setattr(self, f"{self.name}_residual", self._residual)

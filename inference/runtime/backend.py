@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -21,6 +21,10 @@ _HOST = torch.device("cpu")
 @dataclass(frozen=True)
 class Backend:
     module: ModuleType
+    overlaps: bool = False
+    """On CUDA, whether a kernel may start while the last one ends."""
+    trusted: set[torch.device] = field(default_factory=set, compare=False)
+    """The GPUs on which it has passed the kernel check (ops/verify)."""
 
     def run(self, calls: Any, device: torch.device, work: int | None = None) -> None:
         """Runs bound calls in order, on torch's threads or its current stream. `work` counts elements touched."""
@@ -32,12 +36,18 @@ class Backend:
             run(1 if work is not None and work < _SERIAL_WORK else threads.count(), 0, *values)
         else:
             with torch.cuda.device(device):
-                run(1, torch.cuda.current_stream(device).cuda_stream, *values)
+                run(1 + self.overlaps, torch.cuda.current_stream(device).cuda_stream, *values)
 
 
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def describe(device: torch.device) -> str:
+    """A kind of GPU: all that could make one build behave differently on it."""
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name} (sm_{card.major}{card.minor})"
 
 
 def check_present(device: torch.device) -> None:
@@ -75,4 +85,4 @@ def load(name: str, flags: Flags) -> Backend:
     abi.check(module)
     if flags.verbose:
         print(f"fused-inference: loaded {module.__file__}", file=sys.stderr)
-    return Backend(module)
+    return Backend(module, flags.cuda_overlap)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from .abi import TOKEN
+from .pieces import sequence_starts
 from .step import DenseMask, Integers, Table
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
@@ -73,13 +74,6 @@ class Batch:
                 start = stop
             stop = end
         yield self.table[start:]
-
-
-def sequence_starts(table: Table) -> list[int]:
-    """The first token of each run that shares a cache row and a first key, in rising slots."""
-    rows, first, slots = table["row"], table["first"], table["slot"]
-    changes = (rows[1:] != rows[:-1]) | (first[1:] != first[:-1]) | (slots[1:] < slots[:-1])
-    return [0, *(np.flatnonzero(changes) + 1).tolist()]
 
 
 def in_one_row(table: Table, *more: Table) -> Table:

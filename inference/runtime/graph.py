@@ -1,38 +1,63 @@
 """CUDA graphs of plans, and the order of work when several streams share an engine."""
 
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
 from .plan import Plan
 
 _capturing = threading.Lock()  # torch allows one capture at a time in a process.
+_Place = tuple[torch.cuda.Stream, Any]
+"""A stream and a memory pool. Freed memory serves only the stream that it was allocated on."""
 
 
-class Graphed:
-    """Runs a plan as it is the first time, which loads its kernels, and from the second time as one graph launch."""
+class Graphs:
+    """Those of plans that never run at the same time, and so share the memory of their temporaries."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._plan, self._device = plan, device
-        self._warm = False
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def __init__(self, device: torch.device, on_all_ranks: Callable[[bool], object] = bool) -> None:
+        self._device, self._on_all_ranks = device, on_all_ranks
+        self.captured: dict[tuple[Plan, int], torch.cuda.CUDAGraph | None] = {}
+        """By the plan and its rows. None after the first run."""
+        self._place: _Place | None = None
+        self._failed = False
 
-    def __call__(self) -> None:
-        if not self._warm:
-            self._plan()
-            self._warm = True
-            return
-        if self._graph is None:
-            self._graph = _capture(self._plan, self._device)
-        self._graph.replay()
+    def run(self, plan: Plan, rows: int) -> None:
+        """As it is the first time, which loads its kernels, and from the second time as one graph launch."""
+        key = plan, 0 if plan.native else rows
+        if key in self.captured and self.captured[key] is None and not self._failed:
+            self.captured[key] = self._try_capture(plan)
+        graph = self.captured.get(key)
+        (plan if graph is None else graph.replay)()
+        self.captured.setdefault(key)
+
+    def clear(self) -> None:
+        self.captured, self._place = {}, None  # torch refuses a pool whose graphs have all gone.
+
+    def _try_capture(self, plan: Plan) -> torch.cuda.CUDAGraph | None:
+        graph, cause = None, "it failed on another rank"
+        try:
+            self._place = self._place or _new_place(self._device)
+            graph = _capture(plan, self._device, *self._place)
+        except RuntimeError as error:
+            cause = str(error)
+        if self._on_all_ranks(graph is not None):  # NCCL needs a collective to be in a graph on all ranks, or on none.
+            return graph
+        self._failed = True
+        warnings.warn(f"A CUDA graph could not be captured, so steps without one will be slower: {cause}", stacklevel=2)
+        return None
 
 
-def _capture(plan: Plan, device: torch.device) -> torch.cuda.CUDAGraph:
-    """Runs nothing, so unlike `torch.cuda.graph` it need not wait for the device or empty the allocator."""
+def _new_place(device: torch.device) -> _Place:
     # torch lends streams from a pool. Callers seldom draw on the urgent ones, whose work would be captured too.
-    stream = torch.cuda.Stream(device, priority=-1)
+    return torch.cuda.Stream(device, priority=-1), torch.cuda.graph_pool_handle()
+
+
+def _capture(plan: Plan, device: torch.device, stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
+    """Runs nothing, so unlike `torch.cuda.graph` it need not wait for the device or empty the allocator."""
     with (
         _capturing,
         # A capture in inference mode would leave the generator with state that later ones outside it cannot update.
@@ -44,7 +69,7 @@ def _capture(plan: Plan, device: torch.device) -> torch.cuda.CUDAGraph:
     ):
         graph = torch.cuda.CUDAGraph()
         # "relaxed" lets other threads, and the garbage collector in this one, go on using CUDA.
-        graph.capture_begin(capture_error_mode="relaxed")
+        graph.capture_begin(pool, capture_error_mode="relaxed")
         try:
             plan()
         finally:

@@ -16,6 +16,7 @@ from .abi import CACHE_LAYER, PAGE_SLOTS
 from .kv_cache import CacheShape
 from .slots import decode, encode
 from .step import CacheView, DenseView, Index, Table
+from .transfer import upload
 
 
 def pages_for(slots: int) -> int:
@@ -77,8 +78,10 @@ class PagedView(CacheView):
     def __init__(self, layout: PageLayout, rows: list[Pages]) -> None:
         self.layout, self.rows, self.dtype = layout, rows, layout.dtype
         starts = accumulate(map(len, rows[:-1]), initial=len(rows))
-        table = np.array([*starts, *(page.address for row in rows for page in row)], np.int64)
-        self._table = torch.from_numpy(table).to(layout.device)
+        table = torch.from_numpy(np.array([*starts, *(page.address for row in rows for page in row)], np.int64))
+        self._table = (
+            table if layout.device.type == "cpu" else upload(table, table.new_empty(len(table), device=layout.device))
+        )
         self.page_table = self._table.data_ptr()
 
     @property

@@ -1,6 +1,6 @@
 """Records a sequence of ops once and replays it: runs of native calls, with Python callables between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .backend import Backend
 
-GRAPH_ROWS = 128
-"""On CUDA, ops on at most this many rows do the same work whatever the step holds, so a graph can capture them."""
+GRAPH_ROWS = 512
+"""On CUDA, steps of up to this many tokens run as graphs. Longer ones keep the GPU busy while Python launches."""
+
+Scratch = MutableMapping[tuple[int, torch.dtype], torch.Tensor]
 
 # Python hears Ctrl-C only between segments. This many multiply-adds take two cores about a tenth of a second.
 _SEGMENT_WORK = 1 << 33
@@ -47,12 +49,13 @@ class _OnlyViews(TorchDispatchMode):
 
 
 class Plan:
-    def __init__(self, body: Callable[[], None]) -> None:
-        """Calls `body`, recording the ops that it submits and running none."""
+    def __init__(self, body: Callable[[], None], scratch: Scratch | None = None) -> None:
+        """Calls `body`, recording the ops that it submits and running none. Plans that never run at the same time may
+        share their `scratch`."""
         self.segments: list[Callable[[], object]] = []
         self.capturable = True
-        """Whether every replay queues the same work on the device, which is what a CUDA graph repeats."""
-        self.scratch: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        """Whether replays with one `Step.rounded_count` queue the same work, which is what a CUDA graph repeats."""
+        self.scratch: Scratch = {} if scratch is None else scratch
         token = _recording.set(self)
         try:
             with _OnlyViews():
@@ -96,7 +99,7 @@ def submit_native(
 def submit_python(function: Callable[[], object], *, capturable: bool = False) -> None:
     """Runs `function` now, or at this place in every replay of the plan being recorded.
 
-    A `capturable` function reads nothing of the step on the host, and never waits for the device.
+    A `capturable` function never waits for the device, and on the host reads only the step's `rounded_count`.
     """
     plan = _recording.get()
     if plan is None:
@@ -107,11 +110,11 @@ def submit_python(function: Callable[[], object], *, capturable: bool = False) -
 
 
 def scratch(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A kernel's working memory, at first zero. The calls of one plan that ask for the same size share it."""
+    """A kernel's working memory, at first zero. Calls in a plan that ask for the same size and dtype share it."""
     plan = _recording.get()
     if plan is None:
         return torch.zeros(size, dtype=dtype, device=device)
-    if (size, dtype) not in plan.scratch:
+    if (memory := plan.scratch.get((size, dtype))) is None:
         with torch._C._DisableTorchDispatch():
-            plan.scratch[size, dtype] = torch.zeros(size, dtype=dtype, device=device)
-    return plan.scratch[size, dtype]
+            memory = plan.scratch[size, dtype] = torch.zeros(size, dtype=dtype, device=device)
+    return memory

@@ -9,13 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from . import backend
 from .abi import CACHE_LAYER, STEP, TOKEN
+from .pieces import write_pieces
 from .slots import decode, encode
+from .transfer import upload
 
 Table = NDArray[np.void]
 """One `TOKEN` record for each token of a step."""
 Integers = NDArray[np.int64]
 Index = slice | torch.Tensor
+_ROUND_ROWS = 64
 
 
 def extremes(values: Integers) -> tuple[int, int]:
@@ -114,21 +118,22 @@ class Step:
 
     def __init__(self, capacity: int, layers: int, device: torch.device, rotary_dims: Sequence[int] = ()) -> None:
         sizes = [STEP.itemsize, layers * CACHE_LAYER.itemsize, capacity * TOKEN.itemsize]
+        sizes += [(capacity + 1) * 8 * (backend.kind(device) == "cuda")]
         sizes += [capacity * dim * 4 for dim in rotary_dims]
         self._host = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
         self._on_device = self._host.to(device)
 
-        self.header, cache_layers, tokens, *cos_sin = self._on_device.split(sizes)
+        self.header, cache_layers, tokens, self.pieces, *cos_sin = self._on_device.split(sizes)
         self.cache_layers = cache_layers.view(layers, CACHE_LAYER.itemsize)
         self.tokens = tokens.view(torch.int64).view(capacity, TOKEN.itemsize // 8)
         self.cos_sin = [part.view(torch.float32).view(capacity, -1) for part in cos_sin]
         """For each rotary embedding, `[capacity, rotary_dim]`: each token's cosines, then its sines."""
 
-        header, addresses, table, *tables = (part.numpy() for part in self._host.split(sizes))
+        header, addresses, table, pieces, *tables = (part.numpy() for part in self._host.split(sizes))
         self._header, self._addresses = header.view(np.int64), addresses.view(CACHE_LAYER)
-        self._table = table.view(TOKEN)
+        self._table, self._pieces = table.view(TOKEN), pieces.view(np.int32).reshape(-1, 2)
         self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
-        self.count, self.two_sided = 0, False
+        self.count, self.two_sided, self._decoded = 0, False, -1
         self.cache: CacheView = _NO_CACHE
         self.dense: DenseMask | None = None
         self.derived: dict[object, Any] = {}
@@ -138,6 +143,16 @@ class Step:
     def table(self) -> Table:
         """The current tokens, on the host."""
         return self._table[: self.count]
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether it is a scheduler's, and has no token of a prompt."""
+        return self._decoded == self.count
+
+    @property
+    def rounded_count(self) -> int:
+        """For work whose size a graph fixes: few sizes serve all steps, and few rows are wasted."""
+        return min(self.count + -self.count % _ROUND_ROWS, len(self._table))
 
     def column(self, name: str) -> torch.Tensor:
         """One field of the current tokens, on the device."""
@@ -155,7 +170,7 @@ class Step:
         """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
         self.count, self.cache, self.dense = len(table), cache or _NO_CACHE, dense
         self.derived.clear()
-        self.two_sided = two_sided
+        self.two_sided, self._decoded = two_sided, decoded
         self._header[:] = self.count, two_sided, decoded, self.cache.page_table
         self._addresses[:] = cache.addresses if cache else 0
         self._table[: self.count] = table
@@ -170,9 +185,10 @@ class Step:
         self._upload()
 
     def _upload(self) -> None:
+        if len(self._pieces):
+            write_pieces(self.table, self._decoded, self._pieces)
         if self._on_device is not self._host:
-            # CUDA stages pageable memory before this returns, so the next step may overwrite it.
-            self._on_device.copy_(self._host, non_blocking=self._on_device.is_cuda)
+            upload(self._host, self._on_device)
 
     def release(self) -> None:
         """Lets go of the caller's cache and mask."""

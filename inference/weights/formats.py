@@ -1,5 +1,5 @@
 """What a weight format is, and the floating ones. Each says how it stores a matrix, reads it back and multiplies by it
-on the torch path. Their kernels are in csrc/inference/cpu/formats.h and cuda/gemv.cu.
+on the torch path. Their kernels are in csrc/inference/cpu/formats.h and cuda/weight_rows.cuh.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,8 +40,6 @@ class WeightFormat:
     """How many codes of one output stand together in a panel, as the dot-product instructions want them."""
     operand: torch.dtype
     """The dtype in which a GPU's tensor cores multiply the codes."""
-    gemv_rows: int = 8
-    """Up to this many rows our CUDA kernel runs, which takes 1 or 4 at a time. Past them the tensor cores win."""
     exact: bool = False
     """It stands for fp32 values, so activations must not be rounded to it."""
     quantized: bool = False

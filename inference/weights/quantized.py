@@ -1,4 +1,4 @@
-"""int8 and int4. Their kernels are in csrc/inference/cpu/formats.h and nibbles.h, and in cuda/gemv.cu.
+"""int8 and int4. Their kernels are in csrc/inference/cpu/formats.h and nibbles.h, and cuda/weight_rows.cuh.
 
 Each block of 64 inputs is first rotated by a Hadamard matrix, which leaves the product unchanged and spreads outliers.
 Before that, columns may be balanced: each is divided by a factor that its input is then multiplied by.
@@ -114,10 +114,10 @@ class _Int4(_Int8):
         return codes
 
 
-# bf16 holds every int8 value. cuBLAS needs the codes widened first, so our own kernel wins for more rows.
-INT8 = _Int8("int8", torch.int8, 4, torch.bfloat16, gemv_rows=16, quantized=True)
-SPLIT_INT8 = _SplitInt8("int8_split", torch.int8, 4, torch.bfloat16, gemv_rows=16, quantized=True)
-INT4 = _Int4("int4", torch.uint8, 4, torch.bfloat16, gemv_rows=16, quantized=True)
+# fp16 holds every int8 value, and every GPU's tensor cores take it.
+INT8 = _Int8("int8", torch.int8, 4, torch.float16, quantized=True)
+SPLIT_INT8 = _SplitInt8("int8_split", torch.int8, 4, torch.float16, quantized=True)
+INT4 = _Int4("int4", torch.uint8, 4, torch.float16, quantized=True)
 
 
 def _scale_rows(values: Tensor, parts: Parts, largest: int) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ from ..conftest import select_backend
 from . import emulator
 
 _GPU = [pytest.param("gpu", marks=pytest.mark.gpu)] if torch.cuda.is_available() else []
+once = pytest.mark.parametrize("cuda", [pytest.param("shuffled", marks=pytest.mark.emulated), *_GPU], indirect=True)
+"""For a test that takes `cuda`, but is not about the order of threads."""
 
 
 @pytest.fixture(params=[*(pytest.param(order, marks=pytest.mark.emulated) for order in emulator.ORDERS), *_GPU])

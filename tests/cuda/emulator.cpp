@@ -1,8 +1,11 @@
 // The scheduler behind emulator.h. It refuses what a GPU would, and threads that part ways at a barrier or a shuffle.
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -53,6 +56,34 @@ Order order = kForward;
 std::mt19937 generator;
 std::string dropped_file;
 int dropped_line = 0;
+int architecture = 90;
+std::set<uintptr_t> launched;
+const char* fault;  // A fiber cannot throw.
+
+// Where a lane's nth value lies in an operand of the tensor cores: its lane % 4, its lane / 4 and each bit of n have a
+// stride. The numbers are those of NVIDIA's own description, in CuTe's MMA_Traits and Copy_Traits, so that a kernel's
+// misreading of the PTX manual shows here.
+struct Layout {
+  int quad, group, bits[3];
+
+  int operator()(int lane, int n) const {
+    return lane % 4 * quad + lane / 4 * group + (n & 1) * bits[0] + (n >> 1 & 1) * bits[1] + (n >> 2) * bits[2];
+  }
+};
+constexpr Layout kA{32, 1, {16, 8, 128}}, kB{16, 1, {8, 64}}, kC{32, 1, {16, 8}};  // Column-major; b is 8 x 16.
+constexpr Layout kLoaded{2, 8, {1, 64, 128}}, kTransposed{16, 1, {8, 64, 128}};    // Among the rows, end to end.
+float operand_a[2][16 * 16], operand_b[2][8 * 16];
+uint16_t matrices[2][kLanes * 8];
+
+float widened(const uint32_t* words, int n, bool in_bf16) {
+  static const std::vector<float> halves = [] {
+    std::vector<float> all(1 << 16);
+    for (int bits = 0; bits < 1 << 16; ++bits) all[bits] = __half2float(__ushort_as_half(bits));
+    return all;
+  }();
+  const uint32_t bits = words[n / 2] >> n % 2 * 16 & 0xffff;
+  return in_bf16 ? __uint_as_float(bits << 16) : halves[bits];
+}
 
 // Hands over to the warp's next lane, or after the last one to the scheduler.
 inline void pause(int stop) {
@@ -107,7 +138,7 @@ void run_block(int threads, std::vector<int>& warps) {
 
 }  // namespace
 
-Context open_context(uintptr_t stream) { return {stream, kMultiprocessors, kSharedLimit, false, 0}; }
+Context open_context(uintptr_t stream) { return {stream, kMultiprocessors, kSharedLimit, architecture, false, 0}; }
 
 void await_inputs() { fibers[threadIdx.x].awaited = true; }
 
@@ -117,18 +148,46 @@ void barrier(const char* file, int line) {
   if (line != dropped_line || !std::strstr(file, dropped_file.c_str())) pause(line);
 }
 
-uint64_t shuffle(uint64_t value, int distance) {
-  const int lane = threadIdx.x % kLanes;
+uint64_t shuffle(uint64_t value, int lane) {
   uint64_t* values = offered[round_parity];
-  values[lane] = value;
+  values[threadIdx.x % kLanes] = value;
   pause(kShuffle);
-  return values[(lane ^ distance) % kLanes];
+  return values[lane % kLanes];
 }
 
-void emulate(const std::function<void()>& thread, dim3 grid, int threads, size_t shared) {
+void multiply(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], bool in_bf16) {
+  if (architecture < (in_bf16 ? 80 : 75)) fault = "this architecture has no such mma";
+  const int lane = threadIdx.x % kLanes;
+  float *left = operand_a[round_parity], *right = operand_b[round_parity];
+  for (int n = 0; n < 8; ++n) left[kA(lane, n)] = widened(a, n, in_bf16);
+  for (int n = 0; n < 4; ++n) right[kB(lane, n)] = widened(b, n, in_bf16);
+  pause(kShuffle);
+  for (int n = 0; n < 4; ++n) {
+    const int row = kC(lane, n) % 16, column = kC(lane, n) / 16;
+    float sum = 0;
+    for (int k = 0; k < 16; ++k) sum += left[row + 16 * k] * right[column + 8 * k];
+    c[n] += sum;
+  }
+}
+
+void load_matrices(uint32_t (&m)[4], const void* row, bool transposed) {
+  if (architecture < 75 || uintptr_t(row) % 16) fault = "ldmatrix needs sm_75 and aligned rows";
+  const int lane = threadIdx.x % kLanes;
+  uint16_t* rows = matrices[round_parity];
+  std::memcpy(rows + 8 * lane, row, 16);
+  pause(kShuffle);
+  const Layout& layout = transposed ? kTransposed : kLoaded;
+  for (int i = 0; i < 4; ++i) m[i] = rows[layout(lane, 2 * i)] | uint32_t(rows[layout(lane, 2 * i + 1)]) << 16;
+}
+
+void emulate(void* kernel, const std::function<void()>& thread, dim3 grid, int threads, size_t shared) {
   if (threads <= 0 || threads > kMaxThreads || threads % kLanes || shared + kStaticShared > kSharedLimit)
     throw std::runtime_error("the launch asks for too much, or for part of a warp");
   const std::lock_guard<std::mutex> lock(turn);
+  Dl_info library;
+  dladdr(kernel, &library);
+  launched.insert(uintptr_t(kernel) - uintptr_t(library.dli_fbase));
+  fault = nullptr;
   std::vector<float4> memory(shared / sizeof(float4));
   std::vector<int> warps(threads / kLanes);
   std::vector<uint64_t> blocks(uint64_t(grid.x) * grid.y * grid.z);
@@ -139,13 +198,20 @@ void emulate(const std::function<void()>& thread, dim3 grid, int threads, size_t
     blockIdx = {unsigned(block % grid.x), unsigned(block / grid.x % grid.y), unsigned(block / grid.x / grid.y)};
     std::fill(memory.begin(), memory.end(), float4{NAN, NAN, NAN, NAN});
     run_block(threads, warps);
+    if (fault) throw std::runtime_error(fault);
   }
 }
 
 }  // namespace fi
 
+#define FI_EXPORT extern "C" __attribute__((visibility("default")))
+
 // Sets the order of blocks, warps and lanes, and takes out the barrier at a line of a file (line 0 for none).
-extern "C" __attribute__((visibility("default"))) void configure(int order, const char* file, int line) {
-  fi::order = fi::Order(order), fi::dropped_file = file, fi::dropped_line = line;
+FI_EXPORT void configure(int order, const char* file, int line, int architecture) {
+  fi::order = fi::Order(order), fi::dropped_file = file, fi::dropped_line = line, fi::architecture = architecture;
   fi::generator.seed(0);
+  fi::launched.clear();
 }
+
+// Whether the kernel at this place in the library has run since then.
+FI_EXPORT int was_launched(uintptr_t place) { return fi::launched.count(place); }

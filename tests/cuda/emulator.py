@@ -4,13 +4,20 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
+import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+
+import torch
 
 from inference import env
 from inference.build import builder, cuda_recipe
 from inference.runtime import backend
+
+from . import graphs
 
 HERE = Path(__file__).parent
 ORDERS = ["forward", "reverse", "shuffled"]
@@ -50,25 +57,47 @@ def recipe(options, mutant=None):
     return builder.Recipe("emulated", (builder.bindings(flags), *units), (*compiler, *options))
 
 
+def mutant(name, right, wrong):
+    """A copy of a source file, with one change."""
+    source = (builder.SOURCES / "cuda" / name).read_text()
+    assert source.count(right) == 1
+    path = env.read().cache_dir / "mutants" / hashlib.sha256(wrong.encode()).hexdigest()[:12] / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(source.replace(right, wrong))
+    return path
+
+
 @cache
 def build(options=("-O2",), mutant=None):
     return backend.Backend(builder.import_library(builder.build(recipe(options, mutant), env.read())))
 
 
 def install(monkeypatch, emulated=None):
-    """From here on, ops take CPU tensors down their CUDA path."""
-    emulated = emulated or build()
+    """From here on, ops take CPU tensors down their CUDA path. Only a build that is given gets the kernel check."""
+    emulated = emulated or replace(build(), trusted={torch.device("cpu")})
+    monkeypatch.setattr(backend, "describe", lambda device: "the emulator")
     monkeypatch.setattr(backend, "kind", lambda device: "cuda" if device.type == "cpu" else None)
     monkeypatch.setattr(backend, "load", lambda name, flags: emulated)
     monkeypatch.setattr(backend, "multiprocessors", lambda device: MULTIPROCESSORS)
+    graphs.install(monkeypatch)
 
 
 @contextmanager
-def schedule(order, dropped=("", 0), emulated=None):
-    """Runs threads in this order, without the barrier at the `dropped` file and line."""
-    configure = ctypes.CDLL((emulated or build()).module.__file__).configure
-    configure(ORDERS.index(order), dropped[0].encode(), dropped[1])
+def schedule(order="forward", dropped=("", 0), architecture=90):
+    """Runs threads in this order, without the barrier at the `dropped` file and line, as code for this architecture."""
+    configure = ctypes.CDLL(build().module.__file__).configure
+    configure(ORDERS.index(order), dropped[0].encode(), dropped[1], architecture)
     try:
         yield
     finally:
-        configure(0, b"", 0)
+        configure(0, b"", 0, 90)
+
+
+def kernels():
+    """The name of every `__global__` function in the build, and whether it has run under the present `schedule`."""
+    path = build().module.__file__
+    symbols = subprocess.run(["nm", "--demangle", path], capture_output=True, text=True, check=True).stdout
+    found = re.findall(
+        r"^(\w+) t (?:void )?fi::\(anonymous namespace\)::(\w+_kernel(?:<.*?>)?)\([^{\n]*\)$", symbols, re.M
+    )
+    return {name: bool(ctypes.CDLL(path).was_launched(ctypes.c_size_t(int(place, 16)))) for place, name in found}

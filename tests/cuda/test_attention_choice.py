@@ -1,4 +1,4 @@
-"""Which of torch's attention kernels a long step calls, with stand-ins for those that only a GPU has."""
+"""Which of torch's attention kernels the torch path calls, with stand-ins for those that only a GPU has."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from inference.ops.plan import sdpa
 from inference.ops.plan.heads import Heads
 
 from ..ops import test_attention
@@ -13,6 +14,32 @@ from .test_kernels import LONG_STEPS
 
 aten = torch.ops.aten
 HEADS = Heads(3, 2, 16, 2, 1)
+
+
+@pytest.fixture
+def on_sdpa(emulated, monkeypatch):
+    monkeypatch.setenv("DS_KI_FALLBACK", "attention")
+    return emulated
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("case", LONG_STEPS)
+def test_long_steps_in_pieces(on_sdpa, case, monkeypatch):
+    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 64)
+    sequences, options = LONG_STEPS[case]
+    for dtype in torch.float32, torch.bfloat16:
+        test_attention.check(on_sdpa, dtype, HEADS, sequences, **options)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("case", test_attention.CASES)
+def test_the_table_of_cases(on_sdpa, case):
+    test_attention.test_matches_float64(case, torch.float32, on_sdpa)
+
+
+@pytest.mark.emulated
+def test_a_token_with_no_key_gets_zeros(on_sdpa):
+    test_attention.test_a_token_with_no_key_gets_zeros(20, on_sdpa)
 
 
 class Hopper(TorchDispatchMode):
@@ -56,7 +83,7 @@ class Hopper(TorchDispatchMode):
         ("causal", set(), "torch's choice"),
     ],
 )
-def test_cudnn_is_passed_over_unless_nothing_else_is_enabled(emulated, monkeypatch, case, enabled, expected):
+def test_cudnn_is_passed_over_unless_nothing_else_is_enabled(on_sdpa, monkeypatch, case, enabled, expected):
     def can_use_flash(params):
         return "flash" in enabled and params.attn_mask is None
 
@@ -64,14 +91,15 @@ def test_cudnn_is_passed_over_unless_nothing_else_is_enabled(emulated, monkeypat
     monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda params: "efficient" in enabled)
     sequences, options = LONG_STEPS[case]
     with Hopper() as gpu:
-        test_attention.check(emulated, torch.bfloat16, HEADS, sequences, **options)
+        test_attention.check(on_sdpa, torch.bfloat16, HEADS, sequences, **options)
     assert gpu.called == {expected}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["causal", "after a cache", "ragged encoder"])
-def test_a_gpu_runs_no_cudnn_attention(case):
+def test_a_gpu_runs_no_cudnn_attention(case, monkeypatch):
+    monkeypatch.setenv("DS_KI_FALLBACK", "attention")
     sequences, options = LONG_STEPS[case]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         test_attention.check(torch.device("cuda", 0), torch.float16, Heads(2, 2, 64, 1), sequences, **options)

@@ -10,16 +10,17 @@ from . import emulator
 
 pytestmark = pytest.mark.emulated
 STRICT = ("-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error",)
+OTHERS = "7.5", "8.0", "8.9", "12.0"
 
 
 @pytest.mark.skipif(bool(emulator.missing()), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", [pytest.param("8.0", marks=pytest.mark.slow), "9.0"])
+@pytest.mark.parametrize("architecture", ["9.0", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
 def test_the_module_builds_without_spills_and_imports(architecture, monkeypatch):
     flags = replace(env.read(), cuda_archs=architecture)
     module = builder.import_library(builder.build(cuda_recipe.recipe(flags, STRICT), flags))
     assert dir(module) == dir(emulator.build().module)
     if not torch.cuda.is_available():
-        calls = module.sample_fp32(step=0, rows=0, vocabulary=1, logits=0, settings=0, out=0)
+        calls = module.sample_fp32(step=0, rows=0, vocabulary=1, logits=0, settings=0, out=0, workspace=0, row_bytes=0)
         with pytest.raises(RuntimeError, match="Finding the GPU failed"):
             calls.run(1, 0)
     monkeypatch.setattr(cuda_recipe, "_candidates", lambda flags, major: [])

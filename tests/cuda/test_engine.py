@@ -1,19 +1,17 @@
-"""Whole models on the CUDA path, with their graphs and streams."""
+"""Whole models on the CUDA path, and their streams."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from inference import init_inference
 from inference.ops import SoftmaxOp
-from inference.runtime import graph
-from inference.runtime.plan import GRAPH_ROWS
 
 from .. import tiny
-from ..ops.steps import plan_of
+from ..families.backends import TOLERANCE
+from .conftest import once
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,7 +20,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def test_prefill_and_decode_match_stock(cuda, family):
     stock, engine = tiny.pair(family, cuda)
     assert engine.backend == "cuda"
-    for lengths in [2, 5], [60, 41, 33]:  # Our own kernels throughout; then cuBLAS and SDPA.
+    for lengths in [2, 5], [60, 41, 33]:  # Our own kernels throughout; then cuBLAS.
         batch = tiny.padded(lengths, "right", cuda)
         real = batch["attention_mask"].bool()
         assert tiny.relative_error(engine(**batch).logits[real], stock(**batch).logits[real]) < 1e-5
@@ -31,50 +29,20 @@ def test_prefill_and_decode_match_stock(cuda, family):
         assert torch.equal(engine.generate(**request), stock.generate(**request))
 
 
-@pytest.mark.emulated
+@once
 @pytest.mark.parametrize(
-    ("tokens", "fallback", "capturable"),
-    [(1, "", True), (GRAPH_ROWS, "", True), (GRAPH_ROWS + 1, "", False), (1, "rope", False), (1, "sample", False)],
+    ("family", "dtype", "cache"), [("llama", "bf16", None), ("gemma2", "int4", "int8"), ("qwen2_moe", "int8", None)]
 )
-def test_plans_that_read_the_step_on_the_host_are_not_captured(emulated, monkeypatch, tokens, fallback, capturable):
-    monkeypatch.setenv("DS_KI_FALLBACK", fallback)
-    runner = tiny.pair("llama")[1]._runner
-    with runner.bucket(tokens) as bucket:
-        assert plan_of(bucket, "decode", runner.head, False).capturable == capturable
-
-
-@pytest.mark.emulated
-def test_a_graph_is_captured_once_after_one_plain_run(monkeypatch):
-    log = []
-    captured = SimpleNamespace(replay=lambda: log.append("replay"))
-    monkeypatch.setattr(graph, "_capture", lambda plan, device: log.append("capture") or captured)
-    run = graph.Graphed(lambda: log.append("plain"), torch.device("cpu"))
-    for _ in range(3):
-        run()
-    assert log == ["plain", "capture", "replay", "replay"]
-
-
-@needs_gpu
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "int8", "int4"])
-@pytest.mark.parametrize("rows", [1, 3, 20])
-def test_graphs_change_no_token(rows, dtype):
-    stock = tiny.model("llama", max_position_embeddings=512).cuda()
-    engines = [init_inference(copy.deepcopy(stock), dtype=dtype, enable_cuda_graph=on) for on in (False, True)]
-    for length in 4, 300, 7:  # New caches under the same graph, and keys in several splits.
-        request = tiny.padded([length] * rows, "left", "cuda") | {"max_new_tokens": 12, "eos_token_id": None}
-        assert torch.equal(*(engine.generate(**request) for engine in engines))
-    for engine, on in zip(engines, (False, True), strict=True):
-        with engine._runner.bucket(rows) as bucket:
-            assert any(getattr(plan, "_graph", None) is not None for plan in bucket.plans.values()) == on
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize(("tokens", "native"), [(8, True), (9, False)])
-def test_a_plan_knows_whether_it_calls_cublas(emulated, tokens, native):
-    runner = tiny.pair("llama")[1]._runner
-    with runner.bucket(tokens) as bucket:
-        assert plan_of(bucket, "decode", runner.head, False).native == native
+def test_models_without_graphs(cuda, family, dtype, cache):
+    """For compute-sanitizer: it needs torch's pool turned off, and graphs need it on."""
+    # With every expert active, rounding cannot turn a near tie in the routing.
+    stock = tiny.model(family, **{"num_experts": 3} if family == "qwen2_moe" else {}).to(cuda)
+    engine = init_inference(copy.deepcopy(stock), dtype=dtype, kv_dtype=cache, enable_cuda_graph=False)
+    for lengths in [1], [9, 9], [50, 50]:
+        batch = tiny.padded(lengths, "left", cuda)
+        assert tiny.relative_error(engine(**batch).logits, stock(**batch).logits) < TOLERANCE[dtype]
+        tokens = engine.generate(**batch, max_new_tokens=4, min_new_tokens=4, do_sample=True, top_k=9, top_p=0.9)
+        assert tokens.shape == (len(lengths), lengths[0] + 4)
 
 
 @needs_gpu
@@ -82,7 +50,7 @@ def test_a_plan_knows_whether_it_calls_cublas(emulated, tokens, native):
 def test_a_graph_outlives_torchs_cublas_workspaces():
     # cuBLAS uses its workspace to split long sums.
     _, engine = tiny.pair("llama", "cuda", dtype="bf16", intermediate_size=16384)
-    batch = tiny.padded([16], "left", "cuda")
+    batch = tiny.padded([40, 40], "left", "cuda")
     results = [engine(**batch).logits for _ in range(2)]
     torch._C._cuda_clearCublasWorkspaces()  # As torch.compile does around a graph of its own.
     torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The emulator must notice broken kernels: each barrier is taken out in turn, and an index is moved past the end."""
+"""The emulator must notice broken kernels: each barrier is taken out in turn, and indices are moved past the end."""
 
 import os
 import subprocess
@@ -19,6 +19,8 @@ from . import emulator, test_kernels
 pytestmark = pytest.mark.emulated
 CASES = {
     "attention.cu": partial(test_kernels.test_keys_split_over_blocks, dtype=torch.float32),
+    "attention_tiles.cu": partial(test_kernels.test_tiles_of_every_width, dtype=torch.float16, size=64),
+    "mma.cu": partial(test_linear.check, dtype=torch.float16, rows=9, inputs=1100, outputs=16),
     "gemv.cu": partial(test_linear.check, dtype=torch.float32, rows=2, inputs=4100, outputs=16),
     "sample.cu": partial(test_kernels.test_sampling_among_many_equal_logits, vocabulary=700),
     "team.cuh": partial(test_kernels.test_norms_in_teams_of_every_size, dtype=torch.float32),
@@ -44,33 +46,43 @@ def test_a_missing_barrier_is_caught(emulated, file, line):
     assert not all(map(passes, emulator.ORDERS))
 
 
-# One process serves both runs, since importing torch under the sanitizer is slow.
+# Importing torch under the sanitizer is slow, so one process runs the tests, and forks for each overrun.
 PROGRAM = """
-import functools, pathlib, sys, pytest
+import functools, os, pathlib, sys, pytest
 from tests.cuda import emulator
-build, options = emulator.build, ["-qxs", "-p", "no:cacheprovider", "-k", "shuffled"]
+build, options = emulator.build, ["-qxs", "-p", "no:cacheprovider", "-k", "shuffled or probes_pass_and"]
 emulator.build = functools.partial(build, emulator.SANITIZERS)
-status = pytest.main([*options, "tests/cuda/test_kernels.py", "tests/cuda/test_engine.py"])
-print(f"unchanged sources: {int(status)}", flush=True)
-emulator.build = functools.partial(build, emulator.SANITIZERS, pathlib.Path(sys.argv[1]))
-pytest.main([*options, "tests/cuda/test_kernels.py::test_masks_end_with_their_rows"])
+files = [f"tests/cuda/test_{name}.py" for name in ("kernels", "engine", "verify")]
+print(f"unchanged sources: {int(pytest.main([*options, *files]))}", flush=True)
+for mutant, test in zip(sys.argv[1::2], sys.argv[2::2]):
+    if not os.fork():
+        emulator.build = functools.partial(build, emulator.SANITIZERS, pathlib.Path(mutant))
+        os._exit(pytest.main([*options, f"tests/cuda/test_kernels.py::test_{test}"]))
+    os.wait()
 """
+OVERRUNS = {
+    "fill_kernel": ("mask.cu", "narrow(width - column);", "narrow(width - column + 1);", "masks_end_with_their_rows"),
+    "mma_kernel": ("mma.cu", "turns - 1) * kChunks", "turns) * kChunks", "experts_on_the_tensor_cores"),
+    "widen_kernel": (
+        "staging.cu",
+        "kPerPack<W> >= p.width",
+        "kPerPack<W> > p.width",
+        "products_on_both_sides_of_cublas",
+    ),
+    "tile_kernel": ("attention_tiles.cu", "M::kRows * M", "(M::kRows - 1) * M", "tiles_of_every_width"),
+    "largest_kernel": ("sample.cu", "at, left - at);", "at, 4);", "sampling_among_many_equal_logits"),
+}
 
 
 @pytest.mark.slow
-def test_the_sanitizers_pass_the_kernels_and_catch_an_index_past_the_end(emulated):
-    flags, right = env.read(), "count = narrow(width - column);"
-    source = (builder.SOURCES / "cuda" / "mask.cu").read_text()
-    assert source.count(right) == 1
-    mutant = flags.cache_dir / "mutant" / "mask.cu"
-    mutant.parent.mkdir(parents=True, exist_ok=True)
-    mutant.write_text(source.replace(right, "count = narrow(width - column + 1);"))
+def test_the_sanitizers_pass_the_kernels_and_catch_indices_past_the_end(emulated):
+    flags, mutants = env.read(), {emulator.mutant(*change): test for *change, test in OVERRUNS.values()}
     preload = " ".join(runtime_library(flags, name) for name in ("libasan.so", "libstdc++.so"))
-    for each in None, mutant:  # The compiler would be slow under the sanitizer.
+    for each in None, *mutants:  # The compiler would be slow under the sanitizer.
         builder.build(emulator.recipe(emulator.SANITIZERS, each), flags)
     options = "detect_leaks=0:malloc_context_size=0:alloc_dealloc_mismatch=0"
     done = subprocess.run(
-        [sys.executable, "-c", PROGRAM, mutant],
+        [sys.executable, "-c", PROGRAM, *(word for pair in mutants.items() for word in pair)],
         cwd=emulator.HERE.parent.parent,
         env=os.environ | {"LD_PRELOAD": preload, "ASAN_OPTIONS": options, "PYTEST_ADDOPTS": ""},
         capture_output=True,
@@ -78,5 +90,6 @@ def test_the_sanitizers_pass_the_kernels_and_catch_an_index_past_the_end(emulate
         errors="replace",
     )
     assert "unchanged sources: 0" in done.stdout, done.stdout[-4000:] + done.stderr[:8000]
-    assert "AddressSanitizer: heap-buffer-overflow" in done.stderr
-    assert "fill_kernel" in done.stderr
+    reports = done.stderr.split("AddressSanitizer: heap-buffer-overflow on")[1:]
+    assert len(reports) == len(OVERRUNS), done.stderr[:8000]
+    assert all(kernel in report for kernel, report in zip(OVERRUNS, reports, strict=True))

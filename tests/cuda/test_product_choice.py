@@ -5,11 +5,14 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from inference.ops.plan import linear
+from inference.ops.plan import gpu_product, linear, projection
+from inference.ops.plan.linear import LinearOp
+from inference.ops.plan.projection import Projection
 from inference.weights.packed import Packer
 from inference.weights.precision import BY_DTYPE
 
 from ..ops import test_linear
+from ..ops.steps import error, target
 
 pytestmark = pytest.mark.emulated
 on_each_gpu = pytest.mark.parametrize(
@@ -17,7 +20,8 @@ on_each_gpu = pytest.mark.parametrize(
     [
         (torch.bfloat16, (7, 5), False, False),
         (torch.bfloat16, (8, 0), True, True),
-        (torch.int8, (7, 5), False, False),
+        (torch.int8, (7, 5), False, True),
+        (torch.int8, (9, 0), True, False),
         (torch.int8, (12, 0), False, True),
         (torch.float16, (7, 5), False, True),
         (torch.float16, (9, 0), True, False),
@@ -30,12 +34,12 @@ on_each_gpu = pytest.mark.parametrize(
 @contextmanager
 def gpu(capability, fp16_sums):
     """Decides for CPU tensors as for this GPU's. The value lists the `out_dtype` of each `torch.mm`."""
-    calls, decide, matmul = [], linear._sums_in_fp32, torch.backends.cuda.matmul
+    calls, decide, matmul = [], gpu_product.sums_in_fp32, torch.backends.cuda.matmul
     before, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, fp16_sums
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-            patch.setattr(linear, "_sums_in_fp32", lambda dtype, device: decide(dtype, torch.device("cuda")))
+            patch.setattr(gpu_product, "sums_in_fp32", lambda dtype, device: decide(dtype, torch.device("cuda")))
             patch.setattr(torch, "mm", lambda a, b, out_dtype: calls.append(out_dtype) or a.float() @ b.float())
             yield calls
     finally:
@@ -45,7 +49,7 @@ def gpu(capability, fp16_sums):
 @on_each_gpu
 def test_operands_are_widened_where_torch_refuses_fp32_sums(emulated, dtype, capability, fp16_sums, narrow):
     with gpu(capability, fp16_sums) as calls:
-        test_linear.check(emulated, dtype, 17, 100, 40, norm="rms", extras=True)
+        test_linear.check(emulated, dtype, 300, 100, 40, norm="rms", extras=True)
     assert calls == [torch.float32] * narrow
 
 
@@ -61,3 +65,23 @@ def test_the_fallback_chooses_alike(dtype, capability, fp16_sums, narrow):
         result = linear.reference(x.as_subclass(OnGpu), weight, "none")
     assert calls == [torch.float32] * narrow
     assert (result - x @ matrix.T).norm() < test_linear.TOLERANCE[dtype] * (x @ matrix.T).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_the_fallback_scales_rows_into_the_range_of_fp16(dtype):
+    x, matrix = torch.randn(4, 100) * torch.tensor([1e-12, 1, 1e12, 0])[:, None], torch.randn(40, 100)
+    weight = Packer(x.device, panels=False).pack(matrix, BY_DTYPE[dtype])
+    result = linear.reference(x.as_subclass(OnGpu), weight, "none")
+    assert max(map(error, result, x.double() @ matrix.double().T)) < test_linear.TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_many_logits_pass_through_cublas_in_parts(emulated, dtype, monkeypatch):
+    monkeypatch.setattr(projection, "_FEW", 0)
+    monkeypatch.setattr(projection, "_AT_ONCE", 320 * 50)
+    rows, product = [], gpu_product.narrow_product
+    monkeypatch.setattr(gpu_product, "narrow_product", lambda x, *rest: rows.append(len(x)) or product(x, *rest))
+    x, matrix = torch.randn(950, 64), torch.randn(50, 64)
+    head = Projection(test_linear.packed(matrix, None, dtype, emulated), LinearOp(target(emulated)))
+    assert error(head(x, torch.float32, own_bias=True), x.double() @ matrix.double().T) < test_linear.TOLERANCE[dtype]
+    assert rows == [320, 320, 310]

@@ -120,13 +120,11 @@ def test_only_the_steps_rows_are_written(device):
 
 
 def test_activations_past_the_range_of_fp16_weights(device):
-    if device.type == "cuda" and LinearOp(target(device)).fallback:
-        pytest.skip("torch's GPU product narrows the activations, as the stock model does")
-    out = torch.empty(2, 8, device=device)
-    LinearOp(target(device))(
-        torch.full((2, 16), 1e5, device=device), packed(torch.ones(8, 16), None, torch.float16, device), out
-    )
-    assert (out == 16e5).all()
+    weight, large = packed(torch.ones(8, 16), None, torch.float16, device), 3 * 2**15  # Tensor cores keep 11 bits.
+    for rows in 1, 2, 70:
+        out = torch.empty(rows, 8, device=device)
+        LinearOp(target(device))(torch.full((rows, 16), float(large), device=device), weight, out)
+        assert (out == 16 * large).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)

@@ -1,27 +1,13 @@
-// Decode attention. A block takes one token, up to kHeads query heads that share a KV head, and one split of the keys.
-// A few lanes share each key, 8 channels to a lane, and keep a running softmax. The grid is fixed, as a graph needs;
-// a token uses only as many splits as its keys fill, and whichever of them ends last joins their results.
-#include "params/attention.h"
-
-#include "cuda/pack.cuh"
+// Attention for single tokens. A block takes one, up to kHeads query heads that share a KV head, and one split of the
+// keys. A few lanes share each key, 8 channels to a lane, and keep a running softmax. A token uses only as many splits
+// as its keys fill, and whichever of them ends last joins their results.
+#include "cuda/attention.cuh"
 
 namespace fi {
 namespace {
 
-constexpr int kThreads = 128, kChannels = 8;
+constexpr int kThreads = 128, kMostSplits = 32;
 constexpr int kLeastSplit = 128;  // Fewer keys take less time than joining them would.
-
-struct SplitAttentionParams : AttentionParams {
-  int64_t splits;
-  float* partials;     // [rows, heads, splits, head_size + 2]: weighted values, the largest score, the sum of weights.
-  unsigned* arrivals;  // [rows, heads], zero before and after. Both may be null with one split.
-
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, qkv_heads, out, slopes,
-            biases, reach, scale, soft_cap, window, splits, partials, arrivals)
-};
-
-// Below every real score, and finite, so that a part with no keys has the weight 0 and never NaN.
-constexpr float kNoScore = -3e38f;
 
 // One channel of several partial softmaxes, joined.
 struct Joined {
@@ -35,41 +21,26 @@ struct Joined {
   FI_DEVICE float result() const { return total == 0 ? 0 : value / total; }
 };
 
-// A lane's channels of one key or value, of which `count` exist, and their scale.
-template <class T>
-struct Channels {
-  Pack<T, kChannels> pack;
-  float scale;
-};
-
-template <class T>
-FI_DEVICE Channels<T> load_channels(const T* slot, int channel, int count, int size) {
-  if constexpr (sizeof(T) > 1) {
-    return {load<kChannels>(slot + channel, count), 1};
-  } else {  // With their scales, slots are aligned to 4 bytes at best.
-    const auto word = [&](int at, int bytes) { return load<4>(slot + at, bytes).words[0]; };
-    return {{{word(channel, count), word(channel + 4, count - 4)}}, __uint_as_float(word(size, count > 0 ? 4 : 0))};
-  }
-}
-
 // A soft cap and a relative bias take registers, so only the kernels with kAltered have them.
 template <class T, int kHeads, bool kAltered>
-__global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParams p, int lanes) {
+__global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2)
+    attention_kernel(PiecewiseParams p, int lanes) {
   // Keys, and as many values, in flight for each lane. int8's scales leave no registers for as many.
   constexpr int kKeys = sizeof(T) == 1 && kHeads > 1 && kAltered ? 2 : 4;
   __shared__ float team_values[kHeads][kThreads * kChannels];
   __shared__ float team_largest[kHeads][kThreads], team_total[kHeads][kThreads];
   __shared__ bool is_last;
-  const int64_t row = blockIdx.x;
-  const int size = int(p.head_size), group = int(p.group), split = blockIdx.z;
+  const int singles = p.pieces->singles, room = least(most(int(p.spread) / most(singles, 1), 1), kMostSplits);
+  if (int(blockIdx.x) >= singles * room) return await_inputs();
+  const int single = blockIdx.x % singles, split = blockIdx.x / singles, size = int(p.head_size), group = int(p.group);
+  const int64_t row = p.pieces->single(single);
   const int parts = ceil_div(group, kHeads), kv_head = blockIdx.y / parts;
   const int group_start = kv_head * group - int(p.group_offset), part_start = group_start + blockIdx.y % parts * kHeads;
   const int head = most(part_start, 0);
   const int heads = least(least(part_start + kHeads, group_start + group), int(p.heads)) - head;
-  const bool real = row < rows_in(p.step, p.rows) && heads > 0;
-  const Token token = real ? p.tokens[row] : Token{};
+  const Token token = p.tokens[row];
   const KeyRange seen = visible_keys(p, token);
-  const int keys = narrow(seen.end - seen.begin), splits = least(most(ceil_div(keys, kLeastSplit), 1), int(p.splits));
+  const int keys = narrow(seen.end - seen.begin), splits = least(most(ceil_div(keys, kLeastSplit), 1), room);
   const int share = ceil_div(keys, splits), begin = split * share, end = least(begin + share, keys);
   const auto cached = [&](int j) { return kv_address<const T>(p, token.row, kv_head, seen.begin + j); };
   // The second-level cache is coherent, so the first keys may be drawn into it before the newest is written.
@@ -79,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
     for (int at = 0; at < size; at += 64 / sizeof(T)) prefetch(slot.keys + at), prefetch(slot.values + at);
   }
   await_inputs();
-  if (!real || split >= splits) return;
+  if (heads <= 0 || split >= splits) return;
 
   const Team team(lanes);
   const int teams = kThreads / lanes, channel = team.rank * kChannels, left = size - channel;
@@ -155,7 +126,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   __syncthreads();
   float* out = p.out + (row * p.heads + head) * size;
   const auto partial = [&](int h, int s) {
-    return p.partials + ((row * p.heads + head + h) * p.splits + s) * (size + 2);
+    return p.partials + ((s * singles + single) * p.heads + head + h) * (size + 2);
   };
   for (int item = threadIdx.x; item < heads * size; item += kThreads) {
     const int h = item / size, c = item % size;
@@ -177,7 +148,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
   __threadfence();
   __syncthreads();  // Between blocks.
   if (threadIdx.x == 0) {
-    is_last = atomicInc(p.arrivals + row * p.heads + head, splits - 1) == unsigned(splits - 1);
+    is_last = atomicInc(p.arrivals + single * p.heads + head, splits - 1) == unsigned(splits - 1);
     __threadfence();
   }
   __syncthreads();
@@ -194,19 +165,19 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(SplitAttentionParam
 }
 
 template <class T>
-void attention(const SplitAttentionParams& p, Context& context) {
-  if (p.head_size > kWarp * kChannels) throw std::runtime_error("the head size is above 256");
+void attention(const PiecewiseParams& p, Context& context) {
+  if (p.head_size > kMostChannels) throw std::runtime_error("the head size is above 256");
   int lanes = 1;
   while (lanes * kChannels < p.head_size) lanes *= 2;
   const int heads = p.group == 1 ? 1 : 4;
-  const Grid grid{p.rows, p.kv_heads * ceil_div(p.group, heads), p.splits};
+  const Grid grid{std::max(p.rows, std::min(p.spread, p.rows * kMostSplits)), p.kv_heads * ceil_div(p.group, heads)};
   const bool altered = p.soft_cap > 0 || p.biases;
   const auto kernel = heads == 1 ? (altered ? attention_kernel<T, 1, true> : attention_kernel<T, 1, false>)
                                  : (altered ? attention_kernel<T, 4, true> : attention_kernel<T, 4, false>);
   launch(kernel, grid, kThreads, 0, context, p, lanes);
 }
 
-FI_CACHE_KERNELS(attention, SplitAttentionParams, attention);
+FI_CACHE_KERNELS(attention, PiecewiseParams, attention);
 
 }  // namespace
 }  // namespace fi

@@ -2,8 +2,7 @@
 // memory. Each warp then streams pairs of weight rows (a gate and its partner, or two neighbours), and asks for the
 // next stretch of them before it multiplies the last, so that the memory bus never waits for arithmetic.
 // Rows of x that are too wide for shared memory pass through it in slices of whole stretches.
-#include "cuda/linear.cuh"
-#include "cuda/weight_rows.cuh"
+#include "cuda/product.cuh"
 
 namespace fi {
 namespace {
@@ -41,7 +40,8 @@ FI_DEVICE float scatter_sums(const float (&sums)[N], int distance = kWarp / 2) {
 // Copies inputs [begin, end) of a row to shared memory and prepares them there. Returns their part of x . mean.
 // A slice is normed by `m`; a whole row is measured here, where it is cheapest to read.
 template <class W, bool kSliced, class Get>
-FI_DEVICE float stage(const LinearParams& p, const Team& team, Get x, Moments m, int begin, int end, float4* staged) {
+FI_DEVICE float stage_slice(const LinearParams& p, const Team& team, Get x, Moments m, int begin, int end,
+                            float4* staged) {
   const auto quad = [&](int at) -> float4& { return staged[swizzle<W>((at - begin) / 4)]; };
   const auto put = [&](const float (&v)[4], int at) { quad(at) = {v[0], v[1], v[2], v[3]}; };
   const auto get = [&](float (&v)[4], int at) {
@@ -54,55 +54,19 @@ FI_DEVICE float stage(const LinearParams& p, const Team& team, Get x, Moments m,
   return prologue<kQuantized>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
 }
 
-// The rows that a block multiplies, and the part of the matrix that they meet.
-struct Tile {
-  int first, tokens;
-  int first_output, all_outputs;
-};
-
-template <int kTokens>
-FI_DEVICE Tile find_tile(const LinearParams& p) {
-  const int first = blockIdx.x * kTokens;
-  return {first, int(rows_in(p.step, p.rows)) - first, 0, int(p.outputs)};
-}
-
-// Each expert's rows make tiles of their own. Which weights these need is known only once the routing has ended.
-template <int kTokens>
-FI_DEVICE Tile find_tile(const GroupedParams& p) {
-  await_inputs();
-  int index = blockIdx.x;
-  for (int expert = 0, begin = 0; expert < p.experts; ++expert) {
-    const int end = p.offsets[expert + 1], first = begin + index * kTokens;
-    if (first < end) return {first, end - first, int(expert * p.stride), int(p.experts * p.stride)};
-    index -= ceil_div(end - begin, kTokens), begin = end;
-  }
-  return {};
-}
-
-FI_DEVICE int source_row(const LinearParams&, int row) { return row; }
-FI_DEVICE int source_row(const GroupedParams& p, int row) { return p.sources ? p.sources[row] : row; }
-
-int64_t most_tiles(const LinearParams& p, int tokens) { return ceil_div(p.rows, tokens); }
-int64_t most_tiles(const GroupedParams& p, int tokens) { return std::min(p.rows, p.rows / tokens + p.experts); }
-
-// Until the experts have a row each on average, most tiles would be all but empty.
-int tile_tokens(const LinearParams& p) { return p.rows == 1 ? 1 : 4; }
-int tile_tokens(const GroupedParams& p) { return p.rows <= p.experts ? 1 : 4; }
-
 // The grid is (tiles of kTokens rows, blocks of a tile): tiles that read the same weights run side by side.
-template <class Params, class W, int kTokens, bool kSliced>
-__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) {
+template <class W, int kTokens, bool kSliced>
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int slice) {
   constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = lanes_per_sum(kTokens);
   __shared__ float mean_terms[kTokens];
   const int lane = threadIdx.x % kWarp, padded = padded_inputs(p), packs = padded / kPerPack<W>;
-  const int outputs = int(p.outputs), pairs = p.gated ? outputs : ceil_div(outputs, 2), stride = gridDim.y * kWarps;
-  const Tile tile = find_tile<kTokens>(p);
+  const int outputs = int(p.outputs), pairs = pair_count(p), stride = gridDim.y * kWarps;
+  const Tile tile(p, kTokens);
   const int first = tile.first, tokens = tile.tokens;
-  if (std::is_same_v<Params, GroupedParams> && tokens <= 0) return;
-  const auto stored_row = [&](int pair, int half) {
-    return tile.first_output + (p.gated ? pair + half * tile.all_outputs : least(2 * pair + half, outputs - 1));
+  if (p.experts && tokens <= 0) return;
+  const auto row_of = [&](int pair, int half) {
+    return WeightRow<W>(p.weight, tile.stored_row(p, pair, half), padded);
   };
-  const auto row_of = [&](int pair, int half) { return WeightRow<W>(p.weight, stored_row(pair, half), padded); };
   Pack<W> next[2][kDepth] = {};
   const auto fetch = [&](int pair, int from) {
     FI_UNROLL
@@ -128,17 +92,19 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) 
 
   float4* staged = dynamic_shared();
   const Team team(kThreads / kTokens);
-  const float* x = p.x + source_row(p, first + least(team.index, tokens - 1)) * p.inputs;
+  const float* x = p.x + tile.source(p, team.index) * p.inputs;
   const int inputs = team.index < tokens ? int(p.inputs) : 0, width = kSliced ? slice : padded;
   const auto get = [&](float (&v)[4], int at) { read(v, x + at, inputs - at); };
   const auto prepare = [&](Moments m, int begin, int end) {
-    const float mean_term = stage<W, kSliced>(p, team, get, m, begin, end, staged + team.index * (width / 4));
+    const float mean_term =
+        stage_slice<W, kSliced>(p, team, get, m, begin, end, staged + team.index * (width / 4));
     if (team.rank == 0) mean_terms[team.index] = begin ? mean_terms[team.index] + mean_term : mean_term;
     __syncthreads();
   };
 
-  // Sums over the staged packs [start, stop) of a pair. Its last fetch is of `next_pair`, from `next_start`.
-  const auto multiply = [&](int pair, int start, int stop, int next_pair, int next_start) {
+  // Sums over the staged packs [start, stop) of a pair. Its last fetch is of `next_pair`, from `next_start`,
+  // and `meanwhile` follows that.
+  const auto multiply = [&](int pair, int start, int stop, int next_pair, int next_start, auto meanwhile) {
     float sums[2 * kTokens] = {};
     FI_ROLLED
     for (int from = start; from < stop; from += kStretch) {
@@ -147,6 +113,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) 
       for (int k = 0; k < kDepth; ++k) weights[0][k] = next[0][k], weights[1][k] = next[1][k];
       const bool more = from + kStretch < stop;
       fetch(more ? pair : next_pair, more ? from + kStretch : next_start);
+      if (!more) meanwhile();
       FI_UNROLL
       for (int k = 0; k < kDepth; ++k) {
         const int pack = from + lane + k * kWarp;
@@ -169,16 +136,19 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) 
     return scatter_sums(sums);
   };
 
-  // The epilogue's operands are asked for first, and arrive while `sum` multiplies the row.
+  // `sum` asks for the epilogue's operands after its last weights, which would otherwise wait for them.
   const auto finish = [&](int pair, bool chosen, auto sum) {
     const int token = lane / (2 * kLanesPerSum), half = lane / kLanesPerSum % 2;
     const int column = p.gated ? pair : 2 * pair + half;
     const int64_t place = (first + token) * p.outputs + column;
     const bool writes = chosen && token < tokens && (p.gated ? half == 0 : column < outputs);
-    const float scale = p.scales ? p.scales[stored_row(pair, half)] : 1;
-    const float bias = p.bias ? p.bias[stored_row(pair, half)] : 0;
-    const float residual = writes && p.residual ? p.residual[place] : 0;
-    const float value = sum() * scale + (scale > 0 ? mean_terms[token] : 0) + bias;
+    float scale = 1, bias = 0, residual = 0;
+    const float total = sum([&] {
+      if (p.scales) scale = p.scales[tile.stored_row(p, pair, half)];
+      if (p.bias) bias = p.bias[tile.stored_row(p, pair, half)];
+      if (writes && p.residual) residual = p.residual[place];
+    });
+    const float value = completed(total, scale, mean_terms[token], bias);
     const float partner = p.gated ? exchange(value, kLanesPerSum) : 1;
     if (writes) p.out[place] = activate(value, p.activation) * partner + residual;
   };
@@ -195,44 +165,57 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(Params p, int slice) 
       prepare(m, begin, end);
       for (int pair = first_pair; pair < pairs; pair += stride) {
         const bool more = pair + stride < pairs;
-        const float sum = multiply(pair, start, stop, more ? pair + stride : first_pair, more ? start : stop);
+        const float sum = multiply(pair, start, stop, more ? pair + stride : first_pair, more ? start : stop, [] {});
         if (pair == own) carried += sum;
       }
     }
-    finish(least(own, pairs - 1), own < pairs, [&] { return carried; });
+    finish(least(own, pairs - 1), own < pairs, [&](auto ask) { return ask(), carried; });
   } else {
     prepare({}, 0, padded);
     for (int pair = first_pair; pair < pairs; pair += stride)
-      finish(pair, lane % kLanesPerSum == 0, [&] { return multiply(pair, 0, packs, pair + stride, 0); });
+      finish(pair, lane % kLanesPerSum == 0, [&](auto ask) { return multiply(pair, 0, packs, pair + stride, 0, ask); });
   }
 }
 
-template <class W, class Params>
-void linear(const Params& p, Context& context) {
+template <class W>
+void linear(const LinearParams& p, Context& context) { gemv<W>({p}, context); }
+
+}  // namespace
+
+template <class W>
+void gemv(const GroupedParams& p, Context& context) {
   if (p.rows == 0) return;
-  const int tokens = tile_tokens(p), bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
+  // Until the experts have a row each on average, most tiles of four would be all but empty.
+  const int tokens = p.rows <= std::max<int64_t>(p.experts, 1) ? 1 : 4;
+  const int bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
   // Slices leave room for a second block if they can, which multiplies while this one stages.
   const int half_limit = context.shared_limit / 2 - 2048;
   const bool sliced = padded_inputs(p) > (context.shared_limit - kStaticShared) / bytes;
   const int width = sliced ? std::max(half_limit / bytes / stretch, 1) * stretch : padded_inputs(p);
   // No more blocks than can run at once, since each repeats the prologue; and the same number of pairs for each warp.
-  const int64_t tiles = most_tiles(p, tokens);
-  const int64_t groups = ceil_div(p.gated ? p.outputs : ceil_div(p.outputs, 2), kWarps);
+  const int64_t tiles = Tile::most(p, tokens), groups = ceil_div(pair_count(p), kWarps);
   const int resident = context.multiprocessors * (bytes * width <= half_limit ? 2 : 1);
   int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
   if (sliced) rounds = std::min(rounds, lanes_per_sum(tokens));  // A warp can carry no more pairs.
-  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<Params, W, 1, true> : gemv_kernel<Params, W, 4, true>)
-                             : (tokens == 1 ? gemv_kernel<Params, W, 1, false> : gemv_kernel<Params, W, 4, false>);
+  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<W, 1, true> : gemv_kernel<W, 4, true>)
+                             : (tokens == 1 ? gemv_kernel<W, 1, false> : gemv_kernel<W, 4, false>);
   launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, bytes * width, context, p, width);
 }
+
+template void gemv<fp16>(const GroupedParams&, Context&);
+template void gemv<bf16>(const GroupedParams&, Context&);
+template void gemv<int8_t>(const GroupedParams&, Context&);
+template void gemv<Nibble>(const GroupedParams&, Context&);
+
+namespace {
 
 FI_FLOAT_KERNELS(linear, LinearParams, linear);
 FI_KERNEL(linear_int8, LinearParams, linear<int8_t>);
 FI_KERNEL(linear_int8_split, LinearParams, linear<int8_t>);  // Only panels are split.
 FI_KERNEL(linear_int4, LinearParams, linear<Nibble>);
-FI_FLOAT_KERNELS(grouped_linear, GroupedParams, linear);
-FI_KERNEL(grouped_linear_int8, GroupedParams, linear<int8_t>);
-FI_KERNEL(grouped_linear_int4, GroupedParams, linear<Nibble>);
+FI_FLOAT_KERNELS(grouped_linear, GroupedParams, gemv);
+FI_KERNEL(grouped_linear_int8, GroupedParams, gemv<int8_t>);
+FI_KERNEL(grouped_linear_int4, GroupedParams, gemv<Nibble>);
 
 }  // namespace
 }  // namespace fi

@@ -1,4 +1,4 @@
-// What comes before and after a matrix product, whether our GEMV or cuBLAS forms it.
+// What comes before and after a matrix product, whichever kernel forms it.
 #pragma once
 
 #include "cuda/moments.cuh"
@@ -39,8 +39,8 @@ FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) 
 }
 
 // Norms inputs [begin, end) of one row and, if quantized, balances and rotates them. Returns their part of x . mean,
-// which centred rows gain. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's end;
-// each `at` belongs to one thread. Teams are whole warps, and every thread of the block must call this.
+// which centred rows gain. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's
+// end; each `at` belongs to one thread. Teams are whole warps, and every thread of the block must call this.
 template <bool kQuantized, class Get, class Put>
 FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int begin, int end, Get get, Put put) {
   const int inputs = int(p.inputs);
@@ -71,6 +71,11 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int
     if (at < end) put(v, at);
   }
   return kQuantized && p.mean ? team.reduce(mean_term, Sum()) : 0;
+}
+
+// From the sum over a stored row's codes to that row's product.
+FI_DEVICE float completed(float sum, float scale, float mean_term, float bias) {
+  return sum * scale + (scale > 0 ? mean_term : 0) + bias;
 }
 
 FI_DEVICE float activate(float x, int64_t activation) {

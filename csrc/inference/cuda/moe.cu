@@ -1,5 +1,5 @@
-// Routes tokens to experts, and sums what the experts return. Their products are in gemv.cu. No sum depends on the
-// order in which blocks run, so the results repeat bit for bit.
+// Routes tokens to experts, and sums what the experts return. Their products are in gemv.cu and mma.cu. No sum
+// depends on the order in which blocks run, so the results repeat bit for bit.
 #include "params/moe.h"
 
 #include "cuda/pack.cuh"

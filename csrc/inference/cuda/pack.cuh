@@ -8,9 +8,6 @@
 
 namespace fi {
 
-using fp16 = __half;
-using bf16 = __nv_bfloat16;
-
 template <class T>
 constexpr int kPerPack = 16 / sizeof(T);
 template <class T>
@@ -21,6 +18,11 @@ __host__ FI_DEVICE T from_float(float value) {
   if constexpr (std::is_same_v<T, fp16>) return __float2half_rn(value);
   else if constexpr (std::is_same_v<T, bf16>) return __float2bfloat16_rn(value);
   else return value;
+}
+
+// The power of two that brings `largest` just below 2^15, so that fp16 neither overflows nor loses small rows.
+FI_DEVICE float scale_for_fp16(float largest) {
+  return __uint_as_float(uint32_t(most(int(__float_as_uint(largest) >> 23) - 14, 1)) << 23);
 }
 
 // Elements stay packed until they are used, so a thread can ask for several packs before it waits for the first.

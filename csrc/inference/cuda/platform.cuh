@@ -7,10 +7,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #define FI_DEVICE __device__ __forceinline__
 
 namespace fi {
+
+using fp16 = __half;
+using bf16 = __nv_bfloat16;
 
 constexpr int kStaticShared = 1024;  // No kernel declares more bytes of shared memory than this.
 
@@ -18,8 +22,13 @@ struct Context {
   uintptr_t stream;
   int multiprocessors;
   int shared_limit;  // Bytes that one block may have.
+  int architecture;  // What the loaded code was compiled for, such as 75. The GPU may be newer.
   bool can_overlap;  // The loaded code waits in `await_inputs`, so a kernel may start before the last one ends.
   int launches;
+
+  // Whether `mma` takes operands of this type.
+  template <class T>
+  bool has_mma() const { return architecture >= (std::is_same_v<T, bf16> ? 80 : 75); }
 };
 
 Context open_context(uintptr_t stream);
@@ -37,10 +46,11 @@ FI_DEVICE void await_inputs() {
 #endif
 }
 
-// For weights, which are read once and would push the activations out of the first-level cache.
+// For weights, which are read once and would push the activations out of the first-level cache. The load is
+// not marked read-only, since ptxas then moves it past `await_inputs` and `__syncwarp`, to just before its use.
 FI_DEVICE uint4 load_once(const uint4* from) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(__cvta_generic_to_global(from)));
   return v;
@@ -48,7 +58,7 @@ FI_DEVICE uint4 load_once(const uint4* from) {
 
 FI_DEVICE uint2 load_once(const uint2* from) {
   uint2 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
                : "=r"(v.x), "=r"(v.y)
                : "l"(__cvta_generic_to_global(from)));
   return v;
@@ -61,6 +71,53 @@ FI_DEVICE void prefetch(const void* address) {
 FI_DEVICE float4* dynamic_shared() {
   extern __shared__ float4 memory[];
   return memory;
+}
+
+// c += a b on the tensor cores, for a 16 x 16 `a` and a 16 x 8 `b`, spread over a whole warp. With g = lane / 4 and
+// t = 2 * (lane % 4), a word holds two neighbours along the sum: a's at (g, t), (g + 8, t), (g, t + 8), (g + 8, t + 8),
+// and b's at (t, g), (t + 8, g). c has (g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1).
+template <class T>
+FI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define FI_SUMS "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+#if __CUDA_ARCH__ >= 800
+#define FI_MMA(types)                                                                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                                                                      \
+      : FI_SUMS                                                                                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, bf16>) FI_MMA("bf16.bf16");
+  else FI_MMA("f16.f16");
+#elif __CUDA_ARCH__ >= 750
+#define FI_MMA(a0, a1, b)                                                                                    \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : FI_SUMS                                                                                              \
+      : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (std::is_same_v<T, bf16>) __trap();
+  FI_MMA(a[0], a[1], b0);
+  FI_MMA(a[2], a[3], b1);
+#else
+  __trap();
+#endif
+#undef FI_MMA
+#undef FI_SUMS
+}
+
+// Four 8 x 8 matrices of 16-bit numbers from shared memory, for `mma`. Lane 8i + r names row r of matrix i, which is
+// aligned to 16 bytes. Each lane gets the two at (g, t) of each matrix, or of its transpose.
+template <bool kTransposed>
+FI_DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
+#if __CUDA_ARCH__ >= 750
+#define FI_LOAD(how)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                          \
+               : "r"(uint32_t(__cvta_generic_to_shared(row)))                            \
+               : "memory")
+  if constexpr (kTransposed) FI_LOAD(".trans");
+  else FI_LOAD("");
+#undef FI_LOAD
+#else
+  __trap();
+#endif
 }
 
 template <class... Args>
@@ -87,7 +144,7 @@ void start(void (*kernel)(Args...), dim3 grid, int threads, size_t shared, const
 // The emulator's twin.
 template <class... Args>
 void start(void (*kernel)(Args...), dim3 grid, int threads, size_t shared, const Context&, Args... args) {
-  emulate([&] { kernel(args...); }, grid, threads, shared);
+  emulate(reinterpret_cast<void*>(kernel), [&] { kernel(args...); }, grid, threads, shared);
 }
 
 #endif

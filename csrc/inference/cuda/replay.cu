@@ -28,7 +28,10 @@ Context open_context(uintptr_t stream) {
     known = -1;
     cudaFuncAttributes code;
     check(cudaFuncGetAttributes(&code, probe), "Loading the kernels (does TORCH_CUDA_ARCH_LIST name this GPU?)");
-    context.can_overlap = code.ptxVersion >= 90;
+    int driver;
+    check(cudaDriverGetVersion(&driver), "A query");
+    context.architecture = code.ptxVersion;
+    context.can_overlap = code.ptxVersion >= 90 && driver >= 12030;  // Before 12.3, a graph cannot hold such launches.
     check(cudaDeviceGetAttribute(&context.multiprocessors, cudaDevAttrMultiProcessorCount, device), "A query");
     check(cudaDeviceGetAttribute(&context.shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "A query");
     known = device;
@@ -39,8 +42,9 @@ Context open_context(uintptr_t stream) {
 
 #endif
 
-void replay(const std::vector<Call>& calls, int, uintptr_t stream) {
+void replay(const std::vector<Call>& calls, int at_once, uintptr_t stream) {
   Context context = open_context(stream);
+  context.can_overlap &= at_once > 1;
   for (const Call& call : calls) {
     try {
       call.kernel->run(call.params.data(), context);

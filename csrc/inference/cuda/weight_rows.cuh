@@ -1,4 +1,4 @@
-// How a lane fetches its pack of a row of weights, in each format.
+// How a lane fetches its pack of a row of weights, in each format, and widens it for the tensor cores.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -37,14 +37,16 @@ struct Pack<Nibble> {
   uint32_t words[2];
   int8_t scale;
 
+  // The levels of weight i and three others, as bytes: those of 0, 4, 1 and 5, or of 2, 6, 3 and 7, in each 8.
   // A permutation looks up four nibbles among 8 bytes, so two do, and a third picks by each nibble's top bit.
-  FI_DEVICE float operator[](int i) const {
+  FI_DEVICE uint32_t levels_around(int i) const {
     const uint32_t nibbles = words[i / 8] >> i % 4 / 2 * 16, low_bits = nibbles & 0x7777;
     const uint32_t lower = __byte_perm(kFourLevels<0>, kFourLevels<4>, low_bits);
     const uint32_t upper = __byte_perm(kFourLevels<8>, kFourLevels<12>, low_bits);
-    const Pack<int8_t, 4> levels{{__byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1)}};
-    return levels[i % 2 * 2 + i / 4 % 2] * scale;
+    return __byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1);
   }
+
+  FI_DEVICE float operator[](int i) const { return Pack<int8_t, 4>{{levels_around(i)}}[i % 2 * 2 + i / 4 % 2] * scale; }
 };
 
 template <>
@@ -61,5 +63,30 @@ struct WeightRow<Nibble> {
     return {{v.x, v.y}, reinterpret_cast<const int8_t*>(packs)[pack / int(kBlock / kPerPack<Nibble>) - header]};
   }
 };
+
+// What the tensor cores multiply. fp16 holds every int8 value, and int4's to a thousandth of their error.
+template <class W>
+using Operand = std::conditional_t<sizeof(W) == 1, fp16, W>;
+
+// Two signed bytes of a word. Each is put, plus 128, in the mantissa of 1024, since a conversion is a slow instruction.
+FI_DEVICE __half2 two_bytes(uint32_t word, int first, int second) {
+  const uint32_t bits = __byte_perm(word ^ 0x80808080u, 0x64u, 0x4040 | first | second << 8);
+  return __hsub2(__half2_raw{uint16_t(bits), uint16_t(bits >> 16)}, __half2_raw{0x6480, 0x6480});
+}
+
+FI_DEVICE uint32_t word_of(__half2_raw pair) { return pair.x | uint32_t(pair.y) << 16; }
+
+// Weights 2i and 2i + 1 of a pack, as operands in one word.
+template <class W>
+FI_DEVICE uint32_t operands(const Pack<W>& pack, int i) { return pack.words[i]; }
+
+FI_DEVICE uint32_t operands(const Pack<int8_t>& pack, int i) {
+  return word_of(two_bytes(pack.words[i / 2], i % 2 * 2, i % 2 * 2 + 1));
+}
+
+FI_DEVICE uint32_t operands(const Pack<Nibble>& pack, int i) {
+  const __half2 levels = two_bytes(pack.levels_around(2 * i), i / 2 % 2, i / 2 % 2 + 2);
+  return word_of(__hmul2(levels, two_bytes(uint8_t(pack.scale), 0, 0)));
+}
 
 }  // namespace fi

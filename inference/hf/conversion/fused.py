@@ -11,6 +11,7 @@ from ...distributed.ranks import Ranks
 from ...engine.runner import Runner
 from ...families.family import Family, UnsupportedModel
 from ...layers.transformer import Transformer
+from ...ops.verify import verdicts
 from ...runtime.target import Target
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
@@ -54,7 +55,9 @@ class FusedConversion:
             _check_same_model(ranks, settings, weights)
             entries = quantizing.marked(origin, entries)
             check_memory(entries, weights, precision, ranks, target)
-            target.backend_of("linear")  # A build that fails should do so before the slow parts.
+            target.backend_of("linear")  # A build that fails should do so before the slow parts, as should its check.
+            if target.name == "cuda":
+                verdicts.require(target)
 
             def run_stock() -> tuple[list[self_check.Reference], dict[str, torch.Tensor]]:
                 references = origin.references(family, weights, self._generates) if settings.self_check else []

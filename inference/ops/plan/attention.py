@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from ...runtime import backend
-from ...runtime.batch import sequence_starts
-from ...runtime.plan import GRAPH_ROWS, scratch, submit_python
+from ...runtime.pieces import most_tiles, sequence_starts
+from ...runtime.plan import scratch, submit_python
 from ...runtime.step import Step, Table
 from ...weights.precision import Precision
 from . import sdpa
@@ -19,7 +19,7 @@ from .base import PlanOp, check_rows
 from .heads import AttentionRules, Heads
 
 _CUDA_HEAD_SIZE = 256  # A warp's 32 lanes hold 8 channels each.
-_FEW_TOKENS = 8  # The CUDA kernel reads the keys once for each token; with more to a sequence, SDPA's tiles win.
+BLOCKS_PER_MULTIPROCESSOR = 4  # Single tokens' keys are split until there are so many. A block takes up to 4 heads.
 
 
 class AttentionOp(PlanOp):
@@ -39,8 +39,9 @@ class AttentionOp(PlanOp):
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, self._width(heads)))
         check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
         where, dtype = self._backend(qkv.device), step.cache.dtype
-        if where == "torch":
-            submit_python(partial(sdpa.attend if qkv.is_cuda else _attend, step, layer, heads, qkv, rules, out))
+        if where == "torch" or (where == "cuda" and heads.size > _CUDA_HEAD_SIZE):
+            attend = sdpa.attend if backend.kind(qkv.device) == "cuda" else _attend
+            submit_python(partial(attend, step, layer, heads, qkv, rules, out))
             return
         fields = heads.kernel_fields(step, layer, qkv) | rules.kernel_fields()
         fields |= {"group": heads.group, "group_offset": heads.group_offset, "out": out}
@@ -48,20 +49,14 @@ class AttentionOp(PlanOp):
         if where == "cpu":
             self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
-
-        def decode(rows: int) -> None:
-            self._launch("attention", dtype, qkv.device, **fields | _split_fields(rows, heads, qkv.device))
-
-        def choose() -> None:
-            if heads.size <= _CUDA_HEAD_SIZE and step.count <= _FEW_TOKENS * len(sequence_starts(step.table)):
-                decode(step.count)
-            else:
-                sdpa.attend(step, layer, heads, qkv, rules, out)
-
-        if heads.size <= _CUDA_HEAD_SIZE and len(qkv) <= GRAPH_ROWS:
-            decode(len(qkv))
-        else:
-            submit_python(choose)
+        blocks = BLOCKS_PER_MULTIPROCESSOR * backend.multiprocessors(qkv.device)
+        spread = -(-blocks // (heads.kv * -(-heads.group // 4)))
+        fields |= {"pieces": step.pieces, "most_tiles": most_tiles(len(qkv)), "spread": spread}
+        fields["partials"] = scratch(spread * heads.queries * (heads.size + 2), torch.float32, qkv.device)
+        fields["arrivals"] = scratch(spread * heads.queries, torch.int32, qkv.device)
+        self._launch("attention", dtype, qkv.device, **fields)
+        if not step.only_decodes:
+            self._launch("attention_tiles", dtype, qkv.device, **fields)
 
     @staticmethod
     def _width(heads: Heads) -> int:
@@ -75,17 +70,6 @@ class CrossAttentionOp(AttentionOp):
     @staticmethod
     def _width(heads: Heads) -> int:
         return heads.queries * heads.size
-
-
-def _split_fields(rows: int, heads: Heads, device: torch.device) -> dict[str, object]:
-    """Splits each token's keys until every multiprocessor has about four blocks. A block takes up to 4 heads."""
-    blocks = max(rows, 1) * heads.kv * -(-heads.group // 4)
-    splits = min(-(-4 * backend.multiprocessors(device) // blocks), 32)
-    if splits == 1:
-        return {"rows": rows, "splits": 1, "partials": None, "arrivals": None}
-    partials = scratch(rows * heads.queries * splits * (heads.size + 2), torch.float32, device)
-    arrivals = scratch(rows * heads.queries, torch.int32, device)
-    return {"rows": rows, "splits": splits, "partials": partials, "arrivals": arrivals}
 
 
 class _Run(NamedTuple):

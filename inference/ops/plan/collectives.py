@@ -16,7 +16,7 @@ def all_reduce(ranks: Ranks, step: Step, x: torch.Tensor) -> None:
         fields = link.fields | {"step": step.header, "rows": len(x), "width": x.shape[1], "x": x}
         submit_native(link.kernels, x.device, "all_reduce_fp32", fields, x.numel())
     elif ranks.size > 1:
-        submit_python(lambda: ranks.all_reduce(x[: step.count]))
+        submit_python(lambda: ranks.all_reduce(_rows(ranks, step, x)), capturable=ranks.capturable)
 
 
 def all_gather(ranks: Ranks, step: Step, part: torch.Tensor, out: torch.Tensor) -> None:
@@ -28,4 +28,11 @@ def all_gather(ranks: Ranks, step: Step, part: torch.Tensor, out: torch.Tensor) 
         fields = link.fields | {"step": step.header, "rows": len(out), "bounds": bounds, "part": part, "out": out}
         submit_native(link.kernels, out.device, "all_gather_bytes", fields, out.numel())
     else:
-        submit_python(lambda: ranks.all_gather(part[: step.count], out[: step.count]))
+        submit_python(
+            lambda: ranks.all_gather(_rows(ranks, step, part), _rows(ranks, step, out)), capturable=ranks.capturable
+        )
+
+
+def _rows(ranks: Ranks, step: Step, x: torch.Tensor) -> torch.Tensor:
+    """A graph fixes their count, so it takes some that are not in use. Rows do not mix, so they do no harm."""
+    return x[: step.rounded_count if ranks.capturable else step.count]

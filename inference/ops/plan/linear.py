@@ -12,17 +12,20 @@ import torch.nn.functional as F
 from ...build import cpu_recipe
 from ...config import Activation
 from ...runtime import abi
-from ...runtime.plan import GRAPH_ROWS, bind, submit_python
+from ...runtime.backend import Backend
+from ...runtime.plan import bind, submit_python
 from ...runtime.step import Step
-from ...weights.formats import BLOCK
 from ...weights.packed import PackedWeight
 from ...weights.quantized import INT4, SPLIT_INT8
+from . import gpu_product
 from .base import PlanOp, check_rows
+from .gpu_product import NO_EXPERTS, Method, staging_fields
 from .norm import Norm, norm_fields
 
 Product = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
 """Of the rows' count, `x`, a bias in the stored rows' order, and `out`. All are contiguous fp32, and unchecked."""
 
+_OPEN = "rows", "x", "bias", "out"
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
@@ -72,9 +75,13 @@ class LinearOp(PlanOp):
             return
         fields = product_fields(weight, norm, activation)
         fields |= {"step": step and step.header, "rows": len(x), "x": x, "out": out, "residual": residual}
-        if self._backend(x.device) == "cuda" and len(x) > weight.format.gemv_rows:
-            fixed = step is None or len(x) <= GRAPH_ROWS
-            submit_python(partial(self._through_cublas, weight, None if fixed else step, fields), capturable=fixed)
+        method = gpu_product.method(weight.format, len(x)) if self._backend(x.device) == "cuda" else None
+        if method == "cublas":
+            submit_python(partial(self._through_cublas, weight, step, fields), capturable=True)
+        elif method == "mma":
+            self._launch(
+                "mma_linear", weight.format, x.device, **fields, **NO_EXPERTS, **staging_fields(weight, len(x))
+            )
         else:
             screened = greedy and weight.format is SPLIT_INT8 and weight.layout.panels and weight.bias is None
             self._launch(
@@ -97,27 +104,56 @@ class LinearOp(PlanOp):
         if where == "torch":
             return general
         kernels, size = self._target.kernels(device), weight.data.numel()
-        most = weight.format.gemv_rows if where == "cuda" else math.inf
         fields = product_fields(weight, None, "none") | dict(step=None, rows=0, x=None, out=None, residual=None)
-        call = bind(kernels, f"linear_{weight.format.kernel}", fields)
-        launch = call.leaving_open(("rows", "x", "bias", "out"))
+        launch = bind(kernels, f"linear_{weight.format.kernel}", fields).leaving_open(_OPEN)
 
         def native(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-            if rows > most:
-                return general(rows, x, bias, out)
             address = None if bias is None else bias.data_ptr()
             kernels.launch(launch, device, rows * size, rows, x.data_ptr(), address, out.data_ptr())
 
-        return native
+        if where == "cpu":
+            return native
+        products: dict[Method, Product] = {"gemv": native, "cublas": general}
+        if not weight.format.exact:
+            products["mma"] = _prepare_mma(kernels, weight, fields)
+        return lambda rows, *tensors: products[gpu_product.method(weight.format, rows)](rows, *tensors)
+
+    def uses_cublas(self, weight: PackedWeight, rows: int) -> bool:
+        """If so, the product passes through a second buffer of its size."""
+        return self._backend(weight.data.device) == "cuda" and gpu_product.method(weight.format, rows) == "cublas"
 
     def _through_cublas(self, weight: PackedWeight, step: Step | None, fields: dict[str, Any]) -> None:
-        """With no `step`, cuBLAS also multiplies rows that are not in use. Rows do not mix, so they do no harm."""
-        rows, device = fields["rows"] if step is None else step.count, weight.data.device
-        staged = torch.empty(rows, weight.inputs + -weight.inputs % BLOCK, dtype=weight.format.operand, device=device)
-        mean_terms = torch.empty(rows, dtype=torch.float32, device=device) if "mean" in weight.parts else None
-        fields = fields | {"rows": rows, "mean_terms": mean_terms}
-        self._launch("linear_prologue", weight.format, device, **fields, staged=staged)
-        self._launch("linear_epilogue", torch.float32, device, **fields, staged=_narrow_product(staged, weight))
+        """cuBLAS also multiplies some rows that are not in use. Rows do not mix, so they do no harm."""
+        format, device, width = weight.format, weight.data.device, gpu_product.padded_inputs(weight)
+        rows = fields["rows"] if step is None else min(step.rounded_count, fields["rows"])
+
+        def widen(codes: torch.Tensor) -> torch.Tensor:
+            if not format.quantized:
+                return codes
+            wide = codes.new_empty(len(codes), width, dtype=format.operand)
+            self._launch("widen", format, device, rows=len(codes), width=width, weight=codes, out=wide)
+            return wide
+
+        staged = torch.empty(rows, width, dtype=format.operand, device=device)
+        terms = torch.empty(rows, 2, dtype=torch.float32, device=device)
+        fields = fields | NO_EXPERTS | {"rows": rows, "x_rows": rows, "terms": terms}
+        self._launch("linear_prologue", format, device, **fields, staged=staged)
+        sums = gpu_product.narrow_product(staged, weight, widen)
+        self._launch("linear_epilogue", torch.float32, device, **fields, staged=sums)
+
+
+def _prepare_mma(kernels: Backend, weight: PackedWeight, fields: dict[str, Any]) -> Product:
+    device, row_bytes = weight.data.device, 2 * gpu_product.padded_inputs(weight)
+    staging = dict(x_rows=0, staged=None, terms=None)
+    call = bind(kernels, f"mma_linear_{weight.format.kernel}", fields | NO_EXPERTS | staging)
+    launch = call.leaving_open((*_OPEN, *staging))
+
+    def product(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+        room = x.new_empty(rows * (row_bytes + 8), dtype=torch.uint8)
+        operands = x.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr()
+        kernels.launch(launch, device, None, rows, *operands, rows, room.data_ptr(), room.data_ptr() + rows * row_bytes)
+
+    return product
 
 
 def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activation) -> dict[str, Any]:
@@ -132,28 +168,6 @@ def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activati
         gated=weight.layout.gated,
         exact=weight.format.exact,
     )
-
-
-def _sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether `torch.mm` takes these operands with an fp32 `out_dtype`."""
-    if device.type != "cuda":
-        return False
-    if dtype == torch.bfloat16:
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return dtype == torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation
-
-
-def _narrow_product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-    """`x`, in the operand dtype, times the codes. The sums are fp32, and are not rounded."""
-    if not _sums_in_fp32(x.dtype, x.device):
-        x = x.float()
-
-    def times(matrix: torch.Tensor) -> torch.Tensor:
-        matrix = weight.format.widen(matrix, x.shape[1], x.dtype).T
-        return x @ matrix if x.dtype == torch.float32 else torch.mm(x, matrix, out_dtype=torch.float32)
-
-    parts = [weight.data] if weight.data.dtype == x.dtype else [weight.data[rows] for rows in weight.chunks()]
-    return times(parts[0]) if len(parts) == 1 else torch.cat([times(part) for part in parts], 1)
 
 
 def reference(x: torch.Tensor, weight: PackedWeight, activation: Activation) -> torch.Tensor:
@@ -173,7 +187,7 @@ def activate(products: torch.Tensor, activation: Activation, gated: bool) -> tor
 def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     """fp32 `x` times the codes. Where it pays, `x` is narrowed; else they are widened a chunk at a time."""
     if x.is_cuda:
-        return _narrow_product(x.to(weight.format.operand), weight)
+        return gpu_product.reference_product(x, weight)
     if not weight.layout.panels and weight.format is not INT4:
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ...cached import cached_property
 from ...config import Activation
-from ...runtime.plan import GRAPH_ROWS, submit_python
+from ...runtime.plan import submit_python
 from ...runtime.step import Step
 from ...weights.packed import PackedWeight
+from . import gpu_product
 from .base import PlanOp, check_rows
 from .linear import LinearOp, activate, product_fields
 from .norm import Norm
@@ -124,13 +125,16 @@ class GroupedLinearOp(PlanOp):
         if routing.experts != experts.count or experts.outputs > experts.stride:
             raise ValueError(f"The routing is for {routing.experts} experts, and the matrix does not hold them")
         where, sources = self._backend(x.device), routing.sources if from_tokens else None
-        # On a GPU, many tokens are worth the wait for their counts, which lets each expert use the tensor cores.
-        if where == "torch" or (where == "cuda" and tokens > GRAPH_ROWS):
+        method = gpu_product.experts_method(weight.format, tokens, pairs / experts.count) if where == "cuda" else None
+        if where == "torch" or method == "cublas":
             submit_python(partial(_one_by_one, x, experts, routing.offsets, sources, out, norm, activation))
             return
         fields = product_fields(weight, norm, activation) | {"step": None, "residual": None, "bias": None}
         fields |= {"rows": pairs, "outputs": experts.outputs, "x": x, "out": out, "sources": sources}
         fields |= {"experts": experts.count, "stride": experts.stride, "offsets": routing.offsets}
+        if method == "mma":
+            self._launch("mma_linear", weight.format, x.device, **fields, **gpu_product.staging_fields(weight, len(x)))
+            return
         work = pairs * weight.data.numel() // experts.count
         self._launch("grouped_linear", weight.format, x.device, work, **fields)
 

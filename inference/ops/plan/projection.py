@@ -75,7 +75,8 @@ class Projection:
             budget.require(
                 count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits or features"
             )
-            if count * self.outputs > _AT_ONCE and (dtype is not _FP32 or not self._is_one_piece):
+            in_place = dtype is _FP32 and self._is_one_piece and not self._op.uses_cublas(self.weight, count)
+            if count * self.outputs > _AT_ONCE and not in_place:
                 return self._in_parts(x, dtype, bias, own_bias)
         result = self._fp32(x, bias, own_bias)
         return result if dtype is _FP32 else result.to(dtype)

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from ...runtime.abi import MAX_BANNED, SAMPLE_SETTINGS
-from ...runtime.plan import submit_python
+from ...runtime.plan import scratch, submit_python
 from ...runtime.step import Step
 from ...spec import AS_THEY_ARE, LogitsSpec
 from .base import PlanOp, check_rows
 
 SETTINGS_SIZE = SAMPLE_SETTINGS.itemsize // 8
 _BITS = (1 << 64) - 1
+_PART, _PART_BYTES, _BINS_BYTES = 4096, 10264, 16384  # Of the structs in cuda/sample.cu, which checks them.
 Records = list[tuple[float, ...]]
 """A `Sampling.record` for each row."""
 
@@ -61,7 +62,10 @@ class SampleOp(PlanOp):
         if self._backend(logits.device) == "torch":
             submit_python(lambda: _reference(logits, settings[: step.count if step else rows], out))
             return
-        fields = {"step": step and step.header, "rows": rows, "vocabulary": vocabulary}
+        fields: dict[str, object] = {"step": step and step.header, "rows": rows, "vocabulary": vocabulary}
+        if self._backend(logits.device) == "cuda":
+            row_bytes = _BINS_BYTES + -(-vocabulary // _PART) * _PART_BYTES
+            fields |= {"row_bytes": row_bytes, "workspace": scratch(rows * row_bytes, torch.uint8, logits.device)}
         work = 0 if rows == 1 else None  # Threads share out rows.
         self._launch("sample", logits.dtype, logits.device, work, **fields, logits=logits, settings=settings, out=out)
 

@@ -1,5 +1,5 @@
-"""Attention for long steps on a GPU: sequences of like length go to SDPA together, in the cache's dtype
-or for int8 in fp32."""
+"""Attention's torch path on a GPU, which also takes heads too wide for the kernels. Sequences of like length go to SDPA
+together, in the cache's dtype or for int8 in fp32."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ...runtime.batch import sequence_starts
+from ...runtime.pieces import sequence_starts
 from ...runtime.step import Integers, Step
 from .heads import AttentionRules, Heads
 

@@ -1,0 +1,89 @@
+"""Probes of the kernels that write and read the cache."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...config import DTYPE_NAMES
+from ...runtime.abi import TOKEN
+from ...runtime.kv_cache import CacheShape
+from ...runtime.pages import PagedView, PageLayout, from_dense
+from ...runtime.slots import encode
+from ...runtime.step import DenseView, Step
+from ...weights.formats import FP32
+from ...weights.precision import Precision
+from ..plan.attention import AttentionOp
+from ..plan.heads import AttentionRules, DistanceBiases, Heads
+from ..plan.norm import Norm
+from ..plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
+from .probe import TOLERANCES, Probe, Side
+
+_DTYPES = *TOLERANCES, torch.int8
+_SLOTS = 270
+_SINGLES, _PROMPT = [(0, _SLOTS - 1), (1, 3)], [(2, slot) for slot in range(20, 90)]
+# Each width of tile; and heads alone and in groups, with and without a soft cap and biases.
+_HEADS = (
+    (Heads(2, 2, 64, 1), False),
+    (Heads(3, 2, 128, 2, 1), False),
+    (Heads(1, 1, 256, 1), True),
+    (Heads(3, 1, 22, 3), True),
+)
+
+
+def _step(side: Side, heads: Heads, dtype: torch.dtype, places: list[tuple[int, int]], paged: bool) -> Step:
+    """Its tokens have these cache rows and slots."""
+    keys, values = encode(side.on_host(2, 3, heads.kv, _SLOTS, heads.size), dtype).to(side.device)
+    dense = DenseView([(keys, values)])
+    layout = PageLayout([CacheShape(heads.kv, heads.size, dtype, side.device)])
+    cache = PagedView(layout, [from_dense(layout, dense, row, range(_SLOTS)) for row in range(3)]) if paged else dense
+    step, table = Step(len(places) + 1, 1, side.device, [16]), [(0, 0, 0, row, at, 1, at + 1) for row, at in places]
+    step.load(np.array(table, TOKEN), cache, [side.on_host(len(places), 16).numpy()])
+    return step
+
+
+def attentions() -> Iterator[Probe]:
+    kernels = {"attention": _SINGLES, "attention_tiles": _PROMPT}
+    for dtype, (heads, altered), (kernel, places) in product(_DTYPES, _HEADS, kernels.items()):
+        call, tolerance = (
+            partial(_attention, dtype, heads, altered, places),
+            TOLERANCES.get(dtype, TOLERANCES[torch.float16]),
+        )
+        yield Probe(f"{kernel}_{DTYPE_NAMES[dtype]}", f"heads of {heads.size}", call, tolerance)
+
+
+def _attention(
+    dtype: torch.dtype, heads: Heads, altered: bool, places: list[tuple[int, int]], side: Side
+) -> list[Tensor]:
+    step, rules = _step(side, heads, dtype, places, paged=heads.kv > 1), AttentionRules(heads.size**-0.5)
+    if altered:
+        biases = DistanceBiases.of("probe", side.normal(heads.queries, 21))
+        rules = AttentionRules(rules.scale, side.normal(heads.queries).abs() / 50, 40 * heads.group**2, biases, 2.0)
+    qkv, out = side.normal(len(step.tokens), heads.qkv_width), side.normal(len(step.tokens), heads.queries * heads.size)
+    AttentionOp(side.target)(step, 0, heads, qkv, Precision(FP32, torch.float32), rules, out)
+    return [out]
+
+
+def ropes() -> Iterator[Probe]:
+    for dtype, normed in product(_DTYPES, (False, True)):
+        tolerance = TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16])  # An int8 code may be the next one.
+        case = "with a norm" if normed else "in pages"
+        yield Probe(f"rope_and_cache_{DTYPE_NAMES[dtype]}", case, partial(_rope, dtype, normed), tolerance)
+    yield Probe("mean_squares_fp32", "3 heads", _mean_squares, TOLERANCES[torch.float32])
+
+
+def _rope(dtype: torch.dtype, normed: bool, side: Side) -> list[Tensor]:
+    heads = Heads(3, 2, 80, 2)
+    step, qkv = _step(side, heads, dtype, _SINGLES, paged=not normed), side.normal(3, heads.qkv_width)
+    norm = Norm("layer_norm", side.normal(5, 80), side.normal(5, 80), 1e-5) if normed else None
+    RopeAndCacheOp(side.target)(step, 0, heads, qkv, Rotary(0, normed, norm, 2.0 * normed))
+    return [qkv, *step.cache.read(0, slice(None), slice(_SLOTS))]
+
+
+def _mean_squares(side: Side) -> list[Tensor]:
+    heads, out = Heads(3, 2, 80, 2), side.normal(3, 2)
+    MeanSquaresOp(side.target)(side.step(2), heads, (6, 4), side.normal(3, heads.qkv_width), out)
+    return [out]

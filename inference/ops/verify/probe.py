@@ -1,0 +1,56 @@
+"""A probe is one small call of an op, made twice on the same inputs: on the kernels, and by torch on the CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...runtime.abi import TOKEN
+from ...runtime.step import Step
+from ...runtime.target import Target
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+"""For each element, as a share of its own size plus the typical one, by the dtype that a kernel rounds to."""
+
+
+class Side:
+    """Where a probe runs. Both sides draw the same numbers, and leave torch's own generator alone."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.device = target, target.device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def on_host(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.on_host(*shape).to(dtype).to(self.device)
+
+    def step(self, count: int) -> Step:
+        """With room for one more token, whose row a kernel must leave alone."""
+        step = Step(count + 1, 1, self.device)
+        step.load(np.zeros(count, TOKEN))
+        return step
+
+
+@dataclass(frozen=True)
+class Probe:
+    kernel: str
+    case: str
+    call: Callable[[Side], Sequence[Tensor]]
+    tolerance: float
+
+    def __str__(self) -> str:
+        return f"{self.kernel} ({self.case})"
+
+    def agrees(self, ours: Target, reference: Target) -> bool:
+        tolerance = self.tolerance
+        if tolerance and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):  # type: ignore[attr-defined]
+            tolerance = TOLERANCES[torch.bfloat16]  # The user has let the reference's own products be rounded.
+        for actual, expected in zip(self.call(Side(ours)), self.call(Side(reference)), strict=True):
+            actual, expected = actual.cpu().double(), expected.double()
+            if not ((actual - expected).abs() <= tolerance * (expected.abs() + expected.square().mean().sqrt())).all():
+                return False
+        return True

@@ -1,0 +1,133 @@
+"""Probes of the kernels that read packed weights, and of the routing between experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...runtime.abi import ACTIVATIONS, TOKEN
+from ...runtime.step import Step
+from ...runtime.target import Target
+from ...weights.formats import BF16, FP16, FP32, WeightFormat
+from ...weights.packed import PackedWeight, Packer
+from ...weights.quantized import INT4, INT8
+from ..plan import gpu_product
+from ..plan.embedding import EmbeddingOp
+from ..plan.linear import LinearOp
+from ..plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing
+from ..plan.norm import Norm
+from .probe import TOLERANCES, Probe, Side
+
+_HOST = torch.device("cpu")
+_FORMATS = FP32, FP16, BF16, INT8, INT4
+_KERNELS = {"gemv": "linear", "mma": "mma_linear", "cublas": "linear_prologue"}
+_EXPERTS, _ACTIVE = 5, 2
+
+
+@dataclass(frozen=True)
+class _Shape:
+    rows: int
+    inputs: int
+    outputs: int
+    gated: bool = False
+    norm: str = "rms_norm"
+
+
+# Each height of tile. The widest pass any GPU's shared memory.
+_SHAPES = (
+    _Shape(1, 2100, 9, gated=True),
+    _Shape(1, 60, 9001, norm="no_norm"),
+    _Shape(1, 60000, 3, norm="layer_norm"),
+    _Shape(3, 2100, 21, norm="layer_norm"),
+    _Shape(3, 15000, 3, gated=True),
+    _Shape(11, 100, 139),
+    _Shape(20, 1100, 13, gated=True),
+    _Shape(50, 600, 19, norm="no_norm"),
+    _Shape(gpu_product.QUANTIZED_MMA_ROWS + 1, 100, 21, gated=True, norm="layer_norm"),
+)
+
+
+def _packed(side: Side, op: str, matrix: Tensor, format: WeightFormat, gated: bool = False) -> PackedWeight:
+    """The reference gets the values that the codes stand for, in fp32."""
+    packer, sizes = Packer(_HOST, panels=False), side.on_host(matrix.shape[1]).abs() + 0.5
+    weight = packer.pack(matrix, format, gated, conditioned=format is INT8 and not gated, input_sizes=sizes)
+    if side.target.on_torch(op):
+        return packer.pack(weight.unpack(torch.float32), FP32, gated)
+    return Packer(side.device, panels=False).adopt(weight)
+
+
+def products() -> Iterator[Probe]:
+    for format in _FORMATS:
+        for index, shape in enumerate(_SHAPES):
+            method = gpu_product.method(format, shape.rows)
+            # cuBLAS may have been told to round fp32 operands to as many bits as fp16 has.
+            rounded = torch.float16 if format.exact and method == "cublas" else format.operand
+            call = partial(_product, format, shape, index)
+            case = f"{shape.rows} x {shape.inputs} x {shape.outputs}"
+            yield Probe(f"{_KERNELS[method]}_{format.kernel}", case, call, TOLERANCES[rounded])
+        for tokens in 1, 30:
+            kernel = "mma_linear" if gpu_product.experts_method(format, tokens, 1) == "mma" else "grouped_linear"
+            call = partial(_expert_product, format, tokens)
+            yield Probe(f"{kernel}_{format.kernel}", f"experts of {tokens} tokens", call, TOLERANCES[format.operand])
+
+
+def _product(format: WeightFormat, shape: _Shape, index: int, side: Side) -> list[Tensor]:
+    stored, inputs = shape.outputs * (1 + shape.gated), shape.inputs
+    weight = _packed(side, "linear", side.on_host(stored, inputs) / inputs**0.5, format, shape.gated)
+    norm = None if shape.norm == "no_norm" else Norm(shape.norm, side.normal(inputs), side.normal(inputs) / 4, 1e-5)
+    x, out = side.normal(shape.rows, inputs) + 0.3, side.normal(shape.rows, shape.outputs)
+    options = {"norm": norm, "activation": ACTIVATIONS[index % len(ACTIVATIONS)], "residual": out}
+    LinearOp(side.target)(x, weight.with_bias(side.normal(stored)), out, **options)
+    return [out]
+
+
+def _routed(side: Side, target: Target, tokens: int) -> Routing:
+    """`target` does the routing."""
+    memory = torch.zeros(tokens, Routing.row_size(_EXPERTS, _ACTIVE), dtype=torch.float32, device=target.device)
+    step = Step(tokens, 1, target.device)
+    step.load(np.zeros(tokens, TOKEN))
+    logits = side.on_host(tokens, _EXPERTS).to(target.device)
+    RouteOp(target)(step, logits, Routing.within(memory, _EXPERTS, _ACTIVE), True)
+    return Routing.within(memory.to(side.device), _EXPERTS, _ACTIVE)
+
+
+def _routed_by_torch(side: Side, tokens: int) -> Routing:
+    return _routed(side, replace(side.target, device=_HOST, flags=side.target.flags.without_kernels()), tokens)
+
+
+def _expert_product(format: WeightFormat, tokens: int, side: Side) -> list[Tensor]:
+    weight = _packed(side, "linear", side.on_host(2 * 32 * _EXPERTS, 100) / 10, format, gated=True)
+    experts, out = Experts(weight, _EXPERTS, 20, LinearOp(side.target)), side.normal(tokens * _ACTIVE, 20)
+    routing = _routed_by_torch(side, tokens)
+    GroupedLinearOp(side.target)(side.normal(tokens, 100), experts, routing, out, from_tokens=True, activation="silu")
+    return [out]
+
+
+def routings() -> Iterator[Probe]:
+    tolerance = TOLERANCES[torch.float32]
+    yield Probe("route_fp32", "40 tokens", lambda side: list(vars(_routed(side, side.target, 40)).values()), tolerance)
+    yield Probe("combine_fp32", "a shared expert", _combine, tolerance)
+
+
+def _combine(side: Side) -> list[Tensor]:
+    (shared, out), routing = side.normal(2, 4, 600), _routed_by_torch(side, 4)
+    results, logits = side.normal(4 * _ACTIVE, 600), side.normal(4, _EXPERTS + 1)
+    CombineOp(side.target)(side.step(3), results, routing, (shared, logits), out, out)
+    return [out]
+
+
+def embeddings() -> Iterator[Probe]:
+    for format in FP32, FP16, BF16, INT8:
+        yield Probe(f"embedding_{format.kernel}", "width 150", partial(_embedding, format), TOLERANCES[torch.float32])
+
+
+def _embedding(format: WeightFormat, side: Side) -> list[Tensor]:
+    table, step, out = np.zeros(4, TOKEN), side.step(4), side.normal(5, 150)
+    table["id"], table["position"], table["type"] = (8, 0, -1, 3), (0, 1, 2, 0), (0, 0, 1, 1)
+    step.load(table)
+    weight = _packed(side, "embedding", side.on_host(9, 150) + 1, format)
+    EmbeddingOp(side.target)(step, out, weight, side.normal(3, 150), side.normal(2, 150), 1.5)
+    return [out]

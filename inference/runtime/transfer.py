@@ -1,0 +1,25 @@
+"""Copies between the host and a GPU that wait for nothing else in its queue. A copy of pageable memory may."""
+
+import torch
+from torch import Tensor
+
+
+def upload(values: Tensor, to: Tensor) -> Tensor:
+    """The caller may change `values` at once: torch keeps their pinned copy until the GPU has read it."""
+    return to.copy_(values.pin_memory(), non_blocking=True) if to.is_cuda else to.copy_(values)
+
+
+class Download:
+    """What `values` hold at this place in the current stream."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.on_device = self._host = values.clone()
+        self._done = None
+        if values.is_cuda:
+            self._host = self.on_device.to("cpu", non_blocking=True)  # Into pinned memory.
+            self._done = torch.cuda.current_stream(values.device).record_event()
+
+    def wait(self) -> list[int]:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._host.tolist()

@@ -1,0 +1,116 @@
+"""Which steps run as graphs, and that graphs change nothing. Without a GPU, the graphs are those of graphs.py."""
+
+import copy
+
+import pytest
+import torch
+
+from inference import init_inference
+from inference.engine.scheduler import Scheduler
+from inference.runtime import graph
+from inference.runtime.plan import GRAPH_ROWS, Plan
+
+from .. import tiny
+from ..engine.test_scheduler import request_of, runner_of
+from ..ops.steps import plan_of
+from ..tasks import models
+from .conftest import once
+
+
+def graphs_of(runner):
+    return [each for each in runner.graphs.captured.values() if each is not None]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("tokens", "fallback", "capturable", "native"),
+    [(1, "", True, True), (64, "", True, True), (65, "", True, False), (1, "rope", False, False)],
+)
+def test_a_plan_knows_whether_it_reads_the_step_and_calls_cublas(
+    emulated, monkeypatch, tokens, fallback, capturable, native
+):
+    monkeypatch.setenv("DS_KI_FALLBACK", fallback)
+    runner = tiny.pair("llama", dtype="bf16")[1]._runner
+    with runner.bucket(tokens) as bucket:
+        plan = plan_of(bucket, "decode", runner.head, False)
+    assert (plan.capturable, plan.native) == (capturable, native)
+
+
+@once
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"dtype": "fp32"}),
+        ("llama", {"dtype": "bf16"}),
+        ("gemma2", {"dtype": "fp16"}),
+        ("llama", {"dtype": "int4", "kv_dtype": "int8"}),
+        ("qwen2_moe", {"dtype": "int8"}),
+    ],
+    ids=str,
+)
+def test_mixed_steps_are_graphs_and_change_no_token(cuda, family, settings, monkeypatch):
+    def serve(runner):
+        """A prompt joins at every other step. Those of 70 and 120 tokens share their graphs."""
+        scheduler, prompts = Scheduler(runner), [range(3, 3 + length) for length in (4, 70, 80, 120, 5)]
+        requests = [request_of(runner, [token % tiny.VOCABULARY for token in prompt], 12) for prompt in prompts]
+        for request in requests:
+            scheduler.add(request)
+            scheduler.step()
+            scheduler.step()
+        while scheduler.step():
+            pass
+        assert all(request.done for request in requests)
+        return [request.sequences[0].tokens for request in requests]
+
+    options = {"hidden_size": 48, "intermediate_size": 72}
+    plain, graphed = (runner_of(family, cuda, 4096, options, enable_cuda_graph=on, **settings) for on in (False, True))
+    expected = serve(plain)
+    assert serve(graphed) == serve(graphed) == expected
+    monkeypatch.delattr(Plan, "__call__")
+    assert serve(graphed) == expected
+
+
+@once
+def test_cross_attention_is_in_the_graphs(cuda, monkeypatch):
+    stock = models.model("bart").to(cuda)
+    engine = init_inference(copy.deepcopy(stock))
+    request = tiny.padded([11, 5], "right", cuda) | {"max_new_tokens": 4, "min_new_tokens": 4, "num_beams": 2}
+    for _ in range(2):
+        engine.generate(**request)
+    monkeypatch.delattr(Plan, "__call__")
+    assert torch.equal(engine.generate(**request), stock.generate(**request))
+
+
+@once
+def test_prompts_of_new_lengths_need_few_graphs_and_long_ones_none(cuda):
+    stock, engine = tiny.pair("llama", cuda, max_position_embeddings=1024, num_hidden_layers=1)
+    before, engine._runner.chunk = len(graphs_of(engine._runner)), 4096
+    for length in 130, 190, 200, 256, 160, GRAPH_ROWS + 1, GRAPH_ROWS + 1:
+        ids = torch.randint(3, tiny.VOCABULARY, (1, length), device=cuda)
+        assert tiny.relative_error(engine(ids).logits, stock(ids).logits) < 1e-5
+    assert len(graphs_of(engine._runner)) == before + 2
+    engine.destroy()
+    assert not engine._runner.graphs.captured
+
+
+@pytest.mark.emulated
+def test_a_mixed_step_stays_within_a_graph(emulated):
+    runner = runner_of(chunk=4096)
+    scheduler, long = Scheduler(runner), request_of(runner, [4] * 900, 1)
+    for request in *(request_of(runner, [5], 9) for _ in range(3)), long:
+        scheduler.add(request)
+    scheduler._admit()
+    assert scheduler._choose().prompts == [(long.sequences[0], GRAPH_ROWS - 3)]
+
+
+@pytest.mark.emulated
+def test_after_a_failed_capture_steps_run_plainly_with_one_warning(emulated, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("operation not permitted")
+
+    stock, engine = tiny.pair("llama")
+    monkeypatch.setattr(graph, "_capture", fail)
+    request = tiny.padded([2, 9, 4], "left") | {"max_new_tokens": 6}
+    with pytest.warns(UserWarning, match="could not be captured.*not permitted") as warned:
+        assert all(torch.equal(engine.generate(**request), stock.generate(**request)) for _ in range(3))
+    assert len(warned) == 1
