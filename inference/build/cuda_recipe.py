@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ..env import Flags
+from . import cuda_fit
 from .builder import SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler, host_lacking
 
 _SYSTEM = Path("/usr/local")
@@ -96,18 +98,24 @@ def _locate(nvcc: Path) -> Toolkit:
     return Toolkit(nvcc, find("cuda_fp16.h").parent, find(_RUNTIME))
 
 
-def architectures(flags: Flags) -> tuple[str, ...]:
-    """Those requested. For one that nvcc does not know, the newest before it, with PTX for the driver to compile."""
-    nvcc, wanted = toolkit(flags).nvcc, requested_architectures(flags)
-    known, chosen = _known_architectures(nvcc), set()
+def architectures(flags: Flags, gpus: Iterable[int] | None = None) -> tuple[str, ...]:
+    nvcc, wanted = toolkit(flags).nvcc, requested_architectures(flags, gpus)
+    known = _known_architectures(nvcc)
+    chosen = _capped(wanted, known)
+    if not chosen:  # One GPU that is too old, such as a display's, does not stop the build for the others.
+        raise BuildError(f"{nvcc} compiles for {min(known) / 10:.1f} and later, not for {' or '.join(wanted)}.")
+    return chosen
+
+
+def _capped(wanted: tuple[str, ...], known: frozenset[int]) -> tuple[str, ...]:
+    """For an architecture that nvcc does not know, the newest before it, with PTX for the driver to compile."""
+    chosen = set()
     for each in wanted:
         number = int(re.sub(r"\D", "", each))
         if number in known:
             chosen.add(each)
         elif older := max((other for other in known if other < number), default=0):
             chosen.add(f"{older / 10:.1f}+PTX")
-    if not chosen:  # One GPU that is too old, such as a display's, does not stop the build for the others.
-        raise BuildError(f"{nvcc} compiles for {min(known) / 10:.1f} and later, not for {' or '.join(wanted)}.")
     return tuple(sorted(each for each in chosen if f"{each}+PTX" not in chosen))
 
 
@@ -120,16 +128,38 @@ def _known_architectures(nvcc: Path) -> frozenset[int]:
     return known
 
 
-def requested_architectures(flags: Flags) -> tuple[str, ...]:
-    """Such as "9.0" or "9.0+PTX": those of TORCH_CUDA_ARCH_LIST, else of the GPUs present, else 8.0 and 9.0."""
+def requested_architectures(flags: Flags, gpus: Iterable[int] | None = None) -> tuple[str, ...]:
+    """Such as "9.0+PTX": those of TORCH_CUDA_ARCH_LIST, else of the GPUs (by default torch's), else 8.0 and 9.0."""
     text = flags.cuda_archs.lower().replace(";", " ").replace(",", " ")
     if text in ("", "native"):
-        present = (torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count()))
-        text = " ".join(f"{major}.{minor}" for major, minor in present) or _WITHOUT_GPU
+        if gpus is None:
+            present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+            gpus = [10 * major + minor for major, minor in present]
+        text = " ".join(f"{gpu / 10:.1f}" for gpu in gpus) or _WITHOUT_GPU
     found = {each.lower() for word in text.split() for each in _NAMES.get(word, word).split()}
     if not found or not all(re.fullmatch(r"\d+\.\d[af]?(\+ptx)?", each) for each in found):
         raise BuildError(f"TORCH_CUDA_ARCH_LIST={flags.cuda_archs!r} is not a list such as '8.0;9.0+PTX'.")
     return tuple(sorted(each.replace("ptx", "PTX") for each in found))
+
+
+def _code(chosen: tuple[str, ...]) -> tuple[str, ...]:
+    """In nvcc's words: "9.0+PTX" is sm_90 and compute_90."""
+    code = set()
+    for each in chosen:
+        kinds = ("sm", "compute") if each.endswith("+PTX") else ("sm",)
+        code |= {f"{kind}_{each.removesuffix('+PTX').replace('.', '')}" for kind in kinds}
+    return tuple(sorted(code))
+
+
+def planned(flags: Flags, gpus: Iterable[int]) -> cuda_fit.Build:
+    """What the module would hold on a machine with these GPUs."""
+    wanted = requested_architectures(flags, gpus)
+    try:
+        nvcc = toolkit(flags).nvcc
+        known = _known_architectures(nvcc)
+    except BuildError as error:
+        return cuda_fit.Build(code=_code(wanted), lacking=error.cause)
+    return cuda_fit.Build(cuda_fit.parse(_release(nvcc)), _code(_capped(wanted, known)), known)
 
 
 def sources() -> list[str]:
@@ -138,7 +168,7 @@ def sources() -> list[str]:
 
 def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
     """`options` are added to nvcc's."""
-    host, targets = host_compiler(flags), set()
+    host = host_compiler(flags)
     try:
         cuda = toolkit(flags)
     except BuildError as error:
@@ -148,10 +178,7 @@ def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
         chosen = requested_architectures(flags)
     else:
         chosen, lacking = architectures(flags), host_lacking(flags)
-    for each in chosen:
-        number = each.removesuffix("+PTX").replace(".", "")
-        kinds = ("sm", "compute") if each.endswith("+PTX") else ("sm",)
-        targets |= {f"-gencode=arch=compute_{number},code={kind}_{number}" for kind in kinds}
+    targets = [f"-gencode=arch=compute_{each.partition('_')[2]},code={each}" for each in _code(chosen)]
     # nvcc takes one program as its host compiler: of "ccache g++", the last. Left alone, it takes the one that its
     # installer chose, which may be older than `c++` because nvcc refuses compilers newer than itself.
     ccbin = ("-ccbin", next(filter(None, map(shutil.which, reversed(host))))) if flags.cxx_is_set else ()

@@ -27,13 +27,17 @@ def run(args: Namespace) -> int:
         "CPU": _processor,
         "Threads": _threads,
         "GPUs": _gpus,
+        "NVIDIA driver": _driver,
+        "torch's CUDA": _torch_cuda,
+        "CUDA fit": _fit,
         "Ops on torch": lambda: ", ".join(sorted(env.read().fallback)) or "none",
         "Cache": _cache,
         "CPU kernels": lambda: _cpu_kernels()[0],
         "CPU variant": lambda: _cpu_kernels()[1],
     }
     found = {name: _attempt(probe) for name, probe in probes.items()}
-    print(json.dumps(found, indent=2) if args.json else "\n".join(f"{key:<17}{text}" for key, text in found.items()))
+    lines = (f"{key:<17}{text}".replace("\n", f"\n{'':17}") for key, text in found.items())
+    print(json.dumps(found, indent=2) if args.json else "\n".join(lines))
     return 0
 
 
@@ -56,11 +60,14 @@ def _compiler() -> str:
 
 
 def _nvcc() -> str:
-    from ..build import builder, cuda_recipe
+    import torch
+
+    from ..build import builder, cuda_fit, cuda_recipe
 
     flags = env.read()
     path = str(cuda_recipe.toolkit(flags).nvcc)
-    targets = " ".join(cuda_recipe.architectures(flags))
+    gpus = cuda_fit.driver().gpus if torch.version.cuda else ()  # Asking torch raises if the driver is too old.
+    targets = " ".join(cuda_recipe.architectures(flags, gpus))
     return f"{path}: {builder.compiler_version(path).splitlines()[-1]}, compiling for {targets}"
 
 
@@ -82,9 +89,38 @@ def _gpus() -> str:
     import torch
 
     if not torch.cuda.is_available():
-        return "none" if torch.version.cuda else "none (this build of torch has no CUDA)"
+        return "none that torch can use" if torch.version.cuda else "none (this build of torch has no CUDA)"
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return "; ".join(f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB" for card in cards)
+
+
+def _driver() -> str:
+    from ..build import cuda_fit
+
+    driver = cuda_fit.driver()
+    gpus = " ".join(f"sm_{gpu}" for gpu in driver.gpus) or "no GPU"
+    return f"for CUDA {cuda_fit.dotted(driver.release)}, with {gpus}" if driver.release else "none"
+
+
+def _torch_cuda() -> str:
+    import torch
+
+    code = " ".join(torch.cuda.get_arch_list())
+    return f"{torch.version.cuda}{code and f', compiled for {code}'}" if torch.version.cuda else "none"
+
+
+def _fit() -> str:
+    import torch
+
+    from ..build import cuda_fit, cuda_recipe
+
+    driver, release = cuda_fit.driver(), cuda_fit.parse(torch.version.cuda)
+    torchs = cuda_fit.Build(release, tuple(torch.cuda.get_arch_list()) if release else ())
+    if misfits := list(cuda_fit.misfits(driver, torchs, cuda_recipe.planned(env.read(), driver.gpus))):
+        return "\n".join(f"no: {misfit}" for misfit in misfits)
+    if not torch.cuda.is_available():
+        return "no: The versions fit, but torch cannot use a GPU. torch.cuda.init() says why."
+    return "yes: the driver, the GPUs, torch and nvcc fit each other"
 
 
 def _cache() -> str:

@@ -1,0 +1,130 @@
+"""Whether the driver, the GPUs, torch and nvcc fit each other. A GPU's capability is a number, such as 86 for 8.6."""
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Release = tuple[int, ...]
+
+_LIBRARY = "libcuda.so.1"
+_MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+_NO_GPU = 100
+_FAULTS = {
+    34: f"{_LIBRARY} is a toolkit's stub, not a driver. Take its folder out of LD_LIBRARY_PATH.",
+    _NO_GPU: "The driver finds no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi.",
+    803: f"{_LIBRARY} and the kernel's driver differ in version. Reboot, or reinstall the driver.",
+}
+_JETSONS = (53, 62, 72, 87, 101)
+
+
+@dataclass(frozen=True)
+class Driver:
+    release: Release = ()
+    """The newest CUDA that it supports. Empty if there is no driver."""
+    gpus: tuple[int, ...] = ()
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Build:
+    """torch's GPU code, or ours."""
+
+    release: Release = ()
+    """Empty for a CPU build of torch, and for ours if there is no nvcc."""
+    code: tuple[str, ...] = ()
+    """Binaries such as "sm_90a", and PTX such as "compute_90"."""
+    known: frozenset[int] = frozenset()
+    """The GPUs that nvcc can make binaries for."""
+    lacking: str = ""
+    """Why there is no nvcc."""
+
+
+def parse(release: str | None) -> Release:
+    return tuple(map(int, release.split(".")[:2])) if release else ()
+
+
+def dotted(release: Release) -> str:
+    return ".".join(map(str, release))
+
+
+def driver() -> Driver:
+    """Asks the driver itself, since torch shows no GPU in most cases of a misfit."""
+    try:
+        library = ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return Driver(fault=f"{_LIBRARY} does not load. Install NVIDIA's driver, or give the container a GPU.")
+
+    def check(status: int) -> None:
+        if status:
+            raise OSError(_FAULTS.get(status, f"The driver fails with CUDA error {status}. Check nvidia-smi."))
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        check(getattr(library, function)(ctypes.byref(answer), *arguments))
+        return answer.value
+
+    def capability(device: int) -> int:
+        return 10 * ask("cuDeviceGetAttribute", _MAJOR, device) + ask("cuDeviceGetAttribute", _MINOR, device)
+
+    release: Release = ()
+    try:
+        release = divmod(ask("cuDriverGetVersion") // 10, 100)
+        check(library.cuInit(0))
+        gpus = tuple(capability(ask("cuDeviceGet", index)) for index in range(ask("cuDeviceGetCount")))
+    except OSError as error:
+        return Driver(release, fault=str(error))
+    return Driver(release, gpus, "" if gpus else _FAULTS[_NO_GPU])
+
+
+def misfits(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
+    """Each thing that keeps the kernels from running on one of the GPUs, with its remedy."""
+    if driver.fault:
+        yield driver.fault
+    if driver.release:
+        major = driver.release[0]
+        if not torch.release:
+            yield f"This build of torch has no CUDA. Install one for CUDA {major}."
+        builds = ("torch", torch), ("nvcc", ours)
+        if newer := [f"{name} ({dotted(each.release)})" for name, each in builds if each.release[:1] > (major,)]:
+            yield (
+                f"The driver supports CUDA {dotted(driver.release)}, which is too old for {' and '.join(newer)}. "
+                f"Update it, or use a torch and a toolkit of CUDA {major}."
+            )
+    if ours.lacking and (driver.release or torch.release):
+        yield f"Only a cached build can load: {ours.lacking}"
+    for gpu in sorted(set(driver.gpus)):
+        if torch.code:
+            yield from _uncovered(gpu, driver, "torch's", torch, "Install a build of torch that covers it")
+        if gpu < min(ours.known, default=0):
+            yield f"sm_{gpu} is too old for nvcc {dotted(ours.release)}. Use a torch and a toolkit of an older CUDA."
+        else:
+            listing = f"Add {gpu / 10:.1f} to TORCH_CUDA_ARCH_LIST"
+            # Listing a GPU that nvcc does not know yields only PTX.
+            stuck = ours.known and gpu not in ours.known and _covers(ours, "compute", gpu)
+            yield from _uncovered(gpu, driver, "our", ours, "Use an nvcc that knows it" if stuck else listing)
+
+
+def _uncovered(gpu: int, driver: Driver, whose: str, build: Build, remedy: str) -> Iterator[str]:
+    if _covers(build, "sm", gpu):
+        return
+    if not _covers(build, "compute", gpu):
+        yield f"sm_{gpu} runs none of {whose} code ({' '.join(build.code) or 'there is none'}). {remedy}."
+    elif driver.release < build.release:
+        yield (
+            f"sm_{gpu} gets only PTX of {whose} code, which a driver of CUDA {dotted(driver.release)} cannot compile. "
+            f"{remedy}, or update the driver to CUDA {dotted(build.release)}."
+        )
+
+
+def _covers(build: Build, kind: str, gpu: int) -> bool:
+    def runs(target: str) -> bool:
+        number = int(target.rstrip("af"))
+        if target.endswith("a"):
+            return gpu == number
+        if kind == "compute" and not target.endswith("f"):
+            return gpu >= number
+        if number in _JETSONS or (gpu in _JETSONS and build.release < (13, 2)):  # Outside their major's family.
+            return gpu == number
+        return gpu >= number and gpu // 10 == number // 10
+
+    return any(runs(each.removeprefix(f"{kind}_")) for each in build.code if each.startswith(kind))
