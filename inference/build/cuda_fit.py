@@ -43,6 +43,11 @@ def parse(release: str | None) -> Release:
     return tuple(map(int, release.split(".")[:2])) if release else ()
 
 
+def decode(version: int) -> Release:
+    """CUDA writes 12.8 as 12080."""
+    return divmod(version // 10, 100)
+
+
 def dotted(release: Release) -> str:
     return ".".join(map(str, release))
 
@@ -68,7 +73,7 @@ def driver() -> Driver:
 
     release: Release = ()
     try:
-        release = divmod(ask("cuDriverGetVersion") // 10, 100)
+        release = decode(ask("cuDriverGetVersion"))
         check(library.cuInit(0))
         gpus = tuple(capability(ask("cuDeviceGet", index)) for index in range(ask("cuDeviceGetCount")))
     except OSError as error:

@@ -95,6 +95,10 @@ def _locate(nvcc: Path) -> Toolkit:
         raise BuildError(f"The CUDA toolkit of {nvcc} has no {name}.")
 
     find("nv/target")  # From CCCL, which the nvcc wheel does not bring.
+    # Installing another torch replaces the runtime's wheel, and leaves nvcc's as it was.
+    version = re.search(rb"#define CUDART_VERSION\s+(\d+)", find("cuda_runtime_api.h").read_bytes())
+    if version and (runtime := cuda_fit.dotted(cuda_fit.decode(int(version[1])))) != _release(nvcc):
+        raise BuildError(f"{nvcc} is of CUDA {_release(nvcc)}, but its runtime is of CUDA {runtime}.")
     return Toolkit(nvcc, find("cuda_fp16.h").parent, find(_RUNTIME))
 
 

@@ -19,6 +19,7 @@ case $1 in
 esac
 """
 WHEEL, ON_PATH, DEFAULT = "site/nvidia/cu13", "path", "local/cuda"
+RUNTIME_HEADER = "include/cuda_runtime_api.h"
 
 
 @pytest.fixture
@@ -39,6 +40,8 @@ def install(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o755)
         path.write_text(NVCC.format(release=release))
+        major, minor = map(int, release.split("."))
+        (tmp_path / place / RUNTIME_HEADER).write_text(f"#define CUDART_VERSION  {1000 * major + 10 * minor}")
         return path
 
     return install
@@ -84,6 +87,12 @@ def test_a_missing_or_partial_toolkit_points_to_the_extra(install):
         cuda_recipe.toolkit(env.read())
     whole = install(DEFAULT)
     assert cuda_recipe.toolkit(env.read()).nvcc == whole
+
+
+def test_an_nvcc_left_beside_the_runtime_of_another_torch_is_refused(install):
+    (install(WHEEL, "13.5").parents[1] / RUNTIME_HEADER).write_text("#define CUDART_VERSION  13000")
+    with pytest.raises(builder.BuildError, match=r"CUDA 13\.5, but its runtime is of CUDA 13\.0\. .*`cuda` extra"):
+        cuda_recipe.toolkit(env.read())
 
 
 @pytest.mark.parametrize(
