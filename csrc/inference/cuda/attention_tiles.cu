@@ -26,7 +26,7 @@ struct Span {
 
 // The grid is (heads, tiles): the heads that share their keys run side by side.
 template <class T, int kSize, template <class, int> class Method>
-__global__ void __launch_bounds__(kThreads, kSize == 64 ? 3 : 2) tile_kernel(PiecewiseParams p) {
+__global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2) tile_kernel(PiecewiseParams p) {
   using M = Method<T, kSize>;
   constexpr int kKeys = M::kKeys, kPerKey = kSize / kChannels, kLoads = kKeys * kPerKey / kThreads;
   static_assert(kPageSlots % kKeys == 0);  // A tile of keys lies in one page.

@@ -103,10 +103,9 @@ FI_DEVICE float logit_of(Mass order) {
 struct Weigh {
   float largest, inverse_temperature, unit;
 
-  FI_DEVICE Weigh(const Row& row, float largest)
-      : largest(largest),
-        inverse_temperature(float(1 / row.settings.temperature)),
-        unit(float(Mass(1) << (30 + __clz(row.size)))) {}
+  FI_DEVICE Weigh(const Row& row, float largest) : largest(largest) {
+    inverse_temperature = float(1 / row.settings.temperature), unit = float(Mass(1) << (30 + __clz(row.size)));
+  }
 
   FI_DEVICE Mass operator()(float logit) const {
     if (logit == largest) return Mass(unit);
