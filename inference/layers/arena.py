@@ -28,8 +28,9 @@ class Arena:
         """There is one of `caches` for each layer."""
         device, dtype = caches[0].device, caches[0].dtype
         self.capacity = capacity
-        self.step = Step(capacity, len(caches), device, rotary_dims)
-        self.cross_step = Step(capacity, len(caches), device) if reads_encoder else None
+        kv_heads = min(each.kv_heads for each in caches)
+        self.step = Step(capacity, len(caches), device, rotary_dims, kv_heads)
+        self.cross_step = Step(capacity, len(caches), device, (), kv_heads) if reads_encoder else None
         """The same tokens, with the encoder's keys and values for a cache."""
         self.steps = [self.step] if self.cross_step is None else [self.step, self.cross_step]
         self.hidden = huge_pages.empty((capacity, width), torch.float32, device)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from . import backend
 from .abi import CACHE_LAYER, STEP, TOKEN
-from .pieces import write_pieces
+from .pieces import Pieces
 from .slots import decode, encode
 from .transfer import upload
 
@@ -116,9 +116,13 @@ class DenseMask:
 class Step:
     """Room for `capacity` tokens, in one buffer so that one copy takes it to the device. Its addresses never change."""
 
-    def __init__(self, capacity: int, layers: int, device: torch.device, rotary_dims: Sequence[int] = ()) -> None:
+    def __init__(
+        self, capacity: int, layers: int, device: torch.device, rotary_dims: Sequence[int] = (), kv_heads: int = 1
+    ) -> None:
+        on_cuda = backend.kind(device) == "cuda"
+        self.cut = Pieces(capacity, kv_heads, backend.multiprocessors(device)) if on_cuda else None
         sizes = [STEP.itemsize, layers * CACHE_LAYER.itemsize, capacity * TOKEN.itemsize]
-        sizes += [(capacity + 1) * 8 * (backend.kind(device) == "cuda")]
+        sizes += [self.cut.nbytes if self.cut else 0]
         sizes += [capacity * dim * 4 for dim in rotary_dims]
         self._host = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
         self._on_device = self._host.to(device)
@@ -131,7 +135,7 @@ class Step:
 
         header, addresses, table, pieces, *tables = (part.numpy() for part in self._host.split(sizes))
         self._header, self._addresses = header.view(np.int64), addresses.view(CACHE_LAYER)
-        self._table, self._pieces = table.view(TOKEN), pieces.view(np.int32).reshape(-1, 2)
+        self._table, self._pieces = table.view(TOKEN), pieces.view(np.int32).reshape(-1, 4)
         self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
         self.count, self.two_sided, self._decoded = 0, False, -1
         self.cache: CacheView = _NO_CACHE
@@ -185,8 +189,8 @@ class Step:
         self._upload()
 
     def _upload(self) -> None:
-        if len(self._pieces):
-            write_pieces(self.table, self._decoded, self._pieces)
+        if self.cut is not None:
+            self.cut.write(self.table, self._decoded, self._pieces)
         if self._on_device is not self._host:
             upload(self._host, self._on_device)
 

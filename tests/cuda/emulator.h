@@ -69,7 +69,8 @@ inline float __uint_as_float(unsigned bits) { return fi::same_bits<float>(bits);
 inline unsigned __float_as_uint(float value) { return fi::same_bits<unsigned>(value); }
 inline int __clz(int value) { return value ? __builtin_clz(value) : 32; }
 inline int __clzll(long long value) { return value ? __builtin_clzll(value) : 64; }
-inline float __ldcg(const float* from) { return *from; }
+template <class T>
+T __ldcg(const T* from) { return *from; }
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
 inline void __stwb(uint2* to, uint2 value) { *to = value; }
 inline void __threadfence() {}

@@ -166,6 +166,23 @@ def test_tiles_of_every_width(cuda, dtype, size):
     test_attention.check(cuda, dtype, Heads(2, 1, size, 2), [(3, 60, 67)], window=90)
 
 
+@pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
+def test_a_few_tiles_split_their_keys(cuda, dtype):
+    test_attention.check(cuda, dtype, Heads(2, 1, 24, 2), [(70, 1100, 9), (0, 600, 70), (0, 0, 12)], alibi=True)
+    test_attention.check(cuda, dtype, Heads(1, 1, 136, 1), [(0, 1500, 20)], window=70, decoded=0)
+
+
+def test_a_long_sequence_among_short_ones_splits_its_keys(cuda):
+    test_attention.check(
+        cuda, torch.float32, Heads(2, 1, 16, 2), [*[(0, 3, 1)] * 20, (0, 900, 1), (0, 300, 2)], decoded=23
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_more_experts_than_a_warp_has_lanes(cuda, dtype):
+    test_moe.check(cuda, dtype, torch.randn(11, 70) + 3 * (torch.arange(70) % 23 == 0), 3, width=16, inner=8)
+
+
 def test_an_int8_cache_takes_queries_and_values_past_the_range_of_fp16(cuda):
     sizes = torch.logspace(-9, 9, 150)[:, None]  # The values' unit grows with every tile.
     (keys, exact_keys), (values, exact_values) = (

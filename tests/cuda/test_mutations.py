@@ -19,6 +19,7 @@ from . import emulator, test_kernels
 pytestmark = pytest.mark.emulated
 CASES = {
     "attention.cu": partial(test_kernels.test_keys_split_over_blocks, dtype=torch.float32),
+    "attention.cuh": partial(test_kernels.test_keys_split_over_blocks, dtype=torch.float32),
     "attention_tiles.cu": partial(test_kernels.test_tiles_of_every_width, dtype=torch.float16, size=64),
     "mma.cu": partial(test_linear.check, dtype=torch.float16, rows=9, inputs=1100, outputs=16),
     "gemv.cu": partial(test_linear.check, dtype=torch.float32, rows=2, inputs=4100, outputs=16),

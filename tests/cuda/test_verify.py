@@ -113,7 +113,7 @@ def test_a_planted_fault_is_named_and_never_answers(fresh, monkeypatch, capsys):
 
 FAULTS = {
     "attention_tiles_fp32": ("attention", "attention_tiles.cu", "key_at(n / 2, n % 2)", "key_at(n / 2, 1 - n % 2)"),
-    "attention_tiles_int8": ("attention", "attention_tiles.cu", "method.unit / sum", "1 / sum"),
+    "attention_tiles_int8": ("attention", "attention_tiles.cu", "*= method.unit;", "*= 1;"),
     "attention_fp32": ("attention", "attention.cu", "begin + share, keys)", "begin + share - 1, keys)"),
     "linear_fp32": ("linear", "gemv.cu", "carried += sum", "carried = sum"),
     "mma_linear_int8": ("linear", "staging.cu", "at % 64 / 16 * 8", "(at % 64 / 16 ^ 1) * 8"),

@@ -1,12 +1,12 @@
 // Attention for single tokens. A block takes one, up to kHeads query heads that share a KV head, and one split of the
-// keys. A few lanes share each key, 8 channels to a lane, and keep a running softmax. A token uses only as many splits
-// as its keys fill, and whichever of them ends last joins their results.
+// keys. A few lanes share each key, 8 channels to a lane, and keep a running softmax. Whichever split ends last joins
+// their results.
 #include "cuda/attention.cuh"
 
 namespace fi {
 namespace {
 
-constexpr int kThreads = 128, kMostSplits = 32;
+constexpr int kThreads = 128;
 constexpr int kLeastSplit = 128;  // Fewer keys take less time than joining them would.
 
 // One channel of several partial softmaxes, joined.
@@ -29,20 +29,20 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
   constexpr int kKeys = sizeof(T) == 1 && kHeads > 1 && kAltered ? 2 : 4;
   __shared__ float team_values[kHeads][kThreads * kChannels];
   __shared__ float team_largest[kHeads][kThreads], team_total[kHeads][kThreads];
-  __shared__ bool is_last;
-  const int singles = p.pieces->singles, room = least(most(int(p.spread) / most(singles, 1), 1), kMostSplits);
-  if (int(blockIdx.x) >= singles * room) return await_inputs();
-  const int single = blockIdx.x % singles, split = blockIdx.x / singles, size = int(p.head_size), group = int(p.group);
-  const int64_t row = p.pieces->single(single);
+  if (int(blockIdx.x) >= p.pieces->singles) return await_inputs();
+  const Piece piece = p.pieces->single(blockIdx.x);
+  const int64_t row = piece.first;
+  const int split = piece.split, first_split = blockIdx.x - split, size = int(p.head_size), group = int(p.group);
   const int parts = ceil_div(group, kHeads), kv_head = blockIdx.y / parts;
   const int group_start = kv_head * group - int(p.group_offset), part_start = group_start + blockIdx.y % parts * kHeads;
   const int head = most(part_start, 0);
   const int heads = least(least(part_start + kHeads, group_start + group), int(p.heads)) - head;
   const Token token = p.tokens[row];
   const KeyRange seen = visible_keys(p, token);
-  const int keys = narrow(seen.end - seen.begin), splits = least(most(ceil_div(keys, kLeastSplit), 1), room);
+  const int keys = narrow(seen.end - seen.begin), splits = least(most(ceil_div(keys, kLeastSplit), 1), piece.splits);
   const int share = ceil_div(keys, splits), begin = split * share, end = least(begin + share, keys);
-  const auto cached = [&](int j) { return kv_address<const T>(p, token.row, kv_head, seen.begin + j); };
+  const KvRow<const T> slots(p, token.row, kv_head);
+  const auto cached = [&](int j) { return slots[uint32_t(seen.begin) + j]; };
   // The second-level cache is coherent, so the first keys may be drawn into it before the newest is written.
   for (int j = begin + threadIdx.x; j < least(end, begin + kLeastSplit); j += kThreads) {
     const auto slot = cached(j);
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
   __syncthreads();
   float* out = p.out + (row * p.heads + head) * size;
   const auto partial = [&](int h, int s) {
-    return p.partials + ((s * singles + single) * p.heads + head + h) * (size + 2);
+    return p.partials + ((first_split + s) * p.heads + head + h) * (size + 2);
   };
   for (int item = threadIdx.x; item < heads * size; item += kThreads) {
     const int h = item / size, c = item % size;
@@ -141,18 +141,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
       if (c == 0) partial(h, split)[size] = joined.largest, partial(h, split)[size + 1] = joined.total;
     }
   }
-  if (splits == 1) return;
-
-  // The fences order every block's results before its count, and the count before the last block's reads. Those
-  // skip the first-level cache, which other multiprocessors' writes do not reach. The count wraps back to zero.
-  __threadfence();
-  __syncthreads();  // Between blocks.
-  if (threadIdx.x == 0) {
-    is_last = atomicInc(p.arrivals + single * p.heads + head, splits - 1) == unsigned(splits - 1);
-    __threadfence();
-  }
-  __syncthreads();
-  if (!is_last) return;
+  if (splits == 1 || !arrives_last(p.arrivals + first_split * p.heads + head, splits)) return;
   for (int item = threadIdx.x; item < heads * size; item += kThreads) {
     Joined joined;
     _Pragma("unroll 4")
@@ -170,7 +159,7 @@ void attention(const PiecewiseParams& p, Context& context) {
   int lanes = 1;
   while (lanes * kChannels < p.head_size) lanes *= 2;
   const int heads = p.group == 1 ? 1 : 4;
-  const Grid grid{std::max(p.rows, std::min(p.spread, p.rows * kMostSplits)), p.kv_heads * ceil_div(p.group, heads)};
+  const Grid grid{p.most_pieces, p.kv_heads * ceil_div(p.group, heads)};
   const bool altered = p.soft_cap > 0 || p.biases;
   const auto kernel = heads == 1 ? (altered ? attention_kernel<T, 1, true> : attention_kernel<T, 1, false>)
                                  : (altered ? attention_kernel<T, 4, true> : attention_kernel<T, 4, false>);

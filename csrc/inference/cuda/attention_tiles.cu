@@ -1,6 +1,6 @@
 // Attention for prompts, in the manner of FlashAttention. A block takes one head of up to 64 tokens of a sequence, 16
 // to a warp, and walks their keys a tile at a time with a running softmax. It reads them where they lie, in pages or
-// not, and asks for the next tile before it multiplies the last.
+// not, and asks for the next tile before it multiplies the last. Where tiles are few, blocks split their keys.
 #include "cuda/tile_products.cuh"
 
 namespace fi {
@@ -17,6 +17,15 @@ struct Span {
   }
   FI_DEVICE bool has(int slot) const { return slot >= begin && slot < end; }
 
+  // Cut between pages, so that no tile of keys lies in two parts.
+  FI_DEVICE Span part(int index, int count) const {
+    if (begin >= end) return *this;
+    const int page = int(kPageSlots), from = begin / page * page, share = ceil_div(end - from, page * count) * page;
+    Span own;
+    own.begin = most(begin, from + index * share), own.end = least(end, from + (index + 1) * share);
+    return own.begin < own.end ? own : Span();
+  }
+
   FI_DEVICE static Span of_warp(Span a, Span b) {
     Span all;
     all.begin = -reduce_lanes(-least(a.begin, b.begin), Max()), all.end = reduce_lanes(most(a.end, b.end), Max());
@@ -24,20 +33,54 @@ struct Span {
   }
 };
 
-// The grid is (heads, tiles): the heads that share their keys run side by side.
+// Leaves each thread's part of a softmax in memory. The last block to do so gets the whole, and returns true.
+template <int N>
+FI_DEVICE bool join(const PiecewiseParams& p, Piece run, float (&sums)[N][4], float (&largest)[2], float (&total)[2]) {
+  const int first = (blockIdx.y - run.split) * gridDim.x + blockIdx.x;
+  const auto partial = [&](int split, int n) {
+    return reinterpret_cast<float4*>(p.partials) + ((first + split * gridDim.x) * (N + 1) + n) * kThreads + threadIdx.x;
+  };
+  FI_UNROLL
+  for (int n = 0; n < N; ++n) {
+    *partial(run.split, n) = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
+    sums[n][0] = sums[n][1] = sums[n][2] = sums[n][3] = 0;
+  }
+  *partial(run.split, N) = {largest[0], largest[1], total[0], total[1]};
+  if (!arrives_last(p.arrivals + first, run.splits)) return false;
+  for (int split = 0; split < run.splits; ++split) {
+    const float4 state = __ldcg(partial(split, N));
+    largest[0] = fmaxf(largest[0], state.x), largest[1] = fmaxf(largest[1], state.y);
+  }
+  total[0] = total[1] = 0;
+  FI_ROLLED
+  for (int split = 0; split < run.splits; ++split) {
+    const float4 state = __ldcg(partial(split, N));
+    const float upper = __expf(state.x - largest[0]), lower = __expf(state.y - largest[1]);
+    total[0] += state.z * upper, total[1] += state.w * lower;
+    FI_UNROLL
+    for (int n = 0; n < N; ++n) {
+      const float4 v = __ldcg(partial(split, n));
+      sums[n][0] += v.x * upper, sums[n][1] += v.y * upper, sums[n][2] += v.z * lower, sums[n][3] += v.w * lower;
+    }
+  }
+  return true;
+}
+
+// The grid is (heads, pieces): the heads that share their keys run side by side.
 template <class T, int kSize, template <class, int> class Method>
 __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2) tile_kernel(PiecewiseParams p) {
   using M = Method<T, kSize>;
   constexpr int kKeys = M::kKeys, kPerKey = kSize / kChannels, kLoads = kKeys * kPerKey / kThreads;
   static_assert(kPageSlots % kKeys == 0);  // A tile of keys lies in one page.
   if (int(blockIdx.y) >= p.pieces->tiles) return await_inputs();
-  const Pieces::Run run = p.pieces->tile(blockIdx.y);
+  const Piece run = p.pieces->tile(blockIdx.y);
   const int lane = threadIdx.x % kWarp, head = blockIdx.x, size = int(p.head_size);
   const int own = threadIdx.x / kWarp * 16 + lane / 4, quad = lane % 4;  // A lane has the tokens `own` and `own + 8`.
   const auto place = [&](int token) { return int64_t(run.first + least(token, run.count - 1)); };
   const auto span = [&](int token) { return token < run.count ? Span(p, p.tokens[place(token)]) : Span(); };
   const Span seen[2] = {span(own), span(own + 8)};
-  const Span warp = Span::of_warp(seen[0], seen[1]), block = Span::of_warp(span(lane), span(lane + kWarp));
+  const Span warp = Span::of_warp(seen[0], seen[1]);
+  const Span block = Span::of_warp(span(lane), span(lane + kWarp)).part(run.split, run.splits);
   const int cache_row = int(p.tokens[run.first].row), kv_head = int((head + p.group_offset) / p.group);
   await_inputs();
 
@@ -102,8 +145,11 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2
   }
 
   FI_UNROLL
+  for (int n = 0; n < kSize / 2; ++n) sums[n / 4][n % 4] *= method.unit;
+  if (run.splits > 1 && !join(p, run, sums, largest, total)) return;
+  FI_UNROLL
   for (int r = 0; r < 2; ++r) {
-    const float sum = reduce_lanes(total[r], Sum(), 4), factor = method.unit / sum;
+    const float sum = reduce_lanes(total[r], Sum(), 4), factor = 1 / sum;
     float* out = p.out + (place(own + 8 * r) * p.heads + head) * size + 2 * quad;
     const int left = own + 8 * r < run.count ? size - 2 * quad : 0;
     FI_UNROLL
@@ -118,7 +164,7 @@ void launch_tiles(const PiecewiseParams& p, Context& context) {
     if (p.head_size > kSize) return launch_tiles<T, Method, 2 * kSize>(p, context);
   using M = Method<T, kSize>;
   const size_t shared = sizeof(typename M::Held) * M::kRows * M::kPitch;
-  launch(tile_kernel<T, kSize, Method>, {p.heads, p.most_tiles}, kThreads, shared, context, p);
+  launch(tile_kernel<T, kSize, Method>, {p.heads, p.most_pieces}, kThreads, shared, context, p);
 }
 
 template <class T>

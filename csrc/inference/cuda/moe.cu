@@ -51,12 +51,7 @@ __global__ void sort_kernel(RouteParams p) {
   for (int pair = begin; pair < end; ++pair) before += p.chosen[pair] < expert, own += p.chosen[pair] == expert;
   int place = reduce_lanes(before, Sum());
   if (lane == 0) p.offsets[expert] = place;
-  FI_UNROLL
-  for (int distance = 1; distance < kWarp; distance *= 2) {  // Adds the pairs of the lanes before this one.
-    const int other = exchange(own, distance);
-    place += lane & distance ? other : 0;
-    own += other;
-  }
+  place += sum_of_earlier_lanes(own);
   for (int pair = begin; pair < end; ++pair)
     if (p.chosen[pair] == expert) p.sources[place] = pair / int(p.active), p.places[pair] = place++;
 }

@@ -16,7 +16,7 @@ namespace fi {
 using fp16 = __half;
 using bf16 = __nv_bfloat16;
 
-constexpr int kStaticShared = 1024;  // No kernel declares more bytes of shared memory than this.
+constexpr int kStaticShared = 1024;  // No kernel with dynamic shared memory declares more bytes than this.
 
 struct Context {
   uintptr_t stream;

@@ -20,11 +20,21 @@ struct Tile {
     }
     await_inputs();
     all_outputs = int(p.experts * p.stride);
-    for (int expert = 0, begin = 0; expert < p.experts && tokens <= 0; ++expert) {
-      const int end = p.offsets[expert + 1];
-      first = begin + index * size, tokens = end - first, first_output = int(expert * p.stride);
-      index -= ceil_div(end - begin, size), begin = end;
+    // Each lane counts the tiles of a few experts, and the one that has this block's tells the others.
+    const int experts = int(p.experts), share = ceil_div(experts, kWarp);
+    const int from = least(int(threadIdx.x % kWarp) * share, experts), to = least(from + share, experts);
+    const auto tiles_of = [&](int expert) { return ceil_div(p.offsets[expert + 1] - p.offsets[expert], size); };
+    int own = 0;
+    for (int expert = from; expert < to; ++expert) own += tiles_of(expert);
+    index -= sum_of_earlier_lanes(own);
+    if (index >= 0 && index < own) {
+      int expert = from;
+      for (; index >= tiles_of(expert); ++expert) index -= tiles_of(expert);
+      first = p.offsets[expert] + index * size, tokens = p.offsets[expert + 1] - first;
+      first_output = int(expert * p.stride);
     }
+    first = reduce_lanes(first, Sum()), tokens = reduce_lanes(tokens, Sum());
+    first_output = reduce_lanes(first_output, Sum());
   }
 
   static int64_t most(const GroupedParams& p, int size) {

@@ -137,14 +137,8 @@ struct Histogram {
 template <class T>
 FI_DEVICE T sum_before(T value) {
   __shared__ T warp_sums[kWarps];
-  T before = 0;
-  FI_UNROLL
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const T other = exchange(value, distance);
-    before += threadIdx.x & distance ? other : 0;
-    value += other;
-  }
-  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+  T before = sum_of_earlier_lanes(value);
+  if (threadIdx.x % kWarp == kWarp - 1) warp_sums[threadIdx.x / kWarp] = before + value;
   __syncthreads();
   for (int warp = 0; warp < int(threadIdx.x / kWarp); ++warp) before += warp_sums[warp];
   return before;  // The caller has a barrier before it calls again.

@@ -61,6 +61,19 @@ FI_DEVICE T reduce_lanes(T value, Op op, int lanes = kWarp) {
   return value;
 }
 
+// The sum of the values of the lanes before this one. The whole warp must call it.
+template <class T>
+FI_DEVICE T sum_of_earlier_lanes(T value) {
+  T before = 0;
+  FI_UNROLL
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T other = exchange(value, distance);
+    before += threadIdx.x & distance ? other : 0;
+    value += other;
+  }
+  return before;
+}
+
 // `size` adjacent threads of a block: a power of two up to a warp, or whole warps.
 struct Team {
   int size, rank, index;

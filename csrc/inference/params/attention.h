@@ -78,15 +78,29 @@ struct KvAddress {
 template <class T>
 FI_SHARED int64_t slot_size(int64_t head_size) { return head_size + (sizeof(T) == 1 ? 4 : 0); }
 
-// The key and the value in one slot of a cache row. Those of the next slots follow, to the end of the page.
+// One KV head of a cache row. It holds all that is the same for every slot, so that a loop reads none of it again.
+template <class T>
+struct KvRow {
+  const int64_t* pages;
+  int64_t keys, values, slot_bytes;
+
+  FI_SHARED KvRow(const CacheParams& p, int64_t row, int64_t kv_head) {
+    pages = p.step->pages, slot_bytes = slot_size<T>(p.head_size) * sizeof(T);
+    if (pages) pages += pages[row], row = 0;
+    const int64_t offset = (row * p.kv_heads + kv_head) * p.cache->capacity * slot_bytes;
+    keys = int64_t(p.cache->keys) + offset, values = int64_t(p.cache->values) + offset;
+  }
+
+  // The key and the value in one slot. Those of the next slots follow, to the end of the page.
+  FI_SHARED KvAddress<T> operator[](uint64_t slot) const {
+    const int64_t at = pages ? pages[slot / kPageSlots] + slot % kPageSlots * slot_bytes : slot * slot_bytes;
+    return {reinterpret_cast<T*>(keys + at), reinterpret_cast<T*>(values + at)};
+  }
+};
+
 template <class T>
 FI_SHARED KvAddress<T> kv_address(const CacheParams& p, int64_t row, int64_t kv_head, int64_t slot) {
-  int64_t page = 0;
-  if (const int64_t* pages = p.step->pages)
-    page = pages[pages[row] + uint64_t(slot) / kPageSlots], slot = uint64_t(slot) % kPageSlots, row = 0;
-  const int64_t offset = ((row * p.kv_heads + kv_head) * p.cache->capacity + slot) * slot_size<T>(p.head_size);
-  return {reinterpret_cast<T*>(page + int64_t(p.cache->keys)) + offset,
-          reinterpret_cast<T*>(page + int64_t(p.cache->values)) + offset};
+  return KvRow<T>(p, row, kv_head)[slot];
 }
 
 struct KeyRange {

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ...runtime import backend
-from ...runtime.pieces import most_tiles, sequence_starts
+from ...runtime.pieces import SPLIT_TILES, sequence_starts
 from ...runtime.plan import scratch, submit_python
 from ...runtime.step import Step, Table
 from ...weights.precision import Precision
@@ -19,7 +19,6 @@ from .base import PlanOp, check_rows
 from .heads import AttentionRules, Heads
 
 _CUDA_HEAD_SIZE = 256  # A warp's 32 lanes hold 8 channels each.
-BLOCKS_PER_MULTIPROCESSOR = 4  # Single tokens' keys are split until there are so many. A block takes up to 4 heads.
 
 
 class AttentionOp(PlanOp):
@@ -49,14 +48,18 @@ class AttentionOp(PlanOp):
         if where == "cpu":
             self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
-        blocks = BLOCKS_PER_MULTIPROCESSOR * backend.multiprocessors(qkv.device)
-        spread = -(-blocks // (heads.kv * -(-heads.group // 4)))
-        fields |= {"pieces": step.pieces, "most_tiles": most_tiles(len(qkv)), "spread": spread}
-        fields["partials"] = scratch(spread * heads.queries * (heads.size + 2), torch.float32, qkv.device)
-        fields["arrivals"] = scratch(spread * heads.queries, torch.int32, qkv.device)
-        self._launch("attention", dtype, qkv.device, **fields)
-        if not step.only_decodes:
-            self._launch("attention_tiles", dtype, qkv.device, **fields)
+
+        def launch(kernel: str, most: int, split: int, floats: int) -> None:
+            """Of `most` pieces, the first `split` may leave so many `floats` for each head."""
+            partials = scratch(split * heads.queries * floats, torch.float32, qkv.device)
+            room = {"partials": partials, "arrivals": scratch(split * heads.queries, torch.int32, qkv.device)}
+            self._launch(kernel, dtype, qkv.device, **fields, pieces=step.pieces, most_pieces=most, **room)
+
+        assert step.cut is not None
+        launch("attention", step.cut.most_singles, step.cut.split_singles, heads.size + 2)
+        if step.cut.most_tiles and not step.only_decodes:
+            width = max(1 << (heads.size - 1).bit_length(), 64)
+            launch("attention_tiles", step.cut.most_tiles, SPLIT_TILES, 64 * (width + 8))  # As `join` lays them out.
 
     @staticmethod
     def _width(heads: Heads) -> int:

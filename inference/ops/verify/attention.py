@@ -23,8 +23,11 @@ from ..plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from .probe import TOLERANCES, Probe, Side
 
 _DTYPES = *TOLERANCES, torch.int8
-_SLOTS = 270
-_SINGLES, _PROMPT = [(0, _SLOTS - 1), (1, 3)], [(2, slot) for slot in range(20, 90)]
+_SLOTS = 540  # Enough for the keys to be split.
+_SINGLES, _PROMPT = (
+    [(0, _SLOTS - 1), (1, 3)],
+    [*((1, slot) for slot in range(9)), *((2, slot) for slot in range(470, _SLOTS))],
+)
 # Each width of tile; and heads alone and in groups, with and without a soft cap and biases.
 _HEADS = (
     (Heads(2, 2, 64, 1), False),
