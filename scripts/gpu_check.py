@@ -22,6 +22,10 @@ ROOT = Path(__file__).resolve().parent.parent
 SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SPEED = [sys.executable, str(ROOT / "scripts" / "gpu_speed.py")]
+# The kernels' own come first, in case time runs out. What is left out needs other packages or a network.
+_FOLDERS = "cuda ops engine layers families hf tasks linear loading nn weights distributed"
+TESTS = [f"tests/{name}" for name in _FOLDERS.split()]
+TESTS += [f"--ignore-glob=*/test_{name}.py" for name in ("peft", "pipelines", "real_weights")]
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def _checks(rehearse: bool) -> list[Step]:
     if rehearse:
         return [Step("tests", [*PYTEST, "-m", "emulated and not slow", *sanitized], 150, one_thread)]
     workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), 6)  # Each holds a CUDA context, and they share the GPU.
-    checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", "-n", str(workers)], 150, one_thread)]
+    checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", "-n", str(workers), *TESTS], 150, one_thread)]
     home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
     sanitizer = shutil.which("compute-sanitizer") or str(Path(home, "bin", "compute-sanitizer"))
     for tool, more in ("memcheck", ["tests/cuda/test_kernels.py"]), ("racecheck", []), ("synccheck", []):
@@ -125,6 +129,8 @@ def main() -> int:
                 archive.extractall(site)
         path = os.pathsep.join(filter(None, [str(ROOT), site, os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+        if not args.rehearse:  # The step `kernels` may waive a failed check, which must never reach the user's cache.
+            environment["DS_KI_CACHE_DIR"] = str(ROOT / "build" / "gpu-cache")
         for stage in planned:
             chosen = [step for step in stage if step.name in (args.only or names)]
             for result in pool.map(lambda step: run(step, environment, deadline), chosen):

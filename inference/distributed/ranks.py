@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from ..runtime.graph import in_capture
 from .link import Bounds, Link
 
 TIMEOUT_FLAG = "DS_KI_RANK_TIMEOUT"
@@ -197,6 +198,8 @@ class Ranks:
         try:
             collective(self.link)
         except RuntimeError as error:
+            if in_capture.get():  # Nothing was sent, and the step can still run without a graph.
+                raise
             self._failure = (
                 f"Rank {self.rank} of {self.size} lost the others: one has died, or did not make the same call within "
                 f"{self.timeout.total_seconds():g} s ({TIMEOUT_FLAG}). Restart all ranks. The cause: {error}"

@@ -45,7 +45,7 @@ class _Timed:
 
     def _clock(self) -> float:
         if (device := _a_weight(self._module).device).type != "cpu":
-            torch.accelerator.synchronize(device)
+            torch.accelerator.current_stream(device).synchronize()  # Waiting for all would break a thread's capture.
         return time.perf_counter()
 
 

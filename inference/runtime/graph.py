@@ -3,7 +3,8 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,8 +12,22 @@ import torch
 from .plan import Plan
 
 _capturing = threading.Lock()  # torch allows one capture at a time in a process.
+in_capture = ContextVar("in_capture", default=False)
+"""If so, nothing that this thread queues is run."""
+_broken: list[torch.cuda.CUDAGraph] = []  # torch's allocators may go on pointing at a graph whose capture broke off.
 _Place = tuple[torch.cuda.Stream, Any]
 """A stream and a memory pool. Freed memory serves only the stream that it was allocated on."""
+
+
+def between_captures(device: torch.device) -> AbstractContextManager[object]:
+    """Around a draw from a GPU's generator, which torch refuses while any thread captures."""
+    return _capturing if device.type == "cuda" else nullcontext()
+
+
+def draw_seed(device: torch.device) -> int:
+    with between_captures(device):
+        seed = torch.randint(1 << 62, (), device=device)
+    return int(seed)
 
 
 class Graphs:
@@ -39,11 +54,15 @@ class Graphs:
 
     def _try_capture(self, plan: Plan) -> torch.cuda.CUDAGraph | None:
         graph, cause = None, "it failed on another rank"
+        token = in_capture.set(True)
         try:
-            self._place = self._place or _new_place(self._device)
-            graph = _capture(plan, self._device, *self._place)
+            place = self._place or _new_place(self._device)
+            graph = _capture(plan, self._device, *place)
+            self._place = place
         except RuntimeError as error:
             cause = str(error)
+        finally:
+            in_capture.reset(token)
         if self._on_all_ranks(graph is not None):  # NCCL needs a collective to be in a graph on all ranks, or on none.
             return graph
         self._failed = True
@@ -73,8 +92,25 @@ def _capture(plan: Plan, device: torch.device, stream: torch.cuda.Stream, pool: 
         try:
             plan()
         finally:
-            graph.capture_end()
+            _end_capture(graph, device, pool)
     return graph
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """If CUDA has invalidated the capture, torch raises before it tells its allocator and its generator of the end.
+    Every later draw would then fail, until another capture had ended well."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _broken.append(graph)
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        with suppress(RuntimeError):
+            scrap, trivial = torch.empty(1, device=device), torch.cuda.CUDAGraph()
+            trivial.capture_begin(capture_error_mode="relaxed")
+            scrap.zero_()
+            trivial.capture_end()
+        raise
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """Which steps run as graphs, and that graphs change nothing. Without a GPU, the graphs are those of graphs.py."""
 
 import copy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,3 +117,48 @@ def test_after_a_failed_capture_steps_run_plainly_with_one_warning(emulated, mon
     with pytest.warns(UserWarning, match="could not be captured.*not permitted") as warned:
         assert all(torch.equal(engine.generate(**request), stock.generate(**request)) for _ in range(3))
     assert len(warned) == 1
+
+
+@pytest.mark.emulated
+def test_an_interrupted_first_capture_leaves_no_pool_without_a_graph(emulated, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    graphs, plan = graph.Graphs(emulated), Plan(lambda: None)
+    monkeypatch.setattr(graph, "_capture", interrupt)
+    graphs.run(plan, 1)
+    with pytest.raises(KeyboardInterrupt):
+        graphs.run(plan, 1)
+    assert graphs._place is None and not graph.in_capture.get()
+
+
+@once
+def test_threads_sample_while_others_capture(cuda):
+    engine = tiny.pair("llama", cuda)[1]
+
+    def lengths(rows):
+        request = tiny.padded([3] * rows, "left", cuda) | {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": True}
+        return {engine.generate(**request).shape[1] for _ in range(4)}
+
+    with ThreadPoolExecutor(5) as pool:
+        assert list(pool.map(lengths, [1, 2, 3, 5, 9])) == [{6}] * 5
+
+
+INVALIDATED = """
+import torch
+from inference.runtime import graph, plan
+x = torch.zeros(1, device="cuda:0")
+waiting = plan.Plan(lambda: plan.submit_python(lambda: x.add_(1).item(), capturable=True))
+graphs = graph.Graphs(x.device)
+for _ in range(3):
+    graphs.run(waiting, 1)
+torch.cuda.empty_cache()
+print(x.item(), torch.rand(2, device="cuda").numel())
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_torch_still_works_after_an_invalidated_capture():
+    done = subprocess.run([sys.executable, "-c", INVALIDATED], capture_output=True, text=True)
+    assert done.stdout.split() == ["3.0", "2"] and "could not be captured" in done.stderr, done.stderr

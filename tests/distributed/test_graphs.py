@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from inference import init_inference
+from inference.distributed.link import GroupLink
 from inference.runtime import graph
 from inference.runtime.plan import Plan
 
@@ -44,8 +45,17 @@ def test_collectives_replay_and_their_graphs_go_before_their_group(backend):
 
 def fail_on_one_rank(rank, device):
     engine = init_inference(tiny.model("llama"), device=device, mp_size=2)
-    capture = mock.Mock(side_effect=RuntimeError("out of memory")) if rank else graph._capture
-    with mock.patch.object(graph, "_capture", capture), warnings.catch_warnings(record=True, action="always") as warned:
+    send = GroupLink._run
+
+    def refuse_capture(*args):
+        if rank and graph.in_capture.get():
+            raise RuntimeError("operation not permitted when stream is capturing")
+        send(*args)
+
+    with (
+        mock.patch.object(GroupLink, "_run", refuse_capture),
+        warnings.catch_warnings(record=True, action="always") as warned,
+    ):
         same = as_stock(engine, engine._runner.device)
     return same, any(engine._runner.graphs.captured.values()), sum("captured" in str(each) for each in warned)
 

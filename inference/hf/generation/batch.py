@@ -13,6 +13,7 @@ from ... import terminal
 from ...engine.runner import Runner
 from ...engine.sequence import NOT_FINITE, Request, Rules
 from ...ops.plan.sample import random_bits
+from ...runtime.graph import draw_seed
 from ..patching.replacement import Replacement
 from .generate import Generate
 from .rules import Choice
@@ -35,7 +36,7 @@ class GenerateBatch(Replacement):
         config.return_dict_in_generate, config.output_scores, config.output_logits = with_logprobs, True, False
 
         rows: list[_Row] = []
-        seed = int(torch.randint(1 << 62, (), device=self.runner.device)) if config.do_sample else 0
+        seed = draw_seed(self.runner.device) if config.do_sample else 0
         for index, prompt in enumerate(given["inputs"]):
             name, tokens = f"req_{index}", _checked(owner, prompt, index)
             for each in [*(f"{name}__child#{child}" for child in range(config.num_return_sequences - 1)), name]:

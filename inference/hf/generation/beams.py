@@ -6,6 +6,7 @@ import torch
 
 from ...engine.callers import Callers
 from ...engine.sequence import NOT_FINITE, Rules, branch
+from ...runtime.graph import between_captures
 from .. import compat
 from .processors import Processors
 from .prompts import Prompts
@@ -45,7 +46,8 @@ class _Search:
         """The best `width` continuations of each prompt's beams, or a sample of them."""
         totals = (log_probs + self.scores.view(-1, 1).to(log_probs.device)).view(len(self.scores), -1)
         if self._config.do_sample:
-            chosen = torch.multinomial(totals.softmax(-1), self.width)
+            with between_captures(totals.device):
+                chosen = torch.multinomial(totals.softmax(-1), self.width)
             if compat.sorts_sampled_beams():
                 chosen = chosen.gather(1, totals.gather(1, chosen).argsort(descending=True))
             scores = totals.gather(1, chosen)

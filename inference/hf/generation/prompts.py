@@ -12,6 +12,7 @@ from ...families.family import Family
 from ...ops.plan.sample import random_bits
 from ...runtime import pages
 from ...runtime.batch import Batch, Inputs
+from ...runtime.graph import draw_seed
 from .. import compat
 from ..patching import cache
 from ..patching.conventions import may_switch_frequencies, pack_for
@@ -51,7 +52,7 @@ class Prompts:
     def request(self, rules: Rules, together: bool, drafter: Callable[[], Drafter | None] = lambda: None) -> Request:
         """A sequence for each row. Their random numbers follow from one that torch's generator gives."""
         runner, layout = self.runner, self.runner.layout(seen=self.cache is not None)
-        seed = int(torch.randint(1 << 62, (), device=runner.device)) if rules.sampling.temperature else 0
+        seed = draw_seed(runner.device) if rules.sampling.temperature else 0
         sequences = [
             Sequence(tokens[padding:], rules, random_bits(seed, row), self._first_positions[row], drafter())
             for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self._padding, strict=True))

@@ -1,7 +1,7 @@
 """A probe is one small call of an op, made twice on the same inputs: on the kernels, and by torch on the CPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -45,12 +45,16 @@ class Probe:
     def __str__(self) -> str:
         return f"{self.kernel} ({self.case})"
 
-    def agrees(self, ours: Target, reference: Target) -> bool:
-        tolerance = self.tolerance
+    def error(self, target: Target) -> float:
+        """That of its worst element on the target's kernels, in tolerances."""
+        ours = replace(target, flags=replace(target.flags, verbose=False))
+        reference = Target(torch.device("cpu"), ours.flags.without_kernels())
+        tolerance, worst = self.tolerance, 0.0
         if tolerance and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):  # type: ignore[attr-defined]
             tolerance = TOLERANCES[torch.bfloat16]  # The user has let the reference's own products be rounded.
-        for actual, expected in zip(self.call(Side(ours)), self.call(Side(reference)), strict=True):
-            actual, expected = actual.cpu().double(), expected.double()
-            if not ((actual - expected).abs() <= tolerance * (expected.abs() + expected.square().mean().sqrt())).all():
-                return False
-        return True
+        with torch.no_grad():
+            for actual, expected in zip(self.call(Side(ours)), self.call(Side(reference)), strict=True):
+                actual, expected = actual.cpu().double(), expected.double()
+                errors = (actual - expected).abs() / (tolerance * (expected.abs() + expected.square().mean().sqrt()))
+                worst = max(worst, float(errors.nan_to_num(torch.inf).masked_fill(actual == expected, 0).max()))
+        return worst

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from pydantic import TypeAdapter
 
-from ...runtime import backend, threads
+from ...runtime import backend
 from ...runtime.target import Target
 from ..layer_norm import LayerNormOp, RMSNormOp
 from . import attention, products, rows
@@ -39,7 +38,7 @@ Verdicts = dict[str, list[str]]
 """For each op that has been checked, the probes that disagreed."""
 
 _FILE = TypeAdapter(Verdicts)
-_turn = threads.fork_safe_lock()
+_turn = threading.Lock()
 _this_thread = threading.local()
 
 
@@ -83,12 +82,11 @@ def verdicts_file(target: Target) -> Path:
 
 def _disagreeing(op: str, target: Target) -> list[str]:
     """An exception is no verdict: its cause may be the caller's own earlier work, or a lack of memory."""
-    ours = replace(target, flags=replace(target.flags, verbose=False))
-    reference, found = Target(torch.device("cpu"), ours.flags.without_kernels()), []
+    found = []
     for probe in PROBES[op]():
         try:
-            with torch.no_grad():
-                found += [] if probe.agrees(ours, reference) else [str(probe)]
+            if probe.error(target) > 1:
+                found.append(str(probe))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
