@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..build import builder, cpu_recipe, cuda_recipe, lookup
+from ..build import builder, cpu_recipe, cuda_fit, cuda_recipe, lookup
 from ..env import Flags
 from . import abi, threads
 
@@ -45,9 +45,9 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def describe(device: torch.device) -> str:
-    """A kind of GPU: all that could make one build behave differently on it."""
+    """A kind of GPU. The driver counts, since it compiles any PTX."""
     card = torch.cuda.get_device_properties(device)
-    return f"{card.name} (sm_{card.major}{card.minor})"
+    return f"{card.name} (sm_{card.major}{card.minor}, driver for CUDA {cuda_fit.dotted(cuda_fit.driver().release)})"
 
 
 def check_present(device: torch.device) -> None:
