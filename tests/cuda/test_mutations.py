@@ -81,7 +81,8 @@ def test_the_sanitizers_pass_the_kernels_and_catch_indices_past_the_end(emulated
     preload = " ".join(runtime_library(flags, name) for name in ("libasan.so", "libstdc++.so"))
     for each in None, *mutants:  # The compiler would be slow under the sanitizer.
         builder.build(emulator.recipe(emulator.SANITIZERS, each), flags)
-    options = "detect_leaks=0:malloc_context_size=0:alloc_dealloc_mismatch=0"
+    # An overrun by a whole row would pass the default red zone, and meet whatever the heap holds next.
+    options = "detect_leaks=0:malloc_context_size=0:alloc_dealloc_mismatch=0:redzone=1024"
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, *(word for pair in mutants.items() for word in pair)],
         cwd=emulator.HERE.parent.parent,
@@ -92,5 +93,6 @@ def test_the_sanitizers_pass_the_kernels_and_catch_indices_past_the_end(emulated
     )
     assert "unchanged sources: 0" in done.stdout, done.stdout[-4000:] + done.stderr[:8000]
     reports = done.stderr.split("AddressSanitizer: heap-buffer-overflow on")[1:]
-    assert len(reports) == len(OVERRUNS), done.stderr[:8000]
+    summaries = [line for line in done.stderr.splitlines() if "SUMMARY" in line or "runtime error" in line]
+    assert len(reports) == len(OVERRUNS), "\n".join(summaries) + done.stdout[-2000:]
     assert all(kernel in report for kernel, report in zip(OVERRUNS, reports, strict=True))

@@ -98,8 +98,9 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
           FI_UNROLL for (int r = 0; r < R; ++r) {
             const int i = (j / V * R + r) * V + j % V;
             const vf products = F::kGrouped ? to_floats(sum(i)) * group : to_floats(sum(i));
-            if constexpr (kHeld) multiply_add(totals[i], products, splat(F::scale(rows[r])));
-            else store(out(i), load(out(i)) + products * F::scale(rows[r]));
+            if constexpr (!kHeld) totals[i] = load(out(i));
+            multiply_add(totals[i], products, splat(F::scale(rows[r])));  // All tiles round alike, however compiled.
+            if constexpr (!kHeld) store(out(i), totals[i]);
           }
         }
       }
