@@ -47,6 +47,7 @@ class Checkpoint:
         saved = getattr(transformers, pretrained.saved_class or "", None)
         self.kind = _kind(pretrained, saved)
         self.is_encoder = self.kind == "encoder"
+        self.generates = not self.is_encoder
         if any_kind and self.kind in ("text-to-text", "speech", "vision"):
             task = "saved"
         if task == "saved" and pretrained.saved_class and saved is None:

@@ -1,24 +1,21 @@
 """The routes."""
 
 import asyncio
-import base64
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from . import completions
-from .completions import Answer, ChatAnswer, Json
-from .encoding import Inputs, Row
+from . import completions, encoder_routes
+from .completions import Answer, ChatAnswer
 from .errors import Refused
 from .gate import Gate, Queue, Ticket
-from .schemas import Body, ChatBody, CompletionBody, EmbeddingBody, RerankBody
-from .served import Served, listed
+from .schemas import Body, ChatBody, CompletionBody, listed
+from .served import Served
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 Kind = TypeVar("Kind", bound=Body)
@@ -35,8 +32,7 @@ def make_app(served: Served, api_key: str | None, places: int) -> FastAPI:
     app.get("/v1/models/{name:path}")(routes.model)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.complete)
-    app.post("/v1/embeddings")(routes.embed)
-    app.post("/v1/rerank")(routes.rerank)
+    encoder_routes.add(app, served.encoder, served.name, routes.check_name)
     return app
 
 
@@ -59,7 +55,7 @@ class _Routes:
         return JSONResponse({"object": "list", "data": [self._card]})
 
     async def model(self, name: str) -> Response:
-        self._check_name(name)
+        self.check_name(name)
         return JSONResponse(self._card)
 
     async def chat(self, request: Request) -> Response:
@@ -81,37 +77,14 @@ class _Routes:
         jobs = completions.jobs(served, body, prompts, most, body.logprobs)
         return await _respond(Answer(served, ticket, body, jobs), body.stream)
 
-    async def embed(self, request: Request) -> Response:
-        served, (ticket, body) = self._served, self._open(request, EmbeddingBody, bool(self._served.pooling))
-        assert served.pooling is not None
-        if body.dimensions not in (None, served.width):
-            raise Refused(400, f"'dimensions' is not supported: the model's are {served.width}", "dimensions")
-        rows = await self._aside(served.rows, "input", body.input, served.input_length, served.pooling.lower_case)
-        data = [
-            {"object": "embedding", "index": index, "embedding": _encoded(vector, body.encoding_format)}
-            for index, vector in enumerate(await _results(ticket, rows))
-        ]
-        return JSONResponse({"object": "list", "data": data, "model": served.name, "usage": _usage(rows)})
-
-    async def rerank(self, request: Request) -> Response:
-        served, (ticket, body) = self._served, self._open(request, RerankBody, self._served.reranks)
-        rows = await self._aside(served.pairs, body.query, body.documents)
-        scores = [float(score) for (score,) in await _results(ticket, rows)]
-        results = [
-            {"index": index, "relevance_score": scores[index]}
-            | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
-            for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: body.top_n]
-        ]
-        return JSONResponse({"results": results, "model": served.name, "usage": _usage(rows)})
-
     def _open(self, request: Request, kind: type[Kind], offered: bool) -> tuple[Ticket, Kind]:
         if not offered:
             raise Refused(400, f"{self._served.name} is not a model for {request.url.path}", "model")
         body = kind.parse(request.state.ticket.body)
-        self._check_name(body.model)
+        self.check_name(body.model)
         return request.state.ticket, body
 
-    def _check_name(self, name: str | None) -> None:
+    def check_name(self, name: str | None) -> None:
         if name not in (None, self._served.name):
             raise Refused(404, f"This server has only the model {self._served.name!r}", "model", "model_not_found")
 
@@ -123,17 +96,3 @@ async def _respond(answer: Answer, stream: bool) -> Response:
     if stream:
         return StreamingResponse(answer.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
     return JSONResponse(await answer.whole())
-
-
-async def _results(ticket: Ticket, rows: list[Row]) -> list[np.ndarray]:
-    ticket.submit([Inputs(rows)])
-    results = dict([(await ticket.next_event())[1] for _ in rows])
-    return [results[index] for index in range(len(rows))]
-
-
-def _encoded(vector: np.ndarray, form: str) -> Any:
-    return vector.tolist() if form == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
-
-
-def _usage(rows: list[Row]) -> Json:
-    return dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(row["input_ids"]) for row in rows))

@@ -23,3 +23,8 @@ class Refused(Exception):
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body, self.status, headers.get(self.status))
+
+
+def too_long(field: str, size: str, most: int) -> Refused:
+    message = f"'{field}' has {size}, and the model takes at most {most:,} tokens"
+    return Refused(400, message, field, "context_length_exceeded")

@@ -133,14 +133,6 @@ class ChatBody(Generation):
     modalities: list[Literal["text"]] = ["text"]
 
 
-class EmbeddingBody(Body):
-    input: Texts
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Count | None = None
-
-
-class RerankBody(Body):
-    query: Annotated[str, Field(min_length=1)]
-    documents: Annotated[Some[str], Field(max_length=MOST_INPUTS)]
-    top_n: Count | None = None
-    return_documents: bool = False
+def listed(given: Texts) -> list[Any]:
+    """Texts, or lists of token ids."""
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given

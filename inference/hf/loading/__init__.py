@@ -21,7 +21,9 @@ def open_pretrained(location: Location) -> StockCheckpoint | PackedFolder:
     if not location.find(MANIFEST) and not (folder and atomic.current(folder, TENSORS).exists()):
         if not location.find(CONFIG) and location.find(ADAPTER_CONFIG_NAME):
             raise ValueError(f"{name} is a PEFT adapter: load it with peft, and call init_inference")
-        return StockCheckpoint(location)
+        checkpoint, modules = StockCheckpoint(location), location.find("modules.json")
+        checkpoint.pools = modules is not None and b'.Pooling"' in modules.read_bytes()
+        return checkpoint
     if folder and (location.find(SAFE_WEIGHTS_NAME) or location.find(SAFE_WEIGHTS_INDEX_NAME)):
         raise BadFolder(name, "it also holds an ordinary checkpoint, which may be of another model. Keep one of them.")
     return PackedFolder(location)

@@ -21,6 +21,8 @@ from ..skeleton import building, without_weights
 class Pretrained:
     weights_dtype: torch.dtype | None = None
     """The weight format, if the weights are already packed."""
+    pools = False
+    """Whether sentence-transformers pools the model's hidden states."""
 
     def __init__(self, name: str, config: Any, dtype: torch.dtype) -> None:
         if getattr(config, "quantization_config", None):
@@ -35,7 +37,9 @@ class Pretrained:
 
     @property
     def saved_class(self) -> str | None:
-        return (self.config.architectures or [None])[0]
+        """Some sentence embedders, such as all-mpnet-base-v2, still name the head that was cut off."""
+        name = (self.config.architectures or [None])[0]
+        return None if self.pools and str(name).endswith("ForMaskedLM") else name
 
     def use_class(self, model_class: Any) -> None:
         """A model class or an auto class, in place of the one that was saved."""

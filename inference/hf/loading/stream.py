@@ -37,13 +37,6 @@ class StockCheckpoint(Pretrained):
         super().__init__(location.name, config, config.dtype or torch.float32)
         self._location = location
 
-    @property
-    def saved_class(self) -> str | None:
-        """Some sentence embedders, such as all-mpnet-base-v2, still name the head that was cut off."""
-        name = super().saved_class
-        stages = self._location.find("modules.json") if str(name).endswith("ForMaskedLM") else None
-        return None if stages and b'.Pooling"' in stages.read_bytes() else name
-
     def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
         """A cast while loading would hold the whole model, so the pieces are cast instead."""
         dtype = dtype or self.config.dtype
