@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from pydantic import BaseModel, ConfigDict, Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -19,6 +20,8 @@ from .packed import PackedWeight, Packer
 from .precision import FORMATS
 
 _PAGE = 4096
+_HEADER = "__header__"
+"""The key of the file header's checksum, among those of the tensors."""
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _INTEGERS = {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
 _DTYPES = _FLOATS | _INTEGERS | {torch.bool: "BOOL"}
@@ -90,29 +93,44 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         offset += each.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _PAGE)
+    text = struct.pack("<Q", len(text)) + text
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(text)
         for name in order:
             file.write(_bytes(tensors[name]).data)
-    return {name: checksum(tensors[name]) for name in order}
+    return {_HEADER: xxhash.xxh3_128_hexdigest(text)} | {name: _xxh3(tensors[name]) for name in order}
 
 
-def read(path: Path, checksums: Mapping[str, str]) -> dict[str, Tensor]:
+def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> dict[str, Tensor]:
+    """Map the file's tensors and verify every byte. `page_sums` selects the checksum of format versions 1 to 4."""
     try:
         tensors = load_file(path)
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path.name} is truncated or is not a safetensors file ({error})") from error
-    if odd := sorted(tensors.keys() ^ checksums.keys()):
+    if not page_sums and xxhash.xxh3_128_hexdigest(_read_header(path)) != checksums.get(_HEADER):
+        raise ValueError(f"the header of {path.name} does not match its checksum")
+    if odd := sorted(tensors.keys() ^ (checksums.keys() - {_HEADER})):
         raise ValueError(f"{path.name} {'has an unlisted' if odd[0] in tensors else 'lacks the'} tensor {odd[0]}")
+    checksum = _page_sums if page_sums else _xxh3
     for name, values in tensors.items():
         if checksum(on_huge_pages(values)) != checksums[name]:
             raise ValueError(f"{name} in {path.name} does not match its checksum")
     return tensors
 
 
-def checksum(values: Tensor) -> str:
-    """The CRC-32 of each whole page's sum of 64-bit words, then of the remaining bytes. A CRC of every byte would take
-    several times as long as all the rest of opening a folder."""
+def _read_header(path: Path) -> bytes:
+    """Read the bytes before the first tensor. safetensors has checked that the tensors cover all the rest."""
+    with path.open("rb") as file:
+        length = file.read(8)
+        return length + file.read(int.from_bytes(length, "little"))
+
+
+def _xxh3(values: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(_bytes(values).data)
+
+
+def _page_sums(values: Tensor) -> str:
+    """Return the CRC-32 of each whole page's sum of 64-bit words, followed by the remaining bytes."""
     data = _bytes(values)
     whole = len(data) - len(data) % _PAGE
     sums = data[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(1)

@@ -10,4 +10,4 @@ WHEELS_PYTHON := 3.12
 gpu-wheels: setup
 	$(PYTHON) -m pip download --disable-pip-version-check -q --only-binary=:all: --python-version $(WHEELS_PYTHON) \
 		--implementation cp --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 -d "$(WHEELS)" \
-		pydantic platformdirs pybind11 filelock rich
+		pydantic platformdirs pybind11 filelock rich xxhash

@@ -1,7 +1,8 @@
 """packed.json, which says what a packed folder holds. docs/loading.md describes the format.
 
 Whatever a release has written must open in every later one. So this schema is the format's own, apart from the spec;
-a change to it, to the store's names or to a weight format raises VERSION, and keeps a reader for the old one.
+a change to it, to the store's names or to a weight format raises VERSION, and keeps a reader for the old one. A field
+with a default may be added without that.
 """
 
 import json
@@ -10,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...architecture import summarize
@@ -19,9 +21,11 @@ from ...weights.file import MatrixRecord
 
 MANIFEST, TENSORS = "packed.json", "packed.safetensors"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-FORMAT, VERSION = "fused-inference", 4
+FORMAT, VERSION = "fused-inference", 5
 STOCK, SELF_CHECK = "stock.", "self_check."
 """Prefixes of the tensors that are not a store's."""
+FIRST_HASHED_VERSION = 5
+"""From this version on, the manifest has a hash of itself and a copy of the config, and checksums are XXH3-128."""
 LINEAR = "linear:"
 """The prefix of the linear tier's names."""
 
@@ -94,7 +98,15 @@ class Manifest(_Record):
     matrices: dict[str, MatrixRecord]
     checksums: dict[str, str]
     other_files: list[str]
-    """Those that were saved with it, such as the tokenizer's."""
+    """The files that were saved with the model, such as the tokenizer's."""
+    file_hashes: dict[str, str] = {}
+    """The hashes of the configs and the other files as they were saved. Only saving over the folder reads them."""
+    config: str | None = None
+    """The text of config.json as it was saved."""
+
+    def write(self, path: Path) -> None:
+        fields = self.model_dump(mode="json")
+        path.write_text(json.dumps(fields | {"hash": fields_hash(fields)}, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -104,6 +116,8 @@ class Manifest(_Record):
         if type(version := fields.get("version")) is not int or not 1 <= version <= VERSION:
             advice = ": upgrade fused-inference" if type(version) is int and version > VERSION else ""
             raise ValueError(f"it has the format version {version!r}, and this release reads up to {VERSION}{advice}")
+        if version >= FIRST_HASHED_VERSION and fields.pop("hash", None) != fields_hash(fields):
+            raise ValueError(f"{MANIFEST} does not match its hash: it was edited or is damaged")
         if version == 1:  # It had one stack, whose fields stood among the others.
             fields["stacks"] = {"": {name: fields.pop(name) for name in StackRecord.model_fields if name in fields}}
         try:
@@ -116,6 +130,20 @@ class Manifest(_Record):
         return manifest
 
 
+def fields_hash(fields: dict[str, Any]) -> str:
+    """Hash a manifest's JSON values, whatever their layout and key order.
+
+    The hash covers the fields that the file has, not those of the schema, so optional fields can be added later."""
+    canonical = json.loads(json.dumps(fields), parse_float=_canonical_number)
+    return xxhash.xxh3_128_hexdigest(json.dumps(canonical, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _canonical_number(text: str) -> int | float:
+    """Some JSON tools write 1.0 as 1."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def stack_prefix(path: str) -> str:
     """Of the names in the store of the stack at this path."""
     return f"{path}:" if path else ""
@@ -125,7 +153,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path.name} is not valid JSON") from error
+        raise ValueError(f"{path.name} is not valid JSON ({error})") from error
 
 
 def frequency_records(stack: StackSpec) -> list[FrequenciesRecord]:

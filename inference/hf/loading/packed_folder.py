@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, cast
 
@@ -34,6 +33,7 @@ from ..skeleton import building
 from .location import Location
 from .manifest import (
     CONFIG,
+    FIRST_HASHED_VERSION,
     GENERATION_CONFIG,
     LINEAR,
     MANIFEST,
@@ -46,6 +46,7 @@ from .manifest import (
     read_json,
     stack_prefix,
 )
+from .packed_config import checked_config
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
 
 
@@ -79,7 +80,7 @@ class PackedFolder(Pretrained):
         self._stamp = self._read_stamp()
         with self._refusing():
             self._manifest = manifest = Manifest.read(self._file(MANIFEST))
-            config = transformers.AutoConfig.from_pretrained(self._file(CONFIG), trust_remote_code=False)
+            config = checked_config(read_json(self._file(CONFIG)), manifest.config)
             if manifest.eager_attention:
                 config._attn_implementation = "eager"
         super().__init__(location.name, config, FORMATS[manifest.dtype].dtype)
@@ -173,7 +174,7 @@ class PackedFolder(Pretrained):
             if manifest.linear and self.model_class.__name__ != self.saved_class:
                 raise ValueError(f"it is not fused, so it opens only as the {self.saved_class} that was saved")
             stacks = {path: self._family(path, record) for path, record in manifest.stacks.items()}
-            tensors = file.read(self._file(TENSORS), manifest.checksums)
+            tensors = file.read(self._file(TENSORS), manifest.checksums, manifest.version < FIRST_HASHED_VERSION)
             matrices = {name: file.take_matrix(name, record, tensors) for name, record in manifest.matrices.items()}
             stock, parts = _take_prefixed(tensors, STOCK), {}
             for path, family in stacks.items():
@@ -247,8 +248,7 @@ class PackedFolder(Pretrained):
         except MemoryError:
             raise
         except Exception as error:  # transformers has errors of many kinds for a config.
-            syntax = f" ({error.__context__})" if isinstance(error.__context__, UnicodeError | JSONDecodeError) else ""
-            raise BadFolder(self._location.name, " ".join(f"{error}{syntax}".split())) from error
+            raise BadFolder(self._location.name, " ".join(str(error).split())) from error
         finally:
             if self._read_stamp() != self._stamp:  # Its files may be of two models, which would look like damage.
                 raise BadFolder(self._location.name, "it was saved over while it was being opened. Open it again.")

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..patching.parameter import PackedParameter
 from ..patching.task import in_task_head
 from ..patching.watch import has_users_hooks, patched_methods
 from . import atomic
+from .destination import MODEL_FILES, Destination, check_destination, file_hashes
 from .location import Location
 from .manifest import (
     CONFIG,
@@ -40,8 +40,6 @@ from .manifest import (
 )
 from .packed_folder import BadFolder, PackedFolder
 
-_WEIGHT_FILES = ("model*.safetensors", "model*.safetensors.index.json", "pytorch_model*.bin")
-
 _Bodies = dict[str, list[BodyForward]]
 """Our forwards in each fused model: that of its main stack, and then any other."""
 
@@ -51,25 +49,22 @@ def save_packed(model: Any, folder: str | os.PathLike[str], save_more: Callable[
     bodies, folder = _bodies(model), Path(folder)
     check_destination(folder)
     with atomic.staged(folder) as stage, torch.no_grad():
-        before, same_kind = _last_save(folder, model, bodies)
+        destination = Destination(folder)
         if save_more is not None:
-            save_more(stage)
-        added = sorted(str(path.relative_to(stage)) for path in stage.rglob("*") if path.is_file())
-        others = before if save_more is None and same_kind else added
-        _write(model, bodies, stage, others)
-        _check_it_opens(model, bodies, stage)
-    for name in set(before) - {*others, MANIFEST, TENSORS, CONFIG, GENERATION_CONFIG}:
-        (folder / name).unlink(missing_ok=True)  # The last model's chat template must not pass for this one's.
-
-
-def check_destination(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file: a packed model is a folder")
-    if found := [path.name for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
-        raise FileExistsError(f"{folder} holds an ordinary checkpoint ({found[0]}): pack into a folder of its own")
-    config = folder / CONFIG
-    if config.exists() and not (folder / MANIFEST).exists() and b'"model_type"' not in config.read_bytes():
-        raise FileExistsError(f"{config} is not a model's config, and would be lost: pack into a folder of its own")
+            save_more(stage.path)
+        added = destination.claim(stage.path, sorted(set(atomic.list_files(stage.path)) - set(MODEL_FILES)))
+        manifest = _write_model(model, bodies, stage.path)
+        configs = [CONFIG, GENERATION_CONFIG] if manifest.generation_config else [CONFIG]
+        manifest.other_files, manifest.file_hashes = added, file_hashes(stage.path, configs + added)
+        kept: list[str] = []
+        # The previous model's tokenizer stays only if nothing replaces it and it can belong to this model.
+        if save_more is None and (previous := destination.manifest) and _same_architecture(previous, manifest):
+            kept = manifest.other_files = previous.other_files
+            manifest.file_hashes |= {name: previous.file_hashes[name] for name in kept if name in previous.file_hashes}
+        manifest.write(stage.path / MANIFEST)
+        _check_it_opens(model, bodies, stage.path)
+        destination.claim(stage.path, configs)
+        destination.retire(stage, kept)
 
 
 def _tier(model: Any) -> LinearTier | None:
@@ -108,19 +103,14 @@ def _stacks(model: Any) -> list[BodyForward]:
     return bodies
 
 
-def _last_save(folder: Path, model: Any, bodies: _Bodies) -> tuple[list[str], bool]:
-    """The other files that the last save into this folder added, and whether its model had this one's architecture."""
-    with suppress(OSError, ValueError):
-        last, root = Manifest.read(folder / MANIFEST), folder.resolve()
-        inside = [name for name in last.other_files if (root / name).parent.resolve().is_relative_to(root)]
-        same = {path: each.architecture for path, each in last.stacks.items()} == {
-            path: _record(*stacks).architecture for path, stacks in bodies.items()
-        }
-        if tier := _tier(model):
-            shapes = {name: [each.outputs, each.inputs] for name, each in last.matrices.items()}
-            same &= all(shapes.get(LINEAR + name) == list(each.shape) for name, each in tier.store.matrices.items())
-        return inside, same
-    return [], False
+def _same_architecture(previous: Manifest, new: Manifest) -> bool:
+    stacks = [{path: stack.architecture for path, stack in saved.stacks.items()} for saved in (previous, new)]
+    shapes = {name: (matrix.outputs, matrix.inputs) for name, matrix in previous.matrices.items()}
+    # Which matrices the linear tier packs depends on the format, so the previous save may have more.
+    linear_matrices = {name: matrix for name, matrix in new.matrices.items() if name.startswith(LINEAR)}
+    return stacks[0] == stacks[1] and all(
+        shapes.get(name) == (matrix.outputs, matrix.inputs) for name, matrix in linear_matrices.items()
+    )
 
 
 def _record(body: BodyForward, other: BodyForward | None = None) -> StackRecord:
@@ -133,7 +123,8 @@ def _record(body: BodyForward, other: BodyForward | None = None) -> StackRecord:
     )
 
 
-def _write(model: Any, bodies: _Bodies, stage: Path, other_files: list[str]) -> None:
+def _write_model(model: Any, bodies: _Bodies, stage: Path) -> Manifest:
+    """Write the weights and the configs, and return the manifest that describes them."""
     parts = {
         stack_prefix(path): (
             stacks[0].runner.model.store,
@@ -168,18 +159,19 @@ def _write(model: Any, bodies: _Bodies, stage: Path, other_files: list[str]) -> 
         generation_config=model.can_generate(),
         matrices=dict(sorted(records.items())),
         checksums=file.write(stage / TENSORS, tensors),
-        other_files=other_files,
+        other_files=[],
     )
-    (stage / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [manifest.model_class], precision.dtype
     # transformers unties them if a checkpoint holds two different matrices.
     # With an encoder, the key would also part the two embeddings.
     if len(bodies.get("", ())) == 1 and bodies[""][0].runner.model.head and not manifest.stacks[""].tied_head:
         config.tie_word_embeddings = False
-    config.to_json_file(stage / CONFIG)
+    manifest.config = config.to_json_string()
+    (stage / CONFIG).write_text(manifest.config, encoding="utf-8")
     if manifest.generation_config:
         model.generation_config.to_json_file(stage / GENERATION_CONFIG, keys_to_pop=["compile_config"])
+    return manifest
 
 
 def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
