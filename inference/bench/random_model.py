@@ -32,9 +32,9 @@ class _RandomLlama(Pretrained):
         config = transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True, dtype=torch.bfloat16)
         super().__init__("random-1b", config, torch.bfloat16)
 
-    def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
+    def origin(self, requested: InferenceConfig) -> Origin:
         floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
-        return Origin(self.stock_model(dtype or floating))
+        return Origin(self.stock_model(floating))
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         return build(self.config, dtype or self.dtype)

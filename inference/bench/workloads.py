@@ -44,7 +44,8 @@ class Workload:
             return result.step or result.total, result.total
         mask = torch.ones_like(ids)
         start = time.perf_counter()
-        model(input_ids=ids, attention_mask=mask)[0][0, 0, 0].item()  # Reading a value waits for the device.
+        hidden = model.base_model(input_ids=ids, attention_mask=mask)[0]
+        hidden[0, 0, 0].item()  # Reading a value waits for the device.
         elapsed = time.perf_counter() - start
         return elapsed, elapsed
 
@@ -59,4 +60,4 @@ class Workload:
         else:
             keys = self.length / 2 if self.new_tokens else self.length
         attention = 2 * config.num_hidden_layers * config.hidden_size * keys
-        return 2 * (self.tokens * (matrices + attention) + (0 if head is None else self.rows * head.weight.numel()))
+        return 2 * (self.tokens * (matrices + attention) + (self.rows * head.weight.numel() if self.new_tokens else 0))

@@ -74,9 +74,9 @@ def measure(args: Namespace) -> dict[str, Any]:
     backends = _backends(args.backends)
 
     from ..evaluate.scorer import Scorer
-    from ..hf.checkpoint import Checkpoint
+    from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
-    checkpoint = Checkpoint(args.model, any_kind=True)
+    checkpoint = Checkpoint(args.model, MEASURED_KINDS)
     configs = [load_config(each, dtype=each.dtype or checkpoint.packed_dtype or torch.float32) for each in configs]
     _check_options(args, checkpoint.kind)
     agreement, threshold, longest = _agreement(args, checkpoint, passages)
@@ -133,18 +133,32 @@ def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[A
         sources = requests.of_passages(checkpoint, passages[: args.samples or _OUTPUTS], length)
         agreement = tasks.OutputAgreement(sources, min(_NEW_TOKENS, checkpoint.positions - 1))
         return agreement, args.max_kl, max(each["input_ids"].numel() for each in sources)
-    kind, threshold = _judge(args, checkpoint)
-    of_text = kind(checkpoint.tokenizer, passages, args.samples, length)
+    of_text, threshold = _text_agreement(args, checkpoint, passages, length)
     return of_text, threshold, max(map(len, of_text.rows))
 
 
-def _judge(args: Namespace, checkpoint: Any) -> tuple[type[DecoderAgreement | EncoderAgreement], float | None]:
-    """For a decoder or a text encoder. `--min-cosine` alone asks for the cosine."""
+def _text_agreement(
+    args: Namespace, checkpoint: Any, passages: list[str], length: int
+) -> tuple[DecoderAgreement | EncoderAgreement, float | None]:
+    """Chooses the comparison for a decoder or a text encoder. `--min-cosine` alone asks for the cosine."""
     if not checkpoint.is_encoder:
-        return DecoderAgreement, args.max_kl
+        return DecoderAgreement(checkpoint.tokenizer, passages, args.samples, length), args.max_kl
+    passages = passages if args.text else passages + texts.passages(texts.ENCODER_TEXT)
+    inputs = checkpoint.tokenizer, passages, args.samples, length
     if ScoreAgreement.suits(checkpoint.skeleton) and (args.min_cosine is None or args.max_score_error is not None):
-        return ScoreAgreement, args.max_score_error
-    return EncoderAgreement, args.min_cosine
+        return ScoreAgreement(*inputs), args.max_score_error
+    return EncoderAgreement(*inputs, _own_pooling(checkpoint)), args.min_cosine
+
+
+def _own_pooling(checkpoint: Any) -> torch.nn.Module | None:
+    """Returns the modules that a sentence embedder runs after its model, or None if they cannot run here."""
+    if not checkpoint.sentence_files.pools:
+        return None
+    try:
+        _, *later_modules = checkpoint.sentence_model("SentenceTransformer")
+    except ValueError:  # The library is optional, and a module may need remote code. The report names the measure.
+        return None
+    return torch.nn.Sequential(*later_modules).requires_grad_(False)
 
 
 def _backends(chosen: list[str] | None) -> list[str]:

@@ -54,9 +54,9 @@ def run(args: Namespace) -> int:
     from ..bench import tasks
     from ..bench.model import ModelBench
     from ..bench.random_model import random_llama
-    from ..hf.checkpoint import Checkpoint
+    from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
-    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, "bare", any_kind=True)
+    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, MEASURED_KINDS)
     settings.check_media(args, checkpoint.kind, required=False)
     if args.text and checkpoint.kind != "text-to-text":
         raise ValueError(

@@ -11,11 +11,12 @@ def run(args: Namespace) -> int:
     if config.mp_size > 1:
         raise ValueError("pack runs in one process, with no launcher: its folder opens at any mp_size")
 
-    from ..hf.checkpoint import Checkpoint
+    from ..hf.checkpoint import ALL_KINDS, Checkpoint
     from ..hf.loading.save import check_destination, save_packed
 
     check_destination(args.out)
-    checkpoint = Checkpoint(args.model, "saved")
+    checkpoint = Checkpoint(args.model, ALL_KINDS)
+    checkpoint.sentence_files.check()
     tokenizer = checkpoint.tokenizer_if_any
     checkpoint.check_request(config, 1, 1)
     engine = checkpoint.engine(config)

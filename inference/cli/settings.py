@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from .. import env
+from .. import env, model_path
 from ..config import InferenceConfig, load_config
 from ..distributed import cores, groups
 from ..runtime import backend
@@ -51,9 +51,6 @@ def _check_folder(name: str) -> None:
     path = Path(name)
     if not name.strip():
         raise ValueError("--model is empty")
-    if path.is_file():
-        raise ValueError(f"{name} is a file: --model takes the folder that holds config.json and the weights")
+    model_path.check(name)
     if path.is_dir() and not (path / "config.json").is_file():
         raise ValueError(f"{name} holds no config.json: --model takes a folder written by save_pretrained")
-    if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
-        raise ValueError(f"There is no model folder {name}")

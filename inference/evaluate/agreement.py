@@ -11,7 +11,7 @@ from .. import terminal
 from .texts import CHARACTERS_PER_TOKEN
 
 _GREEDY_ROWS, _GREEDY_PROMPT, _GREEDY_STEPS = 4, 32, 32
-_ENCODER_BATCH, _QUERY_WORDS = 4, 8
+_ENCODER_PASSAGES, _ENCODER_BATCH, _QUERY_WORDS = 200, 4, 8
 _PROBED_WINDOWS, _PROBED_PASSAGES, _PROBES = 4, 16, 4
 
 
@@ -112,17 +112,21 @@ def summed_divergence(logits: torch.Tensor, reference: torch.Tensor) -> float:
 
 
 class EncoderAgreement:
-    """Passages in padded batches: the cosine of mean-pooled outputs, and the labels that the model's head gives."""
+    """Passages in padded batches: the cosine of their embeddings, and the labels that the model's head gives."""
 
     pools = True
-    thresholds: ClassVar = {"fp32": 0.999999, "fp16": 0.9999, "bf16": 0.999, "int8": 0.998, "int4": 0.95}
+    thresholds: ClassVar = {"fp32": 0.999999, "fp16": 0.9999, "bf16": 0.999, "int8": 0.998, "int4": 0.99}
 
-    def __init__(self, tokenizer: Any, passages: list[str], samples: int | None, length: int) -> None:
-        texts = [text[: length * CHARACTERS_PER_TOKEN] for text in passages[: samples or 16]]
+    def __init__(
+        self, tokenizer: Any, passages: list[str], samples: int | None, length: int, pooling: Any = None
+    ) -> None:
+        """`pooling` holds the modules that sentence-transformers runs after the model. By default the mean is taken."""
+        self._pooling = pooling
+        texts = [text[: length * CHARACTERS_PER_TOKEN] for text in passages[: samples or _ENCODER_PASSAGES]]
         encoded = tokenizer(*self._segments(texts), truncation=True, max_length=length)
         self.rows: list[list[int]] = encoded.input_ids
         self._types: list[list[int]] | None = encoded.get("token_type_ids")
-        self.summary = f"{len(self.rows)} passages"
+        self.summary = f"{len(self.rows)} passages" + ("" if pooling is None else " (by its own pooling)")
         self._padding = tokenizer.pad_token_id or 0
         self._reference: tuple[torch.Tensor, torch.Tensor] | None = None
 
@@ -135,8 +139,8 @@ class EncoderAgreement:
         return 4 * vocabulary * _ENCODER_BATCH * max(map(len, self.rows))
 
     def score(self, model: Any, label: str) -> dict[str, float]:
-        starts = range(0, len(self.rows), _ENCODER_BATCH)
-        parts = [self._encode(model, at) for at in terminal.progress(starts, label)]
+        batches = self._batches(model, len(self.rows))
+        parts = [self._encode(model, rows) for rows in terminal.progress(batches, label)]
         pooled, labels = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
         if self._reference is None:
             self._reference = pooled, labels
@@ -150,8 +154,8 @@ class EncoderAgreement:
 
     def probes(self, model: Any, generator: torch.Generator) -> Iterator[tuple[torch.Tensor, int]]:
         """As a decoder's: random projections of the unit pooled outputs."""
-        for at in range(0, min(len(self.rows), _PROBED_PASSAGES), _ENCODER_BATCH):
-            units = self._judged(*self._encode(model, at)).cpu()
+        for rows in self._batches(model, min(len(self.rows), _PROBED_PASSAGES)):
+            units = self._judged(*self._encode(model, rows)).cpu()
             for _ in range(_PROBES):
                 yield (units * torch.randn(units.shape, generator=generator)).sum(), len(units)
 
@@ -159,18 +163,28 @@ class EncoderAgreement:
     def _judged(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.normalize(pooled)
 
-    def _encode(self, model: Any, start: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def _batches(self, model: Any, count: int) -> list[slice]:
+        """A causal classifier finds the end of a row by its config's pad token, so no other token may pad its rows."""
+        size = _ENCODER_BATCH if getattr(model.config.get_text_config(), "pad_token_id", None) == self._padding else 1
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def _encode(self, model: Any, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
         """Pooled outputs, `[rows, width]`; and a label for each passage or token, or none without a head."""
-        rows = slice(start, start + _ENCODER_BATCH)
         batch = right_padded(self.rows[rows], model.device, self._padding)
         if self._types and any(map(any, self._types)) and getattr(model.config, "type_vocab_size", 0) > 1:
             batch["token_type_ids"] = right_padded(self._types[rows], model.device)["input_ids"]
         real = batch["attention_mask"].bool()
         states: list[torch.Tensor] = []
+        # A multiple-choice head takes groups of passages, so only its body is run.
+        runs = model.base_model if type(getattr(model, "module", model)).__name__.endswith("MultipleChoice") else model
         with model.base_model.register_forward_hook(lambda module, inputs, result: states.append(result[0])):
-            result = model(**batch)
-        pooled = states[0].double().masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)
-        return pooled, self._predictions(result, real)
+            result = runs(**batch)
+        return self._pool(states[0].double().masked_fill(~real[..., None], 0), batch), self._predictions(result, real)
+
+    def _pool(self, hidden: torch.Tensor, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        if self._pooling is None:
+            return hidden.sum(1) / batch["attention_mask"].sum(1, keepdim=True)
+        return self._pooling.to(hidden)(batch | {"token_embeddings": hidden})["sentence_embedding"]
 
     @staticmethod
     def _predictions(result: Any, real: torch.Tensor) -> torch.Tensor:

@@ -61,4 +61,4 @@ class Scorer:
         # The self-check would stop at the very faults that this command is run to locate.
         config = load_config(config, replace_with_kernel_inject=True, self_check=False)
         flags = env.read().without_kernels() if backend == "fallback" else env.read()
-        return decode_plainly(self.checkpoint.engine(config, flags, loaded_in=torch.float32))
+        return decode_plainly(self.checkpoint.engine(config, flags))

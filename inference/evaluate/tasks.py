@@ -77,7 +77,7 @@ class TranscriptAgreement(OutputAgreement):
 class ImageAgreement:
     """The cosine of each image's embedding, and of each passage's if there is a text tower; and the head's labels."""
 
-    thresholds: ClassVar = EncoderAgreement.thresholds
+    thresholds: ClassVar = EncoderAgreement.thresholds | {"int4": 0.95}
     failure = staticmethod(EncoderAgreement.failure)
 
     def __init__(self, images: list[Request], passages: list[Request]) -> None:

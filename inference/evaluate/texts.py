@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 BUILT_IN_TEXT = Path(__file__).with_name("sample.txt")
+ENCODER_TEXT = Path(__file__).with_name("encoder_sample.txt")
+"""Queries, headings, figures, code and other languages, on which quantized encoders err more than on plain prose."""
 CHARACTERS_PER_TOKEN = 32  # Far more than any prose needs; it spares tokenising all of a large file.
 
 

@@ -4,15 +4,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from .. import env
+from .. import env, model_path
 from ..config import ConfigSource, InferenceConfig, load_config
 from ..engine import InferenceEngine
+from . import sentence_models
 from .conversion import holders
 from .conversion.convert import convert
 from .conversion.origin import Origin
 from .loading import open_pretrained
 from .loading.location import HUB_OPTIONS, Location
 from .loading.save import save_packed
+from .loading.sentence_files import SentenceFiles
 
 
 def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
@@ -33,8 +35,9 @@ def from_pretrained(
 
     The result is that of transformers' `from_pretrained` and then `init_inference`, but the unpacked model is never in
     memory. `model_class` is a transformers class or auto class; by default the one that the model was saved as.
+    With `SentenceTransformer` or `CrossEncoder`, the engine stands for that object, with its saved modules and prompts.
     Keywords are config keys, or hub options such as `revision`, `token` and `cache_dir`. It runs no remote code, and
-    reads no pickles.
+    reads no pickled transformer.
     """
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(
@@ -44,14 +47,25 @@ def from_pretrained(
         raise ValueError(
             "from_pretrained runs no remote code: load the model with transformers and call init_inference"
         )
+    if gguf_file := kwargs.pop("gguf_file", None):
+        raise model_path.gguf_error(gguf_file)
     hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     requested, flags = load_config(config, **kwargs), env.read()
-    pretrained = open_pretrained(Location(os.fspath(name_or_path), hub))
-    if model_class is not None:
+    location = Location(os.fspath(name_or_path), hub)
+    pretrained, holder = open_pretrained(location), None
+    if class_name := sentence_models.class_name_of(model_class):
+        holder = sentence_models.build(class_name, pretrained, SentenceFiles(location))
+    elif model_class is not None:
         pretrained.use_class(model_class)
     requested = pretrained.settings(requested)
     origin = pretrained.origin(requested)
-    return make_engine(origin.model, [origin], requested, flags)
+    if holder is None:
+        return make_engine(origin.model, [origin], requested, flags)
+    origin.model.config.use_cache = False  # As in the models that sentence-transformers loads.
+    sentence_models.attach(holder, origin.model)
+    engine = make_engine(holder, [origin], requested, flags)
+    holders.follow(holder, origin.model.device, origin.model.dtype)
+    return engine
 
 
 def make_engine(model: Any, origins: Sequence[Origin], config: InferenceConfig, flags: env.Flags) -> InferenceEngine:

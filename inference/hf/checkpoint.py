@@ -1,12 +1,11 @@
 """A model as the commands name it. What its config can tell is known, and checked, before any weight is fetched."""
 
-import inspect
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
 import huggingface_hub
 import torch
@@ -20,53 +19,45 @@ from ..families.family import UnsupportedModel
 from ..runtime import budget
 from ..runtime.kv_cache import CacheShape
 from ..weights.formats import BLOCK
-from . import pooling
+from . import sentence_models
 from .api import make_engine
 from .conversion.convert import resolve_precision
 from .loading import open_pretrained
 from .loading.location import Location
+from .loading.model_classes import Kind
 from .loading.packed_folder import BadFolder
 from .loading.pretrained import Pretrained
+from .loading.sentence_files import SentenceFiles
 from .loading.stream import StockCheckpoint
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
-Task = Literal["saved", "language", "bare"]
-"""Which class a model is loaded as. "saved" is its own. Otherwise a decoder has its LM head, and an encoder its own
-head or, if "bare", none."""
-Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision", "other"]
+ALL_KINDS: tuple[Kind, ...] = get_args(Kind)
+TEXT_KINDS: tuple[Kind, ...] = ("decoder", "encoder")
+MEASURED_KINDS: tuple[Kind, ...] = (*TEXT_KINDS, "text-to-text", "speech", "vision")
+"""The kinds of model that `accuracy` and `bench` can make inputs for."""
 
 
 class Checkpoint:
-    def __init__(self, source: str | Pretrained, task: Task = "language", any_kind: bool = False) -> None:
-        """Unless it may be of `any_kind`, or is loaded as it was saved, it must be a decoder or a text encoder."""
+    def __init__(self, source: str | Pretrained, kinds: Collection[Kind] = TEXT_KINDS) -> None:
+        """Opens the model as the class that `from_pretrained` would. Refuses it unless it is of one of these kinds."""
         _quieten()
         self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
         self.name, self.config = pretrained.name, pretrained.config.get_text_config()
-        saved = getattr(transformers, pretrained.saved_class or "", None)
-        self.kind = _kind(pretrained, saved)
-        self.is_encoder = self.kind == "encoder"
-        self.generates = not self.is_encoder
-        if any_kind and self.kind in ("text-to-text", "speech", "vision"):
-            task = "saved"
-        if task == "saved" and pretrained.saved_class and saved is None:
-            raise ValueError(
-                f"{self.name} was saved as {pretrained.saved_class}, which transformers lacks. To keep its head, call "
-                "from_pretrained with model_class, and then save_packed."
-            )
-        usual = transformers.AutoModel if self.is_encoder else transformers.AutoModelForCausalLM
-        # A multiple-choice head takes groups of passages, which no command forms.
-        own_head = task == "language" and self.is_encoder and not str(pretrained.saved_class).endswith("MultipleChoice")
-        own_head |= str(pretrained.saved_class).endswith("EncoderModel")  # T5's auto class would add a decoder.
-        known = self.kind in ("decoder", "encoder") and type(pretrained.config) in usual._model_mapping
-        if task != "saved" and not known:
-            more = ", and models for translation, Whisper and image encoders" if any_kind else ""
+        self.kind = pretrained.kind
+        self.generates, self.is_encoder = self.kind == "decoder", self.kind == "encoder"
+        if self.kind not in kinds:
+            more = ", and models for translation, Whisper and image encoders" if "vision" in kinds else ""
             raise ValueError(
                 f"This command runs causal language models and text encoders{more}. {self.name} is a "
-                f"{pretrained.config.model_type!r} model: use inference.from_pretrained"
+                f"{pretrained.model_class.__name__}: use inference.from_pretrained"
             )
-        pretrained.use_class(saved if saved and (task == "saved" or own_head) else usual)
         self.skeleton = pretrained.skeleton
         self.positions: int = max(getattr(self.config, "max_position_embeddings", None) or 0, 0) or sys.maxsize
         if self.is_encoder:  # RoBERTa's positions start after its padding id.
@@ -101,15 +92,26 @@ class Checkpoint:
             raise ValueError(f"{self.name} has no processor files: save the processor beside the model")
         return processor
 
+    @cached_property
+    def sentence_files(self) -> SentenceFiles:
+        return SentenceFiles(Location(self.name))
+
+    def sentence_model(self, class_name: sentence_models.ClassName) -> Any:
+        """Builds the model's `SentenceTransformer` or `CrossEncoder`, as yet without the transformer's weights."""
+        try:
+            return sentence_models.build(class_name, self._pretrained, self.sentence_files)
+        except Exception as error:  # Each of the library's modules has errors of its own.
+            raise ValueError(f"Cannot open {self.name} as a {class_name}: {_first_line(error)}") from error
+
     def save_preprocessing(self, folder: Path) -> None:
-        """Its tokenizer, and the settings of its pooling and of its processor for images or sound."""
+        """Saves the tokenizer, the processor for images or sound, and the modules of sentence-transformers."""
         if self.tokenizer_if_any is not None:
             self.tokenizer_if_any.save_pretrained(folder)
         location = Location(self.name)
-        for name in (*_PROCESSOR_FILES, *pooling.files(location)):
+        for name in _PROCESSOR_FILES:
             if path := location.find(name):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, folder / name)
+        self.sentence_files.copy_to(folder)
 
     @property
     def packed_dtype(self) -> torch.dtype | None:
@@ -124,13 +126,11 @@ class Checkpoint:
         with self._loading():
             return self._pretrained.stock_model(dtype).eval().requires_grad_(False)
 
-    def engine(
-        self, settings: InferenceConfig, flags: env.Flags | None = None, loaded_in: torch.dtype | None = None
-    ) -> InferenceEngine:
-        """What `from_pretrained` gives; or, from a checkpoint, what it would if that were saved in `loaded_in`."""
+    def engine(self, settings: InferenceConfig, flags: env.Flags | None = None) -> InferenceEngine:
+        """Returns the engine that `from_pretrained` gives for these settings."""
         settings = self._pretrained.settings(settings)
         with self._loading():
-            origin = self._pretrained.origin(settings, loaded_in)
+            origin = self._pretrained.origin(settings)
         return make_engine(origin.model, [origin], settings, flags or env.read())
 
     def check_request(self, settings: InferenceConfig, rows: int, length: int, extra: int = 0) -> None:
@@ -176,20 +176,6 @@ def decode_plainly(model: Any) -> Any:
     if model.can_generate() and not model.config.is_encoder_decoder:
         model.generation_config = transformers.GenerationConfig()
     return model
-
-
-def _kind(pretrained: Pretrained, saved: Any) -> Kind:
-    config, generates = pretrained.config, saved is not None and saved.can_generate()
-    if str(pretrained.saved_class).endswith("EncoderModel") and saved is not None:
-        return "encoder"
-    if generates and config.is_encoder_decoder and config.model_type == "whisper":
-        return "speech"
-    if generates and config.is_encoder_decoder and saved.main_input_name == "input_ids":
-        return "text-to-text"
-    sees = saved is not None and "pixel_values" in inspect.signature(saved.forward).parameters
-    if sees and config.model_type in families.FAMILIES:
-        return "vision"
-    return "encoder" if pretrained.is_encoder else "other" if config.is_encoder_decoder else "decoder"
 
 
 def _open(name: str) -> Pretrained:

@@ -1,29 +1,36 @@
-"""The routes /v1/embeddings and /v1/rerank. The rest of the server uses `add` only."""
+"""The routes /v1/embeddings and /v1/rerank. The rest of the server uses only `add`."""
 
 import asyncio
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
+import torch
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field
+from pydantic_core import to_json
 
-from .encoders import Encoder
+from .encoders import Embedder, Encoder, Reranker
 from .encoding import Inputs, Row
 from .errors import Refused
 from .gate import Ticket
-from .schemas import MOST_INPUTS, Body, Count, Some, Texts
+from .schemas import MOST_INPUTS, Body, Count, Some, Texts, listed
 
+INPUTS_PER_TURN = 16  # Requests take turns on one thread, so a large one delays a small one only by this many inputs.
 AnyBody = TypeVar("AnyBody", bound=Body)
+AnyEncoder = TypeVar("AnyEncoder", bound=Encoder)
+Result = TypeVar("Result")
 
 
 class EmbeddingBody(Body):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
+    # These two are not OpenAI's.
+    prompt_name: str | None = None
+    trust_token_ids: bool = False
 
 
 class RerankBody(Body):
@@ -31,6 +38,7 @@ class RerankBody(Body):
     documents: Annotated[Some[str], Field(max_length=MOST_INPUTS)]
     top_n: Count | None = None
     return_documents: bool = False
+    prompt_name: str | None = None
 
 
 def add(app: FastAPI, encoder: Encoder | None, name: str, check_name: Callable[[str | None], None]) -> None:
@@ -43,50 +51,73 @@ def add(app: FastAPI, encoder: Encoder | None, name: str, check_name: Callable[[
 class _Routes:
     def __init__(self, encoder: Encoder | None, name: str, check_name: Callable[[str | None], None]) -> None:
         self._encoder, self._name, self._check_name = encoder, name, check_name
-        self._threads = ThreadPoolExecutor(2)
+        self._executor = ThreadPoolExecutor(1)  # One, since a call changes the tokenizer's settings.
 
     async def embed(self, request: Request) -> Response:
-        encoder, body = self._open(request, EmbeddingBody, embeds=True)
-        if body.dimensions not in (None, encoder.width):
-            raise Refused(400, f"'dimensions' is not supported: the model's are {encoder.width}", "dimensions")
-        rows = await self._off_loop(encoder.rows, body.input)
-        data = [
-            {"object": "embedding", "index": index, "embedding": _encoded(vector, body.encoding_format)}
-            for index, vector in enumerate(await _results(request.state.ticket, rows))
-        ]
-        return JSONResponse({"object": "list", "data": data, "model": self._name, "usage": _usage(rows)})
+        embedder, body = await self._open(request, Embedder, EmbeddingBody)
+        if body.dimensions not in (None, embedder.dimensions):
+            raise Refused(400, f"'dimensions' is not supported: the model's are {embedder.dimensions}", "dimensions")
+        if len(items := listed(body.input)) > MOST_INPUTS:
+            raise Refused(400, f"'input' has {len(items):,} items, and the limit is {MOST_INPUTS:,}", "input")
+        prompt = embedder.prompt(body.prompt_name)
+        rows = await self._map(lambda item: embedder.row(item, prompt, body.trust_token_ids), items)
+        vectors = await _run(request.state.ticket, rows)
+
+        def serialize(index: int) -> bytes:
+            embedding = _encode(vectors[index], body.encoding_format)
+            return to_json({"object": "embedding", "index": index, "embedding": embedding})
+
+        return await self._respond({"object": "list"}, "data", await self._map(serialize, range(len(rows))), rows)
 
     async def rerank(self, request: Request) -> Response:
-        encoder, body = self._open(request, RerankBody, embeds=False)
-        rows = await self._off_loop(encoder.pairs, body.query, body.documents)
-        scores = [float(score) for (score,) in await _results(request.state.ticket, rows)]
-        results = [
-            {"index": index, "relevance_score": scores[index]}
-            | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
-            for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: body.top_n]
-        ]
-        return JSONResponse({"results": results, "model": self._name, "usage": _usage(rows)})
+        reranker, body = await self._open(request, Reranker, RerankBody)
+        prompt = reranker.prompt(body.prompt_name)
+        rows = await self._map(lambda document: reranker.row(body.query, document, prompt), body.documents)
+        logits = np.concatenate(await _run(request.state.ticket, rows))
+        # The order comes from the logits, because the sigmoid of a large logit rounds to 1.
+        ranking = np.argsort(-logits, kind="stable").tolist()[: body.top_n]
+        scores = torch.from_numpy(logits).double().sigmoid().tolist()
 
-    def _open(self, request: Request, kind: type[AnyBody], embeds: bool) -> tuple[Encoder, AnyBody]:
-        if self._encoder is None or bool(self._encoder.pooling) != embeds:
+        def serialize(index: int) -> bytes:
+            document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
+            return to_json({"index": index, "relevance_score": scores[index]} | document)
+
+        return await self._respond({}, "results", await self._map(serialize, ranking), rows)
+
+    async def _open(
+        self, request: Request, encoder_class: type[AnyEncoder], body_class: type[AnyBody]
+    ) -> tuple[AnyEncoder, AnyBody]:
+        if not isinstance(self._encoder, encoder_class):
             raise Refused(400, f"{self._name} is not a model for {request.url.path}", "model")
-        body = kind.parse(request.state.ticket.body)
+        body = await self._in_executor(body_class.parse, request.state.ticket.body)
         self._check_name(body.model)
         return self._encoder, body
 
-    async def _off_loop(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+    async def _respond(self, fields: dict[str, Any], list_name: str, items: list[bytes], rows: list[Row]) -> Response:
+        """Joins items that are JSON already. Serializing them all in one call would hold the GIL for seconds."""
+        tokens = sum(map(len, rows))
+        fields = fields | {"model": self._name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        opening = to_json(fields | {list_name: []}).removesuffix(b"]}")
+        items[0] = opening + items[0]
+        items[-1] += b"]}"
+        return Response(await self._in_executor(b",".join, items), media_type="application/json")
+
+    async def _map(self, function: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
+        """Applies `function` to every item off the event loop. It stops early if the request is cancelled."""
+        results: list[Result] = []
+        for start in range(0, len(items), INPUTS_PER_TURN):
+            results += await self._in_executor(list, map(function, items[start : start + INPUTS_PER_TURN]))
+        return results
+
+    async def _in_executor(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
 
 
-async def _results(ticket: Ticket, rows: list[Row]) -> list[np.ndarray]:
+async def _run(ticket: Ticket, rows: list[Row]) -> list[np.ndarray]:
     ticket.submit([Inputs(rows)])
     results = dict([(await ticket.next_event())[1] for _ in rows])
     return [results[index] for index in range(len(rows))]
 
 
-def _encoded(vector: np.ndarray, form: str) -> Any:
-    return vector.tolist() if form == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
-
-
-def _usage(rows: list[Row]) -> dict[str, int]:
-    return dict.fromkeys(["prompt_tokens", "total_tokens"], sum(len(row["input_ids"]) for row in rows))
+def _encode(vector: np.ndarray, encoding_format: str) -> list[float] | str:
+    return vector.tolist() if encoding_format == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()

@@ -1,75 +1,155 @@
-"""The model behind the embedding and reranking routes. The rest of the server uses `open_encoder` and `start` only."""
+"""The models behind the embedding and reranking routes. sentence-transformers tokenizes their inputs and runs their
+modules. The rest of the server uses only `open_encoder` and `Encoder.start`."""
 
-from typing import Any
+from typing import Any, ClassVar
+
+import torch
 
 from ..engine import InferenceEngine
-from ..hf import pooling
+from ..hf import sentence_models
 from ..hf.checkpoint import Checkpoint
-from ..hf.loading.location import Location
-from .encoding import Compute, Encoding, Inputs, Row, relevance
+from ..hf.conversion import holders
+from .encoding import Encoding, Inputs, Row
 from .errors import Refused, too_long
-from .schemas import MOST_INPUTS, Texts, listed
 from .worker import Service
+
+# Rows are padded when they are batched, and an input that is too long is refused.
+_UNPADDED_AND_UNCUT = {"text": {"padding": False, "truncation": False, "verbose": False}}
 
 
 class Encoder:
-    """An embedder if it has a pooling, and otherwise a reranker."""
+    """Turns inputs into rows, and gives the worker a service that runs them. Tokenize from one thread at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, pool: pooling.Pooling | None) -> None:
-        self._checkpoint, self._tokenizer, self.pooling = checkpoint, checkpoint.tokenizer, pool
-        self._limit = min(checkpoint.positions, (pool and pool.length) or self._tokenizer.model_max_length)
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        self._vocabulary = checkpoint.skeleton.get_input_embeddings().num_embeddings
-        self.width = checkpoint.config.hidden_size
+    library_class: ClassVar[sentence_models.ClassName]
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._longest_token = max(map(len, checkpoint.tokenizer.get_vocab()))
+        self._vocabulary = range(checkpoint.skeleton.get_input_embeddings().num_embeddings)
+        self._model = checkpoint.sentence_model(self.library_class)
+        saved_lengths = [options.get("max_length") for options in self._model[0].processing_kwargs.values()]
+        self._max_tokens = min(filter(None, [checkpoint.positions, self._model.max_seq_length, *saved_lengths]))
+        config = checkpoint.config
+        self._pad_token_id = config.pad_token_id if getattr(config, "pad_token_id", None) in self._vocabulary else None
+        self._settings = {"use_cache": False} if hasattr(config, "use_cache") else {}
 
     def start(self, engine: InferenceEngine) -> dict[type, Service]:
         """Returns the worker's services, by the type of their jobs."""
-        model = engine.module
-        compute = self._embedding(model) if self.pooling else relevance(model)
-        return {Inputs: Encoding(compute, getattr(self._checkpoint.config, "pad_token_id", 0) or 0, model.device)}
+        transformer = engine.module
+        sentence_models.attach(self._model, transformer)
+        holders.follow(self._model, transformer.device, transformer.dtype)
+        return {Inputs: Encoding(self._compute, self._padding(), transformer.device)}
 
-    def _embedding(self, model: Any) -> Compute:
-        pool, options = self.pooling, {"use_cache": False} if self._checkpoint.generates else {}
-        assert pool is not None
-        return lambda batch: pool(model.base_model(**batch, **options)[0], batch["attention_mask"])
+    def prompt(self, name: str | None) -> str | None:
+        """Returns the saved prompt of this name, or without a name the model's default prompt."""
+        prompts = self._model.prompts
+        if name is not None and name not in prompts:
+            raise Refused(400, f"The model has no such prompt. It has: {', '.join(prompts) or 'none'}", "prompt_name")
+        return prompts.get(self._model.default_prompt_name if name is None else name)
 
-    def rows(self, given: Texts) -> list[Row]:
-        assert self.pooling is not None
-        items = listed(given)
-        if len(items) > MOST_INPUTS:
-            raise Refused(400, f"'input' has {len(items):,} items, and the limit is {MOST_INPUTS:,}", "input")
-        return [
-            self._tokenize("input", item.lower() if self.pooling.lower_case else item)
-            if isinstance(item, str)
-            else self._checked("input", {"input_ids": item, "attention_mask": [1] * len(item)})
-            for item in items
-        ]
+    def _compute(self, features: dict[str, Any]) -> torch.Tensor:
+        raise NotImplementedError
 
-    def pairs(self, query: str, documents: list[str]) -> list[Row]:
-        return [self._tokenize("documents", query, document) for document in documents]
+    def _padding(self) -> int | None:
+        """Returns the id to pad rows with, or None if padding would change their results."""
+        task = self._model[0].transformer_task
+        if task == "feature-extraction":  # The attention mask hides the padding.
+            return self._pad_token_id or 0
+        # A causal classifier finds a row's end by the config's pad token. A language model reads the last position.
+        return self._pad_token_id if task == "sequence-classification" else None
 
-    def _tokenize(self, field: str, *texts: str) -> Row:
-        if (size := sum(map(len, texts))) > self._limit * self._longest_token:
-            raise too_long(field, f"{size:,} characters", self._limit)
-        batch = self._tokenizer(*([text] for text in texts), return_attention_mask=True, verbose=False)
-        return self._checked(field, {name: rows[0] for name, rows in batch.items()})
+    def _tokenize(self, field: str, text: str | tuple[str, str], prompt: str | None) -> Row:
+        parts = [text] if isinstance(text, str) else text
+        if (size := sum(map(len, parts))) > self._max_tokens * self._longest_token:
+            raise too_long(field, f"{size:,} characters", self._max_tokens)
+        if any(sentence_models.names_media(self._model, part) for part in parts):
+            raise Refused(400, f"'{field}' names an image, a sound or a video, and this server takes only text", field)
+        features = self._model.preprocess([text], prompt=prompt, processing_kwargs=_UNPADDED_AND_UNCUT)
+        per_token = {name: value[0].tolist() for name, value in features.items() if isinstance(value, torch.Tensor)}
+        return self._row(field, per_token, {name: features[name] for name in features if name not in per_token})
 
-    def _checked(self, field: str, row: Row) -> Row:
-        if not (ids := row["input_ids"]):
+    def _row(self, field: str, per_token: dict[str, list[int]], settings: dict[str, Any]) -> Row:
+        ids = per_token["input_ids"]
+        self._check_ids(field, ids)
+        return Row({"attention_mask": [1] * len(ids)} | per_token, tuple(sorted((settings | self._settings).items())))
+
+    def _check_ids(self, field: str, ids: list[int]) -> None:
+        if not ids:
             raise Refused(400, f"'{field}' has no tokens", field)
-        if len(ids) > self._limit:
-            raise too_long(field, f"{len(ids):,} tokens", self._limit)
-        if min(ids) < 0 or max(ids) >= self._vocabulary:
-            raise Refused(400, f"'{field}' has a token id outside 0 to {self._vocabulary - 1}", field)
-        return row
+        if len(ids) > self._max_tokens:
+            raise too_long(field, f"{len(ids):,} tokens", self._max_tokens)
+        if min(ids) not in self._vocabulary or max(ids) not in self._vocabulary:
+            raise Refused(400, f"'{field}' has a token id outside 0 to {self._vocabulary[-1]}", field)
+
+
+class Embedder(Encoder):
+    library_class = "SentenceTransformer"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.dimensions: int = self._model.get_embedding_dimension()
+        sample = self._model.tokenizer("a", return_special_tokens_mask=True)
+        ids, is_special = sample["input_ids"], [*sample["special_tokens_mask"], 0]
+        start = is_special.index(0)
+        self._prefix = ids[:start]
+        self._suffix = [token for token, special in zip(ids[start:], is_special[start:], strict=False) if special]
+        self._tokenize("input", "a", self.prompt(None))  # A fault in the settings should show before serving.
+
+    def row(self, item: str | list[int], prompt: str | None, trust_token_ids: bool) -> Row:
+        if isinstance(item, str):
+            return self._tokenize("input", item, prompt)
+        text_ids = self._between_special_tokens(item)
+        if text_ids is None and not trust_token_ids:
+            raise Refused(
+                400,
+                "'input' has token ids without this model's special tokens, so they may be another tokenizer's. Send "
+                "text: LangChain's OpenAIEmbeddings sends tiktoken's ids unless check_embedding_ctx_length=False. If "
+                "the ids are this model's own, set 'trust_token_ids' to true.",
+                "input",
+                "foreign_token_ids",
+            )
+        if not prompt and "message" not in self._model.modalities:
+            return self._row("input", {"input_ids": item}, {"modality": "text"})
+        self._check_ids("input", item)  # Prompts and chat templates apply to text, so the ids are decoded first.
+        return self._tokenize("input", self._model.tokenizer.decode(item if text_ids is None else text_ids), prompt)
+
+    def _between_special_tokens(self, ids: list[int]) -> list[int] | None:
+        """Strips the tokens that the tokenizer puts around every text. Returns None if the ids do not have them."""
+        start, end = len(self._prefix), len(ids) - len(self._suffix)
+        marked = (self._prefix or self._suffix) and (ids[:start], ids[end:]) == (self._prefix, self._suffix)
+        return ids[start:end] if marked else None
+
+    def _compute(self, features: dict[str, Any]) -> torch.Tensor:
+        return self._model(features)["sentence_embedding"][:, : self._model.truncate_dim]
+
+
+class Reranker(Encoder):
+    library_class = "CrossEncoder"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        labels = self._model.num_labels
+        if labels != 1 and not (labels == 2 and str(checkpoint.config.id2label.get(1)).lower() == "relevant"):
+            raise ValueError(
+                f"{checkpoint.name} is a classifier with {labels} labels, not a reranker. A reranker has one label, or "
+                'two of which id2label in config.json calls the second "relevant". For a classifier, use '
+                "inference.from_pretrained."
+            )
+        self.row("a", "a", self.prompt(None))  # A fault in the settings should show before serving.
+
+    def row(self, query: str, document: str, prompt: str | None) -> Row:
+        return self._tokenize("documents", (query, document), prompt)
+
+    def _compute(self, features: dict[str, Any]) -> torch.Tensor:
+        """Returns the log-odds that each document answers its query."""
+        logits = self._model(features)["scores"].float().reshape(len(features["input_ids"]), -1)
+        return logits if logits.shape[1] == 1 else logits.diff()
 
 
 def open_encoder(checkpoint: Checkpoint) -> Encoder | None:
     """Returns None for a model that only generates. Raises ValueError, before any weight is read, for a model that
     cannot be served."""
-    if type(checkpoint.skeleton).__name__.endswith("ForSequenceClassification"):
-        if (labels := checkpoint.config.num_labels) > 2:
-            raise ValueError(f"{checkpoint.name} is a classifier with {labels} labels, not a reranker")
-        return Encoder(checkpoint, None)
-    pool = pooling.read(Location(checkpoint.name))
-    return Encoder(checkpoint, pool or pooling.Pooling()) if pool or checkpoint.is_encoder else None
+    files = checkpoint.sentence_files
+    classifies = type(checkpoint.skeleton).__name__.endswith("ForSequenceClassification")
+    if files.saved_as == "CrossEncoder" or (classifies and not files.pools):
+        return Reranker(checkpoint)
+    return Embedder(checkpoint) if files.modules or checkpoint.is_encoder else None

@@ -1,7 +1,7 @@
-"""Embeddings and reranking scores for the server. The inputs of all waiting requests share padded passes."""
+"""Runs embedders and rerankers for the server. The inputs of all waiting requests share padded batches."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,52 +11,69 @@ from torch.nn.utils.rnn import pad_sequence
 from ..engine.sequence import NOT_FINITE
 from .worker import Listeners
 
-_PASS_TOKENS = 2048  # With padding. Enough to be bound by arithmetic, and few enough to keep nobody waiting.
-Row = Mapping[str, list[int]]
-"""One input, as a tokenizer gives it."""
-Compute = Callable[[dict[str, torch.Tensor]], torch.Tensor]
-"""From a right-padded batch to `[rows, width]`."""
+MAX_STEP_TOKENS = 2048  # With padding. Enough to be compute-bound, and few enough to keep nobody waiting.
+Compute = Callable[[dict[str, Any]], torch.Tensor]
+"""Maps the features of a right-padded batch to results of shape `[rows, width]`."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The features of one input."""
+
+    per_token: dict[str, list[int]]
+    settings: tuple[tuple[str, Any], ...] = ()
+    """Features that hold for a whole batch, such as the prompt's length. Only rows that agree on them share one."""
+
+    def __len__(self) -> int:
+        return len(self.per_token["input_ids"])
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Its listener is told `(index, result)` for each row."""
+    """A job whose listener is told `(index, result)` for each row."""
 
     rows: list[Row]
 
 
 class Encoding:
-    def __init__(self, compute: Compute, padding: int, device: torch.device) -> None:
-        self._compute, self._padding, self._device = compute, padding, device
+    def __init__(self, compute: Compute, pad_token_id: int | None, device: torch.device) -> None:
+        """Without a `pad_token_id`, every row runs alone."""
+        self._compute, self._pad_token_id, self._device = compute, pad_token_id, device
         self.jobs: dict[int, deque[tuple[int, Row]]] = {}
 
     def add(self, key: int, job: Inputs) -> None:
-        self.jobs[key] = deque(sorted(enumerate(job.rows), key=lambda each: len(each[1]["input_ids"])))
+        self.jobs[key] = deque(sorted(enumerate(job.rows), key=lambda numbered: len(numbered[1])))
 
     def cancel(self, key: int) -> None:
         del self.jobs[key]
 
     def step(self, listeners: Listeners, arrived: Callable[[], bool]) -> bool:
-        taken = self._take()
-        try:
-            results = self._compute(self._padded([row for _, _, row in taken])).float().cpu()
-        except Exception as error:
-            for key, _, _ in taken:
-                listeners.tell(key, error)
-                self.jobs.pop(key, None)
-            return True
-        for (key, index, _), result in zip(taken, results, strict=True):
-            listeners.tell(key, (index, result.numpy()) if result.isfinite().all() else FloatingPointError(NOT_FINITE))
+        batches = defaultdict(list)
+        for key, index, row in self._take():
+            batches[row.settings].append((key, index, row))
+        for batch in batches.values():
+            self._run(batch, listeners)
         return True
 
+    def _run(self, batch: list[tuple[int, int, Row]], listeners: Listeners) -> None:
+        try:
+            results = self._compute(self._collate([row for _, _, row in batch])).float().cpu()
+        except Exception as error:
+            for key, _, _ in batch:
+                listeners.tell(key, error)
+                self.jobs.pop(key, None)
+            return
+        for (key, index, _), result in zip(batch, results, strict=True):
+            listeners.tell(key, (index, result.numpy()) if result.isfinite().all() else FloatingPointError(NOT_FINITE))
+
     def _take(self) -> list[tuple[int, int, Row]]:
-        """A row from each job in turn, so that a large one holds up no other."""
+        """Takes a row from each job in turn, so that a large job holds up no other."""
         taken: list[tuple[int, int, Row]] = []
         longest = 0
         while self.jobs:
             key, rows = next(iter(self.jobs.items()))
-            longest = max(longest, len(rows[0][1]["input_ids"]))
-            if taken and (len(taken) + 1) * longest > _PASS_TOKENS:
+            longest = max(longest, len(rows[0][1]))
+            if taken and (self._pad_token_id is None or (len(taken) + 1) * longest > MAX_STEP_TOKENS):
                 break
             taken.append((key, *rows.popleft()))
             del self.jobs[key]
@@ -64,19 +81,10 @@ class Encoding:
                 self.jobs[key] = rows
         return taken
 
-    def _padded(self, rows: list[Row]) -> dict[str, torch.Tensor]:
-        batch = {}
-        for name in dict.fromkeys(name for row in rows for name in row):
-            columns = [torch.tensor(row.get(name) or [0] * len(row["input_ids"])) for row in rows]
-            batch[name] = pad_sequence(columns, True, self._padding if name == "input_ids" else 0).to(self._device)
-        return batch
-
-
-def relevance(model: Any) -> Compute:
-    """A reranker's probability that the document answers the query."""
-
-    def compute(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        logits = model(**batch).logits.float()
-        return logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)[:, 1:]
-
-    return compute
+    def _collate(self, rows: list[Row]) -> dict[str, Any]:
+        features = dict(rows[0].settings)
+        for name in dict.fromkeys(name for row in rows for name in row.per_token):
+            values = [torch.tensor(row.per_token.get(name) or [0] * len(row)) for row in rows]
+            padding = (self._pad_token_id or 0) if name == "input_ids" else 0
+            features[name] = pad_sequence(values, batch_first=True, padding_value=padding).to(self._device)
+        return features

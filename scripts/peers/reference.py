@@ -10,7 +10,7 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from inference.evaluate import media, requests, texts
-from inference.hf.checkpoint import Checkpoint
+from inference.hf.checkpoint import MEASURED_KINDS, Checkpoint
 
 from . import accuracy
 from .catalog import ACCURACY, MODELS, Model, Workload, workloads_of
@@ -55,7 +55,7 @@ def task_inputs(model: Model, text: str, args: argparse.Namespace) -> dict[str, 
         scored = pixels(model.hub_id, images) if images else photographs(model.hub_id, 16, seed=0)
     elif model.kind == "speech":
         sounds = args.audio or [speak(text, args.scratch / "speech.wav")]
-        windows = requests.of_sounds(Checkpoint(model.hub_id, any_kind=True), sounds, WINDOWS)
+        windows = requests.of_sounds(Checkpoint(model.hub_id, MEASURED_KINDS), sounds, WINDOWS)
         scored = np.concatenate([each["input_features"] for each in windows])
     else:
         tokenizer = AutoTokenizer.from_pretrained(model.hub_id)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from inference import from_pretrained
 from inference.engine.head import Head
 from inference.evaluate import lambada, texts
 from inference.hf.conversion.origin import Origin
@@ -204,3 +205,20 @@ def test_a_reranker_is_judged_on_its_scores(cli, tmp_path, monkeypatch):
 def test_an_int8_cache_is_scored_and_judged_as_int8(cli, gpt2):
     row = cli("accuracy", "--model", gpt2, *SMALL, "--kv-dtype", "int8", "--json").json()["results"][1]
     assert row["kl"] > 1e-6 and row["verdict"] == "pass"
+
+
+def test_an_embedder_is_judged_by_its_own_vectors_on_varied_text(cli, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+
+    body = Transformer(str(saved.save(tmp_path / "body", "bert", transformers.AutoModel)))
+    stock, folder = SentenceTransformer(modules=[body, Pooling(48, "cls"), Dense(48, 8)]), tmp_path / "whole"
+    stock.save(str(folder), create_model_card=False)
+    report = cli("accuracy", "--model", folder, "--dtype", "int4", "--backends", "native", "--layers", "--json").json()
+
+    passages = texts.passages(texts.BUILT_IN_TEXT) + texts.passages(texts.ENCODER_TEXT)
+    engine = from_pretrained(folder, model_class=SentenceTransformer, dtype="int4")
+    lowest = stock.similarity_pairwise(stock.encode(passages), engine.encode(passages)).min().item()
+    row = by_name(report)["native int4"]
+    assert 1 - row["cosine"] == pytest.approx(1 - lowest, rel=0.01) and row["threshold"] == 0.99
+    assert report["passed"] == (lowest >= 0.99)

@@ -31,6 +31,7 @@ WITHOUT_TRANSFORMERS = [
     ("generate --model ./absent", "no model folder ./absent"),
     ("generate --model .", "holds no config.json"),
     ("generate --model empty", "is a file"),
+    ("chat --model model.gguf", "in the GGUF format, which is not supported"),
     ("accuracy --model m --text empty", "empty is empty"),
     ("accuracy --model m --text .", "Is a directory"),
     ("accuracy --model m --lambada broken.jsonl", "broken.jsonl, line 1"),
@@ -111,7 +112,9 @@ def test_damaged_folder(cli, gpt2, pattern, content, cause):
 
 
 def test_a_missing_head_is_not_made_up(cli):
-    saved.save("base", "llama", transformers.AutoModel)
+    config = saved.save(Path("base"), "llama", transformers.AutoModel) / "config.json"
+    assert "writes no text" in cli("generate", "--model", "base", "--max-new-tokens", 2).error()
+    config.write_text(config.read_text().replace("LlamaModel", "LlamaForCausalLM"))
     assert "lm_head.weight" in cli("generate", "--model", "base", "--max-new-tokens", 2).error()
 
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from inference import from_pretrained, init_inference
-from inference.hf.checkpoint import Checkpoint
+from inference.hf.checkpoint import ALL_KINDS, Checkpoint
 from inference.hf.loading.manifest import VERSION
 from inference.weights.precision import FORMATS
 
@@ -43,7 +43,7 @@ def logits_of(model):
 
 
 def stock_logits(folder):
-    return logits_of(Checkpoint(str(folder), "saved").load(torch.float32))
+    return logits_of(Checkpoint(str(folder), ALL_KINDS).load(torch.float32))
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps its stock forward")

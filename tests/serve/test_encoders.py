@@ -1,99 +1,296 @@
-"""Embeddings and scores, against sentence-transformers."""
+"""Embeddings and reranking, against sentence-transformers."""
 
 import json
+import pickle
 
 import openai
 import pytest
+import tokenizers
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer, models
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
+from inference import from_pretrained
 from inference.cli import main
+from inference.serve import encoder_routes, encoders
+from inference.serve.worker import Listeners
 
 from .. import tiny
 from . import running
 from .running import serving
 
 TEXTS = ["Bread is good.", "a", "So is soup, and so are many other things 😀"]
+PROMPTS = {"prompts": {"query": "Q: ", "passage": "Text: "}, "default_prompt_name": "query"}
+CLASSIFIER = transformers.AutoModelForSequenceClassification
+PAIR_TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
 
 
-def encoder(folder, task=transformers.AutoModel, family="bert", **options):
-    return running.save(folder, tiny.model(family, task, vocab_size=running.VOCABULARY, **options), chat_template=None)
+def save(folder, task=transformers.AutoModel, family="bert", chat_template=None, **options):
+    """Saves a tiny model with a tokenizer that, like BERT's, puts special tokens around every text."""
+    tiny.model(family, task, vocab_size=running.VOCABULARY, **options).save_pretrained(folder)
+    tokenizer = running.tokenizer(chat_template)
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
-def sentence_model(folder, mode, family="bert", more=()):
-    body = models.Transformer(str(encoder(folder / "body", family=family)), max_seq_length=50)
-    SentenceTransformer(modules=[body, models.Pooling(48, pooling_mode=mode), *more]).save(str(folder / "whole"))
+def embedder(folder, pooling, *later_modules, body=None, **settings):
+    transformer = Transformer(str(save(folder / "body", **body or {})), max_seq_length=60)
+    model = SentenceTransformer(modules=[transformer, pooling, *later_modules], **settings)
+    model.save(str(folder / "whole"), create_model_card=False)
     return folder / "whole"
 
 
-def embed(server, texts, **options):
-    return torch.tensor(
-        [each.embedding for each in server.openai.embeddings.create(model="tiny", input=texts, **options).data]
-    )
+@pytest.fixture(scope="module")
+def elaborate(tmp_path_factory):
+    """An embedder with a Dense module, prompts that the pooling leaves out, and truncated vectors."""
+    pooling = Pooling(48, ("mean", "max"), include_prompt=False)
+    return embedder(tmp_path_factory.mktemp("elaborate"), pooling, Dense(96, 24), truncate_dim=16, **PROMPTS)
 
 
-def assert_embeds_as(server, folder):
-    expected = SentenceTransformer(str(folder)).encode(TEXTS, normalize_embeddings=True, convert_to_tensor=True)
-    torch.testing.assert_close(embed(server, TEXTS), expected)
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize(("family", "mode"), [("bert", "cls"), ("bert", "max"), ("llama", "lasttoken")])
-def test_embeddings_are_pooled_as_the_model_says(family, mode, tmp_path):
-    folder = sentence_model(tmp_path, mode, family)
-    if family == "llama":  # As published ones are, it is saved with its head.
-        running.decoder().save_pretrained(folder)
+def pack(folder, out):
+    assert main(["pack", "--model", str(folder), "--out", str(out)]) == 0
+    return out
+
+
+def embed(server, texts, **fields):
+    data = server.openai.embeddings.create(model="tiny", input=texts, extra_body=fields).data
+    return torch.tensor([item.embedding for item in data])
+
+
+def stock_vectors(folder, **options):
+    return SentenceTransformer(str(folder), local_files_only=True).encode(TEXTS, convert_to_tensor=True, **options)
+
+
+def assert_ranks_as(server, logits):
+    results = server.http.post("/v1/rerank", json={"query": "Food?", "documents": TEXTS}).json()["results"]
+    order = logits.argsort(descending=True)
+    assert [result["index"] for result in results] == order.tolist()
+    scores = torch.tensor([result["relevance_score"] for result in results], dtype=torch.float64)
+    torch.testing.assert_close(scores.logit().float(), logits[order], atol=1e-4, rtol=0)
+
+
+def stock_logits(folder):
+    """Scores each pair alone, so that no padding is involved."""
+    model, tokenizer = CLASSIFIER.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    return torch.cat([model(**tokenizer("Food?", text, return_tensors="pt")).logits for text in TEXTS]).detach()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_embedder_is_served_with_its_modules_prompts_and_size(elaborate, packed, tmp_path):
+    with serving(pack(elaborate, tmp_path) if packed else elaborate) as server:
+        torch.testing.assert_close(embed(server, TEXTS, dimensions=16), stock_vectors(elaborate))
+        expected = stock_vectors(elaborate, prompt_name="passage")
+        torch.testing.assert_close(embed(server, TEXTS, prompt_name="passage"), expected)
+        ids = transformers.AutoTokenizer.from_pretrained(elaborate)(TEXTS).input_ids
+        torch.testing.assert_close(embed(server, ids, prompt_name="passage"), expected)
+        with pytest.raises(openai.BadRequestError, match=r"It has: .*passage"):
+            embed(server, TEXTS, prompt_name="other")
+        with pytest.raises(openai.BadRequestError, match="61 tokens, and the model takes at most 60"):
+            embed(server, "x" * 56)
+
+
+def test_a_packed_embedder_opens_in_python(elaborate, tmp_path):
+    engine = from_pretrained(pack(elaborate, tmp_path), model_class=SentenceTransformer)
+    assert engine.coverage == "fused" and type(engine.module) is SentenceTransformer
+    for model in engine, pickle.loads(pickle.dumps(engine)):
+        torch.testing.assert_close(model.encode(TEXTS, convert_to_tensor=True), stock_vectors(elaborate))
+
+
+def test_the_later_modules_take_the_requested_dtype(elaborate):
+    vectors = from_pretrained(elaborate, model_class=SentenceTransformer, dtype="bf16").encode(TEXTS)
+    torch.testing.assert_close(torch.tensor(vectors), stock_vectors(elaborate), atol=0.05, rtol=0)
+
+
+def test_requests_with_different_prompts_share_a_step(elaborate):
+    with serving(elaborate) as server:
+        encoder = server.served.encoder
+        (service,) = encoder.start(server.served.engine).values()
+        results, listeners = {"query": {}, "passage": {}}, Listeners()
+        for key, name in enumerate(results):
+            service.add(key, encoders.Inputs([encoder.row(text, encoder.prompt(name), False) for text in TEXTS]))
+            listeners[key] = lambda event, name=name: results[name].update([event])
+        with torch.no_grad():
+            service.step(listeners, lambda: False)
+    for name, vectors in results.items():
+        actual = torch.stack([torch.from_numpy(vectors[index]) for index in range(len(TEXTS))])
+        torch.testing.assert_close(actual, stock_vectors(elaborate, prompt_name=name))
+
+
+def test_a_folder_packed_by_an_earlier_release_is_served(tmp_path):
+    """Such a folder has modules.json, sentence_bert_config.json and each module's config.json, in their old form."""
+    folder = embedder(tmp_path, Pooling(48, "cls"), Normalize())
+    packed = tmp_path / "packed"
+    from_pretrained(folder).save_packed(packed)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(packed)
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"name": name, "path": path, "type": f"sentence_transformers.models.{name}"} for name, path in paths.items()
+    ]
+    (packed / "modules.json").write_text(json.dumps(modules))
+    (packed / "sentence_bert_config.json").write_text('{"max_seq_length": 60, "do_lower_case": false}')
+    (packed / "1_Pooling").mkdir()
+    pooling = {"word_embedding_dimension": 48, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
+    (packed / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+    with serving(packed) as server:
+        torch.testing.assert_close(embed(server, TEXTS), stock_vectors(folder))
+
+
+@pytest.mark.parametrize("saved_as", ["MistralModel", "MistralForCausalLM"])
+def test_a_headless_decoder_only_embeds(saved_as, tmp_path):
+    body = {"family": "mistral", "tie_word_embeddings": False, "pad_token_id": -1, "chat_template": PAIR_TEMPLATE}
+    folder = embedder(tmp_path, Pooling(48, "lasttoken"), Normalize(), body=body)
+    edit_json(folder / "config.json", architectures=[saved_as])
     with serving(folder) as server:
-        assert_embeds_as(server, folder)
-        with pytest.raises(openai.BadRequestError, match="at most 50 tokens"):
-            embed(server, "x" * 51)
-
-
-def test_a_packed_folder_keeps_the_pooling_in_its_older_spelling(tmp_path):
-    folder = sentence_model(tmp_path, "cls")
-    old = {"word_embedding_dimension": 48, "pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
-    (folder / "1_Pooling" / "config.json").write_text(json.dumps(old))
-    assert main(["pack", "--model", str(folder), "--out", str(tmp_path / "packed")]) == 0
-    with serving(tmp_path / "packed") as server:
-        assert_embeds_as(server, folder)
-
-
-def test_a_plain_encoder_gives_the_mean(tmp_path):
-    with serving(encoder(tmp_path)) as server:
-        assert_embeds_as(server, tmp_path)
-        one = embed(server, TEXTS[2], encoding_format="float")
-        torch.testing.assert_close(embed(server, [running.tokenizer().encode(TEXTS[2])], dimensions=48), one)
-        torch.testing.assert_close(embed(server, TEXTS * 200)[2::3], one.expand(200, -1))
-        assert server.openai.embeddings.create(model="tiny", input=["ab", "c"]).usage.total_tokens == 3
-        for texts, options in ([], {}), ([""], {}), ("a", {"dimensions": 8}), (["a"] * 2049, {}), ("x" * 65, {}):
-            with pytest.raises(openai.BadRequestError):
-                embed(server, texts, **options)
+        torch.testing.assert_close(embed(server, TEXTS), stock_vectors(folder))
         with pytest.raises(openai.BadRequestError, match="not a model for /v1/completions"):
             server.complete("Hi")
 
 
-def test_layers_after_the_pooling_are_refused(tmp_path):
-    folder = sentence_model(tmp_path, "mean", more=[models.Dense(48, 8)])
-    with pytest.raises(ValueError, match="Dense"), serving(folder):
+def test_an_embedder_that_has_its_lm_head_also_generates(tmp_path):
+    folder, model = embedder(tmp_path, Pooling(48, "lasttoken"), body={"family": "llama"}), running.decoder()
+    model.save_pretrained(folder)
+    running.tokenizer(None).save_pretrained(folder)
+    with serving(folder) as server:
+        torch.testing.assert_close(embed(server, TEXTS), stock_vectors(folder))
+        assert server.complete("Hi", max_tokens=4).choices[0].text == running.stock_text(model, "Hi", 4)
+
+
+def test_a_plain_encoder_gives_the_mean(tmp_path):
+    with serving(save(tmp_path)) as server:
+        expected = stock_vectors(tmp_path)
+        torch.testing.assert_close(embed(server, TEXTS[2], encoding_format="float"), expected[2:])
+        torch.testing.assert_close(embed(server, TEXTS * 40), expected.repeat(40, 1))
+        assert server.openai.embeddings.create(model="tiny", input=["ab", "c"]).usage.total_tokens == 7
+        for texts, fields in ([], {}), ("a", {"dimensions": 8}), (["a"] * 2049, {}), ("x" * 63, {}), ([1, 999, 2], {}):
+            with pytest.raises(openai.BadRequestError):
+                embed(server, texts, **fields)
+        assert server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]}).status_code == 400
+
+
+def test_token_ids_must_evidently_be_the_models_own(tmp_path):
+    with serving(save(tmp_path)) as server:
+        ids = transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXTS).input_ids
+        torch.testing.assert_close(embed(server, ids), stock_vectors(tmp_path))
+        for foreign in [50, 60, 70], [[1, 60, 70]], [ids[0], [90_000]]:
+            with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+                embed(server, foreign)
+        hidden = transformers.AutoModel.from_pretrained(tmp_path)(torch.tensor([[50, 60, 70]]))[0]
+        torch.testing.assert_close(embed(server, [50, 60, 70], trust_token_ids=True), hidden.mean(1))
+
+
+def test_health_answers_while_a_request_is_parsed_tokenized_and_serialized(tmp_path, monkeypatch):
+    with serving(save(tmp_path)) as server:
+        statuses = []
+
+        def after_asking_for_health(function):
+            def wrapper(*arguments):
+                statuses.append(server.http.get("/health", timeout=10).status_code)
+                return function(*arguments)
+
+            return wrapper
+
+        for owner, name in (
+            (encoder_routes.EmbeddingBody, "parse"),
+            (encoders.Embedder, "row"),
+            (encoder_routes, "_encode"),
+        ):
+            monkeypatch.setattr(owner, name, after_asking_for_health(getattr(owner, name)))
+        embed(server, "a")
+    assert statuses == [200] * 3
+
+
+def test_text_that_names_an_image_is_never_fetched(tmp_path, monkeypatch):
+    image = tmp_path / "a.png"
+    image.touch()
+    with serving(save(tmp_path / "model", max_position_embeddings=512)) as server:
+        assert embed(server, str(image)).shape == (1, 48)
+        monkeypatch.setattr(SentenceTransformer, "modalities", ["text", "image"])
+        with pytest.raises(openai.BadRequestError, match="takes only text"):
+            embed(server, str(image))
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"), [({"type": "custom.Pooling"}, "no remote code"), ({"path": "../body"}, "outside the model")]
+)
+def test_foreign_modules_are_refused(entry, cause, tmp_path, capsys):
+    folder = embedder(tmp_path, Pooling(48))
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    first, second = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([first, second | entry]))
+    with pytest.raises(ValueError, match=cause), serving(folder):
         pass
+    with pytest.raises(ValueError, match=cause):
+        from_pretrained(folder, model_class=SentenceTransformer)
+    assert main(["pack", "--model", str(folder), "--out", str(tmp_path / "packed")]) == 2
+    assert cause in capsys.readouterr().err and not (tmp_path / "ran").exists()
 
 
-def test_a_model_that_embeds_through_its_chat_template_is_refused(tmp_path):
-    SentenceTransformer(str(running.save(tmp_path / "body", running.decoder()))).save(str(tmp_path / "whole"))
-    with pytest.raises(ValueError, match="chat template"), serving(tmp_path / "whole"):
+def test_a_saved_override_of_the_config_is_not_ignored(tmp_path):
+    folder = embedder(tmp_path, Pooling(48))
+    edit_json(folder / "sentence_bert_config.json", config_kwargs={"hidden_act": "relu"})
+    with pytest.raises(ValueError, match="override 'hidden_act'"), serving(folder):
         pass
 
 
 def test_rerank(tmp_path):
-    folder = encoder(tmp_path, transformers.AutoModelForSequenceClassification, num_labels=1)
-    expected = CrossEncoder(str(folder)).rank("Food?", TEXTS, top_k=2)
+    folder = save(tmp_path, CLASSIFIER, num_labels=1)
+    expected = CrossEncoder(str(folder), local_files_only=True).rank("Food?", TEXTS, top_k=2)
     with serving(folder) as server:
         body = {"query": "Food?", "documents": TEXTS, "top_n": 2, "return_documents": True}
         results = server.http.post("/v1/rerank", json=body).json()["results"]
         assert server.http.post("/v1/rerank", json=body | {"documents": []}).status_code == 400
-    assert [(each["index"], each["document"]["text"]) for each in results] == [
-        (each["corpus_id"], TEXTS[each["corpus_id"]]) for each in expected
-    ]
-    assert [each["relevance_score"] for each in results] == pytest.approx(
-        [each["score"] for each in expected], abs=1e-5
+    order, scores = [hit["corpus_id"] for hit in expected], pytest.approx([hit["score"] for hit in expected], abs=1e-5)
+    assert [(result["index"], result["document"]["text"]) for result in results] == [(i, TEXTS[i]) for i in order]
+    assert [result["relevance_score"] for result in results] == scores
+    assert [hit["score"] for hit in from_pretrained(folder, model_class=CrossEncoder).rank("Food?", TEXTS, 2)] == scores
+
+
+@pytest.mark.parametrize("bias", [19, 50])
+def test_large_logits_keep_their_order(bias, tmp_path):
+    model = CLASSIFIER.from_pretrained(save(tmp_path / "plain", CLASSIFIER, num_labels=1))
+    model.classifier.bias.data.fill_(bias)
+    model.save_pretrained(save(tmp_path / "large"))
+    order = stock_logits(tmp_path / "large")[:, 0].argsort().tolist()
+    with serving(tmp_path / "large") as server:
+        body = {"query": "Food?", "documents": [TEXTS[index] for index in order]}
+        results = server.http.post("/v1/rerank", json=body).json()["results"]
+    assert [result["index"] for result in results] == [2, 1, 0]
+    assert bias > 30 or len({result["relevance_score"] for result in results}) == 3
+
+
+@pytest.mark.parametrize("pad_token_id", [None, -1, 5])
+def test_a_causal_classifier_reranks_whatever_its_pad_token(pad_token_id, tmp_path):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    folder = save(tmp_path, CLASSIFIER, "qwen3", template, num_labels=1, pad_token_id=pad_token_id)
+    with serving(folder) as server:
+        assert_ranks_as(server, stock_logits(folder)[:, 0])
+        with pytest.raises(openai.BadRequestError, match="not a model for /v1/completions"):
+            server.complete("Hi")
+
+
+def test_a_packed_cross_encoder_keeps_its_modules(tmp_path):
+    body = save(
+        tmp_path / "body", transformers.AutoModelForCausalLM, "qwen3", PAIR_TEMPLATE, max_position_embeddings=99
     )
+    modules = [Transformer(str(body), transformer_task="text-generation"), LogitScore(7, 9)]
+    stock = CrossEncoder(modules=modules, **PROMPTS)
+    stock.save(str(tmp_path / "whole"), create_model_card=False)
+    pairs = [("Food?", text) for text in TEXTS]
+    with serving(pack(tmp_path / "whole", tmp_path / "packed")) as server:
+        assert_ranks_as(server, stock.predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True))
+
+
+def test_two_labels_make_a_reranker_only_if_one_is_relevance(tmp_path):
+    folder = save(tmp_path, CLASSIFIER, num_labels=2)
+    with pytest.raises(ValueError, match="a classifier with 2 labels, not a reranker"), serving(folder):
+        pass
+    edit_json(folder / "config.json", id2label={0: "irrelevant", 1: "relevant"})
+    with serving(folder) as server:
+        assert_ranks_as(server, stock_logits(folder).softmax(1)[:, 1].logit())

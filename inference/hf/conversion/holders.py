@@ -59,9 +59,10 @@ def keep_skipping_padding(holder: Any, runners: dict[Any, Runner]) -> None:
         if _library_class(holder, "transformers") in _MASKING_PIPELINES and holder.model in runners:
             _PipelineForward(holder, runners[holder.model], "_forward").install()
         return
+    bodies = {model.base_model: runner for model, runner in runners.items()}  # The holder may have dropped a head.
     for module in _outermost(holder, models=False):
         if _library_class(module, "sentence_transformers") == "SentenceTransformer" and "encode" not in vars(module):
-            inside = [runners[each] for each in module.modules() if each in runners]
+            inside = [bodies[child] for child in module.modules() if child in bodies]
             if len(inside) == 1:
                 _Encode(module, inside[0], "encode").install()
 

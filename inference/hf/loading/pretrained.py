@@ -16,13 +16,12 @@ from ...weights.entries import Entry
 from ..conversion.convert import refuse_or_explain
 from ..conversion.origin import Origin
 from ..skeleton import building, without_weights
+from . import model_classes
 
 
 class Pretrained:
     weights_dtype: torch.dtype | None = None
     """The weight format, if the weights are already packed."""
-    pools = False
-    """Whether sentence-transformers pools the model's hidden states."""
 
     def __init__(self, name: str, config: Any, dtype: torch.dtype) -> None:
         if getattr(config, "quantization_config", None):
@@ -31,42 +30,22 @@ class Pretrained:
         self._chosen: Any = None
 
     @property
-    def is_encoder(self) -> bool:
-        masked = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        return masked and not getattr(self.config, "is_decoder", False)
-
-    @property
     def saved_class(self) -> str | None:
-        """Some sentence embedders, such as all-mpnet-base-v2, still name the head that was cut off."""
-        name = (self.config.architectures or [None])[0]
-        return None if self.pools and str(name).endswith("ForMaskedLM") else name
+        return (self.config.architectures or [None])[0]
 
     def use_class(self, model_class: Any) -> None:
-        """A model class or an auto class, in place of the one that was saved."""
-        kind = type(self.config)
-        if (mapping := getattr(model_class, "_model_mapping", None)) is not None:
-            if kind not in mapping:
-                raise ValueError(f"{model_class.__name__} has no class for the {self.config.model_type!r} family")
-            found = mapping[kind] if isinstance(mapping[kind], tuple) else [mapping[kind]]  # DeiT has two.
-            model_class = next((each for each in found if each.__name__ == self.saved_class), found[0])
-        if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
-            raise TypeError(f"model_class must be a transformers model class or auto class, not {model_class!r}")
-        # Some families have a config of their own, and borrow the classes of another.
-        borrowed = getattr(transformers.MODEL_MAPPING.get(kind, None), "config_class", kind)
-        if getattr(model_class, "config_class", None) not in (kind, borrowed):
-            raise ValueError(f"{model_class.__name__} cannot load {self.name}, a {self.config.model_type!r} model")
-        self._chosen = model_class
+        """Loads the model as this model class or auto class, instead of its default one."""
+        self._chosen = model_classes.resolve(self.name, self.config, self.saved_class, model_class)
 
     @property
     def model_class(self) -> Any:
         if self._chosen is None:
-            usual = transformers.AutoModel if self.is_encoder else transformers.AutoModelForCausalLM
-            if (found := getattr(transformers, self.saved_class, None) if self.saved_class else usual) is None:
-                raise ValueError(
-                    f"{self.name} was saved as {self.saved_class}, which transformers lacks: pass model_class"
-                )
-            self.use_class(found)
+            self.use_class(model_classes.default_class(self.name, self.config, self.saved_class))
         return self._chosen
+
+    @property
+    def kind(self) -> model_classes.Kind:
+        return model_classes.kind_of(self.model_class, self.config)
 
     @cached_property
     def skeleton(self) -> Any:
@@ -88,9 +67,8 @@ class Pretrained:
                 refuse_or_explain(error, requested)
         return requested
 
-    def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
-        """A new model to convert, whose weights are still in their files. Unless they are packed, it counts as loaded
-        in `dtype`."""
+    def origin(self, requested: InferenceConfig) -> Origin:
+        """A new model to convert, whose weights are still in their files."""
         raise NotImplementedError
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
