@@ -83,6 +83,15 @@ def test_a_prompt_ends_with_the_positions():
     assert len(engine.generate_batch([[5] * 50])["req_0"].generated_tokens) == 14
 
 
+@pytest.mark.parametrize(("length", "options"), [(64, {}), (70, {}), (10, {"max_length": 10})], ids=str)
+def test_a_prompt_that_leaves_no_room_is_refused_as_by_generate(length, options):
+    stock, engine = tiny.pair("llama")
+    with pytest.raises(ValueError, match="Input length"):
+        alone(stock, [5] * length, **options)
+    with pytest.raises(ValueError, match=f"A prompt of {length} tokens leaves no room"):
+        engine.generate_batch([[5], [5] * length], **options)
+
+
 def test_generate_with_a_paged_cache_reaches_it():
     stock, engine = tiny.pair("llama", eos_token_id=None)
     prompts = ids(2, 5)

@@ -79,7 +79,10 @@ class _Row:
         model, device, length, config = owner.module, owner.runner.device, len(output.prompt_ids), copy.copy(config)
         whole = config.max_length or getattr(model.config, "max_position_embeddings", 0) or sys.maxsize
         room = owner.runner.model.position_limit - owner.first_position - length + 1
-        most = max(min(config.max_new_tokens or whole - length, room), 1)
+        if not config.max_new_tokens and length >= whole:
+            limit = f"max_length={whole}" if config.max_length else f"the model's {whole:,} positions"
+            raise ValueError(f"A prompt of {length:,} tokens leaves no room for a new one within {limit}")
+        most = min(config.max_new_tokens or whole - length, room)
         config.max_length = length + most
         processors = model._get_logits_processor(
             config, length, torch.tensor([output.prompt_ids], device=device), device=device
