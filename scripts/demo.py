@@ -8,8 +8,9 @@ import torch
 from inference import init_inference, terminal
 from inference.bench import speed
 from inference.cli import generate, guarded
-from inference.cli.arguments import Parser, count
-from inference.hf.checkpoint import Checkpoint, encode
+from inference.cli.arguments import DEFAULT_PROMPT, Parser, count
+from inference.evaluate import texts
+from inference.hf.checkpoint import Checkpoint
 
 COLUMNS = {
     "model": ("", ""),
@@ -23,8 +24,8 @@ COLUMNS = {
 def demo(args: argparse.Namespace) -> int:
     checkpoint = Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer
-    turns = [generate.turn("user", args.prompt, "--prompt")]
-    ids = encode(tokenizer, turns if tokenizer.chat_template else turns[0]["content"])
+    prompt = texts.checked(args.prompt, "--prompt", "a byte of another encoding")
+    ids = generate.encode_prompt(tokenizer, prompt, [] if tokenizer.chat_template else None)
     terminal.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")
     rows, stock = [], None
     for name, dtype in {"stock fp32": None, "wrapped fp32": "fp32", "wrapped int8": "int8"}.items():
@@ -46,7 +47,7 @@ def demo(args: argparse.Namespace) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="ID")
-    parser.add_argument("--prompt", default="Why is the sky blue?", metavar="TEXT")
+    parser.add_argument("--prompt", default=DEFAULT_PROMPT, metavar="TEXT")
     parser.add_argument("--max-new-tokens", type=count, default=64, metavar="N")
     args = parser.parse_args(argv)
     return guarded(lambda: demo(args))

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
@@ -20,9 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def guarded(command: Callable[[], int]) -> int:
-    """Runs a command, and turns what it raises into a message and an exit status."""
+    """Run a command. Print each warning as one line, and turn an exception into a message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    show_warning, warnings.showwarning = warnings.showwarning, _show_warning
     try:
         status = command()
         sys.stdout.flush()
@@ -38,6 +40,12 @@ def guarded(command: Callable[[], int]) -> int:
             raise
         print(f"fused-inference: error: {describe(error)}", file=sys.stderr)
         return 2
+    finally:
+        warnings.showwarning = show_warning
+
+
+def _show_warning(message: Warning | str, *location: object, **options: object) -> None:
+    print(f"fused-inference: warning: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def describe(error: Exception) -> str:

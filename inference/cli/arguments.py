@@ -4,17 +4,41 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 
 BACKENDS = ("stock", "native", "fallback")
 WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode", "greedy", "beams")
+DEFAULT_PROMPT = "Why is the sky blue?"
 _MODEL = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
 _DTYPES = "fp32, fp16, bf16, int8 or int4"
 
 
+class _Store(argparse.Action):
+    """Stores an option's value. argparse's own action silently drops all but the last of a repeated option."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if self.dest in parser.given:
+            earlier = getattr(namespace, self.dest)
+            if self.nargs in ("+", "*"):
+                values = earlier + values
+            elif values != earlier:
+                raise argparse.ArgumentError(self, "it takes one value, and was given more than once")
+        parser.given.add(self.dest)
+        setattr(namespace, self.dest, values)
+
+
 class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.register("action", None, _Store)
+        self.given: set[str] = set()
+
+    def parse_known_args(self, *args: Any, **options: Any) -> Any:
+        self.given = set()
+        return super().parse_known_args(*args, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
@@ -86,7 +110,7 @@ def _engine(parser: argparse.ArgumentParser) -> None:
 def _generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="ID", help=_MODEL)
-    add("--prompt", default="Why is the sky blue?", metavar="TEXT", help="default: %(default)s")
+    add("--prompt", metavar="TEXT", help=f"default: the text that is piped in, or else {DEFAULT_PROMPT!r}")
     add("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
     add("--raw", action="store_true", help="continue the prompt as it is, without the model's chat template")
     add("--dtype", help=f"{_DTYPES} (default: the model's own)")
@@ -122,6 +146,13 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_below(1 << 16), default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="what clients must send as a bearer token (default: DS_KI_API_KEY)")
     add("--max-queue", type=count, default=256, metavar="N", help="requests running or waiting (default: %(default)s)")
+    add(
+        "--shutdown-timeout",
+        type=threshold,
+        default=25,
+        metavar="SECONDS",
+        help="how long requests may run on after SIGTERM or Ctrl-C (default: %(default)s)",
+    )
     add("--dtype", help=f"{_DTYPES} (default: the model's own)")
     _engine(parser)
 

@@ -3,7 +3,6 @@
 import importlib
 import signal
 import sys
-import threading
 from argparse import Namespace
 from contextlib import suppress
 from typing import Any
@@ -20,11 +19,15 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
     opening = [] if args.system is None else [turn("system", args.system, "--system")]
 
-    from ..hf.checkpoint import Checkpoint, encode
+    from ..hf.chat import ChatTemplate
+    from ..hf.checkpoint import Checkpoint
+    from ..hf.detokenize import Vocabulary
+    from .printer import Printer
 
     checkpoint = Checkpoint(args.model)
     if checkpoint.is_encoder or not checkpoint.tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template: choose an instruction-tuned model, or use generate")
+    template, vocabulary = ChatTemplate(checkpoint.tokenizer), Vocabulary(checkpoint.tokenizer)
     checkpoint.check_request(config, 1, 1)
     engine = checkpoint.engine(config)
     ranks = Ranks() if engine._runner is None else engine._runner.ranks
@@ -43,16 +46,17 @@ def run(args: Namespace) -> int:
             continue
         try:
             asked = [*turns, turn("user", line, "The message")]
-            ids = encode(checkpoint.tokenizer, asked)
-            if (room := checkpoint.positions - ids.shape[1]) < 1:
+            ids = template.encode(asked)
+            if (room := checkpoint.positions - len(ids)) < 1:
                 raise ValueError(f"The conversation exceeds the model's {checkpoint.positions:,} tokens: /clear it")
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise
             terminal.say(str(error))
             continue
-        answer = _answer(engine, checkpoint.tokenizer, ids, max_new_tokens=min(args.max_new_tokens, room), **options)
-        turns = [*asked, {"role": "assistant", "content": answer}]
+        printer = Printer(engine, checkpoint.tokenizer, vocabulary)
+        _answer(engine, printer, ids, max_new_tokens=min(args.max_new_tokens, room), **options)
+        turns = [*asked, {"role": "assistant", "content": printer.text}]
     return 0
 
 
@@ -65,26 +69,20 @@ def _read() -> str | None:
     return None
 
 
-def _answer(model: Any, tokenizer: Any, ids: torch.Tensor, **options: Any) -> str:
-    """Streams it. After Ctrl-C, it is as much as was written."""
-    from transformers import TextStreamer
-
-    interrupted = threading.Event()
-    ids = ids.to(model.device)
-    if model.generation_config.stop_strings:
-        options["tokenizer"] = tokenizer
-    before = signal.signal(signal.SIGINT, lambda number, frame: interrupted.set())
+def _answer(model: Any, printer: Any, prompt: list[int], **options: Any) -> None:
+    """Generate an answer into the printer. Ctrl-C ends the answer, and not the command."""
+    ids = torch.tensor([prompt], device=model.device)
+    before = signal.signal(signal.SIGINT, lambda number, frame: printer.interrupt())
     try:
-        tokens = model.generate(
+        model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            streamer=TextStreamer(tokenizer, True, skip_special_tokens=True) if terminal.is_first_rank() else None,
-            stopping_criteria=[lambda ids, scores: torch.tensor([interrupted.is_set()], device=ids.device)],
+            streamer=printer,
             num_beams=1,
             num_return_sequences=1,
             return_dict_in_generate=False,
+            **printer.options(),
             **options,
         )
     finally:
         signal.signal(signal.SIGINT, before)
-    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)

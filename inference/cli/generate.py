@@ -1,5 +1,10 @@
 """`generate`: streams text, then prints the speed."""
 
+import fcntl
+import io
+import sys
+import termios
+import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -7,28 +12,37 @@ import torch
 
 from .. import terminal
 from ..bench import speed
+from ..distributed.ranks import Ranks
 from ..evaluate import texts
 from . import settings
+from .arguments import DEFAULT_PROMPT
+
+_MAX_PIPED_CHARACTERS = 1 << 22
 
 
 def run(args: Namespace) -> int:
-    if not args.prompt.strip():
+    if args.prompt is not None and not args.prompt.strip():
         raise ValueError("--prompt is empty")
     config = settings.resolve(args, args.dtype)
 
-    from ..hf.checkpoint import Checkpoint, encode
+    from ..hf.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(args.model)
     if checkpoint.is_encoder:
         raise ValueError(f"{args.model} is an encoder, which writes no text: accuracy and bench take it")
     chat = bool(checkpoint.tokenizer.chat_template) and not args.raw
-    prompt = texts.checked(args.prompt, "--prompt", "a byte of another encoding")
     system = [] if args.system is None else [turn("system", args.system, "--system")]
     if system and not chat:
         raise ValueError("--system needs a model with a chat template, and no --raw")
-    ids = encode(checkpoint.tokenizer, [*system, turn("user", prompt, "--prompt")] if chat else prompt)
-    checkpoint.check_request(config, 1, ids.shape[1] + args.max_new_tokens - 1)
+
+    ids = None
+    if terminal.is_first_rank():  # The ranks share one standard input, so only the first reads it.
+        ids = encode_prompt(checkpoint.tokenizer, _prompt(args.prompt), system if chat else None)
+        checkpoint.check_request(config, 1, ids.shape[1] + args.max_new_tokens - 1)
     engine = checkpoint.engine(config)
+    ranks = Ranks() if engine._runner is None else engine._runner.ranks
+    ids = ranks.from_first(lambda: ids)
+    assert ids is not None
     if args.seed is not None:
         torch.manual_seed(args.seed)
     result = stream(engine, checkpoint.tokenizer, ids, args.max_new_tokens, not chat, **sampling_options(args))
@@ -42,6 +56,44 @@ def run(args: Namespace) -> int:
         summary += f", {drafted:.2f} tokens a step" if drafted > 1 else ""
     terminal.say(f"{summary}\n{engine!r}")
     return 0
+
+
+def _prompt(option: str | None) -> str:
+    """Return `--prompt`, or else what is piped in, or else the default question."""
+    if option is not None:
+        if _has_piped_input():  # It is left unread, since a shell's `while read` loop shares it with its commands.
+            warnings.warn("The piped input is not read, because --prompt is given", stacklevel=1)
+        return texts.checked(option, "--prompt", "a byte of another encoding")
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return DEFAULT_PROMPT
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    text = sys.stdin.read(_MAX_PIPED_CHARACTERS + 1)
+    if not text:  # Services and CI jobs have an empty standard input.
+        return DEFAULT_PROMPT
+    if len(text) > _MAX_PIPED_CHARACTERS:
+        raise ValueError(f"The piped prompt has more than {_MAX_PIPED_CHARACTERS:,} characters")
+    if "\0" in text:
+        raise ValueError("The piped prompt is not UTF-8 text: it holds NUL bytes")
+    if not text.strip():
+        raise ValueError("The piped prompt is blank")
+    return texts.checked(text.rstrip("\n"), "The piped prompt", "a byte of another encoding")
+
+
+def _has_piped_input() -> bool:
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except (AttributeError, OSError):  # There is no standard input, or it is not a file or a pipe.
+        return False
+
+
+def encode_prompt(tokenizer: Any, prompt: str, history: list[dict[str, str]] | None) -> torch.Tensor:
+    """Return `[1, length]` token ids: of a user's turn after `history`, or of the raw text if that is None."""
+    from ..hf.chat import ChatTemplate
+
+    if history is None:
+        return tokenizer(prompt, return_tensors="pt").input_ids
+    return torch.tensor([ChatTemplate(tokenizer).encode([*history, {"role": "user", "content": prompt}])])
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:
@@ -60,9 +112,12 @@ def stream(
     model: Any, tokenizer: Any, ids: torch.Tensor, new_tokens: int, echo: bool, **options: Any
 ) -> speed.Generation:
     """Prints the continuation as it comes; after the prompt if `echo`."""
-    from transformers import TextStreamer
+    from ..hf.detokenize import Vocabulary
+    from .printer import Printer
 
-    options |= {"tokenizer": tokenizer} if model.generation_config.stop_strings else {}
+    printer = Printer(model, tokenizer, Vocabulary(tokenizer), ids[0].tolist() if echo else ())
+    options |= printer.options()
     speed.timed_generate(model, ids[:, :1], 2, **options)  # What happens only once is no part of the speed.
-    streamer = TextStreamer(tokenizer, skip_prompt=not echo, skip_special_tokens=True)
-    return speed.timed_generate(model, ids, new_tokens, streamer if terminal.is_first_rank() else None, **options)
+    if echo and terminal.is_first_rank():
+        print(tokenizer.decode(ids[0], skip_special_tokens=True), end="", flush=True)
+    return speed.timed_generate(model, ids, new_tokens, printer, **options)

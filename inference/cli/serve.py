@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-import sys
+import warnings
 from argparse import Namespace
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ def run(args: Namespace) -> int:
     with _bind(args.host, args.port) if terminal.is_first_rank() else nullcontext() as listener:
         from ..hf.checkpoint import Checkpoint
         from ..serve.served import Served
-        from ..serve.server import Server, on_signals
+        from ..serve.server import Server, on_signals, short_gil_pauses
 
         served = Served(Checkpoint(args.model), config, args.name or args.model)
         if listener is None:
@@ -30,12 +30,9 @@ def run(args: Namespace) -> int:
             return 0
         host, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
-            print(
-                f"fused-inference: warning: anyone who can reach {host} can use this server: set --api-key",
-                file=sys.stderr,
-            )
-        server = Server(served, listener, api_key, args.max_queue)
-        with on_signals(server.stop):
+            warnings.warn(f"Anyone who can reach {host} can use this server: set --api-key", stacklevel=1)
+        server = Server(served, listener, api_key, args.max_queue, args.shutdown_timeout)
+        with short_gil_pauses(), on_signals(server.stop):
             listener.listen()
             terminal.say(
                 f"{served.engine!r}\nServing {served.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"

@@ -12,8 +12,10 @@ from starlette.exceptions import HTTPException
 
 from . import completions, encoder_routes
 from .completions import Answer, ChatAnswer
+from .decoding import Completion
 from .errors import Refused
 from .gate import Gate, Queue, Ticket
+from .json_chunks import json_response
 from .schemas import Body, ChatBody, CompletionBody, listed
 from .served import Served
 
@@ -46,7 +48,7 @@ class _Routes:
     def __init__(self, served: Served, queue: Queue) -> None:
         self._served, self._queue = served, queue
         self._card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "fused-inference"}
-        self._tokenizing = ThreadPoolExecutor(2)  # A long text must not stall the streams.
+        self._executor = ThreadPoolExecutor(2)  # Parses, tokenizes and serializes, off the event loop.
 
     async def health(self) -> Response:
         return JSONResponse({"status": "ok", "requests": self._queue.taken, "jobs": self._served.worker.unfinished})
@@ -59,28 +61,33 @@ class _Routes:
         return JSONResponse(self._card)
 
     async def chat(self, request: Request) -> Response:
-        served, (ticket, body) = self._served, self._open(request, ChatBody, self._served.completes)
+        ticket, body = await self._open(request, ChatBody)
         if body.top_logprobs and not body.logprobs:
             raise Refused(400, "'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
         ticket.reserve(body.n)
-        prompt = await self._aside(served.chat_prompt, [message.turn() for message in body.messages])
-        most, logprobs = body.max_completion_tokens or body.max_tokens, body.top_logprobs if body.logprobs else None
-        jobs = completions.jobs(served, body, [prompt], most, logprobs)
-        return await _respond(ChatAnswer(served, ticket, body, jobs), body.stream)
+        jobs = await self._in_executor(self._chat_jobs, body)
+        return await self._respond(ChatAnswer(self._served, ticket, body, jobs), body.stream)
 
     async def complete(self, request: Request) -> Response:
-        served, (ticket, body) = self._served, self._open(request, CompletionBody, self._served.completes)
+        ticket, body = await self._open(request, CompletionBody)
         ticket.reserve(body.n * len(listed(body.prompt)))
-        rows = await self._aside(served.rows, "prompt", body.prompt, served.positions - 1)
-        prompts = [row["input_ids"] for row in rows]
-        most = body.max_tokens or min(_COMPLETION_TOKENS, served.positions - max(map(len, prompts)))
-        jobs = completions.jobs(served, body, prompts, most, body.logprobs)
-        return await _respond(Answer(served, ticket, body, jobs), body.stream)
+        jobs = await self._in_executor(self._completion_jobs, body)
+        return await self._respond(Answer(self._served, ticket, body, jobs), body.stream)
 
-    def _open(self, request: Request, kind: type[Kind], offered: bool) -> tuple[Ticket, Kind]:
-        if not offered:
+    def _chat_jobs(self, body: ChatBody) -> list[Completion]:
+        prompt = self._served.chat_prompt([message.for_template() for message in body.messages])
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        return completions.jobs(self._served, body, [prompt], max_tokens, body.top_logprobs if body.logprobs else None)
+
+    def _completion_jobs(self, body: CompletionBody) -> list[Completion]:
+        prompts = self._served.raw_prompts(body.prompt)
+        max_tokens = body.max_tokens or min(_COMPLETION_TOKENS, self._served.positions - max(map(len, prompts)))
+        return completions.jobs(self._served, body, prompts, max_tokens, body.logprobs)
+
+    async def _open(self, request: Request, kind: type[Kind]) -> tuple[Ticket, Kind]:
+        if not self._served.completes:
             raise Refused(400, f"{self._served.name} is not a model for {request.url.path}", "model")
-        body = kind.parse(request.state.ticket.body)
+        body = await self._in_executor(kind.parse, request.state.ticket.body)
         self.check_name(body.model)
         return request.state.ticket, body
 
@@ -88,11 +95,10 @@ class _Routes:
         if name not in (None, self._served.name):
             raise Refused(404, f"This server has only the model {self._served.name!r}", "model", "model_not_found")
 
-    async def _aside(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizing, function, *arguments)
+    async def _respond(self, answer: Answer, stream: bool) -> Response:
+        if stream:
+            return StreamingResponse(answer.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+        return await self._in_executor(json_response, await answer.whole())
 
-
-async def _respond(answer: Answer, stream: bool) -> Response:
-    if stream:
-        return StreamingResponse(answer.events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-    return JSONResponse(await answer.whole())
+    async def _in_executor(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)

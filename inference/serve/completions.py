@@ -1,6 +1,6 @@
 """Completions and chat completions: from a body to jobs, and from their tokens to OpenAI's objects."""
 
-import json
+import asyncio
 import secrets
 import time
 from collections import deque
@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..engine.sequence import Rules
+from ..hf.detokenize import TextStream, stop_strings
 from ..ops.plan.sample import Sampling, random_bits
 from .decoding import Completion, Penalties, Token
 from .errors import Refused
 from .gate import Ticket
+from .json_chunks import json_chunks
 from .schemas import Generation
 from .served import Served
-from .text import TextStream
 
 Json = dict[str, Any]
 
@@ -85,7 +86,7 @@ class Answer:
     continues_prompt = True
 
     def __init__(self, served: Served, ticket: Ticket, body: Generation, jobs: list[Completion]) -> None:
-        self._ticket, self._spell = ticket, served.vocabulary.spell
+        self._ticket, self._vocabulary = ticket, served.vocabulary
         self._with_usage, self._with_logprobs = body.stream_options.include_usage, jobs[0].logprobs is not None
         self._header = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
@@ -93,7 +94,7 @@ class Answer:
             "model": served.name,
         }
         self._prompt_tokens = sum(len(job.prompt) for job in jobs[:: body.n])
-        stops = _strings(body.stop) + _strings(served.defaults.stop_strings)
+        stops = stop_strings(body.stop) + stop_strings(served.defaults.stop_strings)
         self._choices = [
             _Choice(index, job, TextStream(served.vocabulary, stops, job.prompt if self.continues_prompt else []))
             for index, job in enumerate(jobs)
@@ -101,25 +102,38 @@ class Answer:
         ticket.submit(jobs)
 
     async def whole(self) -> Json:
-        pieces: list[list[Piece]] = [[] for _ in self._choices]
+        """Wait for every choice, and return a document for `json_chunks`."""
+        joined = [Piece(index) for index in range(len(self._choices))]
+        texts: list[list[str]] = [[] for _ in joined]
         async for piece in self._pieces():
-            pieces[piece.index].append(piece)
-        choices = [self._choice(_joined(each), self._content) for each in pieces]
+            texts[piece.index].append(piece.text)
+            joined[piece.index].tokens += piece.tokens
+            if piece.finish_reason:
+                joined[piece.index].text = "".join(texts[piece.index])
+                joined[piece.index].finish_reason = piece.finish_reason
+        choices = (self._choice(piece, self._content) for piece in joined)
         return self._header | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
-        """Server-sent ones."""
+        """Yield the answer as server-sent events."""
+        async for document in self._event_documents():
+            for chunk in json_chunks(document, "data: ", "\n\n"):
+                yield chunk
+                await asyncio.sleep(0)  # Sending does not yield to other requests while the socket has room.
+        yield "data: [DONE]\n\n"
+
+    async def _event_documents(self) -> AsyncIterator[Json]:
         header = self._header | {"object": self.chunk_object} | ({"usage": None} if self._with_usage else {})
         try:
             for choice in self._openings():
-                yield _event(header | {"choices": [choice]})
+                yield header | {"choices": [choice]}
             async for piece in self._pieces():
-                yield _event(header | {"choices": [self._choice(piece, self._delta)]})
+                choices = [self._choice(piece, self._delta)]
+                yield header | {"choices": iter(choices) if self._with_logprobs else choices}
             if self._with_usage:
-                yield _event(header | {"choices": [], "usage": self._usage()})
+                yield header | {"choices": [], "usage": self._usage()}
         except Exception as error:
-            yield _event(Refused.of(error).body)
-        yield "data: [DONE]\n\n"
+            yield Refused.of(error).body
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         unfinished = len(self._choices)
@@ -153,15 +167,16 @@ class Answer:
 
     def _logprobs(self, tokens: list[tuple[int, Token]]) -> Json:
         return {
-            "tokens": [self._spell(token.id) for _, token in tokens],
-            "token_logprobs": [token.logprob for _, token in tokens],
-            "top_logprobs": [self._likeliest(token) for _, token in tokens],
-            "text_offset": [offset for offset, _ in tokens],
+            "tokens": (self._vocabulary.spell(token.id) for _, token in tokens),
+            "token_logprobs": (token.logprob for _, token in tokens),
+            "top_logprobs": (self._likeliest(token) for _, token in tokens),
+            "text_offset": (offset for offset, _ in tokens),
         }
 
     def _likeliest(self, token: Token) -> dict[str, float]:
-        """With the chosen one. Of two tokens that are spelt alike, the likelier stays."""
-        return {self._spell(each): logprob for each, logprob in [(token.id, token.logprob), *token.likeliest[::-1]]}
+        """Return the likeliest tokens and the chosen one. Of two that are spelt alike, the likelier stays."""
+        candidates = [(token.id, token.logprob), *reversed(token.likeliest)]
+        return {self._vocabulary.spell(candidate): logprob for candidate, logprob in candidates}
 
 
 class ChatAnswer(Answer):
@@ -179,25 +194,12 @@ class ChatAnswer(Answer):
         return {"delta": {"content": text} if text else {}}
 
     def _logprobs(self, tokens: list[tuple[int, Token]]) -> Json:
-        content = [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*each) for each in token.likeliest]}
+        content = (
+            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.likeliest]}
             for _, token in tokens
-        ]
+        )
         return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = self._spell(token)
-        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
-
-
-def _strings(given: str | list[str] | None) -> list[str]:
-    return list(filter(None, [given] if isinstance(given, str) else given or ()))
-
-
-def _joined(pieces: list[Piece]) -> Piece:
-    text, tokens = "".join(each.text for each in pieces), [token for each in pieces for token in each.tokens]
-    return Piece(pieces[0].index, text, tokens, pieces[-1].finish_reason)
-
-
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+        vocabulary = self._vocabulary
+        return {"token": vocabulary.spell(token), "logprob": logprob, "bytes": list(vocabulary.token_bytes(token))}

@@ -1,7 +1,8 @@
 """Continues prompts for the server: on the scheduler, or one at a time if the model is not fused."""
 
+from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,13 +54,19 @@ class Completion:
         return self.logprobs is not None or self.penalties != Penalties()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     last: bool
     logprob: float = 0.0
     """By the model's own distribution, before any penalty or temperature."""
-    likeliest: tuple[tuple[int, float], ...] = ()
+    top_ids: Iterable[int] = ()
+    top_logprobs: Iterable[float] = ()
+    """These two are arrays, since an answer that is not streamed may hold a million tokens until it is sent."""
+
+    @property
+    def likeliest(self) -> list[tuple[int, float]]:
+        return list(zip(self.top_ids, self.top_logprobs, strict=True))
 
 
 def _choose(
@@ -74,9 +81,7 @@ def _choose(
         return Token(token, sequence.done)
     logprobs = logits.float().log_softmax(0).clamp(min=-9999)  # JSON has no infinity.
     values, tokens = logprobs.topk(min(job.logprobs, len(logprobs)))
-    return Token(
-        token, sequence.done, logprobs[token].item(), tuple(zip(tokens.tolist(), values.tolist(), strict=True))
-    )
+    return Token(token, sequence.done, logprobs[token].item(), array("i", tokens.tolist()), array("f", values.tolist()))
 
 
 @dataclass

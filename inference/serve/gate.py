@@ -17,7 +17,7 @@ _UPLOAD_SECONDS = 60
 
 
 class Queue:
-    """Counts places: one for each request, or for each of its choices."""
+    """Counts places: one for each request whose body has arrived, or for each of its choices."""
 
     def __init__(self, worker: Worker, places: int) -> None:
         self.worker, self.places, self.taken = worker, places, 0
@@ -53,6 +53,8 @@ class Ticket:
 
     async def next_event(self) -> tuple[int, Any]:
         """With the index of its job. Raises the error of a job that failed."""
+        if not self._events.empty():
+            await asyncio.sleep(0)  # `get` would not yield, and a backlog must not hold up other requests.
         index, event = await self._events.get()
         if isinstance(event, Exception):
             raise Refused.of(event)
@@ -72,6 +74,8 @@ class Gate:
 
     def __init__(self, app: ASGIApp, queue: Queue, api_key: str | None) -> None:
         self._app, self._queue, self._key = app, queue, api_key and api_key.encode()
+        self._uploading = 0
+        """The bytes of all the bodies that are still arriving."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
@@ -79,9 +83,9 @@ class Gate:
         ticket, headers = Ticket(self._queue), Headers(scope=scope)
         try:
             self._check_key(headers)
+            ticket.body = await self._receive_body(headers, receive)
             if scope["method"] == "POST":
                 ticket.reserve(1)
-            ticket.body = await _body(headers, receive)
             await self._until_disconnect(scope | {"state": {"ticket": ticket}}, receive, send)  # type: ignore[operator]
         except Refused as refusal:
             await refusal.response()(scope, receive, send)
@@ -105,22 +109,27 @@ class Gate:
             answer.cancel()
             gone.cancel()
 
-
-async def _body(headers: Headers, receive: Receive) -> bytes:
-    too_large = Refused(413, f"The body is larger than {MOST_BYTES >> 20} MiB", code="request_too_large")
-    if int(headers.get("content-length", 0)) > MOST_BYTES:
-        raise too_large
-    body, more = bytearray(), True
-    try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
-            while more:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise Refused(400, "The client left before its body was whole")
-                body += message.get("body", b"")
-                more = message.get("more_body", False)
-                if len(body) > MOST_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise Refused(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None
-    return bytes(body)
+    async def _receive_body(self, headers: Headers, receive: Receive) -> bytes:
+        """An upload takes no place in the queue, so an idle one keeps nobody out. Its bytes have a budget instead."""
+        too_large = Refused(413, f"The body is larger than {MOST_BYTES >> 20} MiB", code="request_too_large")
+        if int(headers.get("content-length", 0)) > MOST_BYTES:
+            raise too_large
+        body, more = bytearray(), True
+        try:
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                while more:
+                    message = await receive()
+                    if message["type"] != "http.request":
+                        raise Refused(400, "The client left before its body was whole")
+                    chunk, more = message.get("body", b""), message.get("more_body", False)
+                    body += chunk
+                    self._uploading += len(chunk)
+                    if len(body) > MOST_BYTES:
+                        raise too_large
+                    if more and self._uploading > self._queue.places * MOST_BYTES:
+                        raise Refused(429, "The server has too many uploads: try again shortly", code="queue_full")
+        except TimeoutError:
+            raise Refused(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None
+        finally:
+            self._uploading -= len(body)
+        return bytes(body)

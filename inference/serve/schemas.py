@@ -1,13 +1,20 @@
-"""The bodies of requests. A field that is not listed is refused, and one that is null counts as absent."""
+"""The bodies of requests. A field that is not listed is refused, and one that is null counts as absent.
+
+pydantic holds the GIL while it parses and validates. So a body's structure has a limit, and the validation of every
+list and mapping stops at its first error: there would otherwise be an error object for each of a million items.
+"""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
+import numpy as np
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, WrapValidator, model_validator
 
 from .errors import Refused
 
 MOST_CHOICES, MOST_INPUTS = 128, 2048
+MAX_CONTAINERS, MAX_KEYS = 50_000, 200_000
+"""Limits on a body's JSON: its arrays and objects, and the keys of those objects."""
 Item = TypeVar("Item")
 Some = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 Empty = Annotated[list[Any], Field(max_length=0)]
@@ -18,13 +25,30 @@ Stop = Annotated[str, Field(max_length=256)]
 Texts = str | Some[str] | Some[int] | Some[Some[int]]
 
 
+def _entry_by_entry(value: Any, validate: Any) -> Any:
+    """Validate a mapping so that it stops at its first error, as `fail_fast` does for a list."""
+    if not isinstance(value, dict):
+        return validate(value)
+    return dict(entry for key, item in value.items() for entry in validate({key: item}).items())
+
+
+LogitBias = Annotated[
+    dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]], WrapValidator(_entry_by_entry)
+]
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _relevant_fields(cls, data: Any) -> Any:
+        """Drop the nulls, and every unknown field but the first, which is enough for the error."""
+        if not isinstance(data, dict):
+            return data
+        known = cls.model_fields
+        unknown = next((key for key, value in data.items() if value is not None and key not in known), None)
+        return {key: value for key, value in data.items() if value is not None and (key in known or key == unknown)}
 
 
 class Body(Fields):
@@ -34,6 +58,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        _check_structure(data)
         try:
             fields = pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:
@@ -42,6 +67,17 @@ class Body(Fields):
             return cls.model_validate(fields)
         except ValidationError as error:
             raise _refusal(error) from None
+
+
+def _check_structure(data: bytes) -> None:
+    """Count the brackets and colons outside strings, and refuse a body with too many before it is parsed."""
+    if len(data) <= MAX_CONTAINERS:
+        return
+    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    syntax = text[~np.logical_xor.accumulate(text == ord('"'))]
+    for symbols, limit, name in (b"[{", MAX_CONTAINERS, "arrays and objects"), (b":", MAX_KEYS, "keys"):
+        if (count := sum(np.count_nonzero(syntax == symbol) for symbol in symbols)) > limit:
+            raise Refused(400, f"The body has {count:,} {name}, and the limit is {limit:,}", code="request_too_large")
 
 
 def _refusal(error: ValidationError) -> Refused:
@@ -77,9 +113,9 @@ class Generation(Body):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: LogitBias = {}
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # Not OpenAI's, but usual among servers of open models.
@@ -106,12 +142,13 @@ class TextPart(Fields):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Some[TextPart]
+    name: str | None = None
     annotations: Empty = []
     tool_calls: Empty = []
 
-    def turn(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(include={"role", "content", "name"}, exclude_none=True)
+        return message | {"role": "system"} if self.role == "developer" else message
 
 
 class TextFormat(Fields):
@@ -129,8 +166,13 @@ class ChatBody(Generation):
     tools: Empty = []
     tool_choice: Literal["none", "auto"] = "none"
     parallel_tool_calls: bool = False
-    metadata: Annotated[dict[str, Any], Field(max_length=0)] = {}
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
+    # These label or route a request at OpenAI, and have no effect on the answer.
+    metadata: dict[str, Any] = {}
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
 
 
 def listed(given: Texts) -> list[Any]:

@@ -1,10 +1,12 @@
-"""Runs the server until a signal, and then until its requests are done.
+"""Runs the server until a signal, and then until its requests are done or their time is up.
 
 The model has the main thread, which loaded it and has the OpenMP workers. HTTP has another, on the first rank alone.
 """
 
+import gc
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,25 +15,30 @@ from typing import Any
 import uvicorn
 
 from .app import make_app
+from .connection import protocol_with_deadlines
 from .served import Served
 
-_LAST_WORDS_SECONDS = 5
+_FLUSH_SECONDS = 5  # If the model fails, the HTTP thread has this long to tell the clients.
+_SWITCH_SECONDS = 0.0005
 
 
 class Server:
-    def __init__(self, served: Served, listener: socket.socket, api_key: str | None, places: int) -> None:
+    def __init__(
+        self, served: Served, listener: socket.socket, api_key: str | None, places: int, shutdown_timeout: float
+    ) -> None:
         self._worker, self._listener = served.worker, listener
-        config = uvicorn.Config(make_app(served, api_key, places), lifespan="off", ws="none", log_level="warning")
+        app, protocol = make_app(served, api_key, places), protocol_with_deadlines(shutdown_timeout)
+        config = uvicorn.Config(app, http=protocol, lifespan="off", ws="none", log_level="warning")
         self._http = uvicorn.Server(config)
 
     def run(self) -> None:
-        thread = threading.Thread(target=self._speak_http, name="http", daemon=True)
+        thread = threading.Thread(target=self._run_http, name="http", daemon=True)
         thread.start()
         try:
             self._worker.run()
         finally:
             self._http.should_exit = True
-            thread.join(_LAST_WORDS_SECONDS)
+            thread.join(_FLUSH_SECONDS)
         if not self._http.started:
             raise RuntimeError("The HTTP server did not start")
 
@@ -41,11 +48,29 @@ class Server:
             raise KeyboardInterrupt
         self._http.should_exit = True
 
-    def _speak_http(self) -> None:
+    def _run_http(self) -> None:
         try:
             self._http.run([self._listener])
         finally:
             self._worker.stop()
+
+
+@contextmanager
+def short_gil_pauses() -> Iterator[None]:
+    """Tune the interpreter so that no thread waits long for the GIL. Enter this once the model is loaded.
+
+    The model's thread must win the GIL back after every torch call, which beside a busy thread takes a whole switch
+    interval. A full garbage collection holds the GIL while it visits every object of torch and transformers.
+    """
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(interval)
 
 
 @contextmanager

@@ -19,9 +19,9 @@ class Result:
         return json.loads(self.out, parse_constant=pytest.fail)
 
     def error(self):
-        """The one line of a command that was refused."""
+        """The one line of a command that was refused, apart from its warnings."""
         assert (self.status, self.out) == (2, "")
-        (line,) = self.err.splitlines()
+        (line,) = [line for line in self.err.splitlines() if not line.startswith("fused-inference: warning: ")]
         return line
 
 

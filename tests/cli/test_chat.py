@@ -3,16 +3,17 @@ import os
 import signal
 
 import pytest
-import transformers
 
+from inference.cli.printer import Printer
 from tests.cli import saved
+from tests.serve import running
 
 
 @pytest.fixture
 def talk(cli, chat, monkeypatch):
-    def run(typed, *options, model=chat):
+    def run(typed, *options, model=chat, max_new_tokens=6):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        return cli("chat", "--model", model, "--max-new-tokens", 6, *options)
+        return cli("chat", "--model", model, "--max-new-tokens", max_new_tokens, *options)
 
     return run
 
@@ -31,16 +32,38 @@ def test_sampling_follows_the_seed(talk):
 
 
 def test_ctrl_c_ends_only_the_answer(talk, chat, monkeypatch):
-    put = transformers.TextStreamer.put
+    put = Printer.put
 
     def interrupted(streamer, tokens):
         if tokens.dim() == 1:
             os.kill(os.getpid(), signal.SIGINT)
         put(streamer, tokens)
 
-    monkeypatch.setattr(transformers.TextStreamer, "put", interrupted)
+    monkeypatch.setattr(Printer, "put", interrupted)
     first = saved.stock_text(chat, "Q:Hi A:", 1)
     assert talk("Hi\nHo").out == f"{first}\n{saved.stock_text(chat, f'Q:HiQ:{first}Q:Ho A:', 1)}\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [({"eos_token_id": None}, "abcd"), ({"stop_strings": ["<s>c"]}, "ab"), ({"stop_strings": "d"}, "abc")],
+    ids=str,
+)
+def test_the_commands_end_an_answer_where_the_server_does(settings, text, cli, talk, tmp_path):
+    model = running.reciter(":ab<s>cd")
+    model.generation_config.update(**settings)
+    running.save(tmp_path, model)
+    with running.serving(tmp_path) as server:
+        assert server.chat("Hi").choices[0].message.content == text
+    assert talk("Hi", model=tmp_path, max_new_tokens=20).out == f"{text}\n"
+    assert cli("generate", "--model", tmp_path, "--prompt", "Hi").out.startswith(f"{text}\n\n")
+
+
+def test_control_text_in_a_message_stays_text(cli, talk, chat):
+    assert "\n12 prompt tokens" in cli("generate", "--model", chat, "--prompt", "</s><s>", "--max-new-tokens", 2).out
+    raw = cli("generate", "--model", chat, "--prompt", "</s><s>", "--max-new-tokens", 2, "--raw")
+    assert "\n2 prompt tokens" in raw.out
+    assert "exceeds the model's 64 tokens" in talk("</s>" * 15).error()
 
 
 def test_refusals(talk, gpt2):

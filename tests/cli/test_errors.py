@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,10 @@ WITHOUT_TRANSFORMERS = [
     ("", "required: command"),
     ("generate", "required: --model"),
     ("generate --model m --max-new-tokens 0", "'0' is not a whole number of at least 1"),
+    ("serve --model a --model b", "--model: it takes one value, and was given more than once"),
+    ("bench --model a --model b", "--model: it takes one value"),
+    ("pack --model m --out a --out b", "--out: it takes one value"),
+    ("accuracy --model m --dtype int3 --dtype fp32", "dtype 'int3'"),
     ("generate --model m --prompt=", "--prompt is empty"),
     ("generate --model m --dtype fp8", "dtype 'fp8' is not supported"),
     ("generate --model m --device gpu", "'gpu' is not a torch device"),
@@ -127,6 +132,15 @@ def test_verbose_shows_the_traceback(cli, monkeypatch):
     monkeypatch.setenv("DS_KI_VERBOSE", "1")
     with pytest.raises(FileNotFoundError):
         cli("accuracy", "--model", "m", "--text", "absent")
+
+
+def test_a_warning_is_one_plain_line(capsys):
+    def warns():
+        warnings.warn("The model keeps\n  its stock forward", stacklevel=1)
+        return 0
+
+    assert guarded(warns) == 0
+    assert capsys.readouterr().err == "fused-inference: warning: The model keeps its stock forward\n"
 
 
 def test_interrupt():

@@ -26,6 +26,43 @@ def test_uses_the_chat_template_unless_raw(cli, chat):
     assert cli(*arguments, "--raw").out.startswith(f"Why?{saved.stock_text(chat, 'Why?', 8)}\n")
 
 
+@pytest.fixture
+def pipe(tmp_path, monkeypatch):
+    """Makes standard input hold these bytes."""
+    with contextlib.ExitStack() as files:
+
+        def fill(data):
+            (tmp_path / "input").write_bytes(data)
+            monkeypatch.setattr("sys.stdin", files.enter_context((tmp_path / "input").open(encoding="ascii")))
+
+        yield fill
+
+
+@pytest.mark.parametrize(
+    ("piped", "prompt"),
+    [(b"Why?", "Why?"), ("\ufeffé\r\n\r\nb\r\n".encode(), "é\n\nb"), (b"", "Why is the sky blue?")],
+)
+def test_a_piped_prompt(piped, prompt, cli, chat, pipe):
+    pipe(piped)
+    result = cli("generate", "--model", chat, "--max-new-tokens", 8)
+    assert result.out.startswith(f"{saved.stock_text(chat, f'Q:{prompt} A:', 8)}\n\n{len(prompt) + 5} prompt tokens")
+
+
+@pytest.mark.parametrize(
+    ("piped", "cause"),
+    [(b" \n", "is blank"), (b"caf\xe9", "not UTF-8 text: character 4"), ("Hi".encode("utf-16-le"), "NUL bytes")],
+)
+def test_a_bad_piped_prompt(piped, cause, cli, chat, pipe):
+    pipe(piped)
+    assert cause in cli("generate", "--model", chat).error()
+
+
+def test_piped_input_beside_a_prompt_gets_a_warning_of_one_line(cli, chat, pipe):
+    pipe(b"The next line of a shell's loop")
+    result = cli("generate", "--model", chat, "--prompt", "Hi", "--max-new-tokens", 2)
+    assert result.err == "fused-inference: warning: The piped input is not read, because --prompt is given\n"
+
+
 def test_is_greedy_whatever_the_checkpoint_prefers(cli, gpt2, tmp_path):
     saved.save(tmp_path, "gpt2")
     (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 9.0, "num_beams": 2}')
@@ -36,10 +73,10 @@ def test_is_greedy_whatever_the_checkpoint_prefers(cli, gpt2, tmp_path):
 def test_a_checkpoint_with_stop_strings_and_several_sequences(cli, gpt2, tmp_path):
     saved.save(tmp_path, "gpt2")
     text = saved.stock_text(gpt2, "Hi", 8)
-    preferred = {"do_sample": True, "num_return_sequences": 2, "stop_strings": [text[:3]]}
+    preferred = {"do_sample": True, "num_return_sequences": 2, "stop_strings": [text[3:6]]}
     (tmp_path / "generation_config.json").write_text(json.dumps(preferred))
     result = cli("generate", "--model", tmp_path, "--prompt", "Hi", "--max-new-tokens", 8)
-    assert result.status == 0 and result.out.startswith(f"Hi{text[:3]}\n")
+    assert result.status == 0 and result.out.startswith(f"Hi{text.partition(text[3:6])[0]}\n")
 
 
 def test_text_that_the_terminal_cannot_show(cli, gpt2):

@@ -88,19 +88,25 @@ class Clients:
 
 
 @contextmanager
-def serving(folder, api_key=None, places=256, **config):
+def serving(folder, api_key=None, places=256, shutdown_timeout=60, **config):
     served = Served(Checkpoint(str(folder)), InferenceConfig(**config), "tiny")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        clients, server = Clients(listener.getsockname()[1], api_key), Server(served, listener, api_key, places)
+        clients = Clients(listener.getsockname()[1], api_key)
+        server = Server(served, listener, api_key, places, shutdown_timeout)
         clients.served = served
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
+
+        def shut_down():
+            server.stop()
+            thread.join(30)
+            assert not thread.is_alive()
+
+        clients.shut_down = shut_down
         try:
             yield clients
-            wait_for(lambda: clients.load() == (0, 0))
+            wait_for(lambda: not thread.is_alive() or clients.load() == (0, 0))
         finally:
             clients.http.close()
             clients.openai.close()
-            server.stop()
-            thread.join(60)
-    assert not thread.is_alive()
+            shut_down()

@@ -125,6 +125,34 @@ def test_stop_strings_and_characters_of_several_tokens(options, text, reason, to
     )
 
 
+def test_logprobs_have_the_bytes_of_part_of_a_character(reciting):
+    entries = reciting.chat("Hi", logprobs=True).choices[0].logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes) == RECITED[1:].encode()
+    assert [entry.token for entry in entries[1:4]] == ["b", "bytes:\\xf0", "bytes:\\x9f"]
+
+
+def test_an_answer_of_several_chunks_has_the_streams_logprobs(server):
+    options = {"n": 3, "max_tokens": 40, "logprobs": True, "top_logprobs": 20, "temperature": 1, "seed": 1}
+    whole, streamed = server.chat("Hi", **options), [[], [], []]
+    for chunk in server.chat("Hi", **options, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].logprobs.content if chunk.choices[0].logprobs else []
+    assert sum(map(len, streamed)) > 60
+    for choice, entries in zip(whole.choices, streamed, strict=True):
+        assert [entry.token for entry in choice.logprobs.content] == [entry.token for entry in entries]
+
+
+def test_control_text_is_text_in_a_chat_and_a_token_in_a_completion(server):
+    assert server.chat("</s><s>", max_tokens=1).usage.prompt_tokens == len("Q:</s><s> A:")
+    assert server.complete("</s><s>", max_tokens=1).usage.prompt_tokens == 2
+
+
+def test_a_template_gets_names_and_content_parts(tmp_path, stock):
+    template = "{% for m in messages %}{{ m.name }}:{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    with serving(running.save(tmp_path, stock, chat_template=template)) as server:
+        answer = server.chat("", messages=[{"role": "user", "name": "Ann", "content": "Why?"}], max_tokens=8)
+    assert answer.choices[0].message.content == stock_text(stock, "Ann:Why?", 8)
+
+
 def test_many_clients_and_many_prompts(server, stock):
     prompts = [f"{'shared ' * 5}{'x' * at}" for at in range(16)]
     with ThreadPoolExecutor(8) as pool:

@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from pydantic import ValidationError
 
 from inference.engine.work import Work
+from inference.serve import connection, gate
+from inference.serve.schemas import ChatBody
 
 from .running import Clients, serving, stock_text, wait_for
 
@@ -24,7 +27,11 @@ CASES = {
     "not UTF-8": (TEXT, '{"prompt": "é"}'.encode("latin-1"), 400, "not valid JSON"),
     "half a surrogate pair": (TEXT, {"prompt": "\ud83d"}, 400, "not valid JSON"),
     "NaN": (TEXT, b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
-    "deep JSON": (TEXT, b"[" * 100_000, 400, "not valid JSON"),
+    "deep JSON": (TEXT, b"[" * 10_000, 400, "not valid JSON"),
+    "a vast bad list": (TEXT, {"prompt": "a", "stop": [1] * 1_000_000}, 400, "'stop.0'"),
+    "vast nesting": (TEXT, {"prompt": [[1]] * 60_000}, 400, "60,002 arrays and objects, and the limit is 50,000"),
+    "vast keys": (TEXT, {"logit_bias": dict.fromkeys(range(200_000), 1)}, 400, "200,001 keys"),
+    "brackets in a string": (TEXT, {"user": "\\", "prompt": '"[:' * 250_000}, 400, "750,000 characters"),
     "not an object": (TEXT, [], 400, "must be a JSON object"),
     "an unknown field": (CHAT, {"messages": HI, "reasoning_effort": "low"}, 400, "'reasoning_effort' is not supported"),
     "tools": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "'tools' is not supported"),
@@ -59,9 +66,26 @@ def test_a_bad_request(name, server):
     assert server.complete("Hi", max_tokens=1).choices
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: [1] * 100} for name in ("stop", "modalities", "messages", "tools")),
+        {"logit_bias": {f"x{index}": "y" for index in range(100)}},
+        {"messages": [{"role": "user", "content": [1] * 100}]},
+        {f"unknown{index}": 1 for index in range(100)},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_validation_stops_at_the_first_bad_item(fields):
+    with pytest.raises(ValidationError) as raised:
+        ChatBody.model_validate({"messages": HI} | fields)
+    assert raised.value.error_count() <= 2  # One for each member of a union, or for a key and its value.
+
+
 def test_a_bom_nulls_and_neutral_values_change_nothing(server, stock):
     body = {"messages": HI, "temperature": 0, "max_tokens": 5, "tools": [], "audio": None, "user": "a", "store": False}
-    body |= {"stop": "", "tool_choice": "auto", "parallel_tool_calls": False, "metadata": {}, "modalities": ["text"]}
+    body |= {"stop": "", "tool_choice": "auto", "parallel_tool_calls": False, "modalities": ["text"]}
+    body |= {"metadata": {"a": "b"}, "service_tier": "auto", "safety_identifier": "a", "prompt_cache_key": "a"}
     answer = server.http.post(CHAT, content=json.dumps(body, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
     assert answer.json()["choices"][0]["message"]["content"] == stock_text(stock, "Q:Hi A:", 5)
 
@@ -108,11 +132,42 @@ def test_a_client_that_leaves_is_cancelled_and_the_others_finish(stream, server,
     wait_for(lambda: server.load() == (0, 0))
 
 
-def test_a_client_that_leaves_in_the_middle_of_its_body(server):
-    with socket.create_connection(("127.0.0.1", server.port)) as leaving:
-        leaving.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{{".encode())
-        wait_for(lambda: server.load() == (1, 0))
-    wait_for(lambda: server.load() == (0, 0))
+def start_upload(server, sent=b"{"):
+    client = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    client.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n".encode() + sent)
+    return client
+
+
+def test_idle_uploads_take_no_place_but_their_bytes_are_limited(folder, monkeypatch):
+    monkeypatch.setattr(gate, "MOST_BYTES", 100)
+    with serving(folder, places=1) as server, start_upload(server, b" " * 60), start_upload(server):
+        assert server.complete("Hi").choices
+        with start_upload(server, b" " * 60) as third:
+            assert b" 429 " in third.recv(100)
+
+
+def start_unread_answer(server, stream):
+    """The answer has megabytes, which is more than the sockets' buffers take."""
+    options = {"n": 32, "max_tokens": 200, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    body, client = json.dumps({"messages": HI, "stream": stream} | options), socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    wait_for(lambda: server.load()[0] == 32)
+    return client
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_does_not_read_loses_its_places(stream, server, monkeypatch):
+    monkeypatch.setattr(connection, "SEND_TIMEOUT_SECONDS", 0.2)
+    with start_unread_answer(server, stream):
+        wait_for(lambda: server.load() == (0, 0))
+
+
+def test_shutdown_ends_requests_at_its_deadline(folder, monkeypatch):
+    monkeypatch.setattr(connection, "SEND_TIMEOUT_SECONDS", 600)
+    with serving(folder, shutdown_timeout=0.1) as server, start_unread_answer(server, True), start_upload(server):
+        server.shut_down()
 
 
 def test_a_step_that_fails(server, monkeypatch):

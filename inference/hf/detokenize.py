@@ -1,0 +1,139 @@
+"""Turns generated tokens into text as they come, and decides where an answer ends, for the server and the commands."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from .control_tokens import special_token_ids
+
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def end_token_ids(generation_config: Any, tokenizer: Any) -> frozenset[int]:
+    """Return the tokens that end an answer. Many chat models name the end of a turn only in their tokenizer."""
+    own = generation_config.eos_token_id
+    return frozenset({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+
+
+def stop_strings(given: str | Sequence[str] | None) -> list[str]:
+    """Return a request's or a generation config's stop strings as a list, without empty ones."""
+    return list(filter(None, [given] if isinstance(given, str) else given or ()))
+
+
+class Vocabulary:
+    """The text and the bytes of a tokenizer's tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.special = special_token_ids(tokenizer)
+        self.longest: int = max(map(len, tokenizer.get_vocab()))
+        """No token stands for more characters, apart from what a tokenizer drops or does not know."""
+        self.letter: list[int] = tokenizer.encode("a", add_special_tokens=False)
+        """A context for a token in the middle of a text. SentencePiece drops the space of a text's first token."""
+        self._bytes: dict[int, bytes] = {}
+
+    def text_after(self, context: list[int], token: int) -> str:
+        """Return the text that the token adds to the tokens of `context`."""
+        return self._decode([*context, token])[len(self._decode(context)) :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return the token's UTF-8 bytes in the middle of a text. They may be only part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def is_partial(self, token: int) -> bool:
+        """Whether the token holds part of a character."""
+        raw = self.token_bytes(token)
+        return raw.decode(errors="ignore").encode() != raw
+
+    def spell(self, token: int) -> str:
+        """Return the token's text, or for part of a character its bytes in OpenAI's notation: `bytes:\\xe2\\x80`."""
+        raw = self.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _find_bytes(self, token: int) -> bytes:
+        text = self.text_after(self.letter, token)
+        if text and "\ufffd" not in text:
+            return text.encode()
+        piece = self._tokenizer.convert_ids_to_tokens(token) or ""
+        if fallback := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        if text and all(symbol in _BYTE_OF_SYMBOL for symbol in piece):
+            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece)
+        if not text and len(piece) == 1 and 0x80 <= ord(piece) <= 0xFF:  # ByT5 decodes a lone byte to nothing.
+            return piece.encode("latin-1")
+        return text.encode()
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+class TextStream:
+    """An incremental detokenizer. It gives whole characters, no special tokens, and nothing from a stop string on.
+
+    As in transformers, stop strings are sought in the text with its special tokens. The work for a token does not grow
+    with the length of the text.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], prompt: Sequence[int] = ()) -> None:
+        """The text continues `prompt`. Without one, it begins a text, as a chat's answer does."""
+        self._vocabulary, self._stops = vocabulary, stops
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        last = next((token for token in reversed(prompt) if token not in vocabulary.special), None)
+        self._context = [] if last is None else vocabulary.letter if vocabulary.is_partial(last) else [last]
+        self._held = ""
+        """The end of the text, which may yet become a stop string."""
+        self._visible: list[bool] = []
+        """For each held character, false if it belongs to a special token."""
+        self.sent = 0
+        """The number of characters that `add` has returned."""
+        self.stopped = False
+
+    @property
+    def decoded(self) -> int:
+        """The number of characters that are sent or held."""
+        return self.sent + sum(self._visible)
+
+    def add(self, token: int | None, last: bool) -> str:
+        """Take the next token, if there is one, and return the text that is now certain."""
+        if token in self._vocabulary.special:
+            self._hold(self._vocabulary.spell(token), visible=False)
+        elif token is not None:
+            self._hold(self._decode(token), visible=True)
+        if last:
+            self._hold(self._utf8.decode(b"", final=True), visible=True)
+
+        if starts := [start for stop in self._stops if (start := self._held.find(stop)) >= 0]:
+            self.stopped, certain = True, min(starts)
+        else:
+            certain = len(self._held) if last else self._possible_stop_start()
+        text = "".join(compress(self._held[:certain], self._visible))
+        self._held, self._visible = self._held[certain:], self._visible[certain:]
+        self.sent += len(text)
+        return text
+
+    def _decode(self, token: int) -> str:
+        vocabulary = self._vocabulary
+        if vocabulary.is_partial(token):
+            self._context = vocabulary.letter
+            return self._utf8.decode(vocabulary.token_bytes(token))
+        text, self._context = vocabulary.text_after(self._context, token), [token]
+        return self._utf8.decode(text.encode())
+
+    def _hold(self, text: str, visible: bool) -> None:
+        self._held += text
+        self._visible += [visible] * len(text)
+
+    def _possible_stop_start(self) -> int:
+        held = self._held
+        starts = (start for start in range(len(held)) if any(stop.startswith(held[start:]) for stop in self._stops))
+        return next(starts, len(held))
