@@ -149,7 +149,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add(
         "--shutdown-timeout",
         type=threshold,
-        default=25,
+        default=20,
         metavar="SECONDS",
         help="how long requests may run on after SIGTERM or Ctrl-C (default: %(default)s)",
     )

@@ -70,6 +70,7 @@ def _prompt(option: str | None) -> str:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     text = sys.stdin.read(_MAX_PIPED_CHARACTERS + 1)
     if not text:  # Services and CI jobs have an empty standard input.
+        warnings.warn(f"Standard input is empty, so the prompt is {DEFAULT_PROMPT!r}", stacklevel=1)
         return DEFAULT_PROMPT
     if len(text) > _MAX_PIPED_CHARACTERS:
         raise ValueError(f"The piped prompt has more than {_MAX_PIPED_CHARACTERS:,} characters")

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, Wrap
 from .errors import Refused
 
 MOST_CHOICES, MOST_INPUTS = 128, 2048
-MAX_CONTAINERS, MAX_KEYS = 50_000, 200_000
-"""Limits on a body's JSON: its arrays and objects, and the keys of those objects."""
+_JSON_LIMITS = [("arrays and objects", b"[{", 50_000), ("keys", b":", 200_000), ("values", b",", 1_000_000)]
+"""What a body's JSON may hold: the name of each part, the symbols that count it, and its limit."""
 Item = TypeVar("Item")
 Some = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 Empty = Annotated[list[Any], Field(max_length=0)]
@@ -22,7 +22,8 @@ Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Likeliest = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
-Texts = str | Some[str] | Some[int] | Some[Some[int]]
+# Other threads can take the GIL at each call of a Python validator, even one that does nothing.
+Texts = str | Some[str] | Some[int] | Some[Annotated[Some[int], AfterValidator(lambda ids: ids)]]
 
 
 def _entry_by_entry(value: Any, validate: Any) -> Any:
@@ -70,14 +71,14 @@ class Body(Fields):
 
 
 def _check_structure(data: bytes) -> None:
-    """Count the brackets and colons outside strings, and refuse a body with too many before it is parsed."""
-    if len(data) <= MAX_CONTAINERS:
-        return
+    """Refuse a body past `_JSON_LIMITS` before it is parsed. Symbols inside strings do not count."""
     text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     syntax = text[~np.logical_xor.accumulate(text == ord('"'))]
-    for symbols, limit, name in (b"[{", MAX_CONTAINERS, "arrays and objects"), (b":", MAX_KEYS, "keys"):
+    for name, symbols, limit in _JSON_LIMITS:
         if (count := sum(np.count_nonzero(syntax == symbol) for symbol in symbols)) > limit:
-            raise Refused(400, f"The body has {count:,} {name}, and the limit is {limit:,}", code="request_too_large")
+            raise Refused(
+                400, f"The body has at least {count:,} {name}, and the limit is {limit:,}", code="request_too_large"
+            )
 
 
 def _refusal(error: ValidationError) -> Refused:
