@@ -22,8 +22,7 @@ Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Likeliest = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
-# Other threads can take the GIL at each call of a Python validator, even one that does nothing.
-Texts = str | Some[str] | Some[int] | Some[Annotated[Some[int], AfterValidator(lambda ids: ids)]]
+Texts = str | Some[str] | Some[int] | Some[Some[int]]
 
 
 def _entry_by_entry(value: Any, validate: Any) -> Any:
