@@ -1,6 +1,7 @@
 """Every family against stock transformers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,9 @@ def check_scoring(stock, engine, device, tolerance, sides=("right", "left")):
     for side in sides:
         batch = tiny.padded([2, 5, 9], side, device)
         real = batch["attention_mask"].bool()
-        logits = engine(**batch).logits
+        # Only real tokens are compared, so the pass stays on the kernels even where padding sees no key.
+        with mock.patch("inference.hf.patching.masked_rows.averages_masked_rows", return_value=False):
+            logits = engine(**batch).logits
         assert logits.isfinite().all()
         assert tiny.relative_error(logits[real], stock(**batch).logits[real]) < tolerance
 

@@ -61,9 +61,10 @@ def test_classifier_that_pools_a_padded_position(family, device):
 
 
 def test_loss_of_a_left_padded_batch(device):
-    """The last piece of padding predicts the first token, and sees no key: SDPA defines that, and eager does not."""
+    """The last piece of padding predicts the first token, and sees no key."""
     stock, engine = tiny.pair("llama", device)
-    stock.set_attn_implementation("sdpa")
+    for model in stock, engine:
+        model.set_attn_implementation("sdpa")
     batch = tiny.padded([2, 5, 9], "left")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     assert_same(engine(**batch), stock(**batch))

@@ -123,7 +123,6 @@ def test_streaming_and_packed_folders_give_the_same_bits(family, own, tmp_path):
 def test_a_floating_folder_is_calibrated_when_it_is_opened_in_int4(tmp_path):
     stock, engine = tiny.pair("llama")
     engine.save_packed(tmp_path)
-    stock.set_attn_implementation("sdpa")  # As the folder is opened.
     assert_identical(from_pretrained(tmp_path, dtype="int4"), converted(stock))
 
 

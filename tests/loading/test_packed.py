@@ -109,7 +109,7 @@ def test_another_dtype_unless_it_is_quantized(tmp_path):
     assert_identical(
         from_pretrained(tmp_path, replace_with_kernel_inject=False),
         type(model).from_pretrained(
-            None, config=model.config, state_dict=model.state_dict(), attn_implementation="sdpa"
+            None, config=model.config, state_dict=model.state_dict(), attn_implementation="eager"
         ),
     )
     with pytest.raises(ValueError, match="packed in int8, and dtype='fp32'"):

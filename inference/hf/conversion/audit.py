@@ -16,6 +16,7 @@ from ...spec import MlpSpec
 from ...weights.entries import HEAD, Entry
 from ...weights.joined import is_plain
 from ..patching import stock_code
+from ..patching.call_graph import Place
 from ..patching.watch import HARMLESS
 from ..skeleton import EDITED, rebuilt, stock_class
 from .source import module_at
@@ -36,26 +37,38 @@ def check_code(model: Any, family: Family) -> None:
     configs = (vars(each)["config"] for each in fused if "config" in vars(each))
     if function := next(filter(None, map(stock_code.foreign_function, configs)), None):
         raise UnsupportedModel(f"Our kernels would skip {function}. Load the model with one of transformers' own.")
+    places = {kind: stock_code.places(kind) for kind in {*map(type, skipped - {None}), type(model)}}
+    checked: set[type] = set()
     for name, module in model.named_modules():
-        place = f"{name or 'The model'} ({type(module).__name__})"
+        description, kind = f"{name or 'The model'} ({type(module).__name__})", type(module)
         if module in skipped or module is model:
-            methods = [method for owner, method in stock_code.places(module.__class__) if owner is type(module)]
+            methods = [method for owner, method in places[kind] if owner is kind]
             for method in vars(module).keys() & (["forward"] if module not in skipped else methods):
                 # Removing accelerate's hook leaves the stock method behind, on the instance.
-                if getattr(vars(module)[method], "__func__", None) is not getattr(type(module), method):
+                if getattr(vars(module)[method], "__func__", None) is not getattr(kind, method):
                     raise UnsupportedModel(
-                        f"{place} has a patched {method}. If accelerate's hooks did that, load the model without "
+                        f"{description} has a patched {method}. If accelerate's hooks did that, load the model without "
                         "offloading or several devices; otherwise patch it after init_inference."
                     )
-        if module in skipped:
-            stock = stock_class(module)
-            for owner, method in stock_code.places(module.__class__):
-                # A subclass's new methods are reached only through one that it overrides.
-                reached = owner is not type(module) or method == "forward" or hasattr(stock, method)
-                if reached and (author := stock_code.foreign_author(getattr(owner, method))):
-                    raise UnsupportedModel(
-                        f"{place} has a {method} from {author}, which our kernels would skip. {remedy(module)}"
-                    )
+        if module in skipped and kind not in checked:
+            checked.add(kind)
+            _check_functions(module, description, places[kind])
+
+
+def _check_functions(module: nn.Module, description: str, places: Sequence[Place]) -> None:
+    """Refuse a module whose class has, or calls, a function that neither torch nor transformers wrote."""
+    for owner, name in places:
+        if not (author := stock_code.foreign_author(getattr(owner, name))):
+            continue
+        if owner is not type(module):
+            raise UnsupportedModel(
+                f"{owner.__name__}.{name} has been replaced by a function from {author}, which our kernels would skip"
+            )
+        # A subclass's new methods are reached only through one that it overrides.
+        if name == "forward" or hasattr(stock_class(module), name):
+            raise UnsupportedModel(
+                f"{description} has a {name} from {author}, which our kernels would skip. {remedy(module)}"
+            )
 
 
 def check_modules(model: Any, family: Family, entries: Sequence[Entry]) -> None:

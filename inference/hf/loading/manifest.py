@@ -93,7 +93,7 @@ class Manifest(_Record):
     """The fused models, by path: the model itself under "", or those inside it."""
     linear: LinearRecord | None = None
     eager_attention: bool = False
-    """The results depend on transformers' attention implementation, and it was not the default."""
+    """The model had transformers' eager attention, which differs from SDPA in soft caps and in fully masked rows."""
     generation_config: bool
     matrices: dict[str, MatrixRecord]
     checksums: dict[str, str]

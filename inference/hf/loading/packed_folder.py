@@ -23,7 +23,7 @@ from ...weights.formats import WeightFormat
 from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, matrix_owners, may_have
-from ..conversion import layers
+from ..conversion import audit, layers
 from ..conversion.handles import make_handles
 from ..conversion.origin import Origin
 from ..conversion.self_check import Reference, Sample
@@ -107,6 +107,8 @@ class PackedFolder(Pretrained):
             return Origin(self.stock_model())
         if requested.dtype not in (None, self.weights_dtype) and (self._manifest.linear or requested.calibrates):
             return LoadingOrigin(self.stock_model())  # Another format packs other layers, and calibration runs them.
+        if self._has_patched_code():  # The stacks cannot be fused, and the linear tier packs other matrices.
+            return LoadingOrigin(self.stock_model())
         # The parameters that handles will replace take no memory. transformers would tie two that were equal.
         model = self._model(self.dtype, lambda handle: torch.full((), torch.nan, dtype=self.dtype).expand(handle.shape))
         return _FromFolder(
@@ -116,6 +118,16 @@ class PackedFolder(Pretrained):
             self._manifest.linear.reason if self._manifest.linear else "",
             self._format.quantized,
         )
+
+    def _has_patched_code(self) -> bool:
+        """Tell whether this process has replaced a function that the folder's fused stacks stand for."""
+        try:
+            for path, part in self._contents.parts.items():
+                if part.family is not None:
+                    audit.check_code(self.skeleton.get_submodule(path), part.family)
+        except UnsupportedModel:
+            return True
+        return False
 
     def check(self) -> None:
         """Raises if the packed weights are damaged, or are not those that the config describes."""

@@ -148,14 +148,13 @@ def _write_model(model: Any, bodies: _Bodies, stage: Path) -> Manifest:
             results = {"hidden": sample.hidden} | ({} if sample.logits is None else {"logits": sample.logits})
             tensors |= {prefix + stack + SELF_CHECK + name: each for name, each in (sample.inputs | results).items()}
     precision = store.precision
-    capped = any(each.soft_cap for stacks in bodies.values() for each in stacks[0].family.stack.attentions)
     manifest = Manifest(
         model_class=type(model).__name__,
         weights=precision.weights.name,  # type: ignore[arg-type]  # pydantic checks these two.
         dtype=DTYPE_NAMES[precision.dtype],  # type: ignore[arg-type]
         stacks={path: _record(*stacks) for path, stacks in bodies.items()},
         linear=layers,
-        eager_attention=(capped or tier is not None) and model.config._attn_implementation == "eager",
+        eager_attention=model.config._attn_implementation == "eager",
         generation_config=model.can_generate(),
         matrices=dict(sorted(records.items())),
         checksums=file.write(stage / TENSORS, tensors),

@@ -12,7 +12,7 @@ from ...runtime.batch import Batch, Inputs, pack_batch
 from ...runtime.encoded import EncoderKeys
 from ...runtime.kv_cache import KVCache
 from ...runtime.step import CacheView, DenseView
-from . import cache
+from . import cache, masked_rows
 
 
 def cache_obstacle(kv_cache: Any) -> str | None:
@@ -50,11 +50,19 @@ def visible(runner: Runner, mask: Any, states: torch.Tensor, probabilities: list
 
 
 def keys_for(
-    runner: Runner, given: dict[str, Any], rows: int, kv_cache: Any, probabilities: list[torch.Tensor] | None
+    runner: Runner,
+    given: dict[str, Any],
+    rows: int,
+    kv_cache: Any,
+    probabilities: list[torch.Tensor] | None,
+    averages_masked_rows: bool,
 ) -> EncoderKeys:
-    """They are made now, unless `kv_cache` has them."""
+    """Return the encoder's keys and values for a forward. They are computed now, unless `kv_cache` has them."""
     states = checked(runner, given["encoder_hidden_states"], rows)
-    seen = visible(runner, given.get("encoder_attention_mask"), states, probabilities)
+    mask = given.get("encoder_attention_mask")
+    seen = visible(runner, mask, states, probabilities)
+    if averages_masked_rows and mask is not None:
+        seen = masked_rows.for_cross_attention(seen, mask, runner.device)
     layers, length = len(runner.model.blocks), states.shape[1]
     held = KVCache.empty(layers) if kv_cache is None else cache.adopt(kv_cache.cross_attention_cache, layers)
     if held.length not in (0, length):

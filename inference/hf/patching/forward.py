@@ -13,7 +13,7 @@ from ...runtime import budget
 from ...runtime.batch import Inputs, integers_like
 from ...runtime.tracing import transform
 from .. import compat
-from . import cache, encoder_states, stems
+from . import cache, encoder_states, masked_rows, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .padding import unread_padding
@@ -58,7 +58,8 @@ class BodyForward(Replacement):
             return self._stock_instead(reason, *args, **kwargs)
         if "past_key_values" in kwargs and "cache" in self._positional:
             warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
-        done = self.run(given, kv_cache) if self.family.stem is None else self._run_on_stem(self.family.stem, given)
+        stem = self.family.stem
+        done = self.run(given, kv_cache, match_masked_rows=True) if stem is None else self._run_on_stem(stem, given)
         if done is None:
             return self._stock_instead("a gradient through the embeddings", *args, **kwargs)
         return self._output(given, done)
@@ -142,8 +143,10 @@ class BodyForward(Replacement):
     def is_causal(self, given: dict[str, Any]) -> bool:
         return self.runner.model.stack.causal and self._option(given, "is_causal", True) is not False
 
-    def run(self, given: dict[str, Any], kv_cache: Any) -> Pass:
-        """Our path, from the forward's arguments by name."""
+    def run(self, given: dict[str, Any], kv_cache: Any, match_masked_rows: bool = False) -> Pass:
+        """Run our path, from the forward's arguments by name.
+
+        A query that sees no key gets zeros from attention, or with `match_masked_rows` what the stock model gives."""
         model = self.runner.model
         ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
         leading = self._input_shape(ids, embeddings)
@@ -175,9 +178,10 @@ class BodyForward(Replacement):
         attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
         cross_attentions: list[torch.Tensor] = []
         past, encoder, probabilities = buffers.length if buffers else 0, None, attentions
+        averages = match_masked_rows and masked_rows.averages_masked_rows(self.family, self._attributes["config"])
         if model.stack.reads_encoder:
             wanted = None if attentions is None else cross_attentions
-            encoder = encoder_states.keys_for(self.runner, given, shape[0], kv_cache, wanted)
+            encoder = encoder_states.keys_for(self.runner, given, shape[0], kv_cache, wanted, averages)
             if encoder.dense is not None and attentions is None:
                 probabilities = []  # A step is dense in both attentions, or else it is recorded.
         local_mask, restarts = None, kv_cache is None and positions is not None and not isinstance(mask, dict)
@@ -187,6 +191,9 @@ class BodyForward(Replacement):
             keys = past + shape[1] + (0 if encoder is None else int(encoder.last.max()))
             size = 4 * model.stack.most_heads * leading.numel() * keys
             budget.require(size, self.runner.device, "The attention scores")
+        if match_masked_rows and isinstance(mask, torch.Tensor) and mask.dim() == 4:
+            mask = masked_rows.for_4d_mask(mask, averages)
+            local_mask = None if local_mask is None else masked_rows.for_4d_mask(local_mask, averages)
         inputs = Inputs(
             *shape,
             ids=ids,
@@ -201,6 +208,8 @@ class BodyForward(Replacement):
             local_mask=local_mask,
         )
         batch = pack_for(self.family, inputs, self.runner.device)
+        if averages and inputs.keep_padding and mask is not None and mask.dim() == 2:
+            batch = masked_rows.for_self_attention(batch, mask, self.family, self.runner.device)
         hidden = self.runner.forward(batch, buffers, embeddings, states, encoder)
         if encoder is not None and kv_cache is not None:
             encoder_states.commit(kv_cache, encoder.view, given["encoder_hidden_states"].shape[1])

@@ -3,34 +3,40 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, partial
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodDescriptorType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .call_graph import Place, called_by, is_function
+
 _AUTHORS = ("torch", "transformers", "kernels")  # The last is transformers' own source of hub kernels.
 REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
-@cache
-def places(kind: type) -> tuple[tuple[Any, str], ...]:
-    """Where a call to a module of this class finds its code, as owners and attribute names: the class's methods, and
-    the functions in the file of a transformers model."""
-    authors = [each for each in kind.__mro__ if each is not nn.Module and {"forward", "generate"} & vars(each).keys()]
-    methods = {name for each in authors for name, value in vars(each).items() if inspect.isfunction(value)}
+def places(kind: type) -> tuple[Place, ...]:
+    """List where a call to a module of this class finds its code: the class's methods, the functions in the file of a
+    transformers model, and the functions of torch and transformers that those call."""
+    authors = [base for base in kind.__mro__ if base is not nn.Module and {"forward", "generate"} & vars(base).keys()]
+    methods = {name for base in authors for name, value in vars(base).items() if inspect.isfunction(value)}
     names = {"forward", *(name for name in methods if not name.startswith("__"))} - {"extra_repr", "reset_parameters"}
-    files = [sys.modules[each.__module__] for each in authors if each.__module__.startswith("transformers.models.")]
-    functions = [(file, name) for file in files for name, value in vars(file).items() if _is_function(value)]
-    return (*((kind, name) for name in sorted(names)), *functions)
+    files = [sys.modules[base.__module__] for base in authors if base.__module__.startswith("transformers.models.")]
+    functions = [(file, name) for file in files for name, value in vars(file).items() if is_function(value)]
+    return (*((kind, name) for name in sorted(names)), *functions, *called_by(kind))
 
 
-def _is_function(value: Any) -> bool:
-    """In effect: transformers wraps some in an object."""
-    return callable(value) and not isinstance(value, type) and not type(value).__module__.startswith("typing")
+def active_mode() -> str | None:
+    """Name a `TorchFunctionMode` that is not torch's own, if one is active. It may replace any torch function."""
+    for index in range(torch._C._len_torch_function_stack()):
+        kind = type(torch._C._get_function_stack_at(index))
+        if kind.__module__.partition(".")[0] not in (*_AUTHORS, "inference"):
+            return f"the torch function mode {kind.__name__}"
+    return None
 
 
 def foreign_author(function: Callable[..., Any] | None) -> str | None:
@@ -43,7 +49,8 @@ def foreign_author(function: Callable[..., Any] | None) -> str | None:
             home = str(function.__globals__.get("__name__"))  # `functools.wraps` copies `__module__`, but not this.
             stock = home.partition(".")[0] in (*_AUTHORS, *sys.stdlib_module_names)
         else:
-            home = str(function.__module__ if inspect.isbuiltin(function) else type(function).__module__)
+            kind = function.__objclass__ if isinstance(function, MethodDescriptorType) else type(function)
+            home = str(function.__module__ if inspect.isbuiltin(function) else kind.__module__)
             stock = home.partition(".")[0] in (*_AUTHORS, "math")
         if not stock:
             return home

@@ -40,9 +40,8 @@ class Watch:
         self._expected: dict[str, tuple[type, dict[str, Any]]] = {
             path: (type(module), HandleTable(self._state(path, module))) for path, module in self._modules(root)
         }
-        self._code = {
-            place: getattr(*place) for kind, _ in self._expected.values() for place in stock_code.places(kind)
-        }
+        kinds = dict.fromkeys(kind for kind, _ in self._expected.values())
+        self._code = {place: getattr(*place) for kind in kinds for place in stock_code.places(kind)}
         self._last: tuple[_Glance, str | None] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
@@ -68,6 +67,8 @@ class Watch:
         """Why skipping these modules would give another result than calling them, if it might."""
         if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._expected) > 1:
             return "forward hooks on all modules (remove them)"
+        if mode := stock_code.active_mode():
+            return mode
         if (last := self._last) is None or not last[0].holds(root):
             # A module that was only attached, such as a new head, is never called.
             modules = {path: module for path, module in self._modules(root) if path in self._expected}
