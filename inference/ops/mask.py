@@ -101,6 +101,12 @@ mask_fill = Function(
 )
 
 
+def _looks_additive(keep: Tensor) -> bool:
+    if keep.is_floating_point():
+        return bool(((keep != 0) & (keep != 1)).any())
+    return keep.is_cpu and keep.dtype.is_signed and bool((keep < 0).any())  # On a GPU this would wait for the device.
+
+
 def _check_attention(keep: Tensor, queries: int, causal: bool, window: int, dtype: torch.dtype) -> None:
     checks.tensor("attention_mask", keep)
     checks.whole("window_size", window)
@@ -110,7 +116,7 @@ def _check_attention(keep: Tensor, queries: int, causal: bool, window: int, dtyp
         raise TypeError(f"An attention mask cannot have the dtype {dtype}: use float32, float16 or bfloat16")
     # Read as ones and zeros, an additive mask would be inverted. Only its values give it away.
     readable = not torch.compiler.is_compiling() and type(keep) is Tensor and not keep.is_meta
-    if keep.is_floating_point() and readable and ((keep != 0) & (keep != 1)).any():
+    if readable and _looks_additive(keep):
         raise ValueError("attention_mask must hold 1 to keep a key and 0 to hide it. Is it an additive mask already?")
 
 

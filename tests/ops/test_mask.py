@@ -167,3 +167,8 @@ def test_more_than_two_to_the_31_elements(device):
     one = torch.ones(2049, 1, dtype=torch.int64, device=device)
     op(op.spans(x, None, one, one, one, one, 1), torch.arange(1024, device=device) == 2, 2, out=x)
     assert x[-1, :3, :4].tolist() == [[0, 1, 2, 0], [1, 1, 2, 1], [0, 1, 2, 0]]
+
+
+def test_an_additive_mask_of_integers_is_refused():
+    with pytest.raises(ValueError, match="additive mask already"):
+        MaskOp().attention(torch.tensor([[0, -10000, 0]]), q_len=1)
