@@ -23,6 +23,7 @@ TIMEOUT_SECONDS = 300
 _calling: ContextVar[tuple[Any, ...]] = ContextVar("calling", default=())
 _FAILED = -1  # No digest is negative.
 _ALONE = nullcontext()
+_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
 T = TypeVar("T")
 
 
@@ -46,6 +47,8 @@ class Ranks:
     device: torch.device | None = None
     timeout: timedelta = timedelta(seconds=TIMEOUT_SECONDS)
     link: Link | None = None
+    meetings: int = field(default=0, compare=False)
+    """The number of times that the ranks have met, which is the same on all of them."""
     _failure: str | None = None
     _process: int = field(default_factory=os.getpid)
 
@@ -183,7 +186,18 @@ class Ranks:
                 "Every rank must make the same calls, with the same arguments, in the same order."
             )
 
+    def agree_within_rounding(self, what: str, values: torch.Tensor) -> None:
+        """Like `agree`, for floating values, which machines with different processors may round differently."""
+        if self.size == 1:
+            return
+        own = values.detach().to(self.device, torch.float32)
+        self.agree(what, *own.shape)
+        self.broadcast(first := own.clone(memory_format=torch.contiguous_format))
+        sizes = first.abs()
+        self.agree(what, not ((own - first).abs() > _ROUNDING * (sizes + sizes.mean(-1, keepdim=True))).any())
+
     def _gather(self, number: int) -> list[int]:
+        self.meetings += 1
         numbers = np.array([number] * (1 + self.size), np.int64)
         own, everyone = (torch.from_numpy(each).to(self.device) for each in (numbers[:1], numbers[1:]))
         self._run(lambda link: link.all_gather(own, everyone, tuple(range(self.size + 1))))

@@ -11,8 +11,6 @@ from ..ops.plan.projection import Projection
 from ..runtime import budget, huge_pages
 from ..weights.packed import PackedWeight
 
-_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
-
 
 def whole_projection(shard: PackedWeight, op: LinearOp, ranks: Ranks, vocabulary: int) -> "Projection | Gathered":
     return Projection(shard, op) if ranks.size == 1 else Gathered(Projection(shard, op), ranks, vocabulary)
@@ -31,8 +29,8 @@ class Gathered:
             count = part.shape[:-1].numel()
             budget.require(count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits")
             result = huge_pages.empty((*part.shape[:-1], self.outputs), dtype, self.device)
-            self._ranks.agree("input of the LM head", *result.shape, str(dtype))
-            self._ranks.agree("input of the LM head", self._is_near_first_ranks(x))
+            self._ranks.agree("dtype of the LM head", str(dtype))
+            self._ranks.agree_within_rounding("input of the LM head", x)
             self._ranks.all_gather(part, result)
             return result
 
@@ -52,10 +50,3 @@ class Gathered:
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         return self.gather(torch.arange(self.outputs, device=self.device)).to(dtype)
-
-    def _is_near_first_ranks(self, x: Tensor) -> bool:
-        """A digest would not do: machines with different processors round differently."""
-        own = x.detach().float()
-        self._ranks.broadcast(first := own.clone(memory_format=torch.contiguous_format))
-        sizes = first.abs()
-        return not ((own - first).abs() > _ROUNDING * (sizes + sizes.mean(-1, keepdim=True))).any()

@@ -1,5 +1,6 @@
 """All ranks make the same tokens, and ranks that were given different work say so."""
 
+import copy
 import io
 from contextlib import redirect_stdout
 from unittest import mock
@@ -14,6 +15,7 @@ from inference.runtime.plan import submit_python
 
 from .. import tiny
 from ..cli import saved
+from ..hf.compare import CACHE, cache_of
 from ..hf.test_generate import Collector, in_loop
 
 REQUESTS = {
@@ -97,6 +99,20 @@ def disagree(rank, device):
             engine.generate(ids, max_new_tokens=2)
     with pytest.raises(ValueError, match="same arguments to generate"):
         engine.generate(**batch, max_new_tokens=2 + rank)
+    with pytest.raises(ValueError, match="same inputs_embeds"):
+        engine(inputs_embeds=torch.full((1, 6, 48), 1.0 + rank))
+    with pytest.raises(ValueError, match="same attention_mask"):
+        engine(batch["input_ids"], attention_mask=torch.ones(1, 1, 6, 6).bool().tril(rank))
+    prompts = [batch["input_ids"][:, :3] - shift for shift in (0, 1)]
+    returned = {"max_new_tokens": 1, "return_dict_in_generate": True}
+    for fill in engine, lambda ids: engine.generate(ids, **returned):
+        caches = [cache_of(fill(ids)) for ids in prompts]
+        with pytest.raises(ValueError, match="same cache"):
+            engine(batch["input_ids"][:, 3:], **{CACHE: caches[rank]})
+        with pytest.raises(ValueError, match="same cache"):
+            engine.generate(**batch, max_new_tokens=2, **{CACHE: caches[rank]})
+        continued = engine(batch["input_ids"][:, 3:], **{CACHE: copy.deepcopy(caches[0])}).logits
+        assert tiny.relative_error(continued, engine(**batch).logits[:, 3:]) < 1e-5
     with pytest.raises(RuntimeError, match="shard"):
         engine.module.state_dict()
     return tiny.relative_error(engine(**batch).logits, tiny.model("gpt2")(**batch).logits)

@@ -13,7 +13,7 @@ from ...runtime import budget
 from ...runtime.batch import Inputs, integers_like
 from ...runtime.tracing import transform
 from .. import compat
-from . import cache, encoder_states, masked_rows, stems
+from . import cache, encoder_states, masked_rows, sharded_inputs, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .padding import unread_padding
@@ -194,6 +194,10 @@ class BodyForward(Replacement):
         if match_masked_rows and isinstance(mask, torch.Tensor) and mask.dim() == 4:
             mask = masked_rows.for_4d_mask(mask, averages)
             local_mask = None if local_mask is None else masked_rows.for_4d_mask(local_mask, averages)
+        if self.runner.ranks.size > 1:
+            encoder_output = given.get("encoder_hidden_states") if past == 0 else None  # Later, the cache has its keys.
+            activations = {"inputs_embeds": embeddings, "encoder_hidden_states": encoder_output}
+            sharded_inputs.check_tensors(self.runner.ranks, activations, (mask, local_mask))
         inputs = Inputs(
             *shape,
             ids=ids,

@@ -9,6 +9,7 @@ import torch
 
 from ...engine.runner import Runner
 from ...runtime.tracing import refuse_tracing
+from .sharded_inputs import call_with_same_cache
 
 
 class InstanceMethod:
@@ -71,10 +72,11 @@ class Replacement(InstanceMethod):
 
     def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse_tracing("A model converted by init_inference")
-        if not self.collective:
+        ranks = self.runner.ranks
+        if not self.collective or ranks.size == 1:
             return self._call(*args, **kwargs)
-        with self.runner.ranks.call():
-            return self._call(*args, **kwargs)
+        with ranks.call():
+            return call_with_same_cache(ranks, self._call, args, kwargs)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
