@@ -1,6 +1,6 @@
 """Runs `python -m inference accuracy` over several models, dtypes and back ends, and prints Markdown.
 
-Decoders are scored on 4 windows of 256 tokens, encoders on 16 passages. Any other option is passed on to the command.
+Decoders are scored on 4 windows of 256 tokens, encoders on 200 passages. Any other option is passed on to the command.
 """
 
 import argparse

@@ -67,7 +67,8 @@ def streamed_bytes(model: Any, screened: bool = False) -> int:
     it is not sent to. A `screened` step is a greedy one of a row or two, which needs only half of a split head."""
     runner = getattr(model, "_runner", None)
     if runner is None or model._linear:
-        return round(sum(_held_bytes(weight) * share for weight, share in streamed_parameters(model)))
+        timed = model if model.can_generate() else model.base_model  # An encoder is timed without its head.
+        return round(sum(_held_bytes(weight) * share for weight, share in streamed_parameters(timed)))
     ours = runner.model
     tables = [ours.positions, ours.types, None if ours.embed_tokens is ours.head else ours.embed_tokens]
     total = ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)

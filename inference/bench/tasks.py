@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import terminal
-from ..hf.checkpoint import encode
+from ..hf.chat import ChatTemplate
 from . import speed
 
 SHARED, NEW = 1500, 20
@@ -32,10 +32,11 @@ def prompts() -> dict[str, list[str]]:
 def drafts(engine: Any, tokenizer: Any, new_tokens: int, repeats: int) -> list[dict[str, Any]]:
     """Greedy answers, each written without drafts and then with them. A prompt's median run counts."""
     runner, config = engine._runner, engine._runner.config
+    template = ChatTemplate(tokenizer)
 
     def answer(prompt: str, speculate: bool) -> speed.Generation:
         runner.config = config.model_copy(update={"speculate": speculate, "prefix_cache_mb": 0})
-        ids = encode(tokenizer, [{"role": "user", "content": prompt}])
+        ids = torch.tensor([template.encode([{"role": "user", "content": prompt}])])
         return speed.timed_generate(engine, ids, new_tokens, min_new_tokens=2, tokenizer=tokenizer)
 
     rows = []

@@ -140,8 +140,10 @@ def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[A
 def _text_agreement(
     args: Namespace, checkpoint: Any, passages: list[str], length: int
 ) -> tuple[DecoderAgreement | EncoderAgreement, float | None]:
-    """Chooses the comparison for a decoder or a text encoder. `--min-cosine` alone asks for the cosine."""
-    if not checkpoint.is_encoder:
+    """Chooses the comparison for a decoder or a text encoder. `--min-cosine` alone asks a reranker for the cosine, and
+    `--max-kl` asks an embedder that also generates for the divergence."""
+    judged_as_embedder = checkpoint.sentence_files.pools and args.max_kl is None
+    if checkpoint.generates and not judged_as_embedder:
         return DecoderAgreement(checkpoint.tokenizer, passages, args.samples, length), args.max_kl
     passages = passages if args.text else passages + texts.passages(texts.ENCODER_TEXT)
     inputs = checkpoint.tokenizer, passages, args.samples, length

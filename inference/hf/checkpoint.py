@@ -162,14 +162,6 @@ class Checkpoint:
             raise ValueError(f"The weights of {self.name} do not load: {_first_line(error)}") from error
 
 
-def encode(tokenizer: Any, prompt: str | list[dict[str, str]]) -> torch.Tensor:
-    """The tokens, `[1, length]`, of a text or of a conversation."""
-    chat = not isinstance(prompt, str)
-    if chat:
-        prompt = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-    return tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt").input_ids
-
-
 def decode_plainly(model: Any) -> Any:
     """Drops the checkpoint's penalties and end token, so that every model decodes the same number of tokens. An
     encoder-decoder keeps its config, without which it does not know how to begin."""

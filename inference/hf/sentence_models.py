@@ -26,7 +26,7 @@ def build(class_name: ClassName, pretrained: Pretrained, files: SentenceFiles) -
         import sentence_transformers
         from sentence_transformers.sentence_transformer.modules import Transformer
     except ModuleNotFoundError as error:
-        raise ValueError(f'{pretrained.name} needs {error.name}: pip install "fused-inference[serve]"') from error
+        raise ValueError(f'{error.name} is not installed: pip install "fused-inference[serve]"') from error
 
     _check(class_name, pretrained, files)
     library_class, transformer_class = getattr(sentence_transformers, class_name), _around_skeleton(pretrained)

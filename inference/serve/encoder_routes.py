@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
-from pydantic_core import to_json
 
 from .encoders import Embedder, Encoder, Reranker
 from .encoding import Inputs, Row
 from .errors import Refused
 from .gate import Ticket
+from .json_chunks import json_response
 from .schemas import MOST_INPUTS, Body, Count, Some, Texts, listed
 
 INPUTS_PER_TURN = 16  # Requests take turns on one thread, so a large one delays a small one only by this many inputs.
 AnyBody = TypeVar("AnyBody", bound=Body)
 AnyEncoder = TypeVar("AnyEncoder", bound=Encoder)
-Result = TypeVar("Result")
 
 
 class EmbeddingBody(Body):
@@ -60,29 +59,28 @@ class _Routes:
         if len(items := listed(body.input)) > MOST_INPUTS:
             raise Refused(400, f"'input' has {len(items):,} items, and the limit is {MOST_INPUTS:,}", "input")
         prompt = embedder.prompt(body.prompt_name)
-        rows = await self._map(lambda item: embedder.row(item, prompt, body.trust_token_ids), items)
+        rows = await self._tokenize(lambda item: embedder.row(item, prompt, body.trust_token_ids), items)
         vectors = await _run(request.state.ticket, rows)
-
-        def serialize(index: int) -> bytes:
-            embedding = _encode(vectors[index], body.encoding_format)
-            return to_json({"object": "embedding", "index": index, "embedding": embedding})
-
-        return await self._respond({"object": "list"}, "data", await self._map(serialize, range(len(rows))), rows)
+        data = (
+            {"object": "embedding", "index": index, "embedding": _encode(vector, body.encoding_format)}
+            for index, vector in enumerate(vectors)
+        )
+        return await self._respond({"object": "list", "data": data}, rows)
 
     async def rerank(self, request: Request) -> Response:
         reranker, body = await self._open(request, Reranker, RerankBody)
         prompt = reranker.prompt(body.prompt_name)
-        rows = await self._map(lambda document: reranker.row(body.query, document, prompt), body.documents)
+        rows = await self._tokenize(lambda document: reranker.row(body.query, document, prompt), body.documents)
         logits = np.concatenate(await _run(request.state.ticket, rows))
         # The order comes from the logits, because the sigmoid of a large logit rounds to 1.
         ranking = np.argsort(-logits, kind="stable").tolist()[: body.top_n]
         scores = torch.from_numpy(logits).double().sigmoid().tolist()
-
-        def serialize(index: int) -> bytes:
-            document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
-            return to_json({"index": index, "relevance_score": scores[index]} | document)
-
-        return await self._respond({}, "results", await self._map(serialize, ranking), rows)
+        results = (
+            {"index": index, "relevance_score": scores[index]}
+            | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+            for index in ranking
+        )
+        return await self._respond({"results": results}, rows)
 
     async def _open(
         self, request: Request, encoder_class: type[AnyEncoder], body_class: type[AnyBody]
@@ -93,21 +91,16 @@ class _Routes:
         self._check_name(body.model)
         return self._encoder, body
 
-    async def _respond(self, fields: dict[str, Any], list_name: str, items: list[bytes], rows: list[Row]) -> Response:
-        """Joins items that are JSON already. Serializing them all in one call would hold the GIL for seconds."""
-        tokens = sum(map(len, rows))
-        fields = fields | {"model": self._name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
-        opening = to_json(fields | {list_name: []}).removesuffix(b"]}")
-        items[0] = opening + items[0]
-        items[-1] += b"]}"
-        return Response(await self._in_executor(b",".join, items), media_type="application/json")
-
-    async def _map(self, function: Callable[[Any], Result], items: Sequence[Any]) -> list[Result]:
-        """Applies `function` to every item off the event loop. It stops early if the request is cancelled."""
-        results: list[Result] = []
+    async def _tokenize(self, make_row: Callable[[Any], Row], items: list[Any]) -> list[Row]:
+        """Makes a row of every item, off the event loop. It stops early if the request is cancelled."""
+        rows: list[Row] = []
         for start in range(0, len(items), INPUTS_PER_TURN):
-            results += await self._in_executor(list, map(function, items[start : start + INPUTS_PER_TURN]))
-        return results
+            rows += await self._in_executor(list, map(make_row, items[start : start + INPUTS_PER_TURN]))
+        return rows
+
+    async def _respond(self, fields: dict[str, Any], rows: list[Row]) -> Response:
+        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, rows)))
+        return await self._in_executor(json_response, fields | {"model": self._name, "usage": usage})
 
     async def _in_executor(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)

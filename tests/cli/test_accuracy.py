@@ -207,13 +207,16 @@ def test_an_int8_cache_is_scored_and_judged_as_int8(cli, gpt2):
     assert row["kl"] > 1e-6 and row["verdict"] == "pass"
 
 
-def test_an_embedder_is_judged_by_its_own_vectors_on_varied_text(cli, tmp_path):
+@pytest.mark.parametrize(("family", "mode"), [("bert", "cls"), ("gpt2", "lasttoken")])
+def test_an_embedder_is_judged_by_its_own_vectors_on_varied_text(family, mode, cli, tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
-    body = Transformer(str(saved.save(tmp_path / "body", "bert", transformers.AutoModel)))
-    stock, folder = SentenceTransformer(modules=[body, Pooling(48, "cls"), Dense(48, 8)]), tmp_path / "whole"
+    body = Transformer(str(saved.save(tmp_path / "body", family, transformers.AutoModel)))
+    stock, folder = SentenceTransformer(modules=[body, Pooling(48, mode), Dense(48, 8)]), tmp_path / "whole"
     stock.save(str(folder), create_model_card=False)
+    if family == "gpt2":  # As many published decoder embedders are, it is saved with its LM head.
+        tiny.model(family).save_pretrained(folder)
     report = cli("accuracy", "--model", folder, "--dtype", "int4", "--backends", "native", "--layers", "--json").json()
 
     passages = texts.passages(texts.BUILT_IN_TEXT) + texts.passages(texts.ENCODER_TEXT)
