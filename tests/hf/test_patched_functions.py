@@ -45,6 +45,9 @@ PATCHES = {
     "silu": ("llama", "sdpa", F, "silu", doubled),
     "dropout": ("llama", "eager", F, "dropout", doubled),
     "experts": ("mixtral", "sdpa", moe, "_grouped_linear", doubled),
+    "layer_norm": ("gpt2", "sdpa", F, "layer_norm", doubled),
+    "embedding": ("llama", "sdpa", F, "embedding", doubled),
+    "linear": ("nemotron", "sdpa", F, "linear", doubled),
     "repeat_kv": ("llama", "sdpa", sdpa_attention, "repeat_kv", doubled),
     "mask": ("llama", "eager", masking_utils, "and_masks", seeing_everything),
     "cache": ("llama", "sdpa", transformers.DynamicLayer, "update", doubling_values),
@@ -65,7 +68,7 @@ def check_same_results(engine, stock):
 
 @pytest.mark.parametrize(
     ("case", "device"),
-    cases(PATCHES, ["native", "torch"], quick=lambda case, backend: backend == "native" or case == "sdpa"),
+    cases(PATCHES, ["native", "torch"], quick=lambda case, backend: backend == "native" or case in ("sdpa", "linear")),
     indirect=["device"],
 )
 def test_replaced_before_and_after_conversion(case, device):

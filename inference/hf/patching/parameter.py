@@ -29,7 +29,8 @@ _READ_ONLY = (
 )
 _NO_MEMORY = "A weight of a model converted by init_inference has no memory of its own to share: use its clone()."
 # What a layer does with its gains, biases and tables. None of these returns or changes an argument.
-_ARITHMETIC = {F.layer_norm, F.rms_norm, torch.Tensor.add, torch.Tensor.mul, torch.Tensor.__radd__}
+_ARITHMETIC = {torch.layer_norm, torch.rms_norm, torch.Tensor.add, torch.Tensor.mul, torch.Tensor.__radd__}
+_EMBEDDING = F.embedding
 _OF_AN_ADAPTER = re.compile(r"\.(modules_to_save|base_layer)\.")
 _KEEP_STRIDES = (aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand, aten.unsqueeze)
 
@@ -101,6 +102,13 @@ class PackedParameter(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch's Python functions report whatever now has their name, so a user's wrapper around one would run twice.
+        if func is F.embedding:
+            func = _EMBEDDING
+        elif func is F.layer_norm:
+            func = torch.layer_norm
+        elif func is F.rms_norm:
+            func = torch.rms_norm
         if (rule := FUNCTIONS.get(func)) is not None or func in _ARITHMETIC:
             if is_compiling():
                 return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)

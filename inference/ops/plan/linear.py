@@ -22,6 +22,8 @@ from .base import PlanOp, check_rows
 from .gpu_product import NO_EXPERTS, Method, staging_fields
 from .norm import Norm, norm_fields
 
+torch_linear = torch._C._nn.linear
+"""`F.linear` as torch defines it. A user's wrapper around that name has already run when a product arrives here."""
 Product = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
 """Of the rows' count, `x`, a bias in the stored rows' order, and `out`. All are contiguous fp32, and unchecked."""
 
@@ -191,14 +193,14 @@ def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     if not weight.layout.panels and weight.format is not INT4:
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:
-            return F.linear(x, matrix)
+            return torch_linear(x, matrix)
         if x.is_cpu and 0 < x.shape[0] <= _narrow_rows(matrix.dtype):
             if matrix.dtype == torch.int8:
                 return torch._weight_int8pack_mm(x.bfloat16(), matrix, _ones(matrix.shape[0])).float()
-            result = F.linear(x.to(matrix.dtype), matrix).float()
+            result = torch_linear(x.to(matrix.dtype), matrix).float()
             if matrix.dtype != torch.float16 or math.isfinite(result.sum()):  # fp16 may have overflowed.
                 return result
-    return torch.cat([F.linear(x, weight.widened(rows, x.shape[1], torch.float32)) for rows in weight.chunks()], 1)
+    return torch.cat([torch_linear(x, weight.widened(rows, x.shape[1], torch.float32)) for rows in weight.chunks()], 1)
 
 
 @cache

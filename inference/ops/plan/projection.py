@@ -3,14 +3,13 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...cached import cached_property
 from ...runtime import budget, huge_pages
 from ...weights.packed import PackedWeight
 from ...weights.selection import Selection
-from .linear import LinearOp, Product
+from .linear import LinearOp, Product, torch_linear
 
 _AT_ONCE = 1 << 25  # Results that need an fp32 copy on their way pass through one of this many elements.
 _FEW = 1 << 20  # So few results need no check of the free memory, and would not fill a huge page.
@@ -70,7 +69,7 @@ class Projection:
             return out
         ordinary = None if own_bias else self._ordinary
         if ordinary is not None and x.dtype is dtype is ordinary.dtype and not torch._C._is_any_autocast_enabled():
-            return F.linear(x, ordinary, bias if bias is None else bias.to(dtype))
+            return torch_linear(x, ordinary, bias if bias is None else bias.to(dtype))
         if count * self.outputs > _FEW:
             budget.require(
                 count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits or features"
