@@ -132,7 +132,7 @@ class Execution(_Frozen):
 
     dtype: torch.dtype | None = Field(default=None, description="The weight format; by default the model's own")
     calibrate: bool | Batches | None = Field(
-        default=None, description="Measure activations before quantizing; by default for int4 and not for int8"
+        default=None, description="Measure activations before quantizing; on by default"
     )
     keep_precision: tuple[str, ...] = Field(default=(), description="Globs of the modules that are not quantized")
     kv_dtype: torch.dtype | None = Field(default=None, description="The cache's format: a floating dtype or int8")
@@ -166,7 +166,7 @@ class Execution(_Frozen):
     def calibrates(self) -> bool:
         if self.dtype is None or self.dtype.is_floating_point:
             return False
-        return self.dtype == INT4_DTYPE if self.calibrate is None else bool(self.calibrate)
+        return self.calibrate is None or bool(self.calibrate)
 
     @field_validator("dtype", "kv_dtype", mode="before")
     @classmethod

@@ -32,8 +32,8 @@ ENCODERS = {
 }
 DTYPES = ["fp32", "fp16", "bf16", "int8", "int4"]
 SETTINGS: dict[str, dict[str, Any]] = {
+    "int8, not calibrated": {"dtype": "int8", "calibrate": False},
     "int8": {"dtype": "int8"},
-    "int8, calibrated": {"dtype": "int8", "calibrate": True},
     "int4, not calibrated": {"dtype": "int4", "calibrate": False},
     "int4": {"dtype": "int4"},
 }

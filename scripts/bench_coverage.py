@@ -1,6 +1,6 @@
 """Times the linear tier, the newer encoders and a mixture of experts, for docs/linear.md and performance.md.
 
-    python scripts/bench_coverage.py [linear] [encoders] [experts]
+    python scripts/bench_coverage.py [linear] [hybrids] [encoders] [experts]
 
 Stock and ours take turns, and each figure is a median of the rounds' ratios.
 """
@@ -8,6 +8,7 @@ Stock and ours take turns, and each figure is a median of the rounds' ratios.
 import copy
 import statistics
 import sys
+import tempfile
 import warnings
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ import peft
 import torch
 import transformers
 
-from inference import families, init_inference, terminal
+from inference import families, from_pretrained, init_inference, terminal
 from inference.bench import limits, random_model, speed
 from inference.bench.workloads import Workload
 from inference.hf.checkpoint import decode_plainly
@@ -27,6 +28,25 @@ DECODING = [Workload("decode", 1, 16, 24), Workload("prefill", 1, 256, 1)]
 ENCODING = [Workload("encode", 1, 16), Workload("encode", 8, 128)]
 # OLMoE-1B-7B's layers, of which it has 16.
 MIXTURE = {"hidden_size": 2048, "intermediate_size": 1024, "num_experts": 64, "num_experts_per_tok": 8}
+HYBRIDS = {
+    "LFM2-350M shape": transformers.Lfm2Config(
+        hidden_size=1024,
+        intermediate_size=4608,
+        block_auto_adjust_ff_dim=False,
+        num_hidden_layers=16,
+        num_attention_heads=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+    ),
+    "Qwen3.5-0.8B shape": transformers.Qwen3_5TextConfig(
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+}
 
 
 def load(name: str, task: Any) -> Any:
@@ -58,7 +78,7 @@ def compare(name: str, stock: Any, engines: dict[str, Any], workloads: list[Work
         times = [[workload.time(each)[0] for each in (stock, *engines.values())] for _ in range(1 + rounds)][1:]
         ratios = [statistics.median(each[0] / each[1 + index] for each in times) for index in range(len(engines))]
         row = {label: f"{ratio:.2f}x" for label, ratio in zip(engines, ratios, strict=True)}
-        rows.append({"Model": name.partition("/")[2], "Workload": workload.label} | row)
+        rows.append({"Model": name.rpartition("/")[2], "Workload": workload.label} | row)
     return rows
 
 
@@ -84,6 +104,19 @@ def linear() -> None:
         )
         engines["int8 with LoRA"] = linear_tier(with_lora(copy.deepcopy(stock)), "int8")
         rows += compare(name, stock, engines, workloads)
+    show(rows)
+
+
+def hybrids() -> None:
+    """Each is saved in bf16, and then loaded as users do."""
+    rows = []
+    for name, config in HYBRIDS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            random_model.build(config, torch.bfloat16).save_pretrained(folder)
+            stock = load(folder, transformers.AutoModelForCausalLM)
+            engines = {dtype: decode_plainly(from_pretrained(folder, dtype=dtype)) for dtype in ("bf16", "int8")}
+            engines["int8, converted from fp32"] = init_inference(copy.deepcopy(stock), dtype="int8")
+            rows += compare(name, stock, engines, DECODING)
     show(rows)
 
 
@@ -113,7 +146,7 @@ def experts() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"linear": linear, "encoders": encoders, "experts": experts}
+    parts = {"linear": linear, "hybrids": hybrids, "encoders": encoders, "experts": experts}
     warnings.filterwarnings("ignore", ".*stock forward")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

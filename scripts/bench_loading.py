@@ -36,14 +36,14 @@ CPU = torch.device("cpu")
 
 
 def measure(
-    args: argparse.Namespace, path: str, streams: bool, self_check: bool, rank: int, ranks: int, store: str
+    args: argparse.Namespace, path: str, streams: bool, settings: dict[str, Any], rank: int, ranks: int, store: str
 ) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(max(args.threads // ranks, 1))
     if ranks > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
-    ids, options = torch.arange(1, 9)[None], {"dtype": args.dtype, "self_check": self_check, "mp_size": ranks}
+    ids, options = torch.arange(1, 9)[None], {"dtype": args.dtype, "mp_size": ranks} | settings
     before, private = footprint.in_use(CPU) or 0, footprint.private_memory() or 0
     footprint.reset_peak(CPU)
     start = time.perf_counter()
@@ -61,11 +61,13 @@ def measure(
     }
 
 
-def in_fresh_processes(args: argparse.Namespace, path: str, streams: bool, check: bool, ranks: int) -> list[Any]:
+def in_fresh_processes(
+    args: argparse.Namespace, path: str, streams: bool, settings: dict[str, Any], ranks: int
+) -> list[Any]:
     """A result for each rank."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, get_context("spawn")) as pool:
         store = Path(folder, "store").as_uri()
-        jobs = [pool.submit(measure, args, path, streams, check, rank, ranks, store) for rank in range(ranks)]
+        jobs = [pool.submit(measure, args, path, streams, settings, rank, ranks, store) for rank in range(ranks)]
         return [job.result() for job in jobs]
 
 
@@ -75,12 +77,13 @@ def main(args: argparse.Namespace, work: Path) -> None:
         random_model.random_llama().load().save_pretrained(model)
     from_pretrained(model, dtype=args.dtype).save_packed(packed)
     size = Path(packed, "packed.safetensors").stat().st_size / 1e6
-    ways = {
-        "transformers, then init_inference": (model, False, True, 1),
-        "from_pretrained": (model, True, True, 1),
-        "from_pretrained, no self-check": (model, True, False, 1),
-        "from_pretrained, packed folder": (packed, True, True, 1),
-        "from_pretrained, each of two ranks": (model, True, True, 2),
+    ways: dict[str, tuple[str, bool, dict[str, Any], int]] = {
+        "transformers, then init_inference": (model, False, {}, 1),
+        "from_pretrained": (model, True, {}, 1),
+        "from_pretrained, no calibration": (model, True, {"calibrate": False}, 1),
+        "from_pretrained, no self-check": (model, True, {"self_check": False}, 1),
+        "from_pretrained, packed folder": (packed, True, {}, 1),
+        "from_pretrained, each of two ranks": (model, True, {}, 2),
     }
     rounds = [{way: in_fresh_processes(args, *how) for way, how in ways.items()} for _ in range(args.rounds)]
     rows = []

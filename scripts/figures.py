@@ -43,6 +43,7 @@ JOBS = {
     "memory": [["bench_server", "memory"]],
     "ops": [["bench_stock", "ops"]],
     "linear": [["bench_coverage", "linear"]],
+    "hybrids": [["bench_coverage", "hybrids"]],
     "lambada": [["bench_accuracy", "lambada", "{lambada}"]],
 }
 """The scripts that make each. The last one prints its Markdown."""

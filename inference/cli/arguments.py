@@ -100,7 +100,9 @@ def _json(parser: argparse.ArgumentParser) -> None:
 
 def _engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON config; the other options override it")
-    parser.add_argument("--calibrate", action=argparse.BooleanOptionalAction, help="default: for int4, and not int8")
+    parser.add_argument(
+        "--calibrate", action=argparse.BooleanOptionalAction, help="measure activations before quantizing (default)"
+    )
     parser.add_argument("--keep-precision", nargs="+", metavar="GLOB", help="modules that are not to be quantized")
     parser.add_argument("--kv-dtype", help="the cache's format: fp32, fp16, bf16 or int8 (default: auto)")
     parser.add_argument("--device", help="a torch device such as cuda (default: cpu)")

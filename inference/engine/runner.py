@@ -34,7 +34,7 @@ class Runner:
 
     def __init__(self, model: Transformer, config: Execution) -> None:
         self.model, self.config = model, config
-        self.device, self.dtype = model.target.device, model.store.precision.dtype
+        self.device, self.dtype = model.target.device, model.store.precision.module_dtype
         # Enough tokens to be bound by arithmetic, and few enough for the arena to stay small.
         self.chunk = 512 if self.device.type == "cpu" else 4096
         self.ranks = model.store.ranks

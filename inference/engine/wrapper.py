@@ -81,6 +81,8 @@ class InferenceEngine(nn.Module):
         methods = {name: _Timed(module, name, timer) for name in ("forward", "generate") if hasattr(module, name)}
         vars(self).update(methods, inference_config=config, _runners=tuple(filter(None, runners)), _timer=timer)
         vars(self).update(_linear=tuple(linear), _save=save, _change=change)
+        if linear and linear[0].store.precision.widened and hasattr(module, "dtype"):
+            vars(self).update(dtype=linear[0].store.precision.dtype)  # The outputs' dtype. The model's says fp32.
         self.training = getattr(module, "training", False)
         if type(self) is InferenceEngine:
             self.__class__ = _engine_class(module.__class__)

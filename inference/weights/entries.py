@@ -32,8 +32,6 @@ class Entry:
     """Its rows stand for tokens, and so have much in common."""
     format: WeightFormat | None = None
     """In place of the one that the model's precision gives."""
-    sensitive: bool = False
-    """Four bits are too few for it."""
     overflows_fp16: bool = False
     rows: tuple[range, ...] | None = None
     """This rank's, if the matrix is split by its outputs."""
@@ -86,12 +84,9 @@ def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     yield from _norm("embedding_norm", embedding.norm, summed)
     yield from _norm("final_norm", stack.final_norm, width)
     for index, layer in enumerate(stack.layers):
-        # Up to half of the error in a sentence embedding would come from an encoder's last block.
-        sensitive = not stack.causal and 0 < index == len(stack.layers) - 1
         for sublayer in layer:
             name = sublayer_name(index, sublayer.op)
-            entries = _sublayer_entries(name, sublayer, stack.attentions[index], width, ranks)
-            yield from (replace(entry, sensitive=sensitive) for entry in entries)
+            yield from _sublayer_entries(name, sublayer, stack.attentions[index], width, ranks)
 
 
 def _sublayer_entries(

@@ -22,6 +22,8 @@ class Precision:
     """Of the outputs, and what the small tensors are rounded to."""
     kv_dtype: torch.dtype | None = None
     """As in the config."""
+    widened: bool = False
+    """The model's torch modules compute in fp32, although its outputs have a narrower `dtype`."""
 
     @classmethod
     def resolve(
@@ -30,6 +32,11 @@ class Precision:
         """`requested` is the config's `dtype`, and `own` the model's."""
         dtype = floating_dtype(requested, own, device)
         return cls(BY_DTYPE[requested or dtype], dtype, kv_dtype)
+
+    @property
+    def module_dtype(self) -> torch.dtype:
+        """The dtype of the tensors that pass between our kernels and the model's torch modules."""
+        return torch.float32 if self.widened else self.dtype
 
     @property
     def cache(self) -> torch.dtype:

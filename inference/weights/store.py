@@ -143,7 +143,7 @@ def format_of(entry: Entry, precision: Precision) -> WeightFormat:
         return entry.format
     if entry.overflows_fp16 and precision.weights is FP16:
         return FP32
-    if not (precision.weights.quantized and (entry.conditioned or entry.sensitive)):
+    if not (precision.weights.quantized and entry.conditioned):
         return precision.weights
     return SPLIT_INT8 if entry.name == HEAD else INT8
 

@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 from inference import UnsupportedModel, init_inference
-from inference.hf.conversion.self_check import SelfCheckError
+from inference.hf.conversion.tolerance import SelfCheckError
 
 from .. import tiny
 from ..families.backends import TOLERANCE

@@ -2,17 +2,17 @@
 
 import copy
 import json
+import threading
 
 import pytest
 import torch
 import transformers
 
 from inference import InferenceConfig, from_pretrained, init_inference
-from inference.hf.conversion import calibration
+from inference.hf.conversion import calibration, calibration_inputs, sensitivity
 from inference.hf.conversion.calibration import Calibration
 from inference.hf.conversion.origin import Origin
-from inference.hf.conversion.source import model_spec
-from inference.weights.entries import model_entries
+from inference.runtime.target import Target
 
 from .. import tiny
 from ..families.backends import TOLERANCE, on_main_backends
@@ -51,34 +51,80 @@ def test_every_family_is_calibrated(family):
     engine = converted(tiny.model(family))
     matrices = engine._runner.model.store.matrices
     measured = {name: each for name, each in matrices.items() if each.format.quantized and min(each.shape) >= 32}
-    assert engine.coverage == "fused" and "int4" in formats(engine).values()
+    assert engine.coverage == "fused" and (family in tiny.ENCODERS or "int4" in formats(engine).values())
     assert all("columns" in each.parts for name, each in measured.items() if family not in tiny.MIXTURES[1:3])
 
 
-def test_tokens_and_an_encoders_last_block_stay_in_8_bits():
-    decoder, encoder = formats(converted(tiny.model("llama"))), formats(converted(tiny.model("bert")))
-    assert [decoder[name] for name in ("embedding", "layers.1.mlp.up", "head")] == ["int8", "int4", "int8_split"]
-    assert [encoder[f"layers.{layer}.mlp.up"] for layer in (0, 1)] == ["int4", "int8"]
+def test_a_decoder_keeps_only_its_token_matrices_in_8_bits():
+    found = formats(converted(tiny.model("llama")))
+    assert {name: each for name, each in found.items() if each != "int4"} == {"embedding": "int8", "head": "int8_split"}
+
+
+@pytest.mark.parametrize("calibrate", [True, False])
+@pytest.mark.parametrize("sensitive", [0, 1])
+def test_an_encoder_keeps_its_sensitive_matrices_in_8_bits(sensitive, calibrate):
+    """The other block adds almost nothing to the residual stream, wherever it stands."""
+    stock = tiny.model("bert", transformers.AutoModel)
+    quiet = stock.encoder.layer[1 - sensitive]
+    for layer in quiet.attention.output.dense, quiet.output.dense:
+        layer.weight *= 0.01
+    stock.encoder.layer[sensitive].attention.self.value.weight *= 10
+    stock.encoder.layer[sensitive].attention.output.dense.weight *= 3
+    engine = converted(stock, calibrate=calibrate)
+    found = formats(engine)
+    assert found[f"layers.{sensitive}.attention.qkv"] == "int8"
+    assert {each for name, each in found.items() if name.startswith(f"layers.{1 - sensitive}.")} == {"int4"}
+    assert tiny.relative_error(engine(**BATCH)[0][REAL], stock(**BATCH)[0][REAL]) ** 2 < 1.5 * sensitivity.ERROR_BUDGET
+
+
+def test_the_measured_error_predicts_that_of_int4(monkeypatch):
+    stock = tiny.model("bert", transformers.AutoModel)
+    batch = {"input_ids": torch.randint(3, tiny.VOCABULARY, (16, 32))}
+    measured = Calibration(Origin(stock), InferenceConfig(calibrate=batch).calibrate)
+    predicted = sum(sensitivity.measure(measured, measured.input_sizes(), Target.resolve(InferenceConfig())).values())
+    monkeypatch.setattr(sensitivity, "ERROR_BUDGET", torch.inf)
+    actual = tiny.relative_error(converted(stock, calibrate=batch)(**batch)[0], stock(**batch)[0]) ** 2
+    assert 0.7 < predicted / actual < 1.4
+
+
+def test_the_budget_goes_to_the_matrices_with_the_least_error_for_their_size(monkeypatch):
+    monkeypatch.setattr(sensitivity, "ERROR_BUDGET", 5)
+    errors, sizes = {"large": 4, "small": 2, "quiet": 1, "broken": torch.inf}, {"large": 8, "small": 1, "quiet": 1}
+    assert sensitivity.choose(errors, sizes | {"broken": 100}) == {"small", "broken"}
 
 
 def test_calibration_measures_the_real_tokens_of_the_users_batches(monkeypatch):
     monkeypatch.setattr(calibration, "_ENOUGH", 18)
     stock, seen = tiny.model("llama"), []
-    entries = model_entries(model_spec(stock, Origin(stock).family()))
-    batches = [BATCH, {"input_ids": [5, 6, 7]}, torch.tensor([[8, 9]])]
-    found = Calibration(Origin(stock), InferenceConfig(calibrate=batches).calibrate).input_sizes(stock, entries)
-    stock.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+    layer, batches = stock.model.layers[1].mlp.down_proj, [BATCH, {"input_ids": [5, 6, 7]}, torch.tensor([[8, 9]])]
+    found = Calibration(Origin(stock), InferenceConfig(calibrate=batches).calibrate).input_sizes()
+    layer.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
     stock(**BATCH), stock(torch.tensor([[5, 6, 7]])), stock(batches[2])
     squares = torch.cat([seen[0][REAL], seen[1][0], seen[2][0]]).square().mean(0)
-    torch.testing.assert_close(found["layers.1.mlp.down"], (squares + squares.median() / 2).sqrt())
+    torch.testing.assert_close(found[layer.weight], (squares + squares.median() / 2).sqrt())
 
 
 def test_a_few_tokens_are_joined_by_our_own():
     stock = tiny.model("llama")
-    entries = model_entries(model_spec(stock, Origin(stock).family()))
-    given = None, InferenceConfig(calibrate=torch.tensor([5, 6])).calibrate
-    own, joined = (Calibration(Origin(stock), each).input_sizes(stock, entries)["layers.1.mlp.down"] for each in given)
+    weight, given = (
+        stock.model.layers[1].mlp.down_proj.weight,
+        InferenceConfig(calibrate=torch.tensor([5, 6])).calibrate,
+    )
+    own, joined = (Calibration(Origin(stock), batches).input_sizes()[weight] for batches in (None, given))
     assert 0 < tiny.relative_error(joined, own) < 0.02
+
+
+def test_our_own_inputs_leave_out_reserved_tokens():
+    stock = tiny.model("bert", vocab_size=5000)
+    stock.get_input_embeddings().weight[200:1000] *= 0.05
+    ids = next(calibration_inputs.candidates(stock))["input_ids"]
+    assert not ((ids >= 200) & (ids < 999)).any() and (ids < 200).any() and (ids >= 1000).any()
+
+
+def test_a_model_with_an_attribute_that_cannot_be_copied_is_calibrated():
+    stock = tiny.model("llama")
+    stock.lock = threading.Lock()
+    assert "columns" in init_inference(stock, dtype="int8")._runner.model.store.matrices["layers.0.mlp.up"].parts
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
@@ -90,7 +136,7 @@ def test_calibration_helps_where_some_inputs_are_large(dtype):
         layer.mlp.gate_proj.weight[:, :2] /= 40
     plain, calibrated = (converted(stock, dtype=dtype, calibrate=each, self_check=False) for each in (False, True))
     assert error(calibrated, stock) < 0.5 * error(plain, stock)
-    assert_identical(converted(stock, dtype=dtype, self_check=False), calibrated if dtype == "int4" else plain)
+    assert_identical(converted(stock, dtype=dtype, self_check=False), calibrated)
 
 
 def test_a_first_token_with_huge_activations_is_no_worse():
@@ -142,7 +188,7 @@ def test_kept_modules_keep_their_values_here_and_in_a_folder(own, tmp_path, devi
 
 
 def test_a_folder_cannot_be_calibrated_afterwards(tmp_path):
-    tiny.pair("llama", dtype="int8")[1].save_packed(tmp_path)
+    converted(tiny.model("llama"), dtype="int8", calibrate=False).save_packed(tmp_path)
     with pytest.raises(ValueError, match="without calibration"):
         from_pretrained(tmp_path, calibrate=True)
 

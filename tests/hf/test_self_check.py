@@ -1,14 +1,22 @@
+import copy
+import functools
+
 import pytest
 import torch
 import transformers
 
 from inference import init_inference
+from inference.engine import encoder_keys
 from inference.engine.runner import Runner
-from inference.hf.conversion.self_check import SelfCheckError
+from inference.hf.conversion import tolerance
+from inference.hf.conversion.tolerance import SelfCheckError
 from inference.ops.plan import moe
 from inference.runtime.kv_cache import KVCache
+from inference.runtime.pages import PagedView
+from inference.weights.packed import Packer
 
 from .. import tiny
+from ..tasks import models as task_models
 from .compare import FAMILIES, ids
 from .test_model import assert_refused
 
@@ -41,6 +49,58 @@ def test_fault_in_the_cache_is_caught(monkeypatch):
 
     monkeypatch.setattr(KVCache, "commit", forgetful)
     assert_refused(tiny.model("llama"), "cached decode step", SelfCheckError)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int4"])
+def test_fault_at_a_page_boundary_is_caught(dtype, monkeypatch):
+    """Every page of a sequence is its first, so the 65th token overwrites the first one."""
+    make_view = PagedView.__init__
+    aliased = lambda view, layout, rows: make_view(view, layout, [row[:1] * len(row) for row in rows])  # noqa: E731
+    monkeypatch.setattr(PagedView, "__init__", aliased)
+    assert_refused(tiny.model("llama", max_position_embeddings=256), "the paged cache", SelfCheckError, dtype=dtype)
+
+
+def test_fault_in_the_paged_cross_attention_is_caught(monkeypatch):
+    in_pages = encoder_keys.in_pages
+    monkeypatch.setattr(encoder_keys, "in_pages", lambda runner, states, *rest: in_pages(runner, -states, *rest))
+    with pytest.raises(SelfCheckError, match="the paged cache"):
+        init_inference(task_models.model("t5"))
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("fp32", 1.003), ("fp16", 1.03), ("bf16", 1.1), ("int4", 1.4)])
+def test_a_small_fault_is_caught(dtype, factor, monkeypatch):
+    """The stock model scales its attention scores a little differently."""
+    modeling = transformers.models.llama.modeling_llama
+    attend = modeling.eager_attention_forward
+
+    @functools.wraps(attend)
+    def rescaled(*args, scaling, **kwargs):
+        return attend(*args, scaling=scaling * factor, **kwargs)
+
+    monkeypatch.setattr("inference.hf.conversion.audit.check_code", lambda *args: None)
+    monkeypatch.setattr(modeling, "eager_attention_forward", rescaled)
+    assert_refused(tiny.model("llama"), "differs from transformers", SelfCheckError, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_a_fault_in_packing_is_caught(dtype, monkeypatch):
+    """The stock forward on the dequantized weights would agree with ours."""
+    encode = Packer._encode
+    monkeypatch.setattr(
+        Packer, "_encode", lambda self, weight, rows, values: encode(self, weight, rows, values.flip(1))
+    )
+    assert_refused(tiny.model("llama"), "differs from its own weights", SelfCheckError, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_a_model_that_magnifies_rounding_is_not_refused(dtype, monkeypatch):
+    stock = tiny.model("llama", num_hidden_layers=12)
+    for layer in stock.model.layers:
+        layer.self_attn.q_proj.weight *= 8
+    unchanged = copy.deepcopy(stock)
+    assert init_inference(stock, dtype=dtype).coverage == "fused"
+    monkeypatch.setattr(tolerance, "_NOISY_RUNS", 0)
+    assert_refused(unchanged, "relative error", SelfCheckError, dtype=dtype)
 
 
 def test_fault_in_the_sampler_is_caught(monkeypatch):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 from inference import UnsupportedModel, from_pretrained, init_inference
-from inference.hf.conversion.self_check import SelfCheckError
+from inference.hf.conversion.tolerance import SelfCheckError
 from inference.hf.patching import products
 from inference.ops.plan.projection import Projection
 
@@ -140,7 +140,7 @@ def test_the_self_check_finds_a_fault_and_leaves_the_model(fault, monkeypatch):
         monkeypatch.setattr(Projection, "__call__", lambda *args, **kwargs: 1.5 * call(*args, **kwargs))
     else:
         monkeypatch.setitem(products.FUNCTIONS, F.linear, lambda *args: products._linear(*args).flip(-1))
-    with pytest.raises(SelfCheckError, match="q_proj" if fault == "matrix" else "the forward"):
+    with pytest.raises(SelfCheckError, match="q_proj"):
         init_inference(stock)
     assert all(type(each) is torch.nn.Parameter for each in stock.parameters())
 

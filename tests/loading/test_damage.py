@@ -8,8 +8,8 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 
-from inference import from_pretrained
-from inference.hf.conversion.self_check import SelfCheckError
+from inference import from_pretrained, init_inference
+from inference.hf.conversion.tolerance import SelfCheckError
 from inference.hf.loading import open_pretrained
 from inference.hf.loading.location import Location
 from inference.hf.loading.manifest import Manifest, fields_hash
@@ -25,7 +25,7 @@ from .test_versions import ROOT, logits_of
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
-    tiny.pair("llama", dtype="int8")[1].save_packed(folder)
+    init_inference(tiny.model("llama"), dtype="int8", calibrate=False).save_packed(folder)
     return folder
 
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from inference import UnsupportedModel, from_pretrained, init_inference
-from inference.hf.conversion.self_check import SelfCheckError
+from inference import UnsupportedModel, families, from_pretrained, init_inference
+from inference.hf.conversion.tolerance import SelfCheckError
 from inference.runtime import container
 
 from .. import tiny
@@ -74,6 +74,25 @@ def test_the_configs_dtype_counts_and_the_model_is_not_cast(stored, claimed, tmp
     assert loaded[1] == stored
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "linear"])
+@pytest.mark.parametrize("stored", ["fp32", "bf16", "mixed"])
+def test_fp32_is_what_transformers_loads_in_fp32(stored, fused, tmp_path, monkeypatch):
+    """The config says bf16. Neither the weights nor Gemma's embedding scale may be rounded to that."""
+    stock = tiny.model("gemma3_text")
+    if stored != "fp32":
+        (stock if stored == "bf16" else stock.model.layers[0]).bfloat16()
+    stock.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", dtype="bfloat16")
+    if not fused:
+        monkeypatch.delitem(families.FAMILIES, "gemma3_text")
+    engine, stock = from_pretrained(tmp_path, dtype="fp32"), CausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    ids = tiny.padded([9], "left")["input_ids"]
+    assert engine.coverage == ("fused" if fused else "linear")
+    assert tiny.relative_error(engine(ids).logits, stock(ids).logits) < 1e-5
+    torch.testing.assert_close(engine.get_input_embeddings()(ids), stock.get_input_embeddings()(ids))
+
+
 def test_a_base_checkpoint_under_a_task_class_and_the_reverse(tmp_path):
     task = transformers.AutoModelForSequenceClassification
     check(save(tmp_path / "base", "bert", transformers.AutoModel), task, task)
@@ -133,18 +152,18 @@ def test_a_bar_shows_on_a_terminal_only(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    from_pretrained(tmp_path)
+    from_pretrained(tmp_path, dtype="int8")
     out, err = capsys.readouterr()
-    assert not out and "Running the stock model" in err and "Packing" in err
+    assert not out and all(label in err for label in ("Calibrating", "Packing", "Running the self-check"))
 
 
 def test_weights_that_cannot_fit_are_refused_before_the_stock_model_runs(tmp_path, monkeypatch):
     save(tmp_path)
     monkeypatch.setattr("inference.runtime.budget._ALWAYS_FITS", 0)
     monkeypatch.setattr(container, "free_memory", lambda: 1000)
-    monkeypatch.setattr("inference.hf.conversion.self_check._stock", lambda *args: pytest.fail("It ran"))
+    monkeypatch.setattr("inference.hf.conversion.fp32_model.Fp32Model.__init__", lambda *args: pytest.fail("It ran"))
     with pytest.raises(MemoryError, match="The packed weights"):
-        from_pretrained(tmp_path)
+        from_pretrained(tmp_path, dtype="int8")
 
 
 def only_pickles(folder):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...weights.joined import Joined
+from ...weights.precision import Precision
 from ..patching.parameter import PackedParameter, replace_parameters
 
 
@@ -13,9 +14,10 @@ class Casting:
     """Like `model.to`, but as if transformers had loaded it so: RoPE's frequencies keep their precision, and so do the
     modules that it keeps in fp32."""
 
-    def __init__(self, model: Any, own: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: Any, own: torch.dtype, precision: Precision, device: torch.device) -> None:
         """`own` is the dtype that the model counts as having."""
-        self._dtype, self._device = dtype, device
+        self._dtype = dtype = precision.dtype
+        self._device, self._widened = device, precision.widened
         self._unchanged = model.dtype == own == dtype
         patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
         self._in_fp32 = re.compile("|".join(patterns) or "(?!)")
@@ -27,7 +29,8 @@ class Casting:
 
     def copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Always a copy, because one tensor left in a mapped checkpoint would keep the whole file in memory."""
-        return tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
+        rounded = tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
+        return rounded.float() if self._widened and rounded.dtype in (torch.float16, torch.bfloat16) else rounded
 
     def apply(self, model: Any, buffers_keep_dtype: bool) -> None:
         joined = {}

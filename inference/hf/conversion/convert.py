@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,9 @@ from ...families.family import UnsupportedModel
 from ...runtime import backend, resident
 from ...runtime.target import Target
 from ...weights.precision import Precision
+from ..patching import dtype_boundary
 from ..patching.pickling import install_tables
-from . import holders, linear
+from . import holders, layers, linear
 from .casting import Casting
 from .fused import FusedConversion
 from .handles import install_handles
@@ -64,7 +66,7 @@ class _Conversion:
         self.device = groups.local_device(requested, self.model.device)
         _check_device(self.model.device, self.device)
         precision = resolve_precision(requested, origin.dtype, self.device)
-        self.dtype, self._casting = precision.dtype, Casting(self.model, origin.dtype, precision.dtype, self.device)
+        self.dtype, self._own_dtype, self._precision = precision.dtype, origin.dtype, precision
         if requested.replace_with_kernel_inject or requested.mp_size > 1:
             target = Target.resolve(requested, backend.indexed(self.device), flags)
             self.settings = requested.model_copy(update={"dtype": requested.dtype or self.dtype, "device": self.device})
@@ -80,7 +82,7 @@ class _Conversion:
             yield
 
     def _pack(self, origin: Origin, precision: Precision, target: Target) -> None:
-        quantizing = Quantizing(origin, self.settings, precision)
+        quantizing = Quantizing(origin, self.settings, precision, target)
         try:
             self.fused[""] = FusedConversion(origin, self.settings, precision, target, quantizing)
             self.settings = self.fused[""].settings
@@ -90,6 +92,7 @@ class _Conversion:
                 raise
             reason = refuse_or_explain(error, self.settings)
         linear.check_whole(self.model)
+        self._precision = precision = replace(precision, widened=layers.computes_in_fp32(precision, target))
         execution = InferenceConfig(**{name: getattr(self.settings, name) for name in Execution.model_fields})
         is_composite = self.model.config.model_type not in families.FAMILIES
         for path, inner in origin.inside(linear.known_inside(self.model) if is_composite else ()).items():
@@ -101,22 +104,24 @@ class _Conversion:
                 reason += f" In {path}: {str(error).rstrip('.')}."
         if self.settings.kv_dtype is not None and not self.fused:
             raise UnsupportedModel(f"{reason} Only a fused model has our cache: leave kv_dtype out.")
-        handles = {path: each.handles for path, each in self.fused.items()}
-        self.linear = linear.LinearConversion(origin, reason, handles, self.settings, precision, target, quantizing)
+        self.linear = linear.LinearConversion(origin, reason, self.fused, self.settings, precision, target, quantizing)
 
     def install(self) -> None:
         model = self.model
         parts = [each.handles for each in (*self.fused.values(), self.linear) if each is not None]
+        casting = Casting(model, self._own_dtype, self._precision, self.device)
         with self._plain_torch():
             if handles := {old: new for part in parts for old, new in part.items()}:
                 install_handles(model, handles)
-            self._casting.apply(model, buffers_keep_dtype=self.linear is None)
+            casting.apply(model, buffers_keep_dtype=self.linear is None)
             model.eval()
             if parts:
                 model.requires_grad_(False)
                 _drop_training_hooks(model)
             for stack in self.fused.values():
                 stack.install()
+        if self._precision.widened:
+            dtype_boundary.install(model, self.dtype, self.fused)
         install_tables(model)
         if self.linear is not None:
             setattr(model, linear.ATTRIBUTE, self.linear.tier)

@@ -1,7 +1,5 @@
 """Fuses a model of a known family: checks it, packs its stacks, and replaces their forwards and its `generate`."""
 
-from dataclasses import replace
-
 import torch
 
 from ... import architecture
@@ -22,8 +20,8 @@ from ..generation.lockstep import ShardedGenerate
 from ..generation.step_inputs import StepInputs
 from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
-from . import audit, self_check
-from .handles import freeze_buffers, make_handles, refuse_shards
+from . import audit, self_check, tolerance
+from .handles import PackedPart, freeze_buffers, make_handles, refuse_shards
 from .origin import Origin
 from .quantizing import Quantizing
 from .source import family_entries, model_spec
@@ -58,26 +56,18 @@ class FusedConversion:
             target.backend_of("linear")  # A build that fails should do so before the slow parts, as should its check.
             if target.name == "cuda":
                 verdicts.require(target)
-
-            def run_stock() -> tuple[list[self_check.Reference], dict[str, torch.Tensor]]:
-                references = origin.references(family, weights, self._generates) if settings.self_check else []
-                sizes = quantizing.calibrated(origin, entries, weights).input_sizes
-                return references, {name: each.cpu() for name, each in sizes.items()}
-
-            # The stock model runs first, so that its working memory is gone before the packed weights exist. It reads
-            # every weight, so the other ranks leave it to the first.
-            references, input_sizes = ranks.from_first(run_stock)
-            weights = replace(weights, input_sizes=input_sizes)
+            entries, weights = quantizing.measured(origin, entries, weights, ranks)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
-            self.handles = make_handles(model, entries, store, target)
+            self.part = PackedPart(model, entries, store, target)
+            self.handles = make_handles(*self.part)
             self._forwards = [self._forward(each, store, target) for each in family.stacks]
             self.runners = [each.runner for each in self._forwards]
             """The first has the LM head, if there is one."""
             has_task = model is not model.base_model and family.other is None
             self._task = TaskForward(model, self.runners[0], family) if has_task else None
-            for forward, reference in zip(self._forwards, references, strict=False):
-                self_check.check(model, forward, reference, self._generates)
-                forward.runner.release()
+            if settings.self_check:
+                tolerance.check_matrices(self.part, weights)
+                self_check.check(origin, self.part, self._forwards, self._generates)
 
     def _forward(self, family: Family, store: WeightStore, target: Target) -> BodyForward:
         model, bias = self.model, getattr(self.model, family.logits_bias, None)

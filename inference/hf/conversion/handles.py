@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -29,9 +29,20 @@ from .source import module_at
 Handles = dict[Tensor, PackedParameter]
 
 
-def make_handles(model: Any, entries: Sequence[Entry], store: WeightStore, target: Target) -> Handles:
-    """One for each parameter that the store holds. The model is not changed."""
-    op = LinearOp(target)
+class PackedPart(NamedTuple):
+    """The packed weights of one fused model, or those of a model's linear tier."""
+
+    model: Any
+    entries: Sequence[Entry]
+    store: WeightStore
+    target: Target
+
+
+def make_handles(
+    model: Any, entries: Sequence[Entry], store: WeightStore, target: Target, op_class: type[LinearOp] = LinearOp
+) -> Handles:
+    """Make a handle for each parameter that the store holds. The model is not changed."""
+    op = op_class(target)
     return dict(pair for entry in entries for pair in _handles(model, entry, store, op, target.device))
 
 
@@ -71,7 +82,7 @@ def refuse_shards(*_: Any) -> NoReturn:
 def _handles(
     model: Any, entry: Entry, store: WeightStore, op: LinearOp, device: torch.device
 ) -> Iterator[tuple[Tensor, PackedParameter]]:
-    ref, dtype, start = entry.ref, store.precision.dtype, 0
+    ref, dtype, start = entry.ref, store.precision.module_dtype, 0
     neighbours = Neighbours() if entry.gated and len(ref.paths) == 2 else None
 
     def handle(old: Tensor, source: Callable[[], Tensor]) -> PackedParameter:

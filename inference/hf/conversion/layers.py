@@ -4,8 +4,10 @@ to be used in some other way is unpacked again, and gives the stock result."""
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -14,11 +16,25 @@ from ...spec import Ref
 from ...weights.entries import Entry
 from ...weights.joined import is_plain
 from ...weights.layout import PANEL
-from ...weights.precision import Precision
+from ...weights.precision import BY_DTYPE, Precision
 from .source import ROOT
 
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding would turn its near ties.
 _EXPERTS = re.compile("Expert|MoE|Moe")
+_LARGE_TABLE = 1 << 22
+
+
+def computes_in_fp32(precision: Precision, target: Target) -> bool:
+    """Whether the torch modules of a 16-bit model on this tier are widened. If no matrix is packed they are not."""
+    packs = precision.weights.quantized or target.backend_of("linear") == "cpu"
+    return packs and target.device.type == "cpu" and precision.dtype != torch.float32
+
+
+def packed_entries(model: Any, precision: Precision, target: Target) -> dict[nn.Parameter, Entry]:
+    """Return the entries that the linear tier packs. A widened model's large tables are packed to stay in 16 bits."""
+    tables = table_entries(model, _LARGE_TABLE) if precision.widened else {}
+    unquantized = {weight: replace(table, format=BY_DTYPE[precision.dtype]) for weight, table in tables.items()}
+    return unquantized | linear_entries(model, least_worth_packing(model, precision, target))
 
 
 def least_worth_packing(model: Any, precision: Precision, target: Target) -> float:
@@ -42,6 +58,16 @@ def linear_entries(model: Any, least: float) -> dict[nn.Parameter, Entry]:
             transposed = None if _ROUTER.search(path) else _is_transposed(module, name, weight)
             if transposed is not None and is_plain(weight) and _is_large(weight, least):
                 entries.setdefault(weight, entry(f"{path}.{name}", transposed, weight in tables or weight is head))
+    return entries
+
+
+def table_entries(model: Any, least: float) -> dict[nn.Parameter, Entry]:
+    """Return the entries of the embedding tables that have `least` elements and that a lookup does not change."""
+    entries: dict[nn.Parameter, Entry] = {}
+    for path, module in _outside_adapters(model, ""):
+        weight = module._parameters.get("weight") if isinstance(module, nn.Embedding) else None
+        if weight is not None and module.max_norm is None and is_plain(weight) and _is_large(weight, least):
+            entries.setdefault(weight, entry(f"{path}.weight", False, False))
     return entries
 
 

@@ -15,9 +15,10 @@ from ...families.family import UnsupportedModel
 from ...runtime.target import Target
 from ...weights.precision import Precision
 from ...weights.store import check_memory, pack
-from . import layers, linear_check
+from . import linear_check, tolerance
 from .casting import Casting
-from .handles import Handles, make_handles
+from .fused import FusedConversion
+from .handles import PackedPart, make_handles
 from .origin import Origin
 from .quantizing import Quantizing
 
@@ -32,30 +33,31 @@ class LinearConversion:
         self,
         origin: Origin,
         reason: str,
-        fused: dict[str, Handles],
+        fused: dict[str, FusedConversion],
         settings: InferenceConfig,
         precision: Precision,
         target: Target,
         quantizing: Quantizing,
     ) -> None:
-        """`fused` has the handles of each model inside this one that is fused, by its path."""
-        model, casting = origin.model, Casting(origin.model, origin.dtype, precision.dtype, target.device)
-        taken = {old: new for handles in fused.values() for old, new in handles.items()}
+        """`fused` has each model inside this one that is fused, by its path."""
+        model, casting = origin.model, Casting(origin.model, origin.dtype, precision, target.device)
+        taken = {old: new for inner in fused.values() for old, new in inner.handles.items()}
         entries = [
             entry
-            for weight, entry in origin.linear_entries(layers.least_worth_packing(model, precision, target)).items()
+            for weight, entry in origin.linear_entries(precision, target).items()
             if weight not in taken and casting.dtype_of(entry.name, weight) == precision.dtype
         ]
         entries = quantizing.marked(origin, entries)
         weights = origin.weights(entries)
         check_memory(entries, weights, precision, Ranks(), target)
-        weights = quantizing.calibrated(origin, entries, weights)
+        entries, weights = quantizing.measured(origin, entries, weights, Ranks())
         store = pack(entries, weights, precision, Ranks(), target, origin.progress)
+        part = PackedPart(model, entries, store, target)
         self.tier = LinearTier(reason, entries, store, target, tuple(fused))
-        self.handles = make_handles(model, entries, store, target)
+        self.handles = make_handles(*part)
         if settings.self_check:
-            linear_check.check_matrices(model, self.tier, weights)
-            linear_check.check_model(origin, taken | self.handles, casting, precision)
+            tolerance.check_matrices(part, weights)
+            linear_check.check(origin, [*(inner.part for inner in fused.values()), part], taken | self.handles, casting)
 
 
 def check_whole(model: Any) -> None:

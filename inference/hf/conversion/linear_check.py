@@ -1,47 +1,42 @@
-"""The linear tier's self-check: each packed matrix against its original, and then one small input through the model."""
+"""The linear tier's self-check: one small input through the converted model and through the stock model in fp32."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from ...config import DTYPE_NAMES
-from ...engine.linear_tier import LinearTier
 from ...families.family import UnsupportedModel
-from ...ops.plan.linear import LinearOp
-from ...ops.plan.projection import Projection
-from ...weights.precision import Precision
-from ...weights.source import TensorSource
 from ..inputs import Request, moved
 from ..patching.parameter import PackedParameter, ReadOnlyError
-from . import twins
+from . import tolerance, twins
 from .casting import Casting
-from .handles import Handles
-from .self_check import Reference, Sample, SelfCheckError, judge, relative_error, typical_error
+from .check_inputs import Reference, Sample
+from .fp32_model import Fp32Model, Noise
+from .handles import Handles, PackedPart
 
 if TYPE_CHECKING:
     from .origin import Origin
 
-_ROWS, _ENOUGH = 64, 256
+_ENOUGH, _PRODUCT_ROWS = 256, 32
 
 
-def check_matrices(model: Any, tier: LinearTier, weights: TensorSource) -> None:
-    op, generator = LinearOp(tier.target), torch.Generator().manual_seed(0)
-    for entry in tier.entries:
-        original = weights.matrices[entry.name]
-        rows = original[0 : min(_ROWS, original.shape[0])].cpu().float()
-        x = torch.randn(3, rows.shape[1], generator=generator, dtype=torch.float32, device="cpu")
-        ours = Projection(tier.store.matrices[entry.name], op, len(rows))(x.to(tier.target.device), torch.float32)
-        if (expected := x @ rows.T).isfinite().all():
-            judge(model, tier.store.precision, entry.name, relative_error(ours, expected), "its own weights")
+def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casting: Casting) -> None:
+    """The last of `parts` is the linear tier's. If the stock model takes none of our inputs, nothing is compared."""
+    model, store = origin.model, parts[-1].store
+    _check_products(parts[-1], handles)
+    recorded = next(iter(origin.recorded_references()), None)
 
+    def run_stock(inputs: Request, noise: Noise | None = None) -> torch.Tensor:
+        stock = Fp32Model(origin, parts)  # A new one each time, since a forward may change its modules.
+        stock.hooks.noise = noise
+        return run(stock.module, inputs)
 
-def check_model(origin: "Origin", handles: Handles, casting: Casting, precision: Precision) -> None:
-    """If the stock model takes none of the inputs that we can make up, there is nothing to compare."""
-    model, saved = origin.model, origin.linear_reference()
-    for inputs in twins.probes(model) if saved is None else [saved.batch.inputs] * bool(saved.batch.inputs):
-        try:  # Ours goes first, to find a forward that writes to the matrices, which the stock copy shares.
+    for inputs in twins.probes(model) if recorded is None else [recorded.batch.inputs] * bool(recorded.batch.inputs):
+        try:
             ours: torch.Tensor | Exception = run(twins.copy(model, handles, casting.copy), inputs)
         except ReadOnlyError as error:
             raise UnsupportedModel(f"The forward of {type(model).__name__} writes to its own weights") from error
@@ -49,48 +44,65 @@ def check_model(origin: "Origin", handles: Handles, casting: Casting, precision:
             raise
         except Exception as error:  # Each model refuses an input in its own way.
             ours = error
-        if (reference := saved or _stock(origin, handles, inputs)) is None:
-            continue
         if isinstance(ours, Exception):
-            raise SelfCheckError(
-                f"{type(model).__name__} failed the self-check in {precision.weights.name}: on packed linear layers, "
-                f"its forward raised {ours!r}. The model is unchanged."
-            ) from ours
-        expected = reference.batch.hidden
-        if expected.isfinite().all():
-            error_size = typical_error(ours, expected) if ours.shape == expected.shape else torch.inf
-            judge(model, precision, "the forward", error_size, reference.author, reference)
+            if recorded is None and not _stock_accepts(origin, handles, inputs):
+                continue
+            raise tolerance.refusal(model, store, f"on packed linear layers, its forward raised {ours!r}") from ours
+        break
+    else:
         return
+    exact = cache(lambda: run_stock(inputs))
+    reference = recorded or Reference("the stock model", Sample(inputs, exact()))
+    if (expected := reference.batch.hidden).isfinite().all():
+        size = tolerance.median_error([ours], [expected]) if ours.shape == expected.shape else torch.inf
+        tolerance.require_close(
+            parts[-1],
+            {"the forward": size},
+            reference,
+            lambda noise: tolerance.high_error(run_stock(inputs, noise), exact()),
+        )
+
+
+def _check_products(part: PackedPart, handles: Handles) -> None:
+    """Check a product with each handle against plain torch. The stock model's copy multiplies through handles too, so
+    the comparison of the two models would miss a fault in their dispatch."""
+    generator = torch.Generator().manual_seed(0)
+    for entry in part.entries:
+        handle, packed = handles[part.model.get_parameter(entry.name)], part.store.matrices[entry.name]
+        weight = handle[0] if handle.dim() == 3 else handle
+        weight = weight.T if entry.ref.transposed else weight
+        x = torch.randn(3, packed.inputs, generator=generator, dtype=torch.float32, device="cpu").to(handle.device)
+        x = (x / packed.parts.get("columns", 1)).to(handle.dtype)  # Calibration expects inputs of these sizes.
+        expected = x.float() @ packed[0 : min(_PRODUCT_ROWS, len(weight))].T
+        error = tolerance.median_error([F.linear(x, weight)[:, : expected.shape[1]]], [expected])
+        if expected.isfinite().all() and not error <= tolerance.LIMITS["int8"]:
+            cause = f"a product with {entry.name} differs from torch's by a relative error of {error:.3g}"
+            raise tolerance.refusal(part.model, part.store, cause)
 
 
 def record(model: Any) -> Sample:
-    """Of a converted model, for a packed folder. It has no inputs if the model takes none of ours."""
-    handles = {each: each for each in model.parameters() if isinstance(each, PackedParameter)}
+    """Return a converted model's results, for a packed folder. It has no inputs if the model takes none of ours."""
+    handles = {weight: weight for weight in model.parameters() if isinstance(weight, PackedParameter)}
     for inputs in twins.probes(model):
         with suppress(Exception):
             return Sample(inputs, run(twins.copy(model, handles, lambda name, tensor: tensor.clone()), inputs))
     return Sample({}, torch.zeros(1))
 
 
-def _stock(origin: "Origin", handles: Handles, inputs: Request) -> Reference | None:
-    model = origin.model
+def _stock_accepts(origin: "Origin", handles: Handles, inputs: Request) -> bool:
+    """This runs on the original parameters, since handles may be what the forward fails on."""
     with suppress(Exception):
-        twin = twins.copy(model, {old: old for old in handles}, lambda name, tensor: tensor.detach().clone())
-        for module in twin.modules():
-            size = sum(each.nbytes for each in module.parameters(recurse=False))
-            module.register_forward_pre_hook(lambda *_, size=size: origin.reading(size))
-        return Reference(
-            "the stock model", Sample(inputs, run(twin, inputs)), format=DTYPE_NAMES.get(model.dtype, "fp32")
-        )
-    return None
+        run(twins.copy(origin.model, {old: old for old in handles}, lambda name, x: x.detach().clone()), inputs)
+        return True
+    return False
 
 
 def run(model: Any, inputs: Request) -> torch.Tensor:
-    """Some of its first output, on the host. A few logits would say little, so then it is its base model's."""
+    """Return a part of the first output, on the host. A few logits would say little, so then it is the base model's."""
     seen: list[Any] = []
     model.base_model.register_forward_hook(lambda module, args, output: seen.append(output))
     with twins.running(model.device):
         outputs = [*tree_leaves(model.eval()(**moved(inputs, model))), *tree_leaves(seen)]
-    tensors = [each for each in outputs if isinstance(each, torch.Tensor) and each.is_floating_point()]
-    chosen = next((each for each in tensors if each.numel() >= _ENOUGH), tensors[0])
+    tensors = [output for output in outputs if isinstance(output, torch.Tensor) and output.is_floating_point()]
+    chosen = next((tensor for tensor in tensors if tensor.numel() >= _ENOUGH), tensors[0])
     return chosen.reshape(-1, *chosen.shape[-1:])[:_ENOUGH, :_ENOUGH].float().cpu()

@@ -1,6 +1,7 @@
 """What a conversion starts from: the model's family, its weights, and the results to check ours against."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from ... import families
 from ...cached import cached_property
 from ...families.family import Family
 from ...runtime.resident import MappedPages
+from ...runtime.target import Target
 from ...weights.entries import Entry
 from ...weights.formats import WeightFormat
 from ...weights.joined import pieces
+from ...weights.precision import Precision
 from ...weights.source import TensorSource
-from . import layers, self_check
+from . import layers
+from .check_inputs import Reference
+from .handles import PackedPart
 from .source import read_model
 
 
@@ -24,7 +29,7 @@ class Origin:
     only_fused = False
     """Its weights serve no other tier."""
     calibrates = True
-    """Its model has weights to run on."""
+    """Its weights are not quantized yet."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -37,28 +42,33 @@ class Origin:
     def weights(self, entries: Sequence[Entry]) -> TensorSource:
         return read_model(self.model, entries, self.read)
 
-    def references(self, family: Family, weights: TensorSource, generates: bool) -> list[self_check.Reference]:
-        """One for each of its stacks."""
-        return self_check.stock_references(self.model, family, weights, generates, self.read)
+    def recorded_references(self) -> list[Reference]:
+        """Return the results that a packed folder has saved for the self-check: one for each stack of a fused model,
+        or one for the linear tier. They save running the stock model."""
+        return []
+
+    def packed_parts(self) -> list[PackedPart]:
+        """Return the weights of a packed folder, in whose model the parameters are only placeholders."""
+        return []
 
     def inside(self, known: Iterable[str]) -> "dict[str, Origin]":
         """By path, the models in this one to try fusing. `known` are the paths of those of a known family."""
         return {path: Origin(self.model.get_submodule(path)) for path in known}
 
-    def linear_entries(self, least: float) -> dict[nn.Parameter, Entry]:
-        return layers.linear_entries(self.model, least)
+    def linear_entries(self, precision: Precision, target: Target) -> dict[nn.Parameter, Entry]:
+        return layers.packed_entries(self.model, precision, target)
 
     def own_format(self, entry: Entry) -> WeightFormat | None:
         """The one that this matrix has, if the model is already quantized."""
         return None
 
-    def linear_reference(self) -> self_check.Reference | None:
-        """For the linear tier's check, if the stock model cannot be run."""
-        return None
-
     def progress(self, entries: Sequence[Entry]) -> Iterable[Entry]:
         """The matrices, as they are packed."""
         return entries
+
+    def progress_bar(self, label: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
+        """Return a context that gives the function which advances the bar. Only a checkpoint that loads shows one."""
+        return nullcontext(lambda amount: None)
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
         """Every piece of a weight passes here before it is used."""

@@ -1,17 +1,25 @@
-"""What `keep_precision` and `calibrate` say about a model's matrices."""
+"""What `keep_precision`, calibration and measured errors say about the format of each of a model's matrices."""
 
+import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ...cached import cached_property
 from ...config import Batches, Execution
+from ...distributed.ranks import Ranks
+from ...runtime import resident
+from ...runtime.target import Target
 from ...weights.entries import Entry
 from ...weights.precision import BY_DTYPE, Precision
+from ...weights.quantized import INT4, INT8
 from ...weights.source import TensorSource
+from ...weights.store import format_of
+from . import sensitivity
 from .calibration import Calibration
 from .source import module_at
 
@@ -19,16 +27,23 @@ if TYPE_CHECKING:
     from .origin import Origin
 
 
-class Quantizing:
-    """For one model, and the fused ones inside it."""
+class _Measurements(NamedTuple):
+    """Both are keyed by the stock model's parameters."""
 
-    def __init__(self, origin: "Origin", settings: Execution, precision: Precision) -> None:
-        self._origin, self._settings, self._precision = origin, settings, precision
+    input_sizes: dict[Tensor, Tensor]
+    int4_errors: dict[Tensor, float]
+
+
+class Quantizing:
+    """Serves one model and the fused ones inside it, so that the stock model is measured only once."""
+
+    def __init__(self, origin: "Origin", settings: Execution, precision: Precision, target: Target) -> None:
+        self._origin, self._settings, self._precision, self._target = origin, settings, precision, target
         modules = [module for pattern in settings.keep_precision for module in _matches(origin.model, pattern)]
         self._kept = {weight for module in modules for weight in module.parameters()}
 
     def marked(self, origin: "Origin", entries: Sequence[Entry]) -> list[Entry]:
-        """Modules that are packed as one matrix, such as Q, K and V, are kept together."""
+        """Apply `keep_precision`. Modules that are packed as one matrix, such as Q, K and V, are kept together."""
 
         def mark(entry: Entry) -> Entry:
             format = origin.own_format(entry)
@@ -36,25 +51,62 @@ class Quantizing:
                 if format is not None and format.quantized:
                     raise ValueError(f"keep_precision cannot restore {entry.name}: pack the original model again")
                 format = format or BY_DTYPE[self._precision.dtype]
-            return replace(entry, format=format)
+            return replace(entry, format=format or entry.format)
 
         return [mark(entry) if entry.is_matrix and self._precision.weights.quantized else entry for entry in entries]
 
-    def calibrated(self, origin: "Origin", entries: Sequence[Entry], weights: TensorSource) -> TensorSource:
-        if not (self._settings.calibrates and origin.calibrates and entries):
-            return weights
-        return replace(weights, input_sizes=self._calibration.input_sizes(origin.model, entries))
+    def measured(
+        self, origin: "Origin", entries: Sequence[Entry], weights: TensorSource, ranks: Ranks
+    ) -> tuple[list[Entry], TensorSource]:
+        """Return the entries with the sensitive ones in int8, and the weights with their calibration."""
+        if not (self._precision.weights.quantized and origin.calibrates and entries):
+            return list(entries), weights
+        # The stock model reads every weight, so the other ranks leave it to the first.
+        sensitive, input_sizes = ranks.from_first(lambda: self._by_entry(origin.model, entries, weights))
+        entries = [replace(entry, format=INT8) if entry.name in sensitive else entry for entry in entries]
+        return entries, replace(weights, input_sizes=input_sizes)
+
+    def _by_entry(
+        self, model: Any, entries: Sequence[Entry], source: TensorSource
+    ) -> tuple[set[str], dict[str, Tensor]]:
+        input_sizes, int4_errors = self._measurements
+        resident.trim_heap()  # The stock model's working memory goes before the packed weights come.
+        weights = {entry.name: _weights(model, entry) for entry in entries if entry.is_matrix}
+        # Layers may share a matrix, as ALBERT's do. Its error is then counted once, under its first name.
+        first_names: dict[int, str] = {}
+        owners = {
+            entry.name: first_names.setdefault(id(source.matrices[entry.name]), entry.name)
+            for entry in entries
+            if entry.is_matrix and format_of(entry, self._precision) is INT4
+        }
+        errors = {name: sum(int4_errors.get(weight, 0) for weight in weights[name]) for name in first_names.values()}
+        kept = sensitivity.choose(errors, {name: math.prod(source.matrices[name].shape) for name in errors})
+        sizes = {name: input_sizes[first] for name, (first, *_) in weights.items() if first in input_sizes}
+        return {name for name, owner in owners.items() if owner in kept}, sizes
 
     @cached_property
-    def _calibration(self) -> Calibration:
-        given = self._settings.calibrate
-        return Calibration(self._origin, given if isinstance(given, Batches) else None)
+    def _measurements(self) -> _Measurements:
+        model, given, balanced = self._origin.model, self._settings.calibrate, self._settings.calibrates
+        measures_errors = self._precision.weights is INT4 and (balanced or sensitivity.applies_to(model))
+        if not (balanced or measures_errors):
+            return _Measurements({}, {})
+        calibration = Calibration(self._origin, given if isinstance(given, Batches) else None)
+        if balanced and not calibration.reached_whole_model:
+            warnings.warn(
+                f"{type(model).__name__} takes none of the inputs that we can make up, so some or all of it is "
+                "quantized without calibration, and less accurately. Pass a few batches of its inputs as calibrate, "
+                "or calibrate=False.",
+                stacklevel=2,
+            )
+        input_sizes = calibration.input_sizes() if balanced else {}
+        errors = sensitivity.measure(calibration, input_sizes, self._target) if measures_errors else {}
+        return _Measurements(input_sizes, errors)
 
 
 def check_patterns(patterns: Iterable[str], models: Sequence[nn.Module]) -> None:
     for pattern in patterns:
         if not any(any(True for _ in _matches(model, pattern)) for model in models):
-            names = [name for name, each in models[0].named_modules() if hasattr(each, "weight")]
+            names = [name for name, module in models[0].named_modules() if hasattr(module, "weight")]
             like = next((name for name in names if pattern.strip("*.") in name), names[len(names) // 2])
             raise ValueError(f"keep_precision has {pattern!r}, which matches no module. Names are whole, like {like!r}")
 
@@ -63,5 +115,5 @@ def _matches(model: nn.Module, pattern: str) -> Iterator[nn.Module]:
     return (module for name, module in model.named_modules(remove_duplicate=False) if fnmatchcase(name, pattern))
 
 
-def _weights(model: Any, entry: Entry) -> list[Tensor | None]:
-    return [getattr(module_at(model, path), entry.ref.parameter, None) for path in entry.ref.paths]
+def _weights(model: Any, entry: Entry) -> list[Tensor]:
+    return [getattr(module_at(model, path), entry.ref.parameter) for path in entry.ref.paths]

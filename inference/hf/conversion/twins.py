@@ -10,10 +10,10 @@ from itertools import chain
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, PreTrainedConfig
 
 from ..inputs import Request, image_shape, spectrogram_shape
 from ..patching.replacement import InstanceMethod
-from .self_check import random_ids
 
 _TOKENS = 8
 _ORDINARY_IDS = 64  # Those of images and sounds, which a model would count, lie further on.
@@ -28,6 +28,10 @@ def running(device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng(gpus), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(0)
         yield
+
+
+def random_ids(vocabulary: int, rows: int, length: int) -> torch.Tensor:
+    return torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def without_cache(model: Any) -> dict[str, Any]:
@@ -61,14 +65,26 @@ def copy(model: Any, shared: Mapping[Any, Any], cast: Callable[[str, torch.Tenso
             values = cast(name, tensor)
             memo[id(tensor)] = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
     for module in model.modules():
+        memo |= {id(value): copied for value in vars(module).values() if (copied := _shortcut(value)) is not None}
         memo |= {id(hooks): _own_hooks(hooks) for hooks in (module._forward_hooks, module._forward_pre_hooks)}
-        memo |= {id(each): each.detach() for each in vars(module).values() if getattr(each, "grad_fn", None)}
-        memo |= {id(each): _GONE for each in vars(module).values() if isinstance(each, InstanceMethod)}
     twin = deepcopy(model, memo)
     for module in twin.modules():
         for name in [name for name, each in vars(module).items() if each is _GONE]:
             delattr(module, name)
     return twin
+
+
+def _shortcut(value: Any) -> Any:
+    """Return what a module's attribute becomes in the copy, or None to leave that to `deepcopy`."""
+    if type(value) in (dict, OrderedDict, set) and not value:  # Each module has a dozen, which are slow to copy.
+        return type(value)()
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.grad_fn else None
+    if isinstance(value, InstanceMethod):
+        return _GONE
+    # Anything else that the user has attached, such as a lock or a file, may not be copyable, and is shared.
+    copyable = callable(value) or isinstance(value, dict | list | tuple | set | PreTrainedConfig | GenerationConfig)
+    return None if copyable else value
 
 
 def _own_hooks(hooks: Mapping[int, Any]) -> OrderedDict[int, Any]:

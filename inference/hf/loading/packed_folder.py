@@ -24,9 +24,9 @@ from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, matrix_owners, may_have
 from ..conversion import audit, layers
-from ..conversion.handles import make_handles
+from ..conversion.check_inputs import Reference, Sample
+from ..conversion.handles import PackedPart, make_handles
 from ..conversion.origin import Origin
-from ..conversion.self_check import Reference, Sample
 from ..conversion.source import family_entries, read_model
 from ..patching.parameter import PackedParameter
 from ..skeleton import building
@@ -102,11 +102,11 @@ class PackedFolder(Pretrained):
             raise ValueError(f"{self.name} was quantized without calibration: pack the original again with it")
         return load_config(requested, dtype=requested.dtype or self.weights_dtype)
 
-    def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
+    def origin(self, requested: InferenceConfig) -> Origin:
         if not requested.replace_with_kernel_inject and requested.mp_size == 1:
             return Origin(self.stock_model())
-        if requested.dtype not in (None, self.weights_dtype) and (self._manifest.linear or requested.calibrates):
-            return LoadingOrigin(self.stock_model())  # Another format packs other layers, and calibration runs them.
+        if requested.dtype not in (None, self.weights_dtype) and self._manifest.linear:
+            return LoadingOrigin(self.stock_model())  # Another format packs other layers.
         if self._has_patched_code():  # The stacks cannot be fused, and the linear tier packs other matrices.
             return LoadingOrigin(self.stock_model())
         # The parameters that handles will replace take no memory. transformers would tie two that were equal.
@@ -116,7 +116,7 @@ class PackedFolder(Pretrained):
             "",
             self._contents.parts,
             self._manifest.linear.reason if self._manifest.linear else "",
-            self._format.quantized,
+            Precision(self._format, self.dtype),
         )
 
     def _has_patched_code(self) -> bool:
@@ -275,12 +275,10 @@ class PackedFolder(Pretrained):
 class _FromFolder(LoadingOrigin):
     """The model has no packed weights of its own: they, its family and the results all come from the folder."""
 
-    calibrates = False
-
-    def __init__(self, model: Any, path: str, parts: dict[str, _Part], why_linear: str, quantized: bool) -> None:
+    def __init__(self, model: Any, path: str, parts: dict[str, _Part], why_linear: str, precision: Precision) -> None:
         super().__init__(model.get_submodule(path))
         self._part, self._parts, self._why_linear = parts[path], parts, why_linear
-        self._quantized = quantized
+        self._precision, self.calibrates = precision, not precision.weights.quantized
         self.only_fused = self._part.family is not None
 
     def family(self) -> Family:
@@ -289,9 +287,9 @@ class _FromFolder(LoadingOrigin):
         return self._part.family
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
-        return {path: _FromFolder(self.model, path, self._parts, "", self._quantized) for path in self._parts if path}
+        return {path: _FromFolder(self.model, path, self._parts, "", self._precision) for path in self._parts if path}
 
-    def linear_entries(self, least: float) -> dict[torch.nn.Parameter, Entry]:
+    def linear_entries(self, precision: Precision, target: Target) -> dict[torch.nn.Parameter, Entry]:
         return {self.model.get_parameter(entry.name): entry for entry in self._part.entries}
 
     def weights(self, entries: Sequence[Entry]) -> TensorSource:
@@ -300,13 +298,15 @@ class _FromFolder(LoadingOrigin):
         return self._part.weights
 
     def own_format(self, entry: Entry) -> WeightFormat | None:
-        return cast(Any, self._part.weights.matrices[entry.name]).format.selected if self._quantized else None
+        return None if self.calibrates else cast(Any, self._part.weights.matrices[entry.name]).format.selected
 
-    def references(self, family: Family, weights: TensorSource, generates: bool) -> list[Reference]:
+    def recorded_references(self) -> list[Reference]:
         return self._part.references
 
-    def linear_reference(self) -> Reference:
-        return self._part.references[0]
+    def packed_parts(self) -> list[PackedPart]:
+        weights = self._part.weights
+        store = WeightStore(self._precision, Ranks(), cast(Any, weights.matrices), dict(weights.tensors))
+        return [PackedPart(self.model, self._part.entries, store, Target(torch.device("cpu"), env.read()))]
 
 
 def _take_prefixed(tensors: dict[str, Any], prefix: str) -> dict[str, Any]:

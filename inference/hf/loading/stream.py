@@ -2,8 +2,8 @@
 conversion then reads each tensor a piece at a time, and gives the pages back (runtime/resident.py)."""
 
 import json
-import math
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -16,9 +16,7 @@ from ... import families, terminal
 from ...config import InferenceConfig
 from ...families.family import Family
 from ...weights.joined import JoiningLater
-from ...weights.source import TensorSource
 from ..conversion.origin import Origin
-from ..conversion.self_check import Reference, stock_references
 from ..skeleton import building
 from .location import Location
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
@@ -37,14 +35,19 @@ class StockCheckpoint(Pretrained):
         super().__init__(location.name, config, config.dtype or torch.float32)
         self._location = location
 
-    def origin(self, requested: InferenceConfig, dtype: torch.dtype | None = None) -> Origin:
-        """A cast while loading would hold the whole model, so the pieces are cast instead."""
-        dtype = dtype or self.config.dtype
+    def origin(self, requested: InferenceConfig) -> Origin:
+        """The model counts as loaded in the requested dtype if that is a floating one, and else in the config's. A cast
+        while loading would hold the whole model, so the pieces are cast as they are read."""
+        floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
+        dtype = floating or self.config.dtype
         stored = self._stored_dtypes()
         with JoiningLater():
             model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
         dtype = dtype or model.dtype
-        return _Streamed(model, dtype, cache(lambda: self.new_skeleton(dtype)))
+        skeleton = cache(lambda: self.new_skeleton(dtype))
+        if model.dtype != dtype:
+            _restore_buffers(model, skeleton())
+        return _Streamed(model, dtype, skeleton)
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
@@ -109,12 +112,16 @@ class _Streamed(LoadingOrigin):
     def read(self, values: torch.Tensor) -> torch.Tensor:
         return super().read(values).to(self.dtype)
 
-    def references(self, family: Family, weights: TensorSource, generates: bool) -> list[Reference]:
-        total = 2 * sum(math.prod(matrix.shape) for matrix in set(weights.matrices.values()))  # Two passes.
-        with terminal.progress_bar("Running the stock model", total) as advance:
+    def progress_bar(self, label: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
+        return terminal.progress_bar(label, total)
 
-            def read(values: torch.Tensor) -> torch.Tensor:
-                advance(values.numel())
-                return self.read(values)
 
-            return stock_references(self.model, family, weights, generates, read)
+def _restore_buffers(model: Any, skeleton: Any) -> None:
+    """Take the buffers that transformers computes, such as Gemma's embedding scale, from the fp32 `skeleton`.
+
+    `model` has the dtype of the files, and so they were rounded to that one and not to the one that the user chose.
+    """
+    for path, module in model.named_modules():
+        for name in module._non_persistent_buffers_set:
+            if (rounded := module._buffers.get(name)) is not None and rounded.dtype in (torch.float16, torch.bfloat16):
+                module._buffers[name] = skeleton.get_submodule(path).get_buffer(name)

@@ -1,0 +1,101 @@
+"""The inputs that calibration uses when the user gives none. They are seeded, and need no tokenizer or processor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import twins
+
+_ROWS, _LENGTH = 8, 64
+_TEXT_ARGUMENTS = {"input_ids", "attention_mask", "token_type_ids", "use_cache"}
+_SILENCE = -0.7  # Whisper's features lie within 2 of their peak, which for speech is about 1.3.
+_FIRST_IDS = 4096  # Reserved tokens matter only among these, since later ones are seldom drawn.
+_COMMON = 100  # The first so many ids are about equally likely.
+
+
+def candidates(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield keyword arguments that the model may accept, the best for calibration first."""
+    ids = _tokens(model)
+    for probe in twins.probes(model):
+        realistic = {}
+        if "input_ids" in probe:
+            realistic["input_ids"] = ids
+        if "input_features" in probe:
+            realistic["input_features"] = _spectrogram(probe["input_features"])
+        if "decoder_input_ids" in probe:
+            rows = ids if "input_ids" in probe else ids[:1]
+            prompt = ids.new_tensor(_decoder_prompt(model)).expand(len(rows), -1)
+            realistic["decoder_input_ids"] = torch.cat([prompt, rows.flip(0)[:, 1:]], 1)[:, : ids.shape[1]]
+        if realistic:
+            yield probe | realistic
+        yield probe
+
+
+def shortened(inputs: dict[str, Any]) -> dict[str, Any] | None:
+    """Cut an encoder's tokens into rows of three, each between the first and the last token of the first row, which
+    are usually special ones. Return None for any other inputs."""
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if not isinstance(ids, Tensor) or ids.dim() != 2 or inputs.keys() - _TEXT_ARGUMENTS:
+        return None
+    rows = list(ids) if mask is None else [row[real.bool()] for row, real in zip(ids, mask, strict=True)]
+    words = torch.cat([row[1:-1] for row in rows])[: _ROWS * _LENGTH]
+    words = words[: len(words) // 3 * 3].view(-1, 3)
+    first, last = (token.expand(len(words), 1) for token in (rows[0][:1], rows[0][-1:]))
+    return {"input_ids": torch.cat([first, words, last], 1)} if len(words) else None
+
+
+def _spectrogram(noise: Tensor) -> Tensor:
+    """Shape white noise like Whisper's log-mel features: smooth, and padded with silence after the first half."""
+    smooth = F.avg_pool2d(noise, 7, stride=1, padding=3)
+    features = (smooth * 3.5).clamp(min=_SILENCE)
+    features[..., features.shape[-1] // 2 :] = _SILENCE
+    return features
+
+
+def _decoder_prompt(model: Any) -> list[int]:
+    """Return the tokens with which `generate` begins: a start token, and Whisper's language, task and format."""
+    config = getattr(model, "generation_config", None) or model.config
+    choices = (getattr(config, name, None) or {} for name in ("lang_to_id", "task_to_id"))
+    tokens = [getattr(config, "decoder_start_token_id", None), *(min(ids.values(), default=None) for ids in choices)]
+    return [token for token in (*tokens, getattr(config, "no_timestamps_token_id", None)) if isinstance(token, int)]
+
+
+def _tokens(model: Any) -> Tensor:
+    """Draw ids with the frequencies of words. Real text calibrates little better.
+
+    The special tokens matter: their activations are the largest. Half of the rows go without, as some callers' do.
+    """
+    config = model.config.get_text_config()
+    vocabulary = getattr(config, "vocab_size", None) or 4
+    trained = _trained_ids(model, vocabulary)
+    length = max(min(_LENGTH, (getattr(config, "max_position_embeddings", None) or _LENGTH + 2) - 2), 2)
+    uniform = torch.rand(_ROWS, length, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float64)
+    ranks = (_COMMON * (len(trained) / _COMMON + 1) ** uniform - _COMMON).long()
+    ids = trained[ranks.clamp(max=len(trained) - 1)]
+    for place, names, in_bert in (0, ("cls", "bos"), 101), (-1, ("sep", "eos"), 102):
+        known = [getattr(config, f"{name}_token_id", None) for name in names]
+        token = next((token for token in known if isinstance(token, int)), in_bert)  # BERT's configs name neither.
+        if 0 <= token < vocabulary:
+            ids[::2, place] = token
+    return ids
+
+
+def _trained_ids(model: Any, vocabulary: int) -> Tensor:
+    """Return the token ids without the reserved ones, of which BERT's vocabulary begins with a thousand.
+
+    Tokens that never occurred in training have nearly the same embedding as their neighbours.
+    """
+    ids = torch.arange(vocabulary, device="cpu")
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:
+        return ids
+    if not isinstance(table, torch.nn.Embedding) or min(vocabulary, table.num_embeddings) < _FIRST_IDS:
+        return ids
+    rows = F.embedding(ids[:_FIRST_IDS].to(table.weight.device), table.weight)
+    distances = rows.diff(dim=0).norm(dim=1).cpu()
+    untrained = distances < 0.6 * distances.quantile(0.75)
+    return torch.cat([ids[: _FIRST_IDS - 1][~untrained], ids[_FIRST_IDS - 1 :]])

@@ -1,0 +1,95 @@
+"""On a CPU, a 16-bit model on the linear tier computes in fp32, and its outputs keep their dtype."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from inference import from_pretrained
+from inference.hf.conversion import layers
+
+from .. import tiny
+from . import test_composite
+from .compare import NEW_TOKENS, TOKENS, converted, model, packed_names
+
+BF16 = torch.bfloat16
+
+
+class NarrowArithmetic(TorchDispatchMode):
+    """Collects the ops, other than casts, that torch runs on 16-bit tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        narrow = any(getattr(leaf, "dtype", None) in (BF16, torch.float16) for leaf in tree_leaves(args))
+        if narrow and any(name in str(func) for name in ("mm", "conv", "attention", "norm", "mul", "softmax")):
+            self.ops.add(func)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("own", "dtype"), [(BF16, None), (BF16, "int8"), (torch.float16, "int4")], ids=str)
+@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
+def test_torch_computes_in_fp32_and_the_outputs_keep_their_dtypes(kind, own, dtype):
+    stock = model(kind).to(own)
+    engine, request = converted(stock, dtype=dtype), {"labels": TOKENS, "output_hidden_states": True}
+    with NarrowArithmetic() as seen:
+        ours = engine(TOKENS, **request)
+    theirs = stock(TOKENS, **request)
+    assert not seen.ops and engine.dtype == own
+    assert (ours.loss.dtype, ours.logits.dtype) == (theirs.loss.dtype, theirs.logits.dtype)
+    assert ours.hidden_states[-1].dtype == engine.base_model(TOKENS)[0].dtype == own
+    scores = engine.generate(TOKENS, **NEW_TOKENS, output_scores=True, return_dict_in_generate=True).scores
+    assert scores[0].dtype == torch.float32
+
+
+def test_the_result_is_that_of_the_model_in_fp32_rounded_once():
+    stock = model("lfm2").to(BF16)
+    engine, wide = converted(stock, dtype="int8"), converted(copy.deepcopy(stock).float(), dtype="int8")
+    embeddings = torch.randn(2, 5, stock.config.hidden_size).to(BF16)
+    assert torch.equal(engine(inputs_embeds=embeddings).logits, wide(inputs_embeds=embeddings.float()).logits.to(BF16))
+    assert torch.equal(engine.generate(TOKENS, **NEW_TOKENS), wide.generate(TOKENS, **NEW_TOKENS))
+
+
+def test_a_composite_model_takes_16_bit_images_in_each_entry_point():
+    stock, request = test_composite.vision_language("llava").to(BF16), test_composite.request("llava")
+    engine, pixels = converted(stock, "a fused"), request["pixel_values"].to(BF16)
+    request |= {"pixel_values": pixels}
+    expected = copy.deepcopy(stock).float()(**request | {"pixel_values": pixels.float()}).logits
+    assert engine(**request).logits.dtype == BF16 and tiny.relative_error(engine(**request).logits, expected) < 0.02
+    assert {x.dtype for x in tree_leaves(engine.get_image_features(pixels)) if torch.is_tensor(x)} == {BF16}
+    assert engine.generate(**request, **NEW_TOKENS).shape[1] == request["input_ids"].shape[1] + 4
+
+
+def test_an_adapter_around_the_model_gets_its_dtype():
+    stock = get_peft_model(model("lfm2").to(BF16), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    engine = converted(stock.eval())
+    logits = engine(input_ids=TOKENS).logits
+    assert logits.dtype == BF16 and tiny.relative_error(logits, stock.float()(input_ids=TOKENS).logits) < 0.02
+
+
+def test_a_patched_forward_still_runs():
+    stock = model("lfm2", transformers.AutoModel).to(BF16)
+    stock.forward = lambda input_ids, **_: (torch.ones(1, 3),)
+    assert converted(stock)(TOKENS)[0].tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_a_large_table_stays_in_16_bits_in_folders_and_copies_too(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_LARGE_TABLE", 1000)
+    model("lfm2", tie_word_embeddings=False).save_pretrained(tmp_path / "stock")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", dtype=BF16)
+    engine = converted(stock, dtype=dtype)
+    assert "model.embed_tokens.weight" in packed_names(engine)
+    assert torch.equal(engine.get_input_embeddings()(TOKENS), stock.get_input_embeddings()(TOKENS).float())
+    engine.save_packed(tmp_path / "packed")
+    for other in from_pretrained(tmp_path / "packed"), pickle.loads(pickle.dumps(engine)), copy.deepcopy(engine):
+        assert other._linear[0].store.matrices["model.embed_tokens.weight"].format.name == "bf16"
+        torch.testing.assert_close(other(TOKENS).logits, engine(TOKENS).logits, rtol=0, atol=0)
