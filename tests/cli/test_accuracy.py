@@ -181,6 +181,7 @@ def test_layers_finds_the_matrix_worth_keeping(cli, tmp_path):
     model.model.layers[7].self_attn.v_proj.weight[::12] /= 200
     model.save_pretrained(tmp_path), saved.tokenizer().save_pretrained(tmp_path)
     request = ("accuracy", "--model", tmp_path, *SMALL, "--dtype", "int8", "--backends", "native", "--max-kl", 9)
+    request += ("--no-calibrate",)  # Calibration would balance those columns.
     text = cli(*request, "--layers").out
     assert "the most error enters at layer 7" in text
     patterns = json.loads(text.partition("keep_precision=")[2])

@@ -41,8 +41,8 @@ def test_stocks_answers(name, size, ranks):
 
 @pytest.mark.parametrize("dtype", ["fp16", "int8"])
 def test_a_packed_folder(dtype, ranks, tmp_path):
-    stock, engine = models.pair("flan-t5", dtype=dtype)
-    engine.save_packed(tmp_path)
+    stock = models.model("flan-t5")
+    init_inference(models.model("flan-t5"), dtype=dtype, calibrate=False).save_packed(tmp_path)
     first, second = ranks(2).run(opened, tmp_path)
     assert tiny.relative_error(first[0], answers(stock)[0]) < TOLERANCE[dtype]
     assert all(map(torch.equal, first, second))

@@ -58,7 +58,7 @@ def test_misuse_is_an_error_and_the_next_call_works(ranks):
     assert ranks(2).run(misused) == [(1, 2, tiny.VOCABULARY)] * 2
 
 
-def rows_read(rank, device, folder, self_check):
+def rows_read(rank, device, folder, runs_stock):
     """The share of the values that it touches, of matrices that are split by their rows."""
     touched, read = {}, Origin.read
 
@@ -71,7 +71,7 @@ def rows_read(rank, device, folder, self_check):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Origin, "read", note)
-        from_pretrained(folder, mp_size=2, dtype="int4" if self_check else "int8", self_check=self_check)
+        from_pretrained(folder, mp_size=2, dtype="int8", calibrate=runs_stock, self_check=runs_stock)
     return [each.mean().item() for each in touched.values()]
 
 

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops.plan.linear import LinearOp, Product
+from ...ops.plan.linear import LinearOp, Product, torch_linear
 from ...ops.plan.projection import Projection
 from ...runtime.target import Target
 from ...weights.entries import Entry
@@ -202,5 +201,5 @@ def _chunked_product(x: Tensor, widen: Callable[[slice], Tensor], outputs: int) 
     # Allocated first: if a small result were kept after each chunk, glibc could not reuse the chunks' memory.
     result = x.new_empty(*x.shape[:-1], outputs)
     for rows in row_chunks(outputs, x.shape[-1], x.device, threads=4):
-        result[..., rows] = F.linear(x, widen(rows))
+        result[..., rows] = torch_linear(x, widen(rows))
     return result

@@ -6,10 +6,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from ...families.family import UnsupportedModel
+from ...ops.plan.linear import torch_linear
 from ..inputs import Request, moved
 from ..patching.parameter import PackedParameter, ReadOnlyError
 from . import tolerance, twins
@@ -74,7 +74,7 @@ def _check_products(part: PackedPart, handles: Handles) -> None:
         x = torch.randn(3, packed.inputs, generator=generator, dtype=torch.float32, device="cpu").to(handle.device)
         x = (x / packed.parts.get("columns", 1)).to(handle.dtype)  # Calibration expects inputs of these sizes.
         expected = x.float() @ packed[0 : min(_PRODUCT_ROWS, len(weight))].T
-        error = tolerance.median_error([F.linear(x, weight)[:, : expected.shape[1]]], [expected])
+        error = tolerance.median_error([torch_linear(x, weight)[:, : expected.shape[1]]], [expected])
         if expected.isfinite().all() and not error <= tolerance.LIMITS["int8"]:
             cause = f"a product with {entry.name} differs from torch's by a relative error of {error:.3g}"
             raise tolerance.refusal(part.model, part.store, cause)
