@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 _libc = ctypes.CDLL(None)
-_KEPT_BYTES = 32 << 20
+_KEPT_BYTES = 8 << 20
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Private mappings only: a shared one may be a driver's, whose pages would not come back.
 _MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ...p \S+ \S+ (\d+).*\n((?:\w+:.*\n)+)", re.MULTILINE)

@@ -197,3 +197,14 @@ def test_the_recipes(speech, tmp_path, monkeypatch, capsys):
     assert all(
         each in printed for each in ("Das Haus ist klein.", "\nsport\n", "every morning", "[1, 384]", "tensor([[")
     )
+
+
+@pytest.mark.parametrize("name", ["openai/whisper-tiny", "openai/whisper-base"])
+def test_int4_whisper_ends_on_silence_and_on_faint_noise(name):
+    stock, processor = tf.AutoModelForSpeechSeq2Seq.from_pretrained(name), tf.AutoProcessor.from_pretrained(name)
+    engine = from_pretrained(name, dtype="int4")
+    for level in 0, 1e-4, 1e-3:
+        sound = np.random.default_rng(0).normal(0, level, 3 * 16000).astype(np.float32)
+        features = processor(sound, sampling_rate=16000, return_tensors="pt").input_features
+        ours, theirs = (model.generate(features, max_new_tokens=50).shape[1] for model in (engine, stock))
+        assert ours <= theirs + 5 < 50

@@ -105,12 +105,19 @@ class Fp32Model:
                 yield weight, handle
 
     def _stock_handle(self, weight: Tensor, entry: Entry) -> PackedParameter:
-        read, device, transposed = self._origin.read, self.device, entry.ref.transposed
+        release, read, device, transposed = (
+            self._origin.release_pages,
+            self._origin.read,
+            self.device,
+            entry.ref.transposed,
+        )
         matrix = read_model(self._origin.model, [entry], read).matrices[entry.name]
         outputs = weight.shape[-1 if transposed else -2]
 
         def look_up(rows: Tensor) -> Tensor:
-            return _widen(read(weight.detach()[rows.to(weight.device)]), device)
+            values = _widen(read(weight.detach()[rows.to(weight.device)]), device)
+            release()
+            return values
 
         experts = []
         for start in range(0, matrix.shape[0], outputs):

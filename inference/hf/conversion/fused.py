@@ -67,6 +67,7 @@ class FusedConversion:
             self._task = TaskForward(model, self.runners[0], family) if has_task else None
             if settings.self_check:
                 tolerance.check_matrices(self.part, weights)
+                origin.release_pages()
                 self_check.check(origin, self.part, self._forwards, self._generates)
 
     def _forward(self, family: Family, store: WeightStore, target: Target) -> BodyForward:

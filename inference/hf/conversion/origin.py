@@ -72,11 +72,12 @@ class Origin:
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
         """Every piece of a weight passes here before it is used."""
-        self.reading(values.nbytes)
+        self._pages.reading(values.nbytes)
         return values
 
-    def reading(self, nbytes: int) -> None:
-        self._pages.reading(nbytes)
+    def release_pages(self) -> None:
+        """Unmap what has been read of a checkpoint. Call this after scattered reads, which map more than they use."""
+        self._pages.release()
 
     @cached_property
     def _pages(self) -> MappedPages:
