@@ -40,6 +40,13 @@ def test_faulty_attention_is_caught(family, dtype, monkeypatch):
     assert_refused(model, message, SelfCheckError, dtype=dtype)
 
 
+def test_a_model_that_was_loaded_for_flash_attention_passes():
+    model = tiny.model("llama").bfloat16()
+    model.config._attn_implementation_internal = "flash_attention_2"  # Its kernels need a GPU.
+    assert init_inference(model, dtype="int8").coverage == "fused"
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
 def test_fault_in_the_cache_is_caught(monkeypatch):
     commit = KVCache.commit
 

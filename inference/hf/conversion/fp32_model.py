@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...ops.plan.linear import LinearOp, Product, torch_linear
 from ...ops.plan.projection import Projection
@@ -86,6 +87,7 @@ class Fp32Model:
             return _widen(casting.copy(name, tensor) if isinstance(tensor, nn.Parameter) else tensor, self.device)
 
         self.module = twins.copy(model, shared, widen).eval()
+        _use_torch_kernels(self.module)
 
     @contextmanager
     def running(self, label: str) -> Iterator[None]:
@@ -128,6 +130,15 @@ class Fp32Model:
         handle = PackedParameter(Values(lambda: _widen(read(weight.detach()), device)), weight.shape, _FP32, device)
         handle.operand = Operand(experts, _FP32, weight.dim() == 3, transposed)
         return handle
+
+
+def _use_torch_kernels(model: nn.Module) -> None:
+    """FlashAttention and the experts' kernels from other libraries take neither fp32 nor handles."""
+    for config in (module.config for module in model.modules() if isinstance(module, PreTrainedModel)):
+        if "flash" in str(config._attn_implementation):
+            config._attn_implementation_internal = "eager"
+        if getattr(config, "_experts_implementation", None) not in (None, "eager", "grouped_mm", "batched_mm"):
+            config._experts_implementation_internal = "eager"
 
 
 def _widen(tensor: Tensor, device: torch.device) -> Tensor:

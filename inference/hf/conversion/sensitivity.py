@@ -83,7 +83,9 @@ class _Measurement:
                 for layer in layers:
                     stack.enter_context(layer.register_forward_hook(self._attach))
                 _objective(model, inputs).backward()
-        except (RuntimeError, NotImplementedError):  # It has no gradient, so every layer may be sensitive.
+        except MemoryError:
+            raise
+        except Exception:  # The model has no usable gradient, so every layer may be sensitive.
             return {self._stock.originals[layer.weight]: torch.inf for layer in layers}  # type: ignore[index]
         return {weight: error if error >= 0 else torch.inf for weight, error in self._errors.items()}  # Not NaN.
 
@@ -134,7 +136,7 @@ def _objective(model: Any, inputs: dict[str, Any]) -> Tensor:
     if not model.can_generate():
         return _random_projection(_base_model_output(model, inputs), inputs)
     # A decoder takes little notice of an input that means nothing, so the encoder's own error counts too.
-    output = model(**inputs)
+    output = model(**inputs | {"return_dict": True})
     return _sampled_log_probability(output.logits) + _random_projection(output.get("encoder_last_hidden_state"), inputs)
 
 
