@@ -48,7 +48,7 @@ def native_rows(model: str, dtypes: list[str], *options: str) -> list[dict[str, 
 def formats(text: Path) -> None:
     rows = []
     for label, model in (DECODERS | ENCODERS).items():
-        found = native_rows(model, DTYPES, f"--text={text}")
+        found = native_rows(model, DTYPES, f"--text={text}", *(["--samples=16"] if label in ENCODERS else []))
         for key in ["score_error"] if "score_error" in found[0] else ["kl", "top1"] if "kl" in found[0] else ["cosine"]:
             measure, spec = accuracy.COLUMNS[key]
             rows.append({"model": label, "measure": measure} | {row["dtype"]: format(row[key], spec) for row in found})
