@@ -86,6 +86,14 @@ def test_replaced_before_and_after_conversion(case, device):
     check_same_results(engine, stock)
 
 
+def test_a_registered_experts_function_passes_the_self_check(monkeypatch):
+    monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, "twice", doubled(moe.grouped_mm_experts_forward))
+    stock = stock_model("mixtral", "sdpa")
+    stock.set_experts_implementation("twice")
+    with pytest.warns(UserWarning, match="the custom experts function 'twice'"):
+        check_same_results(init_inference(copy.deepcopy(stock)), stock)
+
+
 def test_a_packed_folder_and_a_pickle_follow_a_replaced_function(tmp_path, monkeypatch):
     stock = stock_model("llama", "sdpa")
     engine = init_inference(copy.deepcopy(stock))

@@ -137,7 +137,7 @@ def _use_torch_kernels(model: nn.Module) -> None:
     for config in (module.config for module in model.modules() if isinstance(module, PreTrainedModel)):
         if "flash" in str(config._attn_implementation):
             config._attn_implementation_internal = "eager"
-        if getattr(config, "_experts_implementation", None) not in (None, "eager", "grouped_mm", "batched_mm"):
+        if getattr(config, "_experts_implementation", None) in ("deepgemm", "sonicmoe"):
             config._experts_implementation_internal = "eager"
 
 
