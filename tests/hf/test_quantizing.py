@@ -18,6 +18,7 @@ from .. import tiny
 from ..families.backends import TOLERANCE, on_main_backends
 from ..loading.compare import assert_identical
 from ..loading.test_packed import check_round_trip
+from ..tasks import models
 
 BATCH = tiny.padded([9, 4], "right")
 REAL = BATCH["attention_mask"].bool()
@@ -53,6 +54,20 @@ def test_every_family_is_calibrated(family):
     measured = {name: each for name, each in matrices.items() if each.format.quantized and min(each.shape) >= 32}
     assert engine.coverage == "fused" and (family in tiny.ENCODERS or "int4" in formats(engine).values())
     assert all("columns" in each.parts for name, each in measured.items() if family not in tiny.MIXTURES[1:3])
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_every_task_is_calibrated(name, recwarn):
+    engine = init_inference(models.model(name), dtype="int8", self_check=False)
+    stores = [runner.model.store for runner in engine._runners]
+    assert stores and all(any("columns" in each.parts for each in store.matrices.values()) for store in stores)
+    assert not [each for each in recwarn if "without calibration" in str(each.message)]
+
+
+def test_a_warning_names_a_model_that_takes_none_of_our_inputs(monkeypatch):
+    monkeypatch.setattr(calibration_inputs, "candidates", lambda model: [{"input_ids": torch.tensor([[10**6]])}])
+    with pytest.warns(UserWarning, match="LlamaForCausalLM takes none of the inputs"):
+        converted(tiny.model("llama"))
 
 
 def test_a_decoder_keeps_only_its_token_matrices_in_8_bits():

@@ -46,9 +46,10 @@ class Calibration:
                 ) from error
         if max((count for _, count in self._squares.values()), default=0) < _ENOUGH:
             self._run_made_up(model)
-        self.reached_whole_model = bool(self.calls)
         for inner in self._unreached_models():
             self._run_made_up(inner)
+        self.reached_base_model = any(called in (model, model.base_model) for called, _ in self.calls)
+        """A task's head may refuse inputs that the base model takes, as BART's classifier does."""
         self.stock.hooks.observer = None
 
     def input_sizes(self) -> dict[Tensor, Tensor]:

@@ -91,7 +91,7 @@ class Quantizing:
         if not (balanced or measures_errors):
             return _Measurements({}, {})
         calibration = Calibration(self._origin, given if isinstance(given, Batches) else None)
-        if balanced and not calibration.reached_whole_model:
+        if balanced and not calibration.reached_base_model:
             warnings.warn(
                 f"{type(model).__name__} takes none of the inputs that we can make up, so some or all of it is "
                 "quantized without calibration, and less accurately. Pass a few batches of its inputs as calibrate, "
