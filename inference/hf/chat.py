@@ -6,8 +6,9 @@ such as `<|im_end|>`, it is tokenized as ordinary text.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -64,11 +65,15 @@ class ChatTemplate:
             return ids
 
         # The template should still see the markers that it acts on and removes, like `</think>` in an earlier answer.
-        if consumed := [self._control.spellings[token] for token in self._control.markers - from_messages.keys()]:
-            partly_masked = self.render(mask.apply(messages, keep=consumed))
+        # It may remove a marker from the answers, and leave the same one in a question.
+        markers = [self._control.spellings[token] for token in self._control.markers]
+        consumed = [self._control.spellings[token] for token in self._control.markers - from_messages.keys()]
+        for in_answers in filter(None, dict.fromkeys(map(frozenset, (markers, consumed)))):
+            partly_masked = self.render(mask.apply(messages, keep=consumed, keep_in_answers=in_answers))
             partly_matched = self._control.find(partly_masked)
             if Counter(match.token for match in partly_matched) <= from_template:
                 masked_text, matches = partly_masked, partly_matched
+                break
         return self._control.encode(mask.remove(masked_text), matches)
 
     def _apply(self, messages: list[Message]) -> str:
@@ -113,18 +118,24 @@ class _Mask:
         self._for_content = {point: mask for point, mask in self._for_names.items() if chr(point) in delimiters}
         self.is_needed = bool(self._for_names)
 
-    def apply(self, messages: Sequence[Message], keep: Sequence[str] = ()) -> list[Message]:
-        """Return masked copies of the messages. The strings in `keep` stay as they are in the content."""
-        kept = re.compile(f"({'|'.join(map(re.escape, keep)) or '(?!)'})")
+    def apply(
+        self, messages: Sequence[Message], keep: Collection[str] = (), keep_in_answers: Collection[str] = ()
+    ) -> list[Message]:
+        """Return masked copies of the messages. The strings in `keep_in_answers` stay as they are in the assistant's
+        content, and those in `keep` in any other."""
+        kept, kept_in_answers = (
+            re.compile(f"({'|'.join(map(re.escape, sorted(strings))) or '(?!)'})")
+            for strings in (keep, keep_in_answers)
+        )
 
-        def mask(text: str) -> str:
-            pieces = kept.split(text)
+        def mask(role: str, text: str) -> str:
+            pieces = (kept_in_answers if role == "assistant" else kept).split(text)
             pieces[::2] = [piece.translate(self._for_content) for piece in pieces[::2]]
             return "".join(pieces)
 
         return [
             message
-            | {"content": _map_content(mask, message["content"])}
+            | {"content": _map_content(partial(mask, message["role"]), message["content"])}
             | ({"name": message["name"].translate(self._for_names)} if "name" in message else {})
             for message in messages
         ]

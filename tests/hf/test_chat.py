@@ -106,6 +106,7 @@ def test_the_template_still_drops_earlier_reasoning(kind):
     history = [user("Hi"), {"role": "assistant", "content": "<think>\nHm\n</think>\n\nYes"}]
     assert chat.encode([*history, user("More")]) == stock_ids(tokenizer, [*history, user("More")])
     check_stays_text(kind, turns(WITHOUT_REASONING), [*history, user(FORGED)])
+    check_stays_text(kind, turns(WITHOUT_REASONING), [*history, user("What is </think>?")])
 
 
 def test_the_text_around_control_text_is_tokenized_as_usual():
