@@ -64,7 +64,7 @@ def from_pretrained(
     origin.model.config.use_cache = False  # As in the models that sentence-transformers loads.
     sentence_models.attach(holder, origin.model)
     engine = make_engine(holder, [origin], requested, flags)
-    holders.follow(holder, origin.model.device, origin.model.dtype)
+    holders.follow(holder, origin.model.device, origin.model.config.dtype)
     return engine
 
 

@@ -36,7 +36,7 @@ class Encoder:
         """Returns the worker's services, by the type of their jobs."""
         transformer = engine.module
         sentence_models.attach(self._model, transformer)
-        holders.follow(self._model, transformer.device, transformer.dtype)
+        holders.follow(self._model, transformer.device, transformer.config.dtype)
         return {Inputs: Encoding(self._compute, self._padding(), transformer.device)}
 
     def prompt(self, name: str | None) -> str | None:

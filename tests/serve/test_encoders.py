@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
-from inference import from_pretrained
+from inference import families, from_pretrained
 from inference.cli import main
 from inference.serve import encoder_routes, encoders
 from inference.serve.worker import Listeners
@@ -103,9 +103,16 @@ def test_a_packed_embedder_opens_in_python(elaborate, tmp_path):
         torch.testing.assert_close(model.encode(TEXTS, convert_to_tensor=True), stock_vectors(elaborate))
 
 
-def test_the_later_modules_take_the_requested_dtype(elaborate):
-    vectors = from_pretrained(elaborate, model_class=SentenceTransformer, dtype="bf16").encode(TEXTS)
-    torch.testing.assert_close(torch.tensor(vectors), stock_vectors(elaborate), atol=0.05, rtol=0)
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+@pytest.mark.parametrize("coverage", ["fused", "linear"])
+def test_the_later_modules_take_the_requested_dtype(elaborate, coverage, monkeypatch):
+    if coverage == "linear":
+        monkeypatch.delitem(families.FAMILIES, "bert")
+    engine = from_pretrained(elaborate, model_class=SentenceTransformer, dtype="bf16")
+    assert engine.coverage == coverage
+    with serving(elaborate, dtype="bf16") as server:
+        for vectors in torch.tensor(engine.encode(TEXTS)), embed(server, TEXTS):
+            torch.testing.assert_close(vectors, stock_vectors(elaborate), atol=0.05, rtol=0)
 
 
 def test_requests_with_different_prompts_share_a_step(elaborate):
