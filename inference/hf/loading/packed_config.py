@@ -15,7 +15,7 @@ from .manifest import CONFIG
 
 _EDITABLE = {
     *("id2label", "label2id", "problem_type", "finetuning_task", "task_specific_params"),
-    *("use_cache", "return_dict", "output_attentions", "output_hidden_states"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
     *("architectures", "transformers_version", "_name_or_path"),
 }
 """Settings that change no arithmetic."""
