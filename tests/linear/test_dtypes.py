@@ -20,6 +20,11 @@ from .compare import NEW_TOKENS, TOKENS, converted, model, packed_names
 BF16 = torch.bfloat16
 
 
+class NarrowHead(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.to(self.weight.dtype))
+
+
 class NarrowArithmetic(TorchDispatchMode):
     """Collects the ops, other than casts, that torch runs on 16-bit tensors."""
 
@@ -67,6 +72,66 @@ def test_a_composite_model_takes_16_bit_images_in_each_entry_point():
     assert engine.generate(**request, **NEW_TOKENS).shape[1] == request["input_ids"].shape[1] + 4
 
 
+def test_the_parts_fit_together_when_they_are_called_one_by_one():
+    engine = converted(model("lfm2").to(BF16))
+    body = engine.base_model
+    states = body(inputs_embeds=body.embed_tokens(TOKENS), output_hidden_states=True).hidden_states
+    parts = [body.embed_tokens(TOKENS), body.embedding_norm(states[1]), body.layers[0].feed_forward(states[0])]
+    assert {each.dtype for each in parts} == {BF16}
+    assert tiny.relative_error(engine.lm_head(states[-1]), engine(TOKENS).logits) < 0.01
+
+
+def test_a_fused_part_returns_the_models_dtype_and_stays_fused(recwarn):
+    stock, pixels = test_composite.vision_language("llava").to(BF16), torch.randn(2, 3, 16, 16).to(BF16)
+    body = converted(stock, "a fused").base_model
+    features = body.vision_tower(pixels).last_hidden_state
+    parts = [features, body.multi_modal_projector(features), body.language_model(TOKENS)[0]]
+    assert {each.dtype for each in (*parts, body.get_input_embeddings()(TOKENS))} == {BF16}
+    assert not [each for each in recwarn if "cannot fuse" in str(each.message)]
+
+
+def test_only_a_cast_to_the_models_own_dtype_is_accepted():
+    engine = converted(model("lfm2").to(BF16))
+    before = engine(TOKENS).logits
+    assert torch.equal(engine.to(engine.dtype)(TOKENS).logits, before)
+    with pytest.raises(RuntimeError, match="cannot be changed, cast or moved"):
+        engine.half()
+
+
+def test_a_gradient_reaches_the_hidden_states():
+    stock = model("lfm2").to(BF16)
+    embeddings = torch.randn(1, 3, stock.config.hidden_size).to(BF16)
+
+    def gradient(each, inputs):
+        with torch.enable_grad():
+            output = each(inputs_embeds=inputs.requires_grad_(), output_hidden_states=True)
+            return torch.autograd.grad(output.logits.sum(), output.hidden_states[1])[0]
+
+    ours = gradient(converted(stock), embeddings.clone())
+    assert tiny.relative_error(ours, gradient(stock.float(), embeddings.float())) < 0.01
+
+
+def test_it_runs_under_torch_compile():
+    engine = converted(model("lfm2").to(BF16))
+    assert torch.equal(torch.compile(engine, backend="eager")(TOKENS).logits, engine(TOKENS).logits)
+
+
+@pytest.mark.parametrize("kind", ["beam", "dory", "ergo", "hy_v4"])
+def test_logits_that_stock_gives_in_fp32_stay_so(kind, tmp_path):
+    """Each widens them in another place. Ergo's first weight is kept in fp32 too, so its `dtype` says fp32."""
+    model(kind).save_pretrained(tmp_path)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=BF16)
+    engine = converted(stock)
+    assert engine.dtype == BF16 and engine(TOKENS).logits.dtype == stock(TOKENS).logits.dtype == torch.float32
+
+
+def test_a_model_whose_parts_have_different_dtypes_passes_the_self_check():
+    stock = model("lfm2", tie_word_embeddings=False)
+    stock.lm_head.to(BF16)
+    stock.lm_head.__class__ = NarrowHead
+    assert tiny.relative_error(converted(stock, "stock forward")(TOKENS).logits, stock(TOKENS).logits) < 0.01
+
+
 def test_an_adapter_around_the_model_gets_its_dtype():
     stock = get_peft_model(model("lfm2").to(BF16), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     engine = converted(stock.eval())
@@ -88,7 +153,7 @@ def test_a_large_table_stays_in_16_bits_in_folders_and_copies_too(dtype, tmp_pat
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", dtype=BF16)
     engine = converted(stock, dtype=dtype)
     assert "model.embed_tokens.weight" in packed_names(engine)
-    assert torch.equal(engine.get_input_embeddings()(TOKENS), stock.get_input_embeddings()(TOKENS).float())
+    assert torch.equal(engine.get_input_embeddings()(TOKENS), stock.get_input_embeddings()(TOKENS))
     engine.save_packed(tmp_path / "packed")
     for other in from_pretrained(tmp_path / "packed"), pickle.loads(pickle.dumps(engine)), copy.deepcopy(engine):
         assert other._linear[0].store.matrices["model.embed_tokens.weight"].format.name == "bf16"

@@ -10,6 +10,19 @@ from ...weights.precision import Precision
 from ..patching.parameter import PackedParameter, replace_parameters
 
 
+def own_dtype(model: Any) -> torch.dtype:
+    """Return `model.dtype`, but look past the weights that transformers keeps in fp32, which may come first."""
+    in_fp32 = _kept_in_fp32(model, torch.float16)
+    floating = ((name, weight) for name, weight in model.named_parameters() if weight.is_floating_point())
+    return next((weight.dtype for name, weight in floating if not in_fp32.search(name)), model.dtype)
+
+
+def _kept_in_fp32(model: Any, dtype: torch.dtype) -> re.Pattern[str]:
+    """Match the names of the weights that stay in fp32 when transformers loads the model in `dtype`."""
+    patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
+    return re.compile("|".join(patterns) or "(?!)")
+
+
 class Casting:
     """Like `model.to`, but as if transformers had loaded it so: RoPE's frequencies keep their precision, and so do the
     modules that it keeps in fp32."""
@@ -19,8 +32,16 @@ class Casting:
         self._dtype = dtype = precision.dtype
         self._device, self._widened = device, precision.widened
         self._unchanged = model.dtype == own == dtype
-        patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
-        self._in_fp32 = re.compile("|".join(patterns) or "(?!)")
+        self._in_fp32 = _kept_in_fp32(model, dtype)
+
+    def fp32_modules(self, model: Any) -> set[torch.nn.Module]:
+        """Return the modules whose weight transformers keeps in fp32."""
+        return {module for path, module in model.named_modules() if self._in_fp32.search(f"{path}.weight")}
+
+    def computing_dtypes(self, model: Any) -> set[torch.dtype]:
+        """Return the dtypes that the model's torch modules will compute in. A user may have loaded parts in several."""
+        found = {self.dtype_of(name, weight) for name, weight in model.named_parameters() if weight.is_floating_point()}
+        return {torch.float32} if self._widened else found
 
     def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         if self._unchanged or not tensor.is_floating_point() or "inv_freq" in name:

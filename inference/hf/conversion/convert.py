@@ -121,7 +121,7 @@ class _Conversion:
             for stack in self.fused.values():
                 stack.install()
         if self._precision.widened:
-            dtype_boundary.install(model, self.dtype, self.fused)
+            dtype_boundary.install(model, self.dtype, self.fused, casting.fp32_modules(model))
         install_tables(model)
         if self.linear is not None:
             setattr(model, linear.ATTRIBUTE, self.linear.tier)

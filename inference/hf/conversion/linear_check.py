@@ -60,6 +60,7 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
             {"the forward": size},
             reference,
             lambda noise: tolerance.high_error(run_stock(inputs, noise), exact()),
+            casting.computing_dtypes(model),
         )
 
 

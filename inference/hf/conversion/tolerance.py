@@ -1,6 +1,6 @@
 """How the self-check measures an error, and how large an error it accepts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,16 +29,21 @@ class SelfCheckError(RuntimeError):
 
 
 def require_close(
-    part: PackedPart, errors: Mapping[str, float], reference: Reference, deviation: Callable[[Noise], float]
+    part: PackedPart,
+    errors: Mapping[str, float],
+    reference: Reference,
+    deviation: Callable[[Noise], float],
+    module_dtypes: Collection[torch.dtype] = (),
 ) -> None:
     """Raise `SelfCheckError` for the first stage whose error rounding does not explain.
 
     Some models magnify any rounding. So before a model is refused, the stock one runs with as much noise as our
     rounding adds, and `deviation` returns how far that moved its results. We may be off by a few times as much.
+    `module_dtypes` are those in which torch computes the parts that are not packed.
     """
     model, _, store, target = part
     weights, cache = store.precision.weights.name, DTYPE_NAMES[store.precision.unseen_cache]
-    formats = [weights, reference.format]
+    formats = [weights, reference.format, *map(DTYPE_NAMES.get, module_dtypes)]
     if target.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         formats.append("fp16")  # TF32 has as many bits.
     # The reference has other weights than ours if each shard was rounded by itself, or a folder is converted.

@@ -7,13 +7,15 @@ and return outputs in the model's own dtype.
 
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import ModelOutput
@@ -22,16 +24,26 @@ from .replacement import InstanceMethod
 
 _running: ContextVar[object | None] = ContextVar("running_model", default=None)
 _FP32_FIELDS_OF_GENERATE = ("scores", "logits", "sequences_scores", "token_timestamps")
-_WIDENS_LOGITS = re.compile(r"^ {8}logits = .*\.float\(\)$", re.MULTILINE)
+_INTERMEDIATE_FIELDS = ("hidden_states", "attentions")
+_MODEL_WIDENS_LOGITS = re.compile(r"^ {8}logits = .*\.float\(\)$|logits = logits\.float\(\) /", re.MULTILINE)
+_HEAD_WIDENS_LOGITS = re.compile(r"logits = .*(\.float\(\)|float32)")
 
 
-def install(model: Any, dtype: torch.dtype, fused: Collection[str]) -> None:
-    """Wrap the public methods of `model` and of the models inside it, except those at the `fused` paths."""
+def install(model: Any, dtype: torch.dtype, fused: Collection[str], fp32_modules: Collection[nn.Module]) -> None:
+    """Wrap the public methods of the models that are not at the `fused` paths, and a direct call to any other module.
+
+    `fp32_modules` are those whose weights transformers keeps in fp32."""
     owner, inside_fused = object(), tuple(f"{path}." for path in fused)
     for path, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            _IgnoreCast(module, "_apply", dtype).install()
         if isinstance(module, PreTrainedModel) and not f"{path}.".startswith(inside_fused):
+            fp32_logits = ("logits",) if _has_fp32_logits(module, fp32_modules) else ()
             for name in _entry_points(module):
-                _Boundary(module, name, dtype, owner).install()
+                fp32_fields = _FP32_FIELDS_OF_GENERATE if name == "generate" else fp32_logits
+                _Boundary(module, name, dtype, owner, fp32_fields).install()
+        else:  # Its `forward` is left alone, since that is where fusing and PEFT look for their own.
+            _Boundary(module, "_call_impl", dtype, owner).install()
 
 
 def _entry_points(model: Any) -> Iterator[str]:
@@ -47,18 +59,37 @@ def _entry_points(model: Any) -> Iterator[str]:
     yield from sorted(names | {"forward"} | ({"generate"} if hasattr(model, "generate") else set()))
 
 
-class _Boundary(InstanceMethod):
+class _Wrapper(InstanceMethod):
+    def __init__(self, module: Any, method: str, dtype: torch.dtype) -> None:
+        super().__init__(module, method)
+        self._dtype = dtype
+        self._patched = vars(module).get(method)
+        """What already stood in the method's place."""
+
+
+class _IgnoreCast(_Wrapper):
+    """`nn.Module._apply`. A cast to the dtype that the model counts as having changes nothing."""
+
+    def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        sample = fn(torch.empty(0, dtype=torch.float32, device="cpu"))
+        if sample.dtype == self._dtype and sample.device.type == "cpu":
+            return self.module
+        return (self._patched or self.stock)(fn, recurse)
+
+
+class _Boundary(_Wrapper):
     """Only the outermost call converts. The model's calls to its own parts stay in fp32."""
 
-    def __init__(self, module: Any, method: str, dtype: torch.dtype, owner: object) -> None:
+    def __init__(
+        self, module: Any, method: str, dtype: torch.dtype, owner: object, fp32_fields: Collection[str] = ()
+    ) -> None:
         """All the boundaries of one model have the same `owner`."""
-        super().__init__(module, method)
-        self._dtype, self._owner = dtype, owner
-        self._patched = vars(module).get(method)
-        """What the user had put in the method's place."""
-        self._fp32_fields = _FP32_FIELDS_OF_GENERATE if method == "generate" else _fp32_fields(self.stock)
+        super().__init__(module, method, dtype)
+        self._owner, self._fp32_fields = owner, fp32_fields
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         method = self._patched or self.stock
         if _running.get() is self._owner:
             return method(*args, **kwargs)
@@ -71,10 +102,13 @@ class _Boundary(InstanceMethod):
         if not isinstance(output, ModelOutput):
             return tree_map_only(Tensor, self._narrow, output)
         for name in output.keys() - self._fp32_fields:
-            output[name] = tree_map_only(Tensor, self._narrow, output[name])
+            narrow = partial(self._narrow, is_intermediate=name.endswith(_INTERMEDIATE_FIELDS))
+            output[name] = tree_map_only(Tensor, narrow, output[name])
         return output
 
-    def _narrow(self, x: Tensor) -> Tensor:
+    def _narrow(self, x: Tensor, is_intermediate: bool = False) -> Tensor:
+        if is_intermediate and x.requires_grad:  # No gradient of the logits would reach a copy.
+            return x
         return x.to(self._dtype) if x.dtype is torch.float32 and x.dim() else x  # transformers keeps a loss in fp32.
 
 
@@ -82,9 +116,13 @@ def _widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
-def _fp32_fields(method: Any) -> tuple[str, ...]:
+def _has_fp32_logits(model: Any, fp32_modules: Collection[nn.Module]) -> bool:
     """Some language models, such as Mamba, return fp32 logits in every dtype."""
-    with suppress(OSError, TypeError):  # It has no source.
-        if _WIDENS_LOGITS.search(inspect.getsource(method)):
-            return ("logits",)
-    return ()
+    head = model.get_output_embeddings()
+    return head in fp32_modules or _forward_has(model, _MODEL_WIDENS_LOGITS) or _forward_has(head, _HEAD_WIDENS_LOGITS)
+
+
+def _forward_has(module: Any, pattern: re.Pattern[str]) -> bool:
+    with suppress(AttributeError, OSError, TypeError):  # It has no source, or is no module.
+        return bool(pattern.search(inspect.getsource(type(module).forward)))
+    return False
