@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from inference import from_pretrained
+from inference import from_pretrained, init_inference
 from inference.hf.conversion import layers
 
 from .. import tiny
@@ -88,6 +88,14 @@ def test_a_fused_part_returns_the_models_dtype_and_stays_fused(recwarn):
     parts = [features, body.multi_modal_projector(features), body.language_model(TOKENS)[0]]
     assert {each.dtype for each in (*parts, body.get_input_embeddings()(TOKENS))} == {BF16}
     assert not [each for each in recwarn if "cannot fuse" in str(each.message)]
+
+
+def test_an_activation_that_all_models_share_is_left_alone():
+    stock = model("xlm").to(BF16)
+    stock.transformer.ffns[0].act = shared = transformers.activations.gelu
+    with pytest.warns(UserWarning, match="stock forward"):
+        init_inference(stock)
+    assert shared(torch.ones(2)).dtype == torch.float32
 
 
 def test_only_a_cast_to_the_models_own_dtype_is_accepted():

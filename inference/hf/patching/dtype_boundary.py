@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ _HEAD_WIDENS_LOGITS = re.compile(r"logits = .*(\.float\(\)|float32)")
 
 
 def install(model: Any, dtype: torch.dtype, fused: Collection[str], fp32_modules: Collection[nn.Module]) -> None:
-    """Wrap the public methods of the models that are not at the `fused` paths, and a direct call to any other module.
+    """Wrap the public methods of the models that are not at the `fused` paths, and direct calls to the other modules.
 
     `fp32_modules` are those whose weights transformers keeps in fp32."""
     owner, inside_fused = object(), tuple(f"{path}." for path in fused)
@@ -42,8 +43,13 @@ def install(model: Any, dtype: torch.dtype, fused: Collection[str], fp32_modules
             for name in _entry_points(module):
                 fp32_fields = _FP32_FIELDS_OF_GENERATE if name == "generate" else fp32_logits
                 _Boundary(module, name, dtype, owner, fp32_fields).install()
-        else:  # Its `forward` is left alone, since that is where fusing and PEFT look for their own.
+        elif _holds_tensors(module):  # Its `forward` is left alone, since fusing looks for its own there.
             _Boundary(module, "_call_impl", dtype, owner).install()
+
+
+def _holds_tensors(module: nn.Module) -> bool:
+    """Other modules keep their input's dtype. Some, such as `transformers.activations.gelu`, belong to every model."""
+    return next(chain(module.parameters(), module.buffers()), None) is not None
 
 
 def _entry_points(model: Any) -> Iterator[str]:
