@@ -18,7 +18,7 @@ from ...weights.entries import Entry
 from ...weights.precision import BY_DTYPE, Precision
 from ...weights.quantized import INT4, INT8
 from ...weights.source import TensorSource
-from ...weights.store import format_of
+from ...weights.store import format_of, matrix_owners
 from . import sensitivity
 from .calibration import Calibration
 from .source import module_at
@@ -73,13 +73,9 @@ class Quantizing:
         resident.trim_heap()  # The stock model's working memory goes before the packed weights come.
         weights = {entry.name: _weights(model, entry) for entry in entries if entry.is_matrix}
         # Layers may share a matrix, as ALBERT's do. Its error is then counted once, under its first name.
-        first_names: dict[int, str] = {}
-        owners = {
-            entry.name: first_names.setdefault(id(source.matrices[entry.name]), entry.name)
-            for entry in entries
-            if entry.is_matrix and format_of(entry, self._precision) is INT4
-        }
-        errors = {name: sum(int4_errors.get(weight, 0) for weight in weights[name]) for name in first_names.values()}
+        in_int4 = [entry for entry in entries if entry.is_matrix and format_of(entry, self._precision) is INT4]
+        owners = matrix_owners(in_int4, source)
+        errors = {name: sum(int4_errors.get(weight, 0) for weight in weights[name]) for name in owners.values()}
         kept = sensitivity.choose(errors, {name: math.prod(source.matrices[name].shape) for name in errors})
         sizes = {name: input_sizes[first] for name, (first, *_) in weights.items() if first in input_sizes}
         return {name for name, owner in owners.items() if owner in kept}, sizes
