@@ -66,9 +66,10 @@ class ChatTemplate:
 
         # The template should still see the markers that it acts on and removes, like `</think>` in an earlier answer.
         # It may remove a marker from the answers, and leave the same one in a question.
-        markers = [self._control.spellings[token] for token in self._control.markers]
-        consumed = [self._control.spellings[token] for token in self._control.markers - from_messages.keys()]
-        for in_answers in filter(None, dict.fromkeys(map(frozenset, (markers, consumed)))):
+        markers = {self._control.spellings[token] for token in self._control.markers}
+        consumed = {self._control.spellings[token] for token in self._control.markers - from_messages.keys()}
+        choices = [markers] if consumed == markers else [markers, consumed]
+        for in_answers in filter(None, choices):
             partly_masked = self.render(mask.apply(messages, keep=consumed, keep_in_answers=in_answers))
             partly_matched = self._control.find(partly_masked)
             if Counter(match.token for match in partly_matched) <= from_template:

@@ -40,8 +40,9 @@ class Casting:
 
     def computing_dtypes(self, model: Any) -> set[torch.dtype]:
         """Return the dtypes that the model's torch modules will compute in. A user may have loaded parts in several."""
-        found = {self.dtype_of(name, weight) for name, weight in model.named_parameters() if weight.is_floating_point()}
-        return {torch.float32} if self._widened else found
+        if self._widened:
+            return {torch.float32}
+        return {self.dtype_of(name, weight) for name, weight in model.named_parameters() if weight.is_floating_point()}
 
     def dtype_of(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         if self._unchanged or not tensor.is_floating_point() or "inv_freq" in name:

@@ -107,12 +107,9 @@ class Fp32Model:
                 yield weight, handle
 
     def _stock_handle(self, weight: Tensor, entry: Entry) -> PackedParameter:
-        release, read, device, transposed = (
-            self._origin.release_pages,
-            self._origin.read,
-            self.device,
-            entry.ref.transposed,
-        )
+        # The closures below must not refer to `self`, or a cycle would keep the weights alive.
+        read, release, device = self._origin.read, self._origin.release_pages, self.device
+        transposed = entry.ref.transposed
         matrix = read_model(self._origin.model, [entry], read).matrices[entry.name]
         outputs = weight.shape[-1 if transposed else -2]
 

@@ -29,13 +29,15 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
     model, store = origin.model, parts[-1].store
     _check_products(parts[-1], handles)
     recorded = next(iter(origin.recorded_references()), None)
+    if recorded is not None and not recorded.batch.inputs:
+        return
 
     def run_stock(inputs: Request, noise: Noise | None = None) -> torch.Tensor:
         stock = Fp32Model(origin, parts)  # A new one each time, since a forward may change its modules.
         stock.hooks.noise = noise
         return run(stock.module, inputs)
 
-    for inputs in twins.probes(model) if recorded is None else [recorded.batch.inputs] * bool(recorded.batch.inputs):
+    for inputs in twins.probes(model) if recorded is None else [recorded.batch.inputs]:
         try:
             ours: torch.Tensor | Exception = run(twins.copy(model, handles, casting.copy), inputs)
         except ReadOnlyError as error:
