@@ -16,7 +16,7 @@ from inference.cli import accuracy
 from inference.cli.arguments import parse
 from inference.evaluate import attribution, texts
 from inference.evaluate.agreement import DecoderAgreement
-from inference.hf.checkpoint import Checkpoint, decode_plainly
+from inference.hf.checkpoint import Checkpoint, reset_generation_config
 
 DECODERS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -77,7 +77,7 @@ def convert(stock: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, float]
 def scored(name: str, text: Path, shape: tuple[int, int], settings: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     """What to keep is chosen on the built-in text, and not on that which is scored."""
     checkpoint = Checkpoint(DECODERS[name])
-    stock, rows = decode_plainly(checkpoint.load(torch.float32)), []
+    stock, rows = reset_generation_config(checkpoint.load(torch.float32)), []
     agreement = DecoderAgreement(checkpoint.tokenizer, texts.passages(text), *shape)
     agreement.score(stock, name)
 

@@ -21,7 +21,7 @@ import transformers
 from inference import families, from_pretrained, init_inference, terminal
 from inference.bench import limits, random_model, speed
 from inference.bench.workloads import Workload
-from inference.hf.checkpoint import decode_plainly
+from inference.hf.checkpoint import reset_generation_config
 
 ROUNDS = 5
 DECODING = [Workload("decode", 1, 16, 24), Workload("prefill", 1, 256, 1)]
@@ -50,7 +50,7 @@ HYBRIDS = {
 
 
 def load(name: str, task: Any) -> Any:
-    return decode_plainly(task.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False))
+    return reset_generation_config(task.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False))
 
 
 def with_lora(model: Any) -> Any:
@@ -114,7 +114,9 @@ def hybrids() -> None:
         with tempfile.TemporaryDirectory() as folder:
             random_model.build(config, torch.bfloat16).save_pretrained(folder)
             stock = load(folder, transformers.AutoModelForCausalLM)
-            engines = {dtype: decode_plainly(from_pretrained(folder, dtype=dtype)) for dtype in ("bf16", "int8")}
+            engines = {
+                dtype: reset_generation_config(from_pretrained(folder, dtype=dtype)) for dtype in ("bf16", "int8")
+            }
             engines["int8, converted from fp32"] = init_inference(copy.deepcopy(stock), dtype="int8")
             rows += compare(name, stock, engines, DECODING)
     show(rows)
@@ -135,7 +137,9 @@ def experts() -> None:
     config = transformers.OlmoeConfig(**MIXTURE, num_hidden_layers=4)
     bandwidth, rows = limits.bandwidth(torch.device("cpu")), []
     for dtype in "bf16", "int8", "int4":
-        engine = init_inference(decode_plainly(random_model.build(config, torch.bfloat16)), dtype=dtype, **speed.PLAIN)
+        engine = init_inference(
+            reset_generation_config(random_model.build(config, torch.bfloat16)), dtype=dtype, **speed.PLAIN
+        )
         size, step = speed.streamed_bytes(engine, screened=True), partial(Workload("decode", 1, 16, 32).time, engine)
         rounds = [(size / step()[0], bandwidth.read(2)) for _ in range(1 + ROUNDS)][1:]
         rate, share = (statistics.median(each) for each in zip(*((a, a / b) for a, b in rounds), strict=True))

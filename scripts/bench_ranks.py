@@ -22,13 +22,13 @@ import torch.distributed as dist
 import transformers
 
 from inference import from_pretrained, terminal
+from inference.batching.step import Step
 from inference.bench.speed import PLAIN
 from inference.distributed import cores
 from inference.distributed.ranks import Ranks
 from inference.ops.plan.collectives import all_reduce
 from inference.runtime.abi import TOKEN
 from inference.runtime.plan import Plan
-from inference.runtime.step import Step
 
 COLUMNS = {
     "model": ("Model", ""),

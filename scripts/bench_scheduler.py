@@ -14,7 +14,7 @@ from bench_stock import interleaved
 
 from inference import from_pretrained, terminal
 from inference.bench import speed, tasks
-from inference.hf.checkpoint import decode_plainly
+from inference.hf.checkpoint import reset_generation_config
 
 CALLERS, PROMPT, NEW, LONG, QUERIES = 8, 32, 64, 6000, 50
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -81,7 +81,7 @@ def waiting(engine: Any) -> str:
 
 def threads(args: argparse.Namespace) -> None:
     engine = from_pretrained(args.model, dtype=args.dtype, **speed.PLAIN)
-    decode_plainly(engine.module)
+    reset_generation_config(engine.module)
     columns = {
         "work": ("", ""),
         "batch": (f"One batch of {CALLERS}", ",.0f"),

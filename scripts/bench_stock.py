@@ -14,7 +14,7 @@ import transformers
 
 from inference import init_inference, terminal
 from inference.bench import ops, speed
-from inference.hf.checkpoint import decode_plainly
+from inference.hf.checkpoint import reset_generation_config
 
 DTYPES = {
     "fp32": torch.float32,
@@ -32,7 +32,7 @@ def interleaved(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, 
 
 
 def load(args: argparse.Namespace, dtype: torch.dtype) -> Any:
-    return decode_plainly(transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype))
+    return reset_generation_config(transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype))
 
 
 def fallback(args: argparse.Namespace) -> None:
@@ -65,7 +65,7 @@ def watch(args: argparse.Namespace) -> None:
         forward = init_inference(model, dtype=name).module.forward
         checks: dict[Any, list[float]] = {forward._watch: [], forward._config_watch: []}
         for each, times in checks.items():
-            each.obstacle = partial(_timed, each.obstacle, times)
+            each.fallback_reason = partial(_timed, each.fallback_reason, times)
         queries: list[float] = []
         with torch.inference_mode():
             for _ in range(500 * args.rounds):

@@ -18,12 +18,12 @@ import torch
 import transformers
 
 from inference import InferenceConfig, init_inference
+from inference.batching import attention_schedule
 from inference.bench import limits, ops, random_model, speed
 from inference.engine import runner
 from inference.ops import SoftmaxOp
 from inference.ops.plan import gpu_product
 from inference.ops.verify import verdicts
-from inference.runtime import pieces
 from inference.runtime.target import Target
 
 OWN_CACHE = Path(__file__).resolve().parent.parent / "build" / "gpu-cache"  # As in gpu_check.py.
@@ -163,10 +163,10 @@ def thresholds(device: torch.device) -> None:
     engine = models.engine("bf16")
     for rows, length in (1, long), (32, long // 8):
         measure = partial(steps, rows=rows, length=length)
-        sweep(f"{rows} x {length} keys", engine, pieces, "BLOCKS_PER_MULTIPROCESSOR", (1, 2, 4, 8), measure)
+        sweep(f"{rows} x {length} keys", engine, attention_schedule, "BLOCKS_PER_MULTIPROCESSOR", (1, 2, 4, 8), measure)
     for length in 8, 16, 32:
         measure = partial(prompt_ms, length=length, rows=32)
-        sweep(f"32 prompts of {length}", engine, pieces, "FEW_TOKENS", (1, length), measure)
+        sweep(f"32 prompts of {length}", engine, attention_schedule, "FEW_TOKENS", (1, length), measure)
     for length in 200, 500, 1000:
         sweep(f"a prompt of {length}", engine, runner, "GRAPH_ROWS", (128, 1024), partial(prompt_ms, length=length))
     on_sdpa = models.engine("bf16", DS_KI_FALLBACK="attention")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..runtime import resident
+from ..system import resident
 
 
 def _proc_bytes(file: str, field: str) -> int | None:

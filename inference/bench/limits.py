@@ -9,7 +9,8 @@ import torch
 
 from .. import env
 from ..config import DTYPE_NAMES
-from ..runtime import backend, huge_pages, plan, threads
+from ..runtime import backend, plan
+from ..system import huge_pages, threads
 
 _BYTES = 512 << 20  # Far more than any cache.
 

@@ -9,7 +9,7 @@ import torch
 
 from .. import terminal
 from ..config import DTYPE_NAMES, InferenceConfig
-from ..hf.checkpoint import Checkpoint, decode_plainly
+from ..hf.checkpoint import Checkpoint, reset_generation_config
 from ..runtime.target import Target
 from . import footprint, limits, speed
 from .stacks import Call
@@ -113,7 +113,7 @@ class ModelBench:
     def _run(
         self, model: Any, label: str, before: int | None, before_round: Callable[[], None] = lambda: None
     ) -> tuple[dict[str, float], Timings]:
-        decode_plainly(getattr(model, "module", model))
+        reset_generation_config(getattr(model, "module", model))
         touch = Workload("touch", 1, 2, 0 if self._checkpoint.is_encoder else 2)  # Mapped weights count once read.
         (self._workloads[0] if isinstance(self._workloads[0], Call) else touch).time(model)
         held = {"loaded_mb": footprint.in_use(self._device)}

@@ -142,7 +142,7 @@ def is_writable(folder: Path) -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
-def obstacle(recipe: Recipe, flags: Flags) -> str:
+def fallback_reason(recipe: Recipe, flags: Flags) -> str:
     """Why a build could not even start, or nothing."""
     if recipe.lacking:
         return recipe.lacking

@@ -43,11 +43,11 @@ def find(recipe: Recipe, flags: Flags, weaker: Iterable[Recipe] = ()) -> Library
     faults: list[str] = []
     if found := _existing(recipe, flags, faults):
         return found
-    obstacle = builder.obstacle(recipe, flags)
-    if not obstacle:
+    fallback_reason = builder.fallback_reason(recipe, flags)
+    if not fallback_reason:
         return None
     absent = f"There is no build of {recipe.name} for these sources and this Python in {flags.cache_dir.absolute()}."
-    cause = " ".join([*(faults or [absent]), obstacle])
+    cause = " ".join([*(faults or [absent]), fallback_reason])
     for each in weaker:
         if found := _existing(each, flags, []):
             return replace(found, shortfall=f"{recipe.name} would be faster. {cause}")

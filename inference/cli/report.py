@@ -79,7 +79,7 @@ def _processor() -> str:
 
 
 def _threads() -> str:
-    from ..runtime import container, threads
+    from ..system import container, threads
 
     quota = container.cpu_quota()
     return f"{threads.count()}, on {os.cpu_count()} logical cores" + (f" with a quota of {quota}" if quota else "")

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from .. import env
-from ..runtime import container
+from ..system import container
 
 _CPUS = Path("/sys/devices/system/cpu")
 _chosen_threads = False

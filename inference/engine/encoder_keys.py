@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
-from ..runtime import budget
+from ..batching.encoder_keys import Encoded
+from ..batching.step import Integers
+from ..cache.dense import KVCache
+from ..cache.paged import Page, PagedView, PageLayout, pages_for
+from ..cache.view import CacheView, DenseView
 from ..runtime.abi import TOKEN
-from ..runtime.encoded import Encoded
-from ..runtime.kv_cache import KVCache
-from ..runtime.pages import Page, PagedView, PageLayout, pages_for
-from ..runtime.step import CacheView, DenseView, Integers
+from ..system import budget
 from .runner import Runner
 
 

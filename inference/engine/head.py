@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from ..batching.step import Step
 from ..layers.transformer import Transformer
 from ..ops.plan.collectives import all_gather
 from ..ops.plan.sample import SETTINGS_SIZE, Records, SampleOp
-from ..runtime import huge_pages
-from ..runtime.step import Step
 from ..runtime.transfer import Download, upload
+from ..system import huge_pages
 
 MOST_ROWS = 256
 """Of logits, in one step."""

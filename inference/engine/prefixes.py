@@ -6,9 +6,9 @@ from itertools import compress, count
 from operator import ne
 from typing import Any
 
-from ..runtime import threads
+from ..cache.paged import Page, Pages, pages_for
 from ..runtime.abi import PAGE_SLOTS
-from ..runtime.pages import Page, Pages, pages_for
+from ..system import threads
 from .sequence import Sequence
 
 _SHORTEST = 8  # Fewer tokens do not repay the copy of a page.

@@ -8,20 +8,21 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from ..batching.encoder_keys import EncoderKeys
+from ..batching.packing import Batch, in_one_row, integers
+from ..batching.step import extremes
+from ..cache.dense import CacheShape, KVCache
+from ..cache.paged import PageLayout
+from ..cache.view import DenseView
 from ..cached import cached_property
 from ..config import Execution
 from ..distributed.link import free_before_shutdown
 from ..layers.transformer import Transformer
 from ..layers.vocabulary import whole_projection
-from ..runtime import budget, huge_pages, threads
-from ..runtime.abi import TOKEN
-from ..runtime.batch import Batch, in_one_row, integers
-from ..runtime.encoded import EncoderKeys
+from ..runtime.abi import TOKEN, Table
 from ..runtime.graph import Graphs, StreamOrder
-from ..runtime.kv_cache import CacheShape, KVCache
-from ..runtime.pages import PageLayout
 from ..runtime.plan import GRAPH_ROWS, Scratch
-from ..runtime.step import DenseView, Table, extremes
+from ..system import budget, huge_pages, threads
 from .bucket import Bucket
 from .head import Head
 from .prefixes import PrefixCache

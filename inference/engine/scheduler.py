@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, islice
 from typing import Any
 
-from ..runtime import budget
+from ..cache.paged import PagedView, pages_for
 from ..runtime.abi import PAGE_SLOTS
-from ..runtime.pages import PagedView, pages_for
 from ..runtime.plan import GRAPH_ROWS
+from ..system import budget
 from . import step_costs
 from .head import MOST_ROWS
 from .runner import Runner

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from ..batching.encoder_keys import Encoded
+from ..cache.paged import Page, PageLayout, Pages, pages_for
 from ..cached import cached_property
 from ..ops.plan.sample import Sampling, random_bits
 from ..runtime.abi import PAGE_SLOTS
-from ..runtime.encoded import Encoded
-from ..runtime.pages import Page, PageLayout, Pages, pages_for
 
 NOT_FINITE = "The logits are not finite: check the weights, or use bf16 or fp32 for fp16"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..runtime.batch import Batch
+from ..batching.packing import Batch
 
 
 @dataclass(eq=False)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ..batching.encoder_keys import keys_of
+from ..cache.paged import PagedView
 from ..ops.plan.sample import Sampling
-from ..runtime.abi import TOKEN
-from ..runtime.encoded import keys_of
-from ..runtime.pages import PagedView
-from ..runtime.step import Table
+from ..runtime.abi import TOKEN, Table
 from ..runtime.transfer import Download
 from .runner import Runner
 from .sequence import NOT_FINITE, Sequence

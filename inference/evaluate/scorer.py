@@ -7,7 +7,7 @@ import torch
 
 from .. import env
 from ..config import DTYPE_NAMES, InferenceConfig, load_config
-from ..hf.checkpoint import Checkpoint, decode_plainly
+from ..hf.checkpoint import Checkpoint, reset_generation_config
 from . import attribution, layer_errors
 from .agreement import DecoderAgreement, EncoderAgreement
 from .lambada import Lambada
@@ -57,8 +57,8 @@ class Scorer:
 
     def _model(self, backend: str, config: InferenceConfig) -> Any:
         if backend == "stock":
-            return decode_plainly(self.checkpoint.load(config.dtype)).to(config.device)
+            return reset_generation_config(self.checkpoint.load(config.dtype)).to(config.device)
         # The self-check would stop at the very faults that this command is run to locate.
         config = load_config(config, replace_with_kernel_inject=True, self_check=False)
         flags = env.read().without_kernels() if backend == "fallback" else env.read()
-        return decode_plainly(self.checkpoint.engine(config, flags))
+        return reset_generation_config(self.checkpoint.engine(config, flags))

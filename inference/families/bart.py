@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.batch import Inputs
+from ..batching.packing import Inputs
 from ..spec import CrossAttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, Op, StackSpec, Sublayer
 from .family import Family, activation, linear, projections, together
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ..batching.packing import Inputs
 from ..cached import cached_property
 from ..config import Activation
-from ..runtime.batch import Inputs
 from ..spec import AS_THEY_ARE, AttentionSpec, Layer, LogitsSpec, MlpSpec, MoeSpec, NormSpec, Ref, StackSpec, Sublayer
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.batch import Inputs
+from ..batching.packing import Inputs
 from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
 from .family import Family, activation, linear, post_norm, pre_norm, projections
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.batch import Inputs
+from ..batching.packing import Inputs
 from . import bert
 from .family import Family, UnsupportedModel
 

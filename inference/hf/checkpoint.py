@@ -12,12 +12,12 @@ import torch
 import transformers
 
 from .. import env, families, terminal
+from ..cache.dense import CacheShape
 from ..cached import cached_property
 from ..config import InferenceConfig
 from ..engine import InferenceEngine
 from ..families.family import UnsupportedModel
-from ..runtime import budget
-from ..runtime.kv_cache import CacheShape
+from ..system import budget
 from ..weights.formats import BLOCK
 from . import sentence_models
 from .api import make_engine
@@ -162,7 +162,7 @@ class Checkpoint:
             raise ValueError(f"The weights of {self.name} do not load: {_first_line(error)}") from error
 
 
-def decode_plainly(model: Any) -> Any:
+def reset_generation_config(model: Any) -> Any:
     """Drops the checkpoint's penalties and end token, so that every model decodes the same number of tokens. An
     encoder-decoder keeps its config, without which it does not know how to begin."""
     if model.can_generate() and not model.config.is_encoder_decoder:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..families.family import UnsupportedModel
-from ..runtime import threads
+from ..system import threads
 
 EDITED = "Our kernels follow the config: pass such changes to from_pretrained, so that the modules agree with it."
 _BUILDING = threads.fork_safe_lock()

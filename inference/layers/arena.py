@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ..runtime import huge_pages
-from ..runtime.kv_cache import CacheShape
-from ..runtime.step import DenseView, Step
+from ..batching.step import Step
+from ..cache.dense import CacheShape
+from ..cache.view import DenseView
+from ..system import huge_pages
 
 Buffer = tuple[str, int]
 """A name and a width. Those of one name share their memory, so layers of different sizes cost only the largest."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ..batching.step import DenseMask, Step
+from ..cache.dense import CacheShape
 from ..ops import SoftmaxOp
 from ..ops.plan.attention import AttentionOp, CrossAttentionOp
 from ..ops.plan.collectives import all_reduce
@@ -13,8 +15,6 @@ from ..ops.plan.heads import AttentionRules, DistanceBiases, Heads
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
 from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
-from ..runtime.kv_cache import CacheShape
-from ..runtime.step import DenseMask, Step
 from ..runtime.target import Target
 from ..spec import AttentionSpec, CrossAttentionSpec, RopeSpec
 from ..weights.entries import share_heads, sublayer_name

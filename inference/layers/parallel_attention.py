@@ -4,12 +4,12 @@ import torch
 from torch import nn
 
 from ..architecture import standalone_attention
+from ..batching.packing import Batch, Inputs, pack_batch
+from ..cache.dense import KVCache
+from ..cache.view import DenseView
 from ..config import DTYPE_NAMES, InferenceConfig
 from ..distributed import groups
 from ..runtime import backend
-from ..runtime.batch import Batch, Inputs, pack_batch
-from ..runtime.kv_cache import KVCache
-from ..runtime.step import DenseView
 from ..runtime.target import Target
 from ..runtime.tracing import refuse_tracing, transform
 from ..weights.entries import attention_entries, sublayer_name

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..runtime.step import Integers
+from ..batching.step import Integers
 from ..spec import RopeSpec
 
 

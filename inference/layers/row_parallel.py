@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from ..batching.step import Step
 from ..ops.plan.collectives import all_reduce
 from ..ops.plan.linear import LinearOp
-from ..runtime.step import Step
 from ..runtime.target import Target
 from ..weights.store import WeightStore
 

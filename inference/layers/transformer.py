@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..batching.encoder_keys import EncoderKeys
+from ..batching.step import DenseMask, Integers, check_range
+from ..cache.view import CacheView
 from ..ops.plan.collectives import all_reduce
 from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.sample import ScaleLogitsOp
-from ..runtime.abi import TOKEN
-from ..runtime.encoded import EncoderKeys
-from ..runtime.step import CacheView, DenseMask, Integers, Table, check_range
+from ..runtime.abi import TOKEN, Table
 from ..runtime.target import Target
 from ..spec import ModelSpec
 from ..weights.entries import EMBEDDING, HEAD

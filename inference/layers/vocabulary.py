@@ -8,7 +8,7 @@ from torch import Tensor
 from ..distributed.ranks import Ranks
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.projection import Projection
-from ..runtime import budget, huge_pages
+from ..system import budget, huge_pages
 from ..weights.packed import PackedWeight
 
 

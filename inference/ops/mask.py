@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..config import floating_dtype
-from ..runtime.huge_pages import on_huge_pages
 from ..runtime.tracing import is_ordinary
+from ..system.huge_pages import on_huge_pages
 from . import checks, strides
 from .base import BaseOp
 from .function import Function

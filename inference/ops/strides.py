@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..runtime.huge_pages import on_huge_pages
+from ..system.huge_pages import on_huge_pages
 
 
 def four_sizes(shape: Sequence[int]) -> tuple[int, ...]:

@@ -1,1 +1,1 @@
-"""Loads the native kernels, and records and replays calls to them."""
+"""Loads the native kernels and launches them: directly, as recorded plans, or as CUDA graphs."""

@@ -5,11 +5,14 @@ from typing import get_args
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..config import Activation
 
 STEP = np.dtype([(name, np.int64) for name in ("count", "two_sided", "decoded", "pages")])
 TOKEN = np.dtype([(name, np.int64) for name in ("id", "type", "position", "row", "slot", "first", "last")])
+Table = NDArray[np.void]
+"""One `TOKEN` record for each token of a step."""
 CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity")])
 PAGE_SLOTS = 64
 MAX_BANNED = 11

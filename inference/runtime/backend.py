@@ -11,7 +11,8 @@ import torch
 
 from ..build import builder, cpu_recipe, cuda_fit, cuda_recipe, lookup
 from ..env import Flags
-from . import abi, threads
+from ..system import threads
+from . import abi
 
 # Below this many elements, waking the other threads costs more than they save.
 _SERIAL_WORK = 1 << 15

@@ -5,7 +5,7 @@ from typing import Any
 from ..config import InferenceConfig
 from ..distributed.ranks import Ranks
 from ..hf.chat import ChatTemplate, Message
-from ..hf.checkpoint import Checkpoint, decode_plainly
+from ..hf.checkpoint import Checkpoint, reset_generation_config
 from ..hf.detokenize import Vocabulary, end_token_ids
 from ..hf.generation.generate import Generate
 from ..runtime.target import Target
@@ -32,13 +32,13 @@ class Served:
         services: dict[type, Service] = {}
         if self.completes:
             self.defaults, self.ends = model.generation_config, end_token_ids(model.generation_config, self.tokenizer)
-            services[Completion] = self._decoding(decode_plainly(model), ranks)
+            services[Completion] = self._decoding(reset_generation_config(model), ranks)
         if self.encoder:
             services |= self.encoder.start(self.engine)
         self.worker = Worker(services, ranks)
 
     def _decoding(self, model: Any, ranks: Ranks) -> Service:
-        if (ours := Generate.of(model)) and not ours.obstacle():
+        if (ours := Generate.of(model)) and not ours.fallback_reason():
             return Scheduled(ours)
         return OneByOne(model, Target.resolve(self.engine.inference_config), first_rank=not ranks.rank)
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..runtime.huge_pages import on_huge_pages
+from ..system.huge_pages import on_huge_pages
 from .layout import Layout
 from .packed import PackedWeight, Packer
 from .precision import FORMATS

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..config import DTYPE_NAMES
-from ..runtime import threads
 from ..runtime.backend import Backend
-from ..runtime.huge_pages import Slabs
 from ..runtime.plan import submit_native
 from ..runtime.target import Target
+from ..system import threads
+from ..system.huge_pages import Slabs
 from .formats import FP32, FP32_AS_BF16, Parts, WeightFormat
 from .layout import PANEL, Layout, Matrix, row_chunks
 

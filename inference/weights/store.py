@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..distributed.ranks import Ranks
-from ..runtime import budget
 from ..runtime.target import Target
 from ..spec import NormSpec
+from ..system import budget
 from .entries import HEAD, Entry
 from .formats import FP16, FP32, FP32_AS_BF16, WeightFormat
 from .layout import Matrix

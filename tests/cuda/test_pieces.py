@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from inference.batching.attention_schedule import SPLIT_TILES, Pieces
 from inference.runtime.abi import TOKEN
-from inference.runtime.pieces import SPLIT_TILES, Pieces
 
 sequences = st.lists(
     st.tuples(st.sampled_from([0, 100, 129, 700, 40_000]), st.sampled_from([1, 8, 9, 65, 200])), max_size=40

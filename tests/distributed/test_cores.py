@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from inference.distributed import cores
-from inference.runtime import container
+from inference.system import container
 
 EVERY = set(range(16))
 

@@ -13,7 +13,7 @@ from inference.engine.scheduler import Scheduler
 from inference.engine.sequence import Guess, Request, Rules, Sequence
 from inference.engine.step_costs import StepCosts
 from inference.ops.plan.sample import Sampling
-from inference.runtime import budget
+from inference.system import budget
 
 from .. import tiny
 from ..conftest import ISAS, select_backend

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from inference import init_inference
-from inference.runtime import container
+from inference.system import container
 
 from .. import tiny
 from .compare import CACHE, FAMILIES, assert_same, cache_of, ids

@@ -6,13 +6,13 @@ import torch
 import transformers
 
 from inference import init_inference
+from inference.cache.dense import KVCache
+from inference.cache.paged import PagedView
 from inference.engine import encoder_keys
 from inference.engine.runner import Runner
 from inference.hf.conversion import tolerance
 from inference.hf.conversion.tolerance import SelfCheckError
 from inference.ops.plan import moe
-from inference.runtime.kv_cache import KVCache
-from inference.runtime.pages import PagedView
 from inference.weights.packed import Packer
 
 from .. import tiny

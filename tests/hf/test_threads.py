@@ -12,11 +12,11 @@ import pytest
 import torch
 import transformers
 
+from inference.cache.paged import Page
 from inference.engine import callers, prefixes, scheduler, work
 from inference.engine.callers import Callers
 from inference.engine.runner import Runner
 from inference.engine.work import Work
-from inference.runtime.pages import Page
 
 from .. import tiny
 from .compare import assert_same, ids

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from inference import UnsupportedModel, families, from_pretrained, init_inference
 from inference.hf.conversion.tolerance import SelfCheckError
-from inference.runtime import container
+from inference.system import container
 
 from .. import tiny
 from ..families.variants import CHANGED
@@ -159,7 +159,7 @@ def test_a_bar_shows_on_a_terminal_only(tmp_path, capsys, monkeypatch):
 
 def test_weights_that_cannot_fit_are_refused_before_the_stock_model_runs(tmp_path, monkeypatch):
     save(tmp_path)
-    monkeypatch.setattr("inference.runtime.budget._ALWAYS_FITS", 0)
+    monkeypatch.setattr("inference.system.budget._ALWAYS_FITS", 0)
     monkeypatch.setattr(container, "free_memory", lambda: 1000)
     monkeypatch.setattr("inference.hf.conversion.fp32_model.Fp32Model.__init__", lambda *args: pytest.fail("It ran"))
     with pytest.raises(MemoryError, match="The packed weights"):

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from inference import InferenceConfig
+from inference.batching.step import Step
+from inference.cache.dense import CacheShape
+from inference.cache.paged import PagedView, PageLayout, from_dense
+from inference.cache.view import DenseView
 from inference.runtime.abi import TOKEN
-from inference.runtime.kv_cache import CacheShape
-from inference.runtime.pages import PagedView, PageLayout, from_dense
 from inference.runtime.plan import Plan
-from inference.runtime.step import DenseView, Step
 from inference.runtime.target import Target
 
 from .exact import FLOATS

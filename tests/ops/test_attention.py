@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference import InferenceConfig
+from inference.cache.kv_format import encode
 from inference.ops.plan.attention import AttentionOp, CrossAttentionOp
 from inference.ops.plan.heads import AttentionRules, DistanceBiases, Heads
-from inference.runtime.slots import encode
 from inference.weights.formats import FP16, FP32
 from inference.weights.precision import Precision
 from inference.weights.quantized import INT8

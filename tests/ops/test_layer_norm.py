@@ -4,11 +4,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inference.batching.step import Step
 from inference.ops import LayerNormOp, RMSNormOp
 from inference.ops.plan.norm import Norm, NormOp
 from inference.runtime.abi import TOKEN
 from inference.runtime.plan import Plan
-from inference.runtime.step import Step
 
 from .exact import FLOATS, assert_rounded_once, each_float, each_layout, floats, layouts, norm64, threads, widths
 from .steps import target

@@ -14,7 +14,7 @@ struct Piece {
   int32_t first, count, split, splits;
 };
 
-// Which kernel takes which of a step's tokens, as runtime/pieces.py writes it. The pieces follow.
+// Which kernel takes which of a step's tokens, as batching/attention_schedule.py writes it. The pieces follow.
 struct Pieces {
   int32_t singles, tiles, unused[2];
 

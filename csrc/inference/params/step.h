@@ -1,4 +1,4 @@
-// What changes between replays of a plan. runtime/step.py lays these out in one int64 tensor on the device.
+// What changes between replays of a plan. batching/step.py lays these out in one int64 tensor on the device.
 #pragma once
 
 #include "kernel.h"

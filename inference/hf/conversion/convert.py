@@ -14,8 +14,9 @@ from ...distributed import groups
 from ...engine.linear_tier import LinearTier
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
-from ...runtime import backend, resident
+from ...runtime import backend
 from ...runtime.target import Target
+from ...system import resident
 from ...weights.precision import Precision
 from ..patching import dtype_boundary
 from ..patching.pickling import install_tables

@@ -10,8 +10,8 @@ from torch import nn
 from ... import families
 from ...cached import cached_property
 from ...families.family import Family
-from ...runtime.resident import MappedPages
 from ...runtime.target import Target
+from ...system.resident import MappedPages
 from ...weights.entries import Entry
 from ...weights.formats import WeightFormat
 from ...weights.joined import pieces

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ...cached import cached_property
 from ...config import Batches, Execution
 from ...distributed.ranks import Ranks
-from ...runtime import resident
 from ...runtime.target import Target
+from ...system import resident
 from ...weights.entries import Entry
 from ...weights.precision import BY_DTYPE, Precision
 from ...weights.quantized import INT4, INT8

@@ -12,11 +12,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from ...batching.packing import Inputs
 from ...engine import encoder_keys
 from ...engine import sequence as scheduling
 from ...engine.runner import Runner
 from ...engine.scheduler import Scheduler
-from ...runtime.batch import Inputs
 from ..patching.conventions import pack_for
 from ..patching.forward import BodyForward
 from . import check_inputs, tolerance

@@ -28,7 +28,7 @@ class GenerateBatch(Replacement):
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         owner = Generate.of(self.module)
-        if owner is None or owner.obstacle():
+        if owner is None or owner.fallback_reason():
             return self.stock(*args, **kwargs)
         given = self.__signature__.bind(*args, **kwargs).arguments
         config = self._config(given.get("generation_config"), given.get("kwargs", {}))

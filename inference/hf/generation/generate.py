@@ -5,12 +5,12 @@ from typing import Any
 import torch
 import transformers
 
+from ...batching.packing import Inputs
 from ...engine.callers import Callers
 from ...engine.drafters import Lookup
 from ...engine.runner import Runner
 from ...engine.sequence import Rules, Sequence
 from ...families.family import Family
-from ...runtime.batch import Inputs
 from .. import compat
 from ..patching import stems
 from ..patching.config_watch import ConfigWatch
@@ -53,7 +53,7 @@ class Generate(Replacement):
         try:
             if len(args) > 4:
                 raise NeedsStockLoop("more than four positional arguments")
-            if reason := next(filter(kwargs.get, _STOCK_LOOP_ARGUMENTS), None) or self.obstacle():
+            if reason := next(filter(kwargs.get, _STOCK_LOOP_ARGUMENTS), None) or self.fallback_reason():
                 raise NeedsStockLoop(reason)
             assistant = self._assistant(kwargs.get("assistant_model"))
             loop = Loop(
@@ -69,7 +69,7 @@ class Generate(Replacement):
             report(self.runner, detour)
         return self.stock(*args, **kwargs)
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Our loop calls no module, so nothing may be attached to one."""
         model = self.module
         if model.training:
@@ -78,14 +78,16 @@ class Generate(Replacement):
             return "forward hooks on the model"
         if getattr(model.config, "is_causal", True) is False:
             return "is_causal=False"
-        configs = (each.obstacle(model.base_model.get_submodule(path)) for path, each in self._config_watches.items())
-        return self._watch.obstacle(model) or next(filter(None, configs), None)
+        configs = (
+            each.fallback_reason(model.base_model.get_submodule(path)) for path, each in self._config_watches.items()
+        )
+        return self._watch.fallback_reason(model) or next(filter(None, configs), None)
 
     def _assistant(self, model: Any) -> Runner | None:
         if model is None:
             return None
         theirs = Generate.of(model)
-        if theirs is None or theirs.obstacle():
+        if theirs is None or theirs.fallback_reason():
             raise NeedsStockLoop("an assistant that is not fused")
         if self.family.other or theirs.family.other:
             raise NeedsStockLoop("an assistant with an encoder")

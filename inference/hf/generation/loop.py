@@ -68,7 +68,7 @@ class Loop:
         kv_cache = compat.pop_cache(inputs)
         if not self.given_cache and not config.return_dict_in_generate:
             kv_cache = None  # Nobody will see the one that transformers made.
-        if reason := _obstacle(self.runner, config, mode, kv_cache):
+        if reason := _fallback_reason(self.runner, config, mode, kv_cache):
             raise NeedsStockLoop(reason)
         stop = Stop(criteria, config.max_length)
         prompts = Prompts(self.runner, self.family, ids, inputs, config, kv_cache, stop.length)
@@ -87,7 +87,7 @@ def report(runner: Runner, detour: NeedsStockLoop) -> None:
         print(f"fused-inference: generate runs transformers' loop, because of {detour}", file=sys.stderr)
 
 
-def _obstacle(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | None:
+def _fallback_reason(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | None:
     if mode not in _MODES:
         return mode
     if name := next((name for name in _STOCK_LOOP_SETTINGS if getattr(config, name, None)), None):
@@ -103,7 +103,7 @@ def _obstacle(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | No
     if config.use_cache is False:
         return "a cache with use_cache=False"
     if not runner.model.stack.reads_encoder:
-        return cache.obstacle(kv_cache)
-    if reason := encoder_states.cache_obstacle(kv_cache):
+        return cache.fallback_reason(kv_cache)
+    if reason := encoder_states.cache_fallback_reason(kv_cache):
         return reason
     return "a filled cache" if kv_cache.get_seq_length() or kv_cache.cross_attention_cache.get_seq_length() else None

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from ...batching.packing import Batch, Inputs
+from ...cache import paged as pages
 from ...engine.runner import Runner
 from ...engine.sequence import Drafter, Request, Rules, Sequence
 from ...families.family import Family
 from ...ops.plan.sample import random_bits
-from ...runtime import pages
-from ...runtime.batch import Batch, Inputs
 from ...runtime.graph import draw_seed
 from .. import compat
 from ..patching import cache

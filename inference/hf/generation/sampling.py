@@ -10,7 +10,7 @@ import torch
 
 from ...engine.callers import Callers
 from ...engine.sequence import NOT_FINITE, Drafter, Request, Rules
-from ...runtime import budget
+from ...system import budget
 from .prompts import Prompts
 from .rules import Choice, Stop
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from ...cache import paged as pages
 from ...engine import encoder_keys
 from ...engine.runner import Runner
 from ...engine.sequence import Sequence
 from ...families.family import Family
-from ...runtime import pages
 from ..patching import cache, encoder_states
 from .rules import NeedsStockLoop
 

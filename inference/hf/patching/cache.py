@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
-from ...runtime.kv_cache import CacheBuffer, KVCache
-from ...runtime.slots import decode
+from ...cache.dense import CacheBuffer, KVCache
+from ...cache.kv_format import decode
 
 
 class BufferedLayer(DynamicLayer):
@@ -63,7 +63,7 @@ def own_part(cache: Any) -> Any:
 
 
 def needs_gradient(cache: Any) -> bool:
-    """Of a cache that has no `obstacle`. Prefix tuning learns the keys and values that a cache starts with."""
+    """Of a cache that has no `fallback_reason`. Prefix tuning learns the keys and values that a cache starts with."""
     parts = (cache.self_attention_cache, cache.cross_attention_cache) if type(cache) is EncoderDecoderCache else [cache]
     for layer in (layer for part in parts for layer in part.layers):
         own = type(layer) is BufferedLayer
@@ -73,7 +73,7 @@ def needs_gradient(cache: Any) -> bool:
     return False
 
 
-def obstacle(cache: Any) -> str | None:
+def fallback_reason(cache: Any) -> str | None:
     """Why our kernels cannot use this cache, if they cannot."""
     if not isinstance(cache, Cache):
         raise TypeError(f"The cache must be a transformers Cache, not {type(cache).__name__}")
@@ -90,7 +90,7 @@ def obstacle(cache: Any) -> str | None:
 
 
 def adopt(cache: Any, layers: int) -> KVCache:
-    """Swaps the layers of a cache that has no `obstacle` for ours, keeping what they hold."""
+    """Swaps the layers of a cache that has no `fallback_reason` for ours, keeping what they hold."""
     for index, old in enumerate(cache.layers):
         if type(old) is not BufferedLayer:
             cache.layers[index] = _holding(old)

@@ -22,7 +22,7 @@ class ConfigWatch:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": (None, None)}
 
-    def obstacle(self, body: Any) -> str | None:
+    def fallback_reason(self, body: Any) -> str | None:
         config = body.config
         fields, (seen, verdict) = vars(config), self._last
         name = fields.get("_attn_implementation_internal") or "eager"

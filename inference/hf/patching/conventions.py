@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from ...batching.packing import Batch, Inputs, pack_batch
 from ...families.family import Family
-from ...runtime.batch import Batch, Inputs, pack_batch
 from ...spec import StackSpec
 
 

@@ -6,25 +6,25 @@ import numpy as np
 import torch
 from transformers import EncoderDecoderCache
 
+from ...batching.encoder_keys import EncoderKeys
+from ...batching.packing import Batch, Inputs, pack_batch
+from ...cache.dense import KVCache
+from ...cache.view import CacheView, DenseView
 from ...engine import encoder_keys
 from ...engine.runner import Runner
-from ...runtime.batch import Batch, Inputs, pack_batch
-from ...runtime.encoded import EncoderKeys
-from ...runtime.kv_cache import KVCache
-from ...runtime.step import CacheView, DenseView
 from . import cache, masked_rows
 
 
-def cache_obstacle(kv_cache: Any) -> str | None:
+def cache_fallback_reason(kv_cache: Any) -> str | None:
     if type(kv_cache) is not EncoderDecoderCache:
-        return cache.obstacle(kv_cache) or f"a {type(kv_cache).__name__} in place of an EncoderDecoderCache"
+        return cache.fallback_reason(kv_cache) or f"a {type(kv_cache).__name__} in place of an EncoderDecoderCache"
     cross = kv_cache.cross_attention_cache
     if cross.get_seq_length() and not kv_cache.is_updated.get(0):
         return "encoder keys in the cache that are not marked as updated"
-    return cache.obstacle(kv_cache.self_attention_cache) or cache.obstacle(cross)
+    return cache.fallback_reason(kv_cache.self_attention_cache) or cache.fallback_reason(cross)
 
 
-def obstacle(given: dict[str, Any]) -> str | None:
+def fallback_reason(given: dict[str, Any]) -> str | None:
     if given.get("encoder_hidden_states") is None:
         return "a decoder without encoder_hidden_states"
     return "a 4-D encoder_attention_mask" if getattr(given.get("encoder_attention_mask"), "ndim", 0) == 4 else None

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
+from ...batching.packing import Inputs, integers_like
 from ...engine.runner import Runner
 from ...families.family import Family, Stem
-from ...runtime import budget
-from ...runtime.batch import Inputs, integers_like
 from ...runtime.tracing import transform
+from ...system import budget
 from .. import compat
 from . import cache, encoder_states, masked_rows, sharded_inputs, stems
 from .config_watch import ConfigWatch
@@ -54,7 +54,7 @@ class BodyForward(Replacement):
         for name in self.family.ignores:
             given.pop(name, None)
         kv_cache = compat.pop_cache(given)
-        if reason := self._obstacle(given, kv_cache):
+        if reason := self._fallback_reason(given, kv_cache):
             return self._stock_instead(reason, *args, **kwargs)
         if "past_key_values" in kwargs and "cache" in self._positional:
             warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
@@ -94,10 +94,10 @@ class BodyForward(Replacement):
             return output
         return (hidden, None, *output[1:]) if self.family.always_pools and pooled is None else output.to_tuple()
 
-    def _obstacle(self, given: dict[str, Any], kv_cache: Any) -> str | None:
+    def _fallback_reason(self, given: dict[str, Any], kv_cache: Any) -> str | None:
         reads_encoder = self.family.stack.reads_encoder
-        cache_obstacle = encoder_states.cache_obstacle if reads_encoder else cache.obstacle
-        if kv_cache is not None and (reason := cache_obstacle(kv_cache)):
+        cache_fallback_reason = encoder_states.cache_fallback_reason if reads_encoder else cache.fallback_reason
+        if kv_cache is not None and (reason := cache_fallback_reason(kv_cache)):
             return reason
         if torch.is_grad_enabled():
             for name, value in given.items():
@@ -105,7 +105,7 @@ class BodyForward(Replacement):
                     return f"a gradient through {name}"
             if kv_cache is not None and cache.needs_gradient(kv_cache):
                 return "a gradient through the cache"
-        if reads_encoder and (reason := encoder_states.obstacle(given)):
+        if reads_encoder and (reason := encoder_states.fallback_reason(given)):
             return reason
         if not reads_encoder and given.get("encoder_hidden_states") is not None:
             return "cross-attention"
@@ -133,7 +133,7 @@ class BodyForward(Replacement):
     def change(self) -> str | None:
         """What has been done to the module since, if our path no longer stands for it."""
         body = self.module
-        return self._watch.obstacle(body) or self._config_watch.obstacle(body)
+        return self._watch.fallback_reason(body) or self._config_watch.fallback_reason(body)
 
     def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
         value = given.get(name)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...batching.packing import Batch
+from ...batching.step import DenseMask
 from ...families.family import Family
-from ...runtime import budget
-from ...runtime.batch import Batch
-from ...runtime.step import DenseMask
+from ...system import budget
 
 _MASKED = -(2.0**100)
 """A bias that swallows any score. The dtype's minimum would not do, since our softmax leaves such keys out."""

@@ -34,10 +34,11 @@ from ...families.family import Family
 from ...layers.transformer import Transformer
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import Neighbours, Projection
-from ...runtime import backend, threads
-from ...runtime.huge_pages import Slabs
+from ...runtime import backend
 from ...runtime.target import Target
 from ...spec import ModelSpec, StackSpec
+from ...system import threads
+from ...system.huge_pages import Slabs
 from ...weights.formats import WeightFormat
 from ...weights.packed import PackedWeight, Packer
 from ...weights.precision import FORMATS

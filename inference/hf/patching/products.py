@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...batching.packing import integers
+from ...batching.step import check_range
 from ...layers.vocabulary import Gathered
 from ...ops.checks import FLOATS
-from ...runtime import budget
-from ...runtime.batch import integers
-from ...runtime.step import check_range
+from ...system import budget
 
 aten = torch.ops.aten
 _PLAIN = (Tensor, torch.nn.Parameter)

@@ -6,7 +6,7 @@ import torch
 
 from ...engine.runner import Runner
 from ...families.family import Family
-from ...runtime import budget
+from ...system import budget
 from ..skeleton import rebuilt
 from . import stock_code
 from .padding import call_skipping, unread_padding
@@ -82,4 +82,4 @@ class TaskForward(Replacement):
             # generate keeps the last logits, and continues a right-padded row from its padding.
             last_only = type(kept) is int and kept > 0 and mask.dim() == 2 and bool(mask[:, -kept:].all())
             unread = last_only or unread_padding.get() is self.runner
-        return unread and not self._watch.obstacle(self.module)
+        return unread and not self._watch.fallback_reason(self.module)

@@ -63,7 +63,7 @@ class Watch:
             place = import_module(owner) if isinstance(owner, str) else owner, name
             self._code[place] = found if stock_code.label(found := _get(*place)) == label else label
 
-    def obstacle(self, root: nn.Module) -> str | None:
+    def fallback_reason(self, root: nn.Module) -> str | None:
         """Why skipping these modules would give another result than calling them, if it might."""
         if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._expected) > 1:
             return "forward hooks on all modules (remove them)"

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...batching.attention_schedule import SPLIT_TILES, sequence_starts
+from ...batching.step import Step
 from ...runtime import backend
-from ...runtime.pieces import SPLIT_TILES, sequence_starts
+from ...runtime.abi import Table
 from ...runtime.plan import scratch, submit_python
-from ...runtime.step import Step, Table
 from ...weights.precision import Precision
 from . import sdpa
 from .base import PlanOp, check_rows

@@ -2,10 +2,10 @@
 
 import torch
 
+from ...batching.step import Step
 from ...distributed.ranks import Ranks
 from ...distributed.segment import SharedLink, byte_bounds
 from ...runtime.plan import submit_native, submit_python
-from ...runtime.step import Step
 from .base import check_rows
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from ...batching.step import Step
 from ...runtime.plan import submit_python
-from ...runtime.step import Step
 from ...weights.packed import NO_WEIGHT, PackedWeight
 from .base import PlanOp, check_rows
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ...runtime.abi import LEVEL_BIASES
-from ...runtime.step import DenseMask, Integers, Step, Table
+from ...batching.step import DenseMask, Integers, Step
+from ...runtime.abi import LEVEL_BIASES, Table
 from ..softmax import SoftmaxOp
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...batching.step import Step
 from ...build import cpu_recipe
 from ...config import Activation
 from ...runtime import abi
 from ...runtime.backend import Backend
 from ...runtime.plan import bind, submit_python
-from ...runtime.step import Step
 from ...weights.packed import PackedWeight
 from ...weights.quantized import INT4, SPLIT_INT8
 from . import gpu_product

@@ -10,10 +10,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ...batching.step import Step
 from ...cached import cached_property
 from ...config import Activation
 from ...runtime.plan import submit_python
-from ...runtime.step import Step
 from ...weights.packed import PackedWeight
 from . import gpu_product
 from .base import PlanOp, check_rows

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...batching.step import Step
 from ...runtime.abi import ELEMENT_TYPES, NORM_KINDS
 from ...runtime.plan import submit_python
-from ...runtime.step import Step
 from ...runtime.target import Target
 from .. import layer_norm
 from .base import PlanOp, check_rows

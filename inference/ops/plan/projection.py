@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...cached import cached_property
-from ...runtime import budget, huge_pages
+from ...system import budget, huge_pages
 from ...weights.packed import PackedWeight
 from ...weights.selection import Selection
 from .linear import LinearOp, Product, torch_linear

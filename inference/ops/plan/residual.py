@@ -2,8 +2,8 @@
 
 import torch
 
+from ...batching.step import Step
 from ...runtime.plan import submit_python
-from ...runtime.step import Step
 from .base import PlanOp, check_rows
 from .norm import Norm, norm_fields
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ...batching.step import Step
 from ...runtime.plan import submit_python
-from ...runtime.step import Step
 from .base import PlanOp, check_rows
 from .heads import Heads
 from .norm import Norm, norm_fields

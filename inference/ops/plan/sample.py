@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from ...batching.step import Step
 from ...runtime.abi import MAX_BANNED, SAMPLE_SETTINGS
 from ...runtime.plan import scratch, submit_python
-from ...runtime.step import Step
 from ...spec import AS_THEY_ARE, LogitsSpec
 from .base import PlanOp, check_rows
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ...runtime.pieces import sequence_starts
-from ...runtime.step import Integers, Step
+from ...batching.attention_schedule import sequence_starts
+from ...batching.step import Integers, Step
 from .heads import AttentionRules, Heads
 
 _MASKED_QUERIES = 512  # A run that needs a mask is cut into pieces, which bounds the mask and skips unseen keys.

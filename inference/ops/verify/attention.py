@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...batching.step import Step
+from ...cache.dense import CacheShape
+from ...cache.kv_format import encode
+from ...cache.paged import PagedView, PageLayout, from_dense
+from ...cache.view import DenseView
 from ...config import DTYPE_NAMES
 from ...runtime.abi import TOKEN
-from ...runtime.kv_cache import CacheShape
-from ...runtime.pages import PagedView, PageLayout, from_dense
-from ...runtime.slots import encode
-from ...runtime.step import DenseView, Step
 from ...weights.formats import FP32
 from ...weights.precision import Precision
 from ..plan.attention import AttentionOp

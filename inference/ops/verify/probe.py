@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...batching.step import Step
 from ...runtime.abi import TOKEN
-from ...runtime.step import Step
 from ...runtime.target import Target
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...batching.step import Step
 from ...runtime.abi import ACTIVATIONS, TOKEN
-from ...runtime.step import Step
 from ...runtime.target import Target
 from ...weights.formats import BF16, FP16, FP32, WeightFormat
 from ...weights.packed import PackedWeight, Packer

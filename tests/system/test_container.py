@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from inference.ops import SoftmaxOp
-from inference.runtime import backend, container, threads
+from inference.runtime import backend
+from inference.system import container, threads
 
 from .. import tiny
 from ..hf.compare import ids

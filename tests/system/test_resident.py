@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from inference.runtime import resident
+from inference.system import resident
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What changes between replays of a plan, held where kernels can read it. The structs are in params/step.h."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import backend
-from .abi import CACHE_LAYER, STEP, TOKEN
-from .pieces import Pieces
-from .slots import decode, encode
-from .transfer import upload
+from ..cache.view import CacheView, DenseView
+from ..runtime import backend
+from ..runtime.abi import CACHE_LAYER, STEP, TOKEN, Table
+from ..runtime.transfer import upload
+from .attention_schedule import Pieces
 
-Table = NDArray[np.void]
-"""One `TOKEN` record for each token of a step."""
 Integers = NDArray[np.int64]
-Index = slice | torch.Tensor
 _ROUND_ROWS = 64
 
 
@@ -39,58 +35,6 @@ def check_range(name: str, values: Integers, count: int, what: str) -> None:
     if least < 0 or greatest >= count:
         wrong = least if least < 0 else greatest
         raise ValueError(f"{name} is out of range: {wrong} was given, and the model has {count} {what}")
-
-
-class CacheView(ABC):
-    """The cache as one step sees it. The kernels use `addresses` and `page_table`, and the torch path the methods."""
-
-    dtype: torch.dtype
-    page_table = 0
-
-    @property
-    @abstractmethod
-    def addresses(self) -> NDArray[np.void]:
-        """A `CACHE_LAYER` for each layer."""
-
-    @abstractmethod
-    def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
-        """The keys and the values, indexed as if each were `[rows, kv_heads, slots, head size]`."""
-
-    @abstractmethod
-    def locate(self, table: Table) -> Any:
-        """Where these tokens go, in every layer."""
-
-    @abstractmethod
-    def write(self, layer: int, places: Any, new: torch.Tensor) -> None:
-        """`new` is `[tokens, 2, kv_heads, head size]`: each one's keys and values."""
-
-
-class DenseView(CacheView):
-    """The key and value buffers of every layer, each `[rows, kv_heads, capacity, slot size]`."""
-
-    def __init__(self, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        self.layers = layers
-        self.dtype = layers[0][0].dtype if layers else torch.float32
-        self._addresses = np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in layers], CACHE_LAYER)
-
-    @property
-    def addresses(self) -> NDArray[np.void]:
-        return self._addresses
-
-    def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
-        return [decode(part[rows, heads, slots]) for part in self.layers[layer]]
-
-    def locate(self, table: Table) -> torch.Tensor:
-        return torch.from_numpy(np.stack([table["row"], table["slot"]])).to(self.layers[0][0].device)
-
-    def write(self, layer: int, places: torch.Tensor, new: torch.Tensor) -> None:
-        rows, slots = places
-        for part, values in zip(self.layers[layer], encode(new, self.dtype).unbind(1), strict=True):
-            part[rows, :, slots] = values
-
-    def clear(self, rows: Index, slots: Index) -> None:
-        for part in (part for layer in self.layers for part in layer):
-            part[rows, :, slots] = 0
 
 
 _NO_CACHE = DenseView([])

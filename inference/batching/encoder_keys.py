@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .pages import PagedView, PageLayout, Pages
-from .step import CacheView, DenseMask, Integers, Table
+from ..cache.paged import PagedView, PageLayout, Pages
+from ..cache.view import CacheView
+from ..runtime.abi import Table
+from .step import DenseMask, Integers
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from .slots import decode, encode, head_size, slot_size
-from .step import DenseView
+from .kv_format import decode, encode, head_size, slot_size
+from .view import DenseView
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from .abi import TOKEN
-from .pieces import sequence_starts
-from .step import DenseMask, Integers, Table
+from ..runtime.abi import TOKEN, Table
+from .attention_schedule import sequence_starts
+from .step import DenseMask, Integers
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 

@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from ..cached import cached_property
-from .abi import CACHE_LAYER, PAGE_SLOTS
-from .kv_cache import CacheShape
-from .slots import decode, encode
-from .step import CacheView, DenseView, Index, Table
-from .transfer import upload
+from ..runtime.abi import CACHE_LAYER, PAGE_SLOTS, Table
+from ..runtime.transfer import upload
+from .dense import CacheShape
+from .kv_format import decode, encode
+from .view import CacheView, DenseView, Index
 
 
 def pages_for(slots: int) -> int:

@@ -1,0 +1,1 @@
+"""Turns padded batches into the token tables that kernels read in each step."""

@@ -1,0 +1,1 @@
+"""What the operating system provides: free memory, CPU quotas, huge pages and threads."""
