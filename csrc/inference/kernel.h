@@ -1,4 +1,4 @@
-// How kernels meet the binding. Each back end's sources register their kernels here; bindings.cpp exposes them.
+// The kernel registry. Each back end's sources register their kernels here, and bindings.cpp exposes them to Python.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@
   enum Name : int64_t { __VA_ARGS__ }; \
   constexpr const char* k##Name##Names = #__VA_ARGS__
 
-// A function that the CPU and the CUDA kernels share.
+// Marks a function that the CPU and the CUDA kernels share.
 #if defined(__CUDACC__)
 #define FI_SHARED __host__ __device__ __forceinline__
 #else
@@ -27,7 +27,7 @@
 
 namespace fi {
 
-// Defined by each back end: a thread's place in the team on the CPU, the stream on CUDA.
+// Defined by each back end. On the CPU it identifies a thread within its team; on CUDA it holds the stream.
 struct Context;
 
 struct Field {
@@ -50,8 +50,9 @@ struct Call {
 };
 
 // Defined by each back end: runs the calls in order. Throws std::exception on failure.
-// `at_once` counts threads on the CPU. On CUDA it counts kernels: with 2, one may start while the last one ends.
-void replay(const std::vector<Call>& calls, int at_once, uintptr_t stream);
+// `concurrency` counts threads on the CPU. On CUDA it counts kernels: with 2, one may start while the previous one is
+// still finishing.
+void replay(const std::vector<Call>& calls, int concurrency, uintptr_t stream);
 
 inline std::vector<Kernel>& registry() {
   static std::vector<Kernel> kernels;
@@ -88,7 +89,7 @@ bool add_kernel(const char* name) {
   FI_KERNEL(op##_fp16, Params, function<fp16>);  \
   FI_KERNEL(op##_bf16, Params, function<bf16>)
 
-// The same for the formats of the KV cache.
+// Like FI_FLOAT_KERNELS, plus op_int8: one kernel for each dtype of the KV cache.
 #define FI_CACHE_KERNELS(op, Params, function) \
   FI_FLOAT_KERNELS(op, Params, function);      \
   FI_KERNEL(op##_int8, Params, function<int8_t>)

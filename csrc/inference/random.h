@@ -26,7 +26,7 @@ struct RowRandom {
       : first_key(scramble(uint32_t(row), uint32_t(seed[0]), uint32_t(seed[1] ^ (row >> 32)))),
         second_key(scramble(first_key, uint32_t(seed[1]), uint32_t(seed[0]))) {}
 
-  // Uniform in [0, 2^24).
+  // Returns a uniform integer in [0, 2^24).
   template <class Word>
   FI_SHARED Word draw(Word column) const { return scramble(column, first_key, second_key) >> 8; }
 };

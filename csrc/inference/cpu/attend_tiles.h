@@ -1,5 +1,5 @@
-// Attention for many queries, each in a lane. Keys and values are then only broadcast, in the cache's own layout, and
-// the softmax needs no reduction across lanes.
+// Prefill attention: a tile of queries, one in each SIMD lane. Keys and values then only need to be broadcast from the
+// cache's layout, and the softmax needs no reduction across lanes.
 #pragma once
 
 #include <cmath>
@@ -9,15 +9,15 @@
 namespace fi {
 namespace {
 
-constexpr int kQueries = 2 * kLanes;  // In a tile.
-// Keys, or channels, whose sums are in registers at once. Fewer than 12 sums leave the multipliers waiting.
+constexpr int kQueries = 2 * kLanes;  // Queries in a tile.
+// How many keys (or channels) have their sums in registers at once. Fewer than 12 sums leave the FMA units idle.
 constexpr int kRows = kRegisters >= 32 ? 8 : 6;
-constexpr int kKeys = kRegisters >= 32 ? 32 : 64;  // In a block, whose keys or values then fit L1.
-constexpr int kTiles = 256 / kQueries;             // In a job: they share the fetching and widening of each block.
+constexpr int kKeys = kRegisters >= 32 ? 32 : 64;  // Keys in a block, so that its keys or its values fit L1.
+constexpr int kTiles = 256 / kQueries;             // Tiles in a job, which share the load and conversion of each block.
 static_assert(kPageSlots % kKeys == 0);
 
-// How a tile multiplies: each 32-bit lane holds kDepth numbers, and one instruction adds all their products.
-struct Singles {
+// A tile's arithmetic (`M` below): each 32-bit lane holds kDepth numbers, and one instruction adds all their products.
+struct Fp32Math {
   using Sum = vf;
   static constexpr int kDepth = 1;
   static FI_INLINE vf join(const vf* v) { return v[0]; }
@@ -29,41 +29,42 @@ struct Singles {
 };
 
 #if defined(__AVX2__)
-// 16-bit integers, at twice the rate. Every query, key and value has a scale of its own, as have a query's weights in
-// each block, so no token's rounding depends on another's. Queries and keys are scaled to the Euclidean norm kFull, a
-// value's largest element and the weights' sum likewise: no sum of products can then pass 2^31.
-struct Shorts {
+// Arithmetic in 16-bit integers, at twice the fp32 rate. Every query, key and value has its own scale, as do a query's
+// softmax weights in each block, so no token's rounding depends on another's. Queries and keys are scaled to the
+// Euclidean norm kMaxNorm. A value's largest element and the weights' sum are scaled to kMaxNorm too, so no sum of
+// products can exceed 2^31.
+struct Int16Math {
   using Sum = vi;
   static constexpr int kDepth = 2;
-  static constexpr float kFull = 32000;
+  static constexpr float kMaxNorm = 32000;
   static FI_INLINE vf join(const vf* v) {
     vf low = v[0], high = v[1];
-    pin(low), pin(high);  // Or g++ fuses the scaling and the rounding in some lanes of a tile, and not in others.
+    pin(low), pin(high);  // Otherwise g++ fuses the scaling and the rounding in only some lanes of a tile.
     return (vf)(((vu)(low + kRounder) & 0xffff) | (vu)(high + kRounder) << 16);
   }
   static FI_INLINE vi add(vi sum, vf a, vf b) { return dot2(sum, (vi)a, (vi)b); }
   template <class V>
-  static FI_INLINE V factor(V size) { return size > 1e-30f ? kFull / size : V{}; }
+  static FI_INLINE V factor(V size) { return size > 1e-30f ? kMaxNorm / size : V{}; }
 };
 
-using Rounded = Shorts;
+using ReducedMath = Int16Math;
 #else
-using Rounded = Singles;
+using ReducedMath = Fp32Math;
 #endif
 
-// The buffers of a tile, whose lanes are queries: pairs of a token and a head that share a sequence and a KV head.
+// The state of a tile. Each lane is a query, that is a (token, head) pair. All share a sequence and a KV head.
 struct Tile {
   int64_t width;     // The head size, padded to kDepth whole vectors.
   vf (*queries)[2];  // [width / kDepth]
   vf (*outputs)[2];  // [width]
   float* results[kQueries];
-  Range any, all;  // The keys that some query sees, and those that every one does.
+  Range any, all;  // The keys that some query sees, and the keys that every query sees.
   vi first[2], last[2], slot[2], head[2];
-  vf slope[2], largest[2], total[2], keep[2];
-  vf query_scale[2], weight_scale[2];  // Of integers.
+  vf slope[2], largest[2], total[2], rescale[2];
+  vf query_scale[2], weight_scale[2];  // Only for Int16Math.
 };
 
-// kDepth vectors from channel i of a row, which is zero past its size.
+// Loads kDepth vectors from channel i of a row, scaled and packed into one. Channels past `size` are zero.
 template <class M, class T>
 FI_INLINE vf load_channels(const T* row, int64_t i, int64_t size, float scale) {
   vf parts[M::kDepth];
@@ -80,28 +81,30 @@ FI_INLINE vf load_channels(const T* row, int64_t i, int64_t size, float scale) {
 struct Rows {
   const float* data;
   int64_t stride;
-  const float* scales;  // Of integers.
+  const float* scales;  // Only for Int16Math.
 };
 
-// The part of the cache that is wanted next. A product fetches one `step` of it for each of its terms.
-struct Coming {
+// The part of the KV cache that is needed next. `multiply_rows` prefetches `step` bytes of it for each term.
+struct CachePrefetch {
   const char* at;
   int64_t step;
 };
 
-// Scores: out[r] = the sum over k of a[r][k] * b[k]. With kValues: out[r] = out[r] * keep + that of a[k][r] * b[k].
-// It stands alone so that nothing competes for its registers; tests/cpu/test_spills.py holds it to them.
+// The micro-kernel. For scores, out[r] = the sum over k of a[r][k] * b[k]. With kValues, out[r] = out[r] * rescale +
+// the sum over k of a[k][r] * b[k]. It is not inlined, so that nothing competes for its registers;
+// tests/cpu/test_spills.py checks that it does not spill.
 template <class M, bool kValues, int R>
 __attribute__((noinline)) void multiply_rows(vf (*out)[2], const Tile& tile, Rows a, const vf (*b)[2], int64_t terms,
-                                             Coming coming) {
+                                             CachePrefetch upcoming) {
   typename M::Sum sums[2 * R];
   FI_UNROLL for (int i = 0; i < 2 * R; ++i) {
-    if constexpr (kValues && M::kDepth == 1) sums[i] = out[i / 2][i % 2] * tile.keep[i % 2];
+    if constexpr (kValues && M::kDepth == 1) sums[i] = out[i / 2][i % 2] * tile.rescale[i % 2];
     else sums[i] = typename M::Sum{};
   }
   const float* x = a.data;
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < terms; ++k, x += kValues ? a.stride : 1, coming.at += coming.step) {
-    __builtin_prefetch(coming.at);
+  _Pragma("GCC unroll 2")
+  for (int64_t k = 0; k < terms; ++k, x += kValues ? a.stride : 1, upcoming.at += upcoming.step) {
+    __builtin_prefetch(upcoming.at);
     const vf low = b[k][0], high = b[k][1];
     FI_UNROLL for (int r = 0; r < R; ++r) {
       const vf factor = (vf)splat(load_bits<int32_t>(x + (kValues ? r : r * a.stride)));
@@ -117,28 +120,28 @@ __attribute__((noinline)) void multiply_rows(vf (*out)[2], const Tile& tile, Row
     asm volatile("" ::: "memory");  // The scales are loaded only now.
     FI_UNROLL for (int i = 0; i < 2 * R; ++i) {
       vf& result = out[i / 2][i % 2];
-      if constexpr (kValues) result = result * tile.keep[i % 2] + products[i] * tile.weight_scale[i % 2];
+      if constexpr (kValues) result = result * tile.rescale[i % 2] + products[i] * tile.weight_scale[i % 2];
       else result = products[i] * tile.query_scale[i % 2] * a.scales[i / 2];
     }
   }
 }
 
-// The same for `count` rows of `out`: R at a time, and what is left over in fewer.
+// Runs `multiply_rows` on `count` rows of `out`: R at a time, and the remainder in smaller groups.
 template <class M, bool kValues, class T, int R = kRows>
 FI_INLINE void multiply(vf (*out)[2], int64_t count, const Tile& tile, Rows a, const vf (*b)[2], int64_t terms,
-                        const T* coming) {
-  for (; count >= R; count -= R, out += R, a.data += kValues ? R : R * a.stride, coming += R * M::kDepth * terms) {
-    multiply_rows<M, kValues, R>(out, tile, a, b, terms, {(const char*)coming, R * M::kDepth * sizeof(T)});
+                        const T* upcoming) {
+  for (; count >= R; count -= R, out += R, a.data += kValues ? R : R * a.stride, upcoming += R * M::kDepth * terms) {
+    multiply_rows<M, kValues, R>(out, tile, a, b, terms, {(const char*)upcoming, R * M::kDepth * sizeof(T)});
     if (!kValues) a.scales += R;
   }
-  if constexpr (R > 1) multiply<M, kValues, T, (R > 4 ? 4 : R / 2)>(out, count, tile, a, b, terms, coming);
+  if constexpr (R > 1) multiply<M, kValues, T, (R > 4 ? 4 : R / 2)>(out, count, tile, a, b, terms, upcoming);
 }
 
-// Whether the cache already holds what M multiplies, and is read where it lies.
+// Whether the cache already has the format that M multiplies, and so is read in place.
 template <class M, class T>
 constexpr bool kInPlace = std::is_same_v<T, float> && M::kDepth == 1;
 
-// The Euclidean norms of up to kLanes rows.
+// Returns the Euclidean norms of up to kLanes rows.
 template <class Row>
 FI_INLINE vf norms(int count, int64_t size, Row row) {
   vf squares[kLanes];
@@ -152,7 +155,7 @@ FI_INLINE vf norms(int count, int64_t size, Row row) {
   return result;
 }
 
-// As [kKeys][width / kDepth].
+// Converts a block of keys to M's format, as [kKeys][width / kDepth].
 template <class M, class T>
 Rows stage_keys(float* block, float* scales, int64_t width, Slots<T> keys, int count) {
   if constexpr (kInPlace<M, T>) return {keys.data, keys.size, scales};
@@ -162,7 +165,7 @@ Rows stage_keys(float* block, float* scales, int64_t width, Slots<T> keys, int c
     vf sizes, factors;
     if constexpr (M::kDepth > 1) {
       sizes = norms(n, keys.size, [&](int k) { return keys[start + k]; });
-      factors = M::factor(sizes), sizes *= 1 / M::kFull;
+      factors = M::factor(sizes), sizes *= 1 / M::kMaxNorm;
     }
     for (int k = 0, j = start; k < n; ++k, ++j) {
       if constexpr (M::kDepth > 1) scales[j] = sizes[k] * keys.scale(j);
@@ -174,7 +177,7 @@ Rows stage_keys(float* block, float* scales, int64_t width, Slots<T> keys, int c
   return {block, stride, scales};
 }
 
-// As [kKeys / kDepth][width].
+// Converts a block of values to M's format, as [kKeys / kDepth][width].
 template <class M, class T>
 Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, int count) {
   if constexpr (kInPlace<M, T>) return {values.data, values.size, scales};
@@ -182,12 +185,12 @@ Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, i
     const T* rows[M::kDepth];
     float factors[M::kDepth];
     FI_UNROLL for (int d = 0; d < M::kDepth; ++d) {
-      const int own = std::min(j + d, count - 1);  // A last odd one is repeated, with no weight.
-      rows[d] = values[own], factors[d] = values.scale(own);
+      const int source = std::min(j + d, count - 1);  // An odd last value is repeated, with zero weight.
+      rows[d] = values[source], factors[d] = values.scale(source);
       if constexpr (M::kDepth > 1) {
         const auto get = [&](int64_t i, int n) { return load(rows[d] + i, n); };
         const float largest = sizeof(T) == 1 ? 127 : largest_magnitude(values.size, get);
-        scales[j + d] = factors[d] * largest * (1 / M::kFull), factors[d] = M::factor(largest);
+        scales[j + d] = factors[d] * largest * (1 / M::kMaxNorm), factors[d] = M::factor(largest);
       }
     }
     for_vectors(values.size, [&](int64_t i, int n) {
@@ -199,7 +202,7 @@ Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, i
   return {block, width, scales};
 }
 
-// To vector v of the scores, as powers of 2, of the keys from `start` on.
+// Adds the relative position biases to vector v of the base-2 scores of the keys from `start` on.
 void add_relative_biases(const AttentionParams& p, const Tile& tile, vf (*scores)[2], int v, int32_t start, int count) {
   static_assert(kLanes <= kLevelBiases);
   const vi slot = tile.slot[v], head = tile.head[v];
@@ -215,21 +218,22 @@ void add_relative_biases(const AttentionParams& p, const Tile& tile, vf (*scores
   }
 }
 
-// From the scores, as powers of 2, of the keys from `start` on to their softmax weights. Integer weights include
-// their values' scales.
+// One online softmax step: turns the base-2 scores of the keys from `start` on into softmax weights. Integer weights
+// include their values' scales.
 template <class M>
 void weigh_keys(const AttentionParams& p, Tile& tile, vf (*scores)[2], int32_t start, int count,
                 const float* value_scales) {
-  const bool edge = start < tile.all.begin || start + count > tile.all.end;  // Some query misses some key.
+  // Some query does not see some key.
+  const bool needs_mask = start < tile.all.begin || start + count > tile.all.end;
   for (int v = 0; v < 2; ++v) {
     if (const float cap = p.soft_cap * kLog2E; cap > 0)
       for (int j = 0; j < count; ++j) scores[j][v] = soft_capped(scores[j][v], cap);
     if (p.biases) add_relative_biases(p, tile, scores, v, start, count);
-    if (p.slopes || edge) {
+    if (p.slopes || needs_mask) {
       for (int j = 0; j < count; ++j) {
         const vf score = attention_score(scores[j][v], to_floats(start + j - tile.slot[v]), tile.slope[v]);
-        const vf so_far = start + j >= tile.first[v] ? score : splat(-kInfinity);
-        scores[j][v] = start + j < tile.last[v] ? so_far : splat(-kInfinity);
+        const vf left_masked = start + j >= tile.first[v] ? score : splat(-kInfinity);
+        scores[j][v] = start + j < tile.last[v] ? left_masked : splat(-kInfinity);
       }
     }
     if (count % 2) scores[count][v] = splat(-kInfinity);
@@ -245,14 +249,14 @@ void weigh_keys(const AttentionParams& p, Tile& tile, vf (*scores)[2], int32_t s
     }
     if constexpr (M::kDepth > 1) {
       const vf factor = M::factor(scaled_sum);
-      tile.weight_scale[v] = scaled_sum * (1 / M::kFull);
+      tile.weight_scale[v] = scaled_sum * (1 / M::kMaxNorm);
       for (int j = 0; j < count; j += 2) {
         const vf pair[2] = {scores[j][v] * factor, scores[j + 1][v] * factor};
         scores[j / 2][v] = M::join(pair);
       }
     }
-    tile.keep[v] = vexp2(tile.largest[v] - top);
-    tile.total[v] = tile.total[v] * tile.keep[v] + sum;
+    tile.rescale[v] = vexp2(tile.largest[v] - top);
+    tile.total[v] = tile.total[v] * tile.rescale[v] + sum;
     tile.largest[v] = top;
   }
 }
@@ -263,7 +267,7 @@ void load_queries(Tile& tile, const float* const* rows, int64_t size, float scal
     vf factors = splat(scale);
     if constexpr (M::kDepth > 1) {
       const vf sizes = norms(kLanes, size, [&](int k) { return rows[v * kLanes + k]; });
-      factors = M::factor(sizes), tile.query_scale[v] = sizes * (scale / M::kFull);
+      factors = M::factor(sizes), tile.query_scale[v] = sizes * (scale / M::kMaxNorm);
     }
     for (int64_t i = 0; i < tile.width / M::kDepth; i += kLanes) {
       vf square[kLanes];
@@ -291,7 +295,7 @@ void store_outputs(const Tile& tile, int64_t size) {
   }
 }
 
-// Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
+// Initializes a tile. Query q of the sequence is head heads.begin + q % group of token `start` + q / group.
 template <class M>
 void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads, Range queries) {
   const int64_t group = heads.end - heads.begin;
@@ -299,19 +303,20 @@ void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads
   Range any{INT32_MAX, 0}, all{0, INT32_MAX};
   int64_t t = start + queries.begin / group, head = heads.begin + queries.begin % group;
   for (int lane = 0; lane < kQueries; ++lane) {
-    const KeyRange seen = visible_keys(p, p.tokens[t]);
+    const KeyRange visible = visible_keys(p, p.tokens[t]);
     const int v = lane / kLanes, k = lane % kLanes;
     inputs[lane] = query_of(p, t, head);
     tile.results[lane] = p.out + (t * p.heads + head) * p.head_size;
     prefetch(inputs[lane], p.head_size), prefetch(tile.results[lane], p.head_size);
-    tile.first[v][k] = int32_t(seen.begin);
-    tile.last[v][k] = int32_t(seen.end);
+    tile.first[v][k] = int32_t(visible.begin);
+    tile.last[v][k] = int32_t(visible.end);
     tile.slot[v][k] = int32_t(p.tokens[t].slot);
     tile.head[v][k] = int32_t(head);
     tile.slope[v][k] = p.slopes ? p.slopes[head] * kLog2E : 0;
-    if (seen.begin < seen.end) any = {std::min(any.begin, seen.begin), std::max(any.end, seen.end)};
-    all = {std::max(all.begin, seen.begin), std::min(all.end, seen.end)};
-    if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;  // Spare lanes repeat.
+    if (visible.begin < visible.end) any = {std::min(any.begin, visible.begin), std::max(any.end, visible.end)};
+    all = {std::max(all.begin, visible.begin), std::min(all.end, visible.end)};
+    // Spare lanes repeat the last query.
+    if (queries.begin + lane + 1 < queries.end && ++head == heads.end) head = heads.begin, ++t;
   }
   tile.any = any, tile.all = all;
   load_queries<M>(tile, inputs, p.head_size, p.scale * kLog2E);
@@ -335,29 +340,29 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
     any = {std::min(any.begin, tile->any.begin), std::max(any.end, tile->any.end)};
   }
 
-  const Token& opening = p.tokens[start];
+  const Token& first_token = p.tokens[start];
   const int64_t terms = M::kDepth > 1 ? width / M::kDepth : size;  // A lane's two channels lie a vector apart.
   vf scores[kTiles][kKeys][2];
   float key_scales[kKeys], value_scales[kKeys];
-  // Blocks count from the sequence's first key, so that a tile rounds alike whichever others share its job.
-  for (int64_t key = any.begin - (any.begin - opening.first) % kKeys; key < any.end; key += kKeys) {
+  // Blocks are aligned to the sequence's first key, so a tile's rounding does not depend on the other tiles in its job.
+  for (int64_t key = any.begin - (any.begin - first_token.first) % kKeys; key < any.end; key += kKeys) {
     const int count = int(std::min<int64_t>(kKeys, any.end - key));
     const auto for_tiles = [&](auto work) {
       for (Tile* tile = tiles; tile < end; ++tile)
         if (key < tile->any.end && key + count > tile->any.begin)
           work(*tile, scores[tile - tiles], int(std::min<int64_t>(count, tile->any.end - key)));
     };
-    const auto cached = kv_address<const T>(p, opening.row, kv_head, key);
-    const T* next_keys = kv_address<const T>(p, opening.row, kv_head, std::min(key + kKeys, any.end - 1)).keys;
+    const auto cached = kv_address<const T>(p, first_token.row, kv_head, key);
+    const T* next_keys = kv_address<const T>(p, first_token.row, kv_head, std::min(key + kKeys, any.end - 1)).keys;
     const Slots<T> keys{cached.keys, size}, values{cached.values, size};
     const Rows staged_keys = stage_keys<M>(block, key_scales, width, keys, count);
-    for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
-      multiply<M, false>(weights, seen, tile, staged_keys, tile.queries, terms, values.data);
+    for_tiles([&](Tile& tile, vf(*weights)[2], int num_keys) {
+      multiply<M, false>(weights, num_keys, tile, staged_keys, tile.queries, terms, values.data);
     });
     const Rows staged_values = stage_values<M>(block, value_scales, width, values, count);
-    for_tiles([&](Tile& tile, vf(*weights)[2], int seen) {
-      weigh_keys<M>(p, tile, weights, int32_t(key), seen, value_scales);
-      multiply<M, true>(tile.outputs, size, tile, staged_values, weights, ceil_div(seen, M::kDepth), next_keys);
+    for_tiles([&](Tile& tile, vf(*weights)[2], int num_keys) {
+      weigh_keys<M>(p, tile, weights, int32_t(key), num_keys, value_scales);
+      multiply<M, true>(tile.outputs, size, tile, staged_values, weights, ceil_div(num_keys, M::kDepth), next_keys);
     });
   }
   for (const Tile* tile = tiles; tile < end; ++tile) store_outputs(*tile, size);

@@ -1,53 +1,55 @@
-// Attention with a running softmax, which never holds more than one block of scores. This file shares out the work.
+// Attention with an online softmax, which holds one block of scores at a time. This file schedules the threads' jobs.
 #include "cpu/attend_tiles.h"
 #include "cpu/attend_token.h"
 
 namespace fi {
 namespace {
 
-// A token's keys go to the threads in spans of this many. It is fixed, so results do not depend on the threads.
-constexpr int64_t kSpan = 512;
+// Split-KV, as in Flash-Decoding: a token's keys go to the threads in splits of this many. The size is fixed, so
+// results do not depend on the thread count.
+constexpr int64_t kSplitKeys = 512;
 
 // Every thread walks the same list of jobs, and does those whose ticket it drew.
 class Jobs {
  public:
-  explicit Jobs(Context& context) : context_(context), drawn_(context.ticket()) {}
+  explicit Jobs(Context& context) : context_(context), ticket_(context.ticket()) {}
 
   template <class Work>
-  void share_out(int64_t count, Work work) {
-    for (; drawn_ < passed_ + count; drawn_ = context_.ticket()) work(drawn_ - passed_);
-    passed_ += count;
+  void distribute(int64_t count, Work work) {
+    for (; ticket_ < offset_ + count; ticket_ = context_.ticket()) work(ticket_ - offset_);
+    offset_ += count;
   }
 
  private:
   Context& context_;
-  int64_t drawn_, passed_ = 0;
+  int64_t ticket_, offset_ = 0;
 };
 
 // Whether token t may share the loads of the one before it, as beams do in cross-attention.
-bool reads_alike(const AttentionParams& p, int64_t t) {
+bool reads_same_keys(const AttentionParams& p, int64_t t) {
   const bool by_distance = p.biases || p.slopes || p.window > 0;
   return p.group == 1 && !by_distance && p.tokens[t].last == p.tokens[t - 1].last;
 }
 
-// Calls many(tokens) for each prompt, and one(tokens, keys, spans) for decoded tokens that read alike. The two round
-// differently, so a step's size must not choose between them. A forward has no such kinds: there a prompt is what
-// fills enough of a tile.
-template <class Many, class One>
-void for_sequences(const AttentionParams& p, Many many, One one) {
+// Calls prefill(tokens) for each prompt, and decode(tokens, keys, splits) for each run of decoded tokens that read the
+// same keys. The two paths round differently, so a step's size must not choose between them. A plain forward pass does
+// not label its tokens: there, any sequence that fills enough of a tile counts as a prompt.
+template <class Prefill, class Decode>
+void for_sequences(const AttentionParams& p, Prefill prefill, Decode decode) {
   const int64_t decoded = p.step->decoded;
   for (int64_t start = 0, end = 0; start < p.step->count; start = end) {
-    const Token& opening = p.tokens[start];
+    const Token& first_token = p.tokens[start];
     const int64_t limit = start < decoded ? decoded : p.step->count;
-    while (end < limit && p.tokens[end].row == opening.row && p.tokens[end].first == opening.first) ++end;
+    while (end < limit && p.tokens[end].row == first_token.row && p.tokens[end].first == first_token.first) ++end;
     if (decoded >= 0 ? start >= decoded : end - start > 1 && (end - start) * p.group > kQueries / 4) {
-      many(Range{start, end});
+      prefill(Range{start, end});
       continue;
     }
     for (int64_t t = start, next = t; t < end; t = next) {
-      while (++next < end && reads_alike(p, next)) continue;
-      const KeyRange seen = visible_keys(p, p.tokens[t]);
-      one(Range{t, next}, Range{seen.begin, seen.end}, std::max<int64_t>(ceil_div(seen.end - seen.begin, kSpan), 1));
+      while (++next < end && reads_same_keys(p, next)) continue;
+      const KeyRange visible = visible_keys(p, p.tokens[t]);
+      decode(Range{t, next}, Range{visible.begin, visible.end},
+             std::max<int64_t>(ceil_div(visible.end - visible.begin, kSplitKeys), 1));
     }
   }
 }
@@ -58,44 +60,48 @@ Range heads_of(const AttentionParams& p, int64_t kv_head) {
 }
 
 template <class T>
-void share_tiles(const AttentionParams& p, Context& context, Jobs& jobs, Range tokens) {
-  const int64_t tiles = p.step->count * p.heads / kQueries;  // Of the whole step: a thread should get 6 jobs.
-  const int64_t each = kQueries * std::clamp<int64_t>(tiles / (6 * context.threads), 1, kTiles);
-  const bool brief = p.step->two_sided && tokens.end - tokens.begin <= 64;  // Too few queries to repay the rounding.
-  const auto attend = p.exact || brief ? attend_tiles<Singles, T> : attend_tiles<Rounded, T>;
+void run_prefill_jobs(const AttentionParams& p, Context& context, Jobs& jobs, Range tokens) {
+  const int64_t tiles = p.step->count * p.heads / kQueries;  // Tiles in the whole step. A thread should get 6 jobs.
+  const int64_t job_queries = kQueries * std::clamp<int64_t>(tiles / (6 * context.threads), 1, kTiles);
+  // Too few queries to repay the conversion to 16 bits.
+  const bool is_short = p.step->two_sided && tokens.end - tokens.begin <= 64;
+  const auto attend = p.exact || is_short ? attend_tiles<Fp32Math, T> : attend_tiles<ReducedMath, T>;
   for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
     const Range heads = heads_of(p, kv_head);
     const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin);
-    jobs.share_out(ceil_div(queries, each), [&](int64_t index) {  // Last first: under a causal mask they cost most.
-      const int64_t q = round_up(queries, each) - (index + 1) * each;
-      attend(p, context, tokens.begin, kv_head, heads, {q, std::min(q + each, queries)});
+    // The last queries go first, since under a causal mask they cost most.
+    jobs.distribute(ceil_div(queries, job_queries), [&](int64_t index) {
+      const int64_t q = round_up(queries, job_queries) - (index + 1) * job_queries;
+      attend(p, context, tokens.begin, kv_head, heads, {q, std::min(q + job_queries, queries)});
     });
   }
 }
 
-// With several spans, each query's results for each go to `partials`: the largest score, the total, and the values.
+// With several splits, each query's result for each split goes to `partials`: the largest score, the softmax total, and
+// the weighted values.
 template <class T>
-void share_tokens(const AttentionParams& p, Jobs& jobs, Range tokens, Range keys, int64_t spans, int64_t together,
-                  float* partials) {
-  const bool several = tokens.end - tokens.begin > 1;  // Each then has one query for a KV head.
+void run_decode_jobs(const AttentionParams& p, Jobs& jobs, Range tokens, Range keys, int64_t splits, int64_t pack_size,
+                     float* partials) {
+  const bool multi_token = tokens.end - tokens.begin > 1;  // Each token then has one query for a KV head.
   for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
     const Range heads = heads_of(p, kv_head);
     const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin);
-    const int64_t packs = ceil_div(queries, together);
-    jobs.share_out(packs * spans, [&](int64_t index) {
-      const int64_t span = index / packs, pack = index % packs, begin = keys.begin + span * kSpan;
+    const int64_t packs = ceil_div(queries, pack_size);
+    jobs.distribute(packs * splits, [&](int64_t index) {
+      const int64_t split = index / packs, pack = index % packs, begin = keys.begin + split * kSplitKeys;
       const int64_t first = queries * pack / packs, count = queries * (pack + 1) / packs - first;
-      const int64_t t = several ? first : 0, head = heads.begin + (several ? 0 : first);
-      Partial parts[kMostQueries];
+      const int64_t t = multi_token ? first : 0, head = heads.begin + (multi_token ? 0 : first);
+      Partial parts[kMaxQueries];
       for (int64_t q = 0; q < count; ++q) {
-        const int64_t place = t * p.heads + head + q * (several ? p.heads : 1);
-        parts[q].out = spans == 1 ? p.out + (tokens.begin * p.heads + place) * p.head_size
-                                  : partials + (place * spans + span) * (p.head_size + 2) + 2;
+        const int64_t query_index = t * p.heads + head + q * (multi_token ? p.heads : 1);
+        parts[q].out = splits == 1 ? p.out + (tokens.begin * p.heads + query_index) * p.head_size
+                                   : partials + (query_index * splits + split) * (p.head_size + 2) + 2;
       }
-      const Range own{begin, std::min(begin + kSpan, keys.end)};
-      attend_token<T>(p, tokens.begin + t, head, count, (several ? p.qkv_heads : 1) * p.head_size, own, parts);
+      const Range split_keys{begin, std::min(begin + kSplitKeys, keys.end)};
+      attend_token<T>(p, tokens.begin + t, head, count, (multi_token ? p.qkv_heads : 1) * p.head_size, split_keys,
+                      parts);
       for (const Partial* part = parts; part < parts + count; ++part) {
-        if (spans == 1) join_partials(part->out, p.head_size, 1, [&](int64_t) { return *part; });
+        if (splits == 1) merge_partials(part->out, p.head_size, 1, [&](int64_t) { return *part; });
         else part->out[-2] = part->largest, part->out[-1] = part->total;
       }
     });
@@ -105,37 +111,37 @@ void share_tokens(const AttentionParams& p, Jobs& jobs, Range tokens, Range keys
 template <class T>
 void attention(const AttentionParams& p, Context& context) {
   const int64_t record = p.head_size + 2;
-  const auto room = [&](Range tokens, int64_t spans) {
-    return spans > 1 ? (tokens.end - tokens.begin) * p.heads * spans * record : 0;
+  const auto partials_size = [&](Range tokens, int64_t splits) {
+    return splits > 1 ? (tokens.end - tokens.begin) * p.heads * splits * record : 0;
   };
-  int64_t all_spans = 0, all_room = 0;
-  for_sequences(p, [](Range) {}, [&](Range tokens, Range, int64_t spans) {
-    all_spans += spans, all_room += room(tokens, spans);
+  int64_t total_splits = 0, total_size = 0;
+  for_sequences(p, [](Range) {}, [&](Range tokens, Range, int64_t splits) {
+    total_splits += splits, total_size += partials_size(tokens, splits);
   });
-  float* const partials = all_room ? static_cast<float*>(context.shared_bytes(all_room * sizeof(float))) : nullptr;
-  if (all_room && !partials) return;
+  float* const partials = total_size ? static_cast<float*>(context.shared_bytes(total_size * sizeof(float))) : nullptr;
+  if (total_size && !partials) return;
 
-  // Queries that read the same keys stay together, if that leaves enough jobs to go round.
-  const int64_t together = all_spans * p.kv_heads >= 2 * context.threads ? kMostQueries : 1;
+  // Queries that read the same keys share a job, if that leaves enough jobs for all threads.
+  const int64_t pack_size = total_splits * p.kv_heads >= 2 * context.threads ? kMaxQueries : 1;
   Jobs jobs(context);
   float* next = partials;
   for_sequences(
-      p, [&](Range tokens) { share_tiles<T>(p, context, jobs, tokens); },
-      [&](Range tokens, Range keys, int64_t spans) {
-        share_tokens<T>(p, jobs, tokens, keys, spans, together, next);
-        next += room(tokens, spans);
+      p, [&](Range tokens) { run_prefill_jobs<T>(p, context, jobs, tokens); },
+      [&](Range tokens, Range keys, int64_t splits) {
+        run_decode_jobs<T>(p, jobs, tokens, keys, splits, pack_size, next);
+        next += partials_size(tokens, splits);
       });
-  if (!all_room) return;
+  if (!total_size) return;
 
   context.barrier();
   next = partials;
   int64_t turn = 0;
-  for_sequences(p, [](Range) {}, [&](Range tokens, Range, int64_t spans) {
-    if (spans == 1) return;
-    for (int64_t query = tokens.begin * p.heads; query < tokens.end * p.heads; ++query, next += spans * record) {
+  for_sequences(p, [](Range) {}, [&](Range tokens, Range, int64_t splits) {
+    if (splits == 1) return;
+    for (int64_t query = tokens.begin * p.heads; query < tokens.end * p.heads; ++query, next += splits * record) {
       if (turn++ % context.threads != context.thread) continue;
-      join_partials(p.out + query * p.head_size, p.head_size, spans, [&](int64_t span) {
-        float* stored = next + span * record;
+      merge_partials(p.out + query * p.head_size, p.head_size, splits, [&](int64_t split) {
+        float* stored = next + split * record;
         return Partial{stored[0], stored[1], stored + 2};
       });
     }

@@ -7,9 +7,9 @@
 namespace fi {
 namespace {
 
-// From this many elements on, more than two ranks sum a slice each and then swap the sums: a second meeting costs less
-// than reading every rank's whole slot.
-constexpr int64_t kSliced = 4096;
+// From this many elements on, more than two ranks use reduce-scatter and all-gather: each sums one slice, and they
+// exchange the sums. The second barrier costs less than reading every rank's whole slot.
+constexpr int64_t kReduceScatterMin = 4096;
 
 void copy(float* to, const float* from, Range range) {
   std::memcpy(to + range.begin, from + range.begin, size_t(range.end - range.begin) * sizeof(float));
@@ -26,24 +26,24 @@ void sum(float* out, const Exchange& exchange, int64_t ranks, Range range) {
 }
 
 void all_reduce(const AllReduceParams& p, Context& context) {
-  const int64_t total = (p.step ? p.step->count : p.rows) * p.width, room = p.slot_bytes / sizeof(float);
+  const int64_t total = (p.step ? p.step->count : p.rows) * p.width, slot_capacity = p.slot_bytes / sizeof(float);
   Exchange exchange(p, context, total * sizeof(float));
-  for (int64_t start = 0; start < total && exchange.takes_part(); start += room) {
-    const int64_t count = std::min(room, total - start);
+  for (int64_t start = 0; start < total && exchange.is_active(); start += slot_capacity) {
+    const int64_t count = std::min(slot_capacity, total - start);
     float* x = p.x + start;
     copy(exchange.outbox<float>(), x, exchange.share(count));
-    if (!exchange.meet()) return;
-    if (p.ranks == 2 || count < kSliced) {
+    if (!exchange.synchronize()) return;
+    if (p.ranks == 2 || count < kReduceScatterMin) {
       sum(x, exchange, p.ranks, exchange.share(count));
       continue;
     }
     const auto slice = [&](int64_t rank) {
       const int64_t begin = count * rank / p.ranks;
-      const Range mine = exchange.share(count * (rank + 1) / p.ranks - begin);
-      return Range{begin + mine.begin, begin + mine.end};
+      const Range my_range = exchange.share(count * (rank + 1) / p.ranks - begin);
+      return Range{begin + my_range.begin, begin + my_range.end};
     };
     sum(exchange.outbox<float>(), exchange, p.ranks, slice(p.rank));
-    if (!exchange.meet()) return;
+    if (!exchange.synchronize()) return;
     for (int64_t rank = 0; rank < p.ranks; ++rank) copy(x, exchange.inbox<float>(rank), slice(rank));
   }
 }
@@ -54,21 +54,22 @@ void all_gather(const AllGatherParams& p, Context& context) {
   int64_t largest = 0;
   for (int64_t rank = 0; rank < p.ranks; ++rank) largest = std::max(largest, rows * width_of(rank));
   Exchange exchange(p, context, rows * out_width);
-  for (int64_t start = 0; start < largest && exchange.takes_part(); start += p.slot_bytes) {
+  for (int64_t start = 0; start < largest && exchange.is_active(); start += p.slot_bytes) {
     const auto share_of = [&](int64_t rank) {
       return exchange.share(std::clamp<int64_t>(rows * width_of(rank) - start, 0, p.slot_bytes));
     };
-    if (const Range mine = share_of(p.rank); mine.begin < mine.end)
-      std::memcpy(exchange.outbox<char>() + mine.begin, p.part + start + mine.begin, size_t(mine.end - mine.begin));
-    if (!exchange.meet()) return;
+    if (const Range my_range = share_of(p.rank); my_range.begin < my_range.end)
+      std::memcpy(exchange.outbox<char>() + my_range.begin, p.part + start + my_range.begin,
+                  size_t(my_range.end - my_range.begin));
+    if (!exchange.synchronize()) return;
     for (int64_t rank = 0; rank < p.ranks; ++rank) {
       const int64_t width = width_of(rank);
-      for (Range left = share_of(rank); left.begin < left.end;) {
-        const int64_t row = (start + left.begin) / width, column = (start + left.begin) % width;
-        const int64_t run = std::min(width - column, left.end - left.begin);
+      for (Range remaining = share_of(rank); remaining.begin < remaining.end;) {
+        const int64_t row = (start + remaining.begin) / width, column = (start + remaining.begin) % width;
+        const int64_t run = std::min(width - column, remaining.end - remaining.begin);
         char* to = p.out + row * out_width + p.bounds[rank] + column;
-        std::memcpy(to, exchange.inbox<char>(rank) + left.begin, size_t(run));
-        left.begin += run;
+        std::memcpy(to, exchange.inbox<char>(rank) + remaining.begin, size_t(run));
+        remaining.begin += run;
       }
     }
   }

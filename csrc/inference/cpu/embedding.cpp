@@ -7,7 +7,8 @@
 namespace fi {
 namespace {
 
-// W is the stored element, G of which stand together for each output. 8 bytes do only in split int8, as nibbles.
+// Reads one block of an embedding row. W is the stored element type, and G elements are adjacent for each output. G ==
+// 8 means split int8, whose 8 inputs are stored as nibbles in two planes.
 template <class W, int G>
 void embedding_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&out)[kBlockVectors]) {
   const int64_t panel_start = id / kPanel * round_up(p.width, kBlock);
@@ -37,8 +38,8 @@ void embedding_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&o
 template <class W, int G>
 void embedding(const EmbeddingParams& p, Context& context) {
   const int64_t blocks = ceil_div(p.width, kBlock);
-  const Range mine = context.share(p.step->count * blocks);
-  for (int64_t item = mine.begin; item < mine.end; ++item) {
+  const Range my_range = context.share(p.step->count * blocks);
+  for (int64_t item = my_range.begin; item < my_range.end; ++item) {
     const Token& token = p.tokens[item / blocks];
     const int64_t start = item % blocks * kBlock;
     const bool looked_up = p.holds(token.id);

@@ -1,4 +1,4 @@
-// What follows a product while its tile is still in L1: scale, bias, activation, gate and residual.
+// The GEMM epilogue, which runs while a tile is still in L1: scale, bias, activation, gate and residual.
 #pragma once
 
 #include <algorithm>
@@ -32,41 +32,42 @@ FI_INLINE vf activate(vf x) {
   return x;
 }
 
-// Finishes `count` rows of c[][kPanel], the first of which is row `row`.
-// `mean_terms`, if given, has each row's x . mean, which the outputs of centred weight rows gain.
+// Applies the epilogue to `count` rows of c[][kPanel], the first of which is row `row`. `mean_terms`, if not null, has
+// each row's x . mean, which is added to the outputs of mean-centered weight rows.
 template <Activation A>
-void finish_as(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel, const float* mean_terms) {
+void apply_epilogue(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel,
+                    const float* mean_terms) {
   const int width = p.gated ? kPanel / 2 : kPanel;
   const int64_t stride = p.outputs, columns = std::min<int64_t>(width, stride - panel * width);
-  const auto part = [&](const float* values, int i, float absent) {
-    return values ? load(values + panel * kPanel + i) : splat(absent);
+  const auto load_or = [&](const float* values, int i, float fallback) {
+    return values ? load(values + panel * kPanel + i) : splat(fallback);
   };
   for (int i = 0; i < columns; i += kLanes) {
-    const int n = int(std::min<int64_t>(kLanes, columns - i)), partner = p.gated ? i + width : i;
-    const vf scale = part(p.scales, i, 1), bias = part(p.bias, i, 0);
-    const vf up_scale = part(p.scales, partner, 1), up_bias = part(p.bias, partner, 0);
+    const int n = int(std::min<int64_t>(kLanes, columns - i)), up_column = p.gated ? i + width : i;
+    const vf scale = load_or(p.scales, i, 1), bias = load_or(p.bias, i, 0);
+    const vf up_scale = load_or(p.scales, up_column, 1), up_bias = load_or(p.bias, up_column, 0);
     const vf centred = scale > 0 ? splat(1.0f) : vf{}, up_centred = up_scale > 0 ? splat(1.0f) : vf{};
     const float* residual = p.residual;
     float* out = p.out;
     for (int64_t r = 0, at = row * stride + panel * width + i; r < count; ++r, at += stride) {
       const float mean_term = mean_terms ? mean_terms[row + r] : 0;
       vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + mean_term * centred));
-      if (partner != i) y *= load(c + r * kPanel + partner) * up_scale + (up_bias + mean_term * up_centred);
+      if (up_column != i) y *= load(c + r * kPanel + up_column) * up_scale + (up_bias + mean_term * up_centred);
       if (residual) y += load(residual + at, n);
       store(out + at, y, n);
     }
   }
 }
 
-inline auto finisher(int64_t activation) {
-  constexpr decltype(&finish_as<kNone>) kAll[] = {finish_as<kNone>,     finish_as<kGelu>,  finish_as<kGeluTanh>,
-                                                  finish_as<kRelu>,     finish_as<kRelu2>, finish_as<kSilu>,
-                                                  finish_as<kQuickGelu>};
-  return kAll[activation];
+inline auto select_epilogue(int64_t activation) {
+  constexpr decltype(&apply_epilogue<kNone>) kByActivation[] = {
+      apply_epilogue<kNone>,  apply_epilogue<kGelu>, apply_epilogue<kGeluTanh>, apply_epilogue<kRelu>,
+      apply_epilogue<kRelu2>, apply_epilogue<kSilu>, apply_epilogue<kQuickGelu>};
+  return kByActivation[activation];
 }
 
-// What `finish_as` touches lies scattered, so each line would be a miss of its own.
-inline void prefetch_finish(const LinearParams& p, int64_t row, int count, int64_t panel) {
+// Prefetches the operands of `apply_epilogue`. They are scattered, so each line would otherwise be a separate miss.
+inline void prefetch_epilogue(const LinearParams& p, int64_t row, int count, int64_t panel) {
   if (p.scales) prefetch(p.scales + panel * kPanel, kPanel);
   if (p.bias) prefetch(p.bias + panel * kPanel, kPanel);
   for (int64_t r = row; r < row + count; ++r) {

@@ -1,5 +1,5 @@
-// One round of a collective: each rank fills a slot of its own, meets the others, and reads theirs. Two slots in turn
-// spare a second meeting: a rank that has published round n + 1 has finished reading round n.
+// One round of a collective: each rank fills its own slot, waits for the others, and reads their slots. Double
+// buffering saves a second barrier: a rank that has published round n + 1 has finished reading round n.
 #pragma once
 
 #include <fcntl.h>
@@ -14,32 +14,33 @@ namespace fi {
 
 class Exchange {
  public:
-  // `size` is in bytes, and the same on every rank. A small one is not worth the team's barriers.
+  // `size` is in bytes, and the same on every rank. A small collective runs on one thread, to avoid the team's
+  // barriers.
   Exchange(const CollectiveParams& params, Context& context, int64_t size)
-      : p_(params), context_(context), size_(size), alone_(size <= 32 << 10) {
-    takes_part_ = (!alone_ || context.thread == 0) && !own().fault;
-    round_ = takes_part_ ? own().round : 0;
+      : p_(params), context_(context), size_(size), single_thread_(size <= 32 << 10) {
+    is_active_ = (!single_thread_ || context.thread == 0) && !my_mailbox().fault;
+    round_ = is_active_ ? my_mailbox().round : 0;
   }
 
   // Whether this thread has anything to do. After a fault none has, and Python reports it when the plan has ended.
-  bool takes_part() const { return takes_part_; }
+  bool is_active() const { return is_active_; }
 
-  Range share(int64_t count) const { return alone_ ? Range{0, count} : context_.share(count); }
+  Range share(int64_t count) const { return single_thread_ ? Range{0, count} : context_.share(count); }
 
   template <class T>
   T* outbox() const { return static_cast<T*>(slot(p_.rank, round_ + 1)); }
 
-  // What the rank published at the last meeting.
+  // Returns what `rank` published at the last `synchronize`.
   template <class T>
   const T* inbox(int64_t rank) const { return static_cast<const T*>(slot(rank, round_)); }
 
-  // Publishes the outbox, and waits for the other ranks'. False on a fault.
-  bool meet() {
+  // Publishes the outbox, and waits for the other ranks to publish theirs. Returns false on a fault.
+  bool synchronize() {
     ++round_;
-    if (!alone_) context_.barrier();
+    if (!single_thread_) context_.barrier();
     if (context_.thread == 0) publish_and_wait();
-    if (!alone_) context_.barrier();
-    return !own().fault;
+    if (!single_thread_) context_.barrier();
+    return !my_mailbox().fault;
   }
 
  private:
@@ -53,19 +54,19 @@ class Exchange {
 
   char* at(int64_t offset) const { return static_cast<char*>(p_.segment) + offset; }
   Mailbox& mailbox(int64_t rank) const { return *reinterpret_cast<Mailbox*>(at(rank * kMailboxBytes)); }
-  Mailbox& own() const { return mailbox(p_.rank); }
+  Mailbox& my_mailbox() const { return mailbox(p_.rank); }
   void* slot(int64_t rank, int64_t round) const {
     return at(p_.ranks * kMailboxBytes + (2 * rank + round % 2) * p_.slot_bytes);
   }
 
   void publish_and_wait() {
-    own().sizes[round_ % 2] = size_;
-    write(own().round, round_);
+    my_mailbox().sizes[round_ % 2] = size_;
+    write(my_mailbox().round, round_);
     for (int64_t peer = 0; peer < p_.ranks; ++peer) {
       Failure failure = wait_for(peer);
-      const int64_t seen = failure.fault ? failure.peer : peer;  // A later rank may have given up over the sizes.
-      if (has_arrived(seen) && mailbox(seen).sizes[round_ % 2] != size_) failure = {kOtherSize, seen};
-      if (failure.fault) return own().peer = failure.peer, write(own().fault, failure.fault);
+      const int64_t suspect = failure.fault ? failure.peer : peer;  // A later rank may have failed on a size mismatch.
+      if (has_arrived(suspect) && mailbox(suspect).sizes[round_ % 2] != size_) failure = {kOtherSize, suspect};
+      if (failure.fault) return my_mailbox().peer = failure.peer, write(my_mailbox().fault, failure.fault);
     }
   }
 
@@ -84,7 +85,7 @@ class Exchange {
         continue;
       }
       const Failure failure = diagnose(peer, waited.count());
-      if (failure.fault && !has_arrived(peer)) return failure;  // It may have published just before it left.
+      if (failure.fault && !has_arrived(peer)) return failure;  // The peer may have published just before it exited.
       std::this_thread::sleep_for(std::min<duration<double>>(waited / 32, milliseconds(2)));
     }
     return {};
@@ -99,7 +100,7 @@ class Exchange {
     return {};
   }
 
-  // The system drops a process's locks however it ends, and its children inherit none.
+  // The OS releases a process's locks however it exits, and its children inherit none.
   bool is_alive(int64_t peer) const {
     struct flock lock = {};
     lock.l_type = F_WRLCK, lock.l_whence = SEEK_SET, lock.l_start = peer, lock.l_len = 1;
@@ -109,8 +110,8 @@ class Exchange {
   const CollectiveParams& p_;
   Context& context_;
   const int64_t size_;
-  const bool alone_;
-  bool takes_part_;
+  const bool single_thread_;
+  bool is_active_;
   int64_t round_;
 };
 

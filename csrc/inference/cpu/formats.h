@@ -1,10 +1,10 @@
 // How each weight format is multiplied. A panel holds 32 outputs (see weights/layout.py), and is read a line at a time:
 // one 32-bit lane, or in fp16 one half, for each output. A format gives:
-//   Block, encode()   64 activations in the form that the product broadcasts from, made up to kLanes at a time;
-//   rotate()   what is done to each 64 first;
-//   kLines, kLineBytes   the weight lines that meet one Block;
+//   Block, encode()   64 activations in the form that the GEMM broadcasts from, up to kLanes Blocks a call;
+//   rotate()   the transform applied to each 64 activations before they are encoded;
+//   kLines, kLineBytes   the number and size of the weight lines that one Block is multiplied by;
 //   Sum, add_line()   the accumulator, and the product of one line with R rows;
-//   start(), scale()   if Sum is an integer: what a Block's sums begin at, and are then multiplied by.
+//   start(), scale()   if Sum is an integer: the initial value of a Block's sums, and their scale.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -17,8 +17,8 @@ constexpr int kBlockVectors = kBlock / kLanes;
 using FloatBlock = vf[kBlockVectors];
 
 struct BaseFormat {
-  using Wide = void;                       // If not void, the format that many rows unpack this one to.
-  static constexpr bool kGrouped = false;  // A panel begins with lines of scales: each lane has those of four blocks.
+  using Wide = void;                       // If not void, the format that this one is unpacked to for many rows.
+  static constexpr bool kGrouped = false;  // If true, a panel begins with lines of scales, four blocks' in each lane.
   static constexpr int kPlanes = 1, kPlanesRead = 1;  // A panel has all the lines of one plane, then those of the next.
 
   static FI_INLINE void rotate(FloatBlock&) {}
@@ -50,7 +50,7 @@ struct FloatActivations : BaseFormat {
 };
 
 template <class W>
-struct Plain : FloatActivations {
+struct FloatWeights : FloatActivations {
   static constexpr int kLines = kBlock, kLineBytes = kPanel * sizeof(W);
 
   template <int R, int V>
@@ -75,7 +75,7 @@ struct WideBf16 : FloatActivations {
   }
 };
 
-// For formats in which one instruction multiplies a lane of several weights by a lane of several activations.
+// The base of formats in which one instruction multiplies a lane of several weights by a lane of several activations.
 template <class Format>
 struct DotProduct : BaseFormat {
   static constexpr int kLineBytes = kPanel * 4;
@@ -123,8 +123,8 @@ struct Int8 : DotProduct<Int8> {
 
   // The blocks share their reductions and their division, whose latency would otherwise be most of the cost.
   static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
-    vf each[kLanes];
-    FI_UNROLL for (vf& v : each) v = vf{};
+    vf per_block[kLanes];
+    FI_UNROLL for (vf& v : per_block) v = vf{};
     for (int b = 0; b < count; ++b) {
       vf largest{};
       FI_UNROLL for (const vf v : x[b]) {
@@ -135,9 +135,9 @@ struct Int8 : DotProduct<Int8> {
         largest = vmax(largest, vabs(v + swap_lanes<1>(v)));
 #endif
       }
-      each[b] = largest;
+      per_block[b] = largest;
     }
-    const vf bounds = max_each(each), factors = bounds > 1e-30f ? 127.0f / bounds : vf{};
+    const vf bounds = max_each(per_block), factors = bounds > 1e-30f ? 127.0f / bounds : vf{};
     for (int b = 0; b < count; ++b) {
       vf total{};
       FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
@@ -145,9 +145,9 @@ struct Int8 : DotProduct<Int8> {
         store_bytes(reinterpret_cast<int8_t*>(out + b * stride) + i * kLanes, nearest_integers(scaled));
         total += scaled + kRounder - kRounder;
       }
-      each[b] = total;
+      per_block[b] = total;
     }
-    const vi starts = __builtin_convertvector(bounds < kInfinity ? sum_each(each) * -128.0f : vf{}, vi);
+    const vi starts = __builtin_convertvector(bounds < kInfinity ? sum_each(per_block) * -128.0f : vf{}, vi);
     const vf scales = bounds * (1.0f / (127 * 8));  // 8 makes the rotation orthonormal.
     for (int b = 0; b < count; ++b) out[b * stride].start = starts[b], out[b * stride].scale = scales[b];
   }

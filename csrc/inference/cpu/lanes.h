@@ -7,7 +7,7 @@
 
 namespace fi {
 
-// Keeps v in its register at this point of the program. Left alone, g++ reorders a tile's sums until they spill.
+// Keeps v in its register at this point of the program. Otherwise g++ reorders a tile's sums until they spill.
 template <class V>
 FI_INLINE void pin(V& v) {
 #if defined(__x86_64__)
@@ -17,11 +17,11 @@ FI_INLINE void pin(V& v) {
 #endif
 }
 
-// Into L2.
+// Prefetches `count` elements into L2.
 template <class T>
 FI_INLINE void prefetch(const T* begin, int64_t count) {
   for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(begin + i, 0, 2);
-  asm volatile("");  // Or g++ finds that a function which only prefetches has no effect, and drops its calls.
+  asm volatile("");  // Otherwise g++ sees no effect in a function that only prefetches, and drops its calls.
 }
 
 // sum += a * b, in place: of the three forms of FMA, g++ often picks one that costs a move.
@@ -35,7 +35,7 @@ FI_INLINE void multiply_add(vf& sum, vf a, vf b) {
 #endif
 }
 
-// The same where every lane of a is alike. NEON multiplies by one lane, and saves the instruction that fills the rest.
+// `multiply_add` for an `a` whose lanes are all equal. NEON multiplies by one lane, and so saves the broadcast.
 FI_INLINE void multiply_add_splat(vf& sum, vf a, vf b) {
 #if defined(FI_NEON)
   asm volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a[0]), "w"(b));

@@ -1,4 +1,4 @@
-// Loops that do nothing but read, or nothing but multiply, so that each speed can stand beside the hardware's limit.
+// Roofline microbenchmarks: loops that only read or only multiply, to measure peak bandwidth and peak arithmetic.
 #include "cpu/formats.h"
 #include "cpu/team.h"
 
@@ -8,8 +8,8 @@ namespace {
 struct ReadParams {
   const char* data;
   int64_t bytes;
-  int64_t streams;  // Read side by side by each thread.
-  int64_t ahead;    // Bytes to prefetch, or 0.
+  int64_t streams;  // How many streams each thread reads side by side.
+  int64_t ahead;    // The prefetch distance in bytes, or 0.
   float* sink;      // [threads]
 
   FI_FIELDS(data, bytes, streams, ahead, sink)
@@ -18,21 +18,21 @@ struct ReadParams {
 void read(const ReadParams& p, Context& context) {
   const int64_t length = p.bytes / context.threads / p.streams / 256 * 256;
   const char* start = p.data + context.thread * p.streams * length;
-  vu seen{};
+  vu checksum{};
   for (int64_t offset = 0; offset < length; offset += 256) {
     for (int64_t stream = 0; stream < p.streams; ++stream) {
       const char* at = start + stream * length + offset;
       if (p.ahead) FI_UNROLL for (int i = 0; i < 256; i += 64) __builtin_prefetch(at + p.ahead + i, 0, 2);
-      FI_UNROLL for (int i = 0; i < 256; i += sizeof(vu)) seen |= load_bits<vu>(at + i);
+      FI_UNROLL for (int i = 0; i < 256; i += sizeof(vu)) checksum |= load_bits<vu>(at + i);
     }
   }
-  p.sink[context.thread] = reduce_max((vf)seen);
+  p.sink[context.thread] = reduce_max((vf)checksum);
 }
 
 struct PeakParams {
   int64_t rounds;
   float* sink;           // [threads]
-  int64_t* operations;  // Done by one thread, counting a multiply-add as two.
+  int64_t* operations;  // Receives one thread's operation count, with a multiply-add as two.
 
   FI_FIELDS(rounds, sink, operations)
 };
@@ -51,7 +51,7 @@ void peak(const PeakParams& p, Context& context) {
   const vi x = (vi)splat(p.sink[context.thread]);
   for (int64_t round = 0; round < p.rounds; ++round) {
     FI_UNROLL for (int i = 0; i < kSums; ++i) {
-      pin(w);  // Hides that every product is the same.
+      pin(w);  // Hides from the compiler that every product is the same.
       sums[i] = F::dot(sums[i], w, x);
       pin(sums[i]);
     }

@@ -1,4 +1,4 @@
-// Linear layers on floating weights.
+// Linear layers on floating-point weights.
 #include "cpu/product.h"
 
 namespace fi {
@@ -10,11 +10,11 @@ using NarrowBf16 = DotBf16;
 using NarrowBf16 = WideBf16;
 #endif
 
-FI_KERNEL(linear_fp32, LinearParams, linear<Plain<float>>);
-FI_KERNEL(linear_fp16, LinearParams, linear<Plain<fp16>>);
+FI_KERNEL(linear_fp32, LinearParams, linear<FloatWeights<float>>);
+FI_KERNEL(linear_fp16, LinearParams, linear<FloatWeights<fp16>>);
 FI_KERNEL(linear_bf16, LinearParams, linear<NarrowBf16, WideBf16>);
-FI_KERNEL(grouped_linear_fp32, GroupedParams, grouped_linear<Plain<float>>);
-FI_KERNEL(grouped_linear_fp16, GroupedParams, grouped_linear<Plain<fp16>>);
+FI_KERNEL(grouped_linear_fp32, GroupedParams, grouped_linear<FloatWeights<float>>);
+FI_KERNEL(grouped_linear_fp16, GroupedParams, grouped_linear<FloatWeights<fp16>>);
 FI_KERNEL(grouped_linear_bf16, GroupedParams, grouped_linear<NarrowBf16, WideBf16>);
 
 }  // namespace

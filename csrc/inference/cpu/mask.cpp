@@ -22,7 +22,7 @@ void mask(const FillParams& p, Context& context) {
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
   const T rounded = from_float<T>(p.value);
   const Bits value = load_bits<Bits>(&rounded);
-  // Shared out by elements, since the whole tensor may be one row.
+  // Threads split the work by elements, since the whole tensor may be one row.
   const Range part = context.share(p.size0 * p.size1 * p.size2 * p.width);
   RowIndex index(part.begin / p.width, p.size1, p.size2);
   for (int64_t at = part.begin, column = at % p.width; at < part.end; column = 0, index.advance()) {
@@ -40,7 +40,7 @@ void mask(const FillParams& p, Context& context) {
 template <class T>
 void mask_attention(const AttentionMaskParams& p, Context& context) {
   const Range rows = context.share(p.batch * p.queries);
-  T* padding = context.scratch<T>(p.keys);  // The row of a query with every key in reach.
+  T* padding = context.scratch<T>(p.keys);  // The mask row of a query that only padding restricts.
   if (!padding) return;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t query = row % p.queries;
@@ -50,15 +50,15 @@ void mask_attention(const AttentionMaskParams& p, Context& context) {
         store(padding + i, load_flags(keep + i, n) ? vf{} : splat(p.hidden), n);
       });
     }
-    const Range reach = keys_in_reach(query, p.queries, p.keys, p.causal, p.window);
+    const Range visible = visible_key_range(query, p.queries, p.keys, p.causal, p.window);
     T* out = static_cast<T*>(p.out) + row * p.keys;
-    fill(out, reach.begin, p.hidden);
-    std::memcpy(out + reach.begin, padding + reach.begin, (reach.end - reach.begin) * sizeof(T));
-    fill(out + reach.end, p.keys - reach.end, p.hidden);
+    fill(out, visible.begin, p.hidden);
+    std::memcpy(out + visible.begin, padding + visible.begin, (visible.end - visible.begin) * sizeof(T));
+    fill(out + visible.end, p.keys - visible.end, p.hidden);
   }
 }
 
-// The part of [start, start + width) inside `bounds`, which are not negative. No step can overflow.
+// Returns the part of [start, start + width) inside `bounds`, which are not negative. No intermediate can overflow.
 Range clip(int64_t start, int64_t width, Range bounds) {
   if (width <= 0 || start >= bounds.end) return {0, 0};
   const int64_t end = start < 0 ? start + width : start + std::min(width, bounds.end - start);
@@ -80,7 +80,7 @@ void fill_rectangle(const SpansParams& p, T* sample, Range bins, Range frames) {
 
 template <class T>
 void mask_spans(const SpansParams& p, Context& context) {
-  // Shared out by bins, so that no element has two writers and one long sample still uses every thread.
+  // Threads split the work by bins, so that no element has two writers and one long sample still uses every thread.
   const Range part = context.share(p.batch * p.bins);
   for (int64_t b = part.begin / p.bins; b * p.bins < part.end; ++b) {
     const Range bins{std::max<int64_t>(part.begin - b * p.bins, 0), std::min(part.end - b * p.bins, p.bins)};

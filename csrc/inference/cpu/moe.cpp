@@ -1,4 +1,4 @@
-// Routes tokens to experts, and sums what the experts return. Their products are in linear.cpp.
+// Routes tokens to experts, and sums the experts' outputs. The experts' GEMMs are in linear.cpp.
 #include "params/moe.h"
 
 #include "cpu/moments.h"
@@ -7,7 +7,7 @@
 namespace fi {
 namespace {
 
-void choose(const RouteParams& p, int64_t t) {
+void choose_experts(const RouteParams& p, int64_t t) {
   constexpr float kTaken = -1;  // No exponential is negative.
   float *x = p.logits + t * p.width, *weights = p.weights + t * p.active;
   vf top = splat(-kInfinity);
@@ -15,19 +15,19 @@ void choose(const RouteParams& p, int64_t t) {
   const float largest = reduce_max(top);
   for_vectors(p.experts, [&](int64_t i, int n) { store(x + i, vexp(load(x + i, n) - largest), n); });
   const float total = sum_vectors(p.experts, [&](int64_t i, int n) { return load(x + i, n); });
-  float kept = 0 * total;  // A NaN among the others spoils the weights too, as in a softmax.
+  float chosen_total = 0 * total;  // A NaN in any logit makes the weights NaN too, as in a softmax.
   for (int64_t j = 0; j < p.active; ++j) {
     int64_t best = 0;
     while (x[best] == kTaken) ++best;
     for (int64_t expert = best + 1; expert < p.experts; ++expert) best = x[expert] > x[best] ? expert : best;
     p.chosen[t * p.active + j] = int32_t(best);
-    kept += weights[j] = x[best];
+    chosen_total += weights[j] = x[best];
     x[best] = kTaken;
   }
-  for (int64_t j = 0; j < p.active; ++j) weights[j] /= p.normalize ? kept : total;
+  for (int64_t j = 0; j < p.active; ++j) weights[j] /= p.normalize ? chosen_total : total;
 }
 
-// A counting sort, which is too short to share out.
+// Sorts the pairs by expert. This counting sort is too short to parallelize.
 void sort_pairs(const RouteParams& p) {
   const int64_t pairs = p.step->count * p.active;
   std::fill_n(p.offsets, p.experts + 1, 0);
@@ -40,15 +40,15 @@ void sort_pairs(const RouteParams& p) {
 }
 
 void route(const RouteParams& p, Context& context) {
-  const Range mine = context.share(p.step->count);
-  for (int64_t t = mine.begin; t < mine.end; ++t) choose(p, t);
+  const Range my_tokens = context.share(p.step->count);
+  for (int64_t t = my_tokens.begin; t < my_tokens.end; ++t) choose_experts(p, t);
   context.barrier();
   if (context.thread == 0) sort_pairs(p);
 }
 
 void combine(const CombineParams& p, Context& context) {
-  const Range mine = context.share(p.step->count);
-  for (int64_t t = mine.begin; t < mine.end; ++t) {
+  const Range my_tokens = context.share(p.step->count);
+  for (int64_t t = my_tokens.begin; t < my_tokens.end; ++t) {
     const float gate = p.shared ? 1 / (1 + std::exp(-p.gates[t * p.gate_stride])) : 0;
     for_vectors(p.width, [&](int64_t i, int n) {
       vf sum = p.shared ? load(p.shared + t * p.width + i, n) * gate : vf{};

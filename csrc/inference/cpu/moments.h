@@ -1,4 +1,4 @@
-// Sums along a row, and the statistics of a norm that is the prologue of another kernel.
+// Sums along a row, and the mean and scale of a norm that is fused into another kernel.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,7 @@
 
 namespace fi {
 
-// The sum of term(i, n) over the vectors of [0, count). Four sums hide the latency of the additions.
+// Returns the sum of term(i, n) over the vectors of [0, count). Four accumulators hide the latency of the additions.
 template <class Term>
 FI_INLINE float sum_vectors(int64_t count, Term term) {
   vf a{}, b{}, c{}, d{};

@@ -1,5 +1,5 @@
-// The formats that are stored four bits at a time (weights/quantized.py). A line has 8 inputs for each output: the
-// first four in the low nibbles of its lane, and the others in the high ones. The activations are int8's.
+// The weight formats that are stored four bits at a time (weights/quantized.py). A line has 8 inputs for each output:
+// the first four in the low nibbles of its lane, and the others in the high ones. Activations are encoded as for Int8.
 #pragma once
 
 #include "cpu/formats.h"
@@ -13,7 +13,7 @@ FI_INLINE vi high_nibbles(vi v) { return (vi)((uint8x16_t)v >> 4); }  // x86 has
 FI_INLINE vi high_nibbles(vi v) { return (vi)((vu)v >> 4) & 0x0f0f0f0f; }
 #endif
 
-// Format::bytes(at, plane, w) gives the two vectors of unsigned bytes that a vector of a line stands for.
+// Format::bytes(at, plane, w) unpacks one vector of a line into two vectors of unsigned bytes.
 template <class Format>
 struct Nibbles : Int8 {
   static constexpr int kLines = kBlock / 8;
@@ -33,7 +33,7 @@ struct Nibbles : Int8 {
     }
   }
 
-  // Many rows share the unpacking: `count` blocks of a panel, from `block` on, become a panel of Format::Wide.
+  // Unpacks `count` blocks of a panel, from `block` on, into a panel of Format::Wide, which many rows then share.
   static void widen(const char* panel, int64_t blocks, int64_t block, int64_t count, char* out) {
     const int64_t plane = blocks * kLines * kLineBytes;
     if constexpr (Format::kGrouped) {
@@ -54,7 +54,7 @@ struct Nibbles : Int8 {
 struct WideInt4 : Int8 {
   static constexpr bool kGrouped = true;
 
-  // The levels are 64 too large, and so 64 too small once dot4 has centred them.
+  // The levels are stored with an offset of +64, which becomes -64 if dot4 subtracts 128 from them.
   static FI_INLINE int32_t start(const Block& block) { return block.start / (kDot4Centres ? -2 : 2); }
 };
 
@@ -62,7 +62,7 @@ struct Int4 : Nibbles<Int4> {
   using Wide = WideInt4;
   static constexpr bool kGrouped = true, kSevenBits = true;
 
-  static FI_INLINE int32_t start(const Block& block) { return block.start / 2; }  // The levels are 64 too large.
+  static FI_INLINE int32_t start(const Block& block) { return block.start / 2; }  // The levels have an offset of +64.
   static FI_INLINE void bytes(const char* at, int64_t, vi (&w)[2]) {
     const vi stored = load_bits<vi>(at), levels = (repeat_table(kInt4Levels) ^ 0x40404040) & 0x7f7f7f7f;
     w[0] = look_up(levels, low_nibbles(stored)), w[1] = look_up(levels, high_nibbles(stored));
@@ -82,7 +82,7 @@ struct SplitInt8 : Nibbles<SplitInt8> {
   }
 };
 
-// The first plane alone, as if every low nibble were 7.5.
+// Reads only SplitInt8's first plane, as if every low nibble were 7.5.
 struct HighNibbles : Nibbles<HighNibbles> {
   static constexpr int kPlanes = 2;
   static constexpr bool kSevenBits = true;

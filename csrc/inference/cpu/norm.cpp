@@ -1,4 +1,4 @@
-// One loop reads a row and writes an earlier one, so that memory is kept as busy as in a copy.
+// LayerNorm and RMSNorm. One loop reads a row and writes an earlier one, so that memory is kept as busy as in a copy.
 #include "params/norm.h"
 
 #include "cpu/moments.h"
@@ -7,25 +7,25 @@
 namespace fi {
 namespace {
 
-// Copies `vector` + `added` as floats, padded to whole vectors. An absent one becomes `absent`, which keeps branches
-// out of the loops over each row.
-void expand(float* out, const NormParams& p, const void* vector, float absent, float added) {
+// Copies `vector` + `added` as floats, padded to whole vectors. A null `vector` becomes `fallback`, which keeps
+// branches out of the loops over each row.
+void expand(float* out, const NormParams& p, const void* vector, float fallback, float added) {
   const int64_t padded = round_up(p.width, kLanes);
-  if (!vector) return fill(out, padded, absent);
+  if (!vector) return fill(out, padded, fallback);
   store(out + padded - kLanes, vf{});
   to_float_row(out, vector, p.vector_type, 0, p.width);
   for (int64_t i = 0; added != 0 && i < padded; i += kLanes) store(out + i, load(out + i) + added);
 }
 
-struct Spread {
+struct MeanVariance {
   float mean, variance;
 };
 
-// Writes term(i, n) to `s` in whole vectors, and measures it. With `centred` false the mean is taken as zero.
-// each_pair(i) runs between the loads and the stores of every two whole vectors: a load that follows a store waits
-// for it if their addresses are a multiple of 4 KB apart, as those of rows often are.
-template <class Term, class EachPair>
-FI_INLINE Spread gather(float* s, int64_t width, bool centred, Term term, EachPair each_pair) {
+// Writes term(i, n) to `s` in whole vectors, and returns its mean and variance. With `centred` false the mean is taken
+// as zero. on_pair(i) runs between the loads and the stores of every two whole vectors: a load that follows a store
+// waits for it if their addresses are a multiple of 4 KB apart (4K aliasing), as those of rows often are.
+template <class Term, class OnPair>
+FI_INLINE MeanVariance store_and_measure(float* s, int64_t width, bool centred, Term term, OnPair on_pair) {
   vf sum{}, squares{};
   for (int64_t block = 0; block < width; block += kSumBlock) {
     const int64_t end = std::min(block + kSumBlock, width);
@@ -33,7 +33,7 @@ FI_INLINE Spread gather(float* s, int64_t width, bool centred, Term term, EachPa
     int64_t i = block;
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
       const vf a = term(i, kLanes), b = term(i + kLanes, kLanes);
-      each_pair(i);
+      on_pair(i);
       store(s + i, a), store(s + i + kLanes, b);
       sum0 += a, sum1 += b;
       squares0 += a * a, squares1 += b * b;
@@ -50,40 +50,40 @@ FI_INLINE Spread gather(float* s, int64_t width, bool centred, Term term, EachPa
   return {mean, reduce_add(squares) / width - mean * mean};
 }
 
-// Writes x + bias + residual to `s`, and to p.sum if that is wanted.
-template <class T, class EachPair>
+// Writes x + bias + residual to `s`, and to p.sum if that is not null. Returns the row's moments.
+template <class T, class OnPair>
 FI_INLINE Moments read_row(float* s, const NormParams& p, int64_t row, int64_t width, const float* bias, bool centred,
-                           EachPair each_pair) {
+                           OnPair on_pair) {
   const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
   const T* residual = p.residual ? static_cast<const T*>(p.residual) + row * p.residual_stride : nullptr;
-  const auto alone = [&](int64_t i, int n) { return load(x + i, n); };
+  const auto unfused = [&](int64_t i, int n) { return load(x + i, n); };
   const auto fused = [&](int64_t i, int n) {
     const vf value = load(x + i, n) + load(bias + i);
     return residual ? value + load(residual + i, n) : value;
   };
-  Spread spread = p.bias || residual ? gather(s, width, centred, fused, each_pair)
-                                     : gather(s, width, centred, alone, each_pair);
+  MeanVariance stats = p.bias || residual ? store_and_measure(s, width, centred, fused, on_pair)
+                                          : store_and_measure(s, width, centred, unfused, on_pair);
   if (p.sum) {
     T* sum = static_cast<T*>(p.sum) + row * width;
     for_vectors(width, [&](int64_t i, int n) { store(sum + i, load(s + i), n); });
   }
   // The variance is a difference, which loses at most one bit while the mean is within one deviation of zero. Any
   // other row has its mean subtracted and is measured again; the new mean is what rounding left out of the first.
-  if (centred && !(spread.mean * spread.mean <= spread.variance && spread.variance < kInfinity)) {
-    const float mean = spread.mean;
-    spread = gather(s, width, true, [&](int64_t i, int) { return load(s + i) - mean; }, [](int64_t) {});
+  if (centred && !(stats.mean * stats.mean <= stats.variance && stats.variance < kInfinity)) {
+    const float mean = stats.mean;
+    stats = store_and_measure(s, width, true, [&](int64_t i, int) { return load(s + i) - mean; }, [](int64_t) {});
   }
-  return {spread.mean, 1 / std::sqrt(std::max(spread.variance, 0.0f) + p.epsilon)};
+  return {stats.mean, 1 / std::sqrt(std::max(stats.variance, 0.0f) + p.epsilon)};
 }
 
-// Asks for the two vectors that the loop will reach some way after `p`.
+// Prefetches the two vectors that the loop will reach kAhead bytes after `p`.
 template <class T>
 FI_INLINE void prefetch_pair(const T* p) {
   constexpr size_t kAhead = 2048;
   for (size_t i = 0; i < 2 * kLanes * sizeof(T); i += 64) __builtin_prefetch((const char*)p + kAhead + i);
 }
 
-// An output too large to stay in the cache is written past it, which saves reading its old contents.
+// Whether to use non-temporal stores. For an output too large for the cache, they save reading its old contents.
 template <class T>
 bool bypasses_cache(const NormParams& p) {
   constexpr int64_t kCacheBytes = 32 << 20;
@@ -104,7 +104,7 @@ void norm(const NormParams& p, Context& context, bool centred) {
   if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
   const bool streams = bypasses_cache<T>(p);
 
-  // A row's moments end in a chain of shuffles and divisions. It is written two rows later, so nothing waits for them.
+  // A row's moments end in a chain of shuffles and divisions. The row is written two rows later, to hide that latency.
   struct Pending {
     float* values;
     Moments moments;

@@ -8,14 +8,14 @@
 namespace fi {
 namespace {
 
-// The kernel's suffix is the type of x.
+// The kernel's suffix is the dtype of x.
 struct QuantizeParams {
   int64_t rows, inputs;  // Whole panels of rows.
   const void* x;         // [rows, inputs], in the order of the stored rows.
-  uint8_t* weight;       // The first of their panels.
+  uint8_t* weight;       // The first output panel.
   float* scales;         // [rows]
   const float* columns;  // [inputs] or null.
-  const float* mean;     // Of a conditioned matrix: [inputs]. Else null.
+  const float* mean;     // [inputs] for a mean-centered matrix, else null.
 
   FI_FIELDS(rows, inputs, x, weight, scales, columns, mean)
 };
@@ -24,8 +24,8 @@ constexpr int kGroup = 16;  // Rows that one thread takes together: their lanes 
 
 constexpr bool is_negative(int row, int column) { return __builtin_parity(row & column); }
 
-// x times the orthonormal Hadamard matrix, in place. It sums in the order of the inputs, as torch's matrix product
-// does. The fast transform rounds differently, and would give each back end its own weights.
+// Multiplies x by the orthonormal Hadamard matrix, in place. It sums in the order of the inputs, as torch's matmul
+// does. The fast transform rounds differently, and would give each back end different weights.
 FI_INLINE void rotate_block(float* x, const vf (&signs)[kLanes]) {
   vf sums[kBlockVectors] = {};
   _Pragma("GCC unroll 64") for (int k = 0; k < kBlock; ++k) {
@@ -36,14 +36,14 @@ FI_INLINE void rotate_block(float* x, const vf (&signs)[kLanes]) {
   FI_UNROLL for (int v = 0; v < kBlockVectors; ++v) store(x + v * kLanes, sums[v]);
 }
 
-// Takes the mean out unless that would make the row larger. Returns whether it stays in.
+// Subtracts the mean from the row, unless that would increase its norm. Returns true if the row is left unchanged.
 bool centre_row(const QuantizeParams& p, float* row, const float* mean) {
-  vf along{}, squares{};
+  vf dot_mean{}, squares{};
   for (int64_t i = 0; i < p.inputs; i += kLanes) {
     const vf m = load(mean + i);
-    along += load(row + i) * m, squares += m * m;
+    dot_mean += load(row + i) * m, squares += m * m;
   }
-  if (2 * reduce_add(along) <= reduce_add(squares)) return true;
+  if (2 * reduce_add(dot_mean) <= reduce_add(squares)) return true;
   for (int64_t i = 0; i < p.inputs; i += kLanes) store(row + i, load(row + i) - load(mean + i));
   return false;
 }
@@ -53,7 +53,7 @@ FI_INLINE vf rounded(vf v) {
   return v + kRounder - kRounder;
 }
 
-// Leaves integers up to `range` in `row`, which has room for the padded width, and returns their scale.
+// Writes x to `row` as integers up to `range`, and returns their scale. `row` must hold the padded width.
 template <class T>
 float scale_row(const QuantizeParams& p, const T* x, float* row, const float* mean, float range) {
   const int64_t width = round_up(p.inputs, kBlock);
@@ -73,18 +73,19 @@ float scale_row(const QuantizeParams& p, const T* x, float* row, const float* me
   const float factor = scale != 0 ? 1 / scale : 0;
   for (int64_t i = 0; i < width; i += kLanes) {
     const vf v = rounded(load(row + i) * factor);
-    store(row + i, vabs(v) <= range ? v : vf{});  // A scale that is not finite says so for the whole row.
+    store(row + i, vabs(v) <= range ? v : vf{});  // Non-finite values become 0; the row's scale is then non-finite.
   }
   return scale;
 }
 
-// Each 8 values, all below 16, make a lane.
+// Packs each 8 values, all below 16, into one 32-bit lane.
 FI_INLINE void store_nibbles(const uint8_t* values, int64_t count, uint8_t* out) {
   for (int64_t i = 0; i < count; i += 8)
     store_bits(out + i / 2, load_bits<uint32_t>(values + i) | load_bits<uint32_t>(values + i + 4) << 4);
 }
 
-// Each format has the `range` of a scaled row, and `encode`s one into the `bytes` that a panel holds of it.
+// Each target format has kRange, the largest magnitude in a scaled row; bytes(), the size of a row in a panel; and
+// encode(), which writes those bytes.
 struct ToInt8 {
   static constexpr float kRange = 127;
   static int64_t bytes(int64_t width) { return width; }
@@ -109,7 +110,7 @@ struct ToInt4 {
   static constexpr float kRange = 63 * 112;
   static int64_t bytes(int64_t width) { return group_bytes(width / kBlock) + width / 2; }
 
-  // All in integers that fp32 holds, so that no order of summing changes the choice.
+  // Every term is an integer that fp32 holds exactly, so the order of summation cannot change which scale is chosen.
   static float squared_error(const FloatBlock& x, float scale) {
     FloatBlock nearest;
     FI_UNROLL for (vf& v : nearest) v = splat(kInfinity);
@@ -125,29 +126,29 @@ struct ToInt4 {
     std::fill_n(out, header, 0);
     for (int64_t block = 0; block < width / kBlock; ++block) {
       FloatBlock x;
-      vf most{}, least{};
+      vf maxima{}, minima{};
       FI_UNROLL for (int i = 0; i < kBlockVectors; ++i)
-        x[i] = load(row + block * kBlock + i * kLanes), most = vmax(most, x[i]), least = vmin(least, x[i]);
-      const float top = reduce_max(most), bottom = reduce_max(-least), sign = top >= bottom ? 1 : -1;
+        x[i] = load(row + block * kBlock + i * kLanes), maxima = vmax(maxima, x[i]), minima = vmin(minima, x[i]);
+      const float top = reduce_max(maxima), bottom = reduce_max(-minima), sign = top >= bottom ? 1 : -1;
       FI_UNROLL for (vf& v : x) v *= sign;
-      float best = 1, lowest = kInfinity;
+      float best_scale = 1, best_error = kInfinity;
       for (int step = 28; step <= 36; ++step) {
         const float scale = std::max(1, (int(std::max(top, bottom)) * step + 63 * 16) / (63 * 32));
-        if (const float error = squared_error(x, scale); error < lowest) lowest = error, best = scale;
+        if (const float error = squared_error(x, scale); error < best_error) best_error = error, best_scale = scale;
       }
       uint8_t codes[kBlock];
       for (int i = 0; i < kBlockVectors; ++i) {
         vi code{};
-        FI_UNROLL for (int k = 0; k < 15; ++k) code -= x[i] > (kInt4Levels[k] + kInt4Levels[k + 1]) * 0.5f * best;
+        FI_UNROLL for (int k = 0; k < 15; ++k) code -= x[i] > (kInt4Levels[k] + kInt4Levels[k + 1]) * 0.5f * best_scale;
         store_bytes(codes + i * kLanes, code);
       }
-      out[block] = uint8_t(int(sign * best));
+      out[block] = uint8_t(int(sign * best_scale));
       store_nibbles(codes, kBlock, out + header + block * kBlock / 2);
     }
   }
 };
 
-// From kGroup rows of codes, `stride` apart, to their place in each of a panel's `lines`.
+// Transposes kGroup rows of codes, `stride` apart, into their lanes in each of a panel's `lines`.
 void store_group(const uint8_t* codes, int64_t stride, int64_t lines, uint8_t* panel) {
   for (int64_t line = 0; line < lines; line += kLanes) {
     for (int row = 0; row < kGroup; row += kLanes) {

@@ -8,9 +8,9 @@ namespace fi {
 namespace {
 
 void residual(const ResidualParams& params, Context& context) {
-  const ResidualParams p = params;  // A copy, which the stores below cannot be thought to change.
-  const Range mine = context.share(p.step->count);
-  for (int64_t at = mine.begin * p.width; at < mine.end * p.width; at += p.width) {
+  const ResidualParams p = params;  // A local copy, so that the compiler knows that the stores below do not alias it.
+  const Range my_rows = context.share(p.step->count);
+  for (int64_t at = my_rows.begin * p.width; at < my_rows.end * p.width; at += p.width) {
     const Moments m = p.norm ? moments(p.x + at, p.width, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
     for_vectors(p.width, [&](int64_t i, int n) {
       vf v = (load(p.x + at + i, n) - m.mean) * m.scale;

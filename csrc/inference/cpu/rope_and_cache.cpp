@@ -56,11 +56,12 @@ void write_slot(int8_t* slot, const float* x, int64_t size) {
 
 template <class T>
 void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
-  const int64_t size = p.head_size, all = p.heads + 2 * p.kv_heads;
-  const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 ? 0 : p.heads, busy = all - skipped;
-  const Range mine = context.share(p.step->count * busy);
-  for (int64_t item = mine.begin, t = item / busy, head = skipped + item % busy; item < mine.end; ++item) {
-    float* x = p.qkv + (t * all + head) * size;
+  const int64_t size = p.head_size, all_heads = p.heads + 2 * p.kv_heads;
+  const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 ? 0 : p.heads, active_heads = all_heads - skipped;
+  const Range my_range = context.share(p.step->count * active_heads);
+  for (int64_t item = my_range.begin, t = item / active_heads, head = skipped + item % active_heads;
+       item < my_range.end; ++item) {
+    float* x = p.qkv + (t * all_heads + head) * size;
     const int64_t kv = head - p.heads;
     const bool is_value = kv >= p.kv_heads;
     if (!is_value && p.norm) normalise_head(p, x, t, head);
@@ -70,7 +71,7 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
       const auto at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
       write_slot(is_value ? at.values : at.keys, x, size);
     }
-    if (++head == all) head = skipped, ++t;
+    if (++head == all_heads) head = skipped, ++t;
   }
 }
 
@@ -78,8 +79,8 @@ void mean_squares(const MeanSquaresParams& p, Context& context) {
   const auto squares = [](const float* x, int64_t count) {
     return sum_vectors(count, [&](int64_t i, int n) { return load(x + i, n) * load(x + i, n); });
   };
-  const Range mine = context.share(p.step->count);
-  for (int64_t t = mine.begin; t < mine.end; ++t) {
+  const Range my_range = context.share(p.step->count);
+  for (int64_t t = my_range.begin; t < my_range.end; ++t) {
     const float* x = p.qkv + t * p.width;
     p.out[2 * t] = squares(x, p.query_end) * p.query_share;
     p.out[2 * t + 1] = squares(x + p.key_begin, p.key_end - p.key_begin) * p.key_share;

@@ -1,4 +1,4 @@
-// What the row-by-row kernels share.
+// Helpers for the row-wise kernels: norm, softmax and mask.
 #pragma once
 
 #include "cpu/simd.h"
@@ -28,13 +28,13 @@ struct RowIndex {
   }
 };
 
-// The keys that the causal mask and the window leave to a query. An empty range is {0, 0}.
-inline Range keys_in_reach(int64_t query, int64_t queries, int64_t keys, bool causal, int64_t window) {
+// Returns the keys that a query sees under the causal mask and the sliding window. An empty range is {0, 0}.
+inline Range visible_key_range(int64_t query, int64_t queries, int64_t keys, bool causal, int64_t window) {
   const int64_t after = query + keys - queries + 1;
   return {window ? std::max<int64_t>(after - window, 0) : 0, causal ? std::max<int64_t>(after, 0) : keys};
 }
 
-// One byte for each 16-bit or 32-bit lane. Left to itself, g++ 12 widens them one by one.
+// Zero-extends one byte into each 16-bit or 32-bit lane. Without intrinsics, g++ 12 widens them one by one.
 template <class Vector>
 FI_INLINE Vector widen_bytes(const uint8_t* p) {
   constexpr bool kShorts = sizeof(Vector{}[0]) == 2;
@@ -51,7 +51,7 @@ FI_INLINE Vector widen_bytes(const uint8_t* p) {
 #endif
 }
 
-// All ones in the lanes whose byte is not zero, for the first n bytes.
+// Loads n bytes as a mask: all ones in the lanes whose byte is not zero.
 FI_INLINE vi load_flags(const uint8_t* p, int n) {
   if (n == kLanes) return widen_bytes<vi>(p) != 0;
   uint8_t part[kLanes] = {};
@@ -77,7 +77,7 @@ FI_INLINE void store_pair(T* p, vf first, vf second) {
   store(p + kLanes, second);
 }
 
-// As store_pair, past the cache. `p` is aligned to a vector.
+// Like store_pair, with non-temporal stores that bypass the cache. `p` is aligned to a vector.
 template <class T>
 FI_INLINE void stream_pair(T* p, vf first, vf second) {
   T pair[2 * kLanes];
@@ -85,7 +85,7 @@ FI_INLINE void stream_pair(T* p, vf first, vf second) {
   for (size_t i = 0; i < 2 * kLanes; i += sizeof(vf) / sizeof(T)) stream(p + i, load_bits<vf>(pair + i));
 }
 
-// Writes result(i) for each vector of [0, count). It is asked for a whole vector at a short end too.
+// Writes result(i) for each vector of [0, count). `result` must compute a whole vector even for a short tail.
 template <class T, class Result>
 FI_INLINE void write_row(T* out, int64_t count, Result result) {
   int64_t i = 0;
@@ -93,7 +93,7 @@ FI_INLINE void write_row(T* out, int64_t count, Result result) {
   for (; i < count; i += kLanes) store(out + i, result(i), int(std::min<int64_t>(kLanes, count - i)));
 }
 
-// Copies `value` with no conversion in the loop.
+// Fills `count` elements with `value`, which is converted once, outside the loop.
 template <class T>
 inline void fill(T* p, int64_t count, float value) {
   constexpr int64_t kCount = sizeof(vf) / sizeof(T);
@@ -108,7 +108,7 @@ inline void fill(T* p, int64_t count, float value) {
   store_bits(p + count - kCount, bits);
 }
 
-// Writes the floats at [offset, offset + count) of an operand whose type is known only at run time.
+// Converts to floats the elements [offset, offset + count) of an operand whose dtype is known only at run time.
 inline void to_float_row(float* out, const void* from, int64_t type, int64_t offset, int64_t count) {
   const auto convert = [&](const auto* row) {
     for_vectors(count, [&](int64_t i, int n) { store(out + i, load(row + i, n), n); });

@@ -18,7 +18,7 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-// Whether dot4 takes 128 off each unsigned byte before it multiplies. dot8 never does.
+// Whether dot4 subtracts 128 from each unsigned byte before it multiplies. dot8 never does.
 #if defined(FI_NEON)
 constexpr bool kDot4Centres = true;
 #else
@@ -61,15 +61,15 @@ FI_INLINE vu bf16_bits(vf v) {
 
 }  // namespace fi
 
-// Each of these defines, with loads and stores at any alignment:
+// Each header below defines, with loads and stores at any alignment:
 //   load(p), store(p, v) for fp16 and bf16, and load(p) for int8;  store_bytes(p, vi);
 //   load(p, n), store(p, v, n) of the first n <= kLanes values, the other lanes loading as zero;
 //   vmax(a, b), vmin(a, b), which give b if either is NaN;
 //   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters;
-//   dot8(sum, a, x, b, y), two of those, for a and b below 128 (in both, all lanes of s8, x and y are alike);
+//   dot8(sum, a, x, b, y), two dot4s, for a and b below 128 (s8, x and y must each have all lanes equal);
 //   from AVX2 on, dot2(sum, s16, s16), sums of two 16-bit products;
 //   repeat_table(p), 16 bytes in the form that look_up(table, v) wants, which replaces each byte of v by its entry.
-// stream(p, v) stores past the cache, at an aligned p only; other threads see it after finish_streams().
+// stream(p, v) is a non-temporal store, at an aligned p only; other threads see it after finish_streams().
 #if defined(__AVX512F__)
 #include "cpu/simd/avx512.h"
 #elif defined(__AVX2__)
@@ -93,7 +93,7 @@ FI_INLINE T from_float(float x) {
   return rounded;
 }
 
-// The first n lanes of v, and `fill` in the others.
+// Returns the first n lanes of v, and `fill` in the others.
 FI_INLINE vf first(vf v, int n, float fill) { return iota() < n ? v : splat(fill); }
 
 FI_INLINE vf vabs(vf v) { return (vf)((vu)v & 0x7fffffff); }
@@ -119,7 +119,8 @@ constexpr float kRounder = 12582912.0f;
 
 FI_INLINE vi nearest_integers(vf v) { return (vi)((vu)(v + kRounder) - (vu)splat(kRounder)); }
 
-// Of the `count` values that get(i, n) gives; NaN if one is not finite, which a maximum would not show.
+// Returns the largest magnitude of the `count` values from get(i, n). Unlike a plain maximum, it returns NaN if any
+// value is not finite.
 template <class Get>
 FI_INLINE float largest_magnitude(int64_t count, Get get) {
   vi largest{};  // As integers, NaNs lie above infinity.
@@ -147,8 +148,8 @@ FI_INLINE vf vexp(vf x) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x within 2e-7, for x up to 127, and likewise 0 below -126. It is for callers that can fold kLog2E into a factor
-// of their own, and has half the multiplications.
+// 2^x within 2e-7, for x up to 127, and exactly 0 below -126. It has half the multiplications of vexp, for callers that
+// can fold kLog2E into a factor of their own.
 FI_INLINE vf vexp2(vf x) {
   const vf shifted = x + (kRounder + 127);
   const vf r = x - (shifted - (kRounder + 127));
@@ -160,7 +161,7 @@ FI_INLINE vf vexp2(vf x) {
   return x < -126.0f ? vf{} : p * (vf)((vu)shifted << 23);
 }
 
-// cap * tanh(x / cap). Near 0 the form with an exponential cancels, so Taylor's series serves there.
+// cap * tanh(x / cap). Near 0 the exponential form suffers from cancellation, so a Taylor series is used there.
 FI_INLINE vf soft_capped(vf x, float cap) {
   const vf u = x * (1 / cap), square = u * u;
   vf series = square * (-1382.0f / 155925) + 62.0f / 2835;

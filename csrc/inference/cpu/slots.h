@@ -7,13 +7,13 @@
 
 namespace fi {
 
-constexpr float kLowest = -3e38f;  // Starts a running maximum: -inf less -inf would be NaN.
+constexpr float kLowest = -3e38f;  // The start of a running maximum. It is finite since -inf - -inf is NaN.
 
 inline const float* query_of(const AttentionParams& p, int64_t t, int64_t head) {
   return p.qkv + (t * p.qkv_heads + head) * p.head_size;
 }
 
-// Successive keys, or values. Each stands for its elements times its scale.
+// A view of successive keys or values in the cache. Each one's real value is its elements times its scale.
 template <class T>
 struct Slots {
   const T* data;

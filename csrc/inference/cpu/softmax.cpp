@@ -1,4 +1,4 @@
-// Each row is read once, into a buffer that stays in the first-level cache, and only where its query can see.
+// Masked softmax. Each row is read once, into a buffer that stays in L1, and only over the keys that its query sees.
 #include "params/softmax.h"
 
 #include "cpu/rows.h"
@@ -13,7 +13,8 @@ class Bias {
  public:
   Bias(const SoftmaxParams& p, float* row, float* spare) : p_(p), row_(row), spare_(spare) {}
 
-  // Valid at least over `span`, which starts at a multiple of kLanes. Null if there is neither operand.
+  // Returns the bias row, valid at least over `span`, which starts at a multiple of kLanes. It is null if there is
+  // neither a mask nor ALiBi.
   FI_INLINE const float* at(const RowIndex& index, Range span) {
     if (!p_.mask && !p_.alibi) return nullptr;
     const int64_t mask = index.offset(p_.mask_batch, p_.mask_head, p_.mask_query);
@@ -27,10 +28,10 @@ class Bias {
   __attribute__((noinline)) void build(int64_t mask, int64_t alibi, Range span) {
     const int64_t count = span.end - span.begin;
     float* row = row_ + span.begin;
-    const bool sloped = p_.alibi;
-    if (sloped) to_float_row(row, p_.alibi, p_.alibi_type, alibi + span.begin, count);
+    const bool has_alibi = p_.alibi;
+    if (has_alibi) to_float_row(row, p_.alibi, p_.alibi_type, alibi + span.begin, count);
     if (!p_.mask) return;
-    const auto base = [&](int64_t i) { return sloped ? load(row + i) : vf{}; };
+    const auto base = [&](int64_t i) { return has_alibi ? load(row + i) : vf{}; };
     if (p_.mask_type == kBool) {
       const uint8_t* flags = static_cast<const uint8_t*>(p_.mask) + mask + span.begin;
       for_vectors(count, [&](int64_t i, int n) {
@@ -54,9 +55,9 @@ class Bias {
   int64_t mask_ = -1, alibi_ = -1;
 };
 
-// Writes whole vectors of logits over `span`, with -inf outside `reach`, and returns the largest that is not NaN.
+// Writes whole vectors of logits over `span`, with -inf outside `visible`, and returns the largest that is not NaN.
 template <class T>
-FI_INLINE float read_logits(float* logits, const T* scores, const float* bias, float scale, Range span, Range reach) {
+FI_INLINE float read_logits(float* logits, const T* scores, const float* bias, float scale, Range span, Range visible) {
   const auto logit = [&](int64_t i, int n) {
     const vf score = load(scores + i, n);
     if (!bias) return score * scale;
@@ -67,8 +68,8 @@ FI_INLINE float read_logits(float* logits, const T* scores, const float* bias, f
   vf head = logit(span.begin, int(std::min<int64_t>(kLanes, span.end - span.begin)));
   vf tail = logit(last, int(span.end - last));
   const vf none = splat(-kInfinity);
-  head = iota() < int(reach.begin - span.begin) ? none : head;
-  tail = iota() < int(reach.end - last) ? (last == span.begin ? head : tail) : none;
+  head = iota() < int(visible.begin - span.begin) ? none : head;
+  tail = iota() < int(visible.end - last) ? (last == span.begin ? head : tail) : none;
   vf largest = vmax(tail, last == span.begin ? none : vmax(head, none));
   store(logits + span.begin, head);
   store(logits + last, tail);
@@ -80,8 +81,8 @@ FI_INLINE float read_logits(float* logits, const T* scores, const float* bias, f
   return reduce_max(largest);
 }
 
-// Replaces the logits by exp(logit - largest), and returns their sum. This is the long stretch of arithmetic, so it
-// also asks for the next row's scores and output, which memory would otherwise deliver while the core waits.
+// Replaces the logits by exp(logit - largest), and returns their sum. This loop is compute-bound, so it also prefetches
+// the next row's scores and output, which the core would otherwise wait for.
 template <class T>
 FI_INLINE float exponentiate(float* logits, Range span, float largest, const T* next_scores, T* next_out) {
   vf total{};
@@ -99,7 +100,7 @@ FI_INLINE float exponentiate(float* logits, Range span, float largest, const T* 
   return reduce_add(total);
 }
 
-void drop(const SoftmaxParams& p, float* weights, Range span, int64_t row) {
+void apply_dropout(const SoftmaxParams& p, float* weights, Range span, int64_t row) {
   const RowRandom random(p.seed, row);
   const int32_t below = int32_t(p.drop_below);
   for (int64_t i = span.begin; i < span.end; i += kLanes) {
@@ -120,18 +121,18 @@ void softmax_rows(const SoftmaxParams& p, Range rows, float* logits, Bias& bias)
     const bool more = row + 1 < rows.end;
     if (more) next.advance();
     T* out = static_cast<T*>(p.out) + row * keys;
-    const Range reach = keys_in_reach(index.i2, p.queries, keys, p.causal, p.window);
-    if (reach.end == 0) {
+    const Range visible = visible_key_range(index.i2, p.queries, keys, p.causal, p.window);
+    if (visible.end == 0) {
       fill(out, keys, 0);
       continue;
     }
-    const Range span{reach.begin / kLanes * kLanes, std::min(round_up(reach.end, kLanes), keys)};
-    const float largest = read_logits(logits, scores_at(index), bias.at(index, span), p.scale, span, reach);
+    const Range span{visible.begin / kLanes * kLanes, std::min(round_up(visible.end, kLanes), keys)};
+    const float largest = read_logits(logits, scores_at(index), bias.at(index, span), p.scale, span, visible);
     const float sum =
         exponentiate(logits, span, largest == -kInfinity ? 0 : largest, scores_at(next), more ? out + keys : out);
     const float factor = sum == 0 ? 0 : (p.seed ? p.keep_scale : 1) / sum;
-    if (p.seed) drop(p, logits, span, row);
-    const float outside = 0 * factor;  // NaN in a row that holds one.
+    if (p.seed) apply_dropout(p, logits, span, row);
+    const float outside = 0 * factor;  // NaN if the row has a NaN.
     if (span.begin) fill(out, span.begin, outside);
     const float* weights = logits + span.begin;
     write_row(out + span.begin, span.end - span.begin, [&](int64_t i) { return load(weights + i) * factor; });
@@ -145,10 +146,10 @@ void softmax(const SoftmaxParams& p, Context& context) {
   float* logits = context.scratch<float>(2 * padded);
   if (!logits) return;
   Bias bias(p, logits + padded, logits);
-  // Causal rows differ in cost, so the threads take turns at pieces.
-  const int64_t piece = ceil_div(rows, 8 * context.threads);
-  for (int64_t begin; (begin = context.ticket() * piece) < rows;)
-    softmax_rows<T>(p, {begin, std::min(begin + piece, rows)}, logits, bias);
+  // Causal rows differ in cost, so the threads claim chunks of rows dynamically.
+  const int64_t chunk = ceil_div(rows, 8 * context.threads);
+  for (int64_t begin; (begin = context.ticket() * chunk) < rows;)
+    softmax_rows<T>(p, {begin, std::min(begin + chunk, rows)}, logits, bias);
 }
 
 FI_FLOAT_KERNELS(softmax, SoftmaxParams, softmax);

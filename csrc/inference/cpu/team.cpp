@@ -24,16 +24,17 @@ struct Team {
 
 int64_t Context::ticket() { return team->tickets.fetch_add(1, std::memory_order_relaxed); }
 
-Range Context::claim(int64_t count, int64_t most) {
+Range Context::claim(int64_t count, int64_t max_size) {
   for (int step = 0; step < std::min(threads, 4); ++step) {
     const int owner = (thread + step) % threads;
-    const Range whole = Context{owner, threads, team}.share(count);
+    const Range owner_range = Context{owner, threads, team}.share(count);
     std::atomic<int64_t>& claimed = team->claimed[owner].count[team->phase.load(std::memory_order_relaxed) & 1];
-    const int64_t left = whole.end - whole.begin - claimed.load(std::memory_order_relaxed);
-    if (left <= 0) continue;
-    const int64_t size = std::clamp<int64_t>(left / 4, 1, most);  // Parts shrink, so that threads finish together.
-    const int64_t begin = whole.begin + claimed.fetch_add(size, std::memory_order_relaxed);
-    if (begin < whole.end) return {begin, std::min(begin + size, whole.end)};
+    const int64_t remaining = owner_range.end - owner_range.begin - claimed.load(std::memory_order_relaxed);
+    if (remaining <= 0) continue;
+    // Parts shrink, so that threads finish together.
+    const int64_t size = std::clamp<int64_t>(remaining / 4, 1, max_size);
+    const int64_t begin = owner_range.begin + claimed.fetch_add(size, std::memory_order_relaxed);
+    if (begin < owner_range.end) return {begin, std::min(begin + size, owner_range.end)};
   }
   return {0, 0};
 }
@@ -49,7 +50,7 @@ void Context::barrier() {
     return;
   }
   for (int64_t spins = 0; team->phase.load(std::memory_order_acquire) == phase; ++spins) {
-    if (spins > 500) std::this_thread::yield();  // The late thread may be waiting for this very core.
+    if (spins > 500) std::this_thread::yield();  // The late thread may be waiting to run on this core.
     relax();
   }
 }
@@ -60,7 +61,7 @@ class Buffer {
  public:
   ~Buffer() { std::free(data_); }
 
-  // Kept between calls so that its pages stay mapped, unless one huge input left it far too large.
+  // The buffer is kept between calls so that its pages stay mapped, unless one huge input left it far too large.
   void* get(size_t bytes, Team& team) {
     if (!data_ || bytes > size_ || (size_ > (64u << 20) && bytes < size_ / 16)) {
       std::free(data_);
@@ -96,7 +97,7 @@ void* Context::shared_bytes(size_t bytes) {
 
 void replay(const std::vector<Call>& calls, int threads, uintptr_t) {
   Team team{std::vector<Team::Claimed>(std::max(threads, 1))};
-  const auto walk = [&](int thread, int size) {
+  const auto run_calls = [&](int thread, int size) {
     Context context{thread, size, &team};
     for (const Call& call : calls) {
       if (&call != calls.data()) context.barrier();
@@ -104,10 +105,10 @@ void replay(const std::vector<Call>& calls, int threads, uintptr_t) {
     }
   };
   if (threads <= 1) {
-    walk(0, 1);
+    run_calls(0, 1);
   } else {
 #pragma omp parallel num_threads(threads)
-    walk(omp_get_thread_num(), omp_get_num_threads());
+    run_calls(omp_get_thread_num(), omp_get_num_threads());
   }
   if (team.out_of_memory) throw std::bad_alloc();
 }

@@ -1,4 +1,5 @@
-// Every thread of the team enters every kernel, and a barrier follows each. Kernels hold no pragmas and never throw.
+// The thread team of one replay. Every thread enters every kernel, and a barrier follows each kernel. Kernels contain
+// no OpenMP pragmas and never throw.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +18,7 @@ struct Range {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// For each turn of a loop that waits for another core.
+// The CPU's pause hint, for each iteration of a spin-wait loop.
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -32,26 +33,27 @@ struct Context {
   void* shared = nullptr;
   size_t shared_size = 0;
 
-  // This thread's contiguous part of [0, count).
+  // Static scheduling: returns this thread's contiguous part of [0, count).
   Range share(int64_t count) const { return {count * thread / threads, count * (thread + 1) / threads}; }
 
-  // 0, 1, 2, ... each given to one thread, for work of uneven cost. The count restarts at every barrier.
+  // Dynamic scheduling, for work of uneven cost: returns 0, 1, 2, ..., each to one thread. Every barrier resets it.
   int64_t ticket();
 
-  // The next part of [0, count), at most `most` long and empty when all is taken. It comes from this thread's own
-  // share, and then from its neighbours': cores differ in speed, by design or because they are shared. One
-  // sequence of claims is allowed between two barriers.
-  Range claim(int64_t count, int64_t most);
+  // Work stealing: returns the next part of [0, count), at most `max_size` long and empty when all is taken. It comes
+  // from this thread's share first, and then from its neighbours': cores differ in speed, by design or because they are
+  // shared. Only one sequence of claims is allowed between two barriers.
+  Range claim(int64_t count, int64_t max_size);
 
   void barrier();
 
-  // Private to the thread, aligned to 64 bytes, and valid until it asks again. If memory has run out the result
-  // is null: the kernel then skips its work, but not its barriers, and the replay raises MemoryError.
+  // Returns thread-private memory, aligned to 64 bytes and valid until the thread's next request. If memory has run out
+  // the result is null: the kernel then skips its work, but not its barriers, and the replay raises MemoryError.
   template <class T>
   T* scratch(int64_t count) { return static_cast<T*>(scratch_bytes(size_t(count) * sizeof(T))); }
   void* scratch_bytes(size_t bytes);
 
-  // One block for the whole team, on the same terms. Every thread must ask for the same size: growing is a barrier.
+  // Like `scratch_bytes`, but one block for the whole team. Every thread must ask for the same size, since growing the
+  // block runs a barrier.
   void* shared_bytes(size_t bytes);
 };
 

@@ -1,4 +1,4 @@
-// The register-blocked product of a few rows with one panel: the inner loop of both GEMV and GEMM.
+// The micro-kernel of both GEMV and GEMM: the register-blocked product of a few rows with one panel.
 #pragma once
 
 #include <algorithm>
@@ -10,17 +10,17 @@
 namespace fi {
 
 // Integer sums are scaled into floating totals after every block. Totals in memory cost a tenth of the speed.
-constexpr bool kRoomForTotals = kRegisters >= 32;
+constexpr bool kTotalsFitRegisters = kRegisters >= 32;
 
-// Three quarters of the registers hold sums and any totals. With few registers, integer products leave them half.
+// Three quarters of the registers hold sums and any totals. With few registers, integer formats use only half for them.
 template <class F>
-constexpr int kTallestTile = std::is_same_v<typename F::Sum, vf> ? kRegisters * 3 / 8 : kRoomForTotals ? 6 : 4;
+constexpr int kMaxTileRows = std::is_same_v<typename F::Sum, vf> ? kRegisters * 3 / 8 : kTotalsFitRegisters ? 6 : 4;
 
-// Shorter tiles come in few heights, to keep the build quick.
+// Rounds a row count up to a tile height. Few heights are instantiated, to keep the build quick.
 constexpr int tile_height(int rows) { return rows <= 2 ? rows : rows <= 8 ? rows + rows % 2 : 12; }
 
-// Weights to bring into L2 meanwhile: `count` cache lines for every kRoundBytes multiplied.
-struct Ahead {
+// Weights to prefetch into L2 during a tile: `count` cache lines for every kRoundBytes multiplied.
+struct WeightPrefetch {
   const char* next;
   int count;
 };
@@ -33,24 +33,25 @@ constexpr int pass_vectors() {
   return vectors;
 }
 
-// Panels that a row or two read side by side. The hardware prefetches for each, and four draw a tenth more than one.
+// How many panels GEMV reads side by side. The hardware prefetches each stream, and four streams get a tenth more
+// bandwidth than one.
 template <int R>
 constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, 4);
 
-// How far ahead a tile fetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
-constexpr int kNearAhead = 1024;
+// How far ahead a tile prefetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
+constexpr int kNearPrefetchBytes = 1024;
 
-// Of one block, for the outputs whose lanes of the panel's first line are at `lanes`.
+// Returns one block's group scales, for the outputs whose lanes in the panel's first line are at `lanes`.
 template <class F>
 FI_INLINE vf group_scales(const char* lanes, int64_t block) {
   if constexpr (!F::kGrouped) return splat(1.0f);
   else return to_floats((vi)(load_bits<vu>(lanes + block / 4 * F::kLineBytes) << (24 - block % 4 * 8)) >> 24);
 }
 
-// c[S][R][kPanel] (+)= the product of `blocks` blocks with S panels, `apart` bytes from each other. `a` is [blocks][R].
+// c[S][R][kPanel] (+)= the product of `blocks` blocks with S panels, `panel_stride` bytes apart. `a` is [blocks][R].
 template <class F, int R, int S = 1>
 __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const char* panel, int64_t blocks, float* c,
-                                             bool add, Ahead ahead, int64_t apart) {
+                                             bool add, WeightPrefetch ahead, int64_t panel_stride) {
   constexpr int V = pass_vectors<R>(), kSums = S * R * V, kRoundLines = kRoundBytes / F::kLineBytes / S;
   constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
@@ -60,57 +61,59 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
     ahead.count -= fetches;
     const char *start = panel + column / kLanes * kVectorBytes, *w = start + header_bytes<F>(blocks);
     typename F::Sum sums[S][R][V];
-    constexpr bool kHeld = kInteger && 2 * kSums <= kRegisters * 3 / 4;
+    constexpr bool kTotalsInRegisters = kInteger && 2 * kSums <= kRegisters * 3 / 4;
     [[maybe_unused]] vf totals[kSums];
     const auto sum = [&](int i) -> auto& { return sums[i / V / R][i / V % R][i % V]; };
     const auto out = [&](int i) { return c + i / V * kPanel + column + i % V * kLanes; };
     FI_UNROLL for (int i = 0; i < kSums; ++i) {
       if constexpr (!kInteger) sum(i) = add ? load(out(i)) : vf{};
-      else if constexpr (kHeld) totals[i] = add ? load(out(i)) : vf{};
+      else if constexpr (kTotalsInRegisters) totals[i] = add ? load(out(i)) : vf{};
       else if (!add) store(out(i), vf{});
     }
     const auto* rows = a;
     for (int64_t block = 0; block < blocks; ++block, rows += R) {
       if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(F::start(rows[i / V % R]));
-      // A plane goes on in the next panel.
-      const int64_t near = kNearAhead + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
+      // At the end of a plane, the prefetch skips to the same plane of the next panel.
+      const int64_t near = kNearPrefetchBytes + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
       _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kRoundLines) {
         if constexpr (S == 1)
           for (int i = 0; i < fetches; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
         if constexpr (R > 2) {  // The rows of a tile lie too far apart for the hardware to see a stream.
-          constexpr int kShare = (R * sizeof *rows * kRoundLines / F::kLines + 63) / 64;
-          const char* coming = reinterpret_cast<const char*>(rows + R) + line / kRoundLines * kShare * 64;
-          FI_UNROLL for (int i = 0; i < kShare; ++i) __builtin_prefetch(coming + i * 64);
+          constexpr int kRowPrefetches = (R * sizeof *rows * kRoundLines / F::kLines + 63) / 64;
+          const char* upcoming = reinterpret_cast<const char*>(rows + R) + line / kRoundLines * kRowPrefetches * 64;
+          FI_UNROLL for (int i = 0; i < kRowPrefetches; ++i) __builtin_prefetch(upcoming + i * 64);
         }
         FI_UNROLL for (int i = 0; i < kRoundLines; ++i, w += F::kLineBytes) {
           FI_UNROLL for (int s = 0; s < S; ++s) {
             FI_UNROLL for (int j = 0; j < V * kVectorBytes; j += 64)
               FI_UNROLL for (int k = 0; k < F::kPlanesRead; ++k)
-                __builtin_prefetch(w + s * apart + k * plane + near + j, 0, R > 2 ? 3 : 2);
-            F::add_line(sums[s], w + s * apart, rows, line + i, plane);
+                __builtin_prefetch(w + s * panel_stride + k * plane + near + j, 0, R > 2 ? 3 : 2);
+            F::add_line(sums[s], w + s * panel_stride, rows, line + i, plane);
           }
         }
       }
       if constexpr (kInteger) {
-        if constexpr (!kHeld) asm volatile("" ::: "memory");  // The totals stay in c: there are no registers for them.
+        // The totals stay in c, since there are no registers for them.
+        if constexpr (!kTotalsInRegisters) asm volatile("" ::: "memory");
         FI_UNROLL for (int j = 0; j < S * V; ++j) {
-          const vf group = group_scales<F>(start + j / V * apart + j % V * kVectorBytes, block);
+          const vf group = group_scales<F>(start + j / V * panel_stride + j % V * kVectorBytes, block);
           FI_UNROLL for (int r = 0; r < R; ++r) {
             const int i = (j / V * R + r) * V + j % V;
             const vf products = F::kGrouped ? to_floats(sum(i)) * group : to_floats(sum(i));
-            if constexpr (!kHeld) totals[i] = load(out(i));
-            multiply_add(totals[i], products, splat(F::scale(rows[r])));  // All tiles round alike, however compiled.
-            if constexpr (!kHeld) store(out(i), totals[i]);
+            if constexpr (!kTotalsInRegisters) totals[i] = load(out(i));
+            // An explicit FMA, so that all tiles round alike however they are compiled.
+            multiply_add(totals[i], products, splat(F::scale(rows[r])));
+            if constexpr (!kTotalsInRegisters) store(out(i), totals[i]);
           }
         }
       }
     }
     if constexpr (!kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
-    if constexpr (kHeld) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), totals[i]);
+    if constexpr (kTotalsInRegisters) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), totals[i]);
   }
 }
 
-template <class F, int R = kTallestTile<F>>
+template <class F, int R = kMaxTileRows<F>>
 inline auto tile_kernel(int height) {
   if constexpr (R == 1) return &multiply_tile<F, 1>;
   else return height == R ? &multiply_tile<F, R> : tile_kernel<F, R == 12 ? 8 : R == 2 ? 1 : R - 2>(height);

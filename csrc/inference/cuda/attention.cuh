@@ -1,4 +1,5 @@
-// What the two attention kernels share. Between them they take any step in grids of a fixed size, as a graph needs.
+// Shared by the decode and prefill attention kernels. Together they cover any step with grids of a fixed size, as a
+// CUDA graph needs.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -7,14 +8,15 @@
 namespace fi {
 
 constexpr int kChannels = 8;
-constexpr int kMostChannels = kWarp * kChannels;
+constexpr int kMaxChannels = kWarp * kChannels;
 
-// Some tokens of a sequence, and one of the parts into which their keys are split. Those parts stand together.
+// A block's work item: some tokens of a sequence, and one split of their keys. The pieces of all splits are adjacent.
 struct Piece {
   int32_t first, count, split, splits;
 };
 
-// Which kernel takes which of a step's tokens, as batching/attention_schedule.py writes it. The pieces follow.
+// The header of a step's attention schedule, as batching/attention_schedule.py writes it. The pieces follow it: first
+// the `singles` for the decode kernel, then the `tiles` for the prefill kernel.
 struct Pieces {
   int32_t singles, tiles, unused[2];
 
@@ -24,9 +26,9 @@ struct Pieces {
 
 struct PiecewiseParams : AttentionParams {
   const Pieces* pieces;
-  int64_t most_pieces;  // Of this kernel's kind, that a step can have.
-  // For each piece that is split, and each head: its weighted values, largest scores and sums of weights; and how many
-  // of its parts have ended, which is zero before and after.
+  int64_t most_pieces;  // The maximum number of this kernel's pieces in a step.
+  // For each split piece and each head, `partials` has the weighted values, the largest scores and the sums of weights.
+  // `arrivals` counts the splits that have finished, and is zero before and after the kernel.
   float* partials;
   unsigned* arrivals;
 
@@ -34,9 +36,9 @@ struct PiecewiseParams : AttentionParams {
             biases, reach, scale, soft_cap, window, pieces, most_pieces, partials, arrivals)
 };
 
-// Whether this block is the last of `splits` to have written its partial results. All its threads must call it.
-// The fences order every block's results before its count, and the count before the last block's reads. Those must
-// skip the first-level cache, which other multiprocessors' writes do not reach. The count wraps back to zero.
+// Returns whether this block is the last of `splits` to have written its partial results. All its threads must call it.
+// The fences order every block's results before its count, and the count before the last block's reads. Those reads
+// must bypass L1, which other multiprocessors' writes do not reach. The count wraps back to zero.
 FI_DEVICE bool arrives_last(unsigned* count, int splits) {
   __shared__ bool is_last;
   __threadfence();
@@ -49,7 +51,7 @@ FI_DEVICE bool arrives_last(unsigned* count, int splits) {
   return is_last;
 }
 
-// Below every real score, and finite, so that a part with no keys has the weight 0 and never NaN.
+// A score below every real one, and finite, so that a split with no keys has the weight 0 and never NaN.
 constexpr float kNoScore = -3e38f;
 
 // A lane's channels of one key or value, of which `count` exist, and their scale.

@@ -1,4 +1,4 @@
-// One warp for each 128 channels of each token.
+// The embedding lookup, with one warp for each 128 channels of each token.
 #include "params/embedding.h"
 
 #include "cuda/pack.cuh"
@@ -12,11 +12,11 @@ __global__ void embedding_kernel(EmbeddingParams p) {
   await_inputs();
   if (row >= rows_in(p.step, p.rows)) return;
   const Token token = p.tokens[row];
-  const int at = (blockIdx.y * kWarp + threadIdx.x) * 4, left = int(p.width) - at;
+  const int at = (blockIdx.y * kWarp + threadIdx.x) * 4, remaining = int(p.width) - at;
   float* out = p.out + row * p.width + at;
   float v[4] = {}, term[4];
   const auto add = [&](const float* from) {
-    read(term, from + at, left);
+    read(term, from + at, remaining);
     FI_UNROLL
     for (int i = 0; i < 4; ++i) v[i] += term[i];
   };
@@ -32,7 +32,7 @@ __global__ void embedding_kernel(EmbeddingParams p) {
       hadamard(v);
       multiply(p.scales[id]);
       if (p.columns) {
-        read(term, p.columns + at, left);
+        read(term, p.columns + at, remaining);
         FI_UNROLL
         for (int i = 0; i < 4; ++i) v[i] *= term[i];
       }
@@ -40,11 +40,11 @@ __global__ void embedding_kernel(EmbeddingParams p) {
     }
     multiply(p.scale);
   } else if (p.keeps_out(token.id)) {
-    read(v, out, left);
+    read(v, out, remaining);
   }
   if (p.positions) add(p.positions + token.position * p.width);
   if (p.types) add(p.types + token.type * p.width);
-  write(out, v, left);
+  write(out, v, remaining);
 }
 
 template <class W>

@@ -1,7 +1,8 @@
-// A few rows times a matrix, at the speed of reading the matrix. Each block prepares its own copy of x in shared
-// memory. Each warp then streams pairs of weight rows (a gate and its partner, or two neighbours), and asks for the
-// next stretch of them before it multiplies the last, so that the memory bus never waits for arithmetic.
-// Rows of x that are too wide for shared memory pass through it in slices of whole stretches.
+// GEMV: a few rows times a matrix, at the speed of reading the matrix. Each block prepares its own copy of x in shared
+// memory. Each warp then streams pairs of weight rows (a gate row and its up row, or two neighbours), and loads the
+// next stretch of them before it multiplies the current one, so that the memory bus never waits for arithmetic. A
+// stretch is the kDepth packs that each lane has in flight. Rows of x that are too wide for shared memory pass through
+// it in slices of whole stretches.
 #include "cuda/product.cuh"
 
 namespace fi {
@@ -10,19 +11,19 @@ namespace {
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kDepth = 4;  // Loads in flight for each row and lane: 32 KB a block.
 constexpr int kStretch = kDepth * kWarp;
-constexpr int kLine = 128;
+constexpr int kCacheLine = 128;
 
 __host__ FI_DEVICE constexpr int lanes_per_sum(int tokens) { return kWarp / (2 * tokens); }
 
-// Where 4 inputs lie in shared memory. A lane reads 1, 2 or 4 adjacent quads for one pack of weights; this spreads
-// the reads of each 8 lanes over all the banks.
+// Returns the shared-memory index of a quad (4 inputs). A lane reads 1, 2 or 4 adjacent quads for one pack of weights;
+// the swizzle spreads the reads of each 8 lanes over all the banks.
 template <class W>
 FI_DEVICE int swizzle(int quad) { return quad ^ (quad >> 3 & (kPerPack<W> / 4 - 1)); }
 
-// Sums each of N values over the warp, and returns that of number lane / (32 / N). Each exchange halves the values
-// that a lane carries, so 8 sums take 9 exchanges, not 40.
+// Sums each of N values over the warp, and returns sum number lane / (32 / N). Each shuffle step halves the values that
+// a lane carries, so 8 sums take 9 shuffles, not 40.
 template <int N>
-FI_DEVICE float scatter_sums(const float (&sums)[N], int distance = kWarp / 2) {
+FI_DEVICE float reduce_scatter(const float (&sums)[N], int distance = kWarp / 2) {
   if constexpr (N == 1) {
     return reduce_lanes(sums[0], Sum(), 2 * distance);
   } else {
@@ -33,22 +34,22 @@ FI_DEVICE float scatter_sums(const float (&sums)[N], int distance = kWarp / 2) {
       const float low = sums[i], high = sums[i + N / 2];
       kept[i] = (upper ? high : low) + exchange(upper ? low : high, distance);
     }
-    return scatter_sums(kept, distance / 2);
+    return reduce_scatter(kept, distance / 2);
   }
 }
 
-// Copies inputs [begin, end) of a row to shared memory and prepares them there. Returns their part of x . mean.
-// A slice is normed by `m`; a whole row is measured here, where it is cheapest to read.
+// Copies inputs [begin, end) of a row to shared memory and runs the prologue there. Returns their part of x . mean. A
+// slice is normalised by `m`; a whole row's moments are computed here, where it is cheapest to read.
 template <class W, bool kSliced, class Get>
 FI_DEVICE float stage_slice(const LinearParams& p, const Team& team, Get x, Moments m, int begin, int end,
                             float4* staged) {
   const auto quad = [&](int at) -> float4& { return staged[swizzle<W>((at - begin) / 4)]; };
   const auto put = [&](const float (&v)[4], int at) { quad(at) = {v[0], v[1], v[2], v[3]}; };
   const auto get = [&](float (&v)[4], int at) {
-    const float4 held = quad(at);
-    v[0] = held.x, v[1] = held.y, v[2] = held.z, v[3] = held.w;
+    const float4 stored = quad(at);
+    v[0] = stored.x, v[1] = stored.y, v[2] = stored.z, v[3] = stored.w;
   };
-  walk<kPacks>(team, begin, end, x, put);
+  for_quads<kPacks>(team, begin, end, x, put);
   constexpr bool kQuantized = sizeof(W) == 1;
   if (!kQuantized && p.norm == kNoNorm) return 0;
   return prologue<kQuantized>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
@@ -78,12 +79,12 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
     }
   };
 
-  // Weights do not depend on the kernel before this one, so they start to flow while it ends.
+  // The weights do not depend on the previous kernel, so their loads start while it finishes.
   const int first_pair = blockIdx.y * kWarps + threadIdx.x / kWarp;
   fetch(first_pair, 0);
-  if (const int at = kStretch + lane * (kLine / 16); first_pair < pairs && at < packs)
+  if (const int at = kStretch + lane * (kCacheLine / 16); first_pair < pairs && at < packs)
     prefetch(row_of(first_pair, 0).packs + at), prefetch(row_of(first_pair, 1).packs + at);
-  if (const int at = (blockIdx.y * kThreads + threadIdx.x) * (kLine / 4); at < p.inputs) {
+  if (const int at = (blockIdx.y * kThreads + threadIdx.x) * (kCacheLine / 4); at < p.inputs) {
     if (p.gain) prefetch(p.gain + at);
     if (p.shift) prefetch(p.shift + at);
   }
@@ -102,9 +103,9 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
     __syncthreads();
   };
 
-  // Sums over the staged packs [start, stop) of a pair. Its last fetch is of `next_pair`, from `next_start`,
-  // and `meanwhile` follows that.
-  const auto multiply = [&](int pair, int start, int stop, int next_pair, int next_start, auto meanwhile) {
+  // Sums over the staged packs [start, stop) of a pair. The last iteration fetches `next_pair` from `next_start`, and
+  // then calls `after_fetch`.
+  const auto multiply = [&](int pair, int start, int stop, int next_pair, int next_start, auto after_fetch) {
     float sums[2 * kTokens] = {};
     FI_ROLLED
     for (int from = start; from < stop; from += kStretch) {
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
       for (int k = 0; k < kDepth; ++k) weights[0][k] = next[0][k], weights[1][k] = next[1][k];
       const bool more = from + kStretch < stop;
       fetch(more ? pair : next_pair, more ? from + kStretch : next_start);
-      if (!more) meanwhile();
+      if (!more) after_fetch();
       FI_UNROLL
       for (int k = 0; k < kDepth; ++k) {
         const int pack = from + lane + k * kWarp;
@@ -133,47 +134,48 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
         }
       }
     }
-    return scatter_sums(sums);
+    return reduce_scatter(sums);
   };
 
-  // `sum` asks for the epilogue's operands after its last weights, which would otherwise wait for them.
-  const auto finish = [&](int pair, bool chosen, auto sum) {
+  // `sum` loads the epilogue's operands after it has fetched its last weights, which would otherwise wait behind them.
+  const auto epilogue = [&](int pair, bool is_writer, auto sum) {
     const int token = lane / (2 * kLanesPerSum), half = lane / kLanesPerSum % 2;
     const int column = p.gated ? pair : 2 * pair + half;
-    const int64_t place = (first + token) * p.outputs + column;
-    const bool writes = chosen && token < tokens && (p.gated ? half == 0 : column < outputs);
+    const int64_t out_index = (first + token) * p.outputs + column;
+    const bool writes = is_writer && token < tokens && (p.gated ? half == 0 : column < outputs);
     float scale = 1, bias = 0, residual = 0;
     const float total = sum([&] {
       if (p.scales) scale = p.scales[tile.stored_row(p, pair, half)];
       if (p.bias) bias = p.bias[tile.stored_row(p, pair, half)];
-      if (writes && p.residual) residual = p.residual[place];
+      if (writes && p.residual) residual = p.residual[out_index];
     });
-    const float value = completed(total, scale, mean_terms[token], bias);
-    const float partner = p.gated ? exchange(value, kLanesPerSum) : 1;
-    if (writes) p.out[place] = activate(value, p.activation) * partner + residual;
+    const float value = scale_and_bias(total, scale, mean_terms[token], bias);
+    const float up = p.gated ? exchange(value, kLanesPerSum) : 1;
+    if (writes) p.out[out_index] = activate(value, p.activation) * up + residual;
   };
 
   if constexpr (kSliced) {
     // Each sum lands in kLanesPerSum lanes. The nth of them carries that of the warp's nth pair from slice to slice.
-    const int own = first_pair + lane % kLanesPerSum * stride;
+    const int my_pair = first_pair + lane % kLanesPerSum * stride;
     const Moments m = row_moments<kPacks>(p, team, get);
     float carried = 0;
     FI_ROLLED
     for (int begin = 0; begin < padded; begin += width) {
-      if (begin) __syncthreads();  // This slice overwrites the last.
+      if (begin) __syncthreads();  // This slice overwrites the previous one.
       const int end = least(begin + width, padded), start = begin / kPerPack<W>, stop = end / kPerPack<W>;
       prepare(m, begin, end);
       for (int pair = first_pair; pair < pairs; pair += stride) {
         const bool more = pair + stride < pairs;
         const float sum = multiply(pair, start, stop, more ? pair + stride : first_pair, more ? start : stop, [] {});
-        if (pair == own) carried += sum;
+        if (pair == my_pair) carried += sum;
       }
     }
-    finish(least(own, pairs - 1), own < pairs, [&](auto ask) { return ask(), carried; });
+    epilogue(least(my_pair, pairs - 1), my_pair < pairs, [&](auto load_operands) { return load_operands(), carried; });
   } else {
     prepare({}, 0, padded);
     for (int pair = first_pair; pair < pairs; pair += stride)
-      finish(pair, lane % kLanesPerSum == 0, [&](auto ask) { return multiply(pair, 0, packs, pair + stride, 0, ask); });
+      epilogue(pair, lane % kLanesPerSum == 0,
+               [&](auto load_operands) { return multiply(pair, 0, packs, pair + stride, 0, load_operands); });
   }
 }
 
@@ -185,15 +187,15 @@ void linear(const LinearParams& p, Context& context) { gemv<W>({p}, context); }
 template <class W>
 void gemv(const GroupedParams& p, Context& context) {
   if (p.rows == 0) return;
-  // Until the experts have a row each on average, most tiles of four would be all but empty.
+  // Until the experts have a row each on average, most tiles of four rows would be nearly empty.
   const int tokens = p.rows <= std::max<int64_t>(p.experts, 1) ? 1 : 4;
   const int bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
-  // Slices leave room for a second block if they can, which multiplies while this one stages.
+  // If they can, slices leave shared memory for a second block, which multiplies while this one stages.
   const int half_limit = context.shared_limit / 2 - 2048;
   const bool sliced = padded_inputs(p) > (context.shared_limit - kStaticShared) / bytes;
   const int width = sliced ? std::max(half_limit / bytes / stretch, 1) * stretch : padded_inputs(p);
-  // No more blocks than can run at once, since each repeats the prologue; and the same number of pairs for each warp.
-  const int64_t tiles = Tile::most(p, tokens), groups = ceil_div(pair_count(p), kWarps);
+  // Launch no more blocks than can run at once, since each repeats the prologue, and give each warp equally many pairs.
+  const int64_t tiles = Tile::max_count(p, tokens), groups = ceil_div(pair_count(p), kWarps);
   const int resident = context.multiprocessors * (bytes * width <= half_limit ? 2 : 1);
   int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
   if (sliced) rounds = std::min(rounds, lanes_per_sum(tokens));  // A warp can carry no more pairs.

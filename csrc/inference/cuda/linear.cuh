@@ -1,4 +1,4 @@
-// What comes before and after a matrix product, whichever kernel forms it.
+// The prologue (norm and rotation) and the epilogue (scale, bias and activation) that all the GEMM kernels share.
 #pragma once
 
 #include "cuda/moments.cuh"
@@ -11,7 +11,7 @@ __host__ FI_DEVICE int padded_inputs(const LinearParams& p) { return ceil_div(in
 
 // Calls `use(v, at)` on this thread's share of inputs [begin, end), 4 at a time, with kAhead `get`s in flight.
 template <int kAhead, class Get, class Use>
-FI_DEVICE void walk(const Team& team, int begin, int end, Get get, Use use) {
+FI_DEVICE void for_quads(const Team& team, int begin, int end, Get get, Use use) {
   const int gap = 4 * team.size;
   FI_ROLLED
   for (int at = begin + 4 * team.rank; at < end; at += kAhead * gap) {
@@ -24,13 +24,13 @@ FI_DEVICE void walk(const Team& team, int begin, int end, Get get, Use use) {
   }
 }
 
-// The statistics of one row, if it has a norm. Every thread of the block must call this.
+// Returns the moments of one row, if it has a norm. Every thread of the block must call this.
 template <int kAhead, class Get>
 FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) {
   if (p.norm == kNoNorm) return {};
   const int inputs = int(p.inputs);
   return moments(team, inputs, p.norm == kLayerNorm, p.epsilon, [&](auto take) {
-    walk<kAhead>(team, 0, inputs, get, [&](const float (&v)[4], int at) {
+    for_quads<kAhead>(team, 0, inputs, get, [&](const float (&v)[4], int at) {
       FI_UNROLL
       for (int i = 0; i < 4; ++i)
         if (at + i < inputs) take(v[i]);
@@ -38,20 +38,21 @@ FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) 
   });
 }
 
-// Norms inputs [begin, end) of one row and, if quantized, balances and rotates them. Returns their part of x . mean,
-// which centred rows gain. `get(v, at)` and `put(v, at)` move the 4 inputs from `at`, which are zeros past the row's
-// end; each `at` belongs to one thread. Teams are whole warps, and every thread of the block must call this.
+// Normalises inputs [begin, end) of one row and, if quantized, applies the column scales and the Hadamard rotation.
+// Returns their part of x . mean, which is added to the outputs of mean-centered weight rows. `get(v, at)` and `put(v,
+// at)` move the 4 inputs from `at`, which are zeros past the row's end; each `at` belongs to one thread. Teams are
+// whole warps, and every thread of the block must call this.
 template <bool kQuantized, class Get, class Put>
 FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int begin, int end, Get get, Put put) {
   const int inputs = int(p.inputs);
   float v[4], term[4], mean_term = 0;
   FI_ROLLED
   for (int base = begin; base < end; base += 4 * team.size) {
-    const int at = base + 4 * team.rank, left = inputs - at;
-    if (at - 4 * int(threadIdx.x % kWarp) >= end) break;  // A warp leaves together, as the rotation needs it all.
-    const auto with = [&](const float* vector, auto combine) {
+    const int at = base + 4 * team.rank, remaining = inputs - at;
+    if (at - 4 * int(threadIdx.x % kWarp) >= end) break;  // The rotation needs all lanes, so a warp exits as one.
+    const auto apply_vector = [&](const float* vector, auto combine) {
       if (!vector) return;
-      read(term, vector + at, left);
+      read(term, vector + at, remaining);
       FI_UNROLL
       for (int i = 0; i < 4; ++i) combine(v[i], term[i]);
     };
@@ -59,13 +60,13 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int
     if (at < end) get(v, at);
     if (p.norm != kNoNorm) {
       FI_UNROLL
-      for (int i = 0; i < 4; ++i) v[i] = i < left ? m(v[i]) : 0;
-      with(p.gain, [](float& x, float gain) { x *= gain; });
-      with(p.shift, [](float& x, float shift) { x += shift; });
+      for (int i = 0; i < 4; ++i) v[i] = i < remaining ? m(v[i]) : 0;
+      apply_vector(p.gain, [](float& x, float gain) { x *= gain; });
+      apply_vector(p.shift, [](float& x, float shift) { x += shift; });
     }
     if constexpr (kQuantized) {
-      with(p.mean, [&](float& x, float mean) { mean_term += x * mean; });
-      with(p.columns, [](float& x, float column) { x *= column; });
+      apply_vector(p.mean, [&](float& x, float mean) { mean_term += x * mean; });
+      apply_vector(p.columns, [](float& x, float column) { x *= column; });
       hadamard(v);
     }
     if (at < end) put(v, at);
@@ -73,8 +74,8 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int
   return kQuantized && p.mean ? team.reduce(mean_term, Sum()) : 0;
 }
 
-// From the sum over a stored row's codes to that row's product.
-FI_DEVICE float completed(float sum, float scale, float mean_term, float bias) {
+// Turns the sum over a stored row's codes into that row's output, before the activation.
+FI_DEVICE float scale_and_bias(float sum, float scale, float mean_term, float bias) {
   return sum * scale + (scale > 0 ? mean_term : 0) + bias;
 }
 

@@ -18,13 +18,13 @@ Bits<T> bits_of(float value) {
   return bits;
 }
 
-// A thread's pack of a [rows, width] tensor.
+// The position of this thread's pack in a [rows, width] tensor.
 template <class B>
-struct Place {
+struct PackIndex {
   int64_t row, column;
   int count;
 
-  FI_DEVICE explicit Place(int64_t width) {
+  FI_DEVICE explicit PackIndex(int64_t width) {
     const int64_t packs = ceil_div(width, kPerPack<B>), item = int64_t(blockIdx.x) * kThreads + threadIdx.x;
     row = item / packs, column = (item - row * packs) * kPerPack<B>;
     count = narrow(width - column);
@@ -43,7 +43,7 @@ FI_DEVICE Pack<B> assemble(Element element) {
 template <class B>
 __global__ void fill_kernel(FillParams p, B value) {
   constexpr int N = kPerPack<B>;
-  const Place<B> at(p.width);
+  const PackIndex<B> at(p.width);
   await_inputs();
   if (at.row >= p.size0 * p.size1 * p.size2) return;
   const RowIndex index(at.row, p.size1, p.size2);
@@ -58,17 +58,17 @@ __global__ void fill_kernel(FillParams p, B value) {
 
 template <class B>
 __global__ void attention_mask_kernel(AttentionMaskParams p, B hidden) {
-  const Place<B> at(p.keys);
+  const PackIndex<B> at(p.keys);
   await_inputs();
   if (at.row >= p.batch * p.queries) return;
-  const Reach reach(at.row % p.queries, p.queries, p.keys, p.causal, p.window);
-  const int begin = narrow(reach.begin - at.column), end = narrow(reach.end - at.column);
+  const VisibleKeys visible(at.row % p.queries, p.queries, p.keys, p.causal, p.window);
+  const int begin = narrow(visible.begin - at.column), end = narrow(visible.end - at.column);
   const auto keep = load<kPerPack<B>>(p.keep + at.row / p.queries * p.keys + at.column, at.count);
   const auto result = assemble<B>([&](int i) { return keep.bits(i) && i >= begin && i < end ? B(0) : hidden; });
   store(static_cast<B*>(p.out) + at.row * p.keys + at.column, result, at.count);
 }
 
-// The end of [start, start + width), cut to `size`. No step can overflow.
+// Returns the end of [start, start + width), clipped to `size`. No intermediate can overflow.
 FI_DEVICE int64_t span_end(int64_t start, int64_t width, int64_t size) {
   if (width <= 0 || start >= size) return 0;
   return start < 0 ? least(start + width, size) : start + least(width, size - start);
@@ -95,13 +95,13 @@ __global__ void spans_kernel(SpansParams p, B value) {
 
 template <class T>
 void mask(const FillParams& p, Context& context) {
-  const Grid grid = Place<Bits<T>>::grid(p.size0 * p.size1 * p.size2, p.width);
+  const Grid grid = PackIndex<Bits<T>>::grid(p.size0 * p.size1 * p.size2, p.width);
   launch(fill_kernel<Bits<T>>, grid, kThreads, 0, context, p, bits_of<T>(p.value));
 }
 
 template <class T>
 void mask_attention(const AttentionMaskParams& p, Context& context) {
-  const Grid grid = Place<Bits<T>>::grid(p.batch * p.queries, p.keys);
+  const Grid grid = PackIndex<Bits<T>>::grid(p.batch * p.queries, p.keys);
   launch(attention_mask_kernel<Bits<T>>, grid, kThreads, 0, context, p, bits_of<T>(p.hidden));
 }
 

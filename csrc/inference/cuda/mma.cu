@@ -1,8 +1,8 @@
-// Up to 64 rows a block times a matrix, on the tensor cores. The weights go from memory to registers, are widened
+// GEMM on the tensor cores, for up to 64 rows in each block. The weights go from memory to registers, are widened
 // there, and never touch shared memory. A sum may take its terms in any order, so each lane multiplies the adjacent
 // weights that it has loaded, and the prologue stores the inputs to match.
 // A warp takes 8 pairs of weight rows. Where that would leave multiprocessors idle, the warps of a block split the
-// inputs, so no sum crosses blocks and the results repeat bit for bit.
+// inputs (split-K within a block), so no sum crosses blocks and the results are bitwise reproducible.
 #include "cuda/product.cuh"
 #include "cuda/staging.cuh"
 
@@ -10,10 +10,10 @@ namespace fi {
 namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-constexpr int kPairs = 8, kTokens = 8;  // Of one `mma`: the pairs' halves are its rows, and the tokens its columns.
+constexpr int kPairs = 8, kTokens = 8;  // One `mma`'s shape: the pairs' halves are its rows, and tokens its columns.
 constexpr int kDepth = 4;               // Loads in flight for each row and lane: 32 KB a block.
 
-// How many blocks the registers of a multiprocessor hold.
+// Returns how many blocks fit in the registers of a multiprocessor.
 template <class W>
 __host__ FI_DEVICE constexpr int resident_blocks(int parts) { return parts <= int(sizeof(W)) ? 2 : 1; }
 
@@ -21,29 +21,30 @@ __host__ FI_DEVICE constexpr int resident_blocks(int parts) { return parts <= in
 template <class W, int kParts>
 __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kernel(StagedParams p, int splits) {
   using T = Operand<W>;
-  constexpr int kChunks = kPerPack<W> / kPerPack<T>;  // Of x, for each turn in which a row's 4 lanes take a pack.
-  constexpr int kTogether = kParts < 4 ? 8 : 16;
+  // Chunks of x for each turn. In one turn, each of a weight row's 4 lanes takes one pack.
+  constexpr int kChunks = kPerPack<W> / kPerPack<T>;
+  constexpr int kBatchedLoads = kParts < 4 ? 8 : 16;
   const int warp = threadIdx.x / kWarp, group = threadIdx.x % kWarp / 4, quad = threadIdx.x % 4;
   const int padded = padded_inputs(p), turns = padded / (4 * kPerPack<W>), pairs = pair_count(p);
   const int block_pairs = kWarps / splits * kPairs, first_pair = blockIdx.y * block_pairs;
   const Tile tile(p, kParts * kTokens);
-  const int warp_pair = first_pair + warp / splits * kPairs, own_pair = least(warp_pair + group, pairs - 1);
+  const int warp_pair = first_pair + warp / splits * kPairs, my_pair = least(warp_pair + group, pairs - 1);
   const int first_turn = warp_pair < pairs && tile.tokens > 0 ? warp % splits * kDepth : turns;
-  const WeightRow<W> rows[2] = {{p.weight, tile.stored_row(p, own_pair, 0), padded},
-                                {p.weight, tile.stored_row(p, own_pair, 1), padded}};
+  const WeightRow<W> rows[2] = {{p.weight, tile.stored_row(p, my_pair, 0), padded},
+                                {p.weight, tile.stored_row(p, my_pair, 1), padded}};
   Pack<W> next[kDepth][2];
   const auto fetch = [&](int from) {
     FI_UNROLL
     for (int n = 0; n < 2 * kDepth; ++n)
       next[n / 2][n % 2] = from + n / 2 < turns ? rows[n % 2].fetch(4 * (from + n / 2) + quad) : Pack<W>{};
   };
-  fetch(first_turn);  // While the prologue runs.
+  fetch(first_turn);  // Overlaps with the prologue kernel.
   await_inputs();
   if (tile.tokens <= 0) return;
 
-  int places[kParts];
+  int x_offsets[kParts];
   FI_UNROLL
-  for (int part = 0; part < kParts; ++part) places[part] = 4 * tile.source(p, part * kTokens + group) + quad;
+  for (int part = 0; part < kParts; ++part) x_offsets[part] = 4 * tile.source(p, part * kTokens + group) + quad;
   float sums[kParts][4] = {};
   FI_ROLLED
   for (int from = first_turn; from < turns; from += splits * kDepth) {
@@ -51,11 +52,11 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
     FI_UNROLL
     for (int k = 0; k < kDepth; ++k) weights[k][0] = next[k][0], weights[k][1] = next[k][1];
     fetch(from + splits * kDepth);
-    __syncwarp();  // Loads do not cross it, so those stay early.
+    __syncwarp();  // The compiler moves no load across this, so the fetch above stays early.
     FI_UNROLL
     for (int n = 0; n < kDepth * kChunks; ++n) {
       // The loads of x between two branches are issued together. Past the last turn the weights are zeros.
-      if (n && n * kParts % kTogether == 0 && from + n / kChunks >= turns) break;
+      if (n && n * kParts % kBatchedLoads == 0 && from + n / kChunks >= turns) break;
       const int chunk = least(from + n / kChunks, turns - 1) * kChunks + n % kChunks;
       const Pack<T>* inputs = static_cast<const Pack<T>*>(p.staged) + chunk * p.x_rows * 4;
       const Pack<W>(&w)[2] = weights[n / kChunks];
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
       for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = operands(w[i % 2], n % kChunks * 4 + i / 2);
       FI_UNROLL
       for (int part = 0; part < kParts; ++part) {
-        const Pack<T> x = inputs[places[part]];
+        const Pack<T> x = inputs[x_offsets[part]];
         mma<T>(sums[part], a[0], x.words[0], x.words[1]);
         mma<T>(sums[part], a[1], x.words[2], x.words[3]);
       }
@@ -89,10 +90,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
   FI_ROLLED
   for (int token = threadIdx.x / block_pairs; token < least(tile.tokens, kParts * kTokens);
        token += kThreads / block_pairs) {
-    const int64_t place = (tile.first + token) * p.outputs + output;
+    const int64_t out_index = (tile.first + token) * p.outputs + output;
     const RowTerms terms = p.terms[tile.source(p, token)];
     float v[2] = {}, residual[2] = {};
-    if (p.residual) residual[0] = p.residual[place], residual[1] = p.residual[place + count - 1];
+    if (p.residual) residual[0] = p.residual[out_index], residual[1] = p.residual[out_index + count - 1];
     FI_ROLLED
     for (int split = 0; split < splits; ++split) {
       const float2 part = partial[at(column / kPairs * splits + split, token, column % kPairs)];
@@ -100,9 +101,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
     }
     FI_UNROLL
     for (int half = 0; half < 2; ++half)
-      v[half] = completed(v[half] * terms.scale, scale[half], terms.mean, bias[half]);
-    p.out[place] = activate(v[0], p.activation) * (p.gated ? v[1] : 1) + residual[0];
-    if (count == 2) p.out[place + 1] = activate(v[1], p.activation) + residual[1];
+      v[half] = scale_and_bias(v[half] * terms.scale, scale[half], terms.mean, bias[half]);
+    p.out[out_index] = activate(v[0], p.activation) * (p.gated ? v[1] : 1) + residual[0];
+    if (count == 2) p.out[out_index + 1] = activate(v[1], p.activation) + residual[1];
   }
 }
 
@@ -111,12 +112,13 @@ void mma_linear(const StagedParams& p, Context& context) {
   if (!context.has_mma<Operand<W>>()) return gemv<W>(p, context);
   if (p.rows == 0) return;
   // Few experts have more than twice their share of the rows.
-  const int64_t wanted = p.experts ? 2 * p.rows / p.experts : p.rows;
-  const int parts = wanted <= 8 ? 1 : wanted <= 16 ? 2 : wanted <= 32 ? 4 : 8;
-  const int64_t tiles = Tile::most(p, parts * kTokens), room = context.multiprocessors * resident_blocks<W>(parts);
+  const int64_t expected_rows = p.experts ? 2 * p.rows / p.experts : p.rows;
+  const int parts = expected_rows <= 8 ? 1 : expected_rows <= 16 ? 2 : expected_rows <= 32 ? 4 : 8;
+  const int64_t tiles = Tile::max_count(p, parts * kTokens);
+  const int64_t max_resident = context.multiprocessors * resident_blocks<W>(parts);
   int splits = 1;
   const auto blocks = [&] { return ceil_div(pair_count(p), kWarps / splits * kPairs); };
-  while (splits < kWarps && splits * kDepth * 4 * kPerPack<W> < p.inputs && 4 * tiles * blocks() < 3 * room)
+  while (splits < kWarps && splits * kDepth * 4 * kPerPack<W> < p.inputs && 4 * tiles * blocks() < 3 * max_resident)
     splits *= 2;
   const auto kernel = parts == 1   ? mma_kernel<W, 1>
                       : parts == 2 ? mma_kernel<W, 2>

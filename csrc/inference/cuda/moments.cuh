@@ -1,15 +1,15 @@
-// The statistics of a norm, for the norm kernels and the prologue of a product.
+// The mean and scale of a norm, for the norm kernels and the GEMM prologue.
 #pragma once
 
 #include "cuda/team.cuh"
 
 namespace fi {
 
-// The normalised row is ((x - mean) - rest) * scale: `rest` is what rounding left out of the mean.
+// The normalised row is ((x - mean) - mean_error) * scale, where `mean_error` is what rounding left out of the mean.
 struct Moments {
-  float mean = 0, rest = 0, scale = 1;
+  float mean = 0, mean_error = 0, scale = 1;
 
-  FI_DEVICE float operator()(float x) const { return ((x - mean) - rest) * scale; }
+  FI_DEVICE float operator()(float x) const { return ((x - mean) - mean_error) * scale; }
 };
 
 // A team that is one warp, whatever the block's other warps do.
@@ -32,8 +32,8 @@ FI_DEVICE Moments moments(const Threads& team, int64_t width, bool centred, floa
     const float deviation = x - m.mean;
     sum += deviation, squares += deviation * deviation;
   });
-  if (centred) m.rest = team.reduce(sum, Sum()) / float(width);
-  const float variance = team.reduce(squares, Sum()) / float(width) - m.rest * m.rest;
+  if (centred) m.mean_error = team.reduce(sum, Sum()) / float(width);
+  const float variance = team.reduce(squares, Sum()) / float(width) - m.mean_error * m.mean_error;
   m.scale = 1 / sqrtf((variance < 0 ? 0 : variance) + epsilon);  // Unlike fmaxf, this keeps a NaN.
   return m;
 }

@@ -1,4 +1,5 @@
-// A team of threads holds a row in registers, so it is read once. A longer row is read again for each pass.
+// LayerNorm and RMSNorm. A team of threads holds a row in registers, so it is read once. A longer row is read again for
+// each pass.
 #include "params/norm.h"
 
 #include "cuda/moments.cuh"
@@ -15,21 +16,22 @@ FI_DEVICE void read_vector(float (&values)[N], const NormParams& p, const void* 
 
 // s = (x + bias) + residual, for K packs that lie `gap` apart.
 template <class T, int K, int N>
-FI_DEVICE void gather(float (&s)[K][N], const NormParams& p, int64_t row, int64_t at, int gap, int left) {
+FI_DEVICE void load_inputs(float (&s)[K][N], const NormParams& p, int64_t row, int64_t at, int gap, int remaining) {
   Pack<T> x[K], residual[K];
   FI_UNROLL
   for (int k = 0; k < K; ++k) {
-    x[k] = load<N>(static_cast<const T*>(p.x) + row * p.x_stride + at + k * gap, left - k * gap);
+    x[k] = load<N>(static_cast<const T*>(p.x) + row * p.x_stride + at + k * gap, remaining - k * gap);
     residual[k] = {};
     if (p.residual)
-      residual[k] = load<N>(static_cast<const T*>(p.residual) + row * p.residual_stride + at + k * gap, left - k * gap);
+      residual[k] =
+          load<N>(static_cast<const T*>(p.residual) + row * p.residual_stride + at + k * gap, remaining - k * gap);
   }
   FI_UNROLL
   for (int k = 0; k < K; ++k) {
     widen(s[k], x[k]);
     if (p.bias) {
       float bias[N];
-      read_vector<T>(bias, p, p.bias, at + k * gap, left - k * gap);
+      read_vector<T>(bias, p, p.bias, at + k * gap, remaining - k * gap);
       FI_UNROLL
       for (int i = 0; i < N; ++i) s[k][i] += bias[i];
     }
@@ -41,7 +43,8 @@ FI_DEVICE void gather(float (&s)[K][N], const NormParams& p, int64_t row, int64_
 }
 
 template <class T, int N>
-FI_DEVICE void finish(float (&s)[N], const NormParams& p, const Moments& m, int64_t row, int64_t at, int count) {
+FI_DEVICE void write_normalised(float (&s)[N], const NormParams& p, const Moments& m, int64_t row, int64_t at,
+                                int count) {
   if (p.sum) write(static_cast<T*>(p.sum) + row * p.width + at, s, count);
   float vector[N];
   FI_UNROLL
@@ -68,11 +71,11 @@ __global__ void __launch_bounds__(kMaxTeam) norm_kernel(NormParams p, int team_s
   await_inputs();
 
   float s[K][N];
-  if (!kTiled) gather<T>(s, p, row, first, gap, narrow(width - first));
-  const auto each_pack = [&](auto use) {
+  if (!kTiled) load_inputs<T>(s, p, row, first, gap, narrow(width - first));
+  const auto for_packs = [&](auto use) {
     if constexpr (kTiled) {
       for (int64_t at = first; at < width; at += gap) {
-        gather<T>(s, p, row, at, gap, narrow(width - at));
+        load_inputs<T>(s, p, row, at, gap, narrow(width - at));
         use(s[0], at, narrow(width - at));
       }
     } else {
@@ -81,13 +84,13 @@ __global__ void __launch_bounds__(kMaxTeam) norm_kernel(NormParams p, int team_s
     }
   };
   const Moments m = moments(team, p.width, centred, p.epsilon, [&](auto take) {
-    each_pack([&](float (&pack)[N], int64_t, int count) {
+    for_packs([&](float (&pack)[N], int64_t, int count) {
       FI_UNROLL
       for (int i = 0; i < N; ++i)
         if (i < count) take(pack[i]);
     });
   });
-  each_pack([&](float (&pack)[N], int64_t at, int count) { finish<T>(pack, p, m, row, at, count); });
+  for_packs([&](float (&pack)[N], int64_t at, int count) { write_normalised<T>(pack, p, m, row, at, count); });
 }
 
 template <class T>

@@ -1,4 +1,5 @@
-// Adjacent elements, moved in one access where they are whole and aligned, and one by one where not.
+// Vectorized loads and stores. A pack of adjacent elements moves in one access if it is complete and aligned, and
+// otherwise element by element.
 #pragma once
 
 #include <type_traits>
@@ -20,12 +21,12 @@ __host__ FI_DEVICE T from_float(float value) {
   else return value;
 }
 
-// The power of two that brings `largest` just below 2^15, so that fp16 neither overflows nor loses small rows.
+// Returns the power of two that brings `largest` just below 2^15, so that fp16 neither overflows nor loses small rows.
 FI_DEVICE float scale_for_fp16(float largest) {
   return __uint_as_float(uint32_t(most(int(__float_as_uint(largest) >> 23) - 14, 1)) << 23);
 }
 
-// Elements stay packed until they are used, so a thread can ask for several packs before it waits for the first.
+// Elements stay packed until they are used, so a thread can load several packs before it waits for the first.
 // Indices must be known at compile time, or the words would leave the registers.
 template <class T, int N = kPerPack<T>>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
@@ -64,7 +65,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
   }
 };
 
-// The first `count` of N elements, and zeros after them. `count` may be above N, or below zero.
+// Loads the first `count` of N elements, with zeros after them. `count` may be above N, or below zero.
 template <int N, class T>
 FI_DEVICE Pack<T, N> load(const T* from, int count) {
   using P = Pack<T, N>;
@@ -105,7 +106,7 @@ FI_DEVICE void widen(float (&values)[N], const Pack<T, N>& pack) {
 template <class T, int N>
 FI_DEVICE void read(float (&values)[N], const T* from, int count) { widen(values, load<N>(from, count)); }
 
-// From a floating operand whose type is known only at run time.
+// Like `read`, for a floating-point operand whose dtype is known only at run time.
 template <int N>
 FI_DEVICE void read_any(float (&values)[N], const void* base, int64_t type, int64_t offset, int count) {
   if (type == kFp32) return read(values, static_cast<const float*>(base) + offset, count);
@@ -114,7 +115,7 @@ FI_DEVICE void read_any(float (&values)[N], const void* base, int64_t type, int6
   for (int i = 0; i < N; ++i) values[i] = type == kBf16 ? pack[i] : __half2float(__ushort_as_half(pack.bits(i)));
 }
 
-// A 64-bit count of elements, as `load` and `store` take it.
+// Clamps a 64-bit element count to the int that `load` and `store` take.
 FI_DEVICE int narrow(int64_t count) { return int(least<int64_t>(most<int64_t>(count, 0), 1 << 30)); }
 
 // The 64-point Hadamard rotation (weights/quantized.py), over 16 lanes of 4 values. The whole warp must call it.

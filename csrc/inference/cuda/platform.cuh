@@ -1,5 +1,5 @@
-// All that only nvcc can compile: inline PTX, dynamic shared memory and the launch itself. The tests run every other
-// file unchanged on the CPU, with twins of these functions (tests/cuda/emulator.h).
+// Everything that only nvcc can compile: inline PTX, dynamic shared memory and the launch itself. The tests run every
+// other file unchanged on the CPU, with emulated versions of these functions (tests/cuda/emulator.h).
 #pragma once
 
 #include <cuda_bf16.h>
@@ -21,7 +21,7 @@ constexpr int kStaticShared = 1024;  // No kernel with dynamic shared memory dec
 struct Context {
   uintptr_t stream;
   int multiprocessors;
-  int shared_limit;  // Bytes that one block may have.
+  int shared_limit;  // The maximum shared memory of one block, in bytes.
   int architecture;  // What the loaded code was compiled for, such as 75. The GPU may be newer.
   bool can_overlap;  // The loaded code waits in `await_inputs`, so a kernel may start before the last one ends.
   int launches;
@@ -37,8 +37,9 @@ Context open_context(uintptr_t stream);
 
 void check(cudaError_t status, const char* what);
 
-// Every thread calls this before it touches what an earlier kernel writes or reads, and before it returns. Weights
-// and the step may be read sooner: no kernel writes them, and a replay's first kernel never starts early.
+// Waits for the previous kernel (programmatic dependent launch). Every thread calls this before it touches what an
+// earlier kernel writes or reads, and before it returns. Weights and the step may be read sooner: no kernel writes
+// them, and a replay's first kernel never starts early.
 FI_DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -46,8 +47,8 @@ FI_DEVICE void await_inputs() {
 #endif
 }
 
-// For weights, which are read once and would push the activations out of the first-level cache. The load is
-// not marked read-only, since ptxas then moves it past `await_inputs` and `__syncwarp`, to just before its use.
+// Loads without allocating in L1, for weights, which are read once and would evict the activations. The load is not
+// marked read-only, since ptxas then moves it past `await_inputs` and `__syncwarp`, to just before its use.
 FI_DEVICE uint4 load_once(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -102,8 +103,8 @@ FI_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
 #undef FI_SUMS
 }
 
-// Four 8 x 8 matrices of 16-bit numbers from shared memory, for `mma`. Lane 8i + r names row r of matrix i, which is
-// aligned to 16 bytes. Each lane gets the two at (g, t) of each matrix, or of its transpose.
+// Loads four 8 x 8 matrices of 16-bit numbers from shared memory, for `mma`. Lane 8i + r passes the address of row r of
+// matrix i, aligned to 16 bytes. Each lane gets the two numbers at (g, t) of each matrix, or of its transpose.
 template <bool kTransposed>
 FI_DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
 #if __CUDA_ARCH__ >= 750
@@ -141,7 +142,7 @@ void start(void (*kernel)(Args...), dim3 grid, int threads, size_t shared, const
 
 #else
 
-// The emulator's twin.
+// The emulator's version of the launch.
 template <class... Args>
 void start(void (*kernel)(Args...), dim3 grid, int threads, size_t shared, const Context&, Args... args) {
   emulate(reinterpret_cast<void*>(kernel), [&] { kernel(args...); }, grid, threads, shared);

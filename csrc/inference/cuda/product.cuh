@@ -1,4 +1,4 @@
-// What the product kernels share: which rows a block takes, and which stored rows make its outputs.
+// Shared by the GEMV and GEMM kernels: which input rows a block takes, and which stored weight rows make its outputs.
 #pragma once
 
 #include "cuda/linear.cuh"
@@ -6,12 +6,12 @@
 
 namespace fi {
 
-// The rows that a block multiplies, and the part of the matrix that they meet. A product without experts has 0 of them.
+// The input rows that a block multiplies, and their part of the weight matrix. A dense layer has p.experts == 0.
 struct Tile {
   int first = 0, tokens = 0;
   int first_output = 0, all_outputs = 0;
 
-  // Each expert's rows make tiles of their own. Which weights these need is known only once the routing has ended.
+  // Each expert's rows form separate tiles. Which weights a tile needs is known only once the routing has finished.
   FI_DEVICE Tile(const GroupedParams& p, int size) {
     int index = blockIdx.x;
     if (!p.experts) {
@@ -20,14 +20,15 @@ struct Tile {
     }
     await_inputs();
     all_outputs = int(p.experts * p.stride);
-    // Each lane counts the tiles of a few experts, and the one that has this block's tells the others.
-    const int experts = int(p.experts), share = ceil_div(experts, kWarp);
-    const int from = least(int(threadIdx.x % kWarp) * share, experts), to = least(from + share, experts);
+    // Each lane counts the tiles of a few experts, and the lane that finds this block's tile broadcasts it.
+    const int experts = int(p.experts), experts_per_lane = ceil_div(experts, kWarp);
+    const int from = least(int(threadIdx.x % kWarp) * experts_per_lane, experts);
+    const int to = least(from + experts_per_lane, experts);
     const auto tiles_of = [&](int expert) { return ceil_div(p.offsets[expert + 1] - p.offsets[expert], size); };
-    int own = 0;
-    for (int expert = from; expert < to; ++expert) own += tiles_of(expert);
-    index -= sum_of_earlier_lanes(own);
-    if (index >= 0 && index < own) {
+    int lane_tiles = 0;
+    for (int expert = from; expert < to; ++expert) lane_tiles += tiles_of(expert);
+    index -= sum_of_earlier_lanes(lane_tiles);
+    if (index >= 0 && index < lane_tiles) {
       int expert = from;
       for (; index >= tiles_of(expert); ++expert) index -= tiles_of(expert);
       first = p.offsets[expert] + index * size, tokens = p.offsets[expert + 1] - first;
@@ -37,11 +38,11 @@ struct Tile {
     first_output = reduce_lanes(first_output, Sum());
   }
 
-  static int64_t most(const GroupedParams& p, int size) {
+  static int64_t max_count(const GroupedParams& p, int size) {
     return p.experts ? std::min(p.rows, p.rows / size + p.experts) : ceil_div(p.rows, size);
   }
 
-  // The row of x for one of its tokens. Those past its end repeat the last.
+  // Returns the row of x for one of the tile's tokens. Tokens past the tile's end repeat the last row.
   FI_DEVICE int source(const GroupedParams& p, int token) const {
     const int row = first + least(token, tokens - 1);
     return p.sources ? p.sources[row] : row;
@@ -52,10 +53,10 @@ struct Tile {
   }
 };
 
-// Stored rows are multiplied in pairs: a gate and its partner, or two neighbours.
+// Stored rows are multiplied in pairs: a gate row and its up row, or two neighbours.
 __host__ FI_DEVICE int pair_count(const LinearParams& p) { return int(p.gated ? p.outputs : ceil_div(p.outputs, 2)); }
 
-// In gemv.cu. It takes any number of rows, on any GPU.
+// Launches the GEMV kernel of gemv.cu, which takes any number of rows, on any GPU.
 template <class W>
 void gemv(const GroupedParams& p, Context& context);
 

@@ -18,14 +18,14 @@ void check(cudaError_t status, const char* what) {
   throw std::runtime_error(std::string(what) + " failed: " + cudaGetErrorString(status));
 }
 
-// This module's static runtime sees the device that torch's has made current, since both ask the driver.
+// This module's static runtime sees the device that torch's runtime has made current, since both ask the driver.
 Context open_context(uintptr_t stream) {
-  thread_local int known = -1;
+  thread_local int cached_device = -1;
   thread_local Context context{};
   int device;
   check(cudaGetDevice(&device), "Finding the GPU");
-  if (device != known) {
-    known = -1;
+  if (device != cached_device) {
+    cached_device = -1;
     cudaFuncAttributes code;
     check(cudaFuncGetAttributes(&code, probe), "Loading the kernels (does TORCH_CUDA_ARCH_LIST name this GPU?)");
     int driver;
@@ -34,7 +34,7 @@ Context open_context(uintptr_t stream) {
     context.can_overlap = code.ptxVersion >= 90 && driver >= 12030;  // Before 12.3, a graph cannot hold such launches.
     check(cudaDeviceGetAttribute(&context.multiprocessors, cudaDevAttrMultiProcessorCount, device), "A query");
     check(cudaDeviceGetAttribute(&context.shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "A query");
-    known = device;
+    cached_device = device;
   }
   context.stream = stream;
   return context;
@@ -42,9 +42,9 @@ Context open_context(uintptr_t stream) {
 
 #endif
 
-void replay(const std::vector<Call>& calls, int at_once, uintptr_t stream) {
+void replay(const std::vector<Call>& calls, int concurrency, uintptr_t stream) {
   Context context = open_context(stream);
-  context.can_overlap &= at_once > 1;
+  context.can_overlap &= concurrency > 1;
   for (const Call& call : calls) {
     try {
       call.kernel->run(call.params.data(), context);

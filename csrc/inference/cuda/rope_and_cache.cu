@@ -72,7 +72,7 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
   launch(rope_and_cache_kernel<T>, grid, kThreads, 0, context, p);
 }
 
-// One block for a token's queries, and one for its keys.
+// One block takes a token's queries, and another takes its keys.
 __global__ void mean_squares_kernel(MeanSquaresParams p) {
   const int64_t row = blockIdx.x;
   const bool keys = blockIdx.y;

@@ -1,5 +1,5 @@
-// A team of threads holds a row in registers, so it is read once, and only where its query can see. A longer row is
-// read twice, a tile at a time.
+// Masked softmax. A team of threads holds a row in registers, so it is read once, and only over the keys that its query
+// sees. A longer row is read twice, a tile at a time.
 #include "params/softmax.h"
 
 #include "cuda/pack.cuh"
@@ -28,33 +28,33 @@ FI_DEVICE void add_bias(float (&logits)[N], const SoftmaxParams& p, int64_t mask
   for (int i = 0; i < N; ++i) logits[i] = bias[i] == -kInfinity ? -kInfinity : logits[i] + bias[i];
 }
 
-// Left to itself (0), the compiler spills a few registers of the tiled form to fit in a second block.
+// With no minimum block count (0), the compiler spills a few registers of the tiled form to fit in a second block.
 template <class T, bool kTiled>
 __global__ void __launch_bounds__(kMaxTeam, kTiled ? 1 : 0) softmax_kernel(SoftmaxParams p, int team_size) {
   constexpr int N = kPerPack<T>;
   const Team team(team_size);
   const int64_t row = team.row();
-  const bool real = row < p.batch * p.heads * p.queries;
-  const RowIndex index(real ? row : 0, p.heads, p.queries);
-  const Reach reach(index.i2, p.queries, p.keys, p.causal, p.window);
+  const bool in_range = row < p.batch * p.heads * p.queries;
+  const RowIndex index(in_range ? row : 0, p.heads, p.queries);
+  const VisibleKeys key_range(index.i2, p.queries, p.keys, p.causal, p.window);
   const T* scores = static_cast<const T*>(p.scores) + index.offset(p.scores_batch, p.scores_head, p.scores_query);
   const int64_t mask_at = index.offset(p.mask_batch, p.mask_head, p.mask_query);
   const int64_t alibi_at = index.offset(p.alibi_batch, p.alibi_head, 0);
   const int gap = team.size * N;
   await_inputs();
 
-  // A thread weighs its part of a tile against that part's own largest logit, and so waits for no other thread.
-  float v[kPacks][N], own = 0, largest = -kInfinity, sum = 0;
+  // A thread exponentiates its part of a tile against that part's largest logit, and so waits for no other thread.
+  float v[kPacks][N], local_max = 0, largest = -kInfinity, sum = 0;
   const int64_t tiles = kTiled ? ceil_div(p.keys, kPacks * gap) : 1;
   for (int64_t pass = 0; pass < (kTiled ? 2 * tiles : 1); ++pass) {
     const int64_t at = (pass < tiles ? pass : pass - tiles) * kPacks * gap + team.rank * N;
-    const int left = real ? narrow(p.keys - at) : 0;
-    const int begin = narrow(reach.begin - at), end = real ? narrow(reach.end - at) : 0;
-    const auto visible = [&](int k) { return k * gap < end && k * gap + N > begin ? left - k * gap : 0; };
+    const int remaining = in_range ? narrow(p.keys - at) : 0;
+    const int begin = narrow(key_range.begin - at), end = in_range ? narrow(key_range.end - at) : 0;
+    const auto visible = [&](int k) { return k * gap < end && k * gap + N > begin ? remaining - k * gap : 0; };
     Pack<T> packs[kPacks];
     FI_UNROLL
     for (int k = 0; k < kPacks; ++k) packs[k] = load<N>(scores + at + k * gap, visible(k));
-    own = -kInfinity;
+    local_max = -kInfinity;
     FI_UNROLL
     for (int k = 0; k < kPacks; ++k) {
       FI_UNROLL
@@ -65,25 +65,25 @@ __global__ void __launch_bounds__(kMaxTeam, kTiled ? 1 : 0) softmax_kernel(Softm
         for (int i = 0; i < N; ++i) v[k][i] = k * gap + i < begin || k * gap + i >= end ? -kInfinity : v[k][i];
       }
       FI_UNROLL
-      for (int i = 0; i < N; ++i) own = fmaxf(own, v[k][i]);
+      for (int i = 0; i < N; ++i) local_max = fmaxf(local_max, v[k][i]);
     }
-    float part = 0;
+    float local_sum = 0;
     FI_UNROLL
     for (int k = 0; k < kPacks; ++k) {
       FI_UNROLL
-      for (int i = 0; i < N; ++i) part += v[k][i] = weight(v[k][i], own);
+      for (int i = 0; i < N; ++i) local_sum += v[k][i] = weight(v[k][i], local_max);
     }
     if (pass < tiles) {
-      const float so_far = fmaxf(largest, own);
-      sum = kTiled ? sum * weight(largest, so_far) + part * weight(own, so_far) : part;
-      largest = so_far;
+      const float running_max = fmaxf(largest, local_max);
+      sum = kTiled ? sum * weight(largest, running_max) + local_sum * weight(local_max, running_max) : local_sum;
+      largest = running_max;
       if (pass < tiles - 1) continue;
-      largest = team.reduce(so_far, Max());
-      sum = team.reduce(sum * weight(so_far, largest), Sum());
+      largest = team.reduce(running_max, Max());
+      sum = team.reduce(sum * weight(running_max, largest), Sum());
       if (kTiled) continue;
     }
 
-    const float factor = sum == 0 ? 0 : weight(own, largest) * (p.seed ? p.keep_scale : 1) / sum;
+    const float factor = sum == 0 ? 0 : weight(local_max, largest) * (p.seed ? p.keep_scale : 1) / sum;
     if (p.seed) {
       const RowRandom random(p.seed, row);
       FI_UNROLL
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kMaxTeam, kTiled ? 1 : 0) softmax_kernel(Softm
     for (int k = 0; k < kPacks; ++k) {
       FI_UNROLL
       for (int i = 0; i < N; ++i) v[k][i] *= factor;
-      write(static_cast<T*>(p.out) + row * p.keys + at + k * gap, v[k], left - k * gap);
+      write(static_cast<T*>(p.out) + row * p.keys + at + k * gap, v[k], remaining - k * gap);
     }
   }
 }

@@ -1,4 +1,5 @@
-// Stages the rows of a product. For many rows cuBLAS forms it, on widened weights, and a last kernel finishes it.
+// Stages the input rows of a GEMM. For many rows, cuBLAS multiplies them by widened weights, and an epilogue kernel
+// finishes the result.
 #include "cuda/staging.cuh"
 
 namespace fi {
@@ -22,43 +23,44 @@ __global__ void __launch_bounds__(kMaxTeam) prologue_kernel(StagedParams p, bool
     float largest = 0;
     prologue<kQuantized>(p, team, m, 0, padded, get, [&](const float (&v)[4], int) {
       FI_UNROLL
-      for (const float each : v) largest = fmaxf(largest, fabsf(each));
+      for (const float element : v) largest = fmaxf(largest, fabsf(element));
     });
     scale = scale_for_fp16(team.reduce(largest, Max()));
   }
   const float inverse = 1 / scale;
   const float mean = prologue<kQuantized>(p, team, m, 0, padded, get, [&](const float (&v)[4], int at) {
-    // A pack of 16 quantized weights meets 8 inputs of one chunk, and 8 of the next.
-    const int moved = kQuantized ? at / 64 * 64 + at / 8 % 2 * kChunk + at % 64 / 16 * 8 + at % 8 : at;
-    const int64_t place = in_chunks ? (moved / kChunk * p.x_rows + row) * kChunk + moved % kChunk : row * padded + at;
-    write(static_cast<T*>(p.staged) + place, {v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse}, 4);
+    // A pack of 16 quantized weights is multiplied by 8 inputs of one chunk, and 8 of the next.
+    const int permuted = kQuantized ? at / 64 * 64 + at / 8 % 2 * kChunk + at % 64 / 16 * 8 + at % 8 : at;
+    const int64_t offset =
+        in_chunks ? (permuted / kChunk * p.x_rows + row) * kChunk + permuted % kChunk : row * padded + at;
+    write(static_cast<T*>(p.staged) + offset, {v[0] * inverse, v[1] * inverse, v[2] * inverse, v[3] * inverse}, 4);
   });
   if (threadIdx.x == 0) p.terms[row] = {scale, mean};
 }
 
 __global__ void epilogue_kernel(StagedParams p) {
   const int64_t row = blockIdx.x, at = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) * 4;
-  const int left = narrow(p.outputs - at);
+  const int remaining = narrow(p.outputs - at);
   await_inputs();
   if (row >= rows_in(p.step, p.rows)) return;
   const float* products = static_cast<const float*>(p.staged) + row * p.outputs * (p.gated ? 2 : 1);
   const RowTerms terms = p.terms[row];
-  float v[4], partner[4] = {1, 1, 1, 1}, residual[4] = {};
-  read(v, products + at, left);
-  if (p.gated) read(partner, products + p.outputs + at, left);
-  if (p.residual) read(residual, p.residual + row * p.outputs + at, left);
-  const auto complete = [&](float (&values)[4], int64_t stored) {
+  float v[4], up[4] = {1, 1, 1, 1}, residual[4] = {};
+  read(v, products + at, remaining);
+  if (p.gated) read(up, products + p.outputs + at, remaining);
+  if (p.residual) read(residual, p.residual + row * p.outputs + at, remaining);
+  const auto apply_scales = [&](float (&values)[4], int64_t stored) {
     float scale[4] = {1, 1, 1, 1}, bias[4] = {};
-    if (p.scales) read(scale, p.scales + stored, left);
-    if (p.bias) read(bias, p.bias + stored, left);
+    if (p.scales) read(scale, p.scales + stored, remaining);
+    if (p.bias) read(bias, p.bias + stored, remaining);
     FI_UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = completed(values[i] * terms.scale, scale[i], terms.mean, bias[i]);
+    for (int i = 0; i < 4; ++i) values[i] = scale_and_bias(values[i] * terms.scale, scale[i], terms.mean, bias[i]);
   };
-  complete(v, at);
-  if (p.gated) complete(partner, p.outputs + at);
+  apply_scales(v, at);
+  if (p.gated) apply_scales(up, p.outputs + at);
   FI_UNROLL
-  for (int i = 0; i < 4; ++i) v[i] = activate(v[i], p.activation) * partner[i] + residual[i];
-  write(p.out + row * p.outputs + at, v, left);
+  for (int i = 0; i < 4; ++i) v[i] = activate(v[i], p.activation) * up[i] + residual[i];
+  write(p.out + row * p.outputs + at, v, remaining);
 }
 
 struct WidenParams {

@@ -1,5 +1,5 @@
-// The prologue of a product on the tensor cores, ours or cuBLAS's. It is a kernel of its own, which runs once for each
-// row: inside the product, each of a hundred blocks would read, norm and rotate all the rows again.
+// The prologue of a tensor-core GEMM, ours or cuBLAS's. It is a separate kernel, which runs once for each row: inside
+// the GEMM, each of a hundred blocks would read, normalise and rotate all the rows again.
 #pragma once
 
 #include "cuda/linear.cuh"
@@ -22,11 +22,11 @@ struct StagedParams : GroupedParams {
             mean, activation, gated, exact, experts, stride, offsets, sources, x_rows, staged, terms)
 };
 
-// In our own product, 4 lanes take 8 inputs each of a row, and a warp takes 8 rows. So that it reads 512 adjacent
-// bytes, the staged rows are stored a chunk of this many inputs at a time.
+// In mma.cu, 4 lanes take 8 inputs each of a row, and a warp takes 8 rows. The staged rows are stored in chunks of this
+// many inputs, so that a warp reads 512 adjacent bytes.
 constexpr int kChunk = 32;
 
-// Stages x in rows, or `in_chunks` for a kernel whose lanes take neighbouring packs of weights. In staging.cu.
+// Stages x row-major, or `in_chunks` for a kernel whose lanes take neighbouring packs of weights. See staging.cu.
 template <class W>
 void stage(const StagedParams& p, bool in_chunks, Context& context);
 

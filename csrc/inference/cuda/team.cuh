@@ -1,4 +1,4 @@
-// Launches, and the threads that share a row. Blocks have one dimension and whole warps.
+// Kernel launches, and reductions over the team of threads that share a row. Blocks have one dimension and whole warps.
 #pragma once
 
 #include <algorithm>
@@ -39,7 +39,7 @@ FI_DEVICE int64_t rows_in(const Step* step, int64_t rows) { return step ? step->
 
 FI_DEVICE float soft_capped(float x, float cap) { return cap > 0 ? cap * tanhf(x / cap) : x; }
 
-// The value of the lane whose number differs in the bits of `distance`. The whole warp must call it.
+// Butterfly shuffle: returns the value of lane `this lane ^ distance`. The whole warp must call it.
 template <class T>
 FI_DEVICE T exchange(T value, int distance) { return __shfl_xor_sync(0xffffffffu, value, distance); }
 
@@ -52,7 +52,7 @@ struct Max {
   FI_DEVICE T operator()(T a, T b) const { return most(a, b); }
 };
 
-// Over each aligned group of `lanes`, a power of two. Every lane gets the same bits.
+// Reduces over each aligned group of `lanes`, a power of two. Every lane of a group gets a bit-identical result.
 template <class T, class Op>
 FI_DEVICE T reduce_lanes(T value, Op op, int lanes = kWarp) {
   FI_UNROLL
@@ -61,7 +61,7 @@ FI_DEVICE T reduce_lanes(T value, Op op, int lanes = kWarp) {
   return value;
 }
 
-// The sum of the values of the lanes before this one. The whole warp must call it.
+// Returns the exclusive prefix sum over the warp's lanes. The whole warp must call it.
 template <class T>
 FI_DEVICE T sum_of_earlier_lanes(T value) {
   T before = 0;
@@ -82,7 +82,7 @@ struct Team {
 
   FI_DEVICE int64_t row() const { return int64_t(blockIdx.x) * (blockDim.x / size) + index; }
 
-  // Every thread of the block must call it.
+  // Reduces over the team. Every thread of the block must call it.
   template <class T, class Op>
   FI_DEVICE T reduce(T value, Op op) const {
     __shared__ T partial[kWarp];
@@ -103,12 +103,13 @@ struct Team {
 constexpr int kPacks = 4;
 constexpr int kMaxTeam = 512;
 
-// Whole warps with about four of a row's elements for each thread.
+// Returns a block size, in whole warps, that gives each thread about four of a row's elements.
 inline int threads_for(int64_t width, int limit) {
   return int(std::min<int64_t>(ceil_div(width, 4 * kWarp) * kWarp, limit));
 }
 
-// The smallest team that holds a row of `packs` at once, or the largest, which then walks the row a tile at a time.
+// The launch shape of a row kernel. It has the smallest team that holds a row of `packs` at once, or else the largest
+// team, which then walks the row a tile at a time.
 struct RowShape {
   int team = 1, threads;
   Grid grid;
@@ -121,18 +122,18 @@ struct RowShape {
   }
 };
 
-// The keys [begin, end) that the causal mask and the window leave to a query. Empty if end <= begin.
-struct Reach {
+// The keys [begin, end) that a query sees under the causal mask and the sliding window. Empty if end <= begin.
+struct VisibleKeys {
   int64_t begin, end;
 
-  FI_DEVICE Reach(int64_t query, int64_t queries, int64_t keys, bool causal, int64_t window) {
+  FI_DEVICE VisibleKeys(int64_t query, int64_t queries, int64_t keys, bool causal, int64_t window) {
     const int64_t next = query + keys - queries + 1;
     begin = window ? most<int64_t>(next - window, 0) : 0;
     end = causal ? next : keys;
   }
 };
 
-// A row's place in [any, size1, size2].
+// A row's coordinates in [any, size1, size2].
 struct RowIndex {
   int64_t i0, i1, i2;
 

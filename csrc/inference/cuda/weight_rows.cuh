@@ -19,7 +19,7 @@ struct WeightRow {
   }
 };
 
-// Stands for int4 weights, which come 16 to a pack, as int8's do.
+// The tag type of int4 weights, which come 16 to a pack, like int8 weights.
 struct Nibble {
   uint8_t bits;
 };
@@ -37,8 +37,9 @@ struct Pack<Nibble> {
   uint32_t words[2];
   int8_t scale;
 
-  // The levels of weight i and three others, as bytes: those of 0, 4, 1 and 5, or of 2, 6, 3 and 7, in each 8.
-  // A permutation looks up four nibbles among 8 bytes, so two do, and a third picks by each nibble's top bit.
+  // Returns the levels of weight i and three others, as bytes: those of 0, 4, 1 and 5, or of 2, 6, 3 and 7, in each 8.
+  // One __byte_perm looks up four nibbles among 8 bytes, so two cover the 16 levels, and a third picks between them by
+  // each nibble's top bit.
   FI_DEVICE uint32_t levels_around(int i) const {
     const uint32_t nibbles = words[i / 8] >> i % 4 / 2 * 16, low_bits = nibbles & 0x7777;
     const uint32_t lower = __byte_perm(kFourLevels<0>, kFourLevels<4>, low_bits);
@@ -64,11 +65,13 @@ struct WeightRow<Nibble> {
   }
 };
 
-// What the tensor cores multiply. fp16 holds every int8 value, and int4's to a thousandth of their error.
+// The dtype that the tensor cores multiply. fp16 holds every int8 value exactly, and int4 values to a thousandth of
+// their quantization error.
 template <class W>
 using Operand = std::conditional_t<sizeof(W) == 1, fp16, W>;
 
-// Two signed bytes of a word. Each is put, plus 128, in the mantissa of 1024, since a conversion is a slow instruction.
+// Converts two signed bytes of a word to fp16. Each is put, plus 128, in the mantissa of 1024, since the conversion
+// instruction is slow.
 FI_DEVICE __half2 two_bytes(uint32_t word, int first, int second) {
   const uint32_t bits = __byte_perm(word ^ 0x80808080u, 0x64u, 0x4040 | first | second << 8);
   return __hsub2(__half2_raw{uint16_t(bits), uint16_t(bits >> 16)}, __half2_raw{0x6480, 0x6480});
@@ -76,7 +79,7 @@ FI_DEVICE __half2 two_bytes(uint32_t word, int first, int second) {
 
 FI_DEVICE uint32_t word_of(__half2_raw pair) { return pair.x | uint32_t(pair.y) << 16; }
 
-// Weights 2i and 2i + 1 of a pack, as operands in one word.
+// Returns weights 2i and 2i + 1 of a pack, as two operands in one word.
 template <class W>
 FI_DEVICE uint32_t operands(const Pack<W>& pack, int i) { return pack.words[i]; }
 

@@ -1,5 +1,5 @@
-// Collectives of the CPU ranks of one machine. distributed/segment.py makes the memory that they share: a Mailbox for
-// each rank, kMailboxBytes apart, and then two slots for each.
+// Collectives between the CPU ranks of one machine. distributed/segment.py creates their shared memory: one Mailbox for
+// each rank, kMailboxBytes apart, followed by two data slots for each rank.
 #pragma once
 
 #include "kernel.h"
@@ -7,15 +7,15 @@
 
 namespace fi {
 
-// Why a rank has stopped exchanging, which is for good. kPeerFailed: the peer has a fault of its own.
+// Why a rank has permanently stopped communicating. kPeerFailed means that the peer has reported a fault itself.
 FI_ENUM(Fault, kNoFault, kPeerEnded, kPeerLate, kPeerFailed, kOtherSize, kAbandoned);
 
 constexpr int64_t kMailboxBytes = 128;  // Two cache lines, which some processors fetch together.
 
-// Only its own rank writes to it.
+// One rank's status. All ranks read it, and only its owner writes to it.
 struct Mailbox {
-  int64_t round;     // How many slots it has published.
-  int64_t sizes[2];  // Of the whole collective that each slot belongs to.
+  int64_t round;     // How many slots the rank has published.
+  int64_t sizes[2];  // For each slot, the total bytes of the collective that it belongs to.
   int64_t fault, peer;
 
   FI_FIELDS(round, sizes, fault, peer)
@@ -24,13 +24,13 @@ struct Mailbox {
 struct CollectiveParams {
   void* segment;
   int64_t rank, ranks, slot_bytes;
-  int64_t descriptor;  // Of the segment's file, where each living rank has locked the byte of its number.
+  int64_t descriptor;  // The segment's file descriptor. Each live rank holds a lock on byte `rank` of the file.
   float timeout;       // In seconds, for any one wait.
   const Step* step;    // If not null, step->count rows take part, not `rows`.
   int64_t rows;
 };
 
-// Sums x over the ranks, in their order, so that all get the same bits.
+// Sums x over the ranks in rank order, so that every rank gets a bit-identical result.
 struct AllReduceParams : CollectiveParams {
   int64_t width;
   float* x;  // [rows, width]

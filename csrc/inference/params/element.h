@@ -4,7 +4,7 @@
 
 namespace fi {
 
-// The type of an operand that need not have the kernel's own.
+// The dtype of an operand that may differ from the kernel's dtype.
 FI_ENUM(ElementType, kFp32, kFp16, kBf16, kBool);
 
 }  // namespace fi

@@ -4,15 +4,15 @@
 
 namespace fi {
 
-// out[t] = scale * weight[id] + positions[position] + types[type]. With no token embeddings, or an id below zero,
-// the first term is what out[t] already holds. The kernel's suffix is their format. The first term is 0 for an id
-// that another rank holds, and those below zero count as the first rank's.
+// out[t] = scale * weight[id] + positions[position] + types[type]. The kernel's suffix is the format of `weight`. If
+// `weight` is null or the id is negative, the first term is what out[t] already holds. With a sharded vocabulary, the
+// first term is 0 for an id that another rank holds, and negative ids belong to the first rank.
 struct EmbeddingParams {
   const Step* step;
   const Token* tokens;
-  int64_t rows, width;  // Of out.
+  int64_t rows, width;  // The shape of `out`.
   float* out;
-  int64_t first_id, ids;  // Those whose rows `weight` has.
+  int64_t first_id, ids;  // `weight` has the rows of the ids in [first_id, first_id + ids).
   const void* weight;  // Stored as for LinearParams, so that a tied head shares it. May be null.
   const float* scales;
   const float* columns;

@@ -11,10 +11,10 @@ FI_ENUM(Activation, kNone, kGelu, kGeluTanh, kRelu, kRelu2, kSilu, kQuickGelu);
 // Stored rows are zero-padded to a multiple of this many inputs. It is also the size of the Hadamard blocks.
 constexpr int64_t kBlock = 64;
 
-// What int4's codes stand for, before the scales of their block and their row.
+// The value of each int4 code, before it is multiplied by the scales of its block and its row.
 alignas(16) constexpr int8_t kInt4Levels[16] = {-53, -41, -32, -25, -18, -12, -6, 0, 5, 11, 17, 23, 30, 39, 49, 63};
 
-// An int4 row begins with a signed byte for each block, its scale, in this many bytes.
+// Returns the size of an int4 row's header, which holds each block's scale as a signed byte.
 FI_SHARED constexpr int64_t group_bytes(int64_t blocks) { return (blocks + 7) / 8 * 8; }
 
 // out = activation(norm(x) W' + bias) + residual. With `gated`, W has 2 * outputs rows, and the activation of the
@@ -35,7 +35,7 @@ struct LinearParams {
   const float* bias;     // In the order of the stored rows, or null.
   const float* scales;   // Quantized: one for each stored row.
   const float* columns;  // Quantized: [inputs], multiplies x before the rotation. May be null.
-  const float* mean;     // Conditioned int8: [inputs]; outputs whose scale is above 0 gain x . mean. Else null.
+  const float* mean;     // Mean-centered int8: [inputs]; outputs with a scale above 0 add x . mean. Else null.
   int64_t activation, gated;
   int64_t exact;  // x must not be rounded to the weight's format.
 
@@ -43,12 +43,13 @@ struct LinearParams {
             mean, activation, gated, exact)
 };
 
-// The same for each expert, on its own rows of `out`. The experts' matrices are the outputs of one, `stride` apart,
-// which is a multiple of 32. `outputs` is one expert's and `rows` the room in `out`; step, residual and bias are null.
+// Grouped GEMM for MoE: one linear layer for each expert, on that expert's rows of `out`. The experts' weights are
+// stacked in one matrix, `stride` outputs apart, which is a multiple of 32. `outputs` is one expert's output count, and
+// `rows` is the capacity of `out`. `step`, `residual` and `bias` are null.
 struct GroupedParams : LinearParams {
   int64_t experts, stride;
   const int32_t* offsets;  // [experts + 1]: where each expert's rows begin.
-  const int32_t* sources;  // [rows]: the row of x for each; or null for the same row.
+  const int32_t* sources;  // [rows]: the row of x for each row of `out`. Null means the same row.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
             mean, activation, gated, exact, experts, stride, offsets, sources)

@@ -1,15 +1,15 @@
-// No size is zero, strides count elements, and rows are aligned only to their element. Each value is rounded to the
-// kernel's type. A mask is one byte an element, and true where it is not zero.
+// The masking kernels. No size is zero, strides count elements, and rows are aligned only to their element. Each fill
+// value is rounded to the kernel's dtype. A mask has one byte per element, and is true where it is not zero.
 #pragma once
 
 #include "kernel.h"
 
 namespace fi {
 
-// mask_<dtype>: out = mask ? value : x, on [size0, size1, size2, width]. What is kept keeps its bits.
+// mask_<dtype>: out = mask ? value : x, on [size0, size1, size2, width]. Unmasked elements are copied bit for bit.
 struct FillParams {
   int64_t size0, size1, size2, width;
-  const void* x;  // Adjacent along the width.
+  const void* x;  // Contiguous along the width.
   int64_t x_stride0, x_stride1, x_stride2;
   const uint8_t* mask;
   int64_t mask_stride0, mask_stride1, mask_stride2, mask_stride3;  // 0 where broadcast; the last is 0 or 1.

@@ -16,7 +16,7 @@ struct NormParams {
   const Step* step;  // If not null, step->count rows are computed, not `rows`.
   int64_t rows, width;
   const void* x;
-  const void* residual;  // Of x's type, or null.
+  const void* residual;  // Has x's dtype. May be null.
   int64_t x_stride, residual_stride;
   void* out;  // Contiguous. It is x itself or overlaps no input.
   void* sum;  // Contiguous, or null: receives s.
@@ -24,7 +24,7 @@ struct NormParams {
   const void* bias;  // Each [width] or null.
   const void* gain;
   const void* shift;
-  int64_t vector_type;    // Of those three: kFp32, or the kernel's own type.
+  int64_t vector_type;    // The dtype of bias, gain and shift: kFp32, or the kernel's dtype.
   int64_t zero_centered;  // The gain is 1 + gain, formed in fp32. A null gain is 1 either way.
   float epsilon;
 

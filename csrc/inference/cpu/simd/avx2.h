@@ -18,7 +18,7 @@ FI_INLINE void store(bf16* p, vf v) {
   store_bits(p, _mm_packus_epi32(low_half(bits), high_half(bits)));
 }
 
-// The generic forms in partial.h call memcpy, and a call anywhere in a loop sends all its vectors to the stack.
+// The generic forms in partial.h call memcpy, and a call anywhere in a loop spills all its vectors to the stack.
 FI_INLINE vf load(const float* p, int n) { return n == kLanes ? load(p) : _mm256_maskload_ps(p, (__m256i)(iota() < n)); }
 FI_INLINE void store(float* p, vf v, int n) {
   if (n == kLanes) store(p, v);
@@ -54,7 +54,7 @@ FI_INLINE vi dot2(vi sum, vi a, vi b) {
 #if defined(__AVXVNNI__)
   return (vi)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
 #else
-  vi products;  // As intrinsics, g++ multiplies far ahead of the additions, and spills.
+  vi products;  // With intrinsics, g++ schedules the multiplications far ahead of the additions, and spills.
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "xm"(b));
   return sum;
 #endif

@@ -24,7 +24,7 @@ FI_INLINE void store_bytes(void* p, vi v) {
   store_bits(p, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(shorts, shorts)), 0));
 }
 
-// FMAX always gives the NaN, and FMAXNM never does. The kernels choose by the order of a and b.
+// FMAX always returns the NaN, and FMAXNM never does. The kernels need the order of a and b to decide, as on x86.
 FI_INLINE vf vmax(vf a, vf b) { return a > b ? a : b; }
 FI_INLINE vf vmin(vf a, vf b) { return a < b ? a : b; }
 
@@ -47,7 +47,7 @@ FI_INLINE vi signed_dot4(vi sum, vi a, vi b) {
 #endif
 }
 
-// Both factors must be signed. Flipping the top bit of an unsigned byte takes 128 off it.
+// SDOT needs both factors signed. Flipping the top bit of an unsigned byte subtracts 128 from it.
 FI_INLINE vi dot4(vi sum, vi u8, vi s8) { return signed_dot4(sum, (vi)((vu)u8 ^ 0x80808080), s8); }
 FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) { return signed_dot4(signed_dot4(sum, a, x), b, y); }
 
