@@ -1,8 +1,8 @@
 """Compiles a `Recipe` into a Python extension, once, and imports it.
 
-Objects are named by a hash of all that went into them, and libraries by their `identity` and a hash of their compilers.
-They are made in a private directory and renamed into the cache with their checksum, under an OS lock, so a build may be
-killed at any point.
+An object file is named by a hash of all its inputs, and a library by its `identity` and a hash of its compilers. Both
+are built in a private directory, and renamed into the cache with their checksum under a file lock, so a build may
+safely be killed at any point.
 """
 
 import hashlib
@@ -55,7 +55,7 @@ class Unit:
     source: str
     command: tuple[str, ...]
     local: tuple[str, ...] = ()
-    """More options, which describe this machine's tools and so are no part of a library's identity."""
+    """Extra options that describe this machine's tools, and so are not part of a library's identity."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ class Recipe:
     libraries: tuple[str, ...] = ()
     root: Path = SOURCES
     lacking: str = ""
-    """Why this machine cannot build it. The recipe still identifies a library that was built elsewhere."""
+    """Why this machine cannot build the recipe, or "". It still identifies a library that was built elsewhere."""
     pinned: bool = False
-    """Whether the user named a compiler, so that no other's library will do."""
+    """Whether the user named a compiler, so that a library from any other compiler is not accepted."""
 
 
 def program(command: tuple[str, ...]) -> tuple[str, ...]:
-    """The words before the first option: the compiler, after a launcher such as ccache if there is one."""
+    """Return the words before the first option: the compiler, after a launcher such as ccache if there is one."""
     return tuple(itertools.takewhile(lambda word: not word.startswith("-"), command))
 
 
@@ -83,14 +83,14 @@ def _options(command: tuple[str, ...]) -> tuple[str, ...]:
 @cache
 def compiler_version(*words: str) -> str:
     try:
-        done = subprocess.run([*words, "--version"], capture_output=True, text=True, errors="replace", check=True)
+        result = subprocess.run([*words, "--version"], capture_output=True, text=True, errors="replace", check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise BuildError(f"The compiler {shlex.join(words)!r} does not run ({error}).") from None
-    return done.stdout.strip()
+    return result.stdout.strip()
 
 
 def host_compiler(flags: Flags) -> tuple[str, ...]:
-    """The C++ compiler, with the options that every host file takes. Unless CXX names it, it may not be installed."""
+    """Return the C++ compiler with the options for every host file. Unless CXX names it, it need not be installed."""
     try:
         name, *rest = [flags.cxx] if shutil.which(flags.cxx) else shlex.split(flags.cxx)
     except ValueError as error:
@@ -106,7 +106,7 @@ def host_compiler(flags: Flags) -> tuple[str, ...]:
 
 
 def host_lacking(flags: Flags) -> str:
-    """Why this machine cannot compile `bindings`, or nothing."""
+    """Return why this machine cannot compile `bindings`, or "" if it can."""
     name, headers = host_compiler(flags)[0], sysconfig.get_paths()["include"]
     if shutil.which(name) is None:
         return _NO_COMPILER.format(name)
@@ -116,34 +116,34 @@ def host_lacking(flags: Flags) -> str:
 
 
 def bindings(flags: Flags) -> Unit:
-    """The one pybind11 file, which is the same for every back end."""
+    """Return the unit of the one pybind11 file, which is the same for every back end."""
     abi = f"-DFI_ABI={sys.implementation.cache_tag}{sys.abiflags}-pybind{pybind11.__version__}"
     local = (abi, "-I", pybind11.get_include(), "-I", sysconfig.get_paths()["include"])
     return Unit("bindings.cpp", (*host_compiler(flags), "-O1"), local)
 
 
 def identity(recipe: Recipe) -> str:
-    """What all builds of the recipe for this Python have in common, whichever compiler made them, and wherever."""
+    """Return the name that all builds of the recipe for this Python share, whatever their compiler or machine."""
     units = [_unit_key(unit.source, _options(unit.command), recipe.root) for unit in recipe.units]
     link = (*_options(recipe.link), *map(os.path.basename, recipe.libraries))
     return f"{recipe.name}-{_digest(platform.machine(), sysconfig.get_config_var('SOABI'), *units, *link)}"
 
 
 def compilers_tag(recipe: Recipe) -> str:
-    """The rest of a library's name. It runs the compilers, to ask their versions."""
+    """Return the suffix of a library's name that identifies its compilers. This runs them to get their versions."""
     programs = dict.fromkeys(map(program, (*(unit.command for unit in recipe.units), recipe.link)))
     return _digest(*(part for words in programs for part in (*words, compiler_version(*words))))[:8]
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether files could be made in it, once it is made itself."""
+    """Return whether files could be created in `folder`, which need not exist yet."""
     folder = folder.absolute()
     nearest = next(filter(os.path.exists, (folder, *folder.parents)))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def fallback_reason(recipe: Recipe, flags: Flags) -> str:
-    """Why a build could not even start, or nothing."""
+    """Return why a build could not even start, or "" if it could."""
     if recipe.lacking:
         return recipe.lacking
     try:
@@ -154,7 +154,7 @@ def fallback_reason(recipe: Recipe, flags: Flags) -> str:
 
 
 def import_library(library: Path) -> ModuleType:
-    """Import torch first: the library then binds to torch's libgomp.so.1, and the system needs none."""
+    """Import a built library. Import torch first: the library then uses torch's libgomp.so.1, not the system's."""
     # The last part names the init function; the first keeps modules of one process apart.
     spec = importlib.util.spec_from_file_location(f"{library.stem}.kernels", library)
     assert spec is not None and spec.loader is not None
@@ -167,14 +167,14 @@ def import_library(library: Path) -> ModuleType:
 
 
 def build(recipe: Recipe, flags: Flags) -> Path:
-    """The path of the library that this machine's compilers make, which is compiled unless a sound copy is cached."""
+    """Return the path of the library from this machine's compilers, and compile it unless a valid copy is cached."""
     if recipe.lacking:
         raise BuildError(recipe.lacking)
     library = flags.cache_dir.absolute() / f"{identity(recipe)}-{compilers_tag(recipe)}.so"
     try:
         if not is_sound(library):
             (library.parent / "objects").mkdir(parents=True, exist_ok=True)
-            with _locked(library.with_suffix(".lock"), recipe.name):
+            with _acquire_lock(library.with_suffix(".lock"), recipe.name):
                 if not is_sound(library):
                     _compile(recipe, library, flags)
     except OSError as error:
@@ -190,7 +190,7 @@ def _objects(recipe: Recipe) -> dict[str, Unit]:
     return {f"{key(unit)}.o": unit for unit in recipe.units}
 
 
-def _locked(path: Path, name: str) -> filelock.AcquireReturnProxy:
+def _acquire_lock(path: Path, name: str) -> filelock.AcquireReturnProxy:
     lock = filelock.FileLock(path)
     try:
         return lock.acquire(timeout=1)
@@ -204,7 +204,7 @@ def _digest(*parts: str | bytes) -> str:
 
 
 def _unit_key(source: str, words: tuple[str, ...], root: Path) -> str:
-    """Covers the words, the source and each header of ours that the source reaches."""
+    """Return a hash of the command's words, the source file, and every project header that it includes."""
     texts: dict[Path, bytes] = {}
     pending = [root / source]
     while pending:
@@ -221,41 +221,41 @@ def checksum_file(path: Path) -> Path:
 
 
 def is_sound(path: Path) -> bool:
-    """The checksum covers the name too, since that says which sources and processors the file is for."""
+    """Return whether a file matches its checksum, which also covers the name, as that identifies sources and CPU."""
     try:
         return checksum_file(path).read_bytes() == _digest(path.name, path.read_bytes()).encode()
     except OSError:
         return False
 
 
-def _publish(made: Path, path: Path) -> None:
-    checksum_file(made).write_text(_digest(path.name, made.read_bytes()))
-    made.replace(path)
-    checksum_file(made).replace(checksum_file(path))
+def _publish(built: Path, path: Path) -> None:
+    checksum_file(built).write_text(_digest(path.name, built.read_bytes()))
+    built.replace(path)
+    checksum_file(built).replace(checksum_file(path))
 
 
 def _compile(recipe: Recipe, library: Path, flags: Flags) -> None:
     for killed_build in library.parent.glob(f"{library.stem}.build-*"):
         shutil.rmtree(killed_build, ignore_errors=True)
-    store, objects = library.parent / "objects", _objects(recipe)
-    missing = {name: unit for name, unit in objects.items() if not is_sound(store / name)}
+    object_dir, objects = library.parent / "objects", _objects(recipe)
+    missing = {name: unit for name, unit in objects.items() if not is_sound(object_dir / name)}
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as directory:
-        work = Path(directory)
-        (work / "src").symlink_to(recipe.root)  # Relative names keep users' paths out of the build file.
+        build_dir = Path(directory)
+        (build_dir / "src").symlink_to(recipe.root)  # Relative names keep users' paths out of the build file.
         rules = ["rule run\n  command = $line\n"]
         for name, unit in missing.items():
             command = [*unit.command, *unit.local, "-Isrc", "-c", f"src/{unit.source}", "-o", name]
             rules.append(_rule(name, [], command))
         inputs = [name if name in missing else f"../objects/{name}" for name in objects]
         rules.append(_rule("lib.so", list(missing), [*recipe.link, "-shared", *inputs, *recipe.libraries, "-olib.so"]))
-        (work / "build.ninja").write_bytes(os.fsencode("".join(rules)))
-        _run_ninja(work, recipe.name, flags)
-        # The new code would be cached, for good, under the old code's hash.
+        (build_dir / "build.ninja").write_bytes(os.fsencode("".join(rules)))
+        _run_ninja(build_dir, recipe.name, flags)
+        # Otherwise the new code would be cached permanently under the old code's hash.
         if _objects(recipe) != objects or not library.name.startswith(identity(recipe)):
             raise BuildError(f"The sources in {recipe.root} changed while they were being compiled: try again.")
         for name in missing:
-            _publish(work / name, store / name)
-        _publish(work / "lib.so", library)
+            _publish(build_dir / name, object_dir / name)
+        _publish(build_dir / "lib.so", library)
 
 
 def _rule(output: str, inputs: list[str], command: list[str]) -> str:
@@ -263,7 +263,10 @@ def _rule(output: str, inputs: list[str], command: list[str]) -> str:
 
 
 def _ninja() -> str:
-    """The package looks only in the running environment; if it was inherited from another, its record knows where."""
+    """Return the path of ninja.
+
+    The package looks only in the running environment. If it is inherited from another, its metadata has the path.
+    """
     recorded = [str(file.locate()) for file in metadata.files("ninja") or () if file.name == "ninja"]
     found = next(filter(None, map(shutil.which, [os.path.join(ninja.BIN_DIR, "ninja"), *recorded])), None)
     if found is None:
@@ -271,14 +274,14 @@ def _ninja() -> str:
     return os.path.abspath(found)
 
 
-def _run_ninja(work: Path, name: str, flags: Flags) -> None:
+def _run_ninja(build_dir: Path, name: str, flags: Flags) -> None:
     title = f"fused-inference: building the {name} kernels (first use only)"
-    live = sys.stderr.isatty() and not flags.verbose
-    print(title, end="" if live else "\n", file=sys.stderr, flush=True)
+    show_progress = sys.stderr.isatty() and not flags.verbose
+    print(title, end="" if show_progress else "\n", file=sys.stderr, flush=True)
     command = [_ninja(), "-j", str(flags.max_jobs), *(["-v"] if flags.verbose else [])]
     log = []
     with subprocess.Popen(
-        command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        command, cwd=build_dir, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as process:
         for line in process.stdout or ():
             progress = re.match(r"\[\d+/\d+\]", line)
@@ -286,9 +289,9 @@ def _run_ninja(work: Path, name: str, flags: Flags) -> None:
                 print(line, end="", file=sys.stderr)
             if not progress:
                 log.append(line)
-            elif live:
+            elif show_progress:
                 print(f"\r{title} {progress[0]}", end="", file=sys.stderr, flush=True)
-    if live:
+    if show_progress:
         print(file=sys.stderr)
     if process.returncode:
         # The linker gives its reason without the word "error"; the driver then says only that it failed.

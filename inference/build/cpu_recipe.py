@@ -14,10 +14,10 @@ from .builder import SOURCES, BuildError, Recipe, Unit, bindings, host_compiler,
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-_NEEDS = {"avx512": _AVX512, "avx2": _AVX2, "neon": ("asimd",), "portable": ()}
+_REQUIRED_FEATURES = {"avx512": _AVX512, "avx2": _AVX2, "neon": ("asimd",), "portable": ()}
 _EXTRAS = {"avx512": ("avx512_vnni", "avx512_bf16"), "avx2": ("avx_vnni",), "neon": ("asimddp",), "portable": ()}
 _SHORT_NAMES = {"avx512_vnni": "vnni", "avx512_bf16": "bf16", "avx_vnni": "vnni", "asimddp": "dotprod"}
-# Every AArch64 compiler targets NEON unasked, so only a macro can tell it from the portable code.
+# Every AArch64 compiler targets NEON by default, so only a macro can select it over the portable code.
 _ARM_OPTIONS = {"asimd": "-DFI_NEON", "asimddp": "-march=armv8.2-a+dotprod"}
 _ARM_BITS = {"asimd": 1, "asimddp": 20}  # From Linux's asm/hwcap.h.
 _AT_HWCAP = 16
@@ -36,7 +36,7 @@ class Variant:
 
     @property
     def features(self) -> tuple[str, ...]:
-        return (*_NEEDS[self.isa], *self.extras)
+        return (*_REQUIRED_FEATURES[self.isa], *self.extras)
 
     @property
     def options(self) -> list[str]:
@@ -45,7 +45,7 @@ class Variant:
 
 @cache
 def features() -> frozenset[str]:
-    """The x86 or AArch64 features that Linux reports; none on other systems, which run the portable code."""
+    """Return the x86 or AArch64 features that Linux reports. Other systems get none, and run the portable code."""
     if platform.machine() == "aarch64":  # Under an emulator, /proc/cpuinfo may describe the host.
         capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
         return frozenset(name for name, bit in _ARM_BITS.items() if capabilities >> bit & 1)
@@ -55,8 +55,8 @@ def features() -> frozenset[str]:
 
 
 def instruction_set(flags: Flags) -> str:
-    """The best set that the processor has and DS_KI_CPU_ISA allows."""
-    return next(isa for isa in ISAS[ISAS.index(flags.cpu_isa) :] if features().issuperset(_NEEDS[isa]))
+    """Return the best instruction set that the processor has and DS_KI_CPU_ISA allows."""
+    return next(isa for isa in ISAS[ISAS.index(flags.cpu_isa) :] if features().issuperset(_REQUIRED_FEATURES[isa]))
 
 
 def best_variant(flags: Flags) -> Variant:
@@ -65,7 +65,7 @@ def best_variant(flags: Flags) -> Variant:
 
 
 def recipe(flags: Flags, options: tuple[str, ...] = (), variant: Variant | None = None) -> Recipe:
-    """By default for the best variant. `options` are added to the kernels' compile commands and to the link."""
+    """Return the recipe of `variant`, by default the best. `options` go to the kernels' compiles and the link."""
     compiler, variant = host_compiler(flags), variant or best_variant(flags)
     command = (*compiler, "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", *variant.options, *options)
     units = (bindings(flags), *(Unit(f"cpu/{path.name}", command) for path in sorted(SOURCES.glob("cpu/*.cpp"))))
@@ -74,14 +74,14 @@ def recipe(flags: Flags, options: tuple[str, ...] = (), variant: Variant | None 
 
 
 def weaker_recipes(flags: Flags) -> Iterator[Recipe]:
-    """Those of the other variants that this processor can run, the best first."""
+    """Yield the recipes of the slower variants that this processor can also run, best first."""
     for variant in _variants(flags):
         if variant != best_variant(flags) and features().issuperset(variant.features):
             yield recipe(flags, variant=variant)
 
 
 def all_recipes(flags: Flags) -> list[Recipe]:
-    """Those for any processor of this architecture. A compiler that is too old for one is refused before any build."""
+    """Return the recipes for every processor of this architecture, or raise if the compiler is too old for one."""
     if lacking := host_lacking(flags):
         raise BuildError(lacking)
     compiler = host_compiler(flags)
@@ -89,9 +89,9 @@ def all_recipes(flags: Flags) -> list[Recipe]:
     variants = [variant for variant in _variants(flags) if variant.isa in (*isas, "portable")]
     for variant in variants:
         command = [*compiler, *variant.options, "-fsyntax-only", "-xc++", "-"]
-        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            cause = done.stderr.strip().partition("\n")[0]
+        result = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            cause = result.stderr.strip().partition("\n")[0]
             raise BuildError(
                 f"{' '.join(program(compiler))} cannot compile the {variant.name} kernels ({cause}). "
                 "GCC 11 or Clang 12, or a later one, knows every variant's options: point CXX at one."
@@ -100,6 +100,6 @@ def all_recipes(flags: Flags) -> list[Recipe]:
 
 
 def _variants(flags: Flags) -> list[Variant]:
-    """All that DS_KI_CPU_ISA allows, the best first. Processors gained each set's extras in their order."""
+    """Return every variant that DS_KI_CPU_ISA allows, best first. Processors gained the extras in `_EXTRAS` order."""
     allowed = ISAS[ISAS.index(flags.cpu_isa) :]
     return [Variant(isa, _EXTRAS[isa][:count]) for isa in allowed for count in range(len(_EXTRAS[isa]), -1, -1)]

@@ -1,4 +1,4 @@
-"""Whether the driver, the GPUs, torch and nvcc fit each other. A GPU's capability is a number, such as 86 for 8.6."""
+"""Checks that the driver, the GPUs, torch and nvcc are compatible. A compute capability is an int: 86 for 8.6."""
 
 import ctypes
 from collections.abc import Iterator
@@ -20,23 +20,23 @@ _JETSONS = (53, 62, 72, 87, 101)
 @dataclass(frozen=True)
 class Driver:
     release: Release = ()
-    """The newest CUDA that it supports. Empty if there is no driver."""
+    """The newest CUDA release that the driver supports. Empty if there is no driver."""
     gpus: tuple[int, ...] = ()
     fault: str = ""
 
 
 @dataclass(frozen=True)
 class Build:
-    """torch's GPU code, or ours."""
+    """The GPU code in a build of torch, or of our kernels."""
 
     release: Release = ()
-    """Empty for a CPU build of torch, and for ours if there is no nvcc."""
+    """The CUDA release. Empty for a CPU build of torch, and for our kernels if there is no nvcc."""
     code: tuple[str, ...] = ()
     """Binaries such as "sm_90a", and PTX such as "compute_90"."""
     known: frozenset[int] = frozenset()
-    """The GPUs that nvcc can make binaries for."""
+    """The compute capabilities that nvcc can make binaries for."""
     lacking: str = ""
-    """Why there is no nvcc."""
+    """Why no usable nvcc was found, or ""."""
 
 
 def parse(release: str | None) -> Release:
@@ -44,7 +44,7 @@ def parse(release: str | None) -> Release:
 
 
 def decode(version: int) -> Release:
-    """CUDA writes 12.8 as 12080."""
+    """Convert CUDA's version number, such as 12080, to a release, such as (12, 8)."""
     return divmod(version // 10, 100)
 
 
@@ -53,7 +53,7 @@ def dotted(release: Release) -> str:
 
 
 def driver() -> Driver:
-    """Asks the driver itself, since torch shows no GPU in most cases of a misfit."""
+    """Query the driver directly, since torch just reports no GPU for most incompatibilities."""
     try:
         library = ctypes.CDLL(_LIBRARY)
     except OSError:
@@ -63,26 +63,26 @@ def driver() -> Driver:
         if status:
             raise OSError(_FAULTS.get(status, f"The driver fails with CUDA error {status}. Check nvidia-smi."))
 
-    def ask(function: str, *arguments: int) -> int:
+    def query(function: str, *arguments: int) -> int:
         answer = ctypes.c_int()
         check(getattr(library, function)(ctypes.byref(answer), *arguments))
         return answer.value
 
     def capability(device: int) -> int:
-        return 10 * ask("cuDeviceGetAttribute", _MAJOR, device) + ask("cuDeviceGetAttribute", _MINOR, device)
+        return 10 * query("cuDeviceGetAttribute", _MAJOR, device) + query("cuDeviceGetAttribute", _MINOR, device)
 
     release: Release = ()
     try:
-        release = decode(ask("cuDriverGetVersion"))
+        release = decode(query("cuDriverGetVersion"))
         check(library.cuInit(0))
-        gpus = tuple(capability(ask("cuDeviceGet", index)) for index in range(ask("cuDeviceGetCount")))
+        gpus = tuple(capability(query("cuDeviceGet", index)) for index in range(query("cuDeviceGetCount")))
     except OSError as error:
         return Driver(release, fault=str(error))
     return Driver(release, gpus, "" if gpus else _FAULTS[_NO_GPU])
 
 
 def misfits(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
-    """Each thing that keeps the kernels from running on one of the GPUs, with its remedy."""
+    """Yield each problem that keeps the kernels from running on one of the GPUs, with its remedy."""
     if driver.fault:
         yield driver.fault
     if driver.release:
@@ -90,7 +90,7 @@ def misfits(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
         if not torch.release:
             yield f"This build of torch has no CUDA. Install one for CUDA {major}."
         builds = ("torch", torch), ("nvcc", ours)
-        if newer := [f"{name} ({dotted(each.release)})" for name, each in builds if each.release[:1] > (major,)]:
+        if newer := [f"{name} ({dotted(build.release)})" for name, build in builds if build.release[:1] > (major,)]:
             yield (
                 f"The driver supports CUDA {dotted(driver.release)}, which is too old for {' and '.join(newer)}. "
                 f"Update it, or use a torch and a toolkit of CUDA {major}."
@@ -99,17 +99,19 @@ def misfits(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
         yield f"Only a cached build can load: {ours.lacking}"
     for gpu in sorted(set(driver.gpus)):
         if torch.code:
-            yield from _uncovered(gpu, driver, "torch's", torch, "Install a build of torch that covers it")
+            yield from _coverage_problems(gpu, driver, "torch's", torch, "Install a build of torch that covers it")
         if gpu < min(ours.known, default=0):
             yield f"sm_{gpu} is too old for nvcc {dotted(ours.release)}. Use a torch and a toolkit of an older CUDA."
         else:
-            listing = f"Add {gpu / 10:.1f} to TORCH_CUDA_ARCH_LIST"
+            add_to_list = f"Add {gpu / 10:.1f} to TORCH_CUDA_ARCH_LIST"
             # Listing a GPU that nvcc does not know yields only PTX.
-            stuck = ours.known and gpu not in ours.known and _covers(ours, "compute", gpu)
-            yield from _uncovered(gpu, driver, "our", ours, "Use an nvcc that knows it" if stuck else listing)
+            needs_newer_nvcc = ours.known and gpu not in ours.known and _covers(ours, "compute", gpu)
+            yield from _coverage_problems(
+                gpu, driver, "our", ours, "Use an nvcc that knows it" if needs_newer_nvcc else add_to_list
+            )
 
 
-def _uncovered(gpu: int, driver: Driver, whose: str, build: Build, remedy: str) -> Iterator[str]:
+def _coverage_problems(gpu: int, driver: Driver, whose: str, build: Build, remedy: str) -> Iterator[str]:
     if _covers(build, "sm", gpu):
         return
     if not _covers(build, "compute", gpu):
@@ -132,4 +134,4 @@ def _covers(build: Build, kind: str, gpu: int) -> bool:
             return gpu == number
         return gpu >= number and gpu // 10 == number // 10
 
-    return any(runs(each.removeprefix(f"{kind}_")) for each in build.code if each.startswith(kind))
+    return any(runs(entry.removeprefix(f"{kind}_")) for entry in build.code if entry.startswith(kind))

@@ -17,8 +17,8 @@ from .builder import SOURCES, BuildError, Recipe, Unit, bindings, compiler_versi
 
 _SYSTEM = Path("/usr/local")
 _RUNTIME = "libcudart_static.a"
-_WITHOUT_GPU = "8.0 9.0+PTX"
-_NAMES = {
+_DEFAULT_ARCHS = "8.0 9.0+PTX"
+_NAMED_ARCHS = {
     "turing": "7.5+PTX",
     "ampere": "8.0 8.6+PTX",
     "ada": "8.9+PTX",
@@ -32,11 +32,11 @@ class Toolkit:
     nvcc: Path
     headers: Path
     runtime: Path
-    """libcudart_static.a"""
+    """The path of libcudart_static.a."""
 
 
 def toolkit(flags: Flags) -> Toolkit:
-    """The first whole toolkit of torch's CUDA release, else of its major version. With a CPU torch, any will do.
+    """Return the first complete toolkit of torch's CUDA release, else of its major version, or any for a CPU torch.
 
     The driver is only known to run torch's major version; a newer runtime would build, and then find no GPU.
     """
@@ -53,16 +53,16 @@ def toolkit(flags: Flags) -> Toolkit:
         except BuildError as error:
             faults.append(error.cause)
     if usable:
-        return min(usable, key=lambda each: _release(each.nvcc) != wanted)
-    place = f"in CUDA_HOME={flags.cuda_home}" if flags.cuda_home else "in site-packages, on PATH or in /usr/local"
+        return min(usable, key=lambda candidate: _release(candidate.nvcc) != wanted)
+    searched = f"in CUDA_HOME={flags.cuda_home}" if flags.cuda_home else "in site-packages, on PATH or in /usr/local"
     remedy = f"Point CUDA_HOME at a whole CUDA {major + ' ' if major else ''}toolkit"
     if not major or int(major) >= 13:  # The nvcc wheels of CUDA 12 hold only ptxas.
         remedy += f", or {'unset it and ' if flags.cuda_home else ''}install this package's `cuda` extra"
-    raise BuildError(f"{' '.join(faults) or f'nvcc was not found {place}.'} {remedy}.")
+    raise BuildError(f"{' '.join(faults) or f'nvcc was not found {searched}.'} {remedy}.")
 
 
 def _candidates(flags: Flags, major: str) -> list[Path]:
-    """The nvcc in CUDA_HOME if that is set; else those of NVIDIA's wheels, of PATH and of /usr/local, in that order."""
+    """Return the nvcc in CUDA_HOME if that is set; else those in NVIDIA's wheels, on PATH and in /usr/local."""
     if flags.cuda_home:
         names: list[Path | str] = [Path(flags.cuda_home, "bin", "nvcc")]
     else:
@@ -81,10 +81,12 @@ def _release(nvcc: Path) -> str:
 
 @cache
 def _locate(nvcc: Path) -> Toolkit:
-    """Asks nvcc where its files are, since it may be a wrapper script, and installers lay them out differently."""
-    plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, errors="replace").stderr
-    tops = [Path(top.strip()) for top in re.findall(r"^#\$ TOP=(.+)$", plan, re.MULTILINE)]
-    named = [Path(folder) for folder in re.findall(r'"-(?:[IL]|isystem" ")([^"]+)"', plan)]
+    """Ask nvcc where its files are, since it may be a wrapper script, and installers lay them out differently."""
+    dry_run = subprocess.run(
+        [nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, errors="replace"
+    ).stderr
+    tops = [Path(top.strip()) for top in re.findall(r"^#\$ TOP=(.+)$", dry_run, re.MULTILINE)]
+    named = [Path(folder) for folder in re.findall(r'"-(?:[IL]|isystem" ")([^"]+)"', dry_run)]
     usual = [top / name for top in (*tops, nvcc.parent.parent) for name in ("include", "lib64", "lib")]
     folders = [*named, *usual, *nvcc.parent.parent.glob("lib/*-linux-gnu")]
 
@@ -105,22 +107,22 @@ def _locate(nvcc: Path) -> Toolkit:
 def architectures(flags: Flags, gpus: Iterable[int] | None = None) -> tuple[str, ...]:
     nvcc, wanted = toolkit(flags).nvcc, requested_architectures(flags, gpus)
     known = _known_architectures(nvcc)
-    chosen = _capped(wanted, known)
+    chosen = _limit_to_known(wanted, known)
     if not chosen:  # One GPU that is too old, such as a display's, does not stop the build for the others.
         raise BuildError(f"{nvcc} compiles for {min(known) / 10:.1f} and later, not for {' or '.join(wanted)}.")
     return chosen
 
 
-def _capped(wanted: tuple[str, ...], known: frozenset[int]) -> tuple[str, ...]:
-    """For an architecture that nvcc does not know, the newest before it, with PTX for the driver to compile."""
+def _limit_to_known(wanted: tuple[str, ...], known: frozenset[int]) -> tuple[str, ...]:
+    """Replace each architecture that nvcc does not know by the newest older one, with PTX for the driver's JIT."""
     chosen = set()
-    for each in wanted:
-        number = int(re.sub(r"\D", "", each))
+    for arch in wanted:
+        number = int(re.sub(r"\D", "", arch))
         if number in known:
-            chosen.add(each)
+            chosen.add(arch)
         elif older := max((other for other in known if other < number), default=0):
             chosen.add(f"{older / 10:.1f}+PTX")
-    return tuple(sorted(each for each in chosen if f"{each}+PTX" not in chosen))
+    return tuple(sorted(arch for arch in chosen if f"{arch}+PTX" not in chosen))
 
 
 @cache
@@ -133,37 +135,40 @@ def _known_architectures(nvcc: Path) -> frozenset[int]:
 
 
 def requested_architectures(flags: Flags, gpus: Iterable[int] | None = None) -> tuple[str, ...]:
-    """Such as "9.0+PTX": those of TORCH_CUDA_ARCH_LIST, else of the GPUs (by default torch's), else 8.0 and 9.0."""
+    """Return architectures such as "9.0+PTX".
+
+    They come from TORCH_CUDA_ARCH_LIST, else from `gpus` (by default torch's), and are otherwise 8.0 and 9.0.
+    """
     text = flags.cuda_archs.lower().replace(";", " ").replace(",", " ")
     if text in ("", "native"):
         if gpus is None:
             present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
             gpus = [10 * major + minor for major, minor in present]
-        text = " ".join(f"{gpu / 10:.1f}" for gpu in gpus) or _WITHOUT_GPU
-    found = {each.lower() for word in text.split() for each in _NAMES.get(word, word).split()}
-    if not found or not all(re.fullmatch(r"\d+\.\d[af]?(\+ptx)?", each) for each in found):
+        text = " ".join(f"{gpu / 10:.1f}" for gpu in gpus) or _DEFAULT_ARCHS
+    found = {arch.lower() for word in text.split() for arch in _NAMED_ARCHS.get(word, word).split()}
+    if not found or not all(re.fullmatch(r"\d+\.\d[af]?(\+ptx)?", arch) for arch in found):
         raise BuildError(f"TORCH_CUDA_ARCH_LIST={flags.cuda_archs!r} is not a list such as '8.0;9.0+PTX'.")
-    return tuple(sorted(each.replace("ptx", "PTX") for each in found))
+    return tuple(sorted(arch.replace("ptx", "PTX") for arch in found))
 
 
-def _code(chosen: tuple[str, ...]) -> tuple[str, ...]:
-    """In nvcc's words: "9.0+PTX" is sm_90 and compute_90."""
+def _gencode_targets(chosen: tuple[str, ...]) -> tuple[str, ...]:
+    """Convert architectures to nvcc's names: "9.0+PTX" gives sm_90 and compute_90."""
     code = set()
-    for each in chosen:
-        kinds = ("sm", "compute") if each.endswith("+PTX") else ("sm",)
-        code |= {f"{kind}_{each.removesuffix('+PTX').replace('.', '')}" for kind in kinds}
+    for arch in chosen:
+        kinds = ("sm", "compute") if arch.endswith("+PTX") else ("sm",)
+        code |= {f"{kind}_{arch.removesuffix('+PTX').replace('.', '')}" for kind in kinds}
     return tuple(sorted(code))
 
 
 def planned(flags: Flags, gpus: Iterable[int]) -> cuda_fit.Build:
-    """What the module would hold on a machine with these GPUs."""
+    """Return the GPU code that the module would contain on a machine with these GPUs."""
     wanted = requested_architectures(flags, gpus)
     try:
         nvcc = toolkit(flags).nvcc
         known = _known_architectures(nvcc)
     except BuildError as error:
-        return cuda_fit.Build(code=_code(wanted), lacking=error.cause)
-    return cuda_fit.Build(cuda_fit.parse(_release(nvcc)), _code(_capped(wanted, known)), known)
+        return cuda_fit.Build(code=_gencode_targets(wanted), lacking=error.cause)
+    return cuda_fit.Build(cuda_fit.parse(_release(nvcc)), _gencode_targets(_limit_to_known(wanted, known)), known)
 
 
 def sources() -> list[str]:
@@ -171,7 +176,7 @@ def sources() -> list[str]:
 
 
 def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
-    """`options` are added to nvcc's."""
+    """Return the recipe of the CUDA module. `options` are added to nvcc's command."""
     host = host_compiler(flags)
     try:
         cuda = toolkit(flags)
@@ -182,12 +187,13 @@ def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
         chosen = requested_architectures(flags)
     else:
         chosen, lacking = architectures(flags), host_lacking(flags)
-    targets = [f"-gencode=arch=compute_{each.partition('_')[2]},code={each}" for each in _code(chosen)]
+    targets = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in _gencode_targets(chosen)]
     # nvcc takes one program as its host compiler: of "ccache g++", the last. Left alone, it takes the one that its
     # installer chose, which may be older than `c++` because nvcc refuses compilers newer than itself.
     ccbin = ("-ccbin", next(filter(None, map(shutil.which, reversed(host))))) if flags.cxx_is_set else ()
     host_options = "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing"
-    release = f"-DFI_TORCH_CUDA={torch.version.cuda}"  # It chose the toolkit, and stands for it in the identity.
+    # torch's CUDA release selects the toolkit, and represents it in the library's identity.
+    release = f"-DFI_TORCH_CUDA={torch.version.cuda}"
     command = (str(cuda.nvcc), "-std=c++17", "-O2", host_options, release, *sorted(targets), *options)
     units = (bindings(flags), *(Unit(source, command, ccbin) for source in sources()))
     # Keeping the runtime's symbols private stops them from binding to torch's copy, which may be another version.

@@ -1,4 +1,4 @@
-"""Chooses the library to run on: one of the wheel's or of the cache's if it suits, else a new build."""
+"""Chooses the kernel library: a matching one from the wheel or the build cache, else a new build."""
 
 import glob
 import sys
@@ -21,41 +21,41 @@ class Library:
     path: Path
     module: ModuleType
     shortfall: str = ""
-    """Why this is not the one that was wanted, if it is not."""
+    """Why a slower library is used in place of the requested one, or ""."""
 
     def __str__(self) -> str:
         return f"{self.name}, from the {'wheel' if self.path.parent == PREBUILT else 'build cache'}"
 
 
 def load(recipe: Recipe, flags: Flags, weaker: Iterable[Recipe] = ()) -> Library:
-    """A library of `recipe`. Only if there is none and none can be built, the first that there is of `weaker`."""
+    """Load or build the library of `recipe`. If neither works, load the first of `weaker` that is already built."""
     found = find(recipe, flags, weaker)
     if found is None:
         path = builder.build(recipe, flags)
         return Library(recipe.name, path, builder.import_library(path))
     if found.shortfall:
-        _say_once(f"fused-inference: using {found}. {found.shortfall}")
+        _print_once(f"fused-inference: using {found}. {found.shortfall}")
     return found
 
 
 def find(recipe: Recipe, flags: Flags, weaker: Iterable[Recipe] = ()) -> Library | None:
-    """What `load` gives, or None where it would build."""
+    """Return what `load` would, or None where it would have to build."""
     faults: list[str] = []
-    if found := _existing(recipe, flags, faults):
+    if found := _load_existing(recipe, flags, faults):
         return found
     fallback_reason = builder.fallback_reason(recipe, flags)
     if not fallback_reason:
         return None
     absent = f"There is no build of {recipe.name} for these sources and this Python in {flags.cache_dir.absolute()}."
     cause = " ".join([*(faults or [absent]), fallback_reason])
-    for each in weaker:
-        if found := _existing(each, flags, []):
+    for weaker_recipe in weaker:
+        if found := _load_existing(weaker_recipe, flags, []):
             return replace(found, shortfall=f"{recipe.name} would be faster. {cause}")
     raise BuildError(cause)
 
 
-def _existing(recipe: Recipe, flags: Flags, faults: list[str]) -> Library | None:
-    """The first sound library of the recipe that loads. One made on a newer system may not."""
+def _load_existing(recipe: Recipe, flags: Flags, faults: list[str]) -> Library | None:
+    """Return the recipe's first library that passes its checksum and loads. One from a newer system may not load."""
     for path in _candidates(recipe, flags):
         if not builder.is_sound(path):
             faults.append(f"{path} is damaged or unreadable.")
@@ -68,7 +68,7 @@ def _existing(recipe: Recipe, flags: Flags, faults: list[str]) -> Library | None
 
 
 def _candidates(recipe: Recipe, flags: Flags) -> list[Path]:
-    """Those that this machine's compilers made come first. If the user named the compiler, there are no others."""
+    """Return the recipe's library files, with this machine's compilers' first. A pinned recipe gets only those."""
     pattern = f"{builder.identity(recipe)}-*.so"
     folders = PREBUILT, flags.cache_dir.absolute()
     paths = [folder / name for folder in folders for name in sorted(glob.glob(pattern, root_dir=folder))]
@@ -82,5 +82,5 @@ def _candidates(recipe: Recipe, flags: Flags) -> list[Path]:
 
 
 @cache
-def _say_once(message: str) -> None:
+def _print_once(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""The processes that share a model. No other package touches torch.distributed."""
+"""Tensor parallelism: the ranks that share a model. No other package uses torch.distributed."""

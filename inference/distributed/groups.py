@@ -1,4 +1,4 @@
-"""Finds this process's device, its process group and its link to the others, and starts those that are missing."""
+"""Finds this process's device, its process group and its link to the other ranks, and creates any that is missing."""
 
 import atexit
 import socket
@@ -20,13 +20,13 @@ from .segment import Segment, SharedLink
 
 # Making a group opens new connections and needs every process, so engines of one size share theirs.
 _subgroups: WeakKeyDictionary[Any, dict[tuple[int, str], Any]] = WeakKeyDictionary()
-# So do they a segment: a rank whose call fails says so where the others wait, whichever engine they are in.
+# Engines share a segment too, so a failing rank reports it where the others wait, whichever engine they are in.
 _segments: WeakKeyDictionary[Any, Segment] = WeakKeyDictionary()
 
 
-def local_device(config: InferenceConfig, own: torch.device) -> torch.device:
-    """Where this process runs: the config's device or else `own`, with LOCAL_RANK's GPU unless one was chosen."""
-    device = config.device or own
+def local_device(config: InferenceConfig, default: torch.device) -> torch.device:
+    """Return this process's device: the config's or else `default`, on LOCAL_RANK's GPU unless one was chosen."""
+    device = config.device or default
     # `model.cuda()` gives cuda:0 in every process, so only the config can choose that one.
     chosen = device.index is not None and (config.device is not None or device.index > 0)
     if config.mp_size == 1 or device.type != "cuda" or chosen:
@@ -40,7 +40,7 @@ def local_device(config: InferenceConfig, own: torch.device) -> torch.device:
 
 
 def join(config: InferenceConfig, target: Target) -> Ranks:
-    """This process's place among `config.mp_size` ranks. Starts the process group if there is none."""
+    """Join a tensor-parallel group of `config.mp_size` ranks, and start the process group if there is none."""
     size, group, device = config.mp_size, config.tp_group, target.device
     if group is not None:
         _check_group(group, size, device)
@@ -58,13 +58,17 @@ def join(config: InferenceConfig, target: Target) -> Ranks:
         backend = dist.get_default_backend_for_device(device)
         if not dist.is_initialized():
             _start(size, backend, timeout)
-        group = _own_group(size, device, backend, timeout)
+        group = _tensor_parallel_group(size, device, backend, timeout)
     link = GroupLink(group, timeout, _is_nccl(group, device))
     ranks = Ranks(dist.get_rank(group), size, group, device, timeout, link)
     if device.type == "cpu":
         with ranks.call():
             kernels = target.kernels() if target.backend_of("all_reduce") == "cpu" else None
-            if ranks.least(kernels is not None) and kernels and (segment := _segments.get(group) or _meet(ranks)):
+            if (
+                ranks.least(kernels is not None)
+                and kernels
+                and (segment := _segments.get(group) or _open_shared_segment(ranks))
+            ):
                 _segments[group], ranks.link = segment, SharedLink(segment, kernels, timeout)
         cores.take_own()  # After the build, which one rank makes for all.
     return ranks
@@ -74,12 +78,12 @@ def _is_nccl(group: Any, device: torch.device) -> bool:
     return f"{device.type}:nccl" in dist.get_backend_config(group)
 
 
-def _meet(ranks: Ranks) -> Segment | None:
-    """A new segment, if every rank can open it."""
+def _open_shared_segment(ranks: Ranks) -> Segment | None:
+    """Return a new shared-memory segment, or None unless every rank can open it."""
     segment, cause = None, "another rank cannot"
     try:
         segment = None if ranks.rank else Segment.create(ranks.size)
-    except (OSError, AttributeError) as error:  # Only Linux has such files.
+    except (OSError, AttributeError) as error:  # Only Linux has memfd_create.
         cause = str(error)
     host, address = ranks.share((socket.gethostname(), segment and segment.address))
     try:
@@ -136,8 +140,8 @@ def _stop() -> None:
         dist.destroy_process_group()
 
 
-def _own_group(size: int, device: torch.device, backend: str, timeout: timedelta) -> Any:
-    """Each run of `size` consecutive processes holds one copy of the model."""
+def _tensor_parallel_group(size: int, device: torch.device, backend: str, timeout: timedelta) -> Any:
+    """Return this process's group. Each run of `size` consecutive processes holds one copy of the model."""
     world = dist.get_world_size()
     _check_world(world, size)
     if world == size and f"{device.type}:{backend}" in dist.get_backend_config():

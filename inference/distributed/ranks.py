@@ -20,10 +20,10 @@ from .link import Bounds, Link
 
 TIMEOUT_FLAG = "DS_KI_RANK_TIMEOUT"
 TIMEOUT_SECONDS = 300
-_calling: ContextVar[tuple[Any, ...]] = ContextVar("calling", default=())
+_groups_in_call: ContextVar[tuple[Any, ...]] = ContextVar("calling", default=())
 _FAILED = -1  # No digest is negative.
-_ALONE = nullcontext()
-_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps
+_NO_OP_CONTEXT = nullcontext()
+_ROUNDING_TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
 T = TypeVar("T")
 
 
@@ -32,13 +32,16 @@ class RankError(RuntimeError):
 
 
 class OutOfStep(ValueError):
-    """Raised on every rank that is still in the call, at the same point. The next call starts afresh."""
+    """The ranks have diverged. Every rank still in the call raises it at the same point; the next call can succeed."""
 
 
 @dataclass
 class Ranks:
-    """Ranks meet in `agree` before every pass and every other collective, and when a call ends. One that fails between
-    two meetings goes to the next and says so. The others are then never left waiting in a collective of another size.
+    """This process's rank in a tensor-parallel group, and the group's collectives.
+
+    The ranks synchronize in `agree` before every forward pass and every other collective, and when a call ends. A rank
+    that fails between two such points goes to the next one and reports the failure. The others are then never left
+    waiting in a collective of another size.
     """
 
     rank: int = 0
@@ -48,7 +51,7 @@ class Ranks:
     timeout: timedelta = timedelta(seconds=TIMEOUT_SECONDS)
     link: Link | None = None
     meetings: int = field(default=0, compare=False)
-    """The number of times that the ranks have met, which is the same on all of them."""
+    """How many times the ranks have synchronized, which is the same on all of them."""
     _failure: str | None = None
     _process: int = field(default_factory=os.getpid)
 
@@ -57,23 +60,23 @@ class Ranks:
 
     @property
     def capturable(self) -> bool:
-        """Whether a CUDA graph can hold their collectives."""
+        """Whether a CUDA graph can capture the collectives."""
         return self.link is not None and self.link.capturable
 
     def bounds(self, count: int) -> Bounds:
-        """Of the ranks' parts of `range(count)`, which differ in size by one at most."""
+        """Return the boundaries of the ranks' shards of `range(count)`, which differ in size by one at most."""
         return tuple([count * rank // self.size for rank in range(self.size + 1)])
 
     def own(self, count: int) -> range:
         return range(*self.bounds(count)[self.rank : self.rank + 2])
 
     def call(self) -> AbstractContextManager[None]:
-        """Around a call that all ranks make. If it fails on one, it fails on all."""
-        return _ALONE if self.size == 1 or self.group in _calling.get() else self._call()
+        """Return a context for a call that all ranks make. If the call fails on one rank, it fails on all."""
+        return _NO_OP_CONTEXT if self.size == 1 or self.group in _groups_in_call.get() else self._call()
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        token = _calling.set((*_calling.get(), self.group))
+        token = _groups_in_call.set((*_groups_in_call.get(), self.group))
         try:
             yield
         except OutOfStep:
@@ -85,11 +88,14 @@ class Ranks:
         else:
             self.agree("work")
         finally:
-            _calling.reset(token)
+            _groups_in_call.reset(token)
 
     def unbroken(self) -> AbstractContextManager[None]:
-        """Around a pass, whose sums follow each other with no meeting between. Bad input fails on all ranks alike."""
-        return _ALONE if self.size == 1 else self._unbroken()
+        """Return a context for a forward pass, whose all-reduces follow each other with no `agree` between them.
+
+        A `ValueError` leaves the group usable, since bad input fails on all ranks alike.
+        """
+        return _NO_OP_CONTEXT if self.size == 1 else self._unbroken()
 
     @contextmanager
     def _unbroken(self) -> Iterator[None]:
@@ -105,27 +111,30 @@ class Ranks:
         self._run(lambda link: link.check())
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Sums a contiguous fp32 tensor over the ranks, in place. Only in a pass, or straight after `agree`."""
+        """Sum a contiguous fp32 tensor over the ranks, in place. Call it only in a pass, or straight after `agree`."""
         if self.size > 1:
-            _check(tensor, tensor.shape, torch.float32)
+            _check_layout(tensor, tensor.shape, torch.float32)
             self._run(lambda link: link.all_reduce(tensor))
 
     def all_gather(self, part: torch.Tensor, out: torch.Tensor, unit: int = 1) -> None:
-        """Fills `out`, of whose last axis each rank has its `own` part, in whole `unit`s. On the same terms."""
-        bounds = tuple([each * unit for each in self.bounds(out.shape[-1] // unit)])
-        _check(part, (*out.shape[:-1], bounds[self.rank + 1] - bounds[self.rank]), out.dtype)
-        _check(out, (*out.shape[:-1], bounds[-1]), out.dtype)
+        """Gather the ranks' `own` shards of the last axis of `out`, which is split in whole `unit`s.
+
+        Call it only in a pass, or straight after `agree`.
+        """
+        bounds = tuple([bound * unit for bound in self.bounds(out.shape[-1] // unit)])
+        _check_layout(part, (*out.shape[:-1], bounds[self.rank + 1] - bounds[self.rank]), out.dtype)
+        _check_layout(out, (*out.shape[:-1], bounds[-1]), out.dtype)
         self._run(lambda link: link.all_gather(part, out, bounds))
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        """Gives every rank the first rank's values."""
+        """Copy rank 0's values to every rank."""
         if self.size > 1:
-            _check(tensor, tensor.shape, tensor.dtype)
+            _check_layout(tensor, tensor.shape, tensor.dtype)
             self.agree("work", tensor.nbytes)
             self._run(lambda link: link.broadcast(tensor))
 
     def share(self, value: T) -> T:
-        """The first rank's object. It goes by pickle, as in torch's own `broadcast_object_list`."""
+        """Return rank 0's `value` on every rank. It is pickled, as in torch's `broadcast_object_list`."""
         if self.size == 1:
             return value
         data = bytearray(pickle.dumps(value))
@@ -136,19 +145,19 @@ class Ranks:
         return pickle.loads(shared.numpy(force=True).tobytes()) if self.rank else value
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        """What `compute` gives on the first rank, which alone runs it. The others wait for as long as it takes."""
+        """Run `compute` on rank 0 only, and return its result on every rank. The others wait without a timeout."""
         if self.size == 1:
             return compute()
         result: list[T] = []
         if not self.rank:
-            with self._keeping_alive():
+            with self._heartbeat():
                 result = [compute()]
         while not (result := self.share(result)):
             pass
         return result[0]
 
     @contextmanager
-    def _keeping_alive(self) -> Iterator[None]:
+    def _heartbeat(self) -> Iterator[None]:
         done = threading.Event()
 
         def beat() -> None:
@@ -156,22 +165,22 @@ class Ranks:
                 self.share([])
 
         with ThreadPoolExecutor(1) as thread:
-            beating = thread.submit(beat)
+            heartbeat_done = thread.submit(beat)
             try:
                 yield
             finally:
                 done.set()
-                beating.result()
+                heartbeat_done.result()
 
     def least(self, number: int) -> int:
-        """The smallest that any rank gives, for a choice that rests on something of its own, such as free memory."""
+        """Return the minimum over the ranks, for a choice that depends on local state such as free memory."""
         if self.size == 1:
             return number
         self.agree("work", "least")
         return min(self._gather(number))
 
     def agree(self, what: str, *values: bytes | str | int) -> None:
-        """Raises on every rank unless all give the same values. Ranks that differ would sum unrelated rows."""
+        """Raise on every rank unless all give the same values. Ranks that differ would sum unrelated rows."""
         if self.size == 1:
             return
         digest = hashlib.blake2b(what.encode(), digest_size=7)
@@ -190,18 +199,23 @@ class Ranks:
         """Like `agree`, for floating values, which machines with different processors may round differently."""
         if self.size == 1:
             return
-        own = values.detach().to(self.device, torch.float32)
-        self.agree(what, *own.shape)
-        self.broadcast(first := own.clone(memory_format=torch.contiguous_format))
-        sizes = first.abs()
-        self.agree(what, not ((own - first).abs() > _ROUNDING * (sizes + sizes.mean(-1, keepdim=True))).any())
+        local = values.detach().to(self.device, torch.float32)
+        self.agree(what, *local.shape)
+        self.broadcast(reference := local.clone(memory_format=torch.contiguous_format))
+        magnitudes = reference.abs()
+        self.agree(
+            what,
+            not (
+                (local - reference).abs() > _ROUNDING_TOLERANCE * (magnitudes + magnitudes.mean(-1, keepdim=True))
+            ).any(),
+        )
 
     def _gather(self, number: int) -> list[int]:
         self.meetings += 1
         numbers = np.array([number] * (1 + self.size), np.int64)
-        own, everyone = (torch.from_numpy(each).to(self.device) for each in (numbers[:1], numbers[1:]))
-        self._run(lambda link: link.all_gather(own, everyone, tuple(range(self.size + 1))))
-        return everyone.tolist()
+        local, gathered = (torch.from_numpy(array).to(self.device) for array in (numbers[:1], numbers[1:]))
+        self._run(lambda link: link.all_gather(local, gathered, tuple(range(self.size + 1))))
+        return gathered.tolist()
 
     def _run(self, collective: Callable[[Link], None]) -> None:
         if self._failure is not None:
@@ -221,7 +235,7 @@ class Ranks:
             raise RankError(self._failure) from error
 
 
-def _check(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    """A kernel may get its address."""
+def _check_layout(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """Check the shape, dtype and contiguity of a tensor, since a kernel may be given its address."""
     if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
         raise TypeError(f"A collective needs contiguous {dtype} {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")

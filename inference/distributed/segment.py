@@ -1,7 +1,7 @@
-"""Memory that the CPU ranks of one machine share, and the link over it. Its kernels are in cpu/collective.cpp.
+"""Shared memory for the CPU ranks of one machine, and the link over it. Its kernels are in cpu/collective.cpp.
 
-It is a file with no name in any folder. So it takes no room in /dev/shm, and goes with its last process however that
-ends. The others open it through its maker's /proc entry, which the system shows only to the same user.
+The memory is an anonymous file (memfd). So it takes no space in /dev/shm, and is freed when its last process exits,
+however that happens. The other ranks open it through its creator's /proc entry, which only the same user can see.
 """
 
 import fcntl
@@ -24,7 +24,7 @@ from .link import Bounds
 
 SLOT_BYTES = 256 << 10  # Two of them stay in a core's second-level cache.
 _HOST = torch.device("cpu")
-_CAUSES = {
+_FAULT_MESSAGES = {
     "peer_ended": "rank {} has ended",
     "peer_late": "rank {} is late",
     "peer_failed": "rank {} has given up",
@@ -36,7 +36,7 @@ _CAUSES = {
 class Address(NamedTuple):
     path: str
     name: str
-    """Random, since another machine may have a process and a descriptor of the same numbers."""
+    """A random name, since another machine may have the same process id and descriptor number."""
 
 
 class Segment:
@@ -44,7 +44,7 @@ class Segment:
         weakref.finalize(self, os.close, descriptor).atexit = False
         size = ranks * (abi.MAILBOX_BYTES + 2 * SLOT_BYTES)
         os.fchmod(descriptor, 0o600)
-        os.posix_fallocate(descriptor, 0, size)  # A page that was refused later would be a crash.
+        os.posix_fallocate(descriptor, 0, size)  # Allocate now: a page refused later would crash the process.
         memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
         self.address, self.ranks = address, ranks
@@ -70,7 +70,7 @@ class SharedLink:
     def __init__(self, segment: Segment, kernels: Backend, timeout: timedelta) -> None:
         self._segment, self.kernels, self._fault = segment, kernels, segment.mailbox["fault"]
         self.fields = segment.fields | {"timeout": timeout.total_seconds()}
-        """Those of `CollectiveParams` that never change."""
+        """The fields of `CollectiveParams` that never change."""
         self._reduce = self._bind("all_reduce_fp32", "width", "x", rows=1)
         self._gather = self._bind("all_gather_bytes", "rows", "bounds", "part", "out")
 
@@ -90,7 +90,7 @@ class SharedLink:
 
     def check(self) -> None:
         if fault := self._fault[0]:
-            raise RuntimeError(_CAUSES[abi.FAULTS[fault]].format(self._segment.mailbox["peer"][0]))
+            raise RuntimeError(_FAULT_MESSAGES[abi.FAULTS[fault]].format(self._segment.mailbox["peer"][0]))
 
     def abandon(self) -> None:
         self._fault[0] = self._fault[0] or abi.FAULTS.index("abandoned")

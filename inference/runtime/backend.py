@@ -15,7 +15,7 @@ from ..system import threads
 from . import abi
 
 # Below this many elements, waking the other threads costs more than they save.
-_SERIAL_WORK = 1 << 15
+_MIN_PARALLEL_WORK = 1 << 15
 _HOST = torch.device("cpu")
 
 
@@ -23,18 +23,18 @@ _HOST = torch.device("cpu")
 class Backend:
     module: ModuleType
     overlaps: bool = False
-    """On CUDA, whether a kernel may start while the last one ends."""
+    """On CUDA, whether a kernel may start while the previous one is finishing (programmatic dependent launch)."""
     trusted: set[torch.device] = field(default_factory=set, compare=False)
-    """The GPUs on which it has passed the kernel check (ops/verify)."""
+    """The GPUs on which this module has passed the kernel check (ops/verify)."""
 
     def run(self, calls: Any, device: torch.device, work: int | None = None) -> None:
-        """Runs bound calls in order, on torch's threads or its current stream. `work` counts elements touched."""
+        """Run bound calls in order, on torch's threads or its current stream. `work` counts elements touched."""
         self.launch(calls.run, device, work)
 
     def launch(self, run: Callable[..., None], device: torch.device, work: int | None, *values: Any) -> None:
-        """The same for a call that has left some fields open, with their `values`."""
+        """Call `run` with the device's thread count or stream, and the `values` of any fields that were left open."""
         if device == _HOST or device.type != "cuda":  # Reading the type takes longer than a small kernel.
-            run(1 if work is not None and work < _SERIAL_WORK else threads.count(), 0, *values)
+            run(1 if work is not None and work < _MIN_PARALLEL_WORK else threads.count(), 0, *values)
         else:
             with torch.cuda.device(device):
                 run(1 + self.overlaps, torch.cuda.current_stream(device).cuda_stream, *values)
@@ -46,9 +46,9 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def describe(device: torch.device) -> str:
-    """A kind of GPU. The driver counts, since it compiles any PTX."""
-    card = torch.cuda.get_device_properties(device)
-    return f"{card.name} (sm_{card.major}{card.minor}, driver for CUDA {cuda_fit.dotted(cuda_fit.driver().release)})"
+    """Describe a GPU's model, architecture and driver. The driver matters, since it compiles any PTX."""
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name} (sm_{gpu.major}{gpu.minor}, driver for CUDA {cuda_fit.dotted(cuda_fit.driver().release)})"
 
 
 def check_present(device: torch.device) -> None:
@@ -61,12 +61,12 @@ def check_present(device: torch.device) -> None:
 
 
 def indexed(device: torch.device) -> torch.device:
-    """With its index, as tensors report it."""
+    """Return `device` with its index filled in, as tensors report it."""
     return torch.empty(0, device=device).device
 
 
 def kind(device: torch.device) -> str | None:
-    """Which kernels serve the device: "cpu", "cuda" or none."""
+    """Return which kernels serve the device: "cpu", "cuda" or None."""
     return device.type if device.type in ("cpu", "cuda") else None
 
 

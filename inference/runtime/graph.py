@@ -11,17 +11,18 @@ import torch
 
 from .plan import Plan
 
-_capturing = threading.Lock()  # torch allows one capture at a time in a process.
+_capture_lock = threading.Lock()  # torch allows one capture at a time in a process.
 in_capture = ContextVar("in_capture", default=False)
-"""If so, nothing that this thread queues is run."""
-_broken: list[torch.cuda.CUDAGraph] = []  # torch's allocators may go on pointing at a graph whose capture broke off.
-_Place = tuple[torch.cuda.Stream, Any]
+"""Whether this thread is capturing a graph, in which case nothing that it queues is run."""
+# torch's allocators may keep pointing at a graph whose capture failed, so it is kept alive.
+_failed_graphs: list[torch.cuda.CUDAGraph] = []
+_StreamAndPool = tuple[torch.cuda.Stream, Any]
 """A stream and a memory pool. Freed memory serves only the stream that it was allocated on."""
 
 
 def between_captures(device: torch.device) -> AbstractContextManager[object]:
-    """Around a draw from a GPU's generator, which torch refuses while any thread captures."""
-    return _capturing if device.type == "cuda" else nullcontext()
+    """Return a context for drawing from a GPU's random generator, which torch refuses while any thread captures."""
+    return _capture_lock if device.type == "cuda" else nullcontext()
 
 
 def draw_seed(device: torch.device) -> int:
@@ -31,17 +32,17 @@ def draw_seed(device: torch.device) -> int:
 
 
 class Graphs:
-    """Those of plans that never run at the same time, and so share the memory of their temporaries."""
+    """The CUDA graphs of plans that never run at the same time, and so share one memory pool for their temporaries."""
 
     def __init__(self, device: torch.device, on_all_ranks: Callable[[bool], object] = bool) -> None:
         self._device, self._on_all_ranks = device, on_all_ranks
         self.captured: dict[tuple[Plan, int], torch.cuda.CUDAGraph | None] = {}
-        """By the plan and its rows. None after the first run."""
-        self._place: _Place | None = None
+        """The graph of each plan and row count, or None for one that has run but has not been captured."""
+        self._place: _StreamAndPool | None = None
         self._failed = False
 
     def run(self, plan: Plan, rows: int) -> None:
-        """As it is the first time, which loads its kernels, and from the second time as one graph launch."""
+        """Run `plan` eagerly the first time, which loads its kernels, and as one graph launch from then on."""
         key = plan, 0 if plan.native else rows
         if key in self.captured and self.captured[key] is None and not self._failed:
             self.captured[key] = self._try_capture(plan)
@@ -56,9 +57,9 @@ class Graphs:
         graph, cause = None, "it failed on another rank"
         token = in_capture.set(True)
         try:
-            place = self._place or _new_place(self._device)
-            graph = _capture(plan, self._device, *place)
-            self._place = place
+            stream_and_pool = self._place or _new_place(self._device)
+            graph = _capture(plan, self._device, *stream_and_pool)
+            self._place = stream_and_pool
         except RuntimeError as error:
             cause = str(error)
         finally:
@@ -70,20 +71,20 @@ class Graphs:
         return None
 
 
-def _new_place(device: torch.device) -> _Place:
-    # torch lends streams from a pool. Callers seldom draw on the urgent ones, whose work would be captured too.
+def _new_place(device: torch.device) -> _StreamAndPool:
+    # torch hands out streams from a pool. Others seldom use the high-priority ones, whose work would be captured too.
     return torch.cuda.Stream(device, priority=-1), torch.cuda.graph_pool_handle()
 
 
 def _capture(plan: Plan, device: torch.device, stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
-    """Runs nothing, so unlike `torch.cuda.graph` it need not wait for the device or empty the allocator."""
+    """Capture `plan` without running it. Unlike `torch.cuda.graph`, this neither syncs nor empties the allocator."""
     with (
-        _capturing,
+        _capture_lock,
         # A capture in inference mode would leave the generator with state that later ones outside it cannot update.
         torch.inference_mode(False),
         torch.no_grad(),
         torch.cuda.device(device),
-        nullcontext() if plan.native else _own_cublas_workspace(),
+        nullcontext() if plan.native else _private_cublas_workspace(),
         torch.cuda.stream(stream),
     ):
         graph = torch.cuda.CUDAGraph()
@@ -97,25 +98,28 @@ def _capture(plan: Plan, device: torch.device, stream: torch.cuda.Stream, pool: 
 
 
 def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    """If CUDA has invalidated the capture, torch raises before it tells its allocator and its generator of the end.
-    Every later draw would then fail, until another capture had ended well."""
+    """End a capture, and repair torch's state if that fails.
+
+    If CUDA has invalidated the capture, torch raises before it tells its allocator and its random generator of the end.
+    Every later draw would then fail, until another capture had succeeded.
+    """
     try:
         graph.capture_end()
     except RuntimeError:
-        _broken.append(graph)
+        _failed_graphs.append(graph)
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
         with suppress(RuntimeError):
-            scrap, trivial = torch.empty(1, device=device), torch.cuda.CUDAGraph()
-            trivial.capture_begin(capture_error_mode="relaxed")
-            scrap.zero_()
-            trivial.capture_end()
+            dummy, dummy_graph = torch.empty(1, device=device), torch.cuda.CUDAGraph()
+            dummy_graph.capture_begin(capture_error_mode="relaxed")
+            dummy.zero_()
+            dummy_graph.capture_end()
         raise
 
 
 @contextmanager
-def _own_cublas_workspace() -> Iterator[None]:
-    """Makes a capture take cuBLAS's workspace from the graph's own pool, as torch.compile does.
+def _private_cublas_workspace() -> Iterator[None]:
+    """Make a capture take cuBLAS's workspace from the graph's own pool, as torch.compile does.
 
     A graph keeps only the address. torch's cached workspace is shared by all graphs captured on one stream, and is
     freed when one of them is destroyed or torch.compile records one.
@@ -136,7 +140,7 @@ class StreamOrder:
         self._last: torch.cuda.Stream | None = None
 
     def enqueue(self) -> None:
-        """Queues the current stream behind the last one that was here. The host does not wait."""
+        """Make the current stream wait for the last one that used the buffers. The host does not wait."""
         if self._device.type == "cuda":
             current = torch.cuda.current_stream(self._device)
             if self._last is not None and self._last != current:
@@ -144,6 +148,6 @@ class StreamOrder:
             self._last = current
 
     def finish(self) -> None:
-        """Waits before the buffers are freed: the allocator knows only of the stream that made them."""
+        """Wait before the buffers are freed, since the allocator tracks only the stream that allocated them."""
         if self._last is not None:
             self._last.synchronize()

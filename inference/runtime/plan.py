@@ -15,8 +15,8 @@ GRAPH_ROWS = 512
 
 Scratch = MutableMapping[tuple[int, torch.dtype], torch.Tensor]
 
-# Python hears Ctrl-C only between segments. This many multiply-adds take two cores about a tenth of a second.
-_SEGMENT_WORK = 1 << 33
+# Python handles Ctrl-C only between segments. This many multiply-adds take two cores about a tenth of a second.
+_MAX_SEGMENT_WORK = 1 << 33
 
 _recording: ContextVar["Plan | None"] = ContextVar("recording", default=None)
 
@@ -36,7 +36,7 @@ class _Segment:
 
 
 class _OnlyViews(TorchDispatchMode):
-    """A torch op outside `submit_python` would run once, while recording, and never again."""
+    """Rejects all torch ops but views while recording: outside `submit_python` they would run once and not replay."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -50,8 +50,10 @@ class _OnlyViews(TorchDispatchMode):
 
 class Plan:
     def __init__(self, body: Callable[[], None], scratch: Scratch | None = None) -> None:
-        """Calls `body`, recording the ops that it submits and running none. Plans that never run at the same time may
-        share their `scratch`."""
+        """Call `body`, and record the ops that it submits without running them.
+
+        Plans that never run at the same time may share their `scratch`.
+        """
         self.segments: list[Callable[[], object]] = []
         self.capturable = True
         """Whether replays with one `Step.rounded_count` queue the same work, which is what a CUDA graph repeats."""
@@ -74,7 +76,7 @@ class Plan:
 
 
 def bind(backend: Backend, kernel: str, fields: dict[str, Any]) -> Any:
-    """`kernel` with its params, where tensors stand for their addresses. The caller keeps them alive."""
+    """Bind `kernel` to its params. Tensors are passed as addresses, so the caller must keep them alive."""
     addresses = {name: value.data_ptr() for name, value in fields.items() if isinstance(value, torch.Tensor)}
     return getattr(backend.module, kernel)(**fields | addresses)
 
@@ -82,13 +84,13 @@ def bind(backend: Backend, kernel: str, fields: dict[str, Any]) -> Any:
 def submit_native(
     backend: Backend, device: torch.device, kernel: str, fields: dict[str, Any], work: int | None
 ) -> None:
-    """Binds `kernel` to its params, and runs or records it."""
+    """Bind `kernel` to its params, and run or record it."""
     call, plan = bind(backend, kernel, fields), _recording.get()
     if plan is None:
         backend.run(call, device, work)
         return
     last = plan.segments[-1] if plan.segments else None
-    if isinstance(last, _Segment) and last.backend is backend and last.work < _SEGMENT_WORK:
+    if isinstance(last, _Segment) and last.backend is backend and last.work < _MAX_SEGMENT_WORK:
         last.calls.extend(call)
     else:
         plan.segments.append(last := _Segment(backend, device, call))
@@ -97,7 +99,7 @@ def submit_native(
 
 
 def submit_python(function: Callable[[], object], *, capturable: bool = False) -> None:
-    """Runs `function` now, or at this place in every replay of the plan being recorded.
+    """Run `function` now, or at this point in every replay of the plan being recorded.
 
     A `capturable` function never waits for the device, and on the host reads only the step's `rounded_count`.
     """
@@ -110,7 +112,7 @@ def submit_python(function: Callable[[], object], *, capturable: bool = False) -
 
 
 def scratch(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A kernel's working memory, at first zero. Calls in a plan that ask for the same size and dtype share it."""
+    """Return a kernel's workspace, initially zero. Calls in a plan that ask for the same size and dtype share it."""
     plan = _recording.get()
     if plan is None:
         return torch.zeros(size, dtype=dtype, device=device)

@@ -11,14 +11,14 @@ from . import backend
 
 @dataclass(frozen=True)
 class Target:
-    """Its methods take another `device` for the public ops, which follow their arguments."""
+    """A device and the flags that choose its kernels. Public ops pass the `device` of their arguments instead."""
 
     device: torch.device
     flags: env.Flags
 
     @classmethod
     def resolve(cls, config: Execution, device: torch.device | None = None, flags: env.Flags | None = None) -> "Target":
-        """By default on the config's device, and under the environment's flags as they stand now."""
+        """Return the target for `config`, by default on its device and with the current environment's flags."""
         flags = flags or env.read()
         device = device or config.device or torch.device("cpu")
         return cls(device, flags if config.replace_with_kernel_inject else flags.without_kernels())
@@ -32,7 +32,7 @@ class Target:
         return op in self.flags.fallback or self.flags.no_kernels
 
     def backend_of(self, op: str, device: torch.device | None = None) -> str:
-        """One of "torch", "cpu" and "cuda". Loads the kernels, or says why it cannot."""
+        """Return where `op` runs: "torch", "cpu" or "cuda". Load the kernels if it needs them, or raise why not."""
         if self.on_torch(op):
             return "torch"
         self.kernels(device)

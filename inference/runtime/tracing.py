@@ -1,4 +1,4 @@
-"""Native kernels work on addresses, so whatever follows torch's operators would miss them."""
+"""Detects tracers and transforms. Native kernels work on addresses, so anything that follows torch ops misses them."""
 
 import torch
 from torch._C import _TorchDispatchModeKey
@@ -11,20 +11,20 @@ _functorch_level = torch._C._functorch.peek_interpreter_stack
 
 
 def refuse_tracing(what: str) -> None:
-    """A trace would keep our results as constants, or as memory that nothing fills."""
+    """Raise under a tracer, which would record our results as constants, or as memory that nothing fills."""
     if torch.compiler.is_dynamo_compiling():
-        return  # It leaves to Python what it cannot follow.
+        return  # Dynamo falls back to Python for what it cannot follow.
     if _is_tracing() or ((_dispatch_modes() or _has_key(_BEFORE_DISPATCH)) and _in_tracing_mode()):
         raise RuntimeError(f"{what} cannot be traced or exported: trace the stock model")
 
 
 def is_ordinary() -> bool:
-    """A quick test that there is nothing for the other two functions to find."""
+    """Return whether no tracer, dispatch mode or transform is active, as a quick test before the full checks."""
     return not (transform() or _dispatch_modes() or _is_tracing() or _has_key(_BEFORE_DISPATCH))
 
 
 def transform() -> str | None:
-    """Names what wraps or extends the tensors of this call, if anything does."""
+    """Return the name of the active transform that wraps or extends this call's tensors, or None."""
     active = _functorch_level() is not None or forward_ad._current_level >= 0
     return "torch.func or forward-mode gradients" if active else None
 

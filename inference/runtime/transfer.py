@@ -1,16 +1,16 @@
-"""Copies between the host and a GPU that wait for nothing else in its queue. A copy of pageable memory may."""
+"""Host-GPU copies that do not wait for the GPU's other queued work, as a copy of pageable memory may."""
 
 import torch
 from torch import Tensor
 
 
 def upload(values: Tensor, to: Tensor) -> Tensor:
-    """The caller may change `values` at once: torch keeps their pinned copy until the GPU has read it."""
+    """Copy `values` into `to`. They may be changed at once: torch keeps a pinned copy until the GPU has read it."""
     return to.copy_(values.pin_memory(), non_blocking=True) if to.is_cuda else to.copy_(values)
 
 
 class Download:
-    """What `values` hold at this place in the current stream."""
+    """An asynchronous copy to the host of what `values` hold at this point in the current stream."""
 
     def __init__(self, values: Tensor) -> None:
         self.on_device = self._host = values.clone()

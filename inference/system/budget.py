@@ -14,13 +14,13 @@ _ADVICE = "a smaller batch or fewer tokens"
 
 
 def require(size: int, device: torch.device, what: str, advice: str = _ADVICE) -> None:
-    """Only for host memory: an accelerator's allocator refuses by itself."""
+    """Raise `MemoryError` if `size` bytes of host memory are not free. An accelerator's allocator raises by itself."""
     if size > _ALWAYS_FITS and device.type == "cpu" and size > (free := container.free_memory()):
         raise refusal(size, free, what, advice)
 
 
 def available(wanted: int, device: torch.device) -> float:
-    """The free bytes, for a caller that can wait. They are not looked up if few are `wanted`."""
+    """Return the free bytes, for a caller that can wait. For a small `wanted`, skip the lookup and return infinity."""
     if wanted <= _ALWAYS_FITS or device.type not in ("cpu", "cuda"):
         return math.inf
     if device.type == "cpu":

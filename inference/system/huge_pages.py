@@ -1,4 +1,4 @@
-"""Host memory on huge pages, which spare streaming reads a TLB miss, and fresh outputs a fault, every 4 KB."""
+"""Host memory on huge pages. Without them, every 4 KB costs a streaming read a TLB miss, and a new output a fault."""
 
 import ctypes
 import math
@@ -16,7 +16,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
 
 
 def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Advises Linux about a contiguous tensor whose pages are not yet mapped."""
+    """Ask Linux to back a contiguous tensor with huge pages. Its pages must not have been touched yet."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
@@ -31,7 +31,7 @@ class Slabs:
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """The byte size must be a multiple of 64, which keeps every tensor aligned."""
+        """Return an uninitialized tensor. Its byte size must be a multiple of 64, which keeps every tensor aligned."""
         size = math.prod(shape) * dtype.itemsize
         if size >= _SLAB:
             return empty(shape, dtype, self._free.device)

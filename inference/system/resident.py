@@ -11,28 +11,32 @@ import torch
 
 _libc = ctypes.CDLL(None)
 _KEPT_BYTES = 8 << 20
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Private mappings only: a shared one may be a driver's, whose pages would not come back.
 _MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ...p \S+ \S+ (\d+).*\n((?:\w+:.*\n)+)", re.MULTILINE)
 _WRITTEN = re.compile(r"^(Anonymous|Swap|Private_Hugetlb): +[1-9]", re.MULTILINE)
 
 
 def trim_heap() -> None:
-    """glibc otherwise keeps the heap that the original weights were in."""
+    """Return freed heap to the OS. glibc otherwise keeps the memory that the original weights were in."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
 class MappedPages:
-    """transformers leaves weights in their mapped safetensors files, and a page that is read then stays in the process.
-    This unmaps such pages as the reading goes on. Their values stay in the file, and a later read maps them again.
+    """Unmaps the pages of a memory-mapped checkpoint as they are read, to keep the resident size low.
 
-    It leaves alone all other memory, and any mapping that has been written to: those values exist nowhere else.
+    transformers leaves weights in their mapped safetensors files, and a page that is read then stays in the process. An
+    unmapped page's values stay in the file, and a later read maps them again.
+
+    All other memory is left alone, as is any mapping that has been written to: those values exist nowhere else.
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        plain = (each for each in tensors if each.is_cpu and type(each) in _PLAIN and each.is_contiguous())
-        spans = _joined(range(each.data_ptr(), each.data_ptr() + each.nbytes) for each in plain)
+        plain = (
+            tensor for tensor in tensors if tensor.is_cpu and type(tensor) in _PLAIN_TYPES and tensor.is_contiguous()
+        )
+        spans = _merge_spans(range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in plain)
         self._spans, self._unreleased = [], 0
         for mapping in _unwritten_file_mappings() if sum(map(len, spans)) > _KEPT_BYTES else ():
             for span in spans:
@@ -41,7 +45,7 @@ class MappedPages:
                     self._spans.append(whole_pages)
 
     def reading(self, nbytes: int) -> None:
-        """Called before each read."""
+        """Count `nbytes` that are about to be read, and release the pages once enough have accumulated."""
         self._unreleased += nbytes
         if self._unreleased > _KEPT_BYTES:
             self.release()
@@ -52,9 +56,9 @@ class MappedPages:
             _libc.madvise(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span)), mmap.MADV_DONTNEED)
 
 
-def _joined(spans: Iterable[range]) -> list[range]:
+def _merge_spans(spans: Iterable[range]) -> list[range]:
     result: list[range] = []
-    for span in sorted(spans, key=lambda each: each.start):
+    for span in sorted(spans, key=lambda span: span.start):
         if result and span.start <= result[-1].stop:
             result[-1] = range(result[-1].start, max(result[-1].stop, span.stop))
         else:
@@ -63,7 +67,10 @@ def _joined(spans: Iterable[range]) -> list[range]:
 
 
 def _unwritten_file_mappings() -> list[range]:
-    """None at all unless the system reports a page that we write ourselves: sandboxes imitate /proc unevenly."""
+    """Return the address ranges of the private file mappings that have not been written to.
+
+    The list is empty unless /proc reports a page that we write as a probe, since sandboxes emulate it unevenly.
+    """
     with suppress(OSError), open(__file__, "rb") as file, mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_COPY) as probe:
         probe[0] = 0
         address = ctypes.addressof(ctypes.c_char.from_buffer(probe))
