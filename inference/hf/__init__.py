@@ -1,4 +1,4 @@
-"""The seam to transformers: the model keeps its class and module tree, and a few forwards are replaced."""
+"""The integration with transformers: a model keeps its class and module tree, and a few forwards are replaced."""
 
 from .api import from_pretrained, init_inference
 

@@ -18,27 +18,25 @@ from .loading.sentence_files import SentenceFiles
 
 
 def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
-    """Converts a Hugging Face model in place to run on our kernels, and puts it in eval mode. `model` may also hold
-    such models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
+    """Convert a Hugging Face model in place to run on our kernels, and put it in eval mode. `model` may also hold such
+    models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
 
-    `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot
-    be fused keeps its forward, on packed linear layers. One that cannot be run at all is refused and left as it was.
-    """
+    `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot be
+    fused keeps its forward, on packed linear layers. One that cannot be run at all is refused and left as it was."""
     requested = load_config(config, **kwargs)
-    return make_engine(model, [Origin(each) for each in holders.held_models(model)], requested, env.read())
+    return make_engine(model, [Origin(held) for held in holders.held_models(model)], requested, env.read())
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str], config: ConfigSource = None, *, model_class: Any = None, **kwargs: Any
 ) -> InferenceEngine:
-    """An engine for a Hugging Face model id, a folder written by `save_pretrained`, or a packed folder.
+    """Return an engine for a Hugging Face model id, a folder written by `save_pretrained`, or a packed folder.
 
     The result is that of transformers' `from_pretrained` and then `init_inference`, but the unpacked model is never in
-    memory. `model_class` is a transformers class or auto class; by default the one that the model was saved as.
-    With `SentenceTransformer` or `CrossEncoder`, the engine stands for that object, with its saved modules and prompts.
-    Keywords are config keys, or hub options such as `revision`, `token` and `cache_dir`. It runs no remote code, and
-    reads no pickled transformer.
-    """
+    memory. `model_class` is a transformers class or auto class; by default the one that the model was saved as. With
+    `SentenceTransformer` or `CrossEncoder`, the engine wraps that object, with its saved modules and prompts. Keywords
+    are config keys, or hub options such as `revision`, `token` and `cache_dir`. No remote code is run, and no pickled
+    transformer is read."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise TypeError(
             f"from_pretrained takes a name or a path, not {type(name_or_path).__name__}: use init_inference"
@@ -49,9 +47,9 @@ def from_pretrained(
         )
     if gguf_file := kwargs.pop("gguf_file", None):
         raise model_path.gguf_error(gguf_file)
-    hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
+    hub_options = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     requested, flags = load_config(config, **kwargs), env.read()
-    location = Location(os.fspath(name_or_path), hub)
+    location = Location(os.fspath(name_or_path), hub_options)
     pretrained, holder = open_pretrained(location), None
     if class_name := sentence_models.class_name_of(model_class):
         holder = sentence_models.build(class_name, pretrained, SentenceFiles(location))

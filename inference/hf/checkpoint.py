@@ -1,4 +1,4 @@
-"""A model as the commands name it. What its config can tell is known, and checked, before any weight is fetched."""
+"""A model that a command names. Whatever its config can tell is known, and checked, before any weight is fetched."""
 
 import shutil
 import sys
@@ -46,8 +46,8 @@ MEASURED_KINDS: tuple[Kind, ...] = (*TEXT_KINDS, "text-to-text", "speech", "visi
 
 class Checkpoint:
     def __init__(self, source: str | Pretrained, kinds: Collection[Kind] = TEXT_KINDS) -> None:
-        """Opens the model as the class that `from_pretrained` would. Refuses it unless it is of one of these kinds."""
-        _quieten()
+        """Open the model as the class that `from_pretrained` would. Refuse it unless it is of one of these kinds."""
+        _silence_libraries()
         self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
         self.name, self.config = pretrained.name, pretrained.config.get_text_config()
         self.kind = pretrained.kind
@@ -83,7 +83,7 @@ class Checkpoint:
 
     @cached_property
     def processor(self) -> Any:
-        """For images or sound."""
+        """The model's processor for images or audio."""
         try:
             processor = transformers.AutoProcessor.from_pretrained(self.name, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
@@ -97,14 +97,14 @@ class Checkpoint:
         return SentenceFiles(Location(self.name))
 
     def sentence_model(self, class_name: sentence_models.ClassName) -> Any:
-        """Builds the model's `SentenceTransformer` or `CrossEncoder`, as yet without the transformer's weights."""
+        """Build the model's `SentenceTransformer` or `CrossEncoder`, as yet without the transformer's weights."""
         try:
             return sentence_models.build(class_name, self._pretrained, self.sentence_files)
         except Exception as error:  # Each of the library's modules has errors of its own.
             raise ValueError(f"Cannot open {self.name} as a {class_name}: {_first_line(error)}") from error
 
     def save_preprocessing(self, folder: Path) -> None:
-        """Saves the tokenizer, the processor for images or sound, and the modules of sentence-transformers."""
+        """Save the tokenizer, the processor for images or audio, and the modules of sentence-transformers."""
         if self.tokenizer_if_any is not None:
             self.tokenizer_if_any.save_pretrained(folder)
         location = Location(self.name)
@@ -115,42 +115,43 @@ class Checkpoint:
 
     @property
     def packed_dtype(self) -> torch.dtype | None:
-        """A packed folder's weight format."""
+        """The weight format of a packed folder, or None for an ordinary checkpoint."""
         return self._pretrained.weights_dtype
 
     def own_dtype(self) -> torch.dtype:
         return self.packed_dtype or self._pretrained.dtype
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
-        """The stock model on the CPU, by default in its own dtype. A packed folder is unpacked."""
+        """Load the stock model on the CPU, by default in its saved dtype. A packed folder is unpacked."""
         with self._loading():
             return self._pretrained.stock_model(dtype).eval().requires_grad_(False)
 
     def engine(self, settings: InferenceConfig, flags: env.Flags | None = None) -> InferenceEngine:
-        """Returns the engine that `from_pretrained` gives for these settings."""
+        """Return the engine that `from_pretrained` gives for these settings."""
         settings = self._pretrained.settings(settings)
         with self._loading():
             origin = self._pretrained.origin(settings)
         return make_engine(origin.model, [origin], settings, flags or env.read())
 
     def check_request(self, settings: InferenceConfig, rows: int, length: int, extra: int = 0) -> None:
-        """Refuses `rows` sequences of `length` tokens, with `extra` bytes beside them, if they cannot fit."""
+        """Raise if `rows` sequences of `length` tokens, plus `extra` bytes, exceed the model's positions or memory."""
         if length > self.positions:
             raise ValueError(f"The request takes {length:,} positions, and {self.name} has {self.positions:,}")
         device = settings.device or torch.device("cpu")
-        wanted = settings.model_copy(update={"dtype": settings.dtype or self.packed_dtype})
-        precision = resolve_precision(wanted, self._pretrained.dtype, device)
-        token = getattr(self.config, "hidden_size", 0) * precision.dtype.itemsize
-        with suppress(UnsupportedModel):  # Of another family's cache nothing is known.
+        effective = settings.model_copy(update={"dtype": settings.dtype or self.packed_dtype})
+        precision = resolve_precision(effective, self._pretrained.dtype, device)
+        token_bytes = getattr(self.config, "hidden_size", 0) * precision.dtype.itemsize
+        with suppress(UnsupportedModel):  # The cache size of an unknown family cannot be estimated.
             stack = families.describe(self.skeleton.base_model).stack
             shapes = [
-                CacheShape(each.kv_heads, each.head_size, precision.unseen_cache, device) for each in stack.attentions
+                CacheShape(attention.kv_heads, attention.head_size, precision.unseen_cache, device)
+                for attention in stack.attentions
             ]
-            token += stack.causal * sum(each.slot_bytes for each in shapes)
-        block = precision.weights.row_size(8 * BLOCK) * precision.weights.dtype.itemsize // 8
-        needed = self.skeleton.num_parameters() // BLOCK * block + rows * length * token
-        what = f"{self.name} with {rows:,} x {length:,} tokens"
-        budget.require(needed // settings.mp_size + extra, device, what, "less text or a narrower dtype")
+            token_bytes += stack.causal * sum(shape.slot_bytes for shape in shapes)
+        block_bytes = precision.weights.row_size(8 * BLOCK) * precision.weights.dtype.itemsize // 8
+        needed = self.skeleton.num_parameters() // BLOCK * block_bytes + rows * length * token_bytes
+        description = f"{self.name} with {rows:,} x {length:,} tokens"
+        budget.require(needed // settings.mp_size + extra, device, description, "less text or a narrower dtype")
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -163,8 +164,8 @@ class Checkpoint:
 
 
 def reset_generation_config(model: Any) -> Any:
-    """Drops the checkpoint's penalties and end token, so that every model decodes the same number of tokens. An
-    encoder-decoder keeps its config, without which it does not know how to begin."""
+    """Drop the checkpoint's penalties and EOS token, so that every model decodes the same number of tokens. An
+    encoder-decoder keeps its config, which has the decoder's start tokens."""
     if model.can_generate() and not model.config.is_encoder_decoder:
         model.generation_config = transformers.GenerationConfig()
     return model
@@ -186,7 +187,7 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _quieten() -> None:
+def _silence_libraries() -> None:
     if not env.read().verbose:
         transformers.logging.set_verbosity_error()
         huggingface_hub.logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""What differs between releases of transformers, found by looking and never by version number."""
+"""Handles the differences between releases of transformers, by feature detection and never by version number."""
 
 import ast
 import dataclasses
@@ -26,17 +26,18 @@ def pop_cache(arguments: dict[str, Any]) -> Any:
 
 @cache
 def _output_class(name: str) -> tuple[Any, str | None, dict[str, None]]:
-    output = getattr(generation if name.startswith("Generate") else modeling_outputs, name)
-    blank = dict.fromkeys(field.name for field in dataclasses.fields(output))
-    output(torch.empty(0, device="cpu"))  # The first one registers its class with torch.
-    return output, next((key for key in CACHE_NAMES if key in blank), None), blank
+    output_class = getattr(generation if name.startswith("Generate") else modeling_outputs, name)
+    empty_fields = dict.fromkeys(field.name for field in dataclasses.fields(output_class))
+    output_class(torch.empty(0, device="cpu"))  # The first instance registers its class with torch.
+    return output_class, next((key for key in CACHE_NAMES if key in empty_fields), None), empty_fields
 
 
 def model_output(name: str, kv_cache: Any, **fields: Any) -> Any:
-    """What its constructor would give, which takes a tenth as long as a short query to a small model."""
-    kind, cache_field, blank = _output_class(name)
-    output = kind.__new__(kind)
-    vars(output).update(blank | fields | ({cache_field: kv_cache} if cache_field else {}))
+    """Build the transformers output class `name` without its constructor, which takes a tenth as long as a short query
+    to a small model."""
+    output_class, cache_field, empty_fields = _output_class(name)
+    output = output_class.__new__(output_class)
+    vars(output).update(empty_fields | fields | ({cache_field: kv_cache} if cache_field else {}))
     for key, value in vars(output).items():
         if value is not None:
             OrderedDict.__setitem__(output, key, value)
@@ -50,28 +51,30 @@ def encoders_split_packed_sequences() -> bool:
 
 @cache
 def decoder_splits_packed_sequences(forward: Any) -> bool:
-    """False if this stock forward builds its mask without the positions, as OPT's does before 5.27.1."""
+    """Return False if this stock forward builds its mask without the positions, as OPT's does before 5.27.1."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     masks = (call for call in calls if ast.unparse(call.func) == "create_causal_mask")
     # A keyword with no name is `**arguments`.
-    return all(any(each.arg in ("position_ids", None) for each in call.keywords) for call in masks)
+    return all(any(keyword.arg in ("position_ids", None) for keyword in call.keywords) for call in masks)
 
 
 @cache
 def sorts_sampled_beams() -> bool:
-    """Older releases leave the candidates in the order of their drawing, which decides those that may end."""
+    """Tell whether beam sampling sorts its candidates. Older releases leave them in the order in which they were drawn,
+    and the order decides which of them may finish."""
     method = getattr(generation.GenerationMixin, "_get_top_k_continuations", None)
     return method is None or "sort" in method.__code__.co_names
 
 
 def mask_length(mask: Any, generation_config: Any) -> int | None:
-    """In `generate`. Newer releases drop a mask of ones and note its length."""
+    """Return the length of the attention mask in `generate`. Newer releases drop a mask of ones and note its length."""
     return getattr(generation_config, "_mask_length", None) if mask is None else int(mask.shape[1])
 
 
 def select_states(states: tuple[Any, ...], wanted: Any) -> tuple[Any, ...]:
-    """`output_hidden_states` as indices: of all the states in newer releases, of the layers' outputs in older."""
+    """Select the hidden states that `output_hidden_states` lists by index. The indices count all the states in newer
+    releases, and only the layers' outputs in older ones."""
     if hasattr(output_capturing, "resolve_hidden_states_indices"):
         chosen = output_capturing.selected_hidden_states(wanted)
         if chosen is not None:

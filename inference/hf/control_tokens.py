@@ -47,7 +47,7 @@ class ControlTokens:
                 self._encoder.pre_tokenizer = backend.pre_tokenizer
 
     def is_delimiter(self, character: str) -> bool:
-        """Whether the character, as it is or once normalized, can begin or end a control token."""
+        """Tell whether the character, as it is or once normalized, can begin or end a control token."""
         return not self._delimiters.isdisjoint(self._forms(character))
 
     def has_substring(self, text: str) -> bool:
@@ -80,7 +80,7 @@ class ControlTokens:
         return ids
 
     def _encode_in_pieces(self, text: str, matches: Sequence[Match]) -> Iterator[int]:
-        """Tokenizers written in Python encode the text between two added tokens on its own, and so does this."""
+        """Encode the text between two control tokens separately, as tokenizers written in Python do."""
 
         def plain(piece: str) -> list[int]:
             ids = self._tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False)
@@ -135,5 +135,6 @@ def special_token_ids(tokenizer: Any) -> frozenset[int]:
 
 
 def _looks_like_markup(text: str) -> bool:
-    """Words and runs of whitespace are added to vocabularies too, and a template holds them as ordinary text."""
+    """Tell a marker from the words and runs of whitespace that are also added to vocabularies, which a template holds
+    as ordinary text."""
     return len(text.strip()) > 1 and not text.strip().isalnum()

@@ -16,13 +16,13 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 def end_token_ids(generation_config: Any, tokenizer: Any) -> frozenset[int]:
     """Return the tokens that end an answer. Many chat models name the end of a turn only in their tokenizer."""
-    own = generation_config.eos_token_id
-    return frozenset({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+    eos = generation_config.eos_token_id
+    return frozenset({*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None})
 
 
-def stop_strings(given: str | Sequence[str] | None) -> list[str]:
+def stop_strings(stops: str | Sequence[str] | None) -> list[str]:
     """Return a request's or a generation config's stop strings as a list, without empty ones."""
-    return list(filter(None, [given] if isinstance(given, str) else given or ()))
+    return list(filter(None, [stops] if isinstance(stops, str) else stops or ()))
 
 
 class Vocabulary:
@@ -32,8 +32,8 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.special = special_token_ids(tokenizer)
         self.longest: int = max(map(len, tokenizer.get_vocab()))
-        """No token stands for more characters, apart from what a tokenizer drops or does not know."""
-        self.letter: list[int] = tokenizer.encode("a", add_special_tokens=False)
+        """The most characters that one token stands for, apart from what a tokenizer drops or does not know."""
+        self.mid_text_context: list[int] = tokenizer.encode("a", add_special_tokens=False)
         """A context for a token in the middle of a text. SentencePiece drops the space of a text's first token."""
         self._bytes: dict[int, bytes] = {}
 
@@ -48,7 +48,7 @@ class Vocabulary:
         return self._bytes[token]
 
     def is_partial(self, token: int) -> bool:
-        """Whether the token holds part of a character."""
+        """Tell whether the token holds part of a character."""
         raw = self.token_bytes(token)
         return raw.decode(errors="ignore").encode() != raw
 
@@ -61,7 +61,7 @@ class Vocabulary:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _find_bytes(self, token: int) -> bytes:
-        text = self.text_after(self.letter, token)
+        text = self.text_after(self.mid_text_context, token)
         if text and "\ufffd" not in text:
             return text.encode()
         piece = self._tokenizer.convert_ids_to_tokens(token) or ""
@@ -85,55 +85,57 @@ class TextStream:
     """
 
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], prompt: Sequence[int] = ()) -> None:
-        """The text continues `prompt`. Without one, it begins a text, as a chat's answer does."""
+        """Start a stream whose text continues `prompt`. Without one it begins a new text, as a chat's answer does."""
         self._vocabulary, self._stops = vocabulary, stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         last = next((token for token in reversed(prompt) if token not in vocabulary.special), None)
-        self._context = [] if last is None else vocabulary.letter if vocabulary.is_partial(last) else [last]
-        self._held = ""
+        self._context = [] if last is None else vocabulary.mid_text_context if vocabulary.is_partial(last) else [last]
+        self._pending = ""
         """The end of the text, which may yet become a stop string."""
         self._visible: list[bool] = []
-        """For each held character, false if it belongs to a special token."""
+        """For each pending character, false if it belongs to a special token."""
         self.sent = 0
         """The number of characters that `add` has returned."""
         self.stopped = False
 
     @property
     def decoded(self) -> int:
-        """The number of characters that are sent or held."""
+        """The number of characters that are sent or pending."""
         return self.sent + sum(self._visible)
 
     def add(self, token: int | None, last: bool) -> str:
         """Take the next token, if there is one, and return the text that is now certain."""
         if token in self._vocabulary.special:
-            self._hold(self._vocabulary.spell(token), visible=False)
+            self._append_pending(self._vocabulary.spell(token), visible=False)
         elif token is not None:
-            self._hold(self._decode(token), visible=True)
+            self._append_pending(self._decode(token), visible=True)
         if last:
-            self._hold(self._utf8.decode(b"", final=True), visible=True)
+            self._append_pending(self._utf8.decode(b"", final=True), visible=True)
 
-        if starts := [start for stop in self._stops if (start := self._held.find(stop)) >= 0]:
+        if starts := [start for stop in self._stops if (start := self._pending.find(stop)) >= 0]:
             self.stopped, certain = True, min(starts)
         else:
-            certain = len(self._held) if last else self._possible_stop_start()
-        text = "".join(compress(self._held[:certain], self._visible))
-        self._held, self._visible = self._held[certain:], self._visible[certain:]
+            certain = len(self._pending) if last else self._possible_stop_start()
+        text = "".join(compress(self._pending[:certain], self._visible))
+        self._pending, self._visible = self._pending[certain:], self._visible[certain:]
         self.sent += len(text)
         return text
 
     def _decode(self, token: int) -> str:
         vocabulary = self._vocabulary
         if vocabulary.is_partial(token):
-            self._context = vocabulary.letter
+            self._context = vocabulary.mid_text_context
             return self._utf8.decode(vocabulary.token_bytes(token))
         text, self._context = vocabulary.text_after(self._context, token), [token]
         return self._utf8.decode(text.encode())
 
-    def _hold(self, text: str, visible: bool) -> None:
-        self._held += text
+    def _append_pending(self, text: str, visible: bool) -> None:
+        self._pending += text
         self._visible += [visible] * len(text)
 
     def _possible_stop_start(self) -> int:
-        held = self._held
-        starts = (start for start in range(len(held)) if any(stop.startswith(held[start:]) for stop in self._stops))
-        return next(starts, len(held))
+        pending = self._pending
+        starts = (
+            start for start in range(len(pending)) if any(stop.startswith(pending[start:]) for stop in self._stops)
+        )
+        return next(starts, len(pending))

@@ -12,13 +12,13 @@ def moved(request: Request, model: Any) -> Request:
 
 
 def image_shape(config: Any) -> tuple[int, ...]:
-    """Of one image."""
+    """Return the shape of a batch of one image: `[1, channels, height, width]`."""
     vision = getattr(config, "vision_config", config)
     size = getattr(vision, "image_size", None) or 224
     return 1, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
 
 
 def spectrogram_shape(config: Any) -> tuple[int, ...] | None:
-    """Of one window, in a model like Whisper."""
+    """Return the shape of one audio window, `[1, mel bins, frames]`, or None if the model is not like Whisper."""
     positions, bins = (getattr(config, name, None) for name in ("max_source_positions", "num_mel_bins"))
     return (1, bins, 2 * positions) if positions and bins else None

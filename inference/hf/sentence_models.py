@@ -14,14 +14,14 @@ ClassName = Literal["SentenceTransformer", "CrossEncoder"]
 
 
 def class_name_of(model_class: Any) -> ClassName | None:
-    """Returns the name of `model_class` if it is one of the two classes. It does not import their library."""
+    """Return the name of `model_class` if it is one of the two classes, without importing their library."""
     if getattr(model_class, "__module__", "").startswith("sentence_transformers."):
         return next((name for name in ("SentenceTransformer", "CrossEncoder") if name == model_class.__name__), None)
     return None
 
 
 def build(class_name: ClassName, pretrained: Pretrained, files: SentenceFiles) -> Any:
-    """Returns the library's model around a skeleton without weights. It can tokenize now, and run after `attach`."""
+    """Return the library's model around a skeleton without weights. It can tokenize now, and run after `attach`."""
     try:
         import sentence_transformers
         from sentence_transformers.sentence_transformer.modules import Transformer
@@ -29,8 +29,11 @@ def build(class_name: ClassName, pretrained: Pretrained, files: SentenceFiles) -
         raise ValueError(f'{error.name} is not installed: pip install "fused-inference[serve]"') from error
 
     _check(class_name, pretrained, files)
-    library_class, transformer_class = getattr(sentence_transformers, class_name), _around_skeleton(pretrained)
-    name, hub_options = _source(files)
+    library_class, transformer_class = (
+        getattr(sentence_transformers, class_name),
+        _skeleton_transformer_class(pretrained),
+    )
+    name, hub_options = _name_and_hub_options(files)
     # Without this, the library asks the hub about the model, even about a local one, to fill in a model card.
     options = {"device": "cpu", "model_card_data": library_class.model_card_data_class(local_files_only=True)}
     if files.saved_as == class_name:
@@ -46,12 +49,12 @@ def build(class_name: ClassName, pretrained: Pretrained, files: SentenceFiles) -
 
 
 def attach(holder: Any, model: Any) -> None:
-    """Replaces the skeleton by `model`. `holders.follow` then gives the other modules its device and dtype."""
-    holder[0].model = _part_for(holder[0].transformer_task, model)
+    """Replace the skeleton by `model`. `holders.follow` then gives the other modules its device and dtype."""
+    holder[0].model = _model_for_task(holder[0].transformer_task, model)
 
 
 def names_media(holder: Any, text: str) -> bool:
-    """Whether the library would take `text` for the URL or path of an image, a sound or a video, and fetch that."""
+    """Tell whether the library would take `text` for the URL or path of an image, audio or video, and fetch it."""
     from sentence_transformers.base.modality import infer_modality
 
     return not set(holder.modalities) <= {"text", "message"} and infer_modality(text) != "text"
@@ -70,7 +73,7 @@ def _default_modules(transformer: Any, pretrained: Pretrained) -> list[Any]:
     return [transformer]
 
 
-def _part_for(transformer_task: str, model: Any) -> Any:
+def _model_for_task(transformer_task: str, model: Any) -> Any:
     return model.base_model if transformer_task == "feature-extraction" else model
 
 
@@ -86,15 +89,15 @@ def _check(class_name: ClassName, pretrained: Pretrained, files: SentenceFiles) 
         raise ValueError(f"{name} is a {model_class}, and a CrossEncoder needs a sequence classifier")
 
 
-def _source(files: SentenceFiles) -> tuple[str, dict[str, Any]]:
-    """Returns the model's name and hub options, as sentence-transformers spells them."""
+def _name_and_hub_options(files: SentenceFiles) -> tuple[str, dict[str, Any]]:
+    """Return the model's name and hub options, as sentence-transformers spells them."""
     if folder := files.location.folder:
         return str(folder), {"local_files_only": True}
-    given = files.location.options
-    if given.get("subfolder"):
+    hub_options = files.location.options
+    if hub_options.get("subfolder"):
         raise ValueError("sentence-transformers cannot load a subfolder of a hub repository: download it first")
-    options = {key: given[key] for key in ("revision", "token", "local_files_only") if key in given}
-    return files.location.name, options | {"cache_folder": given.get("cache_dir")}
+    options = {key: hub_options[key] for key in ("revision", "token", "local_files_only") if key in hub_options}
+    return files.location.name, options | {"cache_folder": hub_options.get("cache_dir")}
 
 
 def _tokenizer_options(hub_options: dict[str, Any]) -> dict[str, Any]:
@@ -102,11 +105,11 @@ def _tokenizer_options(hub_options: dict[str, Any]) -> dict[str, Any]:
     return options | {"trust_remote_code": False}
 
 
-def _around_skeleton(pretrained: Pretrained) -> Any:
-    """Returns a subclass of the library's Transformer module that takes a skeleton instead of loading a model."""
+def _skeleton_transformer_class(pretrained: Pretrained) -> Any:
+    """Return a subclass of the library's Transformer module that takes a skeleton instead of loading a model."""
     from sentence_transformers.sentence_transformer.modules import Transformer
 
-    class AroundSkeleton(Transformer):  # type: ignore[misc]
+    class SkeletonTransformer(Transformer):  # type: ignore[misc]
         def _load_config(self, name: str, backend: str, overrides: dict[str, Any]) -> tuple[Any, bool]:
             for key in sorted(overrides.keys() - {*HUB_OPTIONS, "trust_remote_code", "use_cache"}):
                 if overrides[key] != getattr(pretrained.config, key, overrides[key]):
@@ -118,10 +121,10 @@ def _around_skeleton(pretrained: Pretrained) -> Any:
 
         def _load_model(self, name: str, transformer_task: str, *args: Any, **kwargs: Any) -> Any:
             # The library casts the later modules to this dtype, so a narrower one would round their weights.
-            return _part_for(transformer_task, pretrained.new_skeleton(torch.float32))
+            return _model_for_task(transformer_task, pretrained.new_skeleton(torch.float32))
 
         def _apply(self, *args: Any, **kwargs: Any) -> Any:
-            """Skips the move to a device, which meta tensors do not allow."""
+            """Skip the move to a device, which meta tensors do not allow."""
             return self
 
-    return AroundSkeleton
+    return SkeletonTransformer

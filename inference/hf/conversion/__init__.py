@@ -1,1 +1,1 @@
-"""Checks a transformers model, packs its weights and installs our path in it."""
+"""Checks a transformers model, packs its weights, and installs our forwards in it."""

@@ -15,24 +15,26 @@ from .fp32_model import Fp32Model
 if TYPE_CHECKING:
     from .origin import Origin
 
-_ENOUGH = 256  # Tokens. A few words alone can give a worse result than no calibration.
-_UNSEEN = 0.5  # Of the median square, added to each: a short text misses the inputs that are rarely large.
+_ENOUGH = 256  # A few words alone can give a worse result than no calibration.
+# This fraction of the median square is added to every input's mean square, since a short text misses the inputs that
+# are rarely large.
+_SMOOTHING = 0.5
 
 
-class _AtTheHead(Exception):
-    """Nothing after the LM head's input is wanted."""
+class _ReachedHead(Exception):
+    """Stops the forward at the LM head's input, since nothing after it is measured."""
 
 
 class Calibration:
     def __init__(self, origin: "Origin", batches: Batches | None) -> None:
-        """With no `batches`, or very small ones, it also makes up its own."""
+        """Run the model on `batches`. If there are none, or they are very small, also run it on synthetic inputs."""
         self.stock = Fp32Model(origin)
         self.calls: list[tuple[Any, dict[str, Any]]] = []
         """The calls that were measured: a model inside `stock`, and its keyword arguments."""
         self._head = getattr(origin.model.get_output_embeddings(), "weight", None)
-        self._squares: dict[Tensor, tuple[Tensor, int]] = {}
+        self._square_sums: dict[Tensor, tuple[Tensor, int]] = {}
         """For each parameter, the sum of each input's squares, and the count of rows."""
-        self._real: Tensor | None = None
+        self._token_mask: Tensor | None = None
         model, self.stock.hooks.observer = self.stock.module, self._observe
         _prefer_sdpa(model)
         for index, inputs in enumerate(batches.inputs if batches else ()):
@@ -44,63 +46,69 @@ class Calibration:
                 raise ValueError(
                     f"{type(model).__name__} does not take batch {index} of calibrate: {error!r}"
                 ) from error
-        if max((count for _, count in self._squares.values()), default=0) < _ENOUGH:
-            self._run_made_up(model)
+        if max((count for _, count in self._square_sums.values()), default=0) < _ENOUGH:
+            self._run_synthetic(model)
         for inner in self._unreached_models():
-            self._run_made_up(inner)
+            self._run_synthetic(inner)
         self.reached_base_model = any(called in (model, model.base_model) for called, _ in self.calls)
-        """A task's head may refuse inputs that the base model takes, as BART's classifier does."""
+        """Whether the base model ran. A task head may refuse inputs that it takes, as BART's classifier does."""
         self.stock.hooks.observer = None
 
     def input_sizes(self) -> dict[Tensor, Tensor]:
         """Return the root mean square of each input, for every parameter that finite inputs reached."""
-        means = {weight: total / count for weight, (total, count) in self._squares.items() if total.isfinite().all()}
-        return {weight: (mean + mean.median() * _UNSEEN).sqrt().float().cpu() for weight, mean in means.items()}
+        means = {
+            weight: total / count for weight, (total, count) in self._square_sums.items() if total.isfinite().all()
+        }
+        return {weight: (mean + mean.median() * _SMOOTHING).sqrt().float().cpu() for weight, mean in means.items()}
 
     def _unreached_models(self) -> Iterator[Any]:
         """Yield the inner models that no input has reached so far, such as a vision tower after a run on text."""
         for module in list(self.stock.module.modules())[1:]:
             if isinstance(module, PreTrainedModel):
                 weights = [self.stock.originals.get(parameter) for parameter in module.parameters()]
-                if not any(weight in self._squares for weight in weights):
+                if not any(weight in self._square_sums for weight in weights):
                     yield module
 
-    def _run_made_up(self, model: Any) -> None:
-        before = dict(self._squares)
+    def _run_synthetic(self, model: Any) -> None:
+        before = dict(self._square_sums)
         for inputs in calibration_inputs.candidates(model):
             with suppress(Exception):  # Each model refuses an input in its own way.
                 return self._run(model, inputs)
-            self._squares = dict(before)
+            self._square_sums = dict(before)
 
     def _run(self, model: Any, inputs: dict[str, Any]) -> None:
-        given = twins.without_cache(model) | {name: _moved(value, self.stock.device) for name, value in inputs.items()}
-        mask = given.get("attention_mask")
-        self._real = mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
-        with self.stock.running("Calibrating"), suppress(_AtTheHead):
-            model(**given)
-        self.calls.append((model, given))
+        kwargs = twins.without_cache(model) | {
+            name: _to_device(value, self.stock.device) for name, value in inputs.items()
+        }
+        mask = kwargs.get("attention_mask")
+        self._token_mask = mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
+        with self.stock.running("Calibrating"), suppress(_ReachedHead):
+            model(**kwargs)
+        self.calls.append((model, kwargs))
 
     def _observe(self, weight: Tensor, x: Tensor) -> None:
-        """Each sequence's first token counts like any other. Its huge activations are what most needs protecting."""
+        """Add the squares of a product's input to the sums. A sequence's first token counts like any other, since its
+        huge activations are what most needs protecting."""
         rows = x.reshape(-1, x.shape[-1])
-        if self._real is not None and weight.dim() == 2 and len(rows) == self._real.numel():
-            rows = rows[self._real.flatten()]
+        if self._token_mask is not None and weight.dim() == 2 and len(rows) == self._token_mask.numel():
+            rows = rows[self._token_mask.flatten()]
         if len(rows):
-            squares, count = self._squares.get(weight, (0, 0))
-            self._squares[weight] = rows.square().sum(0).double() + squares, count + len(rows)
+            squares, count = self._square_sums.get(weight, (0, 0))
+            self._square_sums[weight] = rows.square().sum(0).double() + squares, count + len(rows)
         if weight is self._head:
-            raise _AtTheHead
+            raise _ReachedHead
 
 
 def _prefer_sdpa(model: Any) -> None:
-    """SDPA takes fp32 and little memory, and with it the result does not depend on how the model was loaded."""
+    """Select SDPA wherever it is supported. It takes fp32 and little memory, and makes the result independent of how
+    the model was loaded."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module._supports_sdpa and module._can_set_attn_implementation():
             module.config._attn_implementation_internal = "sdpa"
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    """Lists and arrays of numbers become tensors, as a tokenizer would have made them."""
+def _to_device(value: Any, device: torch.device) -> Any:
+    """Move an input to `device`. Lists and arrays of numbers become tensors, as a tokenizer would have made them."""
     if isinstance(value, list) or hasattr(value, "__array__"):
         value = value if isinstance(value, Tensor) else torch.atleast_2d(torch.as_tensor(value))
         return value.to(device, torch.float32 if value.is_floating_point() else None)

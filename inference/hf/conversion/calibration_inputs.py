@@ -12,8 +12,8 @@ from . import twins
 _ROWS, _LENGTH = 8, 64
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "token_type_ids", "use_cache"}
 _SILENCE = -0.7  # Whisper's features lie within 2 of their peak, which for speech is about 1.3.
-_FIRST_IDS = 4096  # Reserved tokens matter only among these, since later ones are seldom drawn.
-_COMMON = 100  # The first so many ids are about equally likely.
+_SCREENED_IDS = 4096  # Reserved tokens matter only among this many first ids, since later ones are seldom drawn.
+_COMMON_IDS = 100  # This many first ids are about equally likely.
 
 
 def candidates(model: Any) -> Iterator[dict[str, Tensor]]:
@@ -64,38 +64,37 @@ def _decoder_prompt(model: Any) -> list[int]:
 
 
 def _tokens(model: Any) -> Tensor:
-    """Draw ids with the frequencies of words. Real text calibrates little better.
+    """Draw token ids with a Zipf distribution, like that of words. Real text calibrates little better.
 
-    The special tokens matter: their activations are the largest. Half of the rows go without, as some callers' do.
-    """
+    The special tokens matter: their activations are the largest. Half of the rows lack them, as some callers' do."""
     config = model.config.get_text_config()
-    vocabulary = getattr(config, "vocab_size", None) or 4
-    trained = _trained_ids(model, vocabulary)
+    vocab_size = getattr(config, "vocab_size", None) or 4
+    trained = _trained_ids(model, vocab_size)
     length = max(min(_LENGTH, (getattr(config, "max_position_embeddings", None) or _LENGTH + 2) - 2), 2)
     uniform = torch.rand(_ROWS, length, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float64)
-    ranks = (_COMMON * (len(trained) / _COMMON + 1) ** uniform - _COMMON).long()
+    ranks = (_COMMON_IDS * (len(trained) / _COMMON_IDS + 1) ** uniform - _COMMON_IDS).long()
     ids = trained[ranks.clamp(max=len(trained) - 1)]
-    for place, names, in_bert in (0, ("cls", "bos"), 101), (-1, ("sep", "eos"), 102):
+    for column, names, bert_id in (0, ("cls", "bos"), 101), (-1, ("sep", "eos"), 102):
         known = [getattr(config, f"{name}_token_id", None) for name in names]
-        token = next((token for token in known if isinstance(token, int)), in_bert)  # BERT's configs name neither.
-        if 0 <= token < vocabulary:
-            ids[::2, place] = token
+        token = next((token for token in known if isinstance(token, int)), bert_id)  # BERT's configs name neither.
+        if 0 <= token < vocab_size:
+            ids[::2, column] = token
     return ids
 
 
-def _trained_ids(model: Any, vocabulary: int) -> Tensor:
+def _trained_ids(model: Any, vocab_size: int) -> Tensor:
     """Return the token ids without the reserved ones, of which BERT's vocabulary begins with a thousand.
 
     Tokens that never occurred in training have nearly the same embedding as their neighbours.
     """
-    ids = torch.arange(vocabulary, device="cpu")
+    ids = torch.arange(vocab_size, device="cpu")
     try:
         table = model.get_input_embeddings()
     except NotImplementedError:
         return ids
-    if not isinstance(table, torch.nn.Embedding) or min(vocabulary, table.num_embeddings) < _FIRST_IDS:
+    if not isinstance(table, torch.nn.Embedding) or min(vocab_size, table.num_embeddings) < _SCREENED_IDS:
         return ids
-    rows = F.embedding(ids[:_FIRST_IDS].to(table.weight.device), table.weight)
+    rows = F.embedding(ids[:_SCREENED_IDS].to(table.weight.device), table.weight)
     distances = rows.diff(dim=0).norm(dim=1).cpu()
     untrained = distances < 0.6 * distances.quantile(0.75)
-    return torch.cat([ids[: _FIRST_IDS - 1][~untrained], ids[_FIRST_IDS - 1 :]])
+    return torch.cat([ids[: _SCREENED_IDS - 1][~untrained], ids[_SCREENED_IDS - 1 :]])

@@ -24,14 +24,14 @@ def _kept_in_fp32(model: Any, dtype: torch.dtype) -> re.Pattern[str]:
 
 
 class Casting:
-    """Like `model.to`, but as if transformers had loaded it so: RoPE's frequencies keep their precision, and so do the
-    modules that it keeps in fp32."""
+    """Casts like `model.to`, but as if transformers had loaded the model in that dtype: RoPE's frequencies keep their
+    precision, and so do the modules that transformers keeps in fp32."""
 
-    def __init__(self, model: Any, own: torch.dtype, precision: Precision, device: torch.device) -> None:
-        """`own` is the dtype that the model counts as having."""
+    def __init__(self, model: Any, model_dtype: torch.dtype, precision: Precision, device: torch.device) -> None:
+        """`model_dtype` is the dtype that the model counts as having before the cast."""
         self._dtype = dtype = precision.dtype
         self._device, self._widened = device, precision.widened
-        self._unchanged = model.dtype == own == dtype
+        self._unchanged = model.dtype == model_dtype == dtype
         self._in_fp32 = _kept_in_fp32(model, dtype)
 
     def fp32_modules(self, model: Any) -> set[torch.nn.Module]:
@@ -50,7 +50,8 @@ class Casting:
         return torch.float32 if self._in_fp32.search(name) else self._dtype
 
     def copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Always a copy, because one tensor left in a mapped checkpoint would keep the whole file in memory."""
+        """Return a moved and cast copy. It is always a copy, because one tensor left in a mapped checkpoint would keep
+        the whole file in memory."""
         rounded = tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
         return rounded.float() if self._widened and rounded.dtype in (torch.float16, torch.bfloat16) else rounded
 

@@ -30,26 +30,30 @@ from .quantizing import Quantizing, check_patterns
 
 class Converted(NamedTuple):
     settings: InferenceConfig
-    """The first model's."""
+    """The resolved settings of the first model."""
     runners: list[Runner]
     linear: list[LinearTier]
 
 
 def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> Converted:
-    """There is an origin for each transformers model that `model` is or holds."""
+    """Convert each transformers model that `model` is or holds. `origins` has one origin for each of them."""
     check_patterns(requested.keep_precision, [origin.model for origin in origins])
     conversions = [_Conversion(origin, requested, flags) for origin in origins]
-    tiers = {each.model: each.linear.tier for each in conversions if each.linear is not None}
-    for each, tier in tiers.items():
-        warnings.warn(_announcement(each, tier), stacklevel=4)  # It may be an error, so nothing has changed yet.
-    first, cast = conversions[0], [each.dtype for each in conversions if each.dtype != each.model.dtype]
-    if cast or any(each.device != each.model.device for each in conversions):
-        holders.follow(model, first.device, cast[0] if cast else None)
+    tiers = {conversion.model: conversion.linear.tier for conversion in conversions if conversion.linear is not None}
+    for held, tier in tiers.items():
+        # Warn before anything has changed, since a warning may be raised as an error.
+        warnings.warn(_linear_tier_warning(held, tier), stacklevel=4)
+    first = conversions[0]
+    new_dtypes = [conversion.dtype for conversion in conversions if conversion.dtype != conversion.model.dtype]
+    if new_dtypes or any(conversion.device != conversion.model.device for conversion in conversions):
+        holders.follow(model, first.device, new_dtypes[0] if new_dtypes else None)
     for conversion in conversions:
         conversion.install()
-    runners = [runner for each in conversions for part in each.fused.values() for runner in part.runners]
-    whole = {each.model: each.fused[""].runners[0] for each in conversions if "" in each.fused}
-    holders.keep_skipping_padding(model, whole)
+    runners = [runner for conversion in conversions for part in conversion.fused.values() for runner in part.runners]
+    fully_fused = {
+        conversion.model: conversion.fused[""].runners[0] for conversion in conversions if "" in conversion.fused
+    }
+    holders.keep_skipping_padding(model, fully_fused)
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()
@@ -57,17 +61,17 @@ def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, f
 
 
 class _Conversion:
-    """Making one checks and packs a model, in the best tier that it can have. Only `install` changes it."""
+    """The constructor checks and packs a model, in the best tier that supports it. Only `install` changes the model."""
 
     def __init__(self, origin: Origin, requested: InferenceConfig, flags: env.Flags) -> None:
         self.model, self.settings = origin.model, requested
         self.fused: dict[str, FusedConversion] = {}
-        """By path: the model itself, or those inside it."""
+        """The fused models by path: the model itself, at "", or models inside it."""
         self.linear: linear.LinearConversion | None = None
         self.device = groups.local_device(requested, self.model.device)
         _check_device(self.model.device, self.device)
         precision = resolve_precision(requested, origin.dtype, self.device)
-        self.dtype, self._own_dtype, self._precision = precision.dtype, origin.dtype, precision
+        self.dtype, self._original_dtype, self._precision = precision.dtype, origin.dtype, precision
         if requested.replace_with_kernel_inject or requested.mp_size > 1:
             target = Target.resolve(requested, backend.indexed(self.device), flags)
             self.settings = requested.model_copy(update={"dtype": requested.dtype or self.dtype, "device": self.device})
@@ -92,11 +96,11 @@ class _Conversion:
             if origin.only_fused:
                 raise
             reason = refuse_or_explain(error, self.settings)
-        linear.check_whole(self.model)
+        linear.check_packable(self.model)
         self._precision = precision = replace(precision, widened=layers.computes_in_fp32(precision, target))
         execution = InferenceConfig(**{name: getattr(self.settings, name) for name in Execution.model_fields})
         is_composite = self.model.config.model_type not in families.FAMILIES
-        for path, inner in origin.inside(linear.known_inside(self.model) if is_composite else ()).items():
+        for path, inner in origin.inside(linear.find_known_models(self.model) if is_composite else ()).items():
             try:
                 self.fused[path] = FusedConversion(inner, execution, precision, target, quantizing)
             except UnsupportedModel as error:
@@ -109,8 +113,8 @@ class _Conversion:
 
     def install(self) -> None:
         model = self.model
-        parts = [each.handles for each in (*self.fused.values(), self.linear) if each is not None]
-        casting = Casting(model, self._own_dtype, self._precision, self.device)
+        parts = [conversion.handles for conversion in (*self.fused.values(), self.linear) if conversion is not None]
+        casting = Casting(model, self._original_dtype, self._precision, self.device)
         with self._plain_torch():
             if handles := {old: new for part in parts for old, new in part.items()}:
                 install_handles(model, handles)
@@ -129,7 +133,7 @@ class _Conversion:
 
 
 def refuse_or_explain(error: UnsupportedModel, settings: InferenceConfig) -> str:
-    """Why a model is not fused, unless the settings demand that it is."""
+    """Return the reason why a model is not fused. Raise instead if the settings require it to be fused."""
     reason = f"{str(error).rstrip('.')}."
     if not settings.allow_linear:
         raise error
@@ -138,33 +142,33 @@ def refuse_or_explain(error: UnsupportedModel, settings: InferenceConfig) -> str
     return reason
 
 
-def _announcement(model: Any, tier: LinearTier) -> str:
+def _linear_tier_warning(model: Any, tier: LinearTier) -> str:
     parts = [f"{len(tier.entries)} packed linear layers"] if tier.entries else []
     parts += [f"a fused {path}" for path in tier.fused]
     gain = " and ".join(parts) or f"no linear layer that packing in {tier.store.precision.weights.name} would speed up"
     return f"{type(model).__name__} keeps its stock forward, with {gain}. {tier.reason}"
 
 
-def _check_device(own: torch.device, target: torch.device) -> None:
-    if own.type == "meta":
+def _check_device(current: torch.device, target: torch.device) -> None:
+    if current.type == "meta":
         raise UnsupportedModel("The model has no values: it is on the meta device. Load it without offloading.")
     if target.type == "meta":
         raise ValueError("device='meta' holds no values, so no model can run there")
-    if target != own:
+    if target != current:
         backend.check_present(target)
 
 
 def _drop_training_hooks(model: torch.nn.Module) -> None:
-    """Gradient checkpointing and PEFT leave hooks that change no value, but would send every call to the stock
-    forward. `disable_input_require_grads` removes only the latest."""
+    """Remove the hooks that gradient checkpointing and PEFT leave. They change no value, but would send every call to
+    the stock forward. `disable_input_require_grads` removes only the latest."""
     for hooks in (module._forward_hooks for module in model.modules()):
         for key, hook in list(hooks.items()):
             if getattr(hook, "__qualname__", "").startswith("PreTrainedModel.enable_input_require_grads."):
                 del hooks[key]
 
 
-def resolve_precision(config: InferenceConfig, own: torch.dtype, device: torch.device) -> Precision:
-    keeps_own = config.dtype is None or not config.dtype.is_floating_point
-    if keeps_own and (own not in DTYPE_NAMES or not own.is_floating_point):
-        raise UnsupportedModel(f"The model is {own}: pass dtype='fp32', 'fp16' or 'bf16'")
-    return Precision.resolve(config.dtype, own, device, config.kv_dtype)
+def resolve_precision(config: InferenceConfig, model_dtype: torch.dtype, device: torch.device) -> Precision:
+    keeps_dtype = config.dtype is None or not config.dtype.is_floating_point
+    if keeps_dtype and (model_dtype not in DTYPE_NAMES or not model_dtype.is_floating_point):
+        raise UnsupportedModel(f"The model is {model_dtype}: pass dtype='fp32', 'fp16' or 'bf16'")
+    return Precision.resolve(config.dtype, model_dtype, device, config.kv_dtype)

@@ -40,9 +40,9 @@ class Noise:
     """Random errors that imitate rounding. Each level is relative to the root mean square of 64 neighbouring values."""
 
     inputs: float
-    """Added to the input of every matrix product."""
+    """The level of the noise added to the input of every matrix product."""
     outputs: float
-    """Added to its result."""
+    """The level of the noise added to the output of every matrix product."""
     generator: torch.Generator
 
     def add(self, x: Tensor, level: float) -> Tensor:
@@ -54,7 +54,7 @@ class Noise:
 
 @dataclass
 class Hooks:
-    """What happens at each matrix product. It does not refer to the model, so that no cycle keeps the weights alive."""
+    """Callbacks for each matrix product. They do not refer to the model, so that no cycle keeps the weights alive."""
 
     observer: Callable[[Tensor, Tensor], None] | None = None
     """Called with the original parameter and the input."""
@@ -65,8 +65,8 @@ class Hooks:
 
 class Fp32Model:
     def __init__(self, origin: "Origin", packed: Sequence[PackedPart] = ()) -> None:
-        """The weights of the `packed` parts are dequantized, and the copy is then on their device. All other weights
-        are those of the origin's model."""
+        """Copy the origin's model. The weights of the `packed` parts are dequantized, and the copy is then on their
+        device. All other weights are those of the origin's model."""
         self._origin, model, packed = origin, origin.model, packed or origin.packed_parts()
         self.device, self.hooks = packed[0].target.device if packed else model.device, Hooks()
         shared = {weight: values for part in packed for weight, values in self._dequantized(part)}
@@ -130,7 +130,7 @@ class Fp32Model:
 
 
 def _use_torch_kernels(model: nn.Module) -> None:
-    """FlashAttention and the experts' kernels from other libraries take neither fp32 nor handles."""
+    """Replace FlashAttention and other libraries' expert kernels by eager code: they take neither fp32 nor handles."""
     for config in (module.config for module in model.modules() if isinstance(module, PreTrainedModel)):
         if "flash" in str(config._attn_implementation):
             config._attn_implementation_internal = "eager"
@@ -184,7 +184,8 @@ class _FloatingRows:
 
 
 def _from_packed(projection: Any) -> Rows:
-    """Floating weights are multiplied as a checkpoint's are, so that a packed folder calibrates to the same bits."""
+    """Return a packed matrix as `Rows`. Floating-point weights are multiplied as a checkpoint's are, so that a packed
+    folder calibrates to the same bits."""
     if projection.weight.format.quantized:
         return projection
 

@@ -47,35 +47,36 @@ def make_handles(
 
 
 def install_handles(model: Any, handles: Handles) -> None:
-    """Leaves `model` with no second copy of a weight."""
+    """Replace the model's parameters by their handles, so that it keeps no second copy of a weight."""
     replace_parameters(model, handles)
     for owner in {model, model.base_model}:
-        _unnumber(owner.register_state_dict_post_hook(unpack_state))
+        _use_fixed_hook_id(owner.register_state_dict_post_hook(unpack_state))
     for module in model.modules():
-        kinds = {isinstance(each, PackedParameter) for each in module.parameters()}
-        if module in (model, model.base_model) or len(kinds) > 1:  # A change would get halfway before it failed.
-            _unnumber(module.register_load_state_dict_pre_hook(refuse_loading))
+        packed_flags = {isinstance(weight, PackedParameter) for weight in module.parameters()}
+        if module in (model, model.base_model) or len(packed_flags) > 1:  # A change would get halfway before it failed.
+            _use_fixed_hook_id(module.register_load_state_dict_pre_hook(refuse_loading))
             RefuseCasting(module, "_apply").install()
 
 
-def _unnumber(hook: RemovableHandle) -> None:
-    """torch numbers hooks by a count that each process starts afresh. After pickling, another hook could take this
-    one's place, and equal models would have different fingerprints."""
+def _use_fixed_hook_id(hook: RemovableHandle) -> None:
+    """Give a hook the id -1. torch numbers hooks by a counter that each process starts afresh. After pickling, another
+    hook could take this one's id, and equal models would have different fingerprints."""
     table: Any = hook.hooks_dict_ref()
     table[-1] = table.pop(hook.id)
 
 
 def freeze_buffers(modules: Iterable[Any], device: torch.device) -> None:
-    """A fused stack reads none of them again, so a change would go unnoticed."""
+    """Make the modules' buffers read-only. A fused stack never reads them again, so a change would go unnoticed."""
     for module in modules:
         for name, old in module._buffers.items():
             if old is not None and name not in rope.rewritten(module):
-                own = old.to(device, copy=True)
-                module._buffers[name] = PackedParameter(Values(own.detach), own.shape, own.dtype, own.device, False)
+                copy = old.to(device, copy=True)
+                module._buffers[name] = PackedParameter(Values(copy.detach), copy.shape, copy.dtype, copy.device, False)
 
 
 def refuse_shards(*_: Any) -> NoReturn:
-    """Also a hook for `state_dict`, which would wait for the other ranks to gather the embedding before it failed."""
+    """Refuse to read a sharded weight. This is also a hook for `state_dict`, which would otherwise wait for the other
+    ranks to gather the embedding before it failed."""
     raise RuntimeError("This rank holds only its shard of the block weights. Save or read the model before sharding.")
 
 
@@ -88,9 +89,9 @@ def _handles(
     def handle(old: Tensor, source: Callable[[], Tensor]) -> PackedParameter:
         return PackedParameter(Values(source), old.shape, dtype, device)
 
-    def small(old: Tensor, part: str, rows: range) -> PackedParameter:
+    def tensor_handle(old: Tensor, part: str, rows: range) -> PackedParameter:
         values = store.tensors[f"{entry.name}.{part}"]
-        return handle(old, partial(_small, values, partial(_rows, ref.order, rows), old.shape, dtype))
+        return handle(old, partial(_read_tensor, values, partial(_packed_rows, ref.order, rows), old.shape, dtype))
 
     for module in (module_at(model, path) for path in ref.paths):
         weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
@@ -99,7 +100,9 @@ def _handles(
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
             if entry.is_whole:
-                parts = (partial(_rows, ref.order, rows[at : at + outputs]) for at in range(0, len(rows), outputs))
+                parts = (
+                    partial(_packed_rows, ref.order, rows[at : at + outputs]) for at in range(0, len(rows), outputs)
+                )
                 matrices = [Projection(store.matrices[entry.name], op, outputs, part, neighbours) for part in parts]
             elif entry.by_vocabulary:
                 matrices = [whole_projection(store.matrices[entry.name], op, store.ranks, outputs)]
@@ -109,30 +112,30 @@ def _handles(
         elif (sized := bias if weight is None else weight) is not None:
             rows = range(start, start + (sized.numel() if entry.kind == "norm" else len(sized)))
             if weight is not None:
-                yield weight, small(weight, "weight", rows)
+                yield weight, tensor_handle(weight, "weight", rows)
         else:
             continue
         if bias is not None:
-            yield bias, (packed := small(bias, "bias", rows))
+            yield bias, (packed := tensor_handle(bias, "bias", rows))
             packed.bias_of = matrices[0] if matrices else None
         start = rows.stop
 
 
 @lru_cache(maxsize=8)
-def _places(order: tuple[range, ...]) -> Tensor:
-    """For each of the modules' stacked rows, the first of ours that holds it."""
+def _inverse_order(order: tuple[range, ...]) -> Tensor:
+    """Return, for each of the modules' stacked rows, the first packed row that holds it."""
     sources = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in order])
-    places = sources.new_full((int(sources.max()) + 1,), len(sources))
-    return places.scatter_reduce_(0, sources, torch.arange(len(sources), device="cpu"), "amin")
+    inverse = sources.new_full((int(sources.max()) + 1,), len(sources))
+    return inverse.scatter_reduce_(0, sources, torch.arange(len(sources), device="cpu"), "amin")
 
 
-def _rows(order: tuple[range, ...] | None, rows: range) -> Tensor:
+def _packed_rows(order: tuple[range, ...] | None, rows: range) -> Tensor:
     if order is None:
         return torch.arange(rows.start, rows.stop, device="cpu")
-    return _places(order)[rows.start : rows.stop]
+    return _inverse_order(order)[rows.start : rows.stop]
 
 
-def _small(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _read_tensor(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return values[rows()].view(shape).to(dtype)
 
 

@@ -14,23 +14,23 @@ from ..patching.forward import BodyForward
 from ..patching.padding import call_skipping
 from ..patching.parameter import PackedParameter
 from ..patching.replacement import Replacement
-from ..patching.watch import has_users_hooks
+from ..patching.watch import has_user_hooks
 
-# Their results come from the logits of real tokens alone.
+# The results of these pipelines come only from the logits of tokens that are not padding.
 _MASKING_PIPELINES = ("FillMaskPipeline", "TokenClassificationPipeline")
 _AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
 
 
 def held_models(holder: Any) -> list[Any]:
-    """The outermost Hugging Face models in it, or itself if it is one."""
+    """Return the outermost Hugging Face models in `holder`, which may itself be one."""
     root = holder.model if _is_pipeline(holder) else holder
     if not isinstance(root, nn.Module) or not (found := list(dict.fromkeys(_outermost(root, models=True)))):
         raise UnsupportedModel(
             f"init_inference takes a transformers model, a pipeline or a module that holds such models, "
             f"not {type(holder).__name__}"
         )
-    if any(isinstance(each, InferenceEngine) for each in root.modules()) or any(
-        isinstance(each, PackedParameter) for each in root.parameters()
+    if any(isinstance(module, InferenceEngine) for module in root.modules()) or any(
+        isinstance(weight, PackedParameter) for weight in root.parameters()
     ):
         raise UnsupportedModel("This model has already been converted by init_inference; load it again to change it")
     modules = [module for model in found for module in model.modules()]
@@ -40,21 +40,22 @@ def held_models(holder: Any) -> list[Any]:
 
 
 def change(holder: Any) -> str | None:
-    """What has been done to a fused model in it since, if that makes it run its stock forward."""
+    """Describe a change since conversion that makes a fused model in `holder` run its stock forward, if there is
+    one."""
     forwards = (vars(module).get("forward") for module in (holder.model if _is_pipeline(holder) else holder).modules())
-    return next(filter(None, (each.change() for each in forwards if isinstance(each, BodyForward))), None)
+    return next(filter(None, (forward.change() for forward in forwards if isinstance(forward, BodyForward))), None)
 
 
 def follow(holder: Any, device: torch.device, dtype: torch.dtype | None) -> None:
-    """Moves the rest of the holder to where its models now are, and casts it if `dtype` is given."""
+    """Move the holder's other modules to its models' new `device`, and cast them if `dtype` is given."""
     if _is_pipeline(holder):
         holder.device, holder = device, holder.model
     for module in _outermost(holder, models=False):
-        module._apply(lambda each: each.to(device, dtype if each.is_floating_point() else None), recurse=False)
+        module._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None), recurse=False)
 
 
 def keep_skipping_padding(holder: Any, runners: dict[Any, Runner]) -> None:
-    """Tells the models in it when their holder will mask their padded positions."""
+    """Patch the holder's methods to tell its models when their padded positions will be masked, and can be skipped."""
     if _is_pipeline(holder):
         if _library_class(holder, "transformers") in _MASKING_PIPELINES and holder.model in runners:
             _PipelineForward(holder, runners[holder.model], "_forward").install()
@@ -68,7 +69,7 @@ def keep_skipping_padding(holder: Any, runners: dict[Any, Runner]) -> None:
 
 
 def _outermost(module: nn.Module, models: bool) -> Iterator[Any]:
-    """The models at the top of the tree, or else all the modules around them."""
+    """Yield the outermost transformers models if `models` is true, and otherwise all the modules outside them."""
     is_model = isinstance(module, PreTrainedModel)
     if is_model == models:
         yield module
@@ -78,9 +79,9 @@ def _outermost(module: nn.Module, models: bool) -> Iterator[Any]:
 
 
 def _is_pipeline(holder: Any) -> bool:
-    """By name, since importing the pipelines takes seconds."""
+    """Recognize a pipeline by the name of its base class, since importing the pipelines takes seconds."""
     return any(
-        (each.__module__, each.__name__) == ("transformers.pipelines.base", "Pipeline") for each in type(holder).__mro__
+        (cls.__module__, cls.__name__) == ("transformers.pipelines.base", "Pipeline") for cls in type(holder).__mro__
     )
 
 
@@ -89,8 +90,8 @@ def _library_class(value: Any, library: str) -> str:
 
 
 def _is_untouched(module: nn.Module) -> bool:
-    """No code of the user's sees what it returns."""
-    return isinstance(vars(module).get("forward"), Replacement | None) and not has_users_hooks(module)
+    """Tell whether the module has no hook or patched forward through which the user could see its output."""
+    return isinstance(vars(module).get("forward"), Replacement | None) and not has_user_hooks(module)
 
 
 class _PipelineForward(Replacement):
@@ -99,7 +100,8 @@ class _PipelineForward(Replacement):
 
 
 class _Encode(Replacement):
-    """`SentenceTransformer.encode`. Its `forward` also returns the token embeddings, so that computes them all."""
+    """Replaces `SentenceTransformer.encode`. Its `forward` also returns the token embeddings, so it skips no
+    padding."""
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         wanted = self.__signature__.bind_partial(*args, **kwargs).arguments.get("output_value", "sentence_embedding")

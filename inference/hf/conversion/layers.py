@@ -1,4 +1,4 @@
-"""Finds the matrices of a model whose blocks are unknown. Nothing is guessed of its arithmetic: a matrix that turns out
+"""Finds the matrices of a model of an unknown family. Nothing is assumed about its arithmetic: a matrix that turns out
 to be used in some other way is unpacked again, and gives the stock result."""
 
 import math
@@ -19,13 +19,13 @@ from ...weights.layout import PANEL
 from ...weights.precision import BY_DTYPE, Precision
 from .source import ROOT
 
-_ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding would turn its near ties.
+_ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding could change which of two near-equal experts wins.
 _EXPERTS = re.compile("Expert|MoE|Moe")
 _LARGE_TABLE = 1 << 22
 
 
 def computes_in_fp32(precision: Precision, target: Target) -> bool:
-    """Whether the torch modules of a 16-bit model on this tier are widened. If no matrix is packed they are not."""
+    """Tell whether a 16-bit model's torch modules run in fp32 in the linear tier. They do not if nothing is packed."""
     packs = precision.weights.quantized or target.backend_of("linear") == "cpu"
     return packs and target.device.type == "cpu" and precision.dtype != torch.float32
 
@@ -38,7 +38,7 @@ def packed_entries(model: Any, precision: Precision, target: Target) -> dict[nn.
 
 
 def least_worth_packing(model: Any, precision: Precision, target: Target) -> float:
-    """How many elements a matrix needs for our kernel to win back the Python around it."""
+    """Return how many elements a matrix needs for our kernel's gain to outweigh the Python overhead around it."""
     if precision.weights.quantized:
         return 0
     if target.backend_of("linear") != "cpu":
@@ -48,43 +48,44 @@ def least_worth_packing(model: Any, precision: Precision, target: Target) -> flo
     return 1 << 19 if model.can_generate() else 1 << 16  # For one row, torch's fp32 product is as fast as the memory.
 
 
-def linear_entries(model: Any, least: float) -> dict[nn.Parameter, Entry]:
-    """Those of its linear layers and its experts that have `least` elements."""
+def linear_entries(model: Any, min_elements: float) -> dict[nn.Parameter, Entry]:
+    """Return the entries of the linear layers and experts that have at least `min_elements` elements."""
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     head = getattr(model.get_output_embeddings(), "weight", None)
     entries: dict[nn.Parameter, Entry] = {}
     for path, module in _outside_adapters(model, ""):
         for name, weight in module.named_parameters(recurse=False):
             transposed = None if _ROUTER.search(path) else _is_transposed(module, name, weight)
-            if transposed is not None and is_plain(weight) and _is_large(weight, least):
+            if transposed is not None and is_plain(weight) and _is_large(weight, min_elements):
                 entries.setdefault(weight, entry(f"{path}.{name}", transposed, weight in tables or weight is head))
     return entries
 
 
-def table_entries(model: Any, least: float) -> dict[nn.Parameter, Entry]:
-    """Return the entries of the embedding tables that have `least` elements and that a lookup does not change."""
+def table_entries(model: Any, min_elements: float) -> dict[nn.Parameter, Entry]:
+    """Return the entries of the embedding tables that have at least `min_elements` and that lookups do not change."""
     entries: dict[nn.Parameter, Entry] = {}
     for path, module in _outside_adapters(model, ""):
         weight = module._parameters.get("weight") if isinstance(module, nn.Embedding) else None
-        if weight is not None and module.max_norm is None and is_plain(weight) and _is_large(weight, least):
+        if weight is not None and module.max_norm is None and is_plain(weight) and _is_large(weight, min_elements):
             entries.setdefault(weight, entry(f"{path}.weight", False, False))
     return entries
 
 
 def entry(name: str, transposed: bool, conditioned: bool) -> Entry:
-    """Of the parameter with this name."""
+    """Return the entry for the parameter with this name."""
     path, _, parameter = name.rpartition(".")
     ref = Ref((ROOT + path,), transposed, parameter=parameter, bias=False)
     return Entry(name, "linear layer", "linear", ref, (None, None), conditioned=conditioned)
 
 
-def _is_large(weight: nn.Parameter, least: float) -> bool:
-    """One with less than a panel of rows or columns, such as a classifier, would gain nothing."""
-    return min(weight.shape[-2:]) >= PANEL and weight.shape[-2:].numel() >= least
+def _is_large(weight: nn.Parameter, min_elements: float) -> bool:
+    """Tell whether a matrix is large enough to pack. One with less than a panel of rows or columns, such as a
+    classifier, would gain nothing."""
+    return min(weight.shape[-2:]) >= PANEL and weight.shape[-2:].numel() >= min_elements
 
 
 def _is_transposed(module: nn.Module, name: str, weight: nn.Parameter) -> bool | None:
-    """Whether its last axes are `[inputs, outputs]`. None if it is no layer's matrix."""
+    """Tell whether the weight's last axes are `[inputs, outputs]`. Return None if it is not a layer's matrix."""
     if isinstance(module, nn.Linear | Conv1D):
         return isinstance(module, Conv1D) if name == "weight" and weight.dim() == 2 else None
     if weight.dim() != 3 or not _EXPERTS.search(type(module).__name__):
@@ -94,8 +95,10 @@ def _is_transposed(module: nn.Module, name: str, weight: nn.Parameter) -> bool |
 
 
 def _outside_adapters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    """PEFT loads, switches and trains the layers that it adds. The one that it wraps is the model's own, but an
-    adapter on a bare parameter, as on experts, makes a new matrix of that at every call."""
+    """Yield the modules, with their paths, except for the layers that PEFT adds, which it loads, switches and trains.
+
+    The layer that an adapter wraps is included, unless the adapter is on a bare parameter, as on experts. Such an
+    adapter makes a new matrix from the parameter at every call."""
     yield path, module
     is_adapter = type(module).__module__.startswith("peft.")
     if is_adapter and "parameter_name" in vars(module):

@@ -23,11 +23,11 @@ from .origin import Origin
 from .quantizing import Quantizing
 
 ATTRIBUTE = "_linear_tier"
-"""Where a converted model keeps its `LinearTier`."""
+"""The attribute in which a converted model keeps its `LinearTier`."""
 
 
 class LinearConversion:
-    """Making one packs and checks a model, and does not change it."""
+    """The constructor packs and checks a model for the linear tier, and does not change the model."""
 
     def __init__(
         self,
@@ -41,11 +41,11 @@ class LinearConversion:
     ) -> None:
         """`fused` has each model inside this one that is fused, by its path."""
         model, casting = origin.model, Casting(origin.model, origin.dtype, precision, target.device)
-        taken = {old: new for inner in fused.values() for old, new in inner.handles.items()}
+        fused_handles = {old: new for inner in fused.values() for old, new in inner.handles.items()}
         entries = [
             entry
             for weight, entry in origin.linear_entries(precision, target).items()
-            if weight not in taken and casting.dtype_of(entry.name, weight) == precision.dtype
+            if weight not in fused_handles and casting.dtype_of(entry.name, weight) == precision.dtype
         ]
         entries = quantizing.marked(origin, entries)
         weights = origin.weights(entries)
@@ -57,11 +57,13 @@ class LinearConversion:
         self.handles = make_handles(*part)
         if settings.self_check:
             tolerance.check_matrices(part, weights)
-            linear_check.check(origin, [*(inner.part for inner in fused.values()), part], taken | self.handles, casting)
+            linear_check.check(
+                origin, [*(inner.part for inner in fused.values()), part], fused_handles | self.handles, casting
+            )
 
 
-def check_whole(model: Any) -> None:
-    """What even this tier cannot do without."""
+def check_packable(model: Any) -> None:
+    """Refuse a model that even the linear tier cannot run: one that is already quantized, or not on one device."""
     if getattr(model.config, "quantization_config", None):
         raise UnsupportedModel("The model is already quantized (quantization_config): load its unquantized original")
     for name, weight in model.named_parameters():
@@ -70,12 +72,12 @@ def check_whole(model: Any) -> None:
             raise UnsupportedModel(f"{name} {where}. Load the model on one device, without offloading.")
 
 
-def known_inside(module: torch.nn.Module, path: str = "") -> Iterator[str]:
-    """The paths of the outermost models in this one that are of a known family, as a vision model's language model."""
+def find_known_models(module: torch.nn.Module, path: str = "") -> Iterator[str]:
+    """Yield the paths of the outermost inner models of a known family, such as a vision model's language model."""
     for name, child in module.named_children():
         inner = f"{path}.{name}".lstrip(".")
-        kind = child.config.model_type if isinstance(child, PreTrainedModel) else None
-        if kind not in families.FAMILIES:
-            yield from known_inside(child, inner)
-        elif type(child.base_model).__name__ == MODEL_MAPPING_NAMES.get(kind):  # Other classes borrow configs.
+        model_type = child.config.model_type if isinstance(child, PreTrainedModel) else None
+        if model_type not in families.FAMILIES:
+            yield from find_known_models(child, inner)
+        elif type(child.base_model).__name__ == MODEL_MAPPING_NAMES.get(model_type):  # Other classes borrow configs.
             yield inner

@@ -21,11 +21,12 @@ from .handles import Handles, PackedPart
 if TYPE_CHECKING:
     from .origin import Origin
 
-_ENOUGH, _PRODUCT_ROWS = 256, 32
+_SAMPLE_SIZE, _PRODUCT_ROWS = 256, 32
 
 
 def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casting: Casting) -> None:
-    """The last of `parts` is the linear tier's. If the stock model takes none of our inputs, nothing is compared."""
+    """Run the self-check. The last of `parts` is the linear tier's. If the stock model accepts none of our inputs,
+    nothing is compared."""
     model, store = origin.model, parts[-1].store
     _check_products(parts[-1], handles)
     recorded = next(iter(origin.recorded_references()), None)
@@ -56,10 +57,10 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
     exact = cache(lambda: run_stock(inputs))
     reference = recorded or Reference("the stock model", Sample(inputs, exact()))
     if (expected := reference.batch.hidden).isfinite().all():
-        size = tolerance.median_error([ours], [expected]) if ours.shape == expected.shape else torch.inf
+        forward_error = tolerance.median_error([ours], [expected]) if ours.shape == expected.shape else torch.inf
         tolerance.require_close(
             parts[-1],
-            {"the forward": size},
+            {"the forward": forward_error},
             reference,
             lambda noise: tolerance.high_error(run_stock(inputs, noise), exact()),
             casting.computing_dtypes(model),
@@ -93,7 +94,8 @@ def record(model: Any) -> Sample:
 
 
 def _stock_accepts(origin: "Origin", handles: Handles, inputs: Request) -> bool:
-    """This runs on the original parameters, since handles may be what the forward fails on."""
+    """Tell whether the stock model accepts the inputs. It runs on the original parameters, since the handles may be
+    what the forward fails on."""
     with suppress(Exception):
         run(twins.copy(origin.model, {old: old for old in handles}, lambda name, x: x.detach().clone()), inputs)
         return True
@@ -101,11 +103,12 @@ def _stock_accepts(origin: "Origin", handles: Handles, inputs: Request) -> bool:
 
 
 def run(model: Any, inputs: Request) -> torch.Tensor:
-    """Return a part of the first output, on the host. A few logits would say little, so then it is the base model's."""
-    seen: list[Any] = []
-    model.base_model.register_forward_hook(lambda module, args, output: seen.append(output))
+    """Run the model and return a slice of its first output, on the host. A few logits would say little, so in that case
+    return the base model's output."""
+    base_outputs: list[Any] = []
+    model.base_model.register_forward_hook(lambda module, args, output: base_outputs.append(output))
     with twins.running(model.device):
-        outputs = [*tree_leaves(model.eval()(**moved(inputs, model))), *tree_leaves(seen)]
+        outputs = [*tree_leaves(model.eval()(**moved(inputs, model))), *tree_leaves(base_outputs)]
     tensors = [output for output in outputs if isinstance(output, torch.Tensor) and output.is_floating_point()]
-    chosen = next((tensor for tensor in tensors if tensor.numel() >= _ENOUGH), tensors[0])
-    return chosen.reshape(-1, *chosen.shape[-1:])[:_ENOUGH, :_ENOUGH].float().cpu()
+    chosen = next((tensor for tensor in tensors if tensor.numel() >= _SAMPLE_SIZE), tensors[0])
+    return chosen.reshape(-1, *chosen.shape[-1:])[:_SAMPLE_SIZE, :_SAMPLE_SIZE].float().cpu()

@@ -25,12 +25,13 @@ from .source import read_model
 
 
 class Origin:
-    """All of them come from the model itself. `from_pretrained` has origins that take some from elsewhere."""
+    """Takes the family, weights and results from the model itself. `from_pretrained` has subclasses that take some of
+    them from files."""
 
     only_fused = False
-    """Its weights serve no other tier."""
+    """Whether the weights are packed for a fused model, and so cannot be used by the linear tier."""
     calibrates = True
-    """Its weights are not quantized yet."""
+    """Whether the weights can be calibrated, which means that they are not quantized yet."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -53,18 +54,18 @@ class Origin:
         return []
 
     def inside(self, known: Iterable[str]) -> "dict[str, Origin]":
-        """By path, the models in this one to try fusing. `known` are the paths of those of a known family."""
+        """Return the inner models to try fusing, by path. `known` has the paths of those of a known family."""
         return {path: Origin(self.model.get_submodule(path)) for path in known}
 
     def linear_entries(self, precision: Precision, target: Target) -> dict[nn.Parameter, Entry]:
         return layers.packed_entries(self.model, precision, target)
 
-    def own_format(self, entry: Entry) -> WeightFormat | None:
-        """The one that this matrix has, if the model is already quantized."""
+    def existing_format(self, entry: Entry) -> WeightFormat | None:
+        """Return the format that this matrix already has, or None if the model is not quantized yet."""
         return None
 
     def progress(self, entries: Sequence[Entry]) -> Iterable[Entry]:
-        """The matrices, as they are packed."""
+        """Wrap the iteration over the matrices as they are packed, so that a subclass can show progress."""
         return entries
 
     def progress_bar(self, label: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
@@ -72,7 +73,7 @@ class Origin:
         return nullcontext(lambda amount: None)
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
-        """Every piece of a weight passes here before it is used."""
+        """Return a piece of a weight, and count it as read. Every piece passes through here before it is used."""
         self._pages.reading(values.nbytes)
         return values
 
@@ -82,4 +83,4 @@ class Origin:
 
     @cached_property
     def _pages(self) -> MappedPages:
-        return MappedPages(piece for each in self.model.parameters() for piece in pieces(each))
+        return MappedPages(piece for weight in self.model.parameters() for piece in pieces(weight))

@@ -1,4 +1,4 @@
-"""What `keep_precision`, calibration and measured errors say about the format of each of a model's matrices."""
+"""Chooses the format of each of a model's matrices, from `keep_precision`, calibration and measured errors."""
 
 import math
 import warnings
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 
 
 class _Measurements(NamedTuple):
-    """Both are keyed by the stock model's parameters."""
+    """The results of running the stock model, keyed by its parameters."""
 
     input_sizes: dict[Tensor, Tensor]
     int4_errors: dict[Tensor, float]
 
 
 class Quantizing:
-    """Serves one model and the fused ones inside it, so that the stock model is measured only once."""
+    """Chooses formats for one model and the fused models inside it, so that the stock model is measured only once."""
 
     def __init__(self, origin: "Origin", settings: Execution, precision: Precision, target: Target) -> None:
         self._origin, self._settings, self._precision, self._target = origin, settings, precision, target
@@ -46,7 +46,7 @@ class Quantizing:
         """Apply `keep_precision`. Modules that are packed as one matrix, such as Q, K and V, are kept together."""
 
         def mark(entry: Entry) -> Entry:
-            format = origin.own_format(entry)
+            format = origin.existing_format(entry)
             if not self._kept.isdisjoint(_weights(origin.model, entry)):
                 if format is not None and format.quantized:
                     raise ValueError(f"keep_precision cannot restore {entry.name}: pack the original model again")
@@ -70,7 +70,7 @@ class Quantizing:
         self, model: Any, entries: Sequence[Entry], source: TensorSource
     ) -> tuple[set[str], dict[str, Tensor]]:
         input_sizes, int4_errors = self._measurements
-        resident.trim_heap()  # The stock model's working memory goes before the packed weights come.
+        resident.trim_heap()  # Free the stock model's working memory before the packed weights are allocated.
         weights = {entry.name: _weights(model, entry) for entry in entries if entry.is_matrix}
         # Layers may share a matrix, as ALBERT's do. Its error is then counted once, under its first name.
         in_int4 = [entry for entry in entries if entry.is_matrix and format_of(entry, self._precision) is INT4]
@@ -82,19 +82,19 @@ class Quantizing:
 
     @cached_property
     def _measurements(self) -> _Measurements:
-        model, given, balanced = self._origin.model, self._settings.calibrate, self._settings.calibrates
-        measures_errors = self._precision.weights is INT4 and (balanced or sensitivity.applies_to(model))
-        if not (balanced or measures_errors):
+        model, calibrate, calibrates = self._origin.model, self._settings.calibrate, self._settings.calibrates
+        measures_errors = self._precision.weights is INT4 and (calibrates or sensitivity.applies_to(model))
+        if not (calibrates or measures_errors):
             return _Measurements({}, {})
-        calibration = Calibration(self._origin, given if isinstance(given, Batches) else None)
-        if balanced and not calibration.reached_base_model:
+        calibration = Calibration(self._origin, calibrate if isinstance(calibrate, Batches) else None)
+        if calibrates and not calibration.reached_base_model:
             warnings.warn(
                 f"{type(model).__name__} takes none of the inputs that we can make up, so some or all of it is "
                 "quantized without calibration, and less accurately. Pass a few batches of its inputs as calibrate, "
                 "or calibrate=False.",
                 stacklevel=2,
             )
-        input_sizes = calibration.input_sizes() if balanced else {}
+        input_sizes = calibration.input_sizes() if calibrates else {}
         errors = sensitivity.measure(calibration, input_sizes, self._target) if measures_errors else {}
         return _Measurements(input_sizes, errors)
 
@@ -103,8 +103,10 @@ def check_patterns(patterns: Iterable[str], models: Sequence[nn.Module]) -> None
     for pattern in patterns:
         if not any(any(True for _ in _matches(model, pattern)) for model in models):
             names = [name for name, module in models[0].named_modules() if hasattr(module, "weight")]
-            like = next((name for name in names if pattern.strip("*.") in name), names[len(names) // 2])
-            raise ValueError(f"keep_precision has {pattern!r}, which matches no module. Names are whole, like {like!r}")
+            example = next((name for name in names if pattern.strip("*.") in name), names[len(names) // 2])
+            raise ValueError(
+                f"keep_precision has {pattern!r}, which matches no module. Names are whole, like {example!r}"
+            )
 
 
 def _matches(model: nn.Module, pattern: str) -> Iterator[nn.Module]:

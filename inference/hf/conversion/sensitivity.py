@@ -35,7 +35,8 @@ divergence of the next token."""
 
 
 def applies_to(model: Any) -> bool:
-    """A decoder-only model generates at the speed of reading its weights, so all of its blocks stay in 4 bits."""
+    """Tell whether the model's sensitive matrices are kept in 8 bits. A decoder-only model generates at the speed of
+    reading its weights, so all of its blocks stay in 4 bits."""
     return not model.can_generate() or getattr(model.config, "is_encoder_decoder", False)
 
 
@@ -53,7 +54,7 @@ def choose(errors: Mapping[str, float], sizes: Mapping[str, int]) -> set[str]:
 def measure(calibration: Calibration, input_sizes: Mapping[Tensor, Tensor], target: Target) -> dict[Tensor, float]:
     """Return the error that each parameter would add to the output if it alone were in int4."""
     samples: dict[Tensor, list[float]] = defaultdict(list)
-    short_errors: dict[Tensor, float] = {}  # A text of a word or two leans on other matrices than a long one does.
+    short_errors: dict[Tensor, float] = {}  # A text of a word or two depends on other matrices than a long one does.
     for model, inputs in calibration.calls:
         if applies_to(model):
             for weight, error in _Measurement(calibration.stock, input_sizes, target).run(model, inputs).items():
@@ -99,7 +100,7 @@ class _Measurement:
         packed = Packer.for_target(self._target).pack(matrix, INT4, input_sizes=self._input_sizes.get(weight))
         rounded = Projection(packed, LinearOp(self._target))(x.to(device), torch.float32).to(x.device)
         effects = (rounded if layer.bias is None else rounded.add_(layer.bias)).sub_(output).mul_(gradient)
-        # Each output feature has rounding errors of its own, but all the tokens of a sequence meet the same ones.
+        # Each output feature has independent rounding errors, but all the tokens of a sequence share the same ones.
         self._errors[weight] += float(torch.atleast_2d(effects).sum(-2).square().sum())
 
 
@@ -135,7 +136,7 @@ def _objective(model: Any, inputs: dict[str, Any]) -> Tensor:
     """Run the model, and return a random scalar whose squared change is, on average, the error to be measured."""
     if not model.can_generate():
         return _random_projection(_base_model_output(model, inputs), inputs)
-    # A decoder takes little notice of an input that means nothing, so the encoder's own error counts too.
+    # A decoder largely ignores a meaningless input, so the encoder's own error is counted too.
     output = model(**inputs | {"return_dict": True})
     return _sampled_log_probability(output.logits) + _random_projection(output.get("encoder_last_hidden_state"), inputs)
 

@@ -17,7 +17,7 @@ from ...weights.source import Stacked, TensorSource, take_runs
 LM_HEAD = "lm_head"
 """The path that stands for the model's output embeddings, which lie outside its base model."""
 ROOT = "/"
-"""It begins a path that starts from the model itself, and not from its base model."""
+"""The prefix of a path that starts from the model itself, and not from its base model."""
 
 
 def model_spec(model: Any, family: Family) -> ModelSpec:
@@ -26,11 +26,11 @@ def model_spec(model: Any, family: Family) -> ModelSpec:
 
 
 def family_entries(model: Any, family: Family, ranks: Ranks | None = None) -> list[Entry]:
-    """Those of all its stacks. They have one store, so that an embedding that they share is packed once."""
+    """Return the entries of all the family's stacks. They have one store, so that a shared embedding is packed once."""
     return [
-        replace(entry, name=each.prefix + entry.name)
-        for each in family.stacks
-        for entry in model_entries(model_spec(model, each), ranks)
+        replace(entry, name=stack_family.prefix + entry.name)
+        for stack_family in family.stacks
+        for entry in model_entries(model_spec(model, stack_family), ranks)
     ]
 
 
@@ -46,7 +46,8 @@ def module_at(model: Any, path: str) -> Any:
 def read_model(
     model: Any, entries: Sequence[Entry], read: Callable[[torch.Tensor], torch.Tensor] = lambda values: values
 ) -> TensorSource:
-    """The matrices stay where they are until they are packed. Every piece that is taken passes through `read`."""
+    """Return the model's weights for these entries. The matrices stay where they are until they are packed, and every
+    piece that is taken from them passes through `read`."""
     matrices: dict[str, Matrix] = {}
     tensors: dict[str, torch.Tensor] = {}
     shared: dict[Any, Matrix] = {}
@@ -55,12 +56,12 @@ def read_model(
         weights = [getattr(module, ref.parameter, None) for module in modules]
         bias = _bias(ref, modules)
         if entry.is_matrix:
-            # The embedding has no use for a bias, so a tied head's does not part them.
+            # The embedding uses no bias, so a tied head's bias does not stop them from sharing a matrix.
             biases = () if entry.conditioned else (id(getattr(module, "bias", None)) for module in modules)
             key = *map(id, weights), *biases, ref.transposed, ref.order
             matrices[entry.name] = shared[key] = shared.get(key) or _matrix(ref, weights, read)
-        elif (present := [each.detach() for each in weights if each is not None]) and entry.kind == "norm":
-            tensors[f"{entry.name}.weight"] = read(torch.cat([each.flatten() for each in present]))
+        elif (present := [weight.detach() for weight in weights if weight is not None]) and entry.kind == "norm":
+            tensors[f"{entry.name}.weight"] = read(torch.cat([weight.flatten() for weight in present]))
         elif present:
             tensors[f"{entry.name}.weight"] = read(present[0])
         if bias is not None:
@@ -84,13 +85,16 @@ class _Parameter:
 
 
 def _matrix(ref: Ref, parameters: list[Any], read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
-    weights = [part for each in parameters for part in _parts(each.detach(), ref.transposed)]
+    weights = [part for parameter in parameters for part in _parts(parameter.detach(), ref.transposed)]
     if any(
-        each.dim() != 2 or each.shape[not ref.transposed] != weights[0].shape[not ref.transposed] for each in weights
+        weight.dim() != 2 or weight.shape[not ref.transposed] != weights[0].shape[not ref.transposed]
+        for weight in weights
     ):
-        raise ValueError(f"{', '.join(ref.paths)} have the shapes {[list(each.shape) for each in parameters]}")
-    weights = [each.T for each in weights] if ref.transposed else weights
-    joined = Stacked([(_Parameter(each, read), range(len(each))) for each in weights])
+        raise ValueError(
+            f"{', '.join(ref.paths)} have the shapes {[list(parameter.shape) for parameter in parameters]}"
+        )
+    weights = [weight.T for weight in weights] if ref.transposed else weights
+    joined = Stacked([(_Parameter(weight, read), range(len(weight))) for weight in weights])
     if ref.order is None or max(run.stop for run in ref.order) != joined.shape[0]:  # The store refuses the shape.
         return joined
     return Stacked([(joined, rows) for rows in ref.order])
@@ -103,7 +107,7 @@ def _parts(weight: torch.Tensor, transposed: bool) -> Sequence[torch.Tensor]:
 
 
 def _bias(ref: Ref, modules: list[Any]) -> torch.Tensor | None:
-    """Among stacked modules, those with no bias get zeros."""
+    """Return the stacked modules' biases, with zeros for a module that has none. Return None if none has a bias."""
     biases = [getattr(module, "bias", None) for module in modules]
     if not ref.bias or all(bias is None for bias in biases):
         return None

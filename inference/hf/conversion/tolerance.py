@@ -25,7 +25,7 @@ _CHECKED_ROWS, _MATRIX_LIMIT = 32, 0.25
 
 
 class SelfCheckError(RuntimeError):
-    """Our path and the stock model disagree. The model was left as it was."""
+    """The converted model and the stock model disagree. The model was left as it was."""
 
 
 def require_close(
@@ -96,19 +96,20 @@ def refusal(model: Any, store: WeightStore, cause: str, advice: str = Reference.
 
 
 def worst_row_error(ours: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Return the largest of the rows' errors. A row's is that of its median token: near a tie, rounding may send a
-    single token far off, while a fault reaches most."""
+    """Return the largest of the rows' errors. A row's error is that of its median token: when two values are nearly
+    equal, rounding may send a single token far off, while a real fault affects most tokens."""
     errors = [_relative_errors(*pair).median() for pair in zip(ours, expected, strict=True)]
     return torch.stack(errors).max().item()
 
 
 def median_error(ours: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Return the error of the median token of all rows, for models in which rounding sends some to another expert."""
+    """Return the median error over the tokens of all rows, for models in which rounding sends some to another
+    expert."""
     return torch.cat([_relative_errors(*pair) for pair in zip(ours, expected, strict=True)]).median().item()
 
 
 def high_error(noisy: Tensor, exact: Tensor) -> float:
-    """Return an error that nine tokens in ten stay below, or 0 if the results are not finite."""
+    """Return the 90th percentile of the tokens' errors, or 0 if the results are not finite."""
     return _relative_errors(noisy, exact).quantile(0.9).nan_to_num(0, 0).item()
 
 

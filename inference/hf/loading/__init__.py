@@ -1,4 +1,4 @@
-"""From a checkpoint or a packed folder to a model to convert, and from a converted model to a packed folder."""
+"""Loads a checkpoint or a packed folder as a model to convert, and saves a converted model as a packed folder."""
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
@@ -12,7 +12,7 @@ from .stream import StockCheckpoint
 
 
 def open_pretrained(location: Location) -> StockCheckpoint | PackedFolder:
-    """Reads the config, and no weight."""
+    """Open a checkpoint or a packed folder. This reads the config, but no weights."""
     name, folder = location.name, location.folder
     model_path.check(str(folder or name))
     if not location.find(MANIFEST) and not (folder and atomic.current(folder, TENSORS).exists()):

@@ -104,15 +104,15 @@ def _acquire(lock: Path) -> int | None:
         descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
     except FileNotFoundError:
         return None
-    held = False
+    locked = False
     try:
         _flock(descriptor, fcntl.LOCK_EX)
         with suppress(FileNotFoundError):
-            held = os.path.samestat(os.fstat(descriptor), lock.stat())
+            locked = os.path.samestat(os.fstat(descriptor), lock.stat())
     finally:
-        if not held:
+        if not locked:
             os.close(descriptor)
-    return descriptor if held else None
+    return descriptor if locked else None
 
 
 def _flock(descriptor: int, operation: int) -> None:

@@ -26,10 +26,10 @@ def check_destination(folder: Path) -> None:
         raise NotADirectoryError(f"{folder} is a file: a packed model is a folder")
     if found := [path.name for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)]:
         raise FileExistsError(f"{folder} holds an ordinary checkpoint ({found[0]}): pack into a folder of its own")
-    # The files are listed first, because a concurrent save may create the folder between the two looks.
-    taken = [folder / name for name in MODEL_FILES if os.path.lexists(folder / name)]
-    if taken and not _is_packed_folder(folder):
-        raise _not_ours(taken[0])
+    # The files are listed first, because a concurrent save may create the folder between the two checks.
+    existing = [folder / name for name in MODEL_FILES if os.path.lexists(folder / name)]
+    if existing and not _is_packed_folder(folder):
+        raise _overwrite_error(existing[0])
 
 
 def file_hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
@@ -43,15 +43,15 @@ class Destination:
     def __init__(self, folder: Path) -> None:
         check_destination(folder)
         self._folder = folder
-        self._ours = set(MODEL_FILES) if _is_packed_folder(folder) else set()
+        self._replaceable = set(MODEL_FILES) if _is_packed_folder(folder) else set()
         self.manifest: Manifest | None = None
         """The manifest of the previous save, unless there was none or it is damaged."""
         with suppress(OSError, ValueError):
             self.manifest = Manifest.read(folder / MANIFEST)
         if self.manifest is not None:
-            self._ours |= set(self.manifest.other_files)
+            self._replaceable |= set(self.manifest.other_files)
             if not self.manifest.generation_config:
-                self._ours.remove(GENERATION_CONFIG)
+                self._replaceable.remove(GENERATION_CONFIG)
 
     def claim(self, stage: Path, names: Iterable[str]) -> list[str]:
         """Return the staged files that may be moved into the folder. Raise if one would replace a file of the user's.
@@ -62,20 +62,21 @@ class Destination:
             path = self._folder / name
             for parent in (self._folder / parent for parent in Path(name).parents[:-1]):
                 if parent.is_symlink() or parent.is_file():
-                    raise _not_ours(parent)
-            if not os.path.lexists(path) or (name in self._ours and not path.is_dir()):
+                    raise _overwrite_error(parent)
+            if not os.path.lexists(path) or (name in self._replaceable and not path.is_dir()):
                 claimed.append(name)
             elif _same_contents(path, stage / name):
                 (stage / name).unlink()
             else:
-                raise _not_ours(path)
+                raise _overwrite_error(path)
         return claimed
 
     def retire(self, stage: atomic.Stage, kept: Iterable[str]) -> None:
-        """Have the commit delete the previous save's files, but for the `kept`, and back up any that were edited."""
+        """Have the commit delete the previous save's files, except those in `kept`, and back up any that were
+        edited."""
         hashes = self.manifest.file_hashes if self.manifest else {}
         root = self._folder.resolve()
-        for name in sorted(self._ours - {MANIFEST, TENSORS, *kept}):
+        for name in sorted(self._replaceable - {MANIFEST, TENSORS, *kept}):
             old, new = root / name, stage.path / name
             if not old.is_file() or not old.parent.resolve().is_relative_to(root):
                 continue
@@ -93,7 +94,8 @@ class Destination:
 
 
 def _is_packed_folder(folder: Path) -> bool:
-    """The manifest is not parsed, so that a damaged folder or one of a later version can be packed again."""
+    """Tell whether the folder has our manifest. The manifest is not parsed, so that a damaged folder or one of a later
+    version can be packed again."""
     manifest = atomic.current(folder, MANIFEST)
     try:
         text = manifest.read_bytes()
@@ -111,7 +113,7 @@ def _same_contents(first: Path, second: Path) -> bool:
     return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
-def _not_ours(path: Path) -> FileExistsError:
+def _overwrite_error(path: Path) -> FileExistsError:
     return FileExistsError(
         f"{path} is not part of a packed model that fused-inference wrote, and saving would overwrite it: "
         "move it away, or pack into another folder"

@@ -16,16 +16,17 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 class Location:
     name: str
     options: dict[str, Any] = field(default_factory=dict, repr=False)
-    """Some of `HUB_OPTIONS`."""
+    """Values for some of the `HUB_OPTIONS`."""
     _fetched: dict[str, Path | None] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def folder(self) -> Path | None:
-        """None on the hub."""
+        """The local folder, or None for a hub repository."""
         return Path(self.name, self.options.get("subfolder") or "") if os.path.isdir(self.name) else None
 
     def find(self, file: str) -> Path | None:
-        """Downloads it if it must. None if there is no such file, or the hub is out of reach and it is not cached."""
+        """Return the file's local path, downloading it if needed. Return None if there is no such file, or if the hub
+        is unreachable and the file is not cached."""
         if (folder := self.folder) is not None:
             path = atomic.current(folder, file)
             return path if path.is_file() else None

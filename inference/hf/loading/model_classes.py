@@ -18,8 +18,8 @@ Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision", "other"
 
 
 def default_class(name: str, config: Any, saved_class: str | None) -> Any:
-    """Returns the class that the model was saved as. If the config names none, or a language model under a name of its
-    own, it returns an auto class."""
+    """Return the class that the model was saved as. Return an auto class if the config names none, or names a causal
+    language model that transformers lacks."""
     if saved_class is None:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _is_bidirectional(config)
         return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
@@ -34,7 +34,7 @@ def default_class(name: str, config: Any, saved_class: str | None) -> Any:
 
 
 def embedder_class(location: Location, config: Any, saved_class: str | None) -> Any:
-    """Returns the class for a sentence embedder, whose config often names a head that was cut off. Only a decoder that
+    """Return the class for a sentence embedder, whose config often names a head that was cut off. Only a decoder that
     still has its LM head keeps it."""
     saved = getattr(transformers, saved_class or "", None)
     if saved is not None and saved.__name__.endswith("EncoderModel"):
@@ -45,7 +45,7 @@ def embedder_class(location: Location, config: Any, saved_class: str | None) -> 
 
 
 def resolve(name: str, config: Any, saved_class: str | None, wanted: Any) -> Any:
-    """Returns the model class for `wanted`, a model class or an auto class. Refuses one that does not fit the model."""
+    """Return the model class for `wanted`, a model class or an auto class. Refuse one that does not fit the model."""
     config_class = type(config)
     if (mapping := getattr(wanted, "_model_mapping", None)) is not None:
         if config_class not in mapping:

@@ -79,7 +79,7 @@ def _positions_are_only_a_limit(settings: dict[str, Any]) -> bool:
 
 
 def _is_read_by_model(config: Any, name: str) -> bool:
-    """Tell an undeclared setting that models read, such as `is_causal`, from a note of the user's."""
+    """Tell an undeclared setting that models read, such as `is_causal`, from a field that the user added as a note."""
     modules = [sys.modules[type(config).__module__], *(import_module(f"transformers.{m}") for m in _SHARED_MODULES)]
     with suppress(ImportError):
         modules.append(import_module(type(config).__module__.replace(".configuration_", ".modeling_")))

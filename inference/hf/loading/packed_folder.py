@@ -1,4 +1,4 @@
-"""Opens a packed folder. Whatever is wrong with it is refused here, by name, before a kernel reads anything."""
+"""Opens a packed folder. Any fault in it is reported here, by name, before a kernel reads anything."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,7 +58,7 @@ class BadFolder(ValueError):
 
 @dataclass(frozen=True)
 class _Part:
-    """A fused stack, or with no family the linear tier."""
+    """The packed weights of one fused model or, if `family` is None, of the linear tier."""
 
     family: Family | None
     entries: list[Entry]
@@ -69,16 +69,16 @@ class _Part:
 @dataclass(frozen=True)
 class _Contents:
     parts: dict[str, _Part]
-    """By the path of their model."""
+    """The packed parts, by the path of their model."""
     stock: dict[str, torch.Tensor]
-    """What is not packed, such as a task head, under transformers' names."""
+    """The tensors that are not packed, such as a task head's, under transformers' names."""
 
 
 class PackedFolder(Pretrained):
     def __init__(self, location: Location) -> None:
         self._location = location
-        self._stamp = self._read_stamp()
-        with self._refusing():
+        self._manifest_bytes = self._read_manifest_bytes()
+        with self._as_bad_folder():
             self._manifest = manifest = Manifest.read(self._file(MANIFEST))
             config = checked_config(read_json(self._file(CONFIG)), manifest.config)
             if manifest.eager_attention:
@@ -109,9 +109,9 @@ class PackedFolder(Pretrained):
             return LoadingOrigin(self.stock_model())  # Another format packs other layers.
         if self._has_patched_code():  # The stacks cannot be fused, and the linear tier packs other matrices.
             return LoadingOrigin(self.stock_model())
-        # The parameters that handles will replace take no memory. transformers would tie two that were equal.
+        # The parameters that handles will replace take no memory. They hold NaN, as transformers ties equal ones.
         model = self._model(self.dtype, lambda handle: torch.full((), torch.nan, dtype=self.dtype).expand(handle.shape))
-        return _FromFolder(
+        return _PackedFolderOrigin(
             model,
             "",
             self._contents.parts,
@@ -120,7 +120,7 @@ class PackedFolder(Pretrained):
         )
 
     def _has_patched_code(self) -> bool:
-        """Tell whether this process has replaced a function that the folder's fused stacks stand for."""
+        """Tell whether this process has patched a function that the folder's fused stacks would skip."""
         try:
             for path, part in self._contents.parts.items():
                 if part.family is not None:
@@ -130,34 +130,38 @@ class PackedFolder(Pretrained):
         return False
 
     def check(self) -> None:
-        """Raises if the packed weights are damaged, or are not those that the config describes."""
+        """Raise if the packed weights are damaged, or are not those that the config describes."""
         self._contents  # noqa: B018
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         return self._model(dtype or self.dtype, PackedParameter.unpack)
 
     def _model(self, dtype: torch.dtype, values: Callable[[PackedParameter], torch.Tensor]) -> Any:
-        """transformers builds it, so that buffers, tied weights and renamed keys are as in any model that it loads."""
+        """Build the model, with `values(handle)` for each packed parameter. transformers builds it, so that buffers,
+        tied weights and renamed keys are as in any model that it loads."""
         contents = self._contents
         same_class = self.model_class.__name__ == self.saved_class
         options, packed = {}, self._manifest.linear.transposed if self._manifest.linear else ()
         if same_class and "add_pooling_layer" in inspect.signature(self.model_class.__init__).parameters:
             options["add_pooling_layer"] = any(name.startswith("pooler.") for name in chain(contents.stock, packed))
-        with self._refusing(), building(), no_loading_bar():
+        with self._as_bad_folder(), building(), no_loading_bar():
             state = {name: values(handle) for name, handle in self._handles(dtype)}
-            model, found = self.model_class.from_pretrained(
+            model, loading_info = self.model_class.from_pretrained(
                 None,
                 config=self.config,
-                state_dict={name: each.clone() for name, each in contents.stock.items()} | state,
+                state_dict={name: tensor.clone() for name, tensor in contents.stock.items()} | state,
                 dtype=dtype,
                 ignore_mismatched_sizes=True,  # They are named below.
                 output_loading_info=True,
                 **options,
             )
-            wrong = {"has another shape than its config gives": [name for name, *_ in found["mismatched_keys"]]}
-            if same_class:  # Under another class, as in transformers: a warning.
-                wrong |= {"is missing": found["missing_keys"], "is not in its config's model": found["unexpected_keys"]}
-            for fault, names in wrong.items():
+            faults = {"has another shape than its config gives": [name for name, *_ in loading_info["mismatched_keys"]]}
+            if same_class:  # Under another class these only cause a warning, as in transformers.
+                faults |= {
+                    "is missing": loading_info["missing_keys"],
+                    "is not in its config's model": loading_info["unexpected_keys"],
+                }
+            for fault, names in faults.items():
                 if names:
                     raise ValueError(f"{min(names)} {fault}")
             if self._manifest.generation_config and model.can_generate():
@@ -167,22 +171,24 @@ class PackedFolder(Pretrained):
         return model
 
     def _handles(self, dtype: torch.dtype) -> Iterator[tuple[str, PackedParameter]]:
-        """By the names of their parameters."""
+        """Yield a handle for each packed parameter, with the parameter's name."""
         target = Target(torch.device("cpu"), env.read())
         for path, part in self._contents.parts.items():
             model, matrices = self.skeleton.get_submodule(path), cast(Any, part.weights.matrices)
             store = WeightStore(Precision(self._format, dtype), Ranks(), matrices, dict(part.weights.tensors))
             if part.family is None:  # One by one, since the skeleton ties what its config says, even if they differ.
                 for entry in part.entries:
-                    yield from ((entry.name, each) for each in make_handles(model, [entry], store, target).values())
+                    yield from ((entry.name, handle) for handle in make_handles(model, [entry], store, target).values())
             else:
                 handles = make_handles(model, part.entries, store, target)
-                yield from ((name, handles[each]) for name, each in model.named_parameters(path) if each in handles)
+                yield from (
+                    (name, handles[weight]) for name, weight in model.named_parameters(path) if weight in handles
+                )
 
     @cached_property
     def _contents(self) -> _Contents:
         manifest = self._manifest
-        with self._refusing():
+        with self._as_bad_folder():
             if manifest.linear and self.model_class.__name__ != self.saved_class:
                 raise ValueError(f"it is not fused, so it opens only as the {self.saved_class} that was saved")
             stacks = {path: self._family(path, record) for path, record in manifest.stacks.items()}
@@ -190,11 +196,11 @@ class PackedFolder(Pretrained):
             matrices = {name: file.take_matrix(name, record, tensors) for name, record in manifest.matrices.items()}
             stock, parts = _take_prefixed(tensors, STOCK), {}
             for path, family in stacks.items():
-                own = (_take_prefixed(each, stack_prefix(path)) for each in (matrices, tensors))
-                parts[path] = self._stack(path, family, *own)
+                part_tables = (_take_prefixed(table, stack_prefix(path)) for table in (matrices, tensors))
+                parts[path] = self._stack(path, family, *part_tables)
             if manifest.linear:
-                own = (_take_prefixed(each, LINEAR) for each in (matrices, tensors))
-                parts[""] = self._linear(manifest.linear, *own)
+                part_tables = (_take_prefixed(table, LINEAR) for table in (matrices, tensors))
+                parts[""] = self._linear(manifest.linear, *part_tables)
             _check_shapes({}, matrices | tensors)
             return _Contents(parts, stock)
 
@@ -207,7 +213,7 @@ class PackedFolder(Pretrained):
 
     def _stack(self, path: str, family: Family, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
         model = self.skeleton.get_submodule(path)
-        recorded = [_take_prefixed(tensors, each.prefix + SELF_CHECK) for each in family.stacks]
+        recorded = [_take_prefixed(tensors, stack_family.prefix + SELF_CHECK) for stack_family in family.stacks]
         entries = family_entries(model, family)
         expected = read_model(model, entries)
         owners = matrix_owners(entries, expected)
@@ -221,15 +227,19 @@ class PackedFolder(Pretrained):
         matrices = {name: matrices[owner] for name, owner in owners.items() if owner in matrices} | matrices
         self._check(entries, expected, matrices, tensors)
         widths = (
-            matrices[EMBEDDING].inputs if each.stack.project_out else each.stack.hidden_size for each in family.stacks
+            matrices[EMBEDDING].inputs if stack_family.stack.project_out else stack_family.stack.hidden_size
+            for stack_family in family.stacks
         )
-        references = [self._reference(_sample(*each)) for each in zip(recorded, widths, strict=True)]
+        references = [self._reference(_sample(*pair)) for pair in zip(recorded, widths, strict=True)]
         return _Part(family, entries, TensorSource(matrices, tensors), references)
 
     def _linear(self, record: LinearRecord, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
         recorded = _take_prefixed(tensors, SELF_CHECK)
-        conditioned = {name for name, each in self._manifest.matrices.items() if each.conditioned}
-        entries = [layers.entry(name, flag, LINEAR + name in conditioned) for name, flag in record.transposed.items()]
+        conditioned = {name for name, matrix in self._manifest.matrices.items() if matrix.conditioned}
+        entries = [
+            layers.entry(name, transposed, LINEAR + name in conditioned)
+            for name, transposed in record.transposed.items()
+        ]
         self._check(entries, read_model(self.skeleton, entries), matrices, tensors)
         if (output := recorded.pop("hidden", None)) is None:
             raise ValueError("its self-check tensors are missing")
@@ -239,7 +249,7 @@ class PackedFolder(Pretrained):
         _check_shapes(expected.matrices, matrices)
         _check_shapes(expected.tensors, tensors)
         precision = Precision(self._format, self.dtype)
-        for entry in (each for each in entries if each.is_matrix):
+        for entry in (entry for entry in entries if entry.is_matrix):
             weight = matrices[entry.name]
             if weight.layout.gated != entry.gated or not may_have(entry, weight.format, precision):
                 raise ValueError(f"{entry.name} is not packed as {MANIFEST} and the config say")
@@ -254,7 +264,7 @@ class PackedFolder(Pretrained):
         return path
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _as_bad_folder(self) -> Iterator[None]:
         try:
             yield
         except MemoryError:
@@ -262,32 +272,41 @@ class PackedFolder(Pretrained):
         except Exception as error:  # transformers has errors of many kinds for a config.
             raise BadFolder(self._location.name, " ".join(str(error).split())) from error
         finally:
-            if self._read_stamp() != self._stamp:  # Its files may be of two models, which would look like damage.
+            if (
+                self._read_manifest_bytes() != self._manifest_bytes
+            ):  # Its files may be of two models, which would look like damage.
                 raise BadFolder(self._location.name, "it was saved over while it was being opened. Open it again.")
 
-    def _read_stamp(self) -> bytes | None:
+    def _read_manifest_bytes(self) -> bytes | None:
         with suppress(OSError):
             if path := self._location.find(MANIFEST):
                 return path.read_bytes()
         return None
 
 
-class _FromFolder(LoadingOrigin):
-    """The model has no packed weights of its own: they, its family and the results all come from the folder."""
+class _PackedFolderOrigin(LoadingOrigin):
+    """An origin whose model has only placeholders for its packed weights. The weights, the family and the self-check's
+    reference results all come from the folder."""
 
-    def __init__(self, model: Any, path: str, parts: dict[str, _Part], why_linear: str, precision: Precision) -> None:
+    def __init__(
+        self, model: Any, path: str, parts: dict[str, _Part], linear_reason: str, precision: Precision
+    ) -> None:
         super().__init__(model.get_submodule(path))
-        self._part, self._parts, self._why_linear = parts[path], parts, why_linear
+        self._part, self._parts, self._linear_reason = parts[path], parts, linear_reason
         self._precision, self.calibrates = precision, not precision.weights.quantized
         self.only_fused = self._part.family is not None
 
     def family(self) -> Family:
         if self._part.family is None:
-            raise UnsupportedModel(self._why_linear)
+            raise UnsupportedModel(self._linear_reason)
         return self._part.family
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
-        return {path: _FromFolder(self.model, path, self._parts, "", self._precision) for path in self._parts if path}
+        return {
+            path: _PackedFolderOrigin(self.model, path, self._parts, "", self._precision)
+            for path in self._parts
+            if path
+        }
 
     def linear_entries(self, precision: Precision, target: Target) -> dict[torch.nn.Parameter, Entry]:
         return {self.model.get_parameter(entry.name): entry for entry in self._part.entries}
@@ -297,7 +316,7 @@ class _FromFolder(LoadingOrigin):
             raise ValueError("In this dtype, transformers keeps some of the packed layers in fp32: leave dtype out")
         return self._part.weights
 
-    def own_format(self, entry: Entry) -> WeightFormat | None:
+    def existing_format(self, entry: Entry) -> WeightFormat | None:
         return None if self.calibrates else cast(Any, self._part.weights.matrices[entry.name]).format.selected
 
     def recorded_references(self) -> list[Reference]:
@@ -315,22 +334,22 @@ def _take_prefixed(tensors: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 def _check_shapes(expected: Any, found: Any) -> None:
     for name in sorted(expected.keys() | found.keys()):
-        wanted, held = (list(each[name].shape) if name in each else None for each in (expected, found))
-        if wanted != held:
+        wanted, actual = (list(table[name].shape) if name in table else None for table in (expected, found))
+        if wanted != actual:
             needs = f"the shape {wanted}" if wanted else "none"
             raise ValueError(
-                f"it holds {f'{name} of shape {held}' if held else f'no {name}'}, but its config needs {needs}"
+                f"it holds {f'{name} of shape {actual}' if actual else f'no {name}'}, but its config needs {needs}"
             )
 
 
 def _sample(recorded: dict[str, torch.Tensor], width: int) -> Sample:
     hidden, logits = recorded.pop("hidden", None), recorded.pop("logits", None)
-    given, mask = recorded.get("input_ids", recorded.get("inputs_embeds")), recorded.get("attention_mask")
+    inputs, mask = recorded.get("input_ids", recorded.get("inputs_embeds")), recorded.get("attention_mask")
     if (
-        given is None
+        inputs is None
         or mask is None
         or hidden is None
-        or (given.shape[:2], hidden.shape) != (mask.shape, (*mask.shape, width))
+        or (inputs.shape[:2], hidden.shape) != (mask.shape, (*mask.shape, width))
     ):
         raise ValueError("its self-check tensors are missing or have the wrong shapes")
     return Sample(recorded, hidden, logits)

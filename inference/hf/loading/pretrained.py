@@ -27,21 +27,21 @@ class Pretrained:
         if getattr(config, "quantization_config", None):
             raise UnsupportedModel(f"{name} is already quantized (quantization_config): load its unquantized original")
         self.name, self.config, self.dtype = name, config, dtype
-        self._chosen: Any = None
+        self._model_class: Any = None
 
     @property
     def saved_class(self) -> str | None:
         return (self.config.architectures or [None])[0]
 
     def use_class(self, model_class: Any) -> None:
-        """Loads the model as this model class or auto class, instead of its default one."""
-        self._chosen = model_classes.resolve(self.name, self.config, self.saved_class, model_class)
+        """Load the model as this model class or auto class, instead of its default one."""
+        self._model_class = model_classes.resolve(self.name, self.config, self.saved_class, model_class)
 
     @property
     def model_class(self) -> Any:
-        if self._chosen is None:
+        if self._model_class is None:
             self.use_class(model_classes.default_class(self.name, self.config, self.saved_class))
-        return self._chosen
+        return self._model_class
 
     @property
     def kind(self) -> model_classes.Kind:
@@ -59,7 +59,7 @@ class Pretrained:
         return model
 
     def settings(self, requested: InferenceConfig) -> InferenceConfig:
-        """`requested`, with what the files decide."""
+        """Return `requested`, checked against the files and completed with the settings that they decide."""
         try:  # Before any weight is fetched.
             families.check_known(self.config.model_type)
         except UnsupportedModel as error:
@@ -68,11 +68,11 @@ class Pretrained:
         return requested
 
     def origin(self, requested: InferenceConfig) -> Origin:
-        """A new model to convert, whose weights are still in their files."""
+        """Return a new model to convert, whose weights are still in their files."""
         raise NotImplementedError
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
-        """A new, ordinary model on the CPU, by default in its own dtype."""
+        """Return a new, ordinary model on the CPU, by default in its saved dtype."""
         raise NotImplementedError
 
 
@@ -83,7 +83,7 @@ class LoadingOrigin(Origin):
 
 @contextmanager
 def no_loading_bar() -> Iterator[None]:
-    """transformers' bar would show, even in a log file, for a step that only maps the files."""
+    """Hide transformers' loading bar, which would show, even in a log file, for a step that only maps the files."""
 
     def hide(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kwargs = kwargs | ({"disable": True} if kwargs.get("desc") == "Loading weights" else {})

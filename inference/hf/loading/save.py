@@ -20,7 +20,7 @@ from ..conversion import audit, linear, linear_check, self_check
 from ..patching.forward import BodyForward
 from ..patching.parameter import PackedParameter
 from ..patching.task import in_task_head
-from ..patching.watch import has_users_hooks, patched_methods
+from ..patching.watch import has_user_hooks, patched_methods
 from . import atomic
 from .destination import MODEL_FILES, Destination, check_destination, file_hashes
 from .location import Location
@@ -40,13 +40,13 @@ from .manifest import (
 )
 from .packed_folder import BadFolder, PackedFolder
 
-_Bodies = dict[str, list[BodyForward]]
-"""Our forwards in each fused model: that of its main stack, and then any other."""
+_FusedForwards = dict[str, list[BodyForward]]
+"""Our forwards in each fused model, by its path: first that of its main stack, and then any other."""
 
 
 def save_packed(model: Any, folder: str | os.PathLike[str], save_more: Callable[[Path], object] | None = None) -> None:
-    """`save_more` writes other files, such as the tokenizer's, into the folder that it is given."""
-    bodies, folder = _bodies(model), Path(folder)
+    """Save `model` into `folder`. `save_more` writes other files, such as the tokenizer's, into a staging folder."""
+    bodies, folder = _fused_forwards(model), Path(folder)
     check_destination(folder)
     with atomic.staged(folder) as stage, torch.no_grad():
         destination = Destination(folder)
@@ -62,7 +62,7 @@ def save_packed(model: Any, folder: str | os.PathLike[str], save_more: Callable[
             kept = manifest.other_files = previous.other_files
             manifest.file_hashes |= {name: previous.file_hashes[name] for name in kept if name in previous.file_hashes}
         manifest.write(stage.path / MANIFEST)
-        _check_it_opens(model, bodies, stage.path)
+        _check_round_trip(model, bodies, stage.path)
         destination.claim(stage.path, configs)
         destination.retire(stage, kept)
 
@@ -71,8 +71,8 @@ def _tier(model: Any) -> LinearTier | None:
     return vars(model).get(linear.ATTRIBUTE)
 
 
-def _bodies(model: Any) -> _Bodies:
-    """By the path of each fused model. Each forward must still stand for its stack."""
+def _fused_forwards(model: Any) -> _FusedForwards:
+    """Return the forwards of each fused model, by its path. Raise if the model was changed after conversion."""
     if not isinstance(model, PreTrainedModel):
         advice = ": save the base model, and load the adapter on it" if hasattr(model, "peft_config") else ""
         raise TypeError(
@@ -82,21 +82,23 @@ def _bodies(model: Any) -> _Bodies:
     for entry in tier.entries if tier else ():
         if not isinstance(parameters.get(entry.name), PackedParameter):
             raise ValueError(f"A packed folder cannot hold {entry.name}, which was changed after init_inference")
-    return {path: _stacks(model.get_submodule(path)) for path in (tier.fused if tier else [""])}
+    return {path: _stack_forwards(model.get_submodule(path)) for path in (tier.fused if tier else [""])}
 
 
-def _stacks(model: Any) -> list[BodyForward]:
+def _stack_forwards(model: Any) -> list[BodyForward]:
     forwards = [vars(module).get("forward") for module in model.modules()]
-    bodies = sorted((each for each in forwards if isinstance(each, BodyForward)), key=lambda each: each.family.name)
+    bodies = sorted(
+        (forward for forward in forwards if isinstance(forward, BodyForward)), key=lambda forward: forward.family.name
+    )
     if not bodies:
         raise ValueError("The model does not run on packed weights, so there are none to save: use save_pretrained")
     packed = bodies[0].runner.model
     if packed.store.ranks.size > 1:
         raise ValueError("This rank holds only its shard. Save with mp_size=1: the folder then opens at any mp_size.")
-    change = next(filter(None, (each.change() for each in bodies)), None)
-    for name, each in model.get_output_embeddings().named_parameters() if packed.head else ():
-        operand = getattr(each, "operand", None)
-        if not isinstance(each, PackedParameter) or (operand and operand.matrices[0].weight is not packed.head):
+    change = next(filter(None, (body.change() for body in bodies)), None)
+    for name, parameter in model.get_output_embeddings().named_parameters() if packed.head else ():
+        operand = getattr(parameter, "operand", None)
+        if not isinstance(parameter, PackedParameter) or (operand and operand.matrices[0].weight is not packed.head):
             change = change or f"the LM head's {name}, which was changed after init_inference"
     if change:
         raise ValueError(f"A packed folder cannot hold {change}")
@@ -123,37 +125,41 @@ def _record(body: BodyForward, other: BodyForward | None = None) -> StackRecord:
     )
 
 
-def _write_model(model: Any, bodies: _Bodies, stage: Path) -> Manifest:
+def _write_model(model: Any, bodies: _FusedForwards, stage: Path) -> Manifest:
     """Write the weights and the configs, and return the manifest that describes them."""
     parts = {
         stack_prefix(path): (
             stacks[0].runner.model.store,
-            {each.family.prefix: self_check.record(each) for each in stacks},
+            {body.family.prefix: self_check.record(body) for body in stacks},
         )
         for path, stacks in bodies.items()
     }
-    tier, layers = _tier(model), None
+    tier, linear_record = _tier(model), None
     if tier is not None:
         parts[LINEAR] = tier.store, {"": linear_check.record(model)}
-        layers = LinearRecord(reason=tier.reason, transposed={each.name: each.ref.transposed for each in tier.entries})
-    records, tensors = {}, {STOCK + name: each for name, each in _stock_tensors(model).items()}
+        linear_record = LinearRecord(
+            reason=tier.reason, transposed={entry.name: entry.ref.transposed for entry in tier.entries}
+        )
+    records, tensors = {}, {STOCK + name: tensor for name, tensor in _stock_tensors(model).items()}
     for prefix, (store, samples) in parts.items():
         # A matrix that entries share goes under the first of their names, or the embedding's.
         names = sorted(store.matrices, key=lambda name: name == HEAD)
         for name in {id(store.matrices[name]): name for name in reversed(names)}.values():
-            records[prefix + name], own = file.matrix_tensors(prefix + name, store.matrices[name])
-            tensors |= own
-        tensors |= {prefix + name: each for name, each in store.tensors.items()}
+            records[prefix + name], matrix_tensors = file.matrix_tensors(prefix + name, store.matrices[name])
+            tensors |= matrix_tensors
+        tensors |= {prefix + name: tensor for name, tensor in store.tensors.items()}
         for stack, sample in samples.items():
             results = {"hidden": sample.hidden} | ({} if sample.logits is None else {"logits": sample.logits})
-            tensors |= {prefix + stack + SELF_CHECK + name: each for name, each in (sample.inputs | results).items()}
+            tensors |= {
+                prefix + stack + SELF_CHECK + name: tensor for name, tensor in (sample.inputs | results).items()
+            }
     precision = store.precision
     manifest = Manifest(
         model_class=type(model).__name__,
         weights=precision.weights.name,  # type: ignore[arg-type]  # pydantic checks these two.
         dtype=DTYPE_NAMES[precision.dtype],  # type: ignore[arg-type]
         stacks={path: _record(*stacks) for path, stacks in bodies.items()},
-        linear=layers,
+        linear=linear_record,
         eager_attention=model.config._attn_implementation == "eager",
         generation_config=model.can_generate(),
         matrices=dict(sorted(records.items())),
@@ -163,7 +169,7 @@ def _write_model(model: Any, bodies: _Bodies, stage: Path) -> Manifest:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [manifest.model_class], precision.dtype
     # transformers unties them if a checkpoint holds two different matrices.
-    # With an encoder, the key would also part the two embeddings.
+    # In a model with an encoder, that key would also untie the two embeddings.
     if len(bodies.get("", ())) == 1 and bodies[""][0].runner.model.head and not manifest.stacks[""].tied_head:
         config.tie_word_embeddings = False
     manifest.config = config.to_json_string()
@@ -174,8 +180,8 @@ def _write_model(model: Any, bodies: _Bodies, stage: Path) -> Manifest:
 
 
 def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
-    """The entries of its state dict that the store does not hold."""
-    tensors = {name: each for name, each in model.named_parameters() if not isinstance(each, PackedParameter)}
+    """Return the entries of the model's state dict that the store does not hold."""
+    tensors = {name: weight for name, weight in model.named_parameters() if not isinstance(weight, PackedParameter)}
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
@@ -183,8 +189,9 @@ def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _check_it_opens(model: Any, bodies: _Bodies, stage: Path) -> None:
-    """Only the config is saved of the modules, so a model that was edited by hand might not, or not as itself."""
+def _check_round_trip(model: Any, bodies: _FusedForwards, stage: Path) -> None:
+    """Check that the staged folder opens as the same model. The modules are rebuilt from the config alone, so a model
+    that was edited by hand might fail to open, or open as a different one."""
     try:
         written = PackedFolder(Location(str(stage)))
         written.use_class(type(model))
@@ -192,41 +199,43 @@ def _check_it_opens(model: Any, bodies: _Bodies, stage: Path) -> None:
         difference = next(
             _stock_differences(model, written.skeleton, bodies[""][0].family if "" in bodies else None), None
         )
-        if not difference and len(bodies.get("", ())) != 1:  # One stack's only tie is in its record.
-            difference = _tied_otherwise(model, written.origin(InferenceConfig()).model)
+        if not difference and len(bodies.get("", ())) != 1:  # A single stack's only tie is in its record.
+            difference = _tying_difference(model, written.origin(InferenceConfig()).model)
     except BadFolder as error:
         difference = error.cause
     if difference:
         raise ValueError(f"The model differs from its config, so its folder would not give it back: {difference}")
 
 
-def _tied_otherwise(model: Any, opened: Any) -> str | None:
-    """A parameter that modules share is listed under its first name alone."""
+def _tying_difference(model: Any, opened: Any) -> str | None:
+    """Describe a parameter that is tied in only one of the two models. `named_parameters` lists a tied parameter under
+    its first name alone."""
     names = dict(model.named_parameters()).keys() ^ dict(opened.named_parameters()).keys()
     return f"{min(names)} is tied otherwise" if names else None
 
 
 def _stock_differences(model: Any, skeleton: Any, fused: Family | None) -> Iterator[str]:
-    """In what no watch sees. Of a `fused` model that is only the task head, the stems and the pooler."""
-    shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
-    for name, each in sorted(_stock_tensors(model).items()):
-        if each.shape != shapes.get(name):
+    """Describe how the model differs from its config's skeleton, in the modules that no `Watch` covers. In a `fused`
+    model those are only the task head, the stems and the pooler."""
+    shapes = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+    for name, tensor in sorted(_stock_tensors(model).items()):
+        if tensor.shape != shapes.get(name):
             yield f"{name} {'has another shape' if name in shapes else 'is not'} in its config's model"
-    found = dict(model.named_modules())
-    for path, twin in skeleton.named_modules():
+    modules = dict(model.named_modules())
+    for path, expected in skeleton.named_modules():
         if (fused and path and not in_task_head(model, fused, path)) or (
-            path not in found and path.startswith("pooler")
+            path not in modules and path.startswith("pooler")
         ):
             continue
-        if (module := found.get(path)) is None or plain_class(module) is not plain_class(twin):
-            yield f"{path} is not a {type(twin).__name__}"
-        elif path and (has_users_hooks(module) or any(patched_methods(module))):
+        if (module := modules.get(path)) is None or plain_class(module) is not plain_class(expected):
+            yield f"{path} is not a {type(expected).__name__}"
+        elif path and (has_user_hooks(module) or any(patched_methods(module))):
             yield f"{path} has a hook or a patched method"
         else:
-            saved = twin._buffers.keys() - twin._non_persistent_buffers_set
-            yield from audit.edited_settings(path, module, twin, saved)
+            saved = expected._buffers.keys() - expected._non_persistent_buffers_set
+            yield from audit.edited_settings(path, module, expected, saved)
             yield from (
                 f"{path}.{name} is missing"
-                for name, _ in twin.named_parameters(recurse=False)
+                for name, _ in expected.named_parameters(recurse=False)
                 if getattr(module, name) is None
             )

@@ -47,7 +47,7 @@ class SentenceFiles:
         return any(module.class_name == "Pooling" for module in self.modules)
 
     def check(self) -> None:
-        """Refuses modules that need the repository's own code, or that lie outside the model's folder."""
+        """Refuse modules that need the repository's own code, or that lie outside the model's folder."""
         name = self.location.name
         for module in self.modules:
             if not module.class_path.startswith("sentence_transformers."):
@@ -59,7 +59,7 @@ class SentenceFiles:
                 raise ValueError(f"{_MODULES} of {name} names the folder {module.folder}, which is outside the model")
 
     def copy_to(self, destination: Path) -> None:
-        """Copies the settings, the prompts, and every module after the model with its weights."""
+        """Copy the settings, the prompts, and every module after the transformer, with its weights."""
         self.check()
         files = {name: path for name in _ROOT_FILES if self.modules and (path := self.location.find(name))}
         for module in self.modules:

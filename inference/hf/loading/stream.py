@@ -1,5 +1,5 @@
-"""An ordinary checkpoint, streamed. transformers resolves its names and maps its files, which takes no memory; the
-conversion then reads each tensor a piece at a time, and gives the pages back (runtime/resident.py)."""
+"""Streams an ordinary checkpoint. transformers resolves its names and maps its files, which takes no memory; the
+conversion then reads each tensor a piece at a time, and unmaps the pages (system/resident.py)."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -26,7 +26,7 @@ _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 
 class StockCheckpoint(Pretrained):
     allows_pickles = False
-    """Whether .bin files will do. They are loaded as transformers does, which may take their whole size."""
+    """Whether .bin files are accepted. They are loaded as transformers loads them, which may take their full size."""
     allows_missing = True
     """Whether weights that the files lack may be random, with transformers' warning."""
 
@@ -36,8 +36,9 @@ class StockCheckpoint(Pretrained):
         self._location = location
 
     def origin(self, requested: InferenceConfig) -> Origin:
-        """The model counts as loaded in the requested dtype if that is a floating one, and else in the config's. A cast
-        while loading would hold the whole model, so the pieces are cast as they are read."""
+        """Return the model with its files mapped. It counts as loaded in the requested dtype if that is a floating one,
+        and else in the config's. A cast while loading would hold the whole model, so each piece is cast as it is
+        read."""
         floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
         dtype = floating or self.config.dtype
         stored = self._stored_dtypes()
@@ -47,25 +48,25 @@ class StockCheckpoint(Pretrained):
         skeleton = cache(lambda: self.new_skeleton(dtype))
         if model.dtype != dtype:
             _restore_buffers(model, skeleton())
-        return _Streamed(model, dtype, skeleton)
+        return _StreamedOrigin(model, dtype, skeleton)
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
         with building(), no_loading_bar():
-            model, found = self.model_class.from_pretrained(
+            model, loading_info = self.model_class.from_pretrained(
                 self.name,
                 config=self.config,
                 trust_remote_code=False,
                 output_loading_info=True,
                 **options | self._location.options | {"force_download": False},  # The files have just been fetched.
             )
-        missing = sorted(key for key in found["missing_keys"] if "pooler" not in key)
+        missing = sorted(key for key in loading_info["missing_keys"] if "pooler" not in key)
         if missing and not self.allows_missing:
             raise ValueError(f"{self.name} lacks {len(missing)} weights of {type(model).__name__}: {missing[:3]}")
         return model
 
     def _stored_dtypes(self) -> set[torch.dtype]:
-        """Of its floating tensors. It downloads the files."""
+        """Return the dtypes of the checkpoint's floating-point tensors. This downloads the files."""
         dtypes = set()
         for name in self._file_names():
             if (path := self._location.find(name)) is None:
@@ -93,9 +94,9 @@ class StockCheckpoint(Pretrained):
         return []
 
 
-class _Streamed(LoadingOrigin):
+class _StreamedOrigin(LoadingOrigin):
     def __init__(self, model: Any, dtype: torch.dtype, skeleton: Callable[[], Any]) -> None:
-        """The `skeleton` has the `dtype`, which some of a family's numbers are rounded to."""
+        """`skeleton` returns the model's skeleton in `dtype`, since some of a family's constants are rounded to it."""
         super().__init__(model)
         self.dtype, self._skeleton = dtype, skeleton
 
@@ -105,7 +106,9 @@ class _Streamed(LoadingOrigin):
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
         def origin(path: str) -> Origin:
-            return _Streamed(self.model.get_submodule(path), self.dtype, lambda: self._skeleton().get_submodule(path))
+            return _StreamedOrigin(
+                self.model.get_submodule(path), self.dtype, lambda: self._skeleton().get_submodule(path)
+            )
 
         return {path: origin(path) for path in known}
 

@@ -1,1 +1,1 @@
-"""The methods and parameters that replace a converted model's own, and the watch on all the others."""
+"""The methods and parameters that are replaced in a converted model, and the checks that nothing else has changed."""

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import DynamicCache, DynamicLayer
 from transformers.integrations import moe, sdpa_attention
 
-Place = tuple[Any, str]
+FunctionRef = tuple[Any, str]
 """A class or a Python module, and the name of a function in it."""
 
 _FOLLOWED_MODULES = re.compile(
@@ -30,19 +30,19 @@ _NOT_ARITHMETIC = re.compile(
 """Functions that libraries replace only to observe a model or to place its tensors."""
 _TENSOR_METHODS = {"softmax": ("softmax",), "matmul": ("matmul", "__matmul__")}
 """The methods of `torch.Tensor` that are watched beside these functions. Others, such as `to`, are patched freely."""
-_INDIRECT: dict[str, tuple[Place, ...]] = {
+_INDIRECT: dict[str, tuple[FunctionRef, ...]] = {
     "ALL_ATTENTION_FUNCTIONS": ((sdpa_attention, "sdpa_attention_forward"),),
     "DynamicCache": ((DynamicCache, "update"), (DynamicLayer, "update")),
     "_experts_implementation": ((moe, "grouped_mm_experts_forward"), (moe, "batched_mm_experts_forward")),
 }
-"""What code that uses one of these names calls through a registry or an object."""
+"""The functions that code calls through a registry or an object when it uses one of these names."""
 
 
-def called_by(module_class: type) -> list[Place]:
+def called_by(module_class: type) -> list[FunctionRef]:
     """List the shared functions that the class's forward reaches, in a fixed order.
 
     A name counts wherever the code uses it, so the list may have functions that are never called."""
-    found: dict[Place, None] = {}
+    found: dict[FunctionRef, None] = {}
     pending, visited = [getattr(module_class, "forward", None)], set()
     while pending:
         function = pending.pop()
@@ -50,16 +50,18 @@ def called_by(module_class: type) -> list[Place]:
             continue
         visited.add(id(function))
         pending.append(getattr(function, "__wrapped__", None))
-        if not inspect.isfunction(function) or not _FOLLOWED_MODULES.match(home := function.__globals__["__name__"]):
+        if not inspect.isfunction(function) or not _FOLLOWED_MODULES.match(
+            module_name := function.__globals__["__name__"]
+        ):
             continue
         names = _names(function.__code__)
-        owners = [sys.modules[home], *(library for alias, library in _LIBRARIES.items() if alias in names)]
+        owners = [sys.modules[module_name], *(library for alias, library in _LIBRARIES.items() if alias in names)]
         for name in names:
             if not hasattr(nn.Module, name) and inspect.isfunction(method := getattr(module_class, name, None)):
                 pending.append(method)
-            for place in _places_of(name, owners):
-                found[place] = None
-                pending.append(getattr(*place))
+            for ref in _refs_of(name, owners):
+                found[ref] = None
+                pending.append(getattr(*ref))
     return list(found)
 
 
@@ -70,13 +72,13 @@ def _names(code: CodeType) -> tuple[str, ...]:
     return tuple(name for name in (*code.co_names, *nested) if not _NOT_ARITHMETIC.match(name))
 
 
-def _places_of(name: str, owners: list[Any]) -> Iterator[Place]:
-    """Yield the places where code that uses the Python modules `owners` may find a function of this name."""
+def _refs_of(name: str, owners: list[Any]) -> Iterator[FunctionRef]:
+    """Yield the functions that this name may refer to, in code that uses the Python modules `owners`."""
     for owner in owners:
         if is_function(vars(owner).get(name)):
             yield owner, name
     yield from ((torch.Tensor, method) for method in _TENSOR_METHODS.get(name, ()))
-    yield from (place for place in _INDIRECT.get(name, ()) if hasattr(*place))
+    yield from (ref for ref in _INDIRECT.get(name, ()) if hasattr(*ref))
 
 
 def is_function(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Notices a change to the config that matters. Most of its fields are the user's to set."""
+"""Detects a config change that affects the results. Users are free to set most of the config's fields."""
 
 import copy
 import dataclasses
@@ -11,12 +11,12 @@ from .watch import equal
 
 
 class ConfigWatch:
-    """Like `Watch`, it keeps its verdict while the config stays as it was. Ask it only if `Watch` finds nothing."""
+    """Caches its result while the config is unchanged, as `Watch` does. Ask it only if `Watch` finds no change."""
 
     def __init__(self, body: Any, path: str) -> None:
         """`path` leads from the base model to `body`."""
         self._path = path
-        self._expected = self._taken(body)
+        self._expected = self._used_settings(body)
         self._last: tuple[Any, str | None] = None, None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -24,27 +24,30 @@ class ConfigWatch:
 
     def fallback_reason(self, body: Any) -> str | None:
         config = body.config
-        fields, (seen, verdict) = vars(config), self._last
+        fields, (last_values, reason) = vars(config), self._last
         name = fields.get("_attn_implementation_internal") or "eager"
-        functions = [(each._local_mapping.get(name), each._global_mapping.get(name)) for each in stock_code.REGISTRIES]
-        if not equal([*fields.values(), functions], seen):
-            verdict = stock_code.foreign_function(config) or self._judge(body)
-            self._last = [*map(_copied, fields.values()), functions], verdict
-        return verdict
+        functions = [
+            (registry._local_mapping.get(name), registry._global_mapping.get(name))
+            for registry in stock_code.REGISTRIES
+        ]
+        if not equal([*fields.values(), functions], last_values):
+            reason = stock_code.foreign_function(config) or self._find_change(body)
+            self._last = [*map(_copied, fields.values()), functions], reason
+        return reason
 
-    def _taken(self, body: Any) -> Any:
-        """All that our path takes from the config."""
+    def _used_settings(self, body: Any) -> Any:
+        """Return everything that the fused forward takes from the config."""
         base = SimpleNamespace(config=body.config, **{self._path: body}) if self._path else body
         family = families.describe(base)
         stack = family.stack
-        # The frequencies come from a buffer, which the other watch sees, and which `model.to(dtype)` may round.
+        # The frequencies come from a buffer, which `Watch` covers, and which `model.to(dtype)` may round.
         ropes = [(rope.dim, rope.theta, rope.interleaved) for rope in stack.ropes]
-        taken = {field.name: getattr(stack, field.name) for field in dataclasses.fields(stack)} | {"ropes": ropes}
-        return taken, family.logits, copy.deepcopy(getattr(body.config, "rope_parameters", None))
+        settings = {field.name: getattr(stack, field.name) for field in dataclasses.fields(stack)} | {"ropes": ropes}
+        return settings, family.logits, copy.deepcopy(getattr(body.config, "rope_parameters", None))
 
-    def _judge(self, body: Any) -> str | None:
+    def _find_change(self, body: Any) -> str | None:
         try:
-            same = self._taken(body) == self._expected
+            same = self._used_settings(body) == self._expected
         except (ValueError, TypeError, LookupError):
             same = False
         return None if same else "a config that was changed after init_inference"

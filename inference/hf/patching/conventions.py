@@ -10,7 +10,7 @@ from ...spec import StackSpec
 
 
 def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
-    """`inputs` are as the caller of the model gave them."""
+    """Pack `inputs`, which are as the model's caller passed them, by the family's conventions."""
     stack = family.stack
     # Only the caller's own positions mark sequences, and a decoder made bidirectional ignores them.
     if inputs.restarts and (inputs.positions is None or not family.packed_sequences or inputs.causal != stack.causal):
@@ -36,17 +36,18 @@ def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
 def masks_by_layer_type(
     stack: StackSpec, masks: dict[str, torch.Tensor | None], past: int, length: int
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """The `mask` and `local_mask` of `Inputs`, from 4-D masks among which None is causal and has no window."""
+    """Return the `mask` and `local_mask` of `Inputs` from 4-D masks, where None means causal with no window."""
     full, local = masks.get("full_attention"), masks.get("sliding_attention")
-    reach = min((each.window for each in stack.attentions if each.window), default=past + length)
-    if full is None and local is None and past + length <= reach:
+    min_window = min((attention.window for attention in stack.attentions if attention.window), default=past + length)
+    if full is None and local is None and past + length <= min_window:
         return None, None
     causal = torch.ones(1, 1, length, past + length, dtype=torch.bool, device="cpu").tril_(past)
     return causal if full is None else full, causal if local is None else local
 
 
 def may_switch_frequencies(family: Family, prompts: Batch, max_length: int) -> bool:
-    """Whether longrope may change its frequencies on the way, where a family's own loop may rebuild the cache."""
+    """Tell whether longrope may switch frequencies during generation, when a family's own loop may rebuild the
+    cache."""
     if (switch := family.longrope_switch) is None:
         return False
     last = prompts.table["position"][prompts.table["slot"] == prompts.past + prompts.length - 1]

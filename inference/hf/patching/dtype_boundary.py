@@ -48,7 +48,8 @@ def install(model: Any, dtype: torch.dtype, fused: Collection[str], fp32_modules
 
 
 def _holds_tensors(module: nn.Module) -> bool:
-    """Other modules keep their input's dtype. Some, such as `transformers.activations.gelu`, belong to every model."""
+    """Tell whether the module has parameters or buffers. Modules without any keep their input's dtype, and some of
+    them, such as `transformers.activations.gelu`, are shared by every model."""
     return next(chain(module.parameters(), module.buffers()), None) is not None
 
 
@@ -70,11 +71,11 @@ class _Wrapper(InstanceMethod):
         super().__init__(module, method)
         self._dtype = dtype
         self._patched = vars(module).get(method)
-        """What already stood in the method's place."""
+        """The method that was already patched onto the instance, if any."""
 
 
 class _IgnoreCast(_Wrapper):
-    """`nn.Module._apply`. A cast to the dtype that the model counts as having changes nothing."""
+    """Replaces `nn.Module._apply`, so that a cast to the dtype that the model counts as having changes nothing."""
 
     def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         sample = fn(torch.empty(0, dtype=torch.float32, device="cpu"))
@@ -84,7 +85,8 @@ class _IgnoreCast(_Wrapper):
 
 
 class _Boundary(_Wrapper):
-    """Only the outermost call converts. The model's calls to its own parts stay in fp32."""
+    """Widens a method's inputs and narrows its outputs. Only the outermost call converts, so the model's calls to its
+    own parts stay in fp32."""
 
     def __init__(
         self, module: Any, method: str, dtype: torch.dtype, owner: object, fp32_fields: Collection[str] = ()
@@ -123,7 +125,7 @@ def _widen(x: Tensor) -> Tensor:
 
 
 def _has_fp32_logits(model: Any, fp32_modules: Collection[nn.Module]) -> bool:
-    """Some language models, such as Mamba, return fp32 logits in every dtype."""
+    """Tell whether the model returns fp32 logits in every dtype, as Mamba does."""
     head = model.get_output_embeddings()
     return head in fp32_modules or _forward_has(model, _MODEL_WIDENS_LOGITS) or _forward_has(head, _HEAD_WIDENS_LOGITS)
 

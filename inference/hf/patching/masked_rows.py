@@ -1,9 +1,8 @@
-"""Gives stock's attention to a query whose keys are all masked, such as a decoder's left padding.
+"""Reproduces the stock attention for a query whose keys are all masked, such as a decoder's left padding.
 
 Our kernels give such a query zeros, as SDPA does under a boolean mask. Eager attention, and any attention with a
 relative bias, instead adds the dtype's minimum to each masked score. That swallows the scores, so the query averages
-all the values, later ones included. A pass in which this can be read takes a dense mask that has the same effect.
-"""
+all the values, later ones included. A forward whose padding can be read gets a dense mask with the same effect."""
 
 from dataclasses import replace
 from typing import Any
@@ -38,8 +37,8 @@ def for_self_attention(batch: Batch, mask: torch.Tensor, family: Family, device:
         if not family.always_causal:
             return _additive(keys[:, None] & _in_range(batch, layer_window), device)
         # GPT-Neo applies its own causal mask and window first, and then adds a mask that has no window.
-        own_mask = _in_range(batch, layer_window)[None]
-        return _additive(own_mask, device) + _additive(keys[:, None] & _in_range(batch, 0), device)
+        builtin_mask = _in_range(batch, layer_window)[None]
+        return _additive(builtin_mask, device) + _additive(keys[:, None] & _in_range(batch, 0), device)
 
     return _with_dense_mask(batch, keys, bias(0), bias(window) if window else None)
 
@@ -55,8 +54,8 @@ def for_4d_mask(mask: torch.Tensor, averages: bool) -> torch.Tensor:
 
     Every attention implementation averages under an additive mask that holds the dtype's minimum."""
     if not mask.is_floating_point():
-        seen = mask != 0
-        return torch.where(seen, 0.0, _MASKED).float() if averages and not seen.any(-1).all() else mask
+        visible = mask != 0
+        return torch.where(visible, 0.0, _MASKED).float() if averages and not visible.any(-1).all() else mask
     lowest = torch.finfo(mask.dtype).min
     if mask.numel() and (mask.amax(-1) == lowest).any():
         return mask.float().masked_fill(mask == lowest, _MASKED)
@@ -87,9 +86,9 @@ def _in_range(batch: Batch, window: int) -> np.ndarray:
     return (slots >= first[:, None]) & (slots < end[:, None])
 
 
-def _additive(seen: np.ndarray, device: torch.device) -> torch.Tensor:
+def _additive(visible: np.ndarray, device: torch.device) -> torch.Tensor:
     """Turn boolean `[rows, queries, keys]` into a bias of `[rows, 1, queries, keys]`."""
-    return torch.from_numpy(np.where(seen[:, None], np.float32(0), np.float32(_MASKED))).to(device)
+    return torch.from_numpy(np.where(visible[:, None], np.float32(0), np.float32(_MASKED))).to(device)
 
 
 def _with_dense_mask(batch: Batch, keys: np.ndarray, bias: torch.Tensor, local_bias: torch.Tensor | None) -> Batch:

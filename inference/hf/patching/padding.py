@@ -1,4 +1,4 @@
-"""Under `skip_padding="auto"`, a body computes its padded positions unless its caller says that nothing reads them."""
+"""Under `skip_padding="auto"`, a base model computes its padded positions unless its caller says that none is read."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,7 +10,7 @@ unread_padding: ContextVar[Runner | None] = ContextVar("unread_padding", default
 
 
 def call_skipping(runner: Runner | None, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls `function`, in which the model of `runner`, and no other, may skip its padding."""
+    """Call `function`, during which the model of `runner`, and no other, may skip its padding."""
     token = unread_padding.set(runner)
     try:
         return function(*args, **kwargs)

@@ -1,5 +1,5 @@
-"""A parameter or buffer that holds no memory. Products run on our packed copy, any other read unpacks that, and a
-change is refused."""
+"""Handles: parameters or buffers that hold no memory. Products run on our packed copy, any other read unpacks that
+copy, and a write is refused."""
 
 import re
 import sys
@@ -22,7 +22,7 @@ from .replacement import InstanceMethod
 
 Source = Callable[[], torch.Tensor]
 _SET_DATA, _SET_REQUIRES_GRAD = (getattr(torch.Tensor, name).__set__ for name in ("data", "requires_grad"))
-_TO_MEMORY = (torch.Tensor.__dlpack__, torch.Tensor.data_ptr, torch.Tensor.storage, torch.Tensor.untyped_storage)
+_MEMORY_ACCESSORS = (torch.Tensor.__dlpack__, torch.Tensor.data_ptr, torch.Tensor.storage, torch.Tensor.untyped_storage)
 _READ_ONLY = (
     "The weights of a model converted by init_inference cannot be changed, cast or moved. Do that before "
     "init_inference, or pass it dtype= and device=."
@@ -31,7 +31,7 @@ _NO_MEMORY = "A weight of a model converted by init_inference has no memory of i
 # What a layer does with its gains, biases and tables. None of these returns or changes an argument.
 _ARITHMETIC = {torch.layer_norm, torch.rms_norm, torch.Tensor.add, torch.Tensor.mul, torch.Tensor.__radd__}
 _EMBEDDING = F.embedding
-_OF_AN_ADAPTER = re.compile(r"\.(modules_to_save|base_layer)\.")
+_ADAPTER_WEIGHT = re.compile(r"\.(modules_to_save|base_layer)\.")
 _KEEP_STRIDES = (aten.t, aten.transpose, aten.permute, aten.select, aten.slice, aten.expand, aten.unsqueeze)
 
 
@@ -41,25 +41,26 @@ class ReadOnlyError(RuntimeError):
 
 
 class Values:
-    """What a handle stands for. A forward that reads them will do so at every call, so for one they are kept."""
+    """The values behind a handle, computed on demand. They are cached if a forward reads them, since it will do so at
+    every call."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._kept: torch.Tensor | None = None
+        self._cached: torch.Tensor | None = None
 
     @property
     def derived(self) -> bool:
-        """Whether they are a view of another handle's."""
+        """Whether the values are a view of another handle's."""
         return getattr(self._source, "func", None) is _apply
 
     def read(self) -> torch.Tensor:
-        """The caller must not change them, or let them out."""
-        if self._kept is not None:
-            return self._kept
+        """Return the values. The caller must not change them or pass them on to the user."""
+        if self._cached is not None:
+            return self._cached
         with torch.inference_mode(False), torch.no_grad():
             values = self._source()
         if _in_a_forward():
-            self._kept = values
+            self._cached = values
         return values
 
 
@@ -73,8 +74,8 @@ def _in_a_forward() -> bool:
 class PackedParameter(torch.Tensor):
     operand: Operand | None = None
     bias_of: Rows | None = None
-    """The matrix with which it is packed, if it is a bias."""
-    _held: Values
+    """The matrix with which this handle is packed, if it is a bias."""
+    _lazy_values: Values
     _device: torch.device
     _is_param: bool
 
@@ -87,15 +88,15 @@ class PackedParameter(torch.Tensor):
             handle: Any = torch.Tensor._make_wrapper_subclass(
                 cls, shape, dtype=dtype, device=torch.device("meta"), dispatch_device=True
             )
-        vars(handle).update(_held=values, _device=device, _is_param=is_parameter)
+        vars(handle).update(_lazy_values=values, _device=device, _is_param=is_parameter)
         torch._C._set_throw_on_mutable_data_ptr(handle)
-        handle._pin = weakref.ref(handle)  # `swap_tensors` goes round every hook, but refuses a tensor that has one.
+        handle._pin = weakref.ref(handle)  # `swap_tensors` bypasses every hook, but refuses a tensor with a weakref.
         return handle
 
     def unpack(self) -> torch.Tensor:
-        return self._held.read().clone(memory_format=torch.contiguous_format)
+        return self._lazy_values.read().clone(memory_format=torch.contiguous_format)
 
-    def _derived(self, values: Values, like: torch.Tensor, operand: Operand | None = None) -> "PackedParameter":
+    def _derive(self, values: Values, like: torch.Tensor, operand: Operand | None = None) -> "PackedParameter":
         handle = PackedParameter(values, like.shape, like.dtype, self._device, self._is_param)
         handle.operand = operand
         return handle
@@ -112,7 +113,7 @@ class PackedParameter(torch.Tensor):
         if (rule := FUNCTIONS.get(func)) is not None or func in _ARITHMETIC:
             if is_compiling():
                 return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
-            if not is_ordinary():  # What wraps the call sees it first. It then reaches `__torch_dispatch__`.
+            if not is_ordinary():  # Whatever wraps the call sees it first. It then reaches `__torch_dispatch__`.
                 refuse_tracing("A model converted by init_inference")
             elif rule is None:
                 return func(*map(_read, args), **{name: _read(value) for name, value in (kwargs or {}).items()})
@@ -129,7 +130,7 @@ class PackedParameter(torch.Tensor):
                 raise RuntimeError("The weights of a model converted by init_inference cannot be trained.")
         elif func is torch.Tensor.share_memory_:  # Nothing changes it, so a forked child shares it already.
             return args[0]
-        elif func in _TO_MEMORY:
+        elif func in _MEMORY_ACCESSORS:
             raise RuntimeError(_NO_MEMORY)
         elif func in (torch.Tensor.numpy, torch.Tensor.__array__):
             array = func(args[0].unpack(), *args[1:], **(kwargs or {}))
@@ -158,7 +159,7 @@ class PackedParameter(torch.Tensor):
                 if (result := rule(*args, **kwargs)) is not None:
                     return result
         if isinstance(base := args[0] if args else None, cls):
-            # In inference mode `to` and `reshape` arrive whole, and only sometimes make a view.
+            # In inference mode `to` and `reshape` arrive undecomposed, and only sometimes make a view.
             if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             # A view stays packed, or `weight.data[0] = 1` would write to a temporary and seem to work.
@@ -166,36 +167,34 @@ class PackedParameter(torch.Tensor):
                 return base._view(func, args[1:], kwargs)
             if func is aten.index.Tensor and base.operand and (experts := base.operand.chosen(args[1])):
                 like = torch.empty(len(experts.matrices), *base.shape[1:], dtype=base.dtype, device="meta")
-                return base._derived(Values(partial(_apply, func, base._held, args[1:], kwargs)), like, experts)
+                return base._derive(Values(partial(_apply, func, base._lazy_values, args[1:], kwargs)), like, experts)
         plain_args, plain_kwargs = tree_map_only(cls, _read, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         # A few operators, such as dropout, may return their argument though their schema does not say so.
-        return (
-            result.clone() if any(result is each for each in plain_args if isinstance(each, torch.Tensor)) else result
-        )
+        return result.clone() if any(result is arg for arg in plain_args if isinstance(arg, torch.Tensor)) else result
 
     def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shaped = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *args, **kwargs)
-        view = partial(_apply, func, self._held, args, kwargs)
+        view = partial(_apply, func, self._lazy_values, args, kwargs)
         if isinstance(shaped, torch.Tensor):
-            return self._derived(Values(view), shaped, self.operand and self.operand.viewed(func, args))
-        return [self._derived(Values(partial(view, index)), part) for index, part in enumerate(shaped)]
+            return self._derive(Values(view), shaped, self.operand and self.operand.viewed(func, args))
+        return [self._derive(Values(partial(view, index)), part) for index, part in enumerate(shaped)]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedParameter":
-        twin = self._derived(self._held, self, self.operand)
-        twin.bias_of = self.bias_of
-        return twin
+        clone = self._derive(self._lazy_values, self, self.operand)
+        clone.bias_of = self.bias_of
+        return clone
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedParameter({list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
 def _read(value: Any) -> Any:
-    return value._held.read() if isinstance(value, PackedParameter) else value
+    return value._lazy_values.read() if isinstance(value, PackedParameter) else value
 
 
 def _apply(func: Any, base: Values, args: Any, kwargs: dict[str, Any], index: int | None = None) -> torch.Tensor:
-    """Every handle claims to be contiguous, which matters to some views."""
+    """Apply a view or an index to `base`. Most get contiguous values, since every handle claims to be contiguous."""
     values = base.read()
     result = func(values if func.overloadpacket in _KEEP_STRIDES else values.contiguous(), *args, **kwargs)
     return result if index is None else result[index]
@@ -210,15 +209,15 @@ def _refuse(parameter: PackedParameter) -> None:
 
 
 def _handles(module: torch.nn.Module) -> Iterator[tuple[str, PackedParameter]]:
-    for name, each in chain(
+    for name, tensor in chain(
         module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)
     ):
-        if isinstance(each, PackedParameter):
-            yield name, each
+        if isinstance(tensor, PackedParameter):
+            yield name, tensor
 
 
 def unpack_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A state-dict hook: gives ordinary tensors, with tied weights still one tensor."""
+    """Put ordinary tensors in place of handles, as a state-dict hook. Tied weights stay one tensor."""
     unpacked: dict[int, torch.Tensor] = {}
     for name, handle in _handles(module):
         if prefix + name in state:
@@ -229,28 +228,30 @@ def unpack_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, me
 
 
 def refuse_loading(module: torch.nn.Module, state: dict[str, Any], prefix: str, *details: Any) -> None:
-    """A hook for `load_state_dict`, which would change the parameters that are not packed before it failed. A layer
-    that an adapter brings its own weights for becomes an ordinary one."""
+    """Refuse to load into a handle, as a pre-hook of `load_state_dict`, which would otherwise change the ordinary
+    parameters before it failed. A layer for which an adapter brings its own weights becomes an ordinary one."""
     loaded = {prefix + name: handle for name, handle in _handles(module) if prefix + name in state}
-    if refused := [name for name in loaded if not _OF_AN_ADAPTER.search(name)]:
+    if refused := [name for name in loaded if not _ADAPTER_WEIGHT.search(name)]:
         raise ReadOnlyError(f"Cannot load {refused[0]}. {_READ_ONLY}")
-    if own := [name for name in loaded if ".base_layer." in name]:
-        warnings.warn(f"These weights are loaded with the adapter, and are no longer packed: {own}", stacklevel=2)
+    if base_weights := [name for name in loaded if ".base_layer." in name]:
+        warnings.warn(
+            f"These weights are loaded with the adapter, and are no longer packed: {base_weights}", stacklevel=2
+        )
     if loaded:
-        replace_parameters(module, {each: torch.nn.Parameter(each.unpack(), False) for each in loaded.values()})
+        replace_parameters(module, {handle: torch.nn.Parameter(handle.unpack(), False) for handle in loaded.values()})
 
 
 def replace_parameters(model: torch.nn.Module, new: Mapping[Any, Any]) -> None:
-    """Wherever each stands, so that tied ones stay tied."""
+    """Replace each parameter that is a key of `new` in every module that holds it, so that tied ones stay tied."""
     for module in model.modules():
         module._parameters.update({name: new[old] for name, old in module._parameters.items() if old in new})
 
 
 class RefuseCasting(InstanceMethod):
-    """`nn.Module._apply`, which would likewise cast or move those that are not packed before it failed."""
+    """Replaces `nn.Module._apply`, which would otherwise cast or move the ordinary parameters before it failed."""
 
     def __call__(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        handles = (each for each in self.module.parameters(recurse) if isinstance(each, PackedParameter))
+        handles = (weight for weight in self.module.parameters(recurse) if isinstance(weight, PackedParameter))
         if (handle := next(handles, None)) is not None:
             handle.data = fn(handle)
         return self.stock(fn, recurse)

@@ -50,22 +50,22 @@ _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class HandleTable(dict[str, Any]):
-    """A dict in which handles are pickled packed. One that is pickled by itself becomes an ordinary tensor."""
+    """A dict whose handles are pickled packed. A handle that is pickled by itself becomes an ordinary tensor."""
 
     __slots__ = ()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> _Reduced:
-        return HandleTable, ({name: _stand_in(each) if _is_weight(each) else each for name, each in self.items()},)
+        return HandleTable, ({name: _stand_in(value) if _is_weight(value) else value for name, value in self.items()},)
 
     def __copy__(self) -> "HandleTable":
         return HandleTable(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HandleTable":
-        return HandleTable({name: copy.deepcopy(each, memo) for name, each in self.items()})
+        return HandleTable({name: copy.deepcopy(value, memo) for name, value in self.items()})
 
 
 def install_tables(model: nn.Module) -> None:
-    """After all its handles are in place."""
+    """Turn each module's parameter and buffer dicts into `HandleTable`s. Call this after all handles are installed."""
     for attributes in map(vars, model.modules()):
         for name in "_parameters", "_buffers":
             if any(map(_is_weight, attributes[name].values())):
@@ -73,7 +73,7 @@ def install_tables(model: nn.Module) -> None:
 
 
 def _is_weight(value: Any) -> bool:
-    return isinstance(value, PackedParameter) and not value._held.derived
+    return isinstance(value, PackedParameter) and not value._lazy_values.derived
 
 
 def _versions() -> str:
@@ -82,7 +82,7 @@ def _versions() -> str:
 
 
 class _Sender:
-    """Arrives as a `_Receiver`, of which each pickle so has one."""
+    """Unpickles as a `_Receiver`. There is one sender, so each pickle has exactly one receiver."""
 
     def __reduce__(self) -> _Reduced:
         return _Receiver, (_versions(),)
@@ -99,38 +99,38 @@ class _Receiver:
                 "carries a model between processes of the same versions: to store one, use the engine's save_packed()."
             )
         self._flags, self._slabs = env.read(), Slabs()
-        self._tools: dict[torch.device, tuple[Packer, LinearOp]] = {}
+        self._packer_and_op: dict[torch.device, tuple[Packer, LinearOp]] = {}
 
     def _target(self, device: torch.device) -> Target:
         return Target(device, self._flags)
 
-    def _tools_on(self, device: torch.device) -> tuple[Packer, LinearOp]:
-        if device not in self._tools:
-            self._tools[device] = Packer.for_target(self._target(device)), LinearOp(self._target(device))
-        return self._tools[device]
+    def _packer_and_op_on(self, device: torch.device) -> tuple[Packer, LinearOp]:
+        if device not in self._packer_and_op:
+            self._packer_and_op[device] = Packer.for_target(self._target(device)), LinearOp(self._target(device))
+        return self._packer_and_op[device]
 
     @torch.inference_mode(False)
     def tensor(self, sent: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Memory that nobody can change, as in Ray's object store, is shared if the kernels can read it at speed."""
+        """Rebuild a tensor. Read-only memory, as in Ray's object store, is shared if it is aligned for the kernels."""
         backend.check_present(device)
         data = sent if isinstance(sent, Tensor) else _as_tensor(sent)
-        is_fixed = isinstance(sent, np.ndarray) and not sent.flags.writeable
-        if is_fixed and device.type == "cpu" and data.data_ptr() % _CACHE_LINE == 0:
+        is_read_only = isinstance(sent, np.ndarray) and not sent.flags.writeable
+        if is_read_only and device.type == "cpu" and data.data_ptr() % _CACHE_LINE == 0:
             return data.view(dtype).view(shape)
         in_panels = device.type == "cpu" and len(shape) == 4
-        own = self._slabs.take(shape, dtype) if in_panels else torch.empty(shape, dtype=dtype, device=device)
-        _bytes(own).copy_(data)
-        return own
+        tensor = self._slabs.take(shape, dtype) if in_panels else torch.empty(shape, dtype=dtype, device=device)
+        _bytes(tensor).copy_(data)
+        return tensor
 
     @torch.inference_mode(False)
     def matrix(self, fields: dict[str, Any]) -> PackedWeight:
-        """In the layout that this process's back end reads."""
+        """Rebuild a packed matrix, in the layout that this process's back end reads."""
         sent = PackedWeight(**fields)
-        weight = self._tools_on(sent.data.device)[0].adopt(sent)
+        weight = self._packer_and_op_on(sent.data.device)[0].adopt(sent)
         return weight.with_bias(None if sent.bias is None else sent.layout.layer_order(sent.bias))
 
     def projection(self, weight: PackedWeight, *arguments: Any) -> Projection:
-        return Projection(weight, self._tools_on(weight.data.device)[1], *arguments)
+        return Projection(weight, self._packer_and_op_on(weight.data.device)[1], *arguments)
 
     @torch.inference_mode(False)
     def runner(
@@ -152,14 +152,14 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _as_tensor(array: np.ndarray) -> Tensor:
-    """`torch.from_numpy` would warn of one that is read-only."""
+    """View an array's bytes as a tensor. `torch.from_numpy` would warn about a read-only array."""
     memory: Any = (ctypes.c_uint8 * array.nbytes).from_address(array.ctypes.data)
     memory.owner = array
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class _StandIn:
-    """Arrives as the handle, the matrix or the tensor that it holds."""
+    """Unpickles as the handle, the matrix or the tensor that it holds."""
 
     def __init__(self, value: Tensor | PackedWeight) -> None:
         self._value = value
@@ -167,63 +167,70 @@ class _StandIn:
     def __reduce_ex__(self, protocol: SupportsIndex) -> _Reduced:
         value = self._value
         if isinstance(value, PackedParameter):
-            arguments = value._held, value.shape, value.dtype, value.device, value._is_param
+            arguments = value._lazy_values, value.shape, value.dtype, value.device, value._is_param
             return _Receiver.handle, (_SENDER, arguments, value.operand, value.bias_of)
         if isinstance(value, PackedWeight):
             return _Receiver.matrix, (_SENDER, _stand_ins(_fields(value)))
         array = _bytes(value).numpy(force=True)
-        # Protocol 2, which is `torch.save`'s, would spell an array's bytes as text. This tensor has no more than them.
+        # Protocol 2, which `torch.save` uses, would encode an array's bytes as text. This tensor holds only them.
         sent = torch.from_numpy(array) if int(protocol) < 3 else array
         return _Receiver.tensor, (_SENDER, sent, tuple(value.shape), value.dtype, value.device)
 
 
-_standing: WeakValueDictionary[int, _StandIn] = WeakValueDictionary()
+_live_stand_ins: WeakValueDictionary[int, _StandIn] = WeakValueDictionary()
 _lock = threads.fork_safe_lock()
 
 
 def _stand_in(value: Any) -> Any:
-    """A value has the same one for as long as a pickler remembers it, so what is shared arrives shared."""
+    """Return the stand-in for a tensor or a matrix. A value has the same stand-in for as long as a pickler remembers
+    it, so that shared values are still shared after unpickling."""
     if isinstance(value, Tensor | PackedWeight):
         with _lock:
-            return _standing.setdefault(id(value), _StandIn(value))
+            return _live_stand_ins.setdefault(id(value), _StandIn(value))
     return _stand_ins(value) if isinstance(value, dict) else value
 
 
 def _stand_ins(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _stand_in(each) for name, each in values.items()}
+    return {name: _stand_in(value) for name, value in values.items()}
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Of a dataclass, without what it has cached."""
+    """Return the fields of a dataclass, without its cached properties."""
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def _from_fields(value: Any) -> _Reduced:
+def _reduce_dataclass(value: Any) -> _Reduced:
     return type(value), tuple(_stand_ins(_fields(value)).values())
 
 
-def _values(values: Values) -> _Reduced:
+def _reduce_values(values: Values) -> _Reduced:
     source = values._source
     return Values, (partial(source.func, *map(_stand_in, source.args)) if isinstance(source, partial) else source,)
 
 
-def _projection(each: Projection) -> _Reduced:
-    return _Receiver.projection, (_SENDER, _stand_in(each.weight), each.outputs, each._rows, each._neighbours)
+def _reduce_projection(projection: Projection) -> _Reduced:
+    return _Receiver.projection, (
+        _SENDER,
+        _stand_in(projection.weight),
+        projection.outputs,
+        projection._rows,
+        projection._neighbours,
+    )
 
 
-def _runner(runner: Runner) -> _Reduced:
+def _reduce_runner(runner: Runner) -> _Reduced:
     model, head = runner.model, runner.model.biased_head
     bias = None if head is None or head is model.head or head.bias is None else head.layout.layer_order(head.bias)
     config = for_a_copy(runner.config)
     return _Receiver.runner, (_SENDER, model.store, model.spec, runner.device, _stand_in(bias), config)
 
 
-def _tier(tier: LinearTier) -> _Reduced:
+def _reduce_tier(tier: LinearTier) -> _Reduced:
     fields = _fields(tier)
     return _Receiver.tier, (_SENDER, fields.pop("target").device, fields)
 
 
-def _ranks(ranks: Ranks) -> _Reduced:
+def _reduce_ranks(ranks: Ranks) -> _Reduced:
     if ranks.size > 1:
         raise TypeError(
             f"A model that is sharded over {ranks.size} ranks cannot be pickled: this one holds only its part. Convert "
@@ -232,21 +239,21 @@ def _ranks(ranks: Ranks) -> _Reduced:
     return Ranks, ()
 
 
-def _format(name: str) -> WeightFormat:
-    """Formats are told apart by identity."""
+def _format_by_name(name: str) -> WeightFormat:
+    """Return the one instance of a format, since formats are compared by identity."""
     return FORMATS[name]
 
 
-_RULES: dict[type, Callable[[Any], _Reduced]] = {
-    Values: _values,
-    Projection: _projection,
+_REDUCERS: dict[type, Callable[[Any], _Reduced]] = {
+    Values: _reduce_values,
+    Projection: _reduce_projection,
     Neighbours: lambda _: (Neighbours, ()),
-    Runner: _runner,
+    Runner: _reduce_runner,
     Callers: lambda callers: (Callers, (callers._runner,)),
-    LinearTier: _tier,
-    Ranks: _ranks,
-    **dict.fromkeys([WeightStore, Family, StackSpec], _from_fields),
-    **dict.fromkeys(map(type, FORMATS.values()), lambda format: (_format, (format.name,))),
+    LinearTier: _reduce_tier,
+    Ranks: _reduce_ranks,
+    **dict.fromkeys([WeightStore, Family, StackSpec], _reduce_dataclass),
+    **dict.fromkeys(map(type, FORMATS.values()), lambda format: (_format_by_name, (format.name,))),
 }
-for _kind, _rule in _RULES.items():
-    copyreg.pickle(_kind, _rule)
+for _class, _reducer in _REDUCERS.items():
+    copyreg.pickle(_class, _reducer)

@@ -36,16 +36,16 @@ class Rows(Protocol):
 
 
 class Operand(NamedTuple):
-    """What a handle is to the kernels: `[outputs, inputs]`, or if `stacked` one such matrix for each expert."""
+    """A handle as the kernels see it: an `[outputs, inputs]` matrix, or if `stacked` one for each expert."""
 
     matrices: Sequence[Rows]
     dtype: torch.dtype
     stacked: bool = False
     transposed: bool = False
-    """Its last two axes have changed places."""
+    """Whether the handle's last two axes are swapped."""
 
     def viewed(self, func: Any, arguments: Sequence[Any]) -> "Operand | None":
-        """What a view of the handle is, if it is still whole matrices."""
+        """Return the operand of a view of the handle, or None if the view does not consist of whole matrices."""
         axes = 2 + self.stacked
         if func in (aten.detach.default, aten.alias.default):
             return self
@@ -57,11 +57,11 @@ class Operand(NamedTuple):
         return self._replace(transposed=not self.transposed) if swaps else None
 
     def chosen(self, indices: Sequence[Any]) -> "Operand | None":
-        """What `handle[indices]` is, if they are one list of experts."""
-        which = indices[0] if len(indices) == 1 else None
-        if not self.stacked or type(which) is not Tensor or which.dim() != 1 or which.dtype != torch.int64:
+        """Return the operand of `handle[indices]`, or None unless the indices are one list of experts."""
+        experts = indices[0] if len(indices) == 1 else None
+        if not self.stacked or type(experts) is not Tensor or experts.dim() != 1 or experts.dtype != torch.int64:
             return None
-        return self._replace(matrices=[self.matrices[expert] for expert in which.tolist()])
+        return self._replace(matrices=[self.matrices[expert] for expert in experts.tolist()])
 
 
 def _operand(weight: Any, stacked: bool, transposed: bool) -> Operand | None:
@@ -69,21 +69,22 @@ def _operand(weight: Any, stacked: bool, transposed: bool) -> Operand | None:
     return found if found is not None and found.stacked == stacked and found.transposed == transposed else None
 
 
-def _takes(x: Any) -> bool:
-    """A gradient is left to autograd, below which the call comes here again."""
+def _is_supported_input(x: Any) -> bool:
+    """Tell whether our kernels take this input. One that needs a gradient is left to autograd, below which the call
+    comes here again."""
     plain = type(x) in _PLAIN and x.dtype in FLOATS and x.layout is torch.strided and not x.is_nested
     return plain and not (torch.is_grad_enabled() and x.requires_grad)
 
 
 def _linear(input: Any, weight: Any, bias: Any = None, transposed: bool = False) -> Tensor | None:
     operand = _operand(weight, False, transposed)
-    if operand is None or not _takes(input):
+    if operand is None or not _is_supported_input(input):
         return None
     matrix = operand.matrices[0]
-    if bias is None or (_takes(bias) and bias.shape == (matrix.outputs,) and bias.device == matrix.device):
+    if bias is None or (_is_supported_input(bias) and bias.shape == (matrix.outputs,) and bias.device == matrix.device):
         return matrix(input, operand.dtype, bias)
-    is_own = getattr(bias, "bias_of", None) is matrix
-    return matrix(input, operand.dtype, own_bias=True) if is_own else None
+    is_packed_bias = getattr(bias, "bias_of", None) is matrix
+    return matrix(input, operand.dtype, own_bias=True) if is_packed_bias else None
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, *others: Any, **options: Any) -> Tensor | None:
@@ -93,7 +94,7 @@ def _addmm(input: Any, mat1: Any, mat2: Any, *others: Any, **options: Any) -> Te
 def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
     if options:
         return None
-    if _takes(other) and other.dim() >= 2 and (result := _linear(other.mT, input)) is not None:
+    if _is_supported_input(other) and other.dim() >= 2 and (result := _linear(other.mT, input)) is not None:
         return result.mT.contiguous()
     return _linear(input, other, None, True)
 
@@ -101,7 +102,7 @@ def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
 def _bmm(input: Any, mat2: Any) -> Tensor | None:
     left, right = _operand(input, True, False), _operand(mat2, True, True)
     operand, x = (left, mat2) if left else (right, input)
-    if operand is None or not _takes(x) or x.dim() != 3 or not 0 < len(x) == len(operand.matrices):
+    if operand is None or not _is_supported_input(x) or x.dim() != 3 or not 0 < len(x) == len(operand.matrices):
         return None
     pairs = zip(operand.matrices, x.mT if left else x, strict=True)
     result = torch.stack([matrix(rows, operand.dtype) for matrix, rows in pairs])
@@ -109,11 +110,18 @@ def _bmm(input: Any, mat2: Any) -> Tensor | None:
 
 
 def _grouped_mm(x: Any, mat2: Any, offs: Any = None, *others: Any, **options: Any) -> Tensor | None:
-    """`offs` has the end of each expert's rows. As in torch, those past the last mean nothing."""
+    """Multiply rows by their experts. `offs` has the end of each expert's rows. As in torch, the results for rows past
+    the last end are undefined."""
     operand = _operand(mat2, True, True)
-    if operand is None or not _takes(x) or x.dim() != 2 or offs is None or len(offs) != len(operand.matrices):
+    if (
+        operand is None
+        or not _is_supported_input(x)
+        or x.dim() != 2
+        or offs is None
+        or len(offs) != len(operand.matrices)
+    ):
         return None
-    if any(each is not None for each in (*others, *options.values())):
+    if any(value is not None for value in (*others, *options.values())):
         return None
     result = x.new_zeros(len(x), operand.matrices[0].outputs, dtype=operand.dtype)
     for matrix, (start, stop) in zip(operand.matrices, pairwise([0, *offs.tolist()]), strict=True):
@@ -141,7 +149,7 @@ FUNCTIONS: dict[Any, Rule] = {
     torch.addmm: _addmm,
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
 }
-"""Caught as they are called, which is quickest."""
+"""The rules for `__torch_function__`, which catches a call soonest and is quickest."""
 OPERATORS: dict[Any, Rule] = {
     aten.linear.default: _linear,
     aten.embedding.default: lambda weight, indices, *_, **__: _embedding(indices, weight),
@@ -151,4 +159,4 @@ OPERATORS: dict[Any, Rule] = {
     aten.bmm.default: _bmm,
     aten._grouped_mm.default: _grouped_mm,
 }
-"""Caught below autograd, however they were called."""
+"""The rules for `__torch_dispatch__`, which catches an operator below autograd, however it was called."""

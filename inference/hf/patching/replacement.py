@@ -1,4 +1,4 @@
-"""A method replaced on one module. It is an object, since `deepcopy` would share a closure, and `pickle` refuse it."""
+"""Replaces a method on one module. It uses objects, since `deepcopy` would share a closure and `pickle` refuse it."""
 
 import inspect
 import warnings
@@ -13,7 +13,7 @@ from .sharded_inputs import call_with_same_cache
 
 
 class InstanceMethod:
-    """Shows the original's signature to those who inspect it, and does not keep its module's weights alive."""
+    """A method set on one instance. It has the original's signature, and does not keep its module's weights alive."""
 
     def __init__(self, module: Any, method: str) -> None:
         self.__name__ = method
@@ -51,12 +51,13 @@ class InstanceMethod:
         module, attributes = state
         vars(self).update(attributes)
         self._bind(module)
-        if vars(module).get(self.__name__) is self:  # The module came for this method, and may have no other holder.
+        # Only this method may refer to the unpickled module, so keep it alive.
+        if vars(module).get(self.__name__) is self:
             self._sole_module = module
 
 
 class Replacement(InstanceMethod):
-    """One that runs a fused stack."""
+    """An instance method that runs a fused stack."""
 
     collective = False
     """Whether every rank of a sharded model makes the call."""

@@ -28,12 +28,12 @@ def call_with_same_cache(ranks: Ranks, call: Callable[..., Any], args: tuple[Any
     """Make a call, unless the ranks pass it caches that different calls wrote.
 
     Each rank holds other heads, so the contents cannot be compared. A cache instead records when it was written."""
-    given = _caches((*args, *kwargs.values()))
-    if given:
-        ranks.agree("cache", *(getattr(cache, _WRITTEN_AT, 0) for cache in given))
+    passed_caches = _caches((*args, *kwargs.values()))
+    if passed_caches:
+        ranks.agree("cache", *(getattr(cache, _WRITTEN_AT, 0) for cache in passed_caches))
     result = call(*args, **kwargs)
     outputs = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else ()
-    for cache in given + _caches(outputs):
+    for cache in passed_caches + _caches(outputs):
         setattr(cache, _WRITTEN_AT, ranks.meetings)
     return result
 

@@ -1,4 +1,4 @@
-"""Notices what users do to the modules that our path never calls, and to their classes and functions."""
+"""Detects changes to the modules that the fused forward never calls, and to their classes and functions."""
 
 import copy
 import gc
@@ -19,67 +19,68 @@ from .pickling import HandleTable
 from .replacement import InstanceMethod
 
 # Attributes that change no result in eval mode. Hooks, children and `training` are looked at separately.
-HARMLESS = re.compile(
+HARMLESS_ATTRIBUTES = re.compile(
     r"^_|^p$|drop|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|num_embeddings)$"
     r"|^(scale_grad_by_freq|sparse|elementwise_affine|chunk_size_feed_forward|seq_len_dim)$"
     r"|^(generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_NO_MODE = (nn.Linear, nn.LayerNorm, nn.Embedding)  # They do the same in training.
+_SAME_IN_TRAINING = (nn.Linear, nn.LayerNorm, nn.Embedding)  # These compute the same in training mode.
 _PLAIN = (bool, int, float, str, tuple, type(None))
-_GONE = object()
+_MISSING = object()
 
 
 class Watch:
-    """Compares a module and those inside it with what they were. That is slow, so it keeps its verdict for as long as
-    a glance finds nothing different. It holds no reference to the module itself, which would be a cycle."""
+    """Compares a module and its submodules with their state at conversion. That is slow, so the result is cached for as
+    long as a `_Fingerprint` matches. It holds no reference to the module itself, which would be a cycle."""
 
     def __init__(self, root: nn.Module, method: str = "forward", leave: tuple[str, ...] = ()) -> None:
-        """`method` is that of `root` which asks. `leave` has the paths of inner modules that are called as usual."""
-        self._method, self._leave = method, leave
+        """`method` is the root's method that runs the check. `leave` has the paths of submodules that are called as
+        usual, and so are not watched."""
+        self._method, self._excluded = method, leave
         self._expected: dict[str, tuple[type, dict[str, Any]]] = {
             path: (type(module), HandleTable(self._state(path, module))) for path, module in self._modules(root)
         }
-        kinds = dict.fromkeys(kind for kind, _ in self._expected.values())
-        self._code = {place: getattr(*place) for kind in kinds for place in stock_code.places(kind)}
-        self._last: tuple[_Glance, str | None] | None = None
+        classes = dict.fromkeys(cls for cls, _ in self._expected.values())
+        self._code = {ref: getattr(*ref) for cls in classes for ref in stock_code.function_refs(cls)}
+        self._last: tuple[_Fingerprint, str | None] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
-        memo[id(self)] = twin = object.__new__(Watch)
-        vars(twin).update(vars(self), _expected=copy.deepcopy(self._expected, memo), _last=None)
-        return twin
+        memo[id(self)] = clone = object.__new__(Watch)
+        vars(clone).update(vars(self), _expected=copy.deepcopy(self._expected, memo), _last=None)
+        return clone
 
     def __getstate__(self) -> dict[str, Any]:
-        """Functions go by their labels, since the other process may have patched one before the model arrives."""
+        """Pickle functions as their labels, since the other process may have patched one before the model arrives."""
         code = [
-            (owner if isinstance(owner, type) else owner.__name__, name, stock_code.label(was))
-            for (owner, name), was in self._code.items()
+            (owner if isinstance(owner, type) else owner.__name__, name, stock_code.label(original))
+            for (owner, name), original in self._code.items()
         ]
         return vars(self) | {"_code": code, "_last": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _code={})
         for owner, name, label in state["_code"]:
-            place = import_module(owner) if isinstance(owner, str) else owner, name
-            self._code[place] = found if stock_code.label(found := _get(*place)) == label else label
+            ref = import_module(owner) if isinstance(owner, str) else owner, name
+            self._code[ref] = found if stock_code.label(found := _get(*ref)) == label else label
 
     def fallback_reason(self, root: nn.Module) -> str | None:
-        """Why skipping these modules would give another result than calling them, if it might."""
+        """Return why skipping these modules might give a different result than calling them, or None."""
         if (_global_forward_hooks or _global_forward_pre_hooks) and len(self._expected) > 1:
             return "forward hooks on all modules (remove them)"
         if mode := stock_code.active_mode():
             return mode
-        if (last := self._last) is None or not last[0].holds(root):
+        if (last := self._last) is None or not last[0].matches(root):
             # A module that was only attached, such as a new head, is never called.
             modules = {path: module for path, module in self._modules(root) if path in self._expected}
-            self._last = last = _Glance(modules, self._code), self._judge(modules)
+            self._last = last = _Fingerprint(modules, self._code), self._find_change(modules)
         return last[1]
 
     def _modules(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
         yield path, module
         for name, child in module._modules.items():
             inner = f"{path}.{name}" if path else name
-            if child is not None and inner not in self._leave:
+            if child is not None and inner not in self._excluded:
                 yield from self._modules(child, inner)
 
     def _state(self, path: str, module: nn.Module) -> dict[str, Any]:
@@ -89,34 +90,36 @@ class Watch:
             state["length"] = len(module)
         unused = ("padding_idx",) if isinstance(module, nn.Embedding) else ()  # It only stops a gradient.
         # The root's config has a watch of its own.
-        for name in *rope.rewritten(module), *unused, *(() if path else ("config", *self._leave)):
+        for name in *rope.rewritten(module), *unused, *(() if path else ("config", *self._excluded)):
             state.pop(name, None)
         return state
 
-    def _judge(self, modules: dict[str, nn.Module]) -> str | None:
+    def _find_change(self, modules: dict[str, nn.Module]) -> str | None:
         inner = [module for path, module in modules.items() if path]
-        if any(module.training and type(module) not in _NO_MODE for module in inner):
+        if any(module.training and type(module) not in _SAME_IN_TRAINING for module in inner):
             return "training mode (call eval())"
-        if any(map(has_users_hooks, inner)):
+        if any(map(has_user_hooks, inner)):
             return "forward hooks on inner modules (remove them)"
         change = next(self._changes(modules), None)
         return change and f"{change.lstrip('.')}, which was changed after init_inference"
 
     def _changes(self, modules: dict[str, nn.Module]) -> Iterator[str]:
-        for path, (kind, expected) in self._expected.items():
-            if type(module := modules.get(path)) is not kind or module is None:
+        for path, (cls, expected) in self._expected.items():
+            if type(module := modules.get(path)) is not cls or module is None:
                 yield path or "the model's class"
                 continue
             found = self._state(path, module)
-            yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _GONE)))
+            yield from (f"{path}.{name}" for name in expected if not _same(expected[name], found.get(name, _MISSING)))
             yield from (f"{path}.{name}" for name in patched_methods(module) if path or name != self._method)
-        for (owner, name), was in self._code.items():
-            if (found := _get(owner, name)) != was and not (isinstance(was, str) and stock_code.label(found) == was):
+        for (owner, name), original in self._code.items():
+            if (found := _get(owner, name)) != original and not (
+                isinstance(original, str) and stock_code.label(found) == original
+            ):
                 yield f"{owner.__name__}.{name}"
 
 
-def has_users_hooks(module: nn.Module) -> bool:
-    """transformers leaves hooks of its own behind once hidden states have been asked for."""
+def has_user_hooks(module: nn.Module) -> bool:
+    """Tell whether the module has forward hooks, apart from those that transformers leaves after collecting states."""
     hooks = (hook for name in _HOOKS for hook in vars(module)[name].values())
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
@@ -126,22 +129,23 @@ def _get(owner: Any, name: str) -> Any:
 
 
 def _settings(module: nn.Module) -> list[str]:
-    """The plain attributes that its forward may read."""
-    return [name for name in vars(module) if not HARMLESS.search(name) and not _is_method(module, name)]
+    """Return the names of the plain attributes that the module's forward may read."""
+    return [name for name in vars(module) if not HARMLESS_ATTRIBUTES.search(name) and not _is_method(module, name)]
 
 
 def _is_method(module: nn.Module, name: str) -> bool:
     return callable(getattr(type(module), name, None))
 
 
-def _methods(module: nn.Module) -> list[str]:
-    """Those that the instance overrides."""
+def _overridden_methods(module: nn.Module) -> list[str]:
+    """Return the names of the methods that the instance overrides."""
     return [name for name in vars(module) if _is_method(module, name)]
 
 
 def patched_methods(module: nn.Module) -> Iterator[str]:
-    """Wrappers such as PEFT's and accelerate's leave the stock method behind, on the instance."""
-    for name in _methods(module):
+    """Yield the names of the methods that the user has patched on the instance. Wrappers such as PEFT's and
+    accelerate's leave the stock method behind there, which does not count."""
+    for name in _overridden_methods(module):
         method = vars(module)[name]
         if not isinstance(method, InstanceMethod) and method != getattr(type(module), name).__get__(module):
             yield name
@@ -155,57 +159,63 @@ def _same(old: Any, new: Any) -> bool:
     return is_buffer and not new.requires_grad and new.dtype != old.dtype and old.to(new).equal(new)
 
 
-class _Glance:
-    """Whether anything that a verdict rests on may differ. It is asked at every forward, when the last one has pushed
-    all of this out of the processor's caches, so it is a few C loops that touch as little as they can."""
+class _Fingerprint:
+    """A cheap snapshot of everything that a `Watch`'s result depends on. It is checked at every forward, when the last
+    one has pushed all of this out of the processor's caches, so the check is a few C loops that touch little memory."""
 
     def __init__(self, modules: dict[str, nn.Module], code: Any) -> None:
         root = modules[""]
         self._inner = [module for module in modules.values() if module is not root]
         self._attributes = list(map(vars, modules.values()))
-        self._configured = [vars(module) for module in self._inner if "config" in vars(module)]
-        self._root_methods = _methods(root)
+        self._with_config = [vars(module) for module in self._inner if "config" in vars(module)]
+        self._root_methods = _overridden_methods(root)
         entries = [(vars(root), name) for name in _settings(root)] + [
             (vars(module), name)
             for module in self._inner
-            for name in (*_settings(module), *_methods(module), *([] if type(module) in _NO_MODE else ["training"]))
+            for name in (
+                *_settings(module),
+                *_overridden_methods(module),
+                *([] if type(module) in _SAME_IN_TRAINING else ["training"]),
+            )
         ]
-        self._holders, self._keys = [holder for holder, _ in entries], [name for _, name in entries]
+        self._dicts, self._keys = [holder for holder, _ in entries], [name for _, name in entries]
         self._owners, self._names = map(list, zip(*code, strict=True))
-        self._hooks_made, self._hooks = RemovableHandle.next_id, self._hook_tables()
-        self._hooked = any(map(has_users_hooks, self._inner))
+        self._next_hook_id, self._hooks = RemovableHandle.next_id, self._hook_tables()
+        self._has_hooks = any(map(has_user_hooks, self._inner))
         slots = [vars(module)[name] for module in modules.values() for name in ("_modules", "_parameters", "_buffers")]
-        self._filled = list(filter(None, slots + self._hooks))
-        self._empty = [each for each in self._hooks if not each]
-        self._seen = self._read(root)
+        self._filled_tables = list(filter(None, slots + self._hooks))
+        self._empty_hook_tables = [table for table in self._hooks if not table]
+        self._snapshot = self._read(root)
 
     def _hook_tables(self) -> list[Any]:
         return [vars(module)[name] for module in self._inner for name in _HOOKS]
 
     def _read(self, root: nn.Module) -> tuple[Any, ...]:
         return (
-            gc.get_referents(*self._filled),  # Their values, at half the cost of any other way.
+            gc.get_referents(*self._filled_tables),  # Their values, at half the cost of any other way.
             type(root),
             # The root's replacements hold watches, so holding them here would be a cycle.
-            [isinstance(each, InstanceMethod) or each for each in map(vars(root).get, self._root_methods)],
+            [isinstance(method, InstanceMethod) or method for method in map(vars(root).get, self._root_methods)],
             [*map(type, self._inner)],
             [*map(len, self._attributes)],
-            [id(each.get("config")) for each in self._configured],  # Equal configs may select another attention.
-            [*map(dict.get, self._holders, self._keys)],
+            [
+                id(attributes.get("config")) for attributes in self._with_config
+            ],  # Equal configs may select another attention.
+            [*map(dict.get, self._dicts, self._keys)],
             [*map(getattr, self._owners, self._names, repeat(None))],
         )
 
-    def holds(self, root: nn.Module) -> bool:
+    def matches(self, root: nn.Module) -> bool:
         # Hooks are often cleared by giving the module a new table, which matters if it had some or then gets some.
-        if self._hooked or self._hooks_made != RemovableHandle.next_id:
+        if self._has_hooks or self._next_hook_id != RemovableHandle.next_id:
             if not all(map(is_, self._hook_tables(), self._hooks)):
                 return False
-            self._hooks_made = RemovableHandle.next_id
-        return not any(self._empty) and equal(self._read(root), self._seen)
+            self._next_hook_id = RemovableHandle.next_id
+        return not any(self._empty_hook_tables) and equal(self._read(root), self._snapshot)
 
 
 def equal(first: Any, second: Any) -> bool:
-    """For containers, which compare by identity first. Two different tensors in them count as unequal."""
+    """Compare two containers, whose items compare by identity first. Two different tensors count as unequal."""
     try:
         return bool(first == second)
     except (RuntimeError, ValueError):
