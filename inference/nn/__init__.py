@@ -1,4 +1,4 @@
-"""Modules with the arguments and state-dict keys that NeMo, Apex and torch_npu users know, on the fused ops."""
+"""Drop-in modules on the fused ops, with the arguments and state-dict keys of NeMo, Apex and torch_npu."""
 
 from .layer_norm import LayerNorm1P, LPLayerNorm
 from .softmax import MatchedScaleMaskSoftmax, fuse_add_softmax_dropout

@@ -14,12 +14,12 @@ from ..ops.layer_norm import layer_norm
 class LayerNorm1P(nn.Module):
     """LayerNorm with the gain `1 + weight`, so that weight decay pulls the gain towards one.
 
-    It is no `nn.LayerNorm`: code that finds one reads or initialises its weight as the gain.
+    The class is not an `nn.LayerNorm`, because code that finds one reads or initialises its weight as the gain.
     """
 
     def __init__(self, hidden_size: int, eps: float = 1e-5) -> None:
         super().__init__()
-        self.hidden_size, self.eps = checks.whole("hidden_size", hidden_size, 1), checks.finite("eps", eps, 0)
+        self.hidden_size, self.eps = checks.integer("hidden_size", hidden_size, 1), checks.finite("eps", eps, 0)
         self.weight = nn.Parameter(torch.zeros(self.hidden_size))
         self.bias = nn.Parameter(torch.zeros(self.hidden_size))
         self._op = LayerNormOp()
@@ -56,15 +56,15 @@ class LPLayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         _check_input(input, self.normalized_shape)
-        if input.dtype == torch.float64:  # Autocast leaves it alone too.
+        if input.dtype == torch.float64:  # Autocast leaves float64 alone too.
             return super().forward(input)
         x = input.flatten(-len(self.normalized_shape))
         gain, shift = (None if vector is None else vector.flatten() for vector in (self.weight, self.bias))
         result = layer_norm(where_supported(self._op, x), x, None, None, gain, shift, self.eps, False)
-        kind = x.device.type
+        device_type = x.device.type
         # torch 2.11 cannot compile `is_autocast_available`.
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            result = result.to(torch.get_autocast_dtype(kind))
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            result = result.to(torch.get_autocast_dtype(device_type))
         return result.view(input.shape)
 
 

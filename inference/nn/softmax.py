@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops import SoftmaxOp, checks
 from ..ops.dropout import draw_seed
 from ..ops.function import where_supported
-from ..ops.mask import out_of_reach
+from ..ops.mask import causal_window_mask
 from ..ops.softmax import check_additive, softmax
 
 
@@ -57,7 +57,7 @@ class MatchedScaleMaskSoftmax(nn.Module):
             caller = where_supported(self._op, input) if self.scaled_masked_softmax_fusion else None
             return softmax(caller, input, mask, None, scale, self._causal, 0, None, 0.0)
         if self._causal:
-            future = out_of_reach(input.shape[2], input.shape[3], True, 0, input.device)[None, None]
+            future = causal_window_mask(input.shape[2], input.shape[3], True, 0, input.device)[None, None]
             mask = future if mask is None else mask | future
         scores = input.float() * scale  # A new tensor: Megatron's mask_func writes in place.
         if mask is not None:
@@ -76,7 +76,7 @@ def fuse_add_softmax_dropout(
     p: float | None = None,
     dim: int = -1,
 ) -> Tensor:
-    """`dropout(softmax(attn_scores / sqrt(attn_head_size) + attn_mask, dim))` in one kernel.
+    """Compute `dropout(softmax(attn_scores / sqrt(attn_head_size) + attn_mask, dim))` in one kernel.
 
     The rate is `p`, else `dropout.p`. Nothing is dropped, and nothing drawn from torch's generator, unless `training`.
     """
@@ -84,7 +84,7 @@ def fuse_add_softmax_dropout(
     rate = checks.finite("the dropout rate (p, else dropout.p)", getattr(dropout, "p", None) if p is None else p, 0, 1)
     scale = 1 / math.sqrt(checks.finite("attn_head_size", attn_head_size, 1e-38))
     rank = attn_scores.ndim
-    if not -rank <= checks.whole("dim", dim, -rank) < rank:
+    if not -rank <= checks.integer("dim", dim, -rank) < rank:
         raise ValueError(f"dim={dim} is not a dimension of attn_scores, which has the shape {list(attn_scores.shape)}")
     if attn_mask is not None:
         check_additive(attn_mask, attn_scores)

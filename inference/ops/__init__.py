@@ -1,4 +1,4 @@
-"""The public ops, which take tensors of any strides and dtype and run at once. Those of a block are in `plan`.
+"""The public ops, which take tensors of any strides and dtype and run eagerly. A block's internal ops are in `plan`.
 
 Each has one torch reference and one native binding, and none needs transformers.
 """

@@ -1,4 +1,4 @@
-"""What every op shares: its config, its target, and the way into native code."""
+"""The base class of every op: its config, its target, and how it launches native kernels."""
 
 import sys
 from dataclasses import replace
@@ -19,10 +19,10 @@ class BaseOp(nn.Module):
     """An op with one torch reference and one native binding. The flags are read when it is constructed."""
 
     name: str = ""
-    """What DS_KI_FALLBACK calls the op."""
+    """The op's name in DS_KI_FALLBACK."""
 
     def __init__(self, config: InferenceConfig | None = None, *, _target: Target | None = None) -> None:
-        """An engine gives all its ops the one `_target` that it has resolved."""
+        """`_target` is for an engine, which resolves one target and passes it to all its ops."""
         super().__init__()
         if config is not None and not isinstance(config, InferenceConfig):
             raise TypeError(f"{type(self).__name__} takes an InferenceConfig, not {type(config).__name__}")
@@ -34,13 +34,13 @@ class BaseOp(nn.Module):
             print(f"fused-inference: {type(self).__name__} runs {path}", file=sys.stderr)
 
     def _backend(self, device: torch.device) -> str:
-        """Where the op runs on this device: "torch", "cpu" or "cuda". Loads and checks the kernels, or says why not."""
-        where = self._target.backend_of(self.name, device)
-        if where == "cuda" and device not in self._target.kernels(device).trusted:
-            from .verify import verdicts  # It calls the ops.
+        """Return the op's backend on `device`: "torch", "cpu" or "cuda". Load and verify the kernels, or raise."""
+        backend_name = self._target.backend_of(self.name, device)
+        if backend_name == "cuda" and device not in self._target.kernels(device).trusted:
+            from .verify import verdicts  # Imported late, because it imports the ops.
 
             verdicts.require(replace(self._target, device=device))
-        return where
+        return backend_name
 
     def _launch(
         self,
@@ -51,6 +51,6 @@ class BaseOp(nn.Module):
         /,
         **fields: Any,
     ) -> None:
-        """Runs or records `<kernel>_<kind>`. `fields` are all those of its params struct, already checked."""
+        """Run or record the kernel `<kernel>_<kind>`. `fields` is its complete params struct, already checked."""
         suffix = kind.kernel if isinstance(kind, WeightFormat) else DTYPE_NAMES[kind]
         plan.submit_native(self._target.kernels(device), device, f"{kernel}_{suffix}", fields, work)

@@ -9,18 +9,18 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def tensor(name: str, value: Any, beside: Tensor | None = None) -> None:
-    """A dense tensor, on the device of `beside`."""
+def tensor(name: str, value: Any, reference: Tensor | None = None) -> None:
+    """Check that `value` is a dense tensor, on the same device as `reference`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} is on the device {value.device}, but the input is on {beside.device}")
+    if reference is not None and value.device != reference.device:
+        raise ValueError(f"{name} is on the device {value.device}, but the input is on {reference.device}")
 
 
 def activations(name: str, value: Any, dimensions: str = "") -> None:
-    """A tensor of a dtype that has kernels. `dimensions` has a letter for each that it must have."""
+    """Check that `value` is a tensor with a dtype that the kernels take. `dimensions` has one letter per dimension."""
     tensor(name, value)
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} has the dtype {value.dtype}: use float32, float16 or bfloat16")
@@ -28,20 +28,20 @@ def activations(name: str, value: Any, dimensions: str = "") -> None:
         raise ValueError(f"{name} must have the shape [{', '.join(dimensions)}], not {list(value.shape)}")
 
 
-def floating(name: str, value: Any, beside: Tensor) -> None:
-    tensor(name, value, beside)
+def floating(name: str, value: Any, reference: Tensor) -> None:
+    tensor(name, value, reference)
     if not value.is_floating_point():
         raise TypeError(f"{name} must have a floating dtype, not {value.dtype}")
 
 
-def integral(name: str, value: Any, beside: Tensor) -> None:
-    tensor(name, value, beside)
+def integral(name: str, value: Any, reference: Tensor) -> None:
+    tensor(name, value, reference)
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} must have an integer dtype, not {value.dtype}")
 
 
-def same(name: str, value: Any, like: Tensor) -> None:
-    """A tensor with the device, dtype and shape of `like`."""
+def matches(name: str, value: Any, like: Tensor) -> None:
+    """Check that `value` is a tensor with the device, dtype and shape of `like`."""
     tensor(name, value, like)
     if value.dtype != like.dtype:
         raise TypeError(f"{name} must have the input's dtype, {like.dtype}, not {value.dtype}")
@@ -68,18 +68,18 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def finite(name: str, value: Any, least: float = -3.4e38, most: float = 3.4e38) -> float:
-    """A number in `[least, most]`, by default the range of fp32."""
+def finite(name: str, value: Any, minimum: float = -3.4e38, maximum: float = 3.4e38) -> float:
+    """Return `value` as a float, checking that it is in `[minimum, maximum]`: by default, the range of fp32."""
     result = number(name, value)
-    if not least <= result <= most:
-        raise ValueError(f"{name} must lie in [{least:g}, {most:g}], not {value}")
+    if not minimum <= result <= maximum:
+        raise ValueError(f"{name} must lie in [{minimum:g}, {maximum:g}], not {value}")
     return result
 
 
-def whole(name: str, value: Any, least: int = 0) -> Any:
-    """An integer, which a trace may hold as a symbol."""
+def integer(name: str, value: Any, minimum: int = 0) -> Any:
+    """Return `value`, checking that it is an integer of at least `minimum`. In a trace it may be a `SymInt`."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
     return value if isinstance(value, (int, torch.SymInt)) else int(value)

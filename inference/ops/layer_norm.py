@@ -18,8 +18,8 @@ from .function import Caller, Function
 class _NormOp(BaseOp):
     def __init__(self, config: InferenceConfig | None = None, *, _target: Target | None = None) -> None:
         super().__init__(config, _target=_target)
-        # DeepSpeed's users call the residual forms on the class. On an op they must follow its own config and flags,
-        # and torch.compile cannot trace a descriptor that would serve both.
+        # DeepSpeed's users call the residual forms on the class. On an instance they must follow that op's config and
+        # flags, and torch.compile cannot trace a descriptor that would serve both.
         setattr(self, f"{self.name}_residual", self._residual)
         setattr(self, f"{self.name}_residual_store_pre_ln_res", self._residual_and_sum)
 
@@ -52,7 +52,7 @@ class LayerNormOp(_NormOp):
         zero_centered: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
-        """The norm of `vals + bias + res`, a sum that stays in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
+        """Normalise `vals + bias + res`, which is summed in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
         return layer_norm(self, vals, bias, res, gamma, beta, _epsilon(epsilon), bool(zero_centered), out=out)
 
     def _residual_and_sum(
@@ -66,7 +66,7 @@ class LayerNormOp(_NormOp):
         *,
         zero_centered: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """`layer_norm_residual`, and the sum."""
+        """Return the result of `layer_norm_residual`, and the sum before the norm."""
         return layer_norm_and_sum(self, vals, bias, res, gamma, beta, _epsilon(epsilon), bool(zero_centered))
 
     layer_norm_residual: Any = classmethod(_residual)
@@ -99,7 +99,7 @@ class RMSNormOp(_NormOp):
         zero_centered: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
-        """The norm of `vals + bias + res`, a sum that stays in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
+        """Normalise `vals + bias + res`, which is summed in fp32. `bias` is `[W]`; `res` is shaped like `vals`."""
         return rms_norm(self, vals, bias, res, gamma, None, _epsilon(epsilon), bool(zero_centered), out=out)
 
     def _residual_and_sum(
@@ -112,7 +112,7 @@ class RMSNormOp(_NormOp):
         *,
         zero_centered: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """`rms_norm_residual`, and the sum."""
+        """Return the result of `rms_norm_residual`, and the sum before the norm."""
         return rms_norm_and_sum(self, vals, bias, res, gamma, None, _epsilon(epsilon), bool(zero_centered))
 
     rms_norm_residual: Any = classmethod(_residual)
@@ -130,7 +130,7 @@ def _check(
     if vals.ndim == 0:
         raise ValueError("vals must have the shape [..., W], not []")
     if res is not None:
-        checks.same("res", res, vals)
+        checks.matches("res", res, vals)
     for name, vector in (("bias", bias), ("gamma", gamma), ("beta", beta)):
         if vector is not None:
             checks.floating(name, vector, vals)
@@ -172,7 +172,7 @@ def _vector(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _matrix(x: Tensor) -> tuple[Tensor, int]:
-    """`x` as evenly spaced rows of adjacent elements, and the spacing."""
+    """Return `x` as evenly spaced rows of contiguous elements, and the row stride."""
     width = x.shape[-1]
     if x.is_contiguous():
         return x, width
@@ -193,34 +193,34 @@ def _native(
     zero_centered: bool,
 ) -> Any:
     dtype, device, count, width = vals.dtype, vals.device, vals.numel(), vals.shape[-1]
-    shared = dtype
+    vector_dtype = dtype
     for vector in (bias, gamma, beta):
         if vector is not None and vector.dtype != dtype:
-            shared = torch.float32
-    bias, gamma, beta = _vector(bias, shared), _vector(gamma, shared), _vector(beta, shared)
+            vector_dtype = torch.float32
+    bias, gamma, beta = _vector(bias, vector_dtype), _vector(gamma, vector_dtype), _vector(beta, vector_dtype)
     x, x_stride = _matrix(vals)
     res, res_stride = (None, 0) if res is None else _matrix(res)
     out = strides.destination(out, vals, x, res, bias, gamma, beta)
-    total = strides.fresh(vals) if with_sum else None
+    total = strides.new_output(vals) if with_sum else None
     if count:
         op._launch(
             op.name, dtype, device, count,
             step=None, rows=count // width, width=width, x=x, x_stride=x_stride,
             residual=res, residual_stride=res_stride, out=out, sum=total,
-            bias=bias, gain=gamma, shift=beta, vector_type=ELEMENT_TYPES[shared],
+            bias=bias, gain=gamma, shift=beta, vector_type=ELEMENT_TYPES[vector_dtype],
             zero_centered=int(zero_centered), epsilon=epsilon,
         )  # fmt: skip
     return (out, total) if with_sum else out
 
 
-def _function(owner: type[BaseOp], with_sum: bool) -> Function:
+def _function(op_class: type[BaseOp], with_sum: bool) -> Function:
     def fake(vals: Tensor, *_: Any) -> Any:
         return (vals.new_empty(vals.shape), vals.new_empty(vals.shape)) if with_sum else vals.new_empty(vals.shape)
 
     arguments = "Tensor vals, Tensor? bias, Tensor? res, Tensor? gamma, Tensor? beta, float epsilon, bool zero_centered"
     schema = f"_and_sum({arguments}) -> (Tensor, Tensor)" if with_sum else f"({arguments}) -> Tensor"
-    in_torch = partial(reference, owner.name, with_sum)
-    return Function(owner, owner.name + schema, _check, in_torch, partial(_native, with_sum), fake)
+    torch_reference = partial(reference, op_class.name, with_sum)
+    return Function(op_class, op_class.name + schema, _check, torch_reference, partial(_native, with_sum), fake)
 
 
 layer_norm, layer_norm_and_sum = _function(LayerNormOp, False), _function(LayerNormOp, True)

@@ -17,17 +17,17 @@ class MaskOp(BaseOp):
     name = "mask"
 
     def forward(self, x: Tensor, mask: Tensor, value: float, *, out: Tensor | None = None) -> Tensor:
-        """`x`, with `value` wherever the broadcast bool `mask` is true."""
+        """Return `x` with `value` wherever the broadcast bool `mask` is true."""
         return mask_fill(self, x, mask, checks.number("value", value), out=out)
 
     def attention(self, attention_mask: Tensor, q_len: int) -> Tensor:
-        """An additive `[B, 1, q_len, K]` mask for the last `q_len` positions, from a `[B, K]` one where 1 keeps a key.
+        """Build an additive `[B, 1, q_len, K]` mask for the last `q_len` positions from a `[B, K]` one (1 keeps a key).
 
         The config gives the causal and window rules and the dtype. A hidden key holds the dtype's minimum.
         """
         config = self.config
         window = config.window_size if config.local_attention else 0
-        queries = checks.whole("q_len", q_len)
+        queries = checks.integer("q_len", q_len)
         dtype = floating_dtype(config.dtype, torch.float32, config.device or getattr(attention_mask, "device", None))
         return mask_attention(self, attention_mask, queries, config.triangular_masking, window, dtype)
 
@@ -41,7 +41,7 @@ class MaskOp(BaseOp):
         time_widths: Tensor,
         value: float,
     ) -> Tensor:
-        """Writes `value` over spans of `x`, `[B, F, T]`, in place, and returns `x`. Starts and widths are `[B, n]`.
+        """Write `value` over spans of `x`, `[B, F, T]`, in place, and return `x`. Starts and widths are `[B, n]`.
 
         A frequency span covers every frame. A time span stops at its sample's entry in `lengths`, `[B]` or None.
         Whatever part of a span lies outside the sample is left out.
@@ -50,8 +50,8 @@ class MaskOp(BaseOp):
         return x
 
 
-def out_of_reach(queries: int, keys: int, causal: bool, window: int, device: torch.device) -> Tensor:
-    """`[queries, keys]`: True where the causal mask or the window (0 for none) hides a key from the last queries."""
+def causal_window_mask(queries: int, keys: int, causal: bool, window: int, device: torch.device) -> Tensor:
+    """Return `[queries, keys]`: True where causality or the window (0 for none) hides a key from the last queries."""
     position = torch.arange(keys - queries, keys, device=device)[:, None]
     key = torch.arange(keys, device=device)
     hidden = key > position if causal else torch.zeros(queries, keys, dtype=torch.bool, device=device)
@@ -59,7 +59,7 @@ def out_of_reach(queries: int, keys: int, causal: bool, window: int, device: tor
 
 
 def _rounded(value: float, like: Tensor) -> Tensor:
-    """As the kernels round it. Given a number, torch would refuse one that overflows."""
+    """Round `value` to `like`'s dtype as the kernels do. torch would reject a Python number that overflows."""
     return (like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32)) * value).to(like.dtype)
 
 
@@ -82,17 +82,17 @@ def _fill_native(op: BaseOp, out: Tensor | None, x: Tensor, mask: Tensor, value:
     source = x
     if mask.shape == shape and mask.is_contiguous() and x.is_contiguous():  # One long row has no short tails.
         source, mask, shape = x.view(-1), mask.view(-1), torch.Size([count])
-    size0, size1, size2, width = strides.four_sizes(shape)
-    whole_rows = mask.ndim == 0 or mask.shape[-1] == 1
+    size0, size1, size2, width = strides.shape_4d(shape)
+    masks_rows = mask.ndim == 0 or mask.shape[-1] == 1
     source, x_stride0, x_stride1, x_stride2 = strides.rows(source, shape)
-    mask, mask_stride0, mask_stride1, mask_stride2 = strides.rows(mask, (*shape[:-1], 1) if whole_rows else shape)
+    mask, mask_stride0, mask_stride1, mask_stride2 = strides.rows(mask, (*shape[:-1], 1) if masks_rows else shape)
     out = strides.destination(out, x, source, mask)
     op._launch(
         "mask", x.dtype, x.device, count,
         size0=size0, size1=size1, size2=size2, width=width, out=out, value=value,
         x=source, x_stride0=x_stride0, x_stride1=x_stride1, x_stride2=x_stride2,
         mask=mask, mask_stride0=mask_stride0, mask_stride1=mask_stride1, mask_stride2=mask_stride2,
-        mask_stride3=int(not whole_rows),
+        mask_stride3=int(not masks_rows),
     )  # fmt: skip
     return out
 
@@ -110,19 +110,19 @@ def _looks_additive(keep: Tensor) -> bool:
 
 def _check_attention(keep: Tensor, queries: int, causal: bool, window: int, dtype: torch.dtype) -> None:
     checks.tensor("attention_mask", keep)
-    checks.whole("window_size", window)
+    checks.integer("window_size", window)
     if keep.ndim != 2:
         raise ValueError(f"attention_mask must have the shape [B, K], not {list(keep.shape)}")
     if dtype not in checks.FLOATS:
         raise TypeError(f"An attention mask cannot have the dtype {dtype}: use float32, float16 or bfloat16")
-    # Read as ones and zeros, an additive mask would be inverted. Only its values give it away.
+    # Read as ones and zeros, an additive mask would be inverted. It can be recognised only by its values.
     readable = not torch.compiler.is_compiling() and is_ordinary() and type(keep) is Tensor and not keep.is_meta
     if readable and _looks_additive(keep):
         raise ValueError("attention_mask must hold 1 to keep a key and 0 to hide it. Is it an additive mask already?")
 
 
 def _attention_reference(keep: Tensor, queries: int, causal: bool, window: int, dtype: torch.dtype) -> Tensor:
-    hidden = (keep == 0)[:, None, None, :] | out_of_reach(queries, keep.shape[1], causal, window, keep.device)
+    hidden = (keep == 0)[:, None, None, :] | causal_window_mask(queries, keep.shape[1], causal, window, keep.device)
     return torch.zeros(hidden.shape, dtype=dtype, device=keep.device).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
@@ -176,7 +176,7 @@ def _check_spans(x: Tensor, lengths: Tensor | None, *spans: Any) -> None:
 
 
 def _covered(starts: Tensor, widths: Tensor, size: int) -> Tensor:
-    """`[B, size]`: whether any span holds each place. The edges are counted, so that nothing is `[B, n, size]`."""
+    """Return `[B, size]`: whether any span covers each index. Counting edges avoids a `[B, n, size]` temporary."""
     starts, widths = starts.long(), widths.long()
     begin = starts.clamp(0, size)
     end = (begin + (widths.clamp(min=0) + starts.clamp(max=0)).clamp(0, size)).clamp(max=size)  # Never overflows.

@@ -9,7 +9,7 @@ from ..runtime.abi import ELEMENT_TYPES
 from . import checks, dropout, strides
 from .base import BaseOp
 from .function import Function
-from .mask import out_of_reach
+from .mask import causal_window_mask
 
 
 class SoftmaxOp(BaseOp):
@@ -34,7 +34,7 @@ class SoftmaxOp(BaseOp):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`softmax(layer_scale * attn_scores + alibi + attn_mask)` over the keys of `[B, H, Q, K]`.
+        """Compute `softmax(layer_scale * attn_scores + alibi + attn_mask)` over the keys of `[B, H, Q, K]`.
 
         `attn_mask` is additive: `[B, K]`, or 4-D and broadcastable. `alibi` is `[heads, 1, K]` or `[B * heads, 1, K]`
         for the heads of all ranks, read from `head_offset`. Query i stands at `p = i + K - Q`: `triangular` keeps the
@@ -43,30 +43,32 @@ class SoftmaxOp(BaseOp):
         """
         checks.activations("attn_scores", attn_scores, "BHQK")
         mask = None if _is_absent(attn_mask) else _additive_mask(attn_mask, attn_scores)
-        bias = None if _is_absent(alibi) else self._own_heads(alibi, attn_scores, head_offset)
-        window = checks.whole("window_size", window_size, 1) if local_attention else 0
+        bias = None if _is_absent(alibi) else self._local_alibi(alibi, attn_scores, head_offset)
+        window = checks.integer("window_size", window_size, 1) if local_attention else 0
         scale = checks.finite("layer_scale", layer_scale)
         return softmax(self, attn_scores, mask, bias, scale, bool(triangular), window, None, 0.0, out=out)
 
-    def _own_heads(self, alibi: Tensor | None, scores: Tensor, head_offset: int) -> Tensor:
-        """This rank's part of `alibi`: `[B or 1, H, 1, K]`."""
+    def _local_alibi(self, alibi: Tensor | None, scores: Tensor, head_offset: int) -> Tensor:
+        """Return this rank's part of `alibi`: `[B or 1, H, 1, K]`."""
         checks.floating("alibi", alibi, scores)
         assert alibi is not None
-        batch, own, _, keys = scores.shape
-        heads = self.config.heads if self.config.heads > 0 else own * self.config.mp_size
+        batch, local_heads, _, keys = scores.shape
+        heads = self.config.heads if self.config.heads > 0 else local_heads * self.config.mp_size
         if alibi.shape != (heads, 1, keys) and alibi.shape != (batch * heads, 1, keys):
             raise ValueError(
                 f"alibi must have the shape [heads, 1, K] or [B * heads, 1, K], not {list(alibi.shape)}. Here B={batch}"
                 f", K={keys} and heads={heads}, which counts all ranks and is set by the config's heads"
             )
-        first = checks.whole("head_offset", head_offset)
-        if first + own > heads:
-            raise ValueError(f"head_offset={first} and the {own} heads of attn_scores pass the config's heads={heads}")
-        return alibi.view(1 if alibi.shape[0] == heads else batch, heads, 1, keys).narrow(1, first, own)
+        first = checks.integer("head_offset", head_offset)
+        if first + local_heads > heads:
+            raise ValueError(
+                f"head_offset={first} and the {local_heads} heads of attn_scores pass the config's heads={heads}"
+            )
+        return alibi.view(1 if alibi.shape[0] == heads else batch, heads, 1, keys).narrow(1, first, local_heads)
 
 
 def _is_absent(tensor: Tensor | None) -> bool:
-    """DeepSpeed's callers pass `torch.empty(1)` for "none"."""
+    """Return whether an optional tensor is missing. DeepSpeed's callers pass `torch.empty(1)` for None."""
     return tensor is None or (isinstance(tensor, Tensor) and tensor.ndim == 1 and tensor.shape[0] <= 1)
 
 
@@ -103,7 +105,7 @@ def _check(
     checks.activations("attn_scores", scores)
     if scores.ndim < 2:
         raise ValueError(f"attn_scores must have the shape [..., Q, K], not {list(scores.shape)}")
-    checks.whole("window_size", window)
+    checks.integer("window_size", window)
     if mask is not None:
         (checks.tensor if mask.dtype == torch.bool else checks.floating)("attn_mask", mask, scores)
         checks.broadcasts("attn_mask", mask, scores)
@@ -132,25 +134,27 @@ def _reference(
     logits = scores.float() * scale
     bias = None if alibi is None else alibi.float()
     if mask is not None:
-        mask = _for_kernel(mask)
+        mask = _to_kernel_dtype(mask)
         hidden = mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min
         bias = torch.where(hidden, -math.inf, mask.float() if bias is None else bias + mask.float())
     if bias is not None:
         logits = (logits + bias).masked_fill_(bias == -math.inf, -math.inf)
     if causal or window:
-        logits.masked_fill_(out_of_reach(scores.shape[-2], scores.shape[-1], causal, window, scores.device), -math.inf)
-    # Rows with no key are made finite first: a NaN that is only overwritten would still reach the gradient.
+        logits.masked_fill_(
+            causal_window_mask(scores.shape[-2], scores.shape[-1], causal, window, scores.device), -math.inf
+        )
+    # Rows with no key are made finite first: a NaN that is overwritten afterwards would still reach the gradient.
     empty = logits.detach().amax(-1, keepdim=True) == -math.inf
     weights = logits.masked_fill_(empty, 0).softmax(-1).masked_fill(empty, 0)
     return (weights if seed is None else dropout.apply(weights, seed, rate)).to(scores.dtype).contiguous()
 
 
-def _for_kernel(tensor: Tensor) -> Tensor:
-    """The minimum of float64 becomes -inf, so it still excludes its key."""
+def _to_kernel_dtype(tensor: Tensor) -> Tensor:
+    """Cast to fp32 if the kernel lacks the dtype. The minimum of float64 becomes -inf, so it still hides its key."""
     return tensor if tensor.dtype in ELEMENT_TYPES else tensor.float()
 
 
-_FLOORS = {torch.bool: 0.0, **{dtype: torch.finfo(dtype).min for dtype in checks.FLOATS}}
+_MASK_FLOORS = {torch.bool: 0.0, **{dtype: torch.finfo(dtype).min for dtype in checks.FLOATS}}
 _NO_ROWS = (None, 0, 0, 0)
 
 
@@ -169,10 +173,10 @@ def _native(
     shape, count = scores.shape, scores.numel()
     if count == 0:
         return scores.new_empty(shape)
-    batch, heads, queries, keys = strides.four_sizes(shape)
+    batch, heads, queries, keys = strides.shape_4d(shape)
     source, scores_batch, scores_head, scores_query = strides.rows(scores, shape)
-    mask, mask_batch, mask_head, mask_query = _NO_ROWS if mask is None else strides.rows(_for_kernel(mask), shape)
-    alibi, alibi_batch, alibi_head, _ = _NO_ROWS if alibi is None else strides.rows(_for_kernel(alibi), shape)
+    mask, mask_batch, mask_head, mask_query = _NO_ROWS if mask is None else strides.rows(_to_kernel_dtype(mask), shape)
+    alibi, alibi_batch, alibi_head, _ = _NO_ROWS if alibi is None else strides.rows(_to_kernel_dtype(alibi), shape)
     out = strides.destination(out, scores, source, mask, alibi)
     op._launch(
         "softmax", scores.dtype, scores.device, 4 * count,
@@ -180,7 +184,7 @@ def _native(
         scores=source, scores_batch=scores_batch, scores_head=scores_head, scores_query=scores_query,
         mask=mask, mask_batch=mask_batch, mask_head=mask_head, mask_query=mask_query,
         mask_type=0 if mask is None else ELEMENT_TYPES[mask.dtype],
-        mask_floor=0.0 if mask is None else _FLOORS[mask.dtype],
+        mask_floor=0.0 if mask is None else _MASK_FLOORS[mask.dtype],
         alibi=alibi, alibi_batch=alibi_batch, alibi_head=alibi_head,
         alibi_type=0 if alibi is None else ELEMENT_TYPES[alibi.dtype],
         scale=scale, causal=int(causal), window=min(window, keys),
@@ -198,4 +202,5 @@ softmax = Function(
     _reference,
     _native,
 )
-"""On `[..., Q, K]`. The mask is additive, or bool with True hiding a key. A window of 0, or no seed, means none."""
+"""Softmax on `[..., Q, K]`. The mask is additive, or bool with True hiding a key. A window of 0 means no window, and a
+seed of None means no dropout."""

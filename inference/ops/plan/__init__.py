@@ -1,1 +1,1 @@
-"""The ops of a transformer block. They work on a step's fp32 buffers, are recorded into plans, and are not public."""
+"""The internal ops of a transformer block. They work on a step's fp32 buffers and are recorded into plans."""

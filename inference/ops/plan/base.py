@@ -7,14 +7,14 @@ from ..base import BaseOp
 
 
 class PlanOp(BaseOp):
-    """Its arguments say what it computes, and its target where. It reads no config."""
+    """An op that reads no config: its arguments say what to compute, and its target says where."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(_target=target)
 
 
 def check_rows(device: torch.device, rows: int, **buffers: tuple[torch.Tensor | None, int]) -> None:
-    """Each `name=(tensor, width)` must be contiguous fp32 `[rows, width]` on `device`, or None."""
+    """Check that each `name=(tensor, width)` is None, or is contiguous fp32 `[rows, width]` on `device`."""
     for name, (tensor, width) in buffers.items():
         if tensor is None:
             continue

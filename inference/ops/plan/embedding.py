@@ -21,10 +21,10 @@ class EmbeddingOp(PlanOp):
         scale: float = 1.0,
         first_id: int = 0,
     ) -> None:
-        """`out[t] = scale * weight[id] + positions[position] + types[type]`, with fp32 position and type tables.
+        """Compute `out[t] = scale * weight[id] + positions[position] + types[type]`. The last two tables are fp32.
 
-        With no `weight`, or an id below zero, the first term is what `out[t]` already holds. A `weight` may have only
-        some rows, from `first_id` on. The term is 0 for the others, and ids below zero go with the first row.
+        With no `weight`, or a negative id, the first term is what `out[t]` already holds. `weight` may be a vocabulary
+        shard that starts at `first_id`. The term is then 0 for ids outside it; negative ids belong to the first shard.
         """
         check_rows(step.tokens.device, len(step.tokens), out=(out, weight.inputs if weight else out.shape[1]))
         for table in positions, types:
@@ -62,9 +62,9 @@ def _reference(
 ) -> None:
     if weight is not None:
         rows = step.column("id")[:, None] - first_id
-        nearest = rows.clamp(0, weight.outputs - 1)
-        others = 0 if first_id else torch.where(rows < 0, out, 0)
-        out.copy_(torch.where(rows == nearest, weight.gather(nearest[:, 0]) * scale, others))
+        clamped = rows.clamp(0, weight.outputs - 1)
+        outside_shard = 0 if first_id else torch.where(rows < 0, out, 0)
+        out.copy_(torch.where(rows == clamped, weight.gather(clamped[:, 0]) * scale, outside_shard))
     if positions is not None:
         out += positions[step.column("position")]
     if types is not None:

@@ -1,4 +1,4 @@
-"""Which product a GPU runs for so many rows, and the ones that torch forms there.
+"""Chooses the GPU matmul method for a number of rows, and implements the methods that run through torch.
 
 `scripts/gpu_speed.py thresholds` times each choice on both sides of its threshold.
 """
@@ -16,13 +16,13 @@ from ...weights.packed import PackedWeight
 Method = Literal["gemv", "mma", "cublas"]
 
 GEMV_ROWS = 1
-"""Up to so many, one kernel does everything in fp32. The tensor cores need a second, to round the rows."""
+"""Maximum rows for the GEMV kernel, which does everything in fp32. Tensor cores need a second kernel to round `x`."""
 FP32_GEMV_ROWS = 8
 MMA_ROWS = 64
 QUANTIZED_MMA_ROWS = 256
-"""cuBLAS needs the codes widened in memory first, which moves five times their bytes or more."""
+"""Higher than `MMA_ROWS`, since cuBLAS needs the codes widened in memory first, which moves at least 5x the bytes."""
 EXPERT_MMA_ROWS = 128
-"""For each expert, on average. More are worth the wait for their counts, which cuBLAS needs."""
+"""Maximum average rows per expert for the MMA kernel. With more, it pays to wait for the counts that cuBLAS needs."""
 
 
 def method(format: WeightFormat, rows: int) -> Method:
@@ -33,8 +33,8 @@ def method(format: WeightFormat, rows: int) -> Method:
     return "mma"
 
 
-def experts_method(format: WeightFormat, tokens: int, rows_each: float) -> Method:
-    if tokens > GRAPH_ROWS and (format.exact or rows_each > EXPERT_MMA_ROWS):
+def experts_method(format: WeightFormat, tokens: int, rows_per_expert: float) -> Method:
+    if tokens > GRAPH_ROWS and (format.exact or rows_per_expert > EXPERT_MMA_ROWS):
         return "cublas"
     return "gemv" if format.exact or tokens <= GEMV_ROWS else "mma"
 
@@ -47,13 +47,13 @@ def padded_inputs(weight: PackedWeight) -> int:
 
 
 def staging_fields(weight: PackedWeight, rows: int) -> dict[str, Any]:
-    """Room for the prologue's results (cuda/staging.cuh)."""
+    """Return the kernel fields for the scratch buffers that hold the prologue's results (cuda/staging.cuh)."""
     staged = scratch(rows * padded_inputs(weight), weight.format.operand, weight.data.device)
     return {"x_rows": rows, "staged": staged, "terms": scratch(2 * rows, torch.float32, weight.data.device)}
 
 
 def sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether `torch.mm` takes these operands with an fp32 `out_dtype`."""
+    """Return whether `torch.mm` accepts operands of `dtype` with an fp32 `out_dtype`."""
     if device.type != "cuda":
         return False
     if dtype == torch.bfloat16:
@@ -62,25 +62,25 @@ def sums_in_fp32(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def narrow_product(x: Tensor, weight: PackedWeight, widen: Callable[[Tensor], Tensor]) -> Tensor:
-    """`x`, in the operand dtype, times the codes, of which `widen` makes operands. The sums are fp32."""
-    narrow = sums_in_fp32(x.dtype, x.device)
-    x = x if narrow else x.float()
+    """Multiply `x`, in the operand dtype, by the weight's codes, accumulating in fp32. `widen` converts the codes."""
+    mixed_precision = sums_in_fp32(x.dtype, x.device)
+    x = x if mixed_precision else x.float()
 
-    def times(codes: Tensor) -> Tensor:
+    def multiply(codes: Tensor) -> Tensor:
         matrix = widen(codes).T
-        return torch.mm(x, matrix, out_dtype=torch.float32) if narrow else x @ matrix.float()
+        return torch.mm(x, matrix, out_dtype=torch.float32) if mixed_precision else x @ matrix.float()
 
     chunks = [slice(None)] if weight.data.dtype == x.dtype else weight.chunks()
     if len(chunks) == 1:
-        return times(weight.data)
+        return multiply(weight.data)
     result = x.new_empty(len(x), len(weight.data), dtype=torch.float32)
     for rows in chunks:
-        result[:, rows] = times(weight.data[rows])
+        result[:, rows] = multiply(weight.data[rows])
     return result
 
 
 def reference_product(x: Tensor, weight: PackedWeight) -> Tensor:
-    """fp32 `x` times the codes, on the torch path. Like the kernels, it scales each row into fp16's range."""
+    """Multiply fp32 `x` by the codes on the torch path. Like the kernels, scale each row into fp16's range."""
     format = weight.format
 
     def widen(codes: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One rank's attention heads, and the rules by which their queries see and score keys.
+"""One rank's attention heads, and the rules for masking and scoring keys.
 
 The rules are written once for torch, here, and once for the kernels, in csrc/inference/params/attention.h.
 """
@@ -17,7 +17,7 @@ from ..softmax import SoftmaxOp
 
 @dataclass(frozen=True)
 class Heads:
-    """Query head `h` reads KV head `(h + group_offset) // group`."""
+    """The head counts and head size on one rank. Query head `h` reads KV head `(h + group_offset) // group`."""
 
     queries: int
     kv: int
@@ -30,16 +30,16 @@ class Heads:
         return (self.queries + 2 * self.kv) * self.size
 
     def queries_of(self, qkv: torch.Tensor) -> torch.Tensor:
-        """`[n, queries, size]`, from the start of each row."""
+        """Return the `[n, queries, size]` queries, which are at the start of each row of `qkv`."""
         return qkv[:, : self.queries * self.size].unflatten(1, (-1, self.size))
 
     def per_query(self, cached: torch.Tensor) -> torch.Tensor:
-        """`[B, kv, K, size]` as `[B, queries, K, size]`."""
+        """Repeat the KV heads for their query heads: `[B, kv, K, size]` to `[B, queries, K, size]`."""
         repeated = cached if self.group == 1 else cached.repeat_interleave(self.group, 1)
         return repeated[:, self.group_offset : self.group_offset + self.queries]
 
     def kernel_fields(self, step: Step, layer: int, qkv: torch.Tensor) -> dict[str, Any]:
-        """Those that attention's kernels share."""
+        """Return the params fields that the attention and RoPE kernels share."""
         return {
             "step": step.header,
             "tokens": step.tokens,
@@ -54,16 +54,17 @@ class Heads:
 
 @dataclass(frozen=True)
 class DistanceBiases:
-    """A learned score for each of this rank's heads and each distance."""
+    """A relative position bias: a learned score for each of this rank's heads and each query-key distance."""
 
     name: str
     """Layers with the same name have the same values."""
     values: torch.Tensor
-    """As the kernels read them: fp32 `[heads, 2 * reach + 1]`, from the distance `reach` down; level at the ends."""
+    """The biases as the kernels read them: fp32 `[heads, 2 * reach + 1]`, from the distance `reach` down to `-reach`.
+    Both ends are padded with copies of the outermost value."""
 
     @classmethod
     def of(cls, name: str, by_distance: torch.Tensor) -> "DistanceBiases":
-        """From `[heads, 2 * n + 1]`, for the distances from -n to n."""
+        """Build the biases from a `[heads, 2 * n + 1]` table for the distances from -n to n."""
         return cls(name, F.pad(by_distance.flip(1), (LEVEL_BIASES, LEVEL_BIASES), mode="replicate").contiguous())
 
     @property
@@ -71,18 +72,18 @@ class DistanceBiases:
         return self.values.shape[1] // 2
 
     def at(self, distances: torch.Tensor) -> torch.Tensor:
-        """From `[B, 1, Q, K]` to `[B, heads, Q, K]`."""
+        """Look up the `[B, heads, Q, K]` biases for `[B, 1, Q, K]` distances."""
         return self.values[:, (self.reach - distances[:, 0]).clamp(0, 2 * self.reach)].transpose(0, 1)
 
 
 @dataclass(frozen=True)
 class AttentionRules:
-    """With d the key's slot less the query's, a score is `soft_capped(scale * q . k) + biases[h, d] + slopes[h] * d`.
-    A `window` above 0 limits the keys."""
+    """How attention scores and masks keys. With d the key's slot minus the query's, a score is `soft_capped(scale * q .
+    k) + biases[h, d] + slopes[h] * d`. A `window` above 0 is a sliding window."""
 
     scale: float
     slopes: torch.Tensor | None = None
-    """ALiBi's, for this rank's heads."""
+    """The ALiBi slopes of this rank's heads."""
     window: int = 0
     biases: DistanceBiases | None = None
     soft_cap: float = 0.0
@@ -94,7 +95,7 @@ class AttentionRules:
 
     @property
     def mask_key(self) -> tuple[Any, ...]:
-        """Layers with equal heads and an equal key have the same masks in a step."""
+        """A cache key for masks: layers with equal heads and an equal key have the same masks in a step."""
         return self.window, self.slopes is None, self.biases and self.biases.name, self.is_plain
 
     def kernel_fields(self) -> dict[str, Any]:
@@ -102,35 +103,37 @@ class AttentionRules:
         return vars(self) | {"biases": biases, "reach": reach}
 
     def visible_keys(self, table: Table, two_sided: bool) -> tuple[Integers, Integers]:
-        """Each token attends to the slots from its first to before its last."""
+        """Return `(first, last)`: each token attends to the cache slots in `[first, last)`."""
         first, last, slot = table["first"], table["last"], table["slot"]
         if self.window and two_sided:
             return np.maximum(first, slot - self.window), np.minimum(last, slot + self.window + 1)
         return np.maximum(first, slot + 1 - self.window) if self.window else first, last
 
-    def mask(self, keys: torch.Tensor, first: torch.Tensor, last: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-        """For SDPA, from the `[K]` keys' slots and each query's range and slot, `[B, 1, Q, 1]`. It is boolean if the
-        rules are plain, and else additive."""
-        seen = (keys >= first) & (keys < last)
+    def mask(
+        self, keys: torch.Tensor, first: torch.Tensor, last: torch.Tensor, query_slot: torch.Tensor
+    ) -> torch.Tensor:
+        """Build an SDPA mask from the `[K]` key slots and each query's key range and slot, all `[B, 1, Q, 1]`. The mask
+        is boolean if `is_plain`, and additive otherwise."""
+        visible = (keys >= first) & (keys < last)
         if self.is_plain:
-            return seen
-        bias = keys.new_zeros((), dtype=torch.float32) if self.biases is None else self.biases.at(keys - own)
+            return visible
+        bias = keys.new_zeros((), dtype=torch.float32) if self.biases is None else self.biases.at(keys - query_slot)
         if self.slopes is not None:
-            bias = bias + self.slopes[:, None, None] * (keys - own)
-        return torch.where(seen, bias, -torch.inf)
+            bias = bias + self.slopes[:, None, None] * (keys - query_slot)
+        return torch.where(visible, bias, -torch.inf)
 
     def attend_capped(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        """In SDPA's place, which has no soft cap. All are `[B, heads, length, size]`, and the result is fp32."""
+        """Attend with a soft cap, which SDPA lacks. The inputs are `[B, heads, length, size]`; the result is fp32."""
         assert mask is not None
-        weights = self._capped(queries.float() @ keys.float().mT).add_(mask).softmax(-1)
+        weights = self._scale_and_cap(queries.float() @ keys.float().mT).add_(mask).softmax(-1)
         return weights.masked_fill_(mask.isneginf(), 0) @ values.float()  # A query that sees no key gets zeros.
 
     def dense_weights(
         self, softmax: SoftmaxOp, products: torch.Tensor, dense: DenseMask, bias: torch.Tensor, two_sided: bool
     ) -> torch.Tensor:
-        """From all `[B, heads, Q, K]` products to the attention weights, in place. `bias` is these heads' mask."""
+        """Turn the `[B, heads, Q, K]` products into attention weights, in place. `bias` is the mask for these heads."""
         alibi, (queries, keys), windowed = None, products.shape[-2:], dense.windowed and self.window > 0
         if self.slopes is not None:
             alibi = (self.slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, keys)
@@ -142,7 +145,7 @@ class AttentionRules:
             if windowed and two_sided:
                 bias = torch.where(distances.abs() <= self.window, bias, -torch.inf)
         return softmax(
-            self._capped(products) if self.soft_cap else products,
+            self._scale_and_cap(products) if self.soft_cap else products,
             bias,
             alibi,
             triangular=dense.causal,
@@ -152,6 +155,6 @@ class AttentionRules:
             out=products,
         )
 
-    def _capped(self, products: torch.Tensor) -> torch.Tensor:
-        """Scaled too, in place."""
+    def _scale_and_cap(self, products: torch.Tensor) -> torch.Tensor:
+        """Apply the scale and then the soft cap, in place."""
         return products.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)

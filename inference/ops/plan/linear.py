@@ -1,4 +1,4 @@
-"""A matrix product with its norm before it, and its bias, activation, gate and residual after it."""
+"""A matrix product, fused with the norm before it and the bias, activation, gate and residual after it."""
 
 import math
 from collections.abc import Callable
@@ -25,9 +25,10 @@ from .norm import Norm, norm_fields
 torch_linear = torch._C._nn.linear
 """`F.linear` as torch defines it. A user's wrapper around that name has already run when a product arrives here."""
 Product = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
-"""Of the rows' count, `x`, a bias in the stored rows' order, and `out`. All are contiguous fp32, and unchecked."""
+"""A bound matmul, called as `(rows, x, bias, out)`. The tensors must be contiguous fp32, and are not checked. The bias
+is in the order of the stored rows."""
 
-_OPEN = "rows", "x", "bias", "out"
+_PER_CALL_FIELDS = "rows", "x", "bias", "out"
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
@@ -54,24 +55,25 @@ class LinearOp(PlanOp):
         residual: torch.Tensor | None = None,
         greedy: bool = False,
     ) -> None:
-        """`out = activation(norm(x) W' + bias) + residual`, on fp32 rows: all of them, or the step's.
+        """Compute `out = activation(norm(x) W' + bias) + residual` on fp32 rows: the step's, or all if there is none.
 
-        `greedy` says of a bare product that only each row's largest output is wanted. The others may be estimates.
+        `greedy`, for a plain product, says that only each row's largest output is needed. The others may be estimates.
         """
         check_rows(weight.data.device, len(x), x=(x, weight.inputs), out=(out, weight.outputs))
         check_rows(x.device, len(x), residual=(residual, weight.outputs))
         if self._backend(x.device) == "torch":
 
             def run() -> None:
-                given, added, target = x, residual, out
-                if step is not None and step.count < x.shape[0]:  # Even a slice is a noticeable part of a decode step.
-                    given, target = x[: step.count], out[: step.count]
-                    added = None if residual is None else residual[: step.count]
-                result = reference(given if norm is None else norm(given), weight, activation)
-                if added is None:
-                    target.copy_(result)
+                x_rows, residual_rows, out_rows = x, residual, out
+                # Even slicing takes a noticeable part of a decode step.
+                if step is not None and step.count < x.shape[0]:
+                    x_rows, out_rows = x[: step.count], out[: step.count]
+                    residual_rows = None if residual is None else residual[: step.count]
+                result = reference(x_rows if norm is None else norm(x_rows), weight, activation)
+                if residual_rows is None:
+                    out_rows.copy_(result)
                 else:
-                    torch.add(result, added, out=target)
+                    torch.add(result, residual_rows, out=out_rows)
 
             submit_python(run)
             return
@@ -95,25 +97,25 @@ class LinearOp(PlanOp):
             )
 
     def prepare(self, weight: PackedWeight) -> Product:
-        """The bare product, for callers that make one at a time with new buffers: the kernel is bound only once."""
-        device, where = weight.data.device, self._backend(weight.data.device)
+        """Bind the kernel once and return the plain product, for callers that pass new buffers on every call."""
+        device, backend_name = weight.data.device, self._backend(weight.data.device)
 
         def general(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
             with torch.autocast(device.type, enabled=False):
                 biased = replace(weight, bias=bias)
                 self.forward(x.view(rows, weight.inputs), biased, out.view(rows, weight.outputs))
 
-        if where == "torch":
+        if backend_name == "torch":
             return general
         kernels, size = self._target.kernels(device), weight.data.numel()
         fields = product_fields(weight, None, "none") | dict(step=None, rows=0, x=None, out=None, residual=None)
-        launch = bind(kernels, f"linear_{weight.format.kernel}", fields).leaving_open(_OPEN)
+        launch = bind(kernels, f"linear_{weight.format.kernel}", fields).leaving_open(_PER_CALL_FIELDS)
 
         def native(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
             address = None if bias is None else bias.data_ptr()
             kernels.launch(launch, device, rows * size, rows, x.data_ptr(), address, out.data_ptr())
 
-        if where == "cpu":
+        if backend_name == "cpu":
             return native
         products: dict[Method, Product] = {"gemv": native, "cublas": general}
         if not weight.format.exact:
@@ -121,11 +123,11 @@ class LinearOp(PlanOp):
         return lambda rows, *tensors: products[gpu_product.method(weight.format, rows)](rows, *tensors)
 
     def uses_cublas(self, weight: PackedWeight, rows: int) -> bool:
-        """If so, the product passes through a second buffer of its size."""
+        """Return whether the product runs on cuBLAS, in which case it needs a second buffer of the output's size."""
         return self._backend(weight.data.device) == "cuda" and gpu_product.method(weight.format, rows) == "cublas"
 
     def _through_cublas(self, weight: PackedWeight, step: Step | None, fields: dict[str, Any]) -> None:
-        """cuBLAS also multiplies some rows that are not in use. Rows do not mix, so they do no harm."""
+        """Run the product on cuBLAS. It also multiplies some unused rows, which is harmless: rows are independent."""
         format, device, width = weight.format, weight.data.device, gpu_product.padded_inputs(weight)
         rows = fields["rows"] if step is None else min(step.rounded_count, fields["rows"])
 
@@ -148,18 +150,20 @@ def _prepare_mma(kernels: Backend, weight: PackedWeight, fields: dict[str, Any])
     device, row_bytes = weight.data.device, 2 * gpu_product.padded_inputs(weight)
     staging = dict(x_rows=0, staged=None, terms=None)
     call = bind(kernels, f"mma_linear_{weight.format.kernel}", fields | NO_EXPERTS | staging)
-    launch = call.leaving_open((*_OPEN, *staging))
+    launch = call.leaving_open((*_PER_CALL_FIELDS, *staging))
 
     def product(rows: int, x: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-        room = x.new_empty(rows * (row_bytes + 8), dtype=torch.uint8)
+        workspace = x.new_empty(rows * (row_bytes + 8), dtype=torch.uint8)
         operands = x.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr()
-        kernels.launch(launch, device, None, rows, *operands, rows, room.data_ptr(), room.data_ptr() + rows * row_bytes)
+        kernels.launch(
+            launch, device, None, rows, *operands, rows, workspace.data_ptr(), workspace.data_ptr() + rows * row_bytes
+        )
 
     return product
 
 
 def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activation) -> dict[str, Any]:
-    """Those of the kernel's params that do not depend on the rows."""
+    """Return the fields of the kernel's params that do not depend on the input rows."""
     return dict(
         inputs=weight.inputs,
         outputs=weight.outputs,
@@ -187,14 +191,14 @@ def activate(products: torch.Tensor, activation: Activation, gated: bool) -> tor
 
 
 def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
-    """fp32 `x` times the codes. Where it pays, `x` is narrowed; else they are widened a chunk at a time."""
+    """Multiply fp32 `x` by the codes. Cast `x` down where that is faster; otherwise widen the codes chunk by chunk."""
     if x.is_cuda:
         return gpu_product.reference_product(x, weight)
     if not weight.layout.panels and weight.format is not INT4:
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:
             return torch_linear(x, matrix)
-        if x.is_cpu and 0 < x.shape[0] <= _narrow_rows(matrix.dtype):
+        if x.is_cpu and 0 < x.shape[0] <= _max_low_precision_rows(matrix.dtype):
             if matrix.dtype == torch.int8:
                 return torch._weight_int8pack_mm(x.bfloat16(), matrix, _ones(matrix.shape[0])).float()
             result = torch_linear(x.to(matrix.dtype), matrix).float()
@@ -204,8 +208,8 @@ def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
 
 
 @cache
-def _narrow_rows(dtype: torch.dtype) -> float:
-    """Up to this many rows, torch's CPU product in the stored format beats widening the matrix."""
+def _max_low_precision_rows(dtype: torch.dtype) -> float:
+    """Return the most rows for which torch's CPU matmul in the stored dtype is faster than widening the matrix."""
     if dtype == torch.int8:
         return 64
     return math.inf if ("avx512_bf16" if dtype == torch.bfloat16 else "avx512_fp16") in cpu_recipe.features() else 8
@@ -213,5 +217,5 @@ def _narrow_rows(dtype: torch.dtype) -> float:
 
 @cache
 def _ones(count: int) -> torch.Tensor:
-    """torch takes an int8 matrix's scales in bf16, which would round ours."""
+    """Return unit scales for torch's int8 matmul. It takes its scales in bf16, which would round the real ones."""
     return torch.ones(count, dtype=torch.bfloat16, device="cpu")

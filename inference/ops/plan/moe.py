@@ -24,7 +24,7 @@ from .projection import Projection
 
 @dataclass(frozen=True)
 class Routing:
-    """As in params/moe.h: fp32 `weights`, and the rest int32."""
+    """The router's results, as in params/moe.h. `weights` is fp32, and the other tensors are int32."""
 
     weights: Tensor
     chosen: Tensor
@@ -34,12 +34,12 @@ class Routing:
 
     @staticmethod
     def row_size(experts: int, active: int) -> int:
-        """How many 32-bit words a token needs, if there may be only one token."""
+        """Return the number of 32-bit words to reserve per token, which is enough even for a single token."""
         return 4 * active + experts + 1
 
     @classmethod
     def within(cls, memory: Tensor, experts: int, active: int) -> "Routing":
-        """Views of an fp32 `[tokens, row_size]` buffer."""
+        """Build a `Routing` from views of an fp32 `[tokens, row_size]` buffer."""
         check_rows(memory.device, len(memory), memory=(memory, cls.row_size(experts, active)))
         pairs = len(memory) * active
         weights, *rest = memory.view(-1)[: 4 * pairs + experts + 1].split([pairs] * 4 + [experts + 1])
@@ -59,7 +59,7 @@ class RouteOp(PlanOp):
     name = "moe"
 
     def forward(self, step: Step, logits: Tensor, routing: Routing, normalize: bool) -> None:
-        """Fills `routing` from the first `experts` columns of `logits`, which it may overwrite."""
+        """Fill `routing` from the first `experts` columns of `logits`, which may be overwritten."""
         width = max(logits.shape[1], routing.experts)
         check_rows(step.tokens.device, len(step.tokens), logits=(logits, width), to=(routing.weights, routing.active))
         if self._backend(logits.device) == "torch":
@@ -83,7 +83,7 @@ def _route(logits: Tensor, routing: Routing, normalize: bool) -> None:
 
 @dataclass(frozen=True)
 class Experts:
-    """`count` matrices with `outputs` each. They are the outputs of `weight`, evenly spaced (weights/entries.py)."""
+    """`count` expert matrices with `outputs` outputs each, evenly spaced within `weight` (see weights/entries.py)."""
 
     weight: PackedWeight
     count: int
@@ -95,8 +95,8 @@ class Experts:
         return self.weight.outputs // self.count
 
     @cached_property
-    def each(self) -> list[Projection]:
-        """If gated, with the gate's rows and then the others."""
+    def projections(self) -> list[Projection]:
+        """One `Projection` per expert. A gated expert has its gate rows first, then its up rows."""
         halves = range(0, self.weight.layout.rows, self.weight.outputs)
         rows = torch.tensor([half + row for half in halves for row in range(self.outputs)], device="cpu")
         starts = range(0, self.weight.outputs, self.stride)
@@ -117,17 +117,19 @@ class GroupedLinearOp(PlanOp):
         norm: Norm | None = None,
         activation: Activation = "none",
     ) -> None:
-        """`out = activation(norm(x) W')`, with a row for each sorted pair and that pair's expert as W. `x` has such
-        rows too, or `from_tokens` one for each token."""
+        """Compute `out = activation(norm(x) W')`, with one row per sorted pair and that pair's expert as W. `x` also
+        has one row per pair or, with `from_tokens`, one per token."""
         weight, tokens, pairs = experts.weight, len(routing.weights), len(routing.sources)
         check_rows(weight.data.device, tokens if from_tokens else pairs, x=(x, weight.inputs))
         check_rows(x.device, pairs, out=(out, experts.outputs))
         if routing.experts != experts.count or experts.outputs > experts.stride:
             raise ValueError(f"The routing is for {routing.experts} experts, and the matrix does not hold them")
-        where, sources = self._backend(x.device), routing.sources if from_tokens else None
-        method = gpu_product.experts_method(weight.format, tokens, pairs / experts.count) if where == "cuda" else None
-        if where == "torch" or method == "cublas":
-            submit_python(partial(_one_by_one, x, experts, routing.offsets, sources, out, norm, activation))
+        backend_name, sources = self._backend(x.device), routing.sources if from_tokens else None
+        method = (
+            gpu_product.experts_method(weight.format, tokens, pairs / experts.count) if backend_name == "cuda" else None
+        )
+        if backend_name == "torch" or method == "cublas":
+            submit_python(partial(_loop_over_experts, x, experts, routing.offsets, sources, out, norm, activation))
             return
         fields = product_fields(weight, norm, activation) | {"step": None, "residual": None, "bias": None}
         fields |= {"rows": pairs, "outputs": experts.outputs, "x": x, "out": out, "sources": sources}
@@ -139,7 +141,7 @@ class GroupedLinearOp(PlanOp):
         self._launch("grouped_linear", weight.format, x.device, work, **fields)
 
 
-def _one_by_one(
+def _loop_over_experts(
     x: Tensor,
     experts: Experts,
     offsets: Tensor,
@@ -148,7 +150,7 @@ def _one_by_one(
     norm: Norm | None,
     activation: Activation,
 ) -> None:
-    for expert, (start, stop) in zip(experts.each, pairwise(offsets.tolist()), strict=True):
+    for expert, (start, stop) in zip(experts.projections, pairwise(offsets.tolist()), strict=True):
         if start < stop:
             rows = x[start:stop] if sources is None else x.index_select(0, sources[start:stop])
             products = expert(rows if norm is None else norm(rows), torch.float32)
@@ -167,21 +169,21 @@ class CombineOp(PlanOp):
         residual: Tensor | None,
         out: Tensor,
     ) -> None:
-        """Sums each token's `results` by their weights, and adds the residual. `shared` is a shared expert's result,
-        and the router's logits, whose last column is its gate."""
-        (rows, width), (common, logits) = out.shape, shared or (None, None)
-        buffers = {"out": out, "residual": residual, "shared": common}
-        check_rows(step.tokens.device, len(step.tokens), **{name: (each, width) for name, each in buffers.items()})
+        """Sum each token's expert `results` by their routing weights, and add the residual. `shared` holds a shared
+        expert's output and the router's logits, whose last column is that expert's gate."""
+        (rows, width), (shared_out, logits) = out.shape, shared or (None, None)
+        buffers = {"out": out, "residual": residual, "shared": shared_out}
+        check_rows(step.tokens.device, len(step.tokens), **{name: (tensor, width) for name, tensor in buffers.items()})
         check_rows(out.device, rows, logits=(logits, routing.experts + 1), weights=(routing.weights, routing.active))
         check_rows(out.device, len(routing.sources), results=(results, width))
         if self._backend(out.device) == "torch":
 
             def run() -> None:
-                live = slice(step.count)
-                total = (results[routing.places[live]] * routing.weights[live, :, None]).sum(1)
-                if common is not None and logits is not None:
-                    total += logits[live, -1:].sigmoid() * common[live]
-                out[live] = total if residual is None else total + residual[live]
+                active_rows = slice(step.count)
+                total = (results[routing.places[active_rows]] * routing.weights[active_rows, :, None]).sum(1)
+                if shared_out is not None and logits is not None:
+                    total += logits[active_rows, -1:].sigmoid() * shared_out[active_rows]
+                out[active_rows] = total if residual is None else total + residual[active_rows]
 
             submit_python(run)
             return

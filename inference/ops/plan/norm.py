@@ -16,7 +16,7 @@ from .base import PlanOp, check_rows
 
 @dataclass(frozen=True)
 class Norm:
-    """A "layer_norm", an "rms_norm", or "no_norm" but a gain; with fp32 `[width]` parameters."""
+    """A norm with fp32 `[width]` parameters. `kind` is "layer_norm", "rms_norm", or "no_norm" for only a gain."""
 
     kind: str
     gain: torch.Tensor | None
@@ -24,7 +24,7 @@ class Norm:
     epsilon: float
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        """The prologue, on the torch path."""
+        """Apply the norm in torch, as the reference for a kernel's prologue."""
         if self.kind == "layer_norm":
             return F.layer_norm(x, x.shape[-1:], self.gain, self.shift, self.epsilon)
         if self.kind == "no_norm":
@@ -34,14 +34,14 @@ class Norm:
 
 
 def norm_fields(norm: Norm | None) -> dict[str, Any]:
-    """For a kernel that applies the norm on the way."""
+    """Return the params fields for a kernel that has the norm fused into it."""
     if norm is None:
         return {"norm": NORM_KINDS.index("no_norm"), "gain": None, "shift": None, "epsilon": 0.0}
     return {"norm": NORM_KINDS.index(norm.kind), "gain": norm.gain, "shift": norm.shift, "epsilon": norm.epsilon}
 
 
 class NormOp(PlanOp):
-    """It has the kernel, the reference and the DS_KI_FALLBACK name of the public op of its norm's kind."""
+    """A standalone norm. It shares its kernel, reference and DS_KI_FALLBACK name with the public op of that kind."""
 
     def __init__(self, target: Target, norm: Norm) -> None:
         self.name = norm.kind
@@ -49,7 +49,7 @@ class NormOp(PlanOp):
         self.norm = norm
 
     def forward(self, step: Step, x: torch.Tensor) -> None:
-        """Normalises the step's rows of `x` in place."""
+        """Normalise the step's rows of `x` in place."""
         norm, (rows, width) = self.norm, x.shape
         check_rows(step.tokens.device, len(step.tokens), x=(x, width))
         if self._backend(x.device) == "torch":

@@ -11,24 +11,24 @@ from ...weights.packed import PackedWeight
 from ...weights.selection import Selection
 from .linear import LinearOp, Product, torch_linear
 
-_AT_ONCE = 1 << 25  # Results that need an fp32 copy on their way pass through one of this many elements.
-_FEW = 1 << 20  # So few results need no check of the free memory, and would not fill a huge page.
+_AT_ONCE = 1 << 25  # Outputs that need an fp32 temporary are computed in chunks of this many elements.
+_FEW = 1 << 20  # An output up to this size needs no free-memory check, and would not fill a huge page.
 _FP32 = torch.float32
 
 
 class Neighbours:
-    """A gated panel holds the rows of two modules, which cannot be multiplied apart. The first of them to be called
-    leaves the whole product here, and the second takes it if its input is the same."""
+    """Shares one product between a gate and an up projection, whose rows are interleaved in each panel and cannot be
+    multiplied separately. The first to be called leaves the product here; the second takes it if its input is equal."""
 
     def __init__(self) -> None:
-        self._left: list[tuple[Tensor, Tensor]] = []
+        self._pending: list[tuple[Tensor, Tensor]] = []
 
     def multiply(self, x: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
-        left, self._left = self._left, []
-        if left and left[0][0].shape == x.shape and torch.equal(left[0][0], x):
-            return left[0][1]
+        pending, self._pending = self._pending, []
+        if pending and pending[0][0].shape == x.shape and torch.equal(pending[0][0], x):
+            return pending[0][1]
         result = multiply(x)
-        self._left = [(x.clone(), result)]
+        self._pending = [(x.clone(), result)]
         return result
 
 
@@ -41,7 +41,7 @@ class Projection:
         rows: Callable[[], Tensor] | None = None,
         neighbours: Neighbours | None = None,
     ) -> None:
-        """By default it has all the rows. Else there are `outputs` of them, which `rows` lists when first needed."""
+        """Cover all of the weight's rows by default, or else `outputs` rows, which `rows()` lists on first use."""
         self.weight, self.inputs, self.outputs = weight, weight.inputs, outputs or weight.layout.rows
         self._op, self._rows, self._neighbours, self.device = op, rows, neighbours, weight.data.device
 
@@ -50,55 +50,55 @@ class Projection:
             return self._selection.unpack(dtype)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """As fp32 `[n, inputs]`. The caller has checked their range."""
+        """Return these rows as fp32 `[n, inputs]`. The caller must check that they are in range."""
         with torch.autocast(self.device.type, enabled=False):
             return self.weight.gather(rows if self._rows is None else self._rows().to(rows.device)[rows])
 
     def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
-        """`[..., inputs]` to a new `[..., outputs]` of `dtype`, plus `bias` or else the bias packed with the matrix."""
+        """Map `[..., inputs]` to a new `[..., outputs]` of `dtype`. Add `bias`, or with `own_bias` the packed one."""
         shape = x.shape
         if not shape or shape[-1] != self.inputs or x.device != self.device:
             raise ValueError(
                 f"This layer takes {self.inputs} features on {self.device}, not {list(shape)} on {x.device}"
             )
-        count, direct = x.numel() // self.inputs, self._direct
-        # The usual call of a decode step, when every line of Python is a cache miss.
-        fits = not own_bias if bias is None else self._whole_panels and bias.dtype is _FP32 and bias.is_contiguous()
-        if direct and fits and x.dtype is dtype is _FP32 and count * self.outputs <= _FEW and x.is_contiguous():
+        count, direct = x.numel() // self.inputs, self._direct_product
+        # The fast path for a decode step, where every line of Python costs a cache miss.
+        bias_ok = not own_bias if bias is None else self._fills_panels and bias.dtype is _FP32 and bias.is_contiguous()
+        if direct and bias_ok and x.dtype is dtype is _FP32 and count * self.outputs <= _FEW and x.is_contiguous():
             direct(count, x, bias, out := x.new_empty(*shape[:-1], self.outputs))
             return out
-        ordinary = None if own_bias else self._ordinary
-        if ordinary is not None and x.dtype is dtype is ordinary.dtype and not torch._C._is_any_autocast_enabled():
-            return torch_linear(x, ordinary, bias if bias is None else bias.to(dtype))
+        dense = None if own_bias else self._dense_matrix
+        if dense is not None and x.dtype is dtype is dense.dtype and not torch._C._is_any_autocast_enabled():
+            return torch_linear(x, dense, bias if bias is None else bias.to(dtype))
         if count * self.outputs > _FEW:
             budget.require(
                 count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits or features"
             )
             in_place = dtype is _FP32 and self._is_one_piece and not self._op.uses_cublas(self.weight, count)
             if count * self.outputs > _AT_ONCE and not in_place:
-                return self._in_parts(x, dtype, bias, own_bias)
-        result = self._fp32(x, bias, own_bias)
+                return self._in_chunks(x, dtype, bias, own_bias)
+        result = self._multiply_fp32(x, bias, own_bias)
         return result if dtype is _FP32 else result.to(dtype)
 
-    def _in_parts(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None, own_bias: bool) -> Tensor:
+    def _in_chunks(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None, own_bias: bool) -> Tensor:
         result = huge_pages.empty((*x.shape[:-1], self.outputs), dtype, self.device)
-        step = max(_AT_ONCE // self.outputs // 64, 1) * 64
-        parts = x.reshape(-1, self.inputs).split(step), result.view(-1, self.outputs).split(step)
+        chunk_rows = max(_AT_ONCE // self.outputs // 64, 1) * 64
+        parts = x.reshape(-1, self.inputs).split(chunk_rows), result.view(-1, self.outputs).split(chunk_rows)
         for rows, out in zip(*parts, strict=True):
-            out.copy_(self._fp32(rows, bias, own_bias))
+            out.copy_(self._multiply_fp32(rows, bias, own_bias))
         return result
 
-    def _fp32(self, x: Tensor, bias: Tensor | None, own_bias: bool) -> Tensor:
+    def _multiply_fp32(self, x: Tensor, bias: Tensor | None, own_bias: bool) -> Tensor:
         x = (x if x.dtype is _FP32 else x.float()).contiguous()
         if self._is_one_piece:
             piece, product = self._products[0]
             if bias is None or own_bias:
                 return _run(piece, product, x, piece.bias if own_bias else None)
-            if self._whole_panels:
+            if self._fills_panels:
                 return _run(piece, product, x, (bias if bias.dtype is _FP32 else bias.float()).contiguous())
 
         def multiply(x: Tensor) -> Tensor:
-            results = [_run(each, product, x, each.bias if own_bias else None) for each, product in self._products]
+            results = [_run(part, product, x, part.bias if own_bias else None) for part, product in self._products]
             return results[0] if len(results) == 1 else torch.cat(results, -1)
 
         rows, (piece, _) = self._selection.rows, self._products[0]
@@ -124,17 +124,17 @@ class Projection:
         return len(self._selection.pieces) == 1 and self._selection.rows is None
 
     @cached_property
-    def _direct(self) -> Product | None:
-        return self._products[0][1] if self._is_one_piece and self._ordinary is None else None
+    def _direct_product(self) -> Product | None:
+        return self._products[0][1] if self._is_one_piece and self._dense_matrix is None else None
 
     @cached_property
-    def _whole_panels(self) -> bool:
-        """The kernel reads a bias a whole panel at a time."""
+    def _fills_panels(self) -> bool:
+        """Whether the rows fill their panels exactly. The kernel reads the bias a full panel at a time."""
         return self.outputs == self._selection.pieces[0].layout.stored_rows
 
     @cached_property
-    def _ordinary(self) -> Tensor | None:
-        """Floating rows are an ordinary matrix. Outside a plan, torch multiplies one with less ado than we would."""
+    def _dense_matrix(self) -> Tensor | None:
+        """The rows as a dense matrix, if they are stored as one. Outside a plan, torch's matmul has less overhead."""
         weight = self.weight
         if weight.layout.panels or weight.format.quantized or not self._is_one_piece:
             return None

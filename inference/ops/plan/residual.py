@@ -1,4 +1,4 @@
-"""The residual connection, where a norm or a scale keeps it from being a linear op's epilogue."""
+"""The residual connection, for when a norm or a scale prevents fusing it into a linear op's epilogue."""
 
 import torch
 
@@ -14,7 +14,7 @@ class ResidualOp(PlanOp):
     def forward(
         self, step: Step, x: torch.Tensor, residual: torch.Tensor, out: torch.Tensor, norm: Norm | None, scale: float
     ) -> None:
-        """`out = residual + scale * norm(x)`, on the step's rows."""
+        """Compute `out = residual + scale * norm(x)` on the step's rows."""
         rows, width = x.shape
         check_rows(step.tokens.device, len(step.tokens), x=(x, width), residual=(residual, width), out=(out, width))
         if self._backend(x.device) == "torch":

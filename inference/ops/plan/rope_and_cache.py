@@ -13,23 +13,23 @@ from .norm import Norm, norm_fields
 
 @dataclass(frozen=True)
 class Rotary:
-    """What happens to each query and key head, in this order: a norm, a clip and a rotation, each if it is given."""
+    """The optional transforms of each query and key head, in this order: a norm, a clip and a rotation."""
 
     table: int | None = None
     """An index into the step's `cos_sin`."""
     interleaved: bool = False
     norm: Norm | None = None
-    """Its gain, which it must have, and its shift are `[query heads + KV heads, head size]`."""
+    """The QK norm. Its gain (required) and its shift are `[query heads + KV heads, head size]`."""
     clip: float = 0.0
-    """It bounds the values too."""
+    """The bound on the magnitude of the queries, the keys and also the values; 0 for none."""
 
 
 class MeanSquaresOp(PlanOp):
     name = "rope"
 
     def forward(self, step: Step, heads: Heads, totals: tuple[int, int], qkv: torch.Tensor, out: torch.Tensor) -> None:
-        """This rank's part of the mean square of each token's queries and of its keys. `totals` count the query heads
-        and the KV heads of all ranks. A KV head that ranks share is counted by the first."""
+        """Compute this rank's part of the mean square of each token's queries, and of its keys. `totals` are the
+        numbers of query and KV heads over all ranks. A KV head that ranks share is counted only by the first."""
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width), out=(out, 2))
         end = heads.queries * heads.size
         keys = slice(end + (heads.group_offset > 0) * heads.size, end + heads.kv * heads.size)
@@ -59,7 +59,7 @@ class RopeAndCacheOp(PlanOp):
         rotary: Rotary,
         mean_squares: torch.Tensor | None = None,
     ) -> None:
-        """Changes `qkv` in place. With `MeanSquaresOp`'s results, summed over the ranks, the norm spans all heads."""
+        """Change `qkv` in place. Given `MeanSquaresOp`'s results, summed over the ranks, the norm spans all heads."""
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width), mean_squares=(mean_squares, 2))
         norm = norm_fields(rotary.norm)
         gains, shifts = norm.pop("gain"), norm.pop("shift")
@@ -102,7 +102,7 @@ def _reference(
     if "rope" not in step.derived:
         tables = [table[: step.count, None].chunk(2, -1) for table in step.cos_sin]
         step.derived["rope"] = step.cache.locate(step.table), tables
-    places, tables = step.derived["rope"]
+    locations, tables = step.derived["rope"]
     queries_and_keys = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv]
     if rotary.norm is not None:
         _normalise(queries_and_keys, heads, rotary.norm, mean_squares)
@@ -115,4 +115,4 @@ def _reference(
         a_sin = a * sin
         a.mul_(cos).addcmul_(b, sin, value=-1)
         b.mul_(cos).add_(a_sin)
-    step.cache.write(layer, places, qkv[:, heads.queries * heads.size :].unflatten(1, (2, heads.kv, heads.size)))
+    step.cache.write(layer, locations, qkv[:, heads.queries * heads.size :].unflatten(1, (2, heads.kv, heads.size)))

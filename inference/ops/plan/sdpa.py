@@ -1,5 +1,5 @@
-"""Attention's torch path on a GPU, which also takes heads too wide for the kernels. Sequences of like length go to SDPA
-together, in the cache's dtype or for int8 in fp32."""
+"""The torch path of attention on a GPU, which also handles heads too wide for the kernels. Sequences of similar length
+are batched into one SDPA call, in the cache's dtype, or in fp32 for an int8 cache."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from ...batching.attention_schedule import sequence_starts
 from ...batching.step import Integers, Step
 from .heads import AttentionRules, Heads
 
-_MASKED_QUERIES = 512  # A run that needs a mask is cut into pieces, which bounds the mask and skips unseen keys.
-_CALL_KEYS = 1 << 16  # Bounds the copy of the cache that one call gathers.
-_CAPPED_KEYS = 1 << 12  # With a soft cap, a call also holds all its scores.
+_MASKED_QUERIES = 512  # A masked run is cut into pieces, which bounds the mask and skips hidden keys.
+_MAX_KEYS_PER_CALL = 1 << 16  # Bounds the copy of the cache that one call gathers.
+_MAX_SOFT_CAP_KEYS = 1 << 12  # With a soft cap, a call also holds all its scores.
 
 
 @dataclass(frozen=True)
@@ -25,23 +25,23 @@ class Group:
     """S runs of tokens, padded to Q queries and K keys by repeating their last ones, so no unwritten slot is read."""
 
     tokens: Tensor
-    """`[S, Q]`: places in the step."""
+    """`[S, Q]`: token indices in the step."""
     rows: Tensor
     """`[S, 1, 1]`: cache rows."""
     slots: Tensor
     """`[S, 1, K]`: cache slots."""
     causal: bool
     bounds: Tensor | None
-    """`[3, S, 1, Q or 1, 1]`: each query's first key, last key and own slot, counted within K. None for no mask."""
-    real: Tensor | None
-    """The places in `tokens.flatten()` that are not padding, if any are."""
+    """`[3, S, 1, Q or 1, 1]`: each query's first key, last key and own slot, as indices into K. None for no mask."""
+    unpadded: Tensor | None
+    """The indices into `tokens.flatten()` that are not padding. None if there is no padding."""
 
 
 def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Group]:
-    """Covers the tokens that see a key."""
+    """Group the tokens that see at least one key into SDPA calls."""
     table = step.table
     first, last = rules.visible_keys(table, step.two_sided)
-    alike = defaultdict(list)
+    buckets = defaultdict(list)
     for start, stop in pairwise([*sequence_starts(table), len(table)]):
         run = start + np.flatnonzero(last[start:stop] > first[start:stop])
         if not len(run):
@@ -53,35 +53,35 @@ def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Gro
             kind = "causal" if (lengths == np.arange(1, len(run) + 1)).all() else kind
         for piece in np.array_split(run, -(-len(run) // _MASKED_QUERIES) if kind == "masked" else 1):
             keys = int(last[piece].max() - first[piece].min())
-            alike[kind, (len(piece) - 1).bit_length(), (keys - 1).bit_length()].append(piece)
+            buckets[kind, (len(piece) - 1).bit_length(), (keys - 1).bit_length()].append(piece)
     result = []
-    for (kind, _, bits), pieces in alike.items():
-        size = max((_CAPPED_KEYS if rules.soft_cap else _CALL_KEYS) >> bits, 1)
-        for at in range(0, len(pieces), size):
-            result.append(_group(step, rules, pieces[at : at + size], kind, device))
+    for (kind, _, bits), pieces in buckets.items():
+        size = max((_MAX_SOFT_CAP_KEYS if rules.soft_cap else _MAX_KEYS_PER_CALL) >> bits, 1)
+        for offset in range(0, len(pieces), size):
+            result.append(_group(step, rules, pieces[offset : offset + size], kind, device))
     return result
 
 
 def _group(step: Step, rules: AttentionRules, pieces: list[Integers], kind: str, device: torch.device) -> Group:
     table, counts = step.table, np.array([len(piece) for piece in pieces])
-    places = np.arange(counts.max())
-    tokens = np.stack([piece[np.minimum(places, len(piece) - 1)] for piece in pieces])
+    indices = np.arange(counts.max())
+    tokens = np.stack([piece[np.minimum(indices, len(piece) - 1)] for piece in pieces])
     first, last = rules.visible_keys(table[tokens], step.two_sided)
     low, high = first.min(1, keepdims=True), last.max(1, keepdims=True)
     slots = np.minimum(low + np.arange((high - low).max()), high - 1)
     bounds = (np.stack([first, last, table["slot"][tokens]]) - low)[:, :, None, :, None]
     unmasked = kind == "causal" or (kind == "full" and np.ptp(high - low) == 0)
 
-    def send(values: Integers) -> Tensor:
+    def to_device(values: Integers) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
 
     return Group(
-        send(tokens),
-        send(table["row"][tokens[:, 0]][:, None, None]),
-        send(slots[:, None]),
+        to_device(tokens),
+        to_device(table["row"][tokens[:, 0]][:, None, None]),
+        to_device(slots[:, None]),
         kind == "causal",
-        None if unmasked else send(bounds[:, :, :, :1] if kind == "full" else bounds),
-        send(np.flatnonzero(places < counts[:, None])) if np.ptp(counts) else None,
+        None if unmasked else to_device(bounds[:, :, :, :1] if kind == "full" else bounds),
+        to_device(np.flatnonzero(indices < counts[:, None])) if np.ptp(counts) else None,
     )
 
 
@@ -111,15 +111,15 @@ def _attend_group(
     else:
         result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, rules.scale)
     tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)
-    if group.real is not None:
-        tokens, result = tokens[group.real], result[group.real]
+    if group.unpadded is not None:
+        tokens, result = tokens[group.unpadded], result[group.unpadded]
     out.index_copy_(0, tokens, result.float())
 
 
 def _sdpa_without_cudnn(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
-    """Where torch would choose cuDNN, which builds a plan for each new shape and thread, calls its next choice.
+    """Run SDPA, but where torch would choose cuDNN, which plans anew for each shape and thread, use its next choice.
 
     `sdpa_kernel` would do the same by changing flags that all threads share.
     """
@@ -137,7 +137,7 @@ def _sdpa_without_cudnn(
 
 
 def _aligned_bias(mask: Tensor, query: Tensor) -> Tensor:
-    """The memory-efficient kernel adds its mask, does not broadcast it, and needs strides that are multiples of 8."""
+    """Convert `mask` for the memory-efficient kernel: additive, not broadcast, with strides that are multiples of 8."""
     keys = mask.shape[-1]
     bias = query.new_zeros(*mask.shape[:-1], keys + -keys % 8)[..., :keys]
     bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)

@@ -12,11 +12,11 @@ from ...runtime.abi import TOKEN
 from ...runtime.target import Target
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-"""For each element, as a share of its own size plus the typical one, by the dtype that a kernel rounds to."""
+"""The allowed error of an element, relative to its magnitude plus the output's RMS, by the dtype a kernel rounds to."""
 
 
 class Side:
-    """Where a probe runs. Both sides draw the same numbers, and leave torch's own generator alone."""
+    """One side of a probe: kernels or reference. Both draw the same numbers, and leave torch's generator alone."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.device = target, target.device
@@ -29,7 +29,7 @@ class Side:
         return self.on_host(*shape).to(dtype).to(self.device)
 
     def step(self, count: int) -> Step:
-        """With room for one more token, whose row a kernel must leave alone."""
+        """Return a step of `count` tokens with capacity for one more, whose row a kernel must not change."""
         step = Step(count + 1, 1, self.device)
         step.load(np.zeros(count, TOKEN))
         return step
@@ -46,14 +46,14 @@ class Probe:
         return f"{self.kernel} ({self.case})"
 
     def error(self, target: Target) -> float:
-        """That of its worst element on the target's kernels, in tolerances."""
-        ours = replace(target, flags=replace(target.flags, verbose=False))
-        reference = Target(torch.device("cpu"), ours.flags.without_kernels())
+        """Return the largest error of any element on the target's kernels, as a multiple of the tolerance."""
+        tested = replace(target, flags=replace(target.flags, verbose=False))
+        reference = Target(torch.device("cpu"), tested.flags.without_kernels())
         tolerance, worst = self.tolerance, 0.0
         if tolerance and torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):  # type: ignore[attr-defined]
-            tolerance = TOLERANCES[torch.bfloat16]  # The user has let the reference's own products be rounded.
+            tolerance = TOLERANCES[torch.bfloat16]  # The user has allowed torch to round the reference's matmuls.
         with torch.no_grad():
-            for actual, expected in zip(self.call(Side(ours)), self.call(Side(reference)), strict=True):
+            for actual, expected in zip(self.call(Side(tested)), self.call(Side(reference)), strict=True):
                 actual, expected = actual.cpu().double(), expected.double()
                 errors = (actual - expected).abs() / (tolerance * (expected.abs() + expected.square().mean().sqrt()))
                 worst = max(worst, float(errors.nan_to_num(torch.inf).masked_fill(actual == expected, 0).max()))

@@ -36,7 +36,7 @@ class _Shape:
     norm: str = "rms_norm"
 
 
-# Each height of tile. The widest pass any GPU's shared memory.
+# These cover every tile height. The widest exceed any GPU's shared memory.
 _SHAPES = (
     _Shape(1, 2100, 9, gated=True),
     _Shape(1, 60, 9001, norm="no_norm"),
@@ -51,7 +51,7 @@ _SHAPES = (
 
 
 def _packed(side: Side, op: str, matrix: Tensor, format: WeightFormat, gated: bool = False) -> PackedWeight:
-    """The reference gets the values that the codes stand for, in fp32."""
+    """Pack `matrix` for one side. The reference side gets the dequantized values in fp32."""
     packer, sizes = Packer(_HOST, panels=False), side.on_host(matrix.shape[1]).abs() + 0.5
     weight = packer.pack(matrix, format, gated, conditioned=format is INT8 and not gated, input_sizes=sizes)
     if side.target.on_torch(op):
@@ -85,7 +85,7 @@ def _product(format: WeightFormat, shape: _Shape, index: int, side: Side) -> lis
 
 
 def _routed(side: Side, target: Target, tokens: int) -> Routing:
-    """`target` does the routing."""
+    """Route random logits on `target`, and return the routing on the side's device."""
     memory = torch.zeros(tokens, Routing.row_size(_EXPERTS, _ACTIVE), dtype=torch.float32, device=target.device)
     step = Step(tokens, 1, target.device)
     step.load(np.zeros(tokens, TOKEN))
