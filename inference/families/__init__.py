@@ -1,4 +1,4 @@
-"""One small file for each model family. Any file here that has `MODEL_TYPES` and `describe` is one."""
+"""One small file for each model family. Any module here that defines `MODEL_TYPES` and `describe` is a family."""
 
 import pkgutil
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from .family import Family, UnsupportedModel
 
 
 def _discover() -> dict[str, Callable[[Any], Family]]:
-    modules = [import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+    modules = [import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)]
     return {name: module.describe for module in modules for name in getattr(module, "MODEL_TYPES", ())}
 
 
@@ -25,7 +25,7 @@ def describe(base_model: Any) -> Family:
     check_known(name := base_model.config.model_type)
     try:
         family = FAMILIES[name](base_model)
-    except (AttributeError, LookupError, TypeError) as error:  # Remote code may take a family's name.
+    except (AttributeError, LookupError, TypeError) as error:  # Remote code may reuse a family's name.
         raise UnsupportedModel(f"{type(base_model).__name__} is not a stock {name!r} model ({error})") from error
     except ValueError as error:
         raise UnsupportedModel(str(error)) from error

@@ -18,18 +18,18 @@ def describe(model: Any) -> Family:
     require(config, position_embedding_type="absolute")
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
 
-    def layer(at: str) -> Layer:
-        qkv = linear(*(f"{at}.attention.{part}" for part in ("query", "key", "value")))
-        up, down = linear(f"{at}.ffn"), linear(f"{at}.ffn_output")
+    def layer(path: str) -> Layer:
+        qkv = linear(*(f"{path}.attention.{part}" for part in ("query", "key", "value")))
+        up, down = linear(f"{path}.ffn"), linear(f"{path}.ffn_output")
         return post_norm(
-            multi_head(qkv, linear(f"{at}.attention.dense"), width, config.num_attention_heads),
+            multi_head(qkv, linear(f"{path}.attention.dense"), width, config.num_attention_heads),
             MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
-            [norm(f"{at}.attention.LayerNorm"), norm(f"{at}.full_layer_layer_norm")],
+            [norm(f"{path}.attention.LayerNorm"), norm(f"{path}.full_layer_layer_norm")],
         )
 
     groups = (f"encoder.albert_layer_groups.{int(i / (depth / config.num_hidden_groups))}" for i in range(depth))
-    lists = (f"{group}.albert_layers" for group in groups)
-    layers = tuple(layer(f"{at}.{i}") for at in lists for i in range(len(model.get_submodule(at))))
+    layer_lists = (f"{group}.albert_layers" for group in groups)
+    layers = tuple(layer(f"{path}.{i}") for path in layer_lists for i in range(len(model.get_submodule(path))))
     project = linear("encoder.embedding_hidden_mapping_in")
     stack = StackSpec(
         width, replace(bert.embedding(config), project=project, width=config.embedding_size), layers, False
@@ -37,5 +37,5 @@ def describe(model: Any) -> Family:
     return Family(stack, "BaseModelOutputWithPooling", packed_sequences=False, pool=_pool)
 
 
-def _pool(model: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor | None:
+def _pool(model: Any, hidden: torch.Tensor, arguments: Arguments) -> torch.Tensor | None:
     return None if model.pooler is None else model.pooler_activation(model.pooler(hidden[:, 0]))

@@ -14,14 +14,14 @@ def describe(model: Any) -> Family:
     require(config, add_cross_attention=False, position_embedding_type="absolute")
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
 
-    def layer(at: str) -> Layer:
-        qkv = linear(*(f"{at}.attention.self.{part}" for part in ("query", "key", "value")))
-        out = linear(f"{at}.attention.output.dense")
-        up, down = linear(f"{at}.intermediate.dense"), linear(f"{at}.output.dense")
+    def layer(path: str) -> Layer:
+        qkv = linear(*(f"{path}.attention.self.{part}" for part in ("query", "key", "value")))
+        out = linear(f"{path}.attention.output.dense")
+        up, down = linear(f"{path}.intermediate.dense"), linear(f"{path}.output.dense")
         return post_norm(
             multi_head(qkv, out, config.hidden_size, config.num_attention_heads),
             MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
-            [norm(f"{at}.attention.output.LayerNorm"), norm(f"{at}.output.LayerNorm")],
+            [norm(f"{path}.attention.output.LayerNorm"), norm(f"{path}.output.LayerNorm")],
         )
 
     layers = tuple(layer(f"encoder.layer.{i}") for i in range(len(model.encoder.layer)))

@@ -17,15 +17,15 @@ def describe(model: Any) -> Family:
     width, heads = config.hidden_size, config.n_head
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
 
-    def layer(at: str) -> Layer:
-        qkv = interleaved_qkv(f"{at}.self_attention.query_key_value", heads, width // heads)
+    def layer(path: str) -> Layer:
+        qkv = interleaved_qkv(f"{path}.self_attention.query_key_value", heads, width // heads)
         sublayers = pre_norm(
-            multi_head(qkv, linear(f"{at}.self_attention.dense"), width, heads, alibi=True),
-            MlpSpec(linear(f"{at}.mlp.dense_h_to_4h"), linear(f"{at}.mlp.dense_4h_to_h"), 4 * width, "gelu_tanh"),
-            [norm(f"{at}.input_layernorm"), norm(f"{at}.post_attention_layernorm")],
+            multi_head(qkv, linear(f"{path}.self_attention.dense"), width, heads, alibi=True),
+            MlpSpec(linear(f"{path}.mlp.dense_h_to_4h"), linear(f"{path}.mlp.dense_4h_to_h"), 4 * width, "gelu_tanh"),
+            [norm(f"{path}.input_layernorm"), norm(f"{path}.post_attention_layernorm")],
         )
         return tuple(
-            replace(each, norms_residual=config.apply_residual_connection_post_layernorm) for each in sublayers
+            replace(sublayer, norms_residual=config.apply_residual_connection_post_layernorm) for sublayer in sublayers
         )
 
     embedding = EmbeddingSpec("word_embeddings", norm=norm("word_embeddings_layernorm"))

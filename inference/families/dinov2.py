@@ -17,23 +17,23 @@ def describe(model: Any) -> Family:
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
     scale = partial(NormSpec, kind="no_norm", epsilon=0.0, parameter="lambda1")
 
-    def layer(at: str) -> Layer:
-        attention = projections(f"{at}.attention", width, heads, out="o_proj")
+    def layer(path: str) -> Layer:
+        attention = projections(f"{path}.attention", width, heads, out="o_proj")
         if not hasattr(blocks[0].attention, "q_proj"):  # The names of older releases of transformers.
-            qkv = linear(*(f"{at}.attention.attention.{part}" for part in ("query", "key", "value")))
-            attention = multi_head(qkv, linear(f"{at}.attention.output.dense"), width, heads)
+            qkv = linear(*(f"{path}.attention.attention.{part}" for part in ("query", "key", "value")))
+            attention = multi_head(qkv, linear(f"{path}.attention.output.dense"), width, heads)
         return (
-            Sublayer(attention, norm(f"{at}.norm1"), out_norm=scale(f"{at}.layer_scale1")),
-            Sublayer(mlp(f"{at}.mlp"), norm(f"{at}.norm2"), out_norm=scale(f"{at}.layer_scale2")),
+            Sublayer(attention, norm(f"{path}.norm1"), out_norm=scale(f"{path}.layer_scale1")),
+            Sublayer(mlp(f"{path}.mlp"), norm(f"{path}.norm2"), out_norm=scale(f"{path}.layer_scale2")),
         )
 
-    def mlp(at: str) -> MlpSpec:
+    def mlp(path: str) -> MlpSpec:
         inner = int(width * config.mlp_ratio)
         if not config.use_swiglu_ffn:
-            return MlpSpec(linear(f"{at}.fc1"), linear(f"{at}.fc2"), inner, activation(config, "hidden_act"))
-        up, down = linear(f"{at}.gate_proj", f"{at}.up_proj"), linear(f"{at}.down_proj")
+            return MlpSpec(linear(f"{path}.fc1"), linear(f"{path}.fc2"), inner, activation(config, "hidden_act"))
+        up, down = linear(f"{path}.gate_proj", f"{path}.up_proj"), linear(f"{path}.down_proj")
         if not hasattr(blocks[0].mlp, "gate_proj"):
-            up, down = linear(f"{at}.weights_in"), linear(f"{at}.weights_out")
+            up, down = linear(f"{path}.weights_in"), linear(f"{path}.weights_out")
         return MlpSpec(up, down, (int(inner * 2 / 3) + 7) // 8 * 8, "silu", gated=True)
 
     return Family(
@@ -45,5 +45,5 @@ def describe(model: Any) -> Family:
     )
 
 
-def _embedded(body: Any, given: Arguments) -> torch.Tensor:
-    return given["hidden_states"]
+def _embedded(body: Any, arguments: Arguments) -> torch.Tensor:
+    return arguments["hidden_states"]

@@ -12,13 +12,13 @@ MODEL_TYPES = ("distilbert",)
 def describe(model: Any) -> Family:
     config, norm = model.config, partial(NormSpec, kind="layer_norm", epsilon=1e-12)
 
-    def layer(at: str) -> Layer:
-        qkv, out = linear(*(f"{at}.attention.{part}_lin" for part in "qkv")), linear(f"{at}.attention.out_lin")
-        up, down = linear(f"{at}.ffn.lin1"), linear(f"{at}.ffn.lin2")
+    def layer(path: str) -> Layer:
+        qkv, out = linear(*(f"{path}.attention.{part}_lin" for part in "qkv")), linear(f"{path}.attention.out_lin")
+        up, down = linear(f"{path}.ffn.lin1"), linear(f"{path}.ffn.lin2")
         return post_norm(
             multi_head(qkv, out, config.dim, config.n_heads),
             MlpSpec(up, down, config.hidden_dim, activation(config, "activation")),
-            [norm(f"{at}.sa_layer_norm"), norm(f"{at}.output_layer_norm")],
+            [norm(f"{path}.sa_layer_norm"), norm(f"{path}.output_layer_norm")],
         )
 
     embedding = EmbeddingSpec(

@@ -13,21 +13,21 @@ MODEL_TYPES = ("falcon",)
 def describe(model: Any) -> Family:
     config, width, heads = model.config, model.config.hidden_size, model.config.num_attention_heads
     require(config, alibi=False)  # The stock model rounds that bias to bf16, in every dtype.
-    new, size = config.new_decoder_architecture, width // heads
-    if new:
+    new_decoder, size = config.new_decoder_architecture, width // heads
+    if new_decoder:
         require(config, parallel_attn=True)
-    kv_heads = config.num_kv_heads if new else 1 if config.multi_query else heads
+    kv_heads = config.num_kv_heads if new_decoder else 1 if config.multi_query else heads
     names = ["input_layernorm", "input_layernorm" if config.parallel_attn else "post_attention_layernorm"]
-    names = ["ln_attn", "ln_mlp"] if new and config.num_ln_in_parallel_attn in (None, 2) else names
+    names = ["ln_attn", "ln_mlp"] if new_decoder and config.num_ln_in_parallel_attn in (None, 2) else names
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
 
-    def layer(at: str) -> Layer:
-        qkv = interleaved_qkv(f"{at}.self_attention.query_key_value", kv_heads, size, heads // kv_heads)
-        up, down = linear(f"{at}.mlp.dense_h_to_4h"), linear(f"{at}.mlp.dense_4h_to_h")
+    def layer(path: str) -> Layer:
+        qkv = interleaved_qkv(f"{path}.self_attention.query_key_value", kv_heads, size, heads // kv_heads)
+        up, down = linear(f"{path}.mlp.dense_h_to_4h"), linear(f"{path}.mlp.dense_4h_to_h")
         return pre_norm(
-            AttentionSpec(qkv, linear(f"{at}.self_attention.dense"), heads, kv_heads, size, size**-0.5, rope=0),
+            AttentionSpec(qkv, linear(f"{path}.self_attention.dense"), heads, kv_heads, size, size**-0.5, rope=0),
             MlpSpec(up, down, config.ffn_hidden_size, activation(config, "activation")),
-            [norm(f"{at}.{name}") for name in names],
+            [norm(f"{path}.{name}") for name in names],
             parallel=bool(config.parallel_attn),
         )
 

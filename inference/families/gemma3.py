@@ -1,4 +1,4 @@
-"""Gemma 3's text model: Gemma 2 with query and key norms for its cap, and a rotary embedding for each kind of layer."""
+"""Gemma 3's text model: Gemma 2 with QK norms instead of the score cap, and a rotary embedding per layer type."""
 
 from dataclasses import replace
 from typing import Any

@@ -16,14 +16,14 @@ def describe(model: Any) -> Family:
     kv_heads = 1 if config.multi_query else heads
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
 
-    def layer(at: str) -> Layer:
-        qkv = interleaved_qkv(f"{at}.attn.c_attn", kv_heads, width // heads, heads // kv_heads)
-        attention = multi_head(qkv, linear(f"{at}.attn.c_proj"), width, heads)
-        up, down = linear(f"{at}.mlp.c_fc"), linear(f"{at}.mlp.c_proj")
+    def layer(path: str) -> Layer:
+        qkv = interleaved_qkv(f"{path}.attn.c_attn", kv_heads, width // heads, heads // kv_heads)
+        attention = multi_head(qkv, linear(f"{path}.attn.c_proj"), width, heads)
+        up, down = linear(f"{path}.mlp.c_fc"), linear(f"{path}.mlp.c_proj")
         return pre_norm(
             replace(attention, kv_heads=kv_heads, scale=attention.scale if config.scale_attn_weights else 1.0),
             MlpSpec(up, down, config.n_inner or 4 * width, activation(config, "activation_function")),
-            [norm(f"{at}.ln_1"), norm(f"{at}.ln_2")],
+            [norm(f"{path}.ln_1"), norm(f"{path}.ln_2")],
         )
 
     layers = tuple(layer(f"h.{i}") for i in range(len(model.h)))

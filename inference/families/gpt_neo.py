@@ -14,12 +14,12 @@ def describe(model: Any) -> Family:
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
 
     def layer(i: int) -> Layer:
-        at = f"h.{i}.attn.attention"
-        qkv, out = linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.out_proj")
+        path = f"h.{i}.attn.attention"
+        qkv, out = linear(*(f"{path}.{part}_proj" for part in "qkv")), linear(f"{path}.out_proj")
         up, down = linear(f"h.{i}.mlp.c_fc"), linear(f"h.{i}.mlp.c_proj")
-        keys = window(config, "window_size") if model.h[i].attn.attention_type == "local" else 0
+        window_size = window(config, "window_size") if model.h[i].attn.attention_type == "local" else 0
         return pre_norm(
-            multi_head(qkv, out, width, config.num_heads, scale=1.0, window=keys),
+            multi_head(qkv, out, width, config.num_heads, scale=1.0, window=window_size),
             MlpSpec(up, down, config.intermediate_size or 4 * width, activation(config, "activation_function")),
             [norm(f"h.{i}.ln_1"), norm(f"h.{i}.ln_2")],
         )

@@ -15,13 +15,13 @@ def describe(model: Any) -> Family:
     width, heads = config.hidden_size, config.num_attention_heads
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
 
-    def layer(at: str) -> Layer:
-        qkv = interleaved_qkv(f"{at}.attention.query_key_value", heads, width // heads)
-        up, down = linear(f"{at}.mlp.dense_h_to_4h"), linear(f"{at}.mlp.dense_4h_to_h")
+    def layer(path: str) -> Layer:
+        qkv = interleaved_qkv(f"{path}.attention.query_key_value", heads, width // heads)
+        up, down = linear(f"{path}.mlp.dense_h_to_4h"), linear(f"{path}.mlp.dense_4h_to_h")
         return pre_norm(
-            multi_head(qkv, linear(f"{at}.attention.dense"), width, heads, rope=0),
+            multi_head(qkv, linear(f"{path}.attention.dense"), width, heads, rope=0),
             MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
-            [norm(f"{at}.input_layernorm"), norm(f"{at}.post_attention_layernorm")],
+            [norm(f"{path}.input_layernorm"), norm(f"{path}.post_attention_layernorm")],
             parallel=bool(config.use_parallel_residual),
         )
 

@@ -15,13 +15,13 @@ def describe(model: Any) -> Family:
         raise UnsupportedModel(f"rotary_dim={config.rotary_dim!r} is not supported for gptj: give RoPE's channels")
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_epsilon)
 
-    def layer(at: str) -> Layer:
-        qkv, out = linear(*(f"{at}.attn.{part}_proj" for part in "qkv")), linear(f"{at}.attn.out_proj")
-        up, down = linear(f"{at}.mlp.fc_in"), linear(f"{at}.mlp.fc_out")
+    def layer(path: str) -> Layer:
+        qkv, out = linear(*(f"{path}.attn.{part}_proj" for part in "qkv")), linear(f"{path}.attn.out_proj")
+        up, down = linear(f"{path}.mlp.fc_in"), linear(f"{path}.mlp.fc_out")
         return pre_norm(
             multi_head(qkv, out, width, config.n_head, rope=0),
             MlpSpec(up, down, config.n_inner or 4 * width, activation(config, "activation_function")),
-            [norm(f"{at}.ln_1")] * 2,
+            [norm(f"{path}.ln_1")] * 2,
             parallel=True,
         )
 

@@ -19,7 +19,7 @@ def describe(model: Any) -> Family:
         return replace(llama.attention(model, layer), scale=float(config.attention_multiplier))
 
     def block(*parts: Any) -> Layer:
-        return tuple(replace(each, scale=float(config.residual_multiplier)) for each in llama.serial(*parts))
+        return tuple(replace(sublayer, scale=float(config.residual_multiplier)) for sublayer in llama.serial(*parts))
 
     return llama.describe(
         model,

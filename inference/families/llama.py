@@ -16,8 +16,8 @@ def norm(model: Any, path: str) -> NormSpec:
 
 
 def attention(model: Any, layer: int) -> AttentionSpec:
-    config, at, size = model.config, f"layers.{layer}.self_attn", model.layers[0].self_attn.head_dim
-    qkv, out = linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.o_proj")
+    config, path, size = model.config, f"layers.{layer}.self_attn", model.layers[0].self_attn.head_dim
+    qkv, out = linear(*(f"{path}.{part}_proj" for part in "qkv")), linear(f"{path}.o_proj")
     return AttentionSpec(qkv, out, config.num_attention_heads, config.num_key_value_heads, size, size**-0.5, rope=0)
 
 
@@ -27,13 +27,13 @@ def qk_norm(model: Any, layer: int, norm: Norm = norm, name: str = "norm", **fie
 
 
 def mlp(model: Any, layer: int, name: str = "mlp", act: str = "hidden_act") -> MlpSpec:
-    config, at = model.config, f"layers.{layer}.{name}"
-    up, down = linear(f"{at}.gate_proj", f"{at}.up_proj"), linear(f"{at}.down_proj")
+    config, path = model.config, f"layers.{layer}.{name}"
+    up, down = linear(f"{path}.gate_proj", f"{path}.up_proj"), linear(f"{path}.down_proj")
     return MlpSpec(up, down, config.intermediate_size, activation(config, act), gated=True)
 
 
 def serial(attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norm: Callable[[str], NormSpec]) -> Layer:
-    """`norm` takes the name of a module in the layer."""
+    """Build a block that runs attention and then the MLP. `norm` takes the name of a module in the layer."""
     return pre_norm(attention, mlp, [norm("input_layernorm"), norm("post_attention_layernorm")])
 
 
@@ -55,7 +55,7 @@ def describe(
     causal: bool = True,
     **conventions: Any,
 ) -> Family:
-    """By default there is one rotary embedding, and no more layers run than the config counts."""
+    """Describe a Llama-like model. By default it has one rotary embedding, and at most the config's count of layers."""
 
     def layer(i: int) -> Layer:
         return block(attention(model, i), mlp(model, i), lambda name: norm(model, f"layers.{i}.{name}"))

@@ -14,10 +14,10 @@ def describe(model: Any) -> Family:
 
 
 def moe(config: Any, layer: int, experts: int, width: int, normalize: bool) -> MoeSpec:
-    at = f"layers.{layer}.mlp"
-    up, down = (Ref((f"{at}.experts",), parameter=name, bias=False) for name in ("gate_up_proj", "down_proj"))
+    path = f"layers.{layer}.mlp"
+    up, down = (Ref((f"{path}.experts",), parameter=name, bias=False) for name in ("gate_up_proj", "down_proj"))
     expert = MlpSpec(up, down, width, activation(config, "hidden_act"), gated=True)
-    return MoeSpec(linear(f"{at}.gate"), expert, experts, config.num_experts_per_tok, bool(normalize))
+    return MoeSpec(linear(f"{path}.gate"), expert, experts, config.num_experts_per_tok, bool(normalize))
 
 
 def _moe(model: Any, layer: int) -> MoeSpec:

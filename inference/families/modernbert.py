@@ -17,9 +17,9 @@ def describe(model: Any) -> Family:
     def layer(i: int) -> Layer:
         qkv, out, up, down = (linear(f"layers.{i}.{name}") for name in ("attn.Wqkv", "attn.Wo", "mlp.Wi", "mlp.Wo"))
         kind = model.layers[i].attention_type
-        keys = window(config, "sliding_window") if is_sliding(kind) else 0
+        window_size = window(config, "sliding_window") if is_sliding(kind) else 0
         return pre_norm(
-            multi_head(qkv, out, width, config.num_attention_heads, window=keys, rope=rope.index(config, kind)),
+            multi_head(qkv, out, width, config.num_attention_heads, window=window_size, rope=rope.index(config, kind)),
             MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_activation"), gated=True),
             [norm(f"layers.{i}.attn_norm") if i else None, norm(f"layers.{i}.mlp_norm")],
         )

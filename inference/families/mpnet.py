@@ -22,13 +22,13 @@ def describe(model: Any) -> Family:
     bias = RelativeBias("encoder.relative_attention_bias", tuple(buckets))
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
 
-    def layer(at: str) -> Layer:
-        qkv, out = linear(*(f"{at}.attention.attn.{part}" for part in "qkv")), linear(f"{at}.attention.attn.o")
-        up, down = linear(f"{at}.intermediate.dense"), linear(f"{at}.output.dense")
+    def layer(path: str) -> Layer:
+        qkv, out = linear(*(f"{path}.attention.attn.{part}" for part in "qkv")), linear(f"{path}.attention.attn.o")
+        up, down = linear(f"{path}.intermediate.dense"), linear(f"{path}.output.dense")
         return post_norm(
             multi_head(qkv, out, width, config.num_attention_heads, relative_bias=bias),
             MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
-            [norm(f"{at}.attention.LayerNorm"), norm(f"{at}.output.LayerNorm")],
+            [norm(f"{path}.attention.LayerNorm"), norm(f"{path}.output.LayerNorm")],
         )
 
     layers = tuple(layer(f"encoder.layer.{i}") for i in range(len(encoder.layer)))

@@ -1,4 +1,4 @@
-"""OLMo 2: each sublayer's norm is on its result, and one norm spans all the query heads, and one the key heads."""
+"""OLMo 2: each sublayer's norm is on its output. One norm spans all the query heads, and another all the key heads."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -10,19 +10,19 @@ from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
 from .family import Family, activation, linear, post_norm, pre_norm, projections
 
 MODEL_TYPES = ("opt",)
-_UNUSED_ROWS = 2
+_POSITION_OFFSET = 2
 
 
 def describe(model: Any) -> Family:
     config, decoder = model.config, model.decoder
     norm = partial(NormSpec, kind="layer_norm", epsilon=1e-5)
 
-    def layer(at: str) -> Layer:
-        attention = projections(f"{at}.self_attn", config.hidden_size, config.num_attention_heads)
+    def layer(path: str) -> Layer:
+        attention = projections(f"{path}.self_attn", config.hidden_size, config.num_attention_heads)
         mlp = MlpSpec(
-            linear(f"{at}.fc1"), linear(f"{at}.fc2"), config.ffn_dim, activation(config, "activation_function")
+            linear(f"{path}.fc1"), linear(f"{path}.fc2"), config.ffn_dim, activation(config, "activation_function")
         )
-        norms = [norm(f"{at}.self_attn_layer_norm"), norm(f"{at}.final_layer_norm")]
+        norms = [norm(f"{path}.self_attn_layer_norm"), norm(f"{path}.final_layer_norm")]
         return pre_norm(attention, mlp, norms) if config.do_layer_norm_before else post_norm(attention, mlp, norms)
 
     project_in = decoder.project_in and linear("decoder.project_in")
@@ -38,8 +38,8 @@ def describe(model: Any) -> Family:
 
 def _positions(inputs: Inputs) -> torch.Tensor:
     if inputs.positions is not None:
-        return inputs.positions + _UNUSED_ROWS
+        return inputs.positions + _POSITION_OFFSET
     if inputs.mask is None:
-        return torch.arange(inputs.past, inputs.past + inputs.length, device="cpu") + _UNUSED_ROWS
-    real = inputs.mask != 0
-    return (real.cumsum(1) * real - 1)[:, inputs.past :] + _UNUSED_ROWS
+        return torch.arange(inputs.past, inputs.past + inputs.length, device="cpu") + _POSITION_OFFSET
+    is_token = inputs.mask != 0
+    return (is_token.cumsum(1) * is_token - 1)[:, inputs.past :] + _POSITION_OFFSET

@@ -1,4 +1,4 @@
-"""Phi-3: Mistral with one module for QKV, and one for the gate and what it multiplies."""
+"""Phi-3: Mistral with one fused QKV module, and one fused gate and up projection."""
 
 from dataclasses import replace
 from typing import Any

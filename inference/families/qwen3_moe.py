@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts in chosen layers, and any window in all."""
+"""Qwen3-MoE: Qwen3 with a mixture of experts in chosen layers. A sliding window, if set, applies to every layer."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""RoBERTa, XLM-RoBERTa and CamemBERT: BERT, with positions that count the ids other than padding."""
+"""RoBERTa, XLM-RoBERTa and CamemBERT: BERT, with positions that count only the tokens that are not padding."""
 
 from dataclasses import replace
 from functools import partial
@@ -25,5 +25,5 @@ def positions(padding: int, inputs: Inputs) -> torch.Tensor:
         return inputs.positions
     if inputs.ids is None:  # With embeddings, the stock model counts from the start whatever the cache holds.
         return torch.arange(inputs.length, device="cpu") + padding + 1
-    real = inputs.ids != padding
-    return (real.cumsum(1) + inputs.past) * real + padding
+    is_token = inputs.ids != padding
+    return (is_token.cumsum(1) + inputs.past) * is_token + padding

@@ -8,26 +8,28 @@ import torch
 from ..spec import Frequencies, RopeSpec
 from .family import UnsupportedModel
 
-# "dynamic" is missing because its frequencies depend on the longest sequence that the model has met before.
-_FIXED = ("default", "linear", "llama3", "proportional", "yarn")
-_KINDS = (*_FIXED, "longrope")
+# "dynamic" is left out because its frequencies depend on the longest sequence that the model has seen so far.
+_STATIC_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
+_ROPE_TYPES = (*_STATIC_ROPE_TYPES, "longrope")
 
 
 def of_module(rotary: Any, config: Any) -> RopeSpec:
-    _check(rotary.rope_type, _KINDS, rotary.inv_freq)
+    _check(rotary.rope_type, _ROPE_TYPES, rotary.inv_freq)
     theta = float(config.rope_parameters["rope_theta"])
     if rotary.rope_type != "longrope":
-        return RopeSpec(theta, _current(rotary))
+        return RopeSpec(theta, _frequencies(rotary))
     switch = rotary.config.rope_parameters["original_max_position_embeddings"]
-    return RopeSpec(theta, _at(rotary, 0), long_after=switch, long_frequencies=_at(rotary, switch))
+    return RopeSpec(
+        theta, _frequencies_at(rotary, 0), long_after=switch, long_frequencies=_frequencies_at(rotary, switch)
+    )
 
 
 def by_layer_type(rotary: Any, config: Any) -> tuple[RopeSpec, ...]:
-    """From a module with frequencies for each kind of layer. `index` says which a layer has."""
+    """Return one spec per layer type, from a module with frequencies for each. `index` says which a layer has."""
     ropes = []
     for kind in sorted(set(config.layer_types)):
-        _check(rotary.rope_type[kind], _FIXED, getattr(rotary, f"{kind}_inv_freq"))
-        ropes.append(RopeSpec(float(config.rope_parameters[kind]["rope_theta"]), _current(rotary, f"{kind}_")))
+        _check(rotary.rope_type[kind], _STATIC_ROPE_TYPES, getattr(rotary, f"{kind}_inv_freq"))
+        ropes.append(RopeSpec(float(config.rope_parameters[kind]["rope_theta"]), _frequencies(rotary, f"{kind}_")))
     return tuple(ropes)
 
 
@@ -36,7 +38,7 @@ def index(config: Any, kind: str) -> int:
 
 
 def rewritten(module: Any) -> tuple[str, ...]:
-    """What the module's own forward writes to it."""
+    """Return the names of the attributes that the module's own forward overwrites."""
     return ("inv_freq", "long_inv_freq") if getattr(module, "rope_type", None) == "longrope" else ()
 
 
@@ -47,13 +49,13 @@ def _check(kind: str, known: tuple[str, ...], frequencies: torch.Tensor) -> None
         raise UnsupportedModel("rotary_emb has no values: it is on the meta device. Load the model without offloading.")
 
 
-def _current(rotary: Any, prefix: str = "") -> Frequencies:
+def _frequencies(rotary: Any, prefix: str = "") -> Frequencies:
     angles, factor = getattr(rotary, f"{prefix}inv_freq"), getattr(rotary, f"{prefix}attention_scaling")
     return Frequencies(tuple(angles.float().tolist()), float(factor))
 
 
-def _at(rotary: Any, position: int) -> Frequencies:
-    """A call leaves the frequencies that it used in the module, so a copy takes the call."""
+def _frequencies_at(rotary: Any, position: int) -> Frequencies:
+    """Return the frequencies used at `position`. A call stores them in the module, so it is made on a copy."""
     rotary = copy.deepcopy(rotary)
     rotary(rotary.inv_freq, torch.tensor([[position]], device=rotary.inv_freq.device))
-    return _current(rotary)
+    return _frequencies(rotary)

@@ -1,4 +1,4 @@
-"""SigLIP: CLIP's blocks. The text tower sees both ways and is read at its last position, which is padding."""
+"""SigLIP: CLIP's blocks. The text tower is bidirectional, and is pooled at its last position, which is padding."""
 
 from typing import Any
 
@@ -22,9 +22,9 @@ def _vision(tower: clip.Tower) -> Family:
     return tower.vision(clip.embed_patches, final_norm="post_layernorm", pool=_all_patches, kept=("embeddings", "head"))
 
 
-def _last_token(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor:
+def _last_token(body: Any, hidden: torch.Tensor, arguments: Arguments) -> torch.Tensor:
     return body.head(hidden[:, -1])
 
 
-def _all_patches(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor | None:
+def _all_patches(body: Any, hidden: torch.Tensor, arguments: Arguments) -> torch.Tensor | None:
     return body.head(hidden) if body.use_head else None

@@ -1,4 +1,4 @@
-"""StableLM: Llama with LayerNorm and RoPE on part of each head; perhaps parallel, with a norm for each head."""
+"""StableLM: Llama with LayerNorm and partial RoPE; optionally with a parallel residual and a QK norm per head."""
 
 from dataclasses import replace
 from typing import Any

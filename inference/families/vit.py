@@ -16,12 +16,12 @@ def describe(model: Any) -> Family:
     norm = partial(NormSpec, kind="layer_norm", epsilon=config.layer_norm_eps)
     inner = heads * getattr(config, "head_dim", config.hidden_size // heads)
 
-    def layer(at: str) -> Layer:
-        up, down = linear(f"{at}.mlp.fc1"), linear(f"{at}.mlp.fc2")
+    def layer(path: str) -> Layer:
+        up, down = linear(f"{path}.mlp.fc1"), linear(f"{path}.mlp.fc2")
         return pre_norm(
-            projections(f"{at}.attention", inner, heads, out="o_proj"),
+            projections(f"{path}.attention", inner, heads, out="o_proj"),
             MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
-            [norm(f"{at}.layernorm_before"), norm(f"{at}.layernorm_after")],
+            [norm(f"{path}.layernorm_before"), norm(f"{path}.layernorm_after")],
         )
 
     layers = tuple(layer(f"layers.{i}") for i in range(len(model.layers)))
@@ -34,7 +34,7 @@ def describe(model: Any) -> Family:
     )
 
 
-def _embed(body: Any, given: Arguments) -> torch.Tensor:
-    pixels = given["pixel_values"].to(body.embeddings.patch_embeddings.projection.weight.dtype)
-    options = {name: given.get(name) for name in ("bool_masked_pos", "interpolate_pos_encoding")}
+def _embed(body: Any, arguments: Arguments) -> torch.Tensor:
+    pixels = arguments["pixel_values"].to(body.embeddings.patch_embeddings.projection.weight.dtype)
+    options = {name: arguments.get(name) for name in ("bool_masked_pos", "interpolate_pos_encoding")}
     return body.embeddings(pixels, **options)

@@ -28,7 +28,7 @@ _DTYPES = _FLOATS | _INTEGERS | {torch.bool: "BOOL"}
 
 
 class MatrixRecord(BaseModel):
-    """What a matrix's tensors cannot say themselves. In a file it is always in panels."""
+    """The metadata of a matrix that its tensors do not give. In a file, a matrix always has the panel layout."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -37,13 +37,13 @@ class MatrixRecord(BaseModel):
     inputs: int = Field(gt=0)
     gated: bool
     conditioned: bool
-    """It has `columns` and a `mean`."""
+    """Whether the matrix has both `columns` and a `mean`."""
     balanced: bool = False
-    """It has `columns` alone."""
+    """Whether the matrix has `columns` but no `mean`."""
 
 
 def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[str, Tensor]]:
-    """On the host. The bias is not among them."""
+    """Return a matrix's record and its tensors, on the CPU. The bias is not included."""
     weight = Packer(torch.device("cpu"), panels=True).adopt(weight)
     record = MatrixRecord(
         format=weight.format.name,
@@ -57,7 +57,7 @@ def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[
 
 
 def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> PackedWeight:
-    """Removes its tensors from `tensors`. Each must have exactly the size that a kernel will read."""
+    """Pop a matrix's tensors from `tensors` and rebuild it. Each must have exactly the size that a kernel reads."""
     if (format := FORMATS.get(record.format)) is None:
         raise ValueError(f"{name} has the unknown format {record.format!r}")
     layout = Layout(record.outputs, record.inputs, record.gated, panels=True)
@@ -65,8 +65,8 @@ def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> 
     def take(part: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         found = tensors.pop(f"{name}.{part}", None)
         if found is None or (found.dtype, found.shape) != (dtype, shape):
-            what = "missing" if found is None else f"{found.dtype} {list(found.shape)}"
-            raise ValueError(f"{name}.{part} is {what}, and should be {dtype} {list(shape)}")
+            description = "missing" if found is None else f"{found.dtype} {list(found.shape)}"
+            raise ValueError(f"{name}.{part} is {description}, and should be {dtype} {list(shape)}")
         return found
 
     sizes = dict.fromkeys(format.row_parts, layout.stored_rows)
@@ -77,20 +77,23 @@ def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> 
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Returns the checksums. safetensors' own writer aligns tensors to 8 bytes only, which would make most of a
-    kernel's loads cross a cache line. Here they start on a page, and those of whole cache lines come first."""
+    """Write the tensors and return their checksums.
+
+    safetensors' own writer aligns tensors to only 8 bytes, which would make most of a kernel's loads cross a cache
+    line. Here the data starts on a page boundary, and tensors whose size is a multiple of a cache line come first.
+    """
     order = sorted(tensors, key=lambda name: (tensors[name].nbytes % 64 > 0, -tensors[name].itemsize))
     header, offset = {}, 0
     for name in order:
-        each = tensors[name]
-        if each.dtype not in _DTYPES:
-            raise ValueError(f"{name} has the dtype {each.dtype}, which a packed folder cannot hold")
+        tensor = tensors[name]
+        if tensor.dtype not in _DTYPES:
+            raise ValueError(f"{name} has the dtype {tensor.dtype}, which a packed folder cannot hold")
         header[name] = {
-            "dtype": _DTYPES[each.dtype],
-            "shape": each.shape,
-            "data_offsets": [offset, offset + each.nbytes],
+            "dtype": _DTYPES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [offset, offset + tensor.nbytes],
         }
-        offset += each.nbytes
+        offset += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _PAGE)
     text = struct.pack("<Q", len(text)) + text
@@ -109,8 +112,10 @@ def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> d
         raise ValueError(f"{path.name} is truncated or is not a safetensors file ({error})") from error
     if not page_sums and xxhash.xxh3_128_hexdigest(_read_header(path)) != checksums.get(_HEADER):
         raise ValueError(f"the header of {path.name} does not match its checksum")
-    if odd := sorted(tensors.keys() ^ (checksums.keys() - {_HEADER})):
-        raise ValueError(f"{path.name} {'has an unlisted' if odd[0] in tensors else 'lacks the'} tensor {odd[0]}")
+    if mismatched := sorted(tensors.keys() ^ (checksums.keys() - {_HEADER})):
+        raise ValueError(
+            f"{path.name} {'has an unlisted' if mismatched[0] in tensors else 'lacks the'} tensor {mismatched[0]}"
+        )
     checksum = _page_sums if page_sums else _xxh3
     for name, values in tensors.items():
         if checksum(on_huge_pages(values)) != checksums[name]:
@@ -132,9 +137,9 @@ def _xxh3(values: Tensor) -> str:
 def _page_sums(values: Tensor) -> str:
     """Return the CRC-32 of each whole page's sum of 64-bit words, followed by the remaining bytes."""
     data = _bytes(values)
-    whole = len(data) - len(data) % _PAGE
-    sums = data[:whole].view("<u8").reshape(-1, _PAGE // 8).sum(1)
-    return f"{zlib.crc32(data[whole:].data, zlib.crc32(sums.data)):08x}"
+    aligned_size = len(data) - len(data) % _PAGE
+    sums = data[:aligned_size].view("<u8").reshape(-1, _PAGE // 8).sum(1)
+    return f"{zlib.crc32(data[aligned_size:].data, zlib.crc32(sums.data)):08x}"
 
 
 def _bytes(values: Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""Checkpoints store each expert's matrices apart, and transformers joins them as it loads. That copy would be nearly
-the whole model, so while `JoiningLater` is on, the pieces stay in their mapped files until they are packed."""
+"""Defers concatenating experts' weights. Checkpoints store each expert's matrices separately, and transformers joins
+them as it loads, which would copy nearly the whole model. Under `JoiningLater`, the pieces stay in their mapped files
+until they are packed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +14,10 @@ aten = torch.ops.aten
 
 
 class Joined(Tensor):
-    """`[experts, rows, columns]`, with no memory of its own. An operator gets a copy of one expert, or else of all."""
+    """A lazy `[experts, rows, columns]` tensor with no storage. An operator gets a copy of one expert, or of all."""
 
     experts: Sequence[Sequence[Tensor]]
-    """For each, the matrices whose rows it has."""
+    """For each expert, the matrices whose rows it concatenates."""
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, experts: Sequence[Sequence[Tensor]]) -> Any:
@@ -42,12 +43,12 @@ class Joined(Tensor):
 
 
 def pieces(weight: Tensor) -> list[Tensor]:
-    """The tensors that hold its values, in order."""
+    """Return the tensors that hold `weight`'s values, in order."""
     return [piece for expert in weight.experts for piece in expert] if isinstance(weight, Joined) else [weight]
 
 
 def is_plain(weight: Any) -> bool:
-    """Whether it is a floating parameter with no arithmetic of its own, such as a quantizer's."""
+    """Return whether `weight` is a floating parameter with no custom arithmetic, such as a quantizer would add."""
     return type(weight) in (torch.nn.Parameter, Joined) and weight.is_floating_point()
 
 
@@ -55,12 +56,12 @@ class JoiningLater(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.stack, torch.cat) and len(args) == 1:
-            kinds = {(type(each), each.shape, each.dtype, each.device.type) for each in args[0]}
+            kinds = {(type(tensor), tensor.shape, tensor.dtype, tensor.device.type) for tensor in args[0]}
             if len(kinds) == 1:
                 kind, shape, _, device = kinds.pop()
                 if (func, kwargs, kind, len(shape), device) == (torch.stack, {"dim": 0}, Tensor, 2, "cpu"):
-                    return Joined([[each] for each in args[0]])
+                    return Joined([[tensor] for tensor in args[0]])
                 if (func, kwargs, kind) == (torch.cat, {"dim": 1}, Joined):
-                    by_expert = zip(*(each.experts for each in args[0]), strict=True)
+                    by_expert = zip(*(tensor.experts for tensor in args[0]), strict=True)
                     return Joined([[piece for part in parts for piece in part] for parts in by_expert])
         return func(*args, **kwargs)

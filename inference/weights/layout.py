@@ -1,9 +1,9 @@
-"""The order in which a matrix's codes lie in memory: in rows, or in panels.
+"""The memory layouts of a matrix's codes: rows or panels.
 
-Rows: `[rows, row size]`, for torch and CUDA. A gated matrix has all its gate rows first, as the layer has.
+Rows: `[rows, row size]`, for torch and CUDA. A gated matrix has all its gate rows first, as in the layer.
 
 Panels: `[panels, row size / lane, 32, lane]`, for the CPU kernels, which read a panel of 32 rows front to back.
-Zero rows fill the last one. A gated panel has 16 gate rows, then the 16 rows that they multiply.
+The last panel is padded with zero rows. A gated panel has 16 gate rows, then the 16 matching up rows.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _CHUNK = 1 << 18  # Elements converted at a time: they stay in cache, and no ful
 
 
 class Matrix(Protocol):
-    """`[rows, inputs]` in the layer's order, read some rows at a time. A tensor is one."""
+    """A `[rows, inputs]` matrix in the layer's row order, which is read by row slices. A tensor qualifies."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -29,7 +29,7 @@ class Matrix(Protocol):
 
 
 def row_chunks(rows: int, inputs: int, device: torch.device, threads: int = 1) -> list[slice]:
-    """Each starts on a panel, and has a share for each of `threads`."""
+    """Split `rows` into chunks that each start on a panel boundary and have enough work for `threads` threads."""
     step = max(1, (_CHUNK if device.type == "cpu" else _CHUNK << 6) // inputs // PANEL) * PANEL * threads
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
@@ -37,7 +37,7 @@ def row_chunks(rows: int, inputs: int, device: torch.device, threads: int = 1) -
 @dataclass(frozen=True)
 class Layout:
     outputs: int
-    """Of the layer; a gated matrix has twice as many rows."""
+    """The layer's output size. A gated matrix has twice as many rows."""
     inputs: int
     gated: bool
     panels: bool
@@ -60,7 +60,7 @@ class Layout:
         return row_chunks(self.stored_rows, self.inputs, device, threads)
 
     def stored_order(self, matrix: Matrix, rows: slice) -> Tensor:
-        """The rows of `matrix` that belong in this chunk of the stored rows."""
+        """Return the rows of `matrix` that belong in the chunk `rows` of the stored rows."""
         count = rows.stop - rows.start
         if not (self.gated and self.panels):
             return _pad_rows(matrix[rows.start : min(rows.stop, self.rows)], count)
@@ -69,7 +69,7 @@ class Layout:
         return torch.stack([half.unflatten(0, (-1, _HALF)) for half in halves], 1).flatten(0, 2)
 
     def layer_order(self, values: Tensor) -> Tensor:
-        """Reorders a last axis that follows the stored rows: padding goes, and gate rows come first."""
+        """Reorder the last axis from stored order to the layer's: drop the padding, and put the gate rows first."""
         if not self.panels:
             return values
         if not self.gated:
@@ -78,17 +78,17 @@ class Layout:
         return halves[..., : self.outputs].flatten(-2)
 
     def stored_index(self, rows: Tensor) -> Tensor:
-        """Where these rows of the layer are stored."""
+        """Map row indices of the layer to stored row indices."""
         if not (self.gated and self.panels):
             return rows
         half, output = rows // self.outputs, rows % self.outputs
         return output // _HALF * PANEL + half * _HALF + output % _HALF
 
     def read(self, data: Tensor, format: WeightFormat, rows: slice | Tensor) -> Tensor:
-        """The codes of a chunk of stored rows, or of any by index, as `[n, row size]`."""
+        """Return the `[n, row size]` codes of stored rows, given as a chunk or as indices."""
         if not self.panels:
             return data[rows]
-        lanes = _whole_lanes(data)
+        lanes = _lane_view(data)
         if isinstance(rows, slice):
             lanes = lanes[rows.start // PANEL : rows.stop // PANEL].transpose(1, 2).flatten(0, 1)
         else:
@@ -99,13 +99,13 @@ class Layout:
         if not self.panels:
             data[rows] = codes
             return
-        panels = _whole_lanes(data)[rows.start // PANEL : rows.stop // PANEL]
+        panels = _lane_view(data)[rows.start // PANEL : rows.stop // PANEL]
         lanes = format.to_panel(codes).contiguous().view(panels.dtype)
         panels.copy_(lanes.unflatten(0, (-1, PANEL)).transpose(1, 2))
 
 
-def _whole_lanes(panels: Tensor) -> Tensor:
-    """`[panels, lanes, 32]`. Moving whole lanes is several times faster than moving their parts."""
+def _lane_view(panels: Tensor) -> Tensor:
+    """View the panels as `[panels, lanes, 32]`. Copying whole lanes is several times faster than copying codes."""
     return (panels.view(torch.int32) if panels.shape[3] > 1 else panels)[..., 0]
 
 

@@ -16,19 +16,19 @@ from .formats import FP32, FP32_AS_BF16, Parts, WeightFormat
 from .layout import PANEL, Layout, Matrix, row_chunks
 
 NO_WEIGHT: dict[str, Tensor | None] = dict.fromkeys(["weight", "scales", "columns", "mean"])
-"""The fields through which a kernel takes a matrix of any format."""
+"""The params fields through which a kernel takes a matrix of any format, all set to None."""
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """It is also a `Matrix`, of the fp32 values that it stands for."""
+    """A matrix in its packed format and layout. It is also a `Matrix` of its decoded fp32 values."""
 
     format: WeightFormat
     layout: Layout
     data: Tensor
     parts: Parts
     bias: Tensor | None = None
-    """fp32, in the order of the stored rows."""
+    """The fp32 bias, in the order of the stored rows."""
 
     @property
     def outputs(self) -> int:
@@ -44,7 +44,7 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.data, self.bias, *self.parts.values()) if each is not None)
+        return sum(tensor.nbytes for tensor in (self.data, self.bias, *self.parts.values()) if tensor is not None)
 
     def kernel_fields(self) -> dict[str, Tensor | None]:
         return {**NO_WEIGHT, "weight": self.data, **self.parts}
@@ -59,7 +59,7 @@ class PackedWeight:
         return self.layout.read(self.data, self.format, stored_rows)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """These rows of the layer, as fp32 `[n, inputs]`."""
+        """Return these rows of the layer as fp32 `[n, inputs]`."""
         stored = self.layout.stored_index(rows)
         return self.format.decode(self.codes(stored), self.parts, stored, self.inputs)
 
@@ -67,23 +67,23 @@ class PackedWeight:
         return self.gather(torch.arange(rows.start, rows.stop, device=self.data.device))
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        """A new `[rows, inputs]` matrix in the layer's order."""
+        """Decode into a new `[rows, inputs]` matrix in the layer's order."""
         matrix = torch.empty(self.layout.stored_rows, self.inputs, dtype=dtype, device=self.data.device)
         for rows in self.chunks():
             matrix[rows] = self.format.decode(self.codes(rows), self.parts, rows, self.inputs)
         return self.layout.layer_order(matrix.T).T.contiguous()
 
     def with_bias(self, bias: Tensor | None) -> "PackedWeight":
-        """`bias` is fp32, in the layer's order."""
-        everything = slice(0, self.layout.stored_rows)
-        return replace(self, bias=None if bias is None else self.layout.stored_order(bias, everything))
+        """Return this weight with `bias` attached. `bias` is fp32, in the layer's order."""
+        all_rows = slice(0, self.layout.stored_rows)
+        return replace(self, bias=None if bias is None else self.layout.stored_order(bias, all_rows))
 
 
 class Packer:
     """Packs matrices on one device: in panels on huge pages, or in rows."""
 
     def __init__(self, device: torch.device, panels: bool, kernels: Backend | None = None) -> None:
-        """With the CPU's `kernels`, panels are quantized natively."""
+        """If the CPU `kernels` are given, panels are quantized natively instead of in torch."""
         self._device, self._panels, self._kernels, self._slabs = device, panels, kernels, Slabs()
 
     @classmethod
@@ -101,13 +101,13 @@ class Packer:
         input_sizes: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> PackedWeight:
-        """`input_sizes`, the root mean square of each input, makes a quantized matrix more accurate. So do the
-        `columns` that it was balanced by before."""
+        """Pack `matrix` in `format`. A quantized matrix is more accurate given `input_sizes`, the root mean square of
+        each input, or given `columns`, the column scales from when it was last balanced."""
         layout = Layout(matrix.shape[0] // (1 + gated), matrix.shape[1], gated, self._panels)
         chunks = _Chunks(matrix, self._device)
         if format == FP32 and self._panels and all(map(_holds_only_bf16, chunks)):
             format = FP32_AS_BF16
-        input_sizes, columns = (None if each is None else each.to(self._device) for each in (input_sizes, columns))
+        input_sizes, columns = (None if part is None else part.to(self._device) for part in (input_sizes, columns))
         parts = format.column_parts(chunks, conditioned, input_sizes) if columns is None else {"columns": columns}
         for name in format.row_parts:
             parts[name] = torch.empty(layout.stored_rows, dtype=torch.float32, device=self._device)
@@ -117,7 +117,7 @@ class Packer:
         return weight
 
     def adopt(self, weight: PackedWeight) -> PackedWeight:
-        """The same values in this packer's layout, without a bias. Memory that already fits is shared."""
+        """Return `weight` in this packer's layout and on its device, without a bias. Share its memory if both match."""
         old, format = weight.layout, weight.format
         if old.panels == self._panels and weight.data.device == self._device:
             return replace(weight, bias=None)
@@ -179,5 +179,5 @@ class _Codes:
 
 
 def _holds_only_bf16(values: Tensor) -> bool:
-    """Most recent checkpoints were saved in bf16, whatever dtype they are loaded in."""
+    """Return whether bf16 holds every value exactly. Most recent checkpoints were saved in bf16, however loaded."""
     return values.dtype == torch.bfloat16 or torch.equal(values, values.bfloat16().to(values.dtype))

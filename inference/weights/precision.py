@@ -8,9 +8,9 @@ from ..config import INT4_DTYPE, floating_dtype
 from .formats import BF16, FP16, FP32, FP32_AS_BF16, WeightFormat
 from .quantized import INT4, INT8, SPLIT_INT8
 
-FORMATS = {each.name: each for each in (FP32, FP16, BF16, FP32_AS_BF16, INT8, SPLIT_INT8, INT4)}
-BY_DTYPE = {each.dtype: each for each in (FP32, FP16, BF16, INT8)} | {INT4_DTYPE: INT4}
-"""What the config's `dtype` selects."""
+FORMATS = {format.name: format for format in (FP32, FP16, BF16, FP32_AS_BF16, INT8, SPLIT_INT8, INT4)}
+BY_DTYPE = {format.dtype: format for format in (FP32, FP16, BF16, INT8)} | {INT4_DTYPE: INT4}
+"""The weight format that each value of the config's `dtype` selects."""
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,22 @@ class Precision:
 
     weights: WeightFormat
     dtype: torch.dtype
-    """Of the outputs, and what the small tensors are rounded to."""
+    """The dtype of the outputs. Small tensors, such as norms and biases, are rounded to it."""
     kv_dtype: torch.dtype | None = None
-    """As in the config."""
+    """The config's `kv_dtype`."""
     widened: bool = False
-    """The model's torch modules compute in fp32, although its outputs have a narrower `dtype`."""
+    """Whether the model's torch modules compute in fp32, although its outputs have a narrower `dtype`."""
 
     @classmethod
     def resolve(
-        cls, requested: torch.dtype | None, own: torch.dtype, device: torch.device, kv_dtype: torch.dtype | None = None
+        cls,
+        requested: torch.dtype | None,
+        model_dtype: torch.dtype,
+        device: torch.device,
+        kv_dtype: torch.dtype | None = None,
     ) -> "Precision":
-        """`requested` is the config's `dtype`, and `own` the model's."""
-        dtype = floating_dtype(requested, own, device)
+        """Choose the formats for a model in `model_dtype`. `requested` is the config's `dtype`."""
+        dtype = floating_dtype(requested, model_dtype, device)
         return cls(BY_DTYPE[requested or dtype], dtype, kv_dtype)
 
     @property
@@ -44,11 +48,12 @@ class Precision:
 
     @property
     def unseen_cache(self) -> torch.dtype:
-        """Of one that only our own loop holds. Beside quantized weights, bf16's error is small; fp16 could overflow."""
+        """The dtype of a KV cache that is never returned to the caller. With quantized weights bf16 adds little error,
+        whereas fp16 could overflow."""
         narrows = self.weights.quantized and self.dtype == torch.float32
         return self.kv_dtype or (torch.bfloat16 if narrows else self.dtype)
 
     @property
     def exact_attention(self) -> bool:
-        """If false, the weights or the cache are already so coarse that attention may multiply in 16 bits."""
+        """Whether attention must be exact. With coarse weights or a coarse cache, it may multiply in 16 bits."""
         return self.cache in (torch.float32, torch.float16) and not self.weights.quantized

@@ -1,4 +1,4 @@
-"""int8 and int4. Their kernels are in csrc/inference/cpu/formats.h and nibbles.h, and cuda/weight_rows.cuh.
+"""The int8 and int4 formats. Their kernels are in csrc/inference/cpu/formats.h and nibbles.h, and cuda/weight_rows.cuh.
 
 Each block of 64 inputs is first rotated by a Hadamard matrix, which leaves the product unchanged and spreads outliers.
 Before that, columns may be balanced: each is divided by a factor that its input is then multiplied by.
@@ -14,23 +14,25 @@ from torch import Tensor
 from .formats import BLOCK, Chunks, Parts, WeightFormat, pad_inputs
 
 LEVELS = -53, -41, -32, -25, -18, -12, -6, 0, 5, 11, 17, 23, 30, 39, 49, 63
-"""What int4's codes stand for: the best levels for 64 normal values whose largest is positive. They fit 7 bits."""
-_LARGEST_BLOCK_SCALE = 112  # Before the search, which may raise it by an eighth.
-_SEARCH = range(28, 37)  # In 32nds of the scale that puts a block's largest value on the last level.
-_QUIETEST = 1 / 64  # Of the typical input or column. One that calibration never excites may matter on other text.
+"""The int4 codebook: the best levels for 64 normal values whose largest is positive. The levels fit in 7 bits."""
+_MAX_BLOCK_SCALE = 112  # Before the search, which may raise it by an eighth.
+_SCALE_CANDIDATES = range(28, 37)  # In 32nds of the scale that puts a block's largest value on the last level.
+# The floor on an input's or a column's size, relative to the mean. An input that is never active in calibration may
+# matter on other text.
+_MIN_RELATIVE_SIZE = 1 / 64
 
 
 class _Int8(WeightFormat):
-    """One scale a row.
+    """int8 with one scale per row.
 
-    A conditioned matrix also has its mean row taken out: most of an LM head's range is shared by all tokens and would
-    swallow the precision. A row that is smaller as it stands, such as a padding token's zeros, keeps the mean, and says
-    so by a scale that is not positive.
+    A conditioned matrix also has its mean row subtracted: most of an LM head's range is shared by all tokens and would
+    use up the precision. A row that is smaller without the subtraction, such as a padding token's zeros, is left as it
+    is, and is marked by a scale that is not positive.
     """
 
     def column_parts(self, chunks: Chunks, conditioned: bool, input_sizes: Tensor | None) -> Parts:
-        """What each column is divided by and its input multiplied by, and the mean row. For a conditioned matrix,
-        unknown inputs count as large where columns are small."""
+        """Compute the mean row and the column scales: each column is divided by its scale, and its input multiplied.
+        Without `input_sizes`, a conditioned matrix assumes that the inputs are large where the columns are small."""
         if not conditioned:
             if input_sizes is None:
                 return {}
@@ -52,9 +54,9 @@ class _Int8(WeightFormat):
         values = values * parts["columns"] if "columns" in parts else values
         return values + parts["mean"] * (scales > 0) if "mean" in parts else values
 
-    def multiply(self, x: Tensor, parts: Parts, times_codes: Callable[[Tensor], Tensor]) -> Tensor:
+    def multiply(self, x: Tensor, parts: Parts, multiply_codes: Callable[[Tensor], Tensor]) -> Tensor:
         scales = parts["scales"]
-        result = times_codes(rotate(x * parts["columns"] if "columns" in parts else x)).mul_(scales)
+        result = multiply_codes(rotate(x * parts["columns"] if "columns" in parts else x)).mul_(scales)
         return result.addr_(x @ parts["mean"], (scales > 0).float()) if "mean" in parts else result
 
     def to_panel(self, codes: Tensor) -> Tensor:
@@ -62,7 +64,7 @@ class _Int8(WeightFormat):
 
 
 class _SplitInt8(_Int8):
-    """For an LM head. In a panel all the high nibbles come first, and a greedy step reads few of the others."""
+    """int8 for an LM head. A panel stores all the high nibbles first, so a greedy step reads few of the low ones."""
 
     @property
     def selected(self) -> WeightFormat:
@@ -70,44 +72,48 @@ class _SplitInt8(_Int8):
 
     def to_panel(self, codes: Tensor) -> Tensor:
         unsigned = (codes ^ -128).view(torch.uint8)
-        return torch.cat([_join_nibbles(unsigned >> 4), _join_nibbles(unsigned & 15)], 1).view(self.dtype)
+        return torch.cat([_pack_nibbles(unsigned >> 4), _pack_nibbles(unsigned & 15)], 1).view(self.dtype)
 
-    def from_panel(self, held: Tensor) -> Tensor:
-        high, low = map(_part_nibbles, held.view(torch.uint8).chunk(2, 1))
+    def from_panel(self, panel_codes: Tensor) -> Tensor:
+        high, low = map(_unpack_nibbles, panel_codes.view(torch.uint8).chunk(2, 1))
         return (high << 4 | low).view(self.dtype) ^ -128
 
 
 class _Int4(_Int8):
-    """A weight is its row's scale, times its block's, times one of 16 levels. A row of codes has a signed byte for each
-    block's scale, zeros up to a multiple of 8 bytes, and then the levels' numbers. It is never conditioned."""
+    """int4: a weight is its row's scale, times its block's scale, times one of 16 levels. A row of codes has a signed
+    byte per block scale, zero padding to a multiple of 8 bytes, and then the level indices. It is never conditioned."""
 
     def row_size(self, inputs: int) -> int:
         blocks = -(-inputs // BLOCK)
         return blocks + -blocks % 8 + blocks * BLOCK // 2
 
     def encode(self, values: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
-        """The search is in integers that fp32 holds, so every back end makes the same choices."""
-        integers, scales = _scale_rows(values, parts, LEVELS[-1] * _LARGEST_BLOCK_SCALE)
+        """Quantize, searching for each block's scale in integers that fp32 holds exactly, so all back ends agree."""
+        integers, scales = _scale_rows(values, parts, LEVELS[-1] * _MAX_BLOCK_SCALE)
         x = integers.view(len(values), -1, BLOCK)
-        least, most = x.aminmax(dim=2, keepdim=True)
-        signs, peaks = torch.where(most >= -least, 1.0, -1.0), torch.maximum(most, -least)
+        low, high = x.aminmax(dim=2, keepdim=True)
+        signs, peaks = torch.where(high >= -low, 1.0, -1.0), torch.maximum(high, -low)
         x *= signs
-        nearest, nearest_level = _nearest(x.device)
+        nearest_index, nearest_level = _nearest_level_tables(x.device)
 
         def look_up(table: Tensor, scale: Tensor) -> Tensor:
             halves = (x / (scale / 2)).ceil_().clamp_(-128, 127).add_(128)
             return table.index_select(0, halves.int().flatten()).view(x.shape)
 
-        tried = torch.stack([(peaks * step + LEVELS[-1] * 16) // (LEVELS[-1] * 32) for step in _SEARCH]).clamp_(min=1)
-        errors = [look_up(nearest_level, each).mul_(each).sub_(x).square_().sum(2, keepdim=True) for each in tried]
-        best = tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+        candidates = torch.stack(
+            [(peaks * step + LEVELS[-1] * 16) // (LEVELS[-1] * 32) for step in _SCALE_CANDIDATES]
+        ).clamp_(min=1)
+        errors = [
+            look_up(nearest_level, scale).mul_(scale).sub_(x).square_().sum(2, keepdim=True) for scale in candidates
+        ]
+        best = candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
         header = F.pad((signs * best)[..., 0].to(torch.int8), (0, -x.shape[1] % 8)).view(self.dtype)
-        return torch.cat([header, _join_nibbles(look_up(nearest, best).flatten(1))], 1), {"scales": scales}
+        return torch.cat([header, _pack_nibbles(look_up(nearest_index, best).flatten(1))], 1), {"scales": scales}
 
     def widen(self, codes: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
-        """`inputs` are whole blocks."""
-        numbers = _part_nibbles(codes[:, -inputs // 2 :]).int().flatten()
-        levels = _levels(codes.device).index_select(0, numbers).view(len(codes), inputs // BLOCK, BLOCK)
+        """Decode the levels and apply the block scales. `inputs` must be a multiple of `BLOCK`."""
+        indices = _unpack_nibbles(codes[:, -inputs // 2 :]).int().flatten()
+        levels = _levels(codes.device).index_select(0, indices).view(len(codes), inputs // BLOCK, BLOCK)
         return levels.mul_(codes[:, : inputs // BLOCK, None].view(torch.int8)).flatten(1).to(dtype)
 
     def to_panel(self, codes: Tensor) -> Tensor:
@@ -121,7 +127,7 @@ INT4 = _Int4("int4", torch.uint8, 4, torch.float16, quantized=True)
 
 
 def _scale_rows(values: Tensor, parts: Parts, largest: int) -> tuple[Tensor, Tensor]:
-    """The balanced, centred and rotated rows as fp32 integers up to `largest`, and their scales."""
+    """Balance, centre and rotate the rows. Return them as fp32 integers up to `largest`, with their scales."""
     keeps_mean = None
     if "columns" in parts:
         values = _fp32_copy(values).div_(parts["columns"])
@@ -137,26 +143,29 @@ def _scale_rows(values: Tensor, parts: Parts, largest: int) -> tuple[Tensor, Ten
 
 
 def _balance(sizes: Tensor, input_sizes: Tensor) -> Tensor:
-    """A block's rounding error is proportional to the product of the two factors' norms, which is least when each
-    column is divided by the square root of its size over its input's. The blocks are then made equal, since they share
-    their row's scale and the activations' do not."""
+    """Return the column scales that minimise the rounding error.
+
+    A block's error is proportional to the product of the weights' and the inputs' norms, which is smallest when each
+    column is divided by `sqrt(column size / input size)`. The blocks are then equalised, since a row's blocks share one
+    scale, whereas each block of activations has its own.
+    """
     columns = (sizes / _relative(input_sizes)).sqrt()
     blocks = pad_inputs((sizes / columns).nan_to_num(0)).view(-1, BLOCK).norm(dim=1)
     return columns * _relative(blocks).repeat_interleave(BLOCK)[: len(columns)]
 
 
 def _relative(sizes: Tensor) -> Tensor:
-    return (sizes / sizes.mean()).nan_to_num(1).clamp(min=_QUIETEST)
+    return (sizes / sizes.mean()).nan_to_num(1).clamp(min=_MIN_RELATIVE_SIZE)
 
 
-def _join_nibbles(values: Tensor) -> Tensor:
-    """Each 8 make 4 bytes: the first four in the low nibbles. One mask then gives the lane of a dot product."""
+def _pack_nibbles(values: Tensor) -> Tensor:
+    """Pack each 8 values into 4 bytes, the first four in the low nibbles, so one mask extracts a dot product's lane."""
     low, high = values.unflatten(1, (-1, 2, 4)).unbind(2)
     return (low | high << 4).flatten(1)
 
 
-def _part_nibbles(joined: Tensor) -> Tensor:
-    lanes = joined.contiguous().view(torch.int32)
+def _unpack_nibbles(packed: Tensor) -> Tensor:
+    lanes = packed.contiguous().view(torch.int32)
     return torch.stack([lanes, lanes >> 4], 2).bitwise_and_(0x0F0F0F0F).view(torch.uint8).flatten(1)
 
 
@@ -166,15 +175,15 @@ def _levels(device: torch.device) -> Tensor:
         return torch.tensor(LEVELS, dtype=torch.float32, device=device)
 
 
-def _nearest(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The nearest level's number and value, for each half from -64 on."""
+def _nearest_level_tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return lookup tables of the nearest level's index and value, for each multiple of 0.5 from -64 up."""
     levels = _levels(device)
-    numbers = torch.bucketize(torch.arange(-128, 128, device=device), levels[1:] + levels[:-1])
-    return numbers.to(torch.uint8), levels[numbers]
+    indices = torch.bucketize(torch.arange(-128, 128, device=device), levels[1:] + levels[:-1])
+    return indices.to(torch.uint8), levels[indices]
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Pads the last axis to whole blocks, and multiplies each by the Hadamard matrix, which is its own inverse."""
+    """Pad the last axis to whole blocks, and multiply each by the Hadamard matrix, which is its own inverse."""
     x = pad_inputs(x)
     return (x.reshape(-1, BLOCK) @ _hadamard(x.device)).view(x.shape)
 
@@ -189,7 +198,8 @@ def _hadamard(device: torch.device) -> Tensor:
 
 
 def _column_means(chunks: Chunks, term: Callable[[Tensor], Tensor]) -> Tensor:
-    """The sums share one tensor: small ones between the chunks' temporaries would keep the heap from reusing those."""
+    """Return the column means of `term(chunk)` over all rows. The per-chunk sums share one tensor, because small
+    allocations between the chunks' temporaries would keep the heap from reusing those."""
     sums = None
     for index, chunk in enumerate(chunks):
         sums = chunk.new_empty(len(chunks), chunk.shape[1], dtype=torch.float32) if sums is None else sums
@@ -199,5 +209,5 @@ def _column_means(chunks: Chunks, term: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _fp32_copy(values: Tensor) -> Tensor:
-    """To work on in place. torch's arithmetic on mixed dtypes is several times slower than converting first."""
+    """Return an fp32 copy to modify in place. In torch that is several times faster than mixed-dtype arithmetic."""
     return values.to(torch.float32, copy=True)

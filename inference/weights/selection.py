@@ -1,4 +1,4 @@
-"""Some rows of a packed matrix, as matrices that share its memory: one module's part of several that were stacked."""
+"""Selects rows of a packed matrix without copying, such as one module's part of several that were stacked."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,27 +13,27 @@ from .packed import PackedWeight
 @dataclass(frozen=True)
 class Selection:
     pieces: tuple[PackedWeight, ...]
-    """None is gated. They may hold other rows too, since a panel cannot be cut."""
+    """Ungated views of the matrix. They may hold unselected rows too, since a panel cannot be cut."""
     rows: slice | Tensor | None
-    """The wanted ones, among those of all pieces in turn. None is all of them."""
+    """The selected rows, as indices into the concatenated pieces. None selects all of them."""
 
     @classmethod
     def of(cls, weight: PackedWeight, rows: Tensor) -> "Selection":
-        """`rows` are on the host, and count in the layer's order."""
+        """Select `rows` of `weight`. The indices are on the CPU, and follow the layer's order."""
         stored, unit = weight.layout.stored_index(rows), PANEL if weight.layout.panels else 1
         ordered = stored.sort().values
         cuts = [0, *((ordered.diff() > 2 * PANEL).nonzero()[:, 0] + 1).tolist(), len(ordered)]
         spans = [range(int(ordered[a]) // unit * unit, int(ordered[b - 1]) + 1) for a, b in pairwise(cuts)]
-        if weight.layout.gated:  # Both halves of the last panel, so that the gate and its partner have the same pieces.
+        if weight.layout.gated:  # Take both halves of the last panel, so that gate and up have the same pieces.
             spans = [range(span.start, span.stop + -span.stop % unit) for span in spans]
-        held = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
-        places, pieces = torch.searchsorted(held, stored), tuple(_piece(weight, span) for span in spans)
-        if not (places.diff() == 1).all():
-            return cls(pieces, places.to(weight.data.device))
-        return cls(pieces, None if len(held) == len(rows) else slice(int(places[0]), int(places[-1]) + 1))
+        covered = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
+        indices, pieces = torch.searchsorted(covered, stored), tuple(_piece(weight, span) for span in spans)
+        if not (indices.diff() == 1).all():
+            return cls(pieces, indices.to(weight.data.device))
+        return cls(pieces, None if len(covered) == len(rows) else slice(int(indices[0]), int(indices[-1]) + 1))
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        """A new `[rows, inputs]` matrix."""
+        """Decode the selected rows into a new `[rows, inputs]` matrix."""
         values = [piece.unpack(dtype) for piece in self.pieces]
         joined = values[0] if len(values) == 1 else torch.cat(values)
         if isinstance(self.rows, slice):

@@ -1,4 +1,4 @@
-"""A model's whole weights on their way into the store, whether they come from a live model or from a packed folder."""
+"""A model's unsharded weights on their way into the store, from either a live model or a packed folder."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -13,18 +13,18 @@ from .layout import Matrix
 
 @dataclass(frozen=True)
 class TensorSource:
-    """By the names of the store's entries. Entries that share a weight, as a tied head does, have one object."""
+    """Weights by entry name. Entries that share a weight, as a tied head does, have one object."""
 
     matrices: Mapping[str, Matrix]
     tensors: Mapping[str, Tensor]
-    """The small ones, as "<entry>.weight" and "<entry>.bias". A bias or a gain that the model lacks is absent."""
+    """The small tensors, as "<entry>.weight" and "<entry>.bias". A bias or a gain that the model lacks is absent."""
     input_sizes: Mapping[str, Tensor] = field(default_factory=dict)
     """The root mean square of each input of the matrices that were calibrated."""
 
 
 class Stacked:
-    """Runs of rows from other matrices, one after another, and perhaps only some columns. Nothing is copied until a
-    chunk is read, so joining, reordering and sharding take no memory."""
+    """A lazy concatenation of row ranges from other matrices, optionally limited to some columns. Nothing is copied
+    until a chunk is read, so joining, reordering and sharding take no memory."""
 
     def __init__(self, runs: Sequence[tuple[Matrix, range]], columns: range | None = None) -> None:
         self._runs, self._columns = runs, range(runs[0][0].shape[1]) if columns is None else columns
@@ -41,5 +41,5 @@ class Stacked:
 
 
 def take_runs(values: Tensor, runs: Sequence[range] | None) -> Tensor:
-    """The same for a small tensor, at once. None takes all of it."""
+    """Concatenate the row ranges `runs` of a small tensor, like an eager `Stacked`. None takes all rows."""
     return values if runs is None else torch.cat([values[run.start : run.stop] for run in runs])

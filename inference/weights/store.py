@@ -27,48 +27,54 @@ class WeightStore:
     precision: Precision
     ranks: Ranks
     matrices: dict[str, PackedWeight] = field(default_factory=dict)
-    """This rank's shards. Those that share a weight, as a tied head and its embedding do, are one object."""
+    """This rank's shards. Entries that share a weight, such as a tied head and its embedding, are one object."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Norms, biases and small tables: whole and in fp32, but rounded to the model's dtype as saving would."""
+    """Norms, biases and small tables: unsharded and in fp32, but rounded to the model's dtype as saving would."""
     vocabularies: dict[str, int] = field(default_factory=dict)
-    """The rows that each matrix has over all ranks, if it is split by vocabulary."""
+    """The total number of rows over all ranks, for each matrix that is sharded by vocabulary."""
     whole: "WeightStore | None" = None
-    """The store that this is a part of."""
+    """The parent store, if this one was made by `part`."""
 
     def part(self, prefix: str) -> "WeightStore":
-        """The weights whose names begin so, by the rest of their names."""
+        """Return a store of the weights whose names start with `prefix`, with the prefix removed."""
         if not prefix:
             return self
-        named = (_within(prefix, self.matrices), _within(prefix, self.tensors), _within(prefix, self.vocabularies))
+        named = (
+            _with_prefix(prefix, self.matrices),
+            _with_prefix(prefix, self.tensors),
+            _with_prefix(prefix, self.vocabularies),
+        )
         return WeightStore(self.precision, self.ranks, *named, self)
 
     def vocabulary(self, name: str) -> int:
-        """Of a token embedding or an LM head; 0 if there is none."""
+        """Return the vocabulary size of a token embedding or an LM head, or 0 if there is none."""
         return self.vocabularies.get(name) or (self.matrices[name].outputs if name in self.matrices else 0)
 
     @property
     def nbytes(self) -> int:
-        """Of what the kernels read. A matrix has its own copy of its bias."""
-        matrices = {id(each): each.nbytes for each in self.matrices.values()}
-        others = (each.nbytes for name, each in self.tensors.items() if name.rpartition(".")[0] not in self.matrices)
+        """The size of the weights that the kernels read. A matrix's bias is counted once, with the matrix."""
+        matrices = {id(weight): weight.nbytes for weight in self.matrices.values()}
+        others = (value.nbytes for name, value in self.tensors.items() if name.rpartition(".")[0] not in self.matrices)
         return sum(matrices.values()) + sum(others)
 
     @property
     def narrowed(self) -> bool:
         """Whether an fp32 matrix is stored as bf16, because that changes none of its values."""
-        return self.precision.weights == FP32 and any(each.format == FP32_AS_BF16 for each in self.matrices.values())
+        return self.precision.weights == FP32 and any(
+            matrix.format == FP32_AS_BF16 for matrix in self.matrices.values()
+        )
 
     def gain_and_shift(self, name: str, norm: NormSpec) -> tuple[Tensor | None, Tensor | None]:
         weight, bias = self.tensors.get(f"{name}.weight"), self.tensors.get(f"{name}.bias")
         return weight + 1 if weight is not None and norm.zero_centered else weight, bias
 
 
-def _within(prefix: str, named: dict[str, T]) -> dict[str, T]:
-    return {name.removeprefix(prefix): each for name, each in named.items() if name.startswith(prefix)}
+def _with_prefix(prefix: str, named: dict[str, T]) -> dict[str, T]:
+    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
 
 
 def check_shapes(entries: Sequence[Entry], source: TensorSource) -> None:
-    """Kernels trust the spec's sizes, so every source passes here first."""
+    """Check the source's shapes against the entries. Kernels trust the spec's sizes, so every source is checked."""
     for entry in entries:
         weight = source.matrices[entry.name] if entry.is_matrix else source.tensors.get(f"{entry.name}.weight")
         if weight is not None:
@@ -78,7 +84,7 @@ def check_shapes(entries: Sequence[Entry], source: TensorSource) -> None:
 
 
 def _check_shape(entry: Entry, part: str, found: tuple[int, ...], wanted: tuple[int | None, ...]) -> None:
-    if len(found) != len(wanted) or any(size not in (None, each) for size, each in zip(wanted, found, strict=True)):
+    if len(found) != len(wanted) or any(size not in (None, actual) for size, actual in zip(wanted, found, strict=True)):
         sizes = ", ".join("any" if size is None else str(size) for size in wanted)
         raise ValueError(
             f"The {entry.label} {part} has shape {list(found)}, but the config needs [{sizes}] ({entry.name})"
@@ -89,7 +95,7 @@ def check_memory(
     entries: Sequence[Entry], source: TensorSource, precision: Precision, ranks: Ranks, target: Target
 ) -> None:
     matrices = _distinct_matrices(entries, source)
-    size = sum(_least_bytes(entry, source.matrices[entry.name], precision, ranks) for entry in matrices)
+    size = sum(_min_packed_bytes(entry, source.matrices[entry.name], precision, ranks) for entry in matrices)
     budget.require(size, target.device, "The packed weights", "a narrower dtype")
 
 
@@ -108,8 +114,8 @@ def pack(
             rounded = source.tensors[name].detach().to(precision.dtype)
             store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
 
-    store.vocabularies = {each.name: source.matrices[each.name].shape[0] for each in entries if each.by_vocabulary}
-    entries = [_own_tokens(each, store) if each.by_vocabulary else each for each in entries]
+    store.vocabularies = {entry.name: source.matrices[entry.name].shape[0] for entry in entries if entry.by_vocabulary}
+    entries = [_shard_vocabulary(entry, store) if entry.by_vocabulary else entry for entry in entries]
     owners = matrix_owners(entries, source)
     for entry in progress(_distinct_matrices(entries, source)):
         input_sizes = source.input_sizes.get(entry.name)
@@ -122,21 +128,22 @@ def pack(
     return store
 
 
-def _own_tokens(entry: Entry, store: WeightStore) -> Entry:
+def _shard_vocabulary(entry: Entry, store: WeightStore) -> Entry:
     if (vocabulary := store.vocabularies[entry.name]) < store.ranks.size:
         raise ValueError(f"mp_size={store.ranks.size} is more than the {vocabulary} tokens of the {entry.label}")
     return replace(entry, rows=(store.ranks.own(vocabulary),))
 
 
 def matrix_owners(entries: Sequence[Entry], source: TensorSource) -> dict[str, str]:
-    """For each matrix, the name that it is packed under: the head's if it is tied, else the first that it has."""
+    """Map each matrix to the name that it is packed under: the head's if it is tied, else its first name."""
     names = sorted((entry.name for entry in entries if entry.is_matrix), key=lambda name: name != HEAD)
     first: dict[int, str] = {}
     return {name: first.setdefault(id(source.matrices[name]), name) for name in names}
 
 
 def format_of(entry: Entry, precision: Precision) -> WeightFormat:
-    """Tokens' rows stay in 8 bits. In 4, an LM head alone would add as much error as all the blocks."""
+    """Return the format for an entry. Embeddings and LM heads stay in 8 bits: in 4, an LM head alone would add as much
+    error as all the blocks."""
     if entry.kind == "router":
         return FP32
     if entry.format is not None:
@@ -149,7 +156,7 @@ def format_of(entry: Entry, precision: Precision) -> WeightFormat:
 
 
 def may_have(entry: Entry, format: WeightFormat, precision: Precision) -> bool:
-    """Of a stored matrix. Which ones a quantized model keeps in more bits is not fixed."""
+    """Return whether a stored matrix may have `format`. Which ones a quantized model keeps in more bits varies."""
     if format is SPLIT_INT8 and not entry.conditioned:
         return False
     choices = [format_of(entry, precision).selected]
@@ -164,12 +171,12 @@ def _distinct_matrices(entries: Sequence[Entry], source: TensorSource) -> list[E
 
 
 def _is_packed(matrix: Matrix, entry: Entry, precision: Precision) -> TypeGuard[PackedWeight]:
-    """Whether the source already has this rank's part in the wanted format."""
+    """Return whether the source already has this rank's part in the wanted format."""
     wanted = format_of(entry, precision).selected
     return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == wanted
 
 
-def _least_bytes(entry: Entry, matrix: Matrix, precision: Precision, ranks: Ranks) -> int:
+def _min_packed_bytes(entry: Entry, matrix: Matrix, precision: Precision, ranks: Ranks) -> int:
     if _is_packed(matrix, entry, precision):
         return 0  # It stays in its file.
     (rows, inputs), format = matrix.shape, format_of(entry, precision)
@@ -185,13 +192,13 @@ def _pack_matrix(
     columns = matrix.parts.get("columns") if isinstance(matrix, PackedWeight) and not entry.conditioned else None
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
-    own = None if entry.columns is None else [entry.columns]
-    by_input = (None if each is None else take_runs(each, own) for each in (input_sizes, columns))
+    local_columns = None if entry.columns is None else [entry.columns]
+    by_input = (None if vector is None else take_runs(vector, local_columns) for vector in (input_sizes, columns))
     return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.conditioned, *by_input)
 
 
 def _head_input_sizes(entries: Sequence[Entry], store: WeightStore) -> Tensor | None:
-    """A norm right before the LM head tells how large each of its inputs is."""
+    """Estimate the size of each input of the LM head from the norm right before it, if there is one."""
     norms = {entry.name: entry.norm for entry in entries}
     if (norm := norms.get("final_norm")) is None or "project_out" in norms:
         return None
