@@ -19,7 +19,7 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-_HOMES = {
+_LAZY_MODULES = {
     "DeepSpeedInferenceConfig": ".config",
     "InferenceConfig": ".config",
     "InferenceEngine": ".engine",
@@ -30,7 +30,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `inference.ops` never pays for transformers.
-    if name not in _HOMES:
+    # Imported on first use, so that `inference.ops` never imports transformers.
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_LAZY_MODULES[name], __name__), name)

@@ -1,5 +1,5 @@
-"""A cached property with no lock. Python 3.11's holds one for the whole class, so a child that is forked while another
-thread computes a value would wait for ever."""
+"""A cached property with no lock. Python 3.11's `functools.cached_property` holds one lock for the whole class, so a
+child that is forked while another thread computes a value would deadlock."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class cached_property(Generic[T]):
-    """Threads that race may each compute it, and all get the first result."""
+    """A cached property for which racing threads may each compute the value, but all get the first result."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

@@ -17,7 +17,7 @@ Activation = Literal["none", "gelu", "gelu_tanh", "relu", "relu2", "silu", "quic
 INT4_DTYPE: torch.dtype = torch.int4  # type: ignore[attr-defined]  # torch's stubs lack it.
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 DTYPE_NAMES |= {torch.int8: "int8", INT4_DTYPE: "int4"}
-"""From the finest to the coarsest."""
+"""The short name of each dtype, from the most precise to the least."""
 DTYPES = {
     **{name: dtype for dtype, name in DTYPE_NAMES.items()},
     **{"float32": torch.float32, "float": torch.float32, "float16": torch.float16, "half": torch.float16},
@@ -25,26 +25,28 @@ DTYPES = {
 }
 
 
-def floating_dtype(requested: torch.dtype | None, own: torch.dtype, device: torch.device | None) -> torch.dtype:
-    """The dtype of the outputs, when a model in `own` is run in the `requested` weight format."""
+def floating_dtype(requested: torch.dtype | None, model_dtype: torch.dtype, device: torch.device | None) -> torch.dtype:
+    """Return the dtype of the outputs when a model in `model_dtype` is run in the `requested` weight format."""
     if requested is not None and requested.is_floating_point:
         return requested
     on_gpu = device is not None and device.type == "cuda"
-    return torch.float16 if requested is not None and on_gpu and own == torch.float32 else own
+    return torch.float16 if requested is not None and on_gpu and model_dtype == torch.float32 else model_dtype
 
 
 class Batches:
     """The user's inputs for calibration: the keyword arguments of each call. A config compares them by identity."""
 
-    def __init__(self, given: Any) -> None:
-        if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-            raise ValueError(f"calibrate takes True, False or batches of model inputs, not {given!r:.60}")
-        self.inputs = [self._named(each) for each in ([given] if isinstance(given, Mapping | torch.Tensor) else given)]
+    def __init__(self, batches: Any) -> None:
+        if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
+            raise ValueError(f"calibrate takes True, False or batches of model inputs, not {batches!r:.60}")
+        self.inputs = [
+            self._to_kwargs(batch) for batch in ([batches] if isinstance(batches, Mapping | torch.Tensor) else batches)
+        ]
         if not self.inputs:
             raise ValueError("calibrate was given no batches. A generator is used up by the first config that reads it")
 
     @staticmethod
-    def _named(batch: Any) -> dict[str, Any]:
+    def _to_kwargs(batch: Any) -> dict[str, Any]:
         if isinstance(batch, torch.Tensor) and not batch.is_floating_point():
             return {"input_ids": torch.atleast_2d(batch)}
         if not isinstance(batch, Mapping):
@@ -104,18 +106,18 @@ class Architecture(_Frozen):
         return self.head_dim if self.head_dim > 0 else self.hidden_size // max(self.heads, 1)
 
     def window(self, layer: int) -> int:
-        """How many keys a query of this layer sees, itself included; 0 for all."""
+        """Return how many keys a query of this layer sees, itself included, or 0 for all."""
         local = self.local_attention and (self.local_layers is None or layer in self.local_layers)
         return self.window_size if local else 0
 
     @field_validator("norm_type", mode="before")
     @classmethod
-    def _norm_spelling(cls, value: Any) -> Any:
+    def _parse_norm_type(cls, value: Any) -> Any:
         name = str(getattr(value, "name", value)).lower()
         return {"layernorm": "layer_norm", "rmsnorm": "rms_norm"}.get(name, name)
 
     @model_validator(mode="after")
-    def _sizes_agree(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.heads <= 0:
             return self
         if self.heads % self.kv_heads:
@@ -128,7 +130,7 @@ class Architecture(_Frozen):
 
 
 class Execution(_Frozen):
-    """How to run it."""
+    """How to run the model."""
 
     dtype: torch.dtype | None = Field(default=None, description="The weight format; by default the model's own")
     calibrate: bool | Batches | None = Field(
@@ -174,7 +176,7 @@ class Execution(_Frozen):
         name = str(value).strip().lower().removeprefix("torch.")
         if value is None or name == "auto":
             return None
-        allowed = [each for each in DTYPE_NAMES.values() if each != "int4" or info.field_name == "dtype"]
+        allowed = [choice for choice in DTYPE_NAMES.values() if choice != "int4" or info.field_name == "dtype"]
         if name not in DTYPES or DTYPE_NAMES[DTYPES[name]] not in allowed:
             raise ValueError(f"{info.field_name} {value!r} is not supported: use {', '.join(allowed)} or auto")
         return DTYPES[name]
@@ -205,11 +207,11 @@ class Execution(_Frozen):
             raise ValueError(f"{value!r} is not a torch device such as 'cpu' or 'cuda:0'") from error
 
     @field_serializer("calibrate", when_used="json-unless-none")
-    def _as_flag(self, value: bool | Batches) -> bool:
+    def _serialize_calibrate(self, value: bool | Batches) -> bool:
         return bool(value)
 
     @field_serializer("dtype", "kv_dtype", "device", when_used="json-unless-none")
-    def _as_text(self, value: torch.dtype | torch.device) -> str:
+    def _serialize_as_str(self, value: torch.dtype | torch.device) -> str:
         return str(value)
 
 
@@ -237,7 +239,7 @@ ConfigSource = InferenceConfig | Mapping[str, Any] | str | os.PathLike[str] | No
 
 
 def load_config(source: ConfigSource, **overrides: Any) -> InferenceConfig:
-    """A config from another, a dict or a JSON file, with keywords on top."""
+    """Build a config from another config, a dict or a JSON file. The keyword arguments override its values."""
     values: Mapping[str, Any]
     if isinstance(source, InferenceConfig):
         values = {name: getattr(source, name) for name in source.model_fields_set}

@@ -1,4 +1,4 @@
-"""Explains why a path holds no model that can be loaded. The commands ask before they import transformers."""
+"""Explains why a path holds no loadable model. The commands check this before they import transformers."""
 
 import json
 import os
@@ -10,7 +10,7 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "packed.safetensors
 
 
 def check(name: str) -> None:
-    """Refuses a file, a missing folder, and a folder with only GGUF files or a PEFT adapter. A hub id passes."""
+    """Reject a file, a missing folder, or a folder with only GGUF files or a PEFT adapter. A Hub id is accepted."""
     path = Path(name)
     if name.lower().endswith(".gguf") and not os.path.isdir(name):
         raise gguf_error(name)

@@ -18,7 +18,7 @@ from . import env
 _REDRAW_SECONDS = 0.1
 Item = TypeVar("Item")
 Columns = Mapping[str, tuple[str, str]]
-"""For each key of a row: its heading and its format spec. Text has an empty spec."""
+"""Maps each key of a row to its heading and its format spec. A text column has an empty spec."""
 
 
 def is_first_rank() -> bool:
@@ -26,7 +26,7 @@ def is_first_rank() -> bool:
 
 
 def _console(stderr: bool = False) -> Console:
-    # A file has no width to fit, and a cut figure would be a wrong one.
+    # A file has no width limit, and a truncated number would be a wrong one.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False, quiet=not is_first_rank())
 
@@ -37,7 +37,7 @@ def say(text: str = "") -> None:
 
 
 def filled(columns: Columns, rows: Sequence[Mapping[str, Any]]) -> Columns:
-    """The columns in which some row has a value."""
+    """Return the columns in which at least one row has a value."""
     return {key: column for key, column in columns.items() if any(row.get(key) is not None for row in rows)}
 
 
@@ -66,18 +66,18 @@ def print_json(document: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON cannot represent, with None."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function that advances a bar on a terminal. It is drawn from there and not from a thread, which would
-    disturb timings."""
+    """Show a progress bar on a terminal, and yield the function that advances it. That function also redraws the bar,
+    because a background thread would disturb timings."""
     console = _console(stderr=True)
     if console.quiet or not console.is_terminal:
         yield lambda amount: None

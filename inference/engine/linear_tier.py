@@ -1,4 +1,4 @@
-"""What there is to know of a model that keeps its stock forward, and multiplies on our kernels."""
+"""The state of a model on the linear tier, which keeps its stock forward but runs its matmuls on our kernels."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +16,7 @@ class LinearTier:
     store: WeightStore
     target: Target
     fused: tuple[str, ...]
-    """The paths of the models inside it that are."""
+    """The paths of its submodels that are fused."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.

@@ -1,4 +1,4 @@
-"""Small forwards from several threads go through the model together, and so read the weights once."""
+"""Batches small forward passes from several threads into one step, so that the weights are read only once."""
 
 import os
 import threading
@@ -12,17 +12,17 @@ from ..batching.packing import Batch
 
 @dataclass(eq=False)
 class Pass:
-    """A forward that keeps no cache."""
+    """One forward pass that keeps no KV cache."""
 
     batch: Batch
     result: torch.Tensor
     kind: Hashable
-    """Only passes of one kind can share a step."""
+    """Only passes of the same kind can share a step."""
     done: bool = False
 
 
 class PassQueue:
-    """Nobody waits for company: those that arrive during one step make up the next."""
+    """Batches passes without waiting for more to arrive: those that arrive during one step make up the next."""
 
     def __init__(self) -> None:
         self._reset()
@@ -31,29 +31,30 @@ class PassQueue:
         self._changed, self._busy, self._process = threading.Condition(), False, os.getpid()
         self._waiting: list[Pass] = []
 
-    def run(self, own: Pass, room: int, run_all: Callable[[list[Pass]], None]) -> None:
-        """If `run_all` fails, the other passes that it was given are tried again by their own threads."""
+    def run(self, request: Pass, capacity: int, run_all: Callable[[list[Pass]], None]) -> None:
+        """Run `request` along with any waiting passes that fit in `capacity` tokens. If `run_all` fails, the other
+        passes that it was given are retried by their own threads."""
         if self._process != os.getpid():  # A forked child has none of the other threads.
             self._reset()
         passes: list[Pass] = []
         try:
             with self._changed:
-                self._waiting.append(own)
-                while self._busy and not own.done:
+                self._waiting.append(request)
+                while self._busy and not request.done:
                     self._changed.wait()
-                if own.done:
+                if request.done:
                     return
-                for each in dict.fromkeys([own, *self._waiting]):
-                    if not each.done and each.kind == own.kind and len(each.batch.table) <= room:
-                        passes.append(each)
-                        room -= len(each.batch.table)
+                for queued in dict.fromkeys([request, *self._waiting]):
+                    if not queued.done and queued.kind == request.kind and len(queued.batch.table) <= capacity:
+                        passes.append(queued)
+                        capacity -= len(queued.batch.table)
                 self._busy = True
             run_all(passes)
-            for each in passes:
-                each.done = True
+            for queued in passes:
+                queued.done = True
         finally:
             with self._changed:
-                self._waiting = [each for each in self._waiting if each is not own]
+                self._waiting = [queued for queued in self._waiting if queued is not request]
                 if passes:
                     self._busy = False
                     self._changed.notify_all()

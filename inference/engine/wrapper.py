@@ -16,8 +16,8 @@ from ..weights.store import WeightStore
 from .linear_tier import LinearTier
 from .runner import Runner
 
-Save = Callable[[Any, str | os.PathLike[str]], None]
-Change = Callable[[Any], str | None]
+SaveFn = Callable[[Any, str | os.PathLike[str]], None]
+FindChangeFn = Callable[[Any], str | None]
 
 
 class _Timer:
@@ -25,7 +25,7 @@ class _Timer:
 
 
 class _Timed:
-    """A method of the model, with its signature, which libraries read to choose what to pass."""
+    """A timed method of the model. It keeps the signature, which libraries read to choose what to pass."""
 
     def __init__(self, module: Any, method: str, timer: _Timer) -> None:
         self._module, self.__name__, self._timer = module, method, timer
@@ -44,25 +44,27 @@ class _Timed:
         return result
 
     def _clock(self) -> float:
-        if (device := _a_weight(self._module).device).type != "cpu":
-            torch.accelerator.current_stream(device).synchronize()  # Waiting for all would break a thread's capture.
+        if (device := _first_parameter(self._module).device).type != "cpu":
+            # A device-wide sync would break another thread's CUDA graph capture.
+            torch.accelerator.current_stream(device).synchronize()
         return time.perf_counter()
 
 
-def _a_weight(module: Any) -> torch.Tensor:
-    return next((module if isinstance(module, nn.Module) else module.model).parameters())  # Or it is a pipeline.
+def _first_parameter(module: Any) -> torch.Tensor:
+    # Anything that is not a module is a pipeline.
+    return next((module if isinstance(module, nn.Module) else module.model).parameters())
 
 
 class InferenceEngine(nn.Module):
-    """Stands for the converted model, `module`: calls, `generate` and unknown attributes all reach it."""
+    """A proxy for the converted model, `module`: calls, `generate` and unknown attributes are all forwarded to it."""
 
     module: Any
     inference_config: InferenceConfig
     _runners: tuple[Runner, ...]
     _timer: _Timer
     _linear: tuple[LinearTier, ...] = ()
-    _save: Save | None = None
-    _change: Change | None = None
+    _save: SaveFn | None = None
+    _change: FindChangeFn | None = None
 
     def __init__(
         self,
@@ -70,11 +72,11 @@ class InferenceEngine(nn.Module):
         config: InferenceConfig,
         *runners: Runner | None,
         linear: Sequence[LinearTier] = (),
-        save: Save | None = None,
-        change: Change | None = None,
+        save: SaveFn | None = None,
+        change: FindChangeFn | None = None,
     ) -> None:
-        """There is a runner for each fused stack in `module`, and one of `linear` for each model that is not fused.
-        `save` writes `module` as a packed folder, and `change` says what now keeps a stack of it from running fused."""
+        """Take one runner per fused stack in `module`, and one `linear` item per model that is not fused. `save` writes
+        `module` as a packed folder. `change` describes any change that now keeps a stack from running fused."""
         super().__init__()
         self.module = module
         timer = _Timer()
@@ -82,7 +84,7 @@ class InferenceEngine(nn.Module):
         vars(self).update(methods, inference_config=config, _runners=tuple(filter(None, runners)), _timer=timer)
         vars(self).update(_linear=tuple(linear), _save=save, _change=change)
         if linear and linear[0].store.precision.widened and hasattr(module, "dtype"):
-            vars(self).update(dtype=linear[0].store.precision.dtype)  # The outputs' dtype. The model's says fp32.
+            vars(self).update(dtype=linear[0].store.precision.dtype)  # The outputs' dtype; the model reports fp32.
         self.training = getattr(module, "training", False)
         if type(self) is InferenceEngine:
             self.__class__ = _engine_class(module.__class__)
@@ -100,7 +102,7 @@ class InferenceEngine(nn.Module):
             return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`engine.generation_config = ...` must reach the model, which is what reads it."""
+        """Forward assignments such as `engine.generation_config = ...` to the model, which is what reads them."""
         if name in vars(self) or name == "module" or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
@@ -108,18 +110,20 @@ class InferenceEngine(nn.Module):
 
     @property
     def backend(self) -> str:
-        """Whose kernels run the model: "cpu", "cuda", or "torch" if none of ours do."""
+        """The kernels that run the model: "cpu", "cuda", or "torch" if none of ours do."""
         return next((target.name for _, target in self._packed), "torch")
 
     @property
     def coverage(self) -> str:
-        """It is "fused" if the blocks run as our plans, "linear" if the stock forward runs on our packed linear
-        layers, and "stock" if the kernels are switched off. Where the parts differ, it is "linear"."""
+        """The model's tier: "fused" if the blocks run as our plans, "linear" if the stock forward runs on our packed
+        linear layers, and "stock" if the kernels are switched off. A model whose parts differ is "linear"."""
         return "stock" if not self._packed else "linear" if self._why_not_fused() else "fused"
 
     @property
     def _packed(self) -> list[tuple[WeightStore, Target]]:
-        parts = [(each.model.store, each.model.target) for each in self._runners if each.model.store.whole is None]
+        parts = [
+            (runner.model.store, runner.model.target) for runner in self._runners if runner.model.store.whole is None
+        ]
         return parts + [(tier.store, tier.target) for tier in self._linear]
 
     def _why_not_fused(self) -> str | None:
@@ -133,37 +137,37 @@ class InferenceEngine(nn.Module):
         return None if self._runner is None else self._runner.ranks.group
 
     def profile_model_time(self, use_cuda_events: bool = True) -> None:
-        """From now on, times every call and every `generate`. The argument is DeepSpeed's, and changes nothing."""
+        """Time every later call and `generate`. The argument is for DeepSpeed compatibility, and has no effect."""
         self._timer.times = self._timer.times or []
 
     def model_times(self) -> list[float]:
-        """The milliseconds of each call since the last reading."""
+        """Return the duration in milliseconds of each call since the last `model_times()`."""
         if self._timer.times is None:
             raise RuntimeError("Call profile_model_time() before model_times()")
         times, self._timer.times = self._timer.times, []
         return times
 
     def save_packed(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the packed weights and the configs, whole or not at all. `from_pretrained` maps them into memory."""
+        """Write the packed weights and the configs atomically. `from_pretrained` maps them into memory."""
         if self._save is None:
             raise ValueError("Only an engine from init_inference or from_pretrained can be saved")
         self._save(self.module, folder)
 
     def destroy(self) -> None:
-        """Frees the working memory. The weights go with the model."""
+        """Free the working memory. The weights are freed with the model."""
         for runner in self._runners:
             runner.release()
 
     def __repr__(self) -> str:
-        weight = _a_weight(self.module)
+        weight = _first_parameter(self.module)
         parts = [type(self.module).__name__, f"backend={self.backend}", f"device={weight.device}"]
         reason = f", not fused: {why}" if (why := self._why_not_fused()) else ""
         if not self._packed:
             return f"InferenceEngine({', '.join(parts)}, {DTYPE_NAMES.get(weight.dtype)}, stock modules{reason})"
-        stores, (store, target) = [each for each, _ in self._packed], self._packed[0]
+        stores, (store, target) = [part for part, _ in self._packed], self._packed[0]
         on_torch = target.flags.fallback
-        parts.append(f"{store.precision.weights.name} weights in {sum(each.nbytes for each in stores):,} bytes")
-        if any(each.narrowed for each in stores):
+        parts.append(f"{store.precision.weights.name} weights in {sum(part.nbytes for part in stores):,} bytes")
+        if any(part.narrowed for part in stores):
             parts.append("stored as bf16 where that is exact")
         if self.backend != "torch" and on_torch:
             parts.append(f"on torch: {'/'.join(sorted(on_torch))}")
@@ -175,28 +179,33 @@ class InferenceEngine(nn.Module):
 
 
 def for_a_copy(config: Execution) -> Execution:
-    """Without the batches that the model was calibrated on, which would go along in every pickle."""
+    """Return `config` without its calibration batches, which would otherwise be included in every pickle."""
     return config.model_copy(update={"calibrate": True}) if isinstance(config.calibrate, Batches) else config
 
 
 @cache
-def _engine_class(kind: Any) -> type[InferenceEngine]:
-    """Some things are asked of a class, not of an instance: `Trainer` finds the labels by its name and its forward."""
+def _engine_class(model_class: Any) -> type[InferenceEngine]:
+    """Build an engine subclass that mirrors `model_class`. Some libraries inspect the class, not the instance:
+    `Trainer` finds the label names from the class's name and its `forward`."""
 
     def forward(self: InferenceEngine, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
     def reduce(self: InferenceEngine, protocol: int) -> Any:
-        return _blank_engine, (kind,), self.__getstate__() | {"inference_config": for_a_copy(self.inference_config)}
+        return (
+            _blank_engine,
+            (model_class,),
+            self.__getstate__() | {"inference_config": for_a_copy(self.inference_config)},
+        )
 
-    def passed_on(name: str) -> Any:
+    def delegate(name: str) -> Any:
         return lambda self, *args: getattr(self.module, name)(*args)
 
-    forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
-    members = {name: passed_on(name) for name in ("__getitem__", "__iter__", "__len__") if hasattr(kind, name)}
+    forward.__signature__ = inspect.signature(model_class.forward)  # type: ignore[attr-defined]
+    members = {name: delegate(name) for name in ("__getitem__", "__iter__", "__len__") if hasattr(model_class, name)}
     members |= {"forward": forward, "__reduce_ex__": reduce, "__bool__": lambda self: True}
-    return type(f"InferenceEngine[{kind.__name__}]", (InferenceEngine,), members)
+    return type(f"InferenceEngine[{model_class.__name__}]", (InferenceEngine,), members)
 
 
-def _blank_engine(kind: Any) -> InferenceEngine:
-    return object.__new__(_engine_class(kind))
+def _blank_engine(model_class: Any) -> InferenceEngine:
+    return object.__new__(_engine_class(model_class))
