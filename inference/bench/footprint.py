@@ -1,4 +1,4 @@
-"""How much memory this process holds. Linux says; elsewhere the host's figures are None."""
+"""Measures this process's memory use. Host figures come from Linux's /proc, and are None on other systems."""
 
 import gc
 import re
@@ -12,25 +12,25 @@ from ..system import resident
 
 def _proc_bytes(file: str, field: str) -> int | None:
     with suppress(OSError):
-        if found := re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE):
-            return 1024 * int(found[1])
+        if match := re.search(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE):
+            return 1024 * int(match[1])
     return None
 
 
 def in_use(device: torch.device) -> int | None:
-    """Bytes held, once garbage has been given back."""
+    """Return the bytes in use on `device`, after collecting garbage and trimming the heap."""
     gc.collect()
     resident.trim_heap()
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else _proc_bytes("/proc/self/status", "VmRSS")
 
 
 def private_memory() -> int | None:
-    """The host's bytes that are no file's, and so cannot be shared with another process that maps it."""
+    """Return the anonymous resident bytes. No file backs them, so other processes cannot share them by mapping it."""
     return _proc_bytes("/proc/self/status", "RssAnon")
 
 
 def reset_peak(device: torch.device) -> bool:
-    """Whether `peak` now counts from here."""
+    """Reset the counter that `peak` reads, and return whether that succeeded."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         return True

@@ -1,4 +1,4 @@
-"""What the hardware can do, measured now on the kernels' threads."""
+"""Measures the hardware's memory bandwidth and peak FLOP/s (its roofline), on the threads that run the kernels."""
 
 import time
 from collections.abc import Callable
@@ -12,19 +12,20 @@ from ..config import DTYPE_NAMES
 from ..runtime import backend, plan
 from ..system import huge_pages, threads
 
-_BYTES = 512 << 20  # Far more than any cache.
+_BUFFER_BYTES = 512 << 20  # Far more than any cache.
 
 
 class Gauge:
-    """Several ways to do one amount of work. It holds their memory, so a reading allocates nothing."""
+    """A microbenchmark with several variants that each do `amount` of work.
+    It holds their buffers, so a reading allocates nothing."""
 
-    def __init__(self, amount: float, ways: list[Callable[[], object]], device: torch.device) -> None:
-        self._amount, self._ways, self._device = amount, ways, device
+    def __init__(self, amount: float, variants: list[Callable[[], object]], device: torch.device) -> None:
+        self._amount, self._variants, self._device = amount, variants, device
         self.read(1)  # To warm up.
 
     def read(self, tries: int = 5) -> float:
-        """The amount a second, at the best try of the best way."""
-        return self._amount / min(self._seconds(way) for way in self._ways for _ in range(tries))
+        """Return the work per second in the fastest try of the fastest variant."""
+        return self._amount / min(self._seconds(variant) for variant in self._variants for _ in range(tries))
 
     def _seconds(self, work: Callable[[], object]) -> float:
         start = time.perf_counter()
@@ -35,17 +36,18 @@ class Gauge:
 
 
 def bandwidth(device: torch.device) -> Gauge:
-    """In bytes. On the CPU they are read in several patterns; on a GPU they are a copy's reads and writes."""
-    data = huge_pages.empty((_BYTES,), torch.uint8, device).fill_(1)
+    """Return a gauge of bytes per second.
+    A CPU reads in several access patterns; a GPU copies, and both its reads and its writes count."""
+    data = huge_pages.empty((_BUFFER_BYTES,), torch.uint8, device).fill_(1)
     if device.type != "cpu":
-        return Gauge(2 * _BYTES, [partial(torch.empty_like(data).copy_, data)], device)
-    read = partial(_run, "read_fp32", data=data, bytes=_BYTES, sink=_sink())
+        return Gauge(2 * _BUFFER_BYTES, [partial(torch.empty_like(data).copy_, data)], device)
+    read = partial(_run, "read_fp32", data=data, bytes=_BUFFER_BYTES, sink=_sink())
     patterns = [(1, 0), (1, 4096), (2, 2048), (4, 0), (4, 1024), (8, 512)]
-    return Gauge(_BYTES, [partial(read, streams=n, ahead=ahead) for n, ahead in patterns], device)
+    return Gauge(_BUFFER_BYTES, [partial(read, streams=n, ahead=ahead) for n, ahead in patterns], device)
 
 
 def arithmetic(device: torch.device, dtype: torch.dtype) -> Gauge:
-    """In operations, a multiply-add being two, with the instructions that serve this weight format."""
+    """Return a gauge of FLOP/s with the instructions used for this weight dtype. A multiply-add counts as two."""
     if device.type != "cpu":
         square = torch.ones(4096, 4096, dtype=dtype if dtype.is_floating_point else torch.float16, device=device)
         return Gauge(2 * 4096**3, [partial(torch.mm, square, square, out=torch.empty_like(square))], device)

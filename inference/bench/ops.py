@@ -21,13 +21,14 @@ SCORES = (8, 12, 512, 512)
 SPECTROGRAM = (64, 80, 4000)
 ROUNDS = 9
 
-# Only for --json, whose released fields stay.
+# Used only by --json, whose fields must stay compatible with earlier releases.
 _TARGETS = {"softmax": {"vs_compiled": 1.5, "vs_copy": 0.5}, "layer_norm": {"vs_copy": 0.7}}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`ours` and `formula` compute the same thing from `x`. `writes` says where `ours` can put it."""
+    """One op to time. `ours` and `formula` compute the same result from `x`. `writes` says where `ours` can put it:
+    "out" (an `out=` argument), "new" (a new tensor) or "in place"."""
 
     name: str
     x: Tensor
@@ -35,11 +36,11 @@ class Case:
     formula: Callable[[Tensor], Tensor]
     writes: str = "out"
     share: float = 1.0
-    """How much of `x` the op has to touch."""
+    """The fraction of `x` that the op has to touch."""
 
 
 def measure_all() -> dict[str, Any]:
-    """What `bench --ops --json` prints."""
+    """Return the report that `bench --ops --json` prints."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     rows: list[dict[str, Any]] = []
     with torch.no_grad():
@@ -103,7 +104,7 @@ def dense_cases(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
 
 
 def span_cases(device: torch.device) -> Iterator[Case]:
-    """A frequency span and a time span in each sample, narrow and then wide."""
+    """Yield two cases, narrow and then wide, that mask one frequency span and one time span in each sample."""
     batch, bins, frames = SPECTROGRAM
     op, x = MaskOp(), torch.randn(SPECTROGRAM, device=device)
     for divisor in (40, 4):
@@ -132,7 +133,7 @@ def measure(case: Case) -> dict[str, Any]:
         compiled = partial(torch.compile(case.formula, fullgraph=True, dynamic=False), x)
         compiled()
         calls["compiled"] = compiled
-    except RuntimeError as error:  # It needs a compiler, which a machine on the torch path may lack.
+    except RuntimeError as error:  # torch.compile needs a compiler, which a machine on the fallback may lack.
         row["compile_error"] = str(error).strip().partition("\n")[0]
     times = _median_times(calls, x.device)
     row |= {f"{name}_ms": value for name, value in times.items()}
@@ -141,7 +142,7 @@ def measure(case: Case) -> dict[str, Any]:
 
 
 def _median_times(calls: dict[str, Any], device: torch.device) -> dict[str, float]:
-    """In milliseconds. The calls are interleaved, so that a slow spell of the machine falls on all of them."""
+    """Return each call's median milliseconds. The calls are interleaved, so that a slowdown affects them all."""
     repeats = 20 if device.type == "cuda" else 1  # A GPU would otherwise wait for each launch.
     synchronize = torch.get_device_module(device).synchronize
     times: dict[str, list[float]] = {name: [] for name in calls}

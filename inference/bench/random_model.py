@@ -20,7 +20,8 @@ SHAPE = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
-_DRAWN = 1_000_003  # Repeated to fill a matrix, as drawing a billion takes long. A prime, so that rows differ.
+# The values are repeated to fill a matrix, as drawing a billion is slow. The count is a prime, so that rows differ.
+_NUM_RANDOM_VALUES = 1_000_003
 
 
 def random_llama() -> Checkpoint:
@@ -44,8 +45,8 @@ def build(config: Any, dtype: torch.dtype) -> Any:
     with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.tie_weights()
-    values = 0.02 * torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0))
+    values = 0.02 * torch.randn(_NUM_RANDOM_VALUES, generator=torch.Generator().manual_seed(0))
     for parameter in model.requires_grad_(False).parameters():
-        for part in parameter.view(-1).split(_DRAWN):
+        for part in parameter.view(-1).split(_NUM_RANDOM_VALUES):
             part.copy_(values[: len(part)] + (parameter.dim() == 1))  # The only vectors are the norms' gains.
     return model.eval()

@@ -11,24 +11,25 @@ from ..layers.moe import Moe
 from ..weights.quantized import SPLIT_INT8
 
 PLAIN: dict[str, Any] = {"speculate": False, "prefix_cache_mb": 0}
-"""Config keys for timing. Drafts would flatter a model that loops, and reuse a prompt that is repeated."""
+"""Config overrides for timing. Speculative decoding would inflate the speed of a model that repeats itself, and prefix
+caching that of a repeated prompt."""
 
 
 @dataclass(frozen=True)
 class Generation:
     tokens: torch.Tensor
-    """The new ones, `[rows, steps]`."""
+    """The generated tokens, `[rows, steps]`."""
     first: float
-    """Seconds until the first token, which is the prompt's cost."""
+    """Seconds to the first token, which is the prefill time."""
     step: float | None
     """Mean seconds from one token to the next; None if there was only one."""
     total: float
     passes: int
-    """Through the weights, after the first token. With drafts they are fewer than the tokens."""
+    """Forward passes after the first token. With speculative decoding there are fewer passes than tokens."""
 
 
-class _Clock:
-    """A streamer. It is given the prompt, then each step's tokens once they have reached the host."""
+class _TimingStreamer:
+    """A streamer that records when it gets the prompt, and then each step's tokens once they reach the host."""
 
     def __init__(self, inner: Any) -> None:
         self.times: list[float] = []
@@ -45,8 +46,8 @@ class _Clock:
 
 
 def timed_generate(model: Any, ids: torch.Tensor, new_tokens: int, streamer: Any = None, **options: Any) -> Generation:
-    """Continues `ids`, `[rows, length]` with no padding; greedily unless `options` say otherwise."""
-    ids, clock = ids.to(model.device), _Clock(streamer)
+    """Time `generate` on `ids`, `[rows, length]` with no padding. It is greedy unless `options` say otherwise."""
+    ids, clock = ids.to(model.device), _TimingStreamer(streamer)
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     options = greedy | {"attention_mask": torch.ones_like(ids)} | options
     steps, start = _decode_steps(model), time.perf_counter()
@@ -63,42 +64,45 @@ def _decode_steps(model: Any) -> int:
 
 
 def streamed_bytes(model: Any, screened: bool = False) -> int:
-    """The weights that this rank reads for one token: all but the tables that are only looked up, and the experts that
-    it is not sent to. A `screened` step is a greedy one of a row or two, which needs only half of a split head."""
+    """Return the bytes of weights that this rank reads for one token.
+
+    Embedding tables that are only looked up, and experts that the token is not routed to, do not count. A `screened`
+    step is a greedy step of one or two rows, which reads only half of a split LM head.
+    """
     runner = getattr(model, "_runner", None)
     if runner is None or model._linear:
-        timed = model if model.can_generate() else model.base_model  # An encoder is timed without its head.
-        return round(sum(_held_bytes(weight) * share for weight, share in streamed_parameters(timed)))
+        timed_module = model if model.can_generate() else model.base_model  # An encoder is timed without its head.
+        return round(sum(_stored_bytes(weight) * share for weight, share in streamed_parameters(timed_module)))
     ours = runner.model
     tables = [ours.positions, ours.types, None if ours.embed_tokens is ours.head else ours.embed_tokens]
     total = ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)
     if screened and ours.head is not None and ours.head.format is SPLIT_INT8 and ours.head.layout.panels:
         total -= ours.head.data.nbytes // 2
-    for moe in (each.op for block in ours.blocks for each in block.sublayers if isinstance(each.op, Moe)):
+    for moe in (sublayer.op for block in ours.blocks for sublayer in block.sublayers if isinstance(sublayer.op, Moe)):
         total -= (moe.up.weight.nbytes + moe.down.weight.nbytes) * (1 - moe.spec.active / moe.spec.experts)
     return round(total)
 
 
 def weight_size(engine: Any) -> float | None:
-    """The bytes of a fused model's average weight."""
+    """Return the average bytes per weight of a fused model's matrices, or None if the model is not fused."""
     if engine.coverage != "fused":
         return None
-    matrices = {id(each): each for each in engine._runner.model.store.matrices.values()}.values()
-    return sum(each.nbytes for each in matrices) / sum(math.prod(each.shape) for each in matrices)
+    matrices = {id(matrix): matrix for matrix in engine._runner.model.store.matrices.values()}.values()
+    return sum(matrix.nbytes for matrix in matrices) / sum(math.prod(matrix.shape) for matrix in matrices)
 
 
 def streamed_parameters(model: Any) -> list[tuple[torch.Tensor, float]]:
-    """Each with the share of it that a token meets."""
+    """Return each parameter outside the embedding tables, with the fraction of it that one token reads."""
     active = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
-    others = [module for module in model.modules() if not isinstance(module, torch.nn.Embedding)]
+    modules = [module for module in model.modules() if not isinstance(module, torch.nn.Embedding)]
     return [
         (weight, active / len(weight) if active and weight.dim() == 3 and "Experts" in type(module).__name__ else 1.0)
-        for module in others
+        for module in modules
         for weight in module.parameters(recurse=False)
     ]
 
 
-def _held_bytes(weight: Any) -> int:
+def _stored_bytes(weight: Any) -> int:
     operand = getattr(weight, "operand", None)
     if operand is None:
         return weight.nbytes

@@ -1,4 +1,4 @@
-"""What `bench` times in an encoder-decoder or a vision model: whole calls."""
+"""The workloads of `bench` for encoder-decoder and vision models, which are timed as whole calls."""
 
 import time
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from ..spec import StackSpec
 
 
 def random_request(config: Any, kind: str, length: int) -> Request:
-    """One input. Its content has no bearing on the time."""
+    """Return one random input for the model. Its content does not affect the time."""
     generator = torch.Generator().manual_seed(0)
     if kind == "text-to-text":
         return {"input_ids": torch.randint(config.vocab_size, (1, length), generator=generator)}
@@ -24,7 +24,7 @@ def random_request(config: Any, kind: str, length: int) -> Request:
 
 @dataclass(frozen=True)
 class Call:
-    """It has the interface of a `Workload`."""
+    """One timed call of an encoder-decoder or a vision model, with the same interface as `Workload`."""
 
     name: str
     request: Request = field(compare=False)
@@ -35,12 +35,12 @@ class Call:
 
     @property
     def length(self) -> int:
-        """Of the text."""
+        """The number of input text tokens, or 1 if the input is audio or an image."""
         return self.request["input_ids"].shape[1] if "input_ids" in self.request else 1
 
     @property
     def tokens(self) -> int:
-        """Those that it makes, or its images."""
+        """The number of tokens generated, or for a vision model the number of images."""
         return self.new_tokens or self.rows
 
     @property
@@ -51,20 +51,19 @@ class Call:
         return f"{self.name if self.beams == 1 else f'{self.beams} beams'}, {source} + {self.new_tokens}"
 
     def time(self, model: Any) -> tuple[float, float]:
-        given = moved({name: x.expand(self.rows, *x.shape[1:]) for name, x in self.request.items()}, model)
+        inputs = moved({name: x.expand(self.rows, *x.shape[1:]) for name, x in self.request.items()}, model)
         start = time.perf_counter()
         if self.new_tokens:
-            model.generate(**given, **exactly(model, self.new_tokens, self.beams)).cpu()
+            model.generate(**inputs, **fixed_length_options(model, self.new_tokens, self.beams)).cpu()
         else:
-            tree_leaves(getattr(model, "get_image_features", model)(**given))[0].flatten()[
-                0
-            ].item()  # It waits for a GPU.
+            # Reading a value waits for the device.
+            tree_leaves(getattr(model, "get_image_features", model)(**inputs))[0].flatten()[0].item()
         elapsed = time.perf_counter() - start
         return elapsed, elapsed
 
-    def least_work(self, skeleton: Any) -> tuple[float, float, float]:
-        """The arithmetic of the encoder, with its keys and values for the decoder; the arithmetic of all decode steps;
-        and the weights that each of those reads. The stem is left out."""
+    def min_work(self, skeleton: Any) -> tuple[float, float, float]:
+        """Return the encoder's FLOPs (with the cross-attention keys and values), the FLOPs of all decode steps, and the
+        number of weights that each step reads. The input stem is not counted."""
         family, config = families.describe(skeleton.base_model), skeleton.config
         encoder, length = family.stacks[-1].stack, self.length
         if "input_features" in self.request:
@@ -73,25 +72,26 @@ class Call:
             height, width = self.request["pixel_values"].shape[2:]
             patch = getattr(config, "vision_config", config).patch_size
             length = height // patch * (width // patch)
-        encoding = 2 * self.rows * length * (_weights(encoder) + 2 * length * _head_channels(encoder))
+        encoding = 2 * self.rows * length * (_num_weights(encoder) + 2 * length * _attention_width(encoder))
         if not self.new_tokens:
             return encoding, 0, 0
         decoder = family.stack
-        cross = 2 * decoder.hidden_size * _head_channels(decoder)  # Queries and outputs; and as many keys and values.
-        weights = _weights(decoder) + cross + skeleton.get_output_embeddings().weight.numel()
-        step = weights + 2 * (length + self.new_tokens / 2) * _head_channels(decoder)
+        cross = 2 * decoder.hidden_size * _attention_width(decoder)  # Queries and outputs; and as many keys and values.
+        weights = _num_weights(decoder) + cross + skeleton.get_output_embeddings().weight.numel()
+        step = weights + 2 * (length + self.new_tokens / 2) * _attention_width(decoder)
         return encoding + 2 * length * cross, 2 * step * self.beams * self.new_tokens, weights
 
-    def least_seconds(self, skeleton: Any, weight_size: float, bytes_per_s: float, flops_per_s: float) -> float:
-        """The hardware's limit: the encoder at the peak arithmetic, and the steps at that or at the bandwidth."""
-        encoding, decoding, weights = self.least_work(skeleton)
+    def min_seconds(self, skeleton: Any, weight_size: float, bytes_per_s: float, flops_per_s: float) -> float:
+        """Return the roofline time: the encoder is compute-bound, and decoding is compute- or memory-bound."""
+        encoding, decoding, weights = self.min_work(skeleton)
         return encoding / flops_per_s + max(
             decoding / flops_per_s, self.new_tokens * weights * weight_size / bytes_per_s
         )
 
 
-def exactly(model: Any, new_tokens: int, beams: int) -> dict[str, Any]:
-    """Options of `generate`. Whisper is told its language, and decodes its window once."""
+def fixed_length_options(model: Any, new_tokens: int, beams: int) -> dict[str, Any]:
+    """Return options that make `generate` produce exactly `new_tokens`.
+    Whisper is told its language, and decodes its window once."""
     options: dict[str, Any] = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
     options |= {"num_beams": beams, "do_sample": False, "num_return_sequences": 1}
     if model.config.model_type == "whisper":
@@ -100,10 +100,10 @@ def exactly(model: Any, new_tokens: int, beams: int) -> dict[str, Any]:
     return options
 
 
-def _head_channels(stack: StackSpec) -> int:
-    return sum(each.heads * each.head_size for each in stack.attentions)
+def _attention_width(stack: StackSpec) -> int:
+    return sum(attention.heads * attention.head_size for attention in stack.attentions)
 
 
-def _weights(stack: StackSpec) -> int:
-    inner = sum((2 + each.gated) * each.intermediate_size for each in stack.mlps)
-    return stack.hidden_size * (4 * _head_channels(stack) + inner)
+def _num_weights(stack: StackSpec) -> int:
+    inner = sum((2 + mlp.gated) * mlp.intermediate_size for mlp in stack.mlps)
+    return stack.hidden_size * (4 * _attention_width(stack) + inner)

@@ -1,4 +1,5 @@
-"""What drafts and prefix reuse gain on real prompts. Every other timing has them off."""
+"""Measures the gain of speculative decoding (drafts) and prefix caching (reuse) on real prompts.
+Every other timing turns them off."""
 
 import statistics
 import tomllib
@@ -11,9 +12,9 @@ from .. import terminal
 from ..hf.chat import ChatTemplate
 from . import speed
 
-SHARED, NEW = 1500, 20
-POSITIONS = 2048
-"""A model needs so many."""
+SHARED_TOKENS, NEW_TOKENS = 1500, 20
+MIN_POSITIONS = 2048
+"""The context length that a model needs for these workloads."""
 DRAFT_COLUMNS = {
     "task": ("Task", ""),
     "plain_tokens_per_s": ("Tokens/s", ".1f"),
@@ -30,7 +31,7 @@ def prompts() -> dict[str, list[str]]:
 
 
 def drafts(engine: Any, tokenizer: Any, new_tokens: int, repeats: int) -> list[dict[str, Any]]:
-    """Greedy answers, each written without drafts and then with them. A prompt's median run counts."""
+    """Time greedy answers without speculative decoding and then with it. Each prompt's median run counts."""
     runner, config = engine._runner, engine._runner.config
     template = ChatTemplate(tokenizer)
 
@@ -44,14 +45,14 @@ def drafts(engine: Any, tokenizer: Any, new_tokens: int, repeats: int) -> list[d
         answer(prompts()["code edit"][0], True)  # Records the plans of every size.
         for task, texts in terminal.progress(list(prompts().items()), "drafts"):
             pairs = [[(answer(text, False), answer(text, True)) for _ in range(repeats)] for text in texts]
-            plain, drafted = ([_median([pair[side] for pair in runs]) for runs in pairs] for side in (0, 1))
+            plain, drafted = ([_median_run([pair[side] for pair in runs]) for runs in pairs] for side in (0, 1))
             rows.append({"task": task, **_compare(plain, drafted)})
     finally:
         runner.config = config
     return rows
 
 
-def _median(runs: list[speed.Generation]) -> speed.Generation:
+def _median_run(runs: list[speed.Generation]) -> speed.Generation:
     return sorted(runs, key=lambda run: run.total)[len(runs) // 2]
 
 
@@ -74,11 +75,11 @@ def _compare(plain: list[speed.Generation], drafted: list[speed.Generation]) -> 
 
 
 def reuse(engine: Any, tokenizer: Any, repeats: int) -> dict[str, float]:
-    """The time to the first token, when the prompt is all new and when only its last tokens are."""
-    text = tokenizer("\n\n".join(prompt for each in prompts().values() for prompt in each) * 3).input_ids
+    """Return the time to the first token for an uncached prompt, and for one where only the last tokens are new."""
+    text = tokenizer("\n\n".join(prompt for texts in prompts().values() for prompt in texts) * 3).input_ids
 
     def first_token(ending: int) -> float:
-        ids = torch.tensor([text[:SHARED] + text[ending * NEW :][:NEW]])
+        ids = torch.tensor([text[:SHARED_TOKENS] + text[ending * NEW_TOKENS :][:NEW_TOKENS]])
         return 1000 * speed.timed_generate(engine, ids, 1, tokenizer=tokenizer).first
 
     pairs = []
@@ -89,8 +90,8 @@ def reuse(engine: Any, tokenizer: Any, repeats: int) -> dict[str, float]:
     return {"fresh_ms": fresh, "reused_ms": reused, "speedup": fresh / reused}
 
 
-def describe_reuse(found: dict[str, float]) -> str:
+def describe_reuse(result: dict[str, float]) -> str:
     return (
-        f"With {SHARED:,} tokens seen before and {NEW} new ones, the first token takes {found['reused_ms']:,.0f} ms "
-        f"instead of {found['fresh_ms']:,.0f}: {found['speedup']:.0f} times sooner."
+        f"With {SHARED_TOKENS:,} tokens seen before and {NEW_TOKENS} new ones, the first token takes "
+        f"{result['reused_ms']:,.0f} ms instead of {result['fresh_ms']:,.0f}: {result['speedup']:.0f} times sooner."
     )

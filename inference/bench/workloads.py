@@ -1,4 +1,4 @@
-"""What `bench` times, and the least work that each timing stands for."""
+"""The workloads of `bench` for decoders and text encoders, and the minimum work that each one takes."""
 
 import time
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """How many are processed in the time that `time` gives first."""
+        """The number of tokens in one forward pass, whose duration is the first value that `time` returns."""
         return self.rows if self.decodes else self.rows * self.length
 
     @property
@@ -35,7 +35,7 @@ class Workload:
         return f"{self.name} {self.rows} x {self.length}" + (f" + {self.new_tokens}" if self.decodes else "")
 
     def time(self, model: Any) -> tuple[float, float]:
-        """The seconds of one pass through the weights (a step, when decoding), and of the whole call."""
+        """Return the seconds of one forward pass (one step, when decoding) and of the whole call."""
         shape, generator = (self.rows, self.length), torch.Generator().manual_seed(0)
         ids = torch.randint(model.config.get_text_config().vocab_size, shape, generator=generator).to(model.device)
         if self.new_tokens:
@@ -50,10 +50,12 @@ class Workload:
         return elapsed, elapsed
 
     def flops(self, skeleton: Any) -> float:
-        """The arithmetic of one pass: the blocks' matrices, attention, and the head on each row's last token."""
+        """Return the FLOPs of one pass: the blocks' matrices, attention, and the LM head on each row's last token."""
         config, head = skeleton.config.get_text_config(), skeleton.get_output_embeddings()
         matrices = sum(
-            each.numel() * share for each, share in speed.streamed_parameters(skeleton.base_model) if each.dim() > 1
+            weight.numel() * share
+            for weight, share in speed.streamed_parameters(skeleton.base_model)
+            if weight.dim() > 1
         )
         if self.decodes:
             keys = self.length + self.new_tokens / 2

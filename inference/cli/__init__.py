@@ -14,7 +14,7 @@ __all__ = ["guarded", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0 for success, 1 for accuracy past its threshold, 2 for an error."""
+    """Run a command, and return the exit status: 0 for success, 1 for accuracy past its threshold, 2 for an error."""
     args = parse(argv)
     # Imported late: torch and transformers take seconds, and `report` must run where they are broken.
     return guarded(lambda: import_module(f".{args.command}", __name__).run(args))
@@ -33,7 +33,7 @@ def guarded(command: Callable[[], int]) -> int:
         print(file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit fails again.
         return 141
     except Exception as error:
         if env.wants_tracebacks():
@@ -49,11 +49,11 @@ def _show_warning(message: Warning | str, *location: object, **options: object) 
 
 
 def describe(error: Exception) -> str:
-    """One line, followed only by the error's notes, which is where a compiler's output goes."""
+    """Format an error as one line, followed only by its notes, which hold any compiler output."""
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
-    if isinstance(error, ValueError) and hasattr(error, "errors"):  # pydantic's, which lists each wrong field.
-        return "; ".join(_field_error(each) for each in error.errors())
+    if isinstance(error, ValueError) and hasattr(error, "errors"):  # pydantic's error lists each invalid field.
+        return "; ".join(_field_error(field_error) for field_error in error.errors())
     text = " ".join(str(error).split())
     if not text or not isinstance(error, ValueError | OSError | RuntimeError | MemoryError):
         text = f"{type(error).__name__}: {text} (DS_KI_VERBOSE=1 shows the traceback)"

@@ -15,9 +15,9 @@ from ..evaluate.lambada import Lambada
 from . import settings
 from .arguments import BACKENDS
 
-_OUTPUTS, _NEW_TOKENS = 8, 64
+_DEFAULT_SAMPLES, _NEW_TOKENS = 8, 64
 _THRESHOLDS = {
-    # One command line may serve both of these, as in scripts/accuracy.py.
+    # Both kinds accept all three, since one command line may cover both, as in scripts/accuracy.py.
     **dict.fromkeys(["decoder", "encoder"], ("max_kl", "min_cosine", "max_score_error")),
     "text-to-text": ("max_kl",),
     "speech": ("max_kl", "max_wer"),
@@ -63,7 +63,7 @@ def run(args: Namespace) -> int:
 
 
 def measure(args: Namespace) -> dict[str, Any]:
-    """What `--json` prints."""
+    """Return the report that `--json` prints."""
     if args.limit and not args.lambada:
         raise ValueError("--limit counts the passages of --lambada; --samples sets how much of --text is used")
     if args.plot:
@@ -77,12 +77,14 @@ def measure(args: Namespace) -> dict[str, Any]:
     from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
     checkpoint = Checkpoint(args.model, MEASURED_KINDS)
-    configs = [load_config(each, dtype=each.dtype or checkpoint.packed_dtype or torch.float32) for each in configs]
+    configs = [
+        load_config(config, dtype=config.dtype or checkpoint.packed_dtype or torch.float32) for config in configs
+    ]
     _check_options(args, checkpoint.kind)
-    agreement, threshold, longest = _agreement(args, checkpoint, passages)
+    agreement, threshold, max_tokens = _agreement(args, checkpoint, passages)
     reference = load_config(configs[0], dtype=torch.float32, mp_size=1)
-    stored = agreement.stored_bytes(getattr(checkpoint.config, "vocab_size", 0))
-    checkpoint.check_request(reference, 1, longest, stored)
+    stored_bytes = agreement.stored_bytes(getattr(checkpoint.config, "vocab_size", 0))
+    checkpoint.check_request(reference, 1, max_tokens, stored_bytes)
     lambada = Lambada(checkpoint.tokenizer, pairs, checkpoint.positions) if pairs else None
 
     scorer = Scorer(checkpoint, agreement, lambada, bool(args.layers or args.plot), threshold)
@@ -114,46 +116,46 @@ def _check_options(args: Namespace, kind: str) -> None:
 
 
 def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[Any, float | None, int]:
-    """How the model is compared, the threshold if one was given, and the most tokens of text in one input."""
+    """Return the comparison for this kind of model, the user's threshold if any, and the longest text's tokens."""
     from ..evaluate import requests, tasks
 
     if checkpoint.kind == "speech":
-        windows = requests.of_sounds(checkpoint, args.audio, args.samples or _OUTPUTS)
+        windows = requests.from_audio(checkpoint, args.audio, args.samples or _DEFAULT_SAMPLES)
         new_tokens = checkpoint.config.max_target_positions // 2  # As in Whisper's own code.
         return tasks.TranscriptAgreement(windows, new_tokens, checkpoint.tokenizer, args.max_wer), args.max_kl, 1
     if checkpoint.kind == "vision":
-        images, captions = requests.of_images(checkpoint, args.images[: args.samples]), []
+        images, captions = requests.from_images(checkpoint, args.images[: args.samples]), []
         if hasattr(checkpoint.skeleton, "get_text_features"):  # SigLIP was trained on padded text.
-            captions = requests.of_passages(
+            captions = requests.from_passages(
                 checkpoint, passages[: len(images)], checkpoint.positions, padding="max_length"
             )
         return tasks.ImageAgreement(images, captions), args.min_cosine, 1
     length = args.length or min(256, checkpoint.positions, checkpoint.tokenizer.model_max_length)
     if checkpoint.kind == "text-to-text":
-        sources = requests.of_passages(checkpoint, passages[: args.samples or _OUTPUTS], length)
+        sources = requests.from_passages(checkpoint, passages[: args.samples or _DEFAULT_SAMPLES], length)
         agreement = tasks.OutputAgreement(sources, min(_NEW_TOKENS, checkpoint.positions - 1))
-        return agreement, args.max_kl, max(each["input_ids"].numel() for each in sources)
-    of_text, threshold = _text_agreement(args, checkpoint, passages, length)
-    return of_text, threshold, max(map(len, of_text.rows))
+        return agreement, args.max_kl, max(source["input_ids"].numel() for source in sources)
+    text_agreement, threshold = _text_agreement(args, checkpoint, passages, length)
+    return text_agreement, threshold, max(map(len, text_agreement.rows))
 
 
 def _text_agreement(
     args: Namespace, checkpoint: Any, passages: list[str], length: int
 ) -> tuple[DecoderAgreement | EncoderAgreement, float | None]:
-    """Chooses the comparison for a decoder or a text encoder. `--min-cosine` alone asks a reranker for the cosine, and
-    `--max-kl` asks an embedder that also generates for the divergence."""
-    judged_as_embedder = checkpoint.sentence_files.pools and args.max_kl is None
-    if checkpoint.generates and not judged_as_embedder:
+    """Choose the comparison for a decoder or a text encoder. With `--min-cosine` alone a reranker is compared by
+    cosine, and with `--max-kl` an embedder that also generates is compared by KL divergence."""
+    compare_as_embedder = checkpoint.sentence_files.pools and args.max_kl is None
+    if checkpoint.generates and not compare_as_embedder:
         return DecoderAgreement(checkpoint.tokenizer, passages, args.samples, length), args.max_kl
     passages = passages if args.text else passages + texts.passages(texts.ENCODER_TEXT)
     inputs = checkpoint.tokenizer, passages, args.samples, length
-    if ScoreAgreement.suits(checkpoint.skeleton) and (args.min_cosine is None or args.max_score_error is not None):
+    if ScoreAgreement.applies_to(checkpoint.skeleton) and (args.min_cosine is None or args.max_score_error is not None):
         return ScoreAgreement(*inputs), args.max_score_error
-    return EncoderAgreement(*inputs, _own_pooling(checkpoint)), args.min_cosine
+    return EncoderAgreement(*inputs, _sentence_pooling(checkpoint)), args.min_cosine
 
 
-def _own_pooling(checkpoint: Any) -> torch.nn.Module | None:
-    """Returns the modules that a sentence embedder runs after its model, or None if they cannot run here."""
+def _sentence_pooling(checkpoint: Any) -> torch.nn.Module | None:
+    """Return the modules that a sentence embedder runs after its model, or None if they cannot run here."""
     if not checkpoint.sentence_files.pools:
         return None
     try:
@@ -163,11 +165,11 @@ def _own_pooling(checkpoint: Any) -> torch.nn.Module | None:
     return torch.nn.Sequential(*later_modules).requires_grad_(False)
 
 
-def _backends(chosen: list[str] | None) -> list[str]:
+def _backends(requested: list[str] | None) -> list[str]:
     no_kernels = env.read().no_kernels
-    if no_kernels and "native" in (chosen or ()):
+    if no_kernels and "native" in (requested or ()):
         raise ValueError("--backends native was asked for, but DS_KI_FALLBACK turns every kernel off: unset it")
-    return [name for name in BACKENDS if name in (chosen or BACKENDS) and not (no_kernels and name == "native")]
+    return [name for name in BACKENDS if name in (requested or BACKENDS) and not (no_kernels and name == "native")]
 
 
 def _check_plot(path: Path) -> None:

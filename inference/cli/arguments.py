@@ -1,4 +1,4 @@
-"""The command line. It imports nothing heavy, so that help and mistakes are answered at once."""
+"""Parses the command line. Nothing heavy is imported, so that --help and usage errors appear at once."""
 
 import argparse
 import math
@@ -11,21 +11,21 @@ from .. import __version__
 BACKENDS = ("stock", "native", "fallback")
 WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode", "greedy", "beams")
 DEFAULT_PROMPT = "Why is the sky blue?"
-_MODEL = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
-_DTYPES = "fp32, fp16, bf16, int8 or int4"
+_MODEL_HELP = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
+_DTYPES_HELP = "fp32, fp16, bf16, int8 or int4"
 
 
 class _Store(argparse.Action):
     """Stores an option's value. argparse's own action silently drops all but the last of a repeated option."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        if self.dest in parser.given:
+        if self.dest in parser.seen_options:
             earlier = getattr(namespace, self.dest)
             if self.nargs in ("+", "*"):
                 values = earlier + values
             elif values != earlier:
                 raise argparse.ArgumentError(self, "it takes one value, and was given more than once")
-        parser.given.add(self.dest)
+        parser.seen_options.add(self.dest)
         setattr(namespace, self.dest, values)
 
 
@@ -33,10 +33,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.register("action", None, _Store)
-        self.given: set[str] = set()
+        self.seen_options: set[str] = set()
 
     def parse_known_args(self, *args: Any, **options: Any) -> Any:
-        self.given = set()
+        self.seen_options = set()
         return super().parse_known_args(*args, **options)
 
     def error(self, message: str) -> NoReturn:
@@ -67,7 +67,7 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def _below(limit: int) -> Callable[[str], int]:
+def _int_below(limit: int) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not text.strip().isdecimal() or int(text) >= limit:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {limit - 1}")
@@ -81,24 +81,24 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_options in [
-        ("generate", "stream text from a model, then print the speed", _generate),
-        ("chat", "hold a conversation with a model", _chat),
-        ("serve", "serve a model over HTTP, with OpenAI's routes", _serve),
-        ("accuracy", "compare our answers with those of stock transformers in fp32", _accuracy),
-        ("bench", "time a model beside stock transformers and the hardware's limits", _bench),
-        ("pack", "write a model as a packed folder, which opens at once", _pack),
-        ("build", "compile the kernels ahead of their first use", _build),
-        ("report", "show versions, compilers, processor features, GPUs and the build cache", _json),
+        ("generate", "stream text from a model, then print the speed", _add_generate_options),
+        ("chat", "hold a conversation with a model", _add_chat_options),
+        ("serve", "serve a model over HTTP, with OpenAI's routes", _add_serve_options),
+        ("accuracy", "compare our answers with those of stock transformers in fp32", _add_accuracy_options),
+        ("bench", "time a model beside stock transformers and the hardware's limits", _add_bench_options),
+        ("pack", "write a model as a packed folder, which opens at once", _add_pack_options),
+        ("build", "compile the kernels ahead of their first use", _add_build_options),
+        ("report", "show versions, compilers, processor features, GPUs and the build cache", _add_json_option),
     ]:
         add_options(commands.add_parser(name, help=summary, description=summary))
     return parser.parse_args(argv)
 
 
-def _json(parser: argparse.ArgumentParser) -> None:
+def _add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, not tables")
 
 
-def _engine(parser: argparse.ArgumentParser) -> None:
+def _add_engine_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON config; the other options override it")
     parser.add_argument(
         "--calibrate", action=argparse.BooleanOptionalAction, help="measure activations before quantizing (default)"
@@ -109,43 +109,43 @@ def _engine(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=count, metavar="N", help="CPU threads (default: torch's choice)")
 
 
-def _generate(parser: argparse.ArgumentParser) -> None:
+def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
     add("--prompt", metavar="TEXT", help=f"default: the text that is piped in, or else {DEFAULT_PROMPT!r}")
     add("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
     add("--raw", action="store_true", help="continue the prompt as it is, without the model's chat template")
-    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
-    _sampling(parser)
-    _engine(parser)
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
+    _add_sampling_options(parser)
+    _add_engine_options(parser)
 
 
-def _sampling(parser: argparse.ArgumentParser) -> None:
+def _add_sampling_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system prompt")
     add("--temperature", type=threshold, metavar="X", help="this or any of the next three samples (default: greedy)")
-    add("--top-k", type=_below(1 << 31), metavar="N", help="sample among the N likeliest tokens; 0 for all")
+    add("--top-k", type=_int_below(1 << 31), metavar="N", help="sample among the N likeliest tokens; 0 for all")
     add("--top-p", type=share, metavar="X", help="sample among the likeliest tokens that make up this probability")
     add("--min-p", type=share, metavar="X", help="sample among tokens at least X times as likely as the best")
     add("--repetition-penalty", type=positive, metavar="X", help="above 1, it discourages tokens that have occurred")
-    add("--seed", type=_below(1 << 64), metavar="N", help="makes sampling repeatable")
+    add("--seed", type=_int_below(1 << 64), metavar="N", help="makes sampling repeatable")
 
 
-def _chat(parser: argparse.ArgumentParser) -> None:
+def _add_chat_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
     add("--max-new-tokens", type=count, default=1024, metavar="N", help="of each answer (default: %(default)s)")
-    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
-    _sampling(parser)
-    _engine(parser)
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
+    _add_sampling_options(parser)
+    _add_engine_options(parser)
 
 
-def _serve(parser: argparse.ArgumentParser) -> None:
+def _add_serve_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID", help=_MODEL)
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
     add("--name", metavar="TEXT", help="what clients call the model (default: --model)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
-    add("--port", type=_below(1 << 16), default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--port", type=_int_below(1 << 16), default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="what clients must send as a bearer token (default: DS_KI_API_KEY)")
     add("--max-queue", type=count, default=256, metavar="N", help="requests running or waiting (default: %(default)s)")
     add(
@@ -155,24 +155,24 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long requests may run on after SIGTERM or Ctrl-C (default: %(default)s)",
     )
-    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
-    _engine(parser)
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
+    _add_engine_options(parser)
 
 
-def _media(parser: argparse.ArgumentParser) -> None:
+def _add_media_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--audio", nargs="+", type=Path, metavar="FILE", help="for a speech model: WAV, FLAC, Ogg or MP3"
     )
     parser.add_argument("--images", nargs="+", type=Path, metavar="FILE", help="for a vision model")
 
 
-def _accuracy(parser: argparse.ArgumentParser) -> None:
+def _add_accuracy_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID", help=_MODEL)
-    add("--dtype", nargs="+", help=f"one or more of {_DTYPES} (default: fp32)")
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
+    add("--dtype", nargs="+", help=f"one or more of {_DTYPES_HELP} (default: fp32)")
     add("--backends", nargs="+", type=str.lower, choices=BACKENDS, help="what to score (default: all three)")
     add("--text", type=Path, metavar="FILE", help="text or JSON lines to compare on (default: a built-in text)")
-    _media(parser)
+    _add_media_options(parser)
     add("--samples", type=count, metavar="N", help="windows, passages or images (default: by the kind of model)")
     add("--length", type=count, metavar="N", help="tokens in each (default: 256, or as many as the model takes)")
     add("--lambada", type=Path, metavar="FILE", help="also score the last word of each passage of these JSON lines")
@@ -183,37 +183,37 @@ def _accuracy(parser: argparse.ArgumentParser) -> None:
     add("--max-wer", type=threshold, metavar="X", help="also fail above this word error rate, such as 0.02")
     add("--layers", action="store_true", help="show the error that each layer adds, and what to keep unquantized")
     add("--plot", type=Path, metavar="FILE", help="also draw --layers into a .png, .svg or .pdf (needs matplotlib)")
-    _engine(parser)
-    _json(parser)
+    _add_engine_options(parser)
+    _add_json_option(parser)
 
 
-def _bench(parser: argparse.ArgumentParser) -> None:
+def _add_bench_options(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True).add_argument
-    subject("--model", metavar="ID", help=_MODEL)
+    subject("--model", metavar="ID", help=_MODEL_HELP)
     subject("--random-1b", action="store_true", help="random weights in the shape of Llama-3.2-1B; no download")
     subject("--ops", action="store_true", help="time the standalone ops, not a model")
     add = parser.add_argument
-    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
     add("--workloads", nargs="+", type=str.lower, choices=WORKLOADS, help="default: all that suit the model")
     add("--no-stock", action="store_true", help="do not time stock transformers")
     add("--batch", type=count, default=8, metavar="N", help="rows of batch decode and encoding (default: 8)")
     add("--length", type=count, metavar="N", help="tokens of prefill (default: 512), or of each encoded row (128)")
     add("--new-tokens", type=count, metavar="N", help="tokens to decode (default: 64), or of a drafted answer (192)")
     add("--text", type=Path, metavar="FILE", help="for a text-to-text model (default: random tokens)")
-    _media(parser)
+    _add_media_options(parser)
     add("--repeats", type=count, default=5, metavar="N", help="timed runs, of which the median counts (default: 5)")
-    _engine(parser)
-    _json(parser)
+    _add_engine_options(parser)
+    _add_json_option(parser)
 
 
-def _pack(parser: argparse.ArgumentParser) -> None:
+def _add_pack_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID", help=_MODEL)
-    add("--dtype", help=f"{_DTYPES} (default: the model's own)")
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
     add("--out", required=True, type=Path, metavar="FOLDER", help="a new folder, or a packed one to replace")
-    _engine(parser)
+    _add_engine_options(parser)
 
 
-def _build(parser: argparse.ArgumentParser) -> None:
+def _add_build_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=str.lower, choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     parser.add_argument("--all-variants", action="store_true", help="for every processor of this architecture")

@@ -1,4 +1,4 @@
-"""`chat`: a conversation in the terminal. Each turn reuses the keys and values of those before."""
+"""`chat`: a conversation in the terminal. Each turn reuses the KV cache of the earlier turns."""
 
 import importlib
 import signal
@@ -17,7 +17,7 @@ from .generate import sampling_options, turn
 
 def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
-    opening = [] if args.system is None else [turn("system", args.system, "--system")]
+    system_turns = [] if args.system is None else [turn("system", args.system, "--system")]
 
     from ..hf.chat import ChatTemplate
     from ..hf.checkpoint import Checkpoint
@@ -36,18 +36,18 @@ def run(args: Namespace) -> int:
         torch.manual_seed(args.seed)
     if sys.stdin.isatty():
         with suppress(ImportError):
-            importlib.import_module("readline")  # It gives `input` line editing.
+            importlib.import_module("readline")  # Importing it gives `input` line editing.
         terminal.say(f"{engine!r}\nCtrl-C cuts an answer short, /clear starts again and Ctrl-D leaves.")
 
-    turns = opening
+    turns = system_turns
     while (line := ranks.from_first(_read)) is not None:
         if line == "/clear":
-            turns = opening
+            turns = system_turns
             continue
         try:
-            asked = [*turns, turn("user", line, "The message")]
-            ids = template.encode(asked)
-            if (room := checkpoint.positions - len(ids)) < 1:
+            with_question = [*turns, turn("user", line, "The message")]
+            ids = template.encode(with_question)
+            if (tokens_left := checkpoint.positions - len(ids)) < 1:
                 raise ValueError(f"The conversation exceeds the model's {checkpoint.positions:,} tokens: /clear it")
         except ValueError as error:
             if not sys.stdin.isatty():
@@ -55,13 +55,13 @@ def run(args: Namespace) -> int:
             terminal.say(str(error))
             continue
         printer = Printer(engine, checkpoint.tokenizer, vocabulary)
-        _answer(engine, printer, ids, max_new_tokens=min(args.max_new_tokens, room), **options)
-        turns = [*asked, {"role": "assistant", "content": printer.text}]
+        _answer(engine, printer, ids, max_new_tokens=min(args.max_new_tokens, tokens_left), **options)
+        turns = [*with_question, {"role": "assistant", "content": printer.text}]
     return 0
 
 
 def _read() -> str | None:
-    """The next line that is not blank; None at the end."""
+    """Return the next line that is not blank, or None at the end of the input."""
     with suppress(EOFError):
         while True:
             if line := input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip():
@@ -72,7 +72,7 @@ def _read() -> str | None:
 def _answer(model: Any, printer: Any, prompt: list[int], **options: Any) -> None:
     """Generate an answer into the printer. Ctrl-C ends the answer, and not the command."""
     ids = torch.tensor([prompt], device=model.device)
-    before = signal.signal(signal.SIGINT, lambda number, frame: printer.interrupt())
+    previous_handler = signal.signal(signal.SIGINT, lambda number, frame: printer.interrupt())
     try:
         model.generate(
             ids,
@@ -85,4 +85,4 @@ def _answer(model: Any, printer: Any, prompt: list[int], **options: Any) -> None
             **options,
         )
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, previous_handler)

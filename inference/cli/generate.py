@@ -49,11 +49,11 @@ def run(args: Namespace) -> int:
 
     summary = f"\n{ids.shape[1]} prompt tokens in {1000 * result.first:.0f} ms, {result.tokens.numel()} new"
     if result.step is not None:
-        drafted = (result.tokens.numel() - 1) / max(result.passes, 1)
-        rate = speed.streamed_bytes(engine) / (result.step * drafted) / 1e9
+        tokens_per_step = (result.tokens.numel() - 1) / max(result.passes, 1)
+        rate = speed.streamed_bytes(engine) / (result.step * tokens_per_step) / 1e9
         summary += f" at {1 / result.step:.1f} tokens/s, {rate:.1f} GB/s of weights"
         summary += " on each rank" if config.mp_size > 1 else ""
-        summary += f", {drafted:.2f} tokens a step" if drafted > 1 else ""
+        summary += f", {tokens_per_step:.2f} tokens a step" if tokens_per_step > 1 else ""
     terminal.say(f"{summary}\n{engine!r}")
     return 0
 
@@ -98,11 +98,11 @@ def encode_prompt(tokenizer: Any, prompt: str, history: list[dict[str, str]] | N
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:
-    """For `generate`. It is greedy unless an option asks for sampling."""
-    given = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    given = {name: value for name, value in given.items() if value is not None and args.temperature != 0}
+    """Return the sampling arguments of `generate`. Decoding is greedy unless an option asks for sampling."""
+    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    sampling = {name: value for name, value in sampling.items() if value is not None and args.temperature != 0}
     penalty = {} if args.repetition_penalty is None else {"repetition_penalty": args.repetition_penalty}
-    return {"do_sample": bool(given), **given, **penalty}
+    return {"do_sample": bool(sampling), **sampling, **penalty}
 
 
 def turn(role: str, text: str, name: str) -> dict[str, str]:
@@ -112,13 +112,13 @@ def turn(role: str, text: str, name: str) -> dict[str, str]:
 def stream(
     model: Any, tokenizer: Any, ids: torch.Tensor, new_tokens: int, echo: bool, **options: Any
 ) -> speed.Generation:
-    """Prints the continuation as it comes; after the prompt if `echo`."""
+    """Print the continuation as it is generated, after the prompt if `echo`, and return its timing."""
     from ..hf.detokenize import Vocabulary
     from .printer import Printer
 
     printer = Printer(model, tokenizer, Vocabulary(tokenizer), ids[0].tolist() if echo else ())
     options |= printer.options()
-    speed.timed_generate(model, ids[:, :1], 2, **options)  # What happens only once is no part of the speed.
+    speed.timed_generate(model, ids[:, :1], 2, **options)  # Warm up, so that one-time costs are not timed.
     if echo and terminal.is_first_rank():
         print(tokenizer.decode(ids[0], skip_special_tokens=True), end="", flush=True)
     return speed.timed_generate(model, ids, new_tokens, printer, **options)

@@ -1,4 +1,4 @@
-"""`report`: what this machine has. It compiles nothing, and a line that cannot be found out says why."""
+"""`report`: describes this machine. Nothing is compiled, and a probe that fails prints the reason on its line."""
 
 import glob
 import json
@@ -29,19 +29,19 @@ def run(args: Namespace) -> int:
         "GPUs": _gpus,
         "NVIDIA driver": _driver,
         "torch's CUDA": _torch_cuda,
-        "CUDA fit": _fit,
+        "CUDA fit": _cuda_compatibility,
         "Ops on torch": lambda: ", ".join(sorted(env.read().fallback)) or "none",
         "Cache": _cache,
         "CPU kernels": lambda: _cpu_kernels()[0],
         "CPU variant": lambda: _cpu_kernels()[1],
     }
-    found = {name: _attempt(probe) for name, probe in probes.items()}
-    lines = (f"{key:<17}{text}".replace("\n", f"\n{'':17}") for key, text in found.items())
-    print(json.dumps(found, indent=2) if args.json else "\n".join(lines))
+    results = {name: _run_probe(probe) for name, probe in probes.items()}
+    lines = (f"{key:<17}{text}".replace("\n", f"\n{'':17}") for key, text in results.items())
+    print(json.dumps(results, indent=2) if args.json else "\n".join(lines))
     return 0
 
 
-def _attempt(probe: Callable[[], str]) -> str:
+def _run_probe(probe: Callable[[], str]) -> str:
     try:
         return probe()
     except Exception as error:
@@ -109,14 +109,14 @@ def _torch_cuda() -> str:
     return f"{torch.version.cuda}{code and f', compiled for {code}'}" if torch.version.cuda else "none"
 
 
-def _fit() -> str:
+def _cuda_compatibility() -> str:
     import torch
 
     from ..build import cuda_fit, cuda_recipe
 
     driver, release = cuda_fit.driver(), cuda_fit.parse(torch.version.cuda)
-    torchs = cuda_fit.Build(release, tuple(torch.cuda.get_arch_list()) if release else ())
-    if misfits := list(cuda_fit.misfits(driver, torchs, cuda_recipe.planned(env.read(), driver.gpus))):
+    torch_build = cuda_fit.Build(release, tuple(torch.cuda.get_arch_list()) if release else ())
+    if misfits := list(cuda_fit.misfits(driver, torch_build, cuda_recipe.planned(env.read(), driver.gpus))):
         return "\n".join(f"no: {misfit}" for misfit in misfits)
     if not torch.cuda.is_available():
         return "no: The versions fit, but torch cannot use a GPU. torch.cuda.init() says why."
@@ -134,12 +134,12 @@ def _cache() -> str:
 
 
 def _cpu_kernels() -> tuple[str, str]:
-    """The library that a model would run on, and what it is."""
+    """Return the path of the kernel library that a model would run on, and a description of its variant."""
     from ..build import cpu_recipe, lookup
 
     flags = env.read()
     recipe = cpu_recipe.recipe(flags)
-    found = lookup.find(recipe, flags, cpu_recipe.weaker_recipes(flags))
-    if found is None:
+    library = lookup.find(recipe, flags, cpu_recipe.weaker_recipes(flags))
+    if library is None:
         return "not built yet: the first use, or `build`, does it", f"{recipe.name}, to be built"
-    return str(found.path), f"{found}. {found.shortfall}" if found.shortfall else str(found)
+    return str(library.path), f"{library}. {library.shortfall}" if library.shortfall else str(library)

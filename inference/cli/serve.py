@@ -42,10 +42,10 @@ def run(args: Namespace) -> int:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port in use is reported at once."""
+    """Bind the server's socket. Call this before loading the model, so that a port in use is reported at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if it sees TCP named.
+        listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is given.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""From a command's options to an `InferenceConfig`, before transformers is imported."""
+"""Turns a command's options into an `InferenceConfig`, before transformers is imported."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -20,7 +20,7 @@ KINDS = {
 
 
 def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
-    """Checks all that needs no model. Under a launcher, the model is sharded over every process."""
+    """Build the config, and run the checks that need no model. Under a launcher, every process gets a shard."""
     env.read()
     if args.model is not None:
         _check_folder(args.model)
@@ -40,10 +40,10 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
 
 
 def check_media(args: Namespace, kind: str, required: bool) -> None:
-    for option, suited in ("audio", "speech"), ("images", "vision"):
-        if getattr(args, option) and kind != suited:
-            raise ValueError(f"--{option} needs {KINDS[suited]}, and {args.model} is {KINDS[kind]}")
-        if required and kind == suited and not getattr(args, option):
+    for option, option_kind in ("audio", "speech"), ("images", "vision"):
+        if getattr(args, option) and kind != option_kind:
+            raise ValueError(f"--{option} needs {KINDS[option_kind]}, and {args.model} is {KINDS[kind]}")
+        if required and kind == option_kind and not getattr(args, option):
             raise ValueError(f"{args.model} is {KINDS[kind]}: give it files with --{option}")
 
 

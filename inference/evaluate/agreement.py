@@ -12,7 +12,7 @@ from .texts import CHARACTERS_PER_TOKEN
 
 _GREEDY_ROWS, _GREEDY_PROMPT, _GREEDY_STEPS = 4, 32, 32
 _ENCODER_PASSAGES, _ENCODER_BATCH, _QUERY_WORDS = 200, 4, 8
-_PROBED_WINDOWS, _PROBED_PASSAGES, _PROBES = 4, 16, 4
+_PROBED_WINDOWS, _PROBED_PASSAGES, _PROBES_PER_BATCH = 4, 16, 4
 
 
 def right_padded(rows: Sequence[Sequence[int]], device: torch.device, padding: int = 0) -> dict[str, torch.Tensor]:
@@ -22,73 +22,74 @@ def right_padded(rows: Sequence[Sequence[int]], device: torch.device, padding: i
 
 
 class DecoderAgreement:
-    """Consecutive windows of the text, each scored in one pass; and greedy continuations of their beginnings."""
+    """Compares decoders on consecutive windows of a text, each scored in one pass, and on greedy continuations of the
+    windows' first tokens."""
 
     pools = False
-    # Several times what rounding to each format costs on real models, and far below what a fault costs.
+    # Mean KL: several times the rounding error of each format on real models, and far below the error of a bug.
     thresholds: ClassVar = {"fp32": 1e-6, "fp16": 2e-3, "bf16": 5e-2, "int8": 2e-2, "int4": 0.3}
 
     def __init__(self, tokenizer: Any, passages: list[str], samples: int | None, length: int) -> None:
         if length < 2:
             raise ValueError("--length must be at least 2 for a decoder")
         samples = samples or 4
-        start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
-        stride = length - len(start)
+        bos = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+        stride = length - len(bos)
         text = "\n".join(passages)[: samples * length * CHARACTERS_PER_TOKEN]
         tokens = tokenizer(text, add_special_tokens=False).input_ids[: samples * stride]
-        windows = [start + tokens[at : at + stride] for at in range(0, len(tokens), stride)]
+        windows = [bos + tokens[offset : offset + stride] for offset in range(0, len(tokens), stride)]
         self.rows = [window for window in windows if len(window) > 1]
         if not self.rows:
             raise ValueError("The text is too short: a decoder needs at least two tokens of it")
         self._count = sum(map(len, self.rows))
         self.summary = f"{self._count:,} tokens in windows of {len(self.rows[0])}"
         self._logits: list[torch.Tensor] = []
-        self._greedy: torch.Tensor | None = None
+        self._greedy_logits: torch.Tensor | None = None
         """The reference's logits at each step, `[rows, steps, vocabulary]`."""
 
-    def stored_bytes(self, vocabulary: int) -> int:
-        """The reference's logits, and two windows' worth at work."""
-        return 4 * vocabulary * (self._count + 2 * len(self.rows[0]))
+    def stored_bytes(self, vocab_size: int) -> int:
+        """Return the bytes of the reference's logits, plus working space for the logits of two windows."""
+        return 4 * vocab_size * (self._count + 2 * len(self.rows[0]))
 
     def score(self, model: Any, label: str) -> dict[str, float]:
         is_reference = not self._logits
-        surprise = divergence = agreed = 0.0
+        nll = divergence = top1_matches = 0.0
         for index, row in enumerate(terminal.progress(self.rows, label)):
             ids = torch.tensor(row)
             logits = model(input_ids=ids[None].to(model.device), use_cache=False).logits[0].float().cpu()
-            surprise += torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="sum").item()
+            nll += torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="sum").item()
             if is_reference:
                 self._logits.append(logits)
             else:
                 divergence += summed_divergence(logits, self._logits[index])
-                agreed += (logits.argmax(-1) == self._logits[index].argmax(-1)).sum().item()
-        scores = {"perplexity": torch.tensor(surprise / (self._count - len(self.rows))).double().exp().item()}
+                top1_matches += (logits.argmax(-1) == self._logits[index].argmax(-1)).sum().item()
+        scores = {"perplexity": torch.tensor(nll / (self._count - len(self.rows))).double().exp().item()}
         if not is_reference:
-            scores |= {"kl": divergence / self._count, "top1": agreed / self._count}
-        return scores | (self._decode(model) if math.isfinite(surprise) else {})
+            scores |= {"kl": divergence / self._count, "top1": top1_matches / self._count}
+        return scores | (self._decode(model) if math.isfinite(nll) else {})
 
     def probes(self, model: Any, generator: torch.Generator) -> Iterator[tuple[torch.Tensor, int]]:
-        """Random objectives whose gradients' squares are on average the measure's curvature, and their sample counts:
-        the likelihood of tokens drawn from the model itself."""
+        """Yield random objectives with their sample counts. Each is the negative log-likelihood of tokens sampled from
+        the model itself, so its squared gradient is on average the curvature of the KL divergence."""
         for row in self.rows[:_PROBED_WINDOWS]:
             logits = model(input_ids=torch.tensor([row], device=model.device), use_cache=False).logits[0].cpu()
-            drawn = logits.detach().softmax(-1).multinomial(1, generator=generator)[:, 0]
-            yield torch.nn.functional.cross_entropy(logits, drawn, reduction="sum"), len(row)
+            sampled = logits.detach().softmax(-1).multinomial(1, generator=generator)[:, 0]
+            yield torch.nn.functional.cross_entropy(logits, sampled, reduction="sum"), len(row)
 
     def _decode(self, model: Any) -> dict[str, float]:
-        """The share of greedy tokens before the first difference, and by how many nats the reference preferred its
-        own there. Decoding runs other kernels than scoring does, and a near tie is no fault."""
+        """Return the fraction of greedy tokens before the first mismatch, and by how many nats the reference preferred
+        its own token there. Decoding uses other kernels than scoring does, and a mismatch at a near tie is no bug."""
         length = min(_GREEDY_PROMPT, len(self.rows[0]) // 2)
         prompts = [row[:length] for row in self.rows[:_GREEDY_ROWS] if len(row) >= length]
         request = right_padded(prompts, model.device) | {"max_new_tokens": min(_GREEDY_STEPS, length)}
-        if self._greedy is None:
+        if self._greedy_logits is None:
             steps = model.generate(**request, output_logits=True, return_dict_in_generate=True).logits
-            self._greedy = torch.stack(steps, 1).cpu()
+            self._greedy_logits = torch.stack(steps, 1).cpu()
             return {}
         tokens = model.generate(**request)[:, length:].cpu()
-        differs = tokens != self._greedy.argmax(-1)
+        differs = tokens != self._greedy_logits.argmax(-1)
         same_prefix = differs.cumsum(1) - differs.long() == 0
-        gaps = self._greedy.amax(-1) - self._greedy.gather(-1, tokens[..., None])[..., 0]
+        gaps = self._greedy_logits.amax(-1) - self._greedy_logits.gather(-1, tokens[..., None])[..., 0]
         match = (same_prefix & ~differs).double().mean().item()
         return {"greedy_match": match, "greedy_gap": gaps[same_prefix].max().item()}
 
@@ -96,14 +97,15 @@ class DecoderAgreement:
     def failure(scores: dict[str, Any], max_kl: float) -> str | None:
         if not scores["kl"] <= max_kl:
             return f"the mean KL divergence is {scores['kl']:.3g}, and the threshold {max_kl:g}"
-        # Logit noise of variance v gives a divergence near v / 2, so this is ten deviations of a gap between two.
+        # Logit noise of variance v gives a divergence near v / 2, so this is ten standard deviations of a logit gap.
         if scores.get("greedy_gap", 0) > 20 * math.sqrt(max_kl):
             return f"greedy decoding chose a token that stock puts {scores['greedy_gap']:.3g} nats below its own"
         return None
 
 
 def summed_divergence(logits: torch.Tensor, reference: torch.Tensor) -> float:
-    """KL(reference || ours) over `[tokens, vocabulary]`; in float64, as fp32's own noise would exceed an fp32 gap."""
+    """Return KL(reference || ours) summed over `[tokens, vocabulary]` logits.
+    It is computed in float64, because fp32 rounding would exceed the divergence between two fp32 models."""
     total = 0.0
     for ours, theirs in zip(logits.split(16), reference.split(16), strict=True):
         log_q, log_p = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
@@ -112,7 +114,7 @@ def summed_divergence(logits: torch.Tensor, reference: torch.Tensor) -> float:
 
 
 class EncoderAgreement:
-    """Passages in padded batches: the cosine of their embeddings, and the labels that the model's head gives."""
+    """Compares encoders on padded batches of passages, by the cosine of the embeddings and by the head's labels."""
 
     pools = True
     thresholds: ClassVar = {"fp32": 0.999999, "fp16": 0.9999, "bf16": 0.999, "int8": 0.998, "int4": 0.99}
@@ -125,23 +127,23 @@ class EncoderAgreement:
         texts = [text[: length * CHARACTERS_PER_TOKEN] for text in passages[: samples or _ENCODER_PASSAGES]]
         encoded = tokenizer(*self._segments(texts), truncation=True, max_length=length)
         self.rows: list[list[int]] = encoded.input_ids
-        self._types: list[list[int]] | None = encoded.get("token_type_ids")
+        self._token_type_ids: list[list[int]] | None = encoded.get("token_type_ids")
         self.summary = f"{len(self.rows)} passages" + ("" if pooling is None else " (by its own pooling)")
-        self._padding = tokenizer.pad_token_id or 0
+        self._pad_token_id = tokenizer.pad_token_id or 0
         self._reference: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @staticmethod
     def _segments(texts: list[str]) -> list[list[str]]:
         return [texts]
 
-    def stored_bytes(self, vocabulary: int) -> int:
-        """One batch of a masked language model's logits."""
-        return 4 * vocabulary * _ENCODER_BATCH * max(map(len, self.rows))
+    def stored_bytes(self, vocab_size: int) -> int:
+        """Return the bytes of one batch of a masked language model's logits."""
+        return 4 * vocab_size * _ENCODER_BATCH * max(map(len, self.rows))
 
     def score(self, model: Any, label: str) -> dict[str, float]:
         batches = self._batches(model, len(self.rows))
         parts = [self._encode(model, rows) for rows in terminal.progress(batches, label)]
-        pooled, labels = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
+        pooled, labels = (torch.cat(tensors).cpu() for tensors in zip(*parts, strict=True))
         if self._reference is None:
             self._reference = pooled, labels
             return {}
@@ -153,33 +155,42 @@ class EncoderAgreement:
         return {"label_agreement": (labels == reference).double().mean().item()}
 
     def probes(self, model: Any, generator: torch.Generator) -> Iterator[tuple[torch.Tensor, int]]:
-        """As a decoder's: random projections of the unit pooled outputs."""
+        """Yield objectives like `DecoderAgreement.probes`: random projections of the normalized pooled outputs."""
         for rows in self._batches(model, min(len(self.rows), _PROBED_PASSAGES)):
-            units = self._judged(*self._encode(model, rows)).cpu()
-            for _ in range(_PROBES):
-                yield (units * torch.randn(units.shape, generator=generator)).sum(), len(units)
+            outputs = self._measured_output(*self._encode(model, rows)).cpu()
+            for _ in range(_PROBES_PER_BATCH):
+                yield (outputs * torch.randn(outputs.shape, generator=generator)).sum(), len(outputs)
 
     @staticmethod
-    def _judged(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def _measured_output(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.normalize(pooled)
 
     def _batches(self, model: Any, count: int) -> list[slice]:
-        """A causal classifier finds the end of a row by its config's pad token, so no other token may pad its rows."""
-        size = _ENCODER_BATCH if getattr(model.config.get_text_config(), "pad_token_id", None) == self._padding else 1
+        """Split the first `count` rows into batches. A causal classifier finds the end of a row by its config's pad
+        token, so rows run one at a time if the tokenizer pads with another."""
+        size = (
+            _ENCODER_BATCH if getattr(model.config.get_text_config(), "pad_token_id", None) == self._pad_token_id else 1
+        )
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def _encode(self, model: Any, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        """Pooled outputs, `[rows, width]`; and a label for each passage or token, or none without a head."""
-        batch = right_padded(self.rows[rows], model.device, self._padding)
-        if self._types and any(map(any, self._types)) and getattr(model.config, "type_vocab_size", 0) > 1:
-            batch["token_type_ids"] = right_padded(self._types[rows], model.device)["input_ids"]
-        real = batch["attention_mask"].bool()
+        """Return pooled outputs, `[rows, width]`, and a label for each passage or token (none without a head)."""
+        batch = right_padded(self.rows[rows], model.device, self._pad_token_id)
+        if (
+            self._token_type_ids
+            and any(map(any, self._token_type_ids))
+            and getattr(model.config, "type_vocab_size", 0) > 1
+        ):
+            batch["token_type_ids"] = right_padded(self._token_type_ids[rows], model.device)["input_ids"]
+        mask = batch["attention_mask"].bool()
         states: list[torch.Tensor] = []
         # A multiple-choice head takes groups of passages, so only its body is run.
-        runs = model.base_model if type(getattr(model, "module", model)).__name__.endswith("MultipleChoice") else model
+        target = (
+            model.base_model if type(getattr(model, "module", model)).__name__.endswith("MultipleChoice") else model
+        )
         with model.base_model.register_forward_hook(lambda module, inputs, result: states.append(result[0])):
-            result = runs(**batch)
-        return self._pool(states[0].double().masked_fill(~real[..., None], 0), batch), self._predictions(result, real)
+            result = target(**batch)
+        return self._pool(states[0].double().masked_fill(~mask[..., None], 0), batch), self._predictions(result, mask)
 
     def _pool(self, hidden: torch.Tensor, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         if self._pooling is None:
@@ -187,14 +198,14 @@ class EncoderAgreement:
         return self._pooling.to(hidden)(batch | {"token_embeddings": hidden})["sentence_embedding"]
 
     @staticmethod
-    def _predictions(result: Any, real: torch.Tensor) -> torch.Tensor:
+    def _predictions(result: Any, mask: torch.Tensor) -> torch.Tensor:
         if "start_logits" in result:
-            ends = torch.cat([result.start_logits, result.end_logits])
-            return ends.masked_fill(~real.repeat(2, 1), -torch.inf).argmax(-1)
+            span_logits = torch.cat([result.start_logits, result.end_logits])
+            return span_logits.masked_fill(~mask.repeat(2, 1), -torch.inf).argmax(-1)
         logits = result.get("logits", result.get("prediction_logits"))
         if logits is None or logits.shape[-1] == 1:
             return torch.empty(0)
-        return logits.argmax(-1)[real] if logits.dim() == 3 else logits.argmax(-1)
+        return logits.argmax(-1)[mask] if logits.dim() == 3 else logits.argmax(-1)
 
     @staticmethod
     def failure(scores: dict[str, Any], threshold: float) -> str | None:
@@ -204,13 +215,13 @@ class EncoderAgreement:
 
 
 class ScoreAgreement(EncoderAgreement):
-    """For a reranker or a regression head, whose result is a score. Each passage is paired with the first words of
-    itself or of the one before, so that there are high scores and low ones."""
+    """Compares the scores of a reranker or a regression head. Each passage's query is the first words of that passage
+    or of the previous one, so that there are both high and low scores."""
 
     thresholds: ClassVar = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.1, "int8": 0.1, "int4": 0.5}
 
     @staticmethod
-    def suits(model: Any) -> bool:
+    def applies_to(model: Any) -> bool:
         config = model.config
         regresses = config.num_labels == 1 or config.problem_type == "regression"
         return regresses and type(model).__name__.endswith("ForSequenceClassification")
@@ -220,18 +231,19 @@ class ScoreAgreement(EncoderAgreement):
         return [[" ".join(texts[index - index % 2].split()[:_QUERY_WORDS]) for index in range(len(texts))], texts]
 
     @staticmethod
-    def _predictions(result: Any, real: torch.Tensor) -> torch.Tensor:
+    def _predictions(result: Any, mask: torch.Tensor) -> torch.Tensor:
         return result.logits.double()
 
     @staticmethod
-    def _judged(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def _measured_output(pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return labels
 
     @staticmethod
     def _compare(labels: torch.Tensor, reference: torch.Tensor) -> dict[str, float]:
-        """Scores that hardly differ have no spread to speak of, and then a tenth of their size stands for it."""
+        """Return the largest score error in standard deviations, and the fraction of pairs ranked in the same order.
+        If the scores hardly vary, a tenth of their mean magnitude replaces the standard deviation."""
         spread = torch.maximum(reference.std(0, correction=0), reference.abs().mean(0) / 10).clamp(min=1e-30)
-        ours, theirs = (torch.sign(each[:, None] - each) for each in (labels, reference))
+        ours, theirs = (torch.sign(values[:, None] - values) for values in (labels, reference))
         scores = {"score_error": ((labels - reference).abs() / spread).max().item()}
         return scores | (
             {"order_agreement": (ours == theirs)[theirs != 0].double().mean().item()} if theirs.any() else {}

@@ -1,7 +1,8 @@
-"""How much of a model's error each of its matrices adds.
+"""Attributes a model's error to its weight matrices.
 
-Each converted module gets the stock one's input, so its error is its own. That error is then weighed by the stock
-model's gradient, which gives to second order what it does to the KL divergence or to the cosine. One pass serves all.
+Each converted module gets the stock module's input, so that no earlier error reaches it. Its error is then weighted by
+the stock model's gradient, which gives its second-order effect on the KL divergence or on the cosine. One pass measures
+every module.
 """
 
 import glob
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from ..weights.packed import PackedWeight
 from .agreement import DecoderAgreement, EncoderAgreement
 
-_MORE_BYTES = 0.2  # Of the matrices' size, which a suggestion may add.
+_MAX_EXTRA_SIZE = 0.2  # The fraction by which a `keep_precision` suggestion may grow the matrices.
 
 
 def report(stock: Any, ours: Any, agreement: DecoderAgreement | EncoderAgreement) -> dict[str, Any]:
@@ -29,13 +30,13 @@ def report(stock: Any, ours: Any, agreement: DecoderAgreement | EncoderAgreement
 
 
 def added_errors(stock: Any, ours: Any, agreement: DecoderAgreement | EncoderAgreement) -> dict[str, float]:
-    """By the name of each module that has a matrix, what it adds to the mean of the KL divergence, of one less the
-    cosine, or of half a score's squared error."""
+    """Return, by name, the error that each module with a matrix adds.
+    The measure is the mean of the KL divergence, of 1 - cosine, or of half a score's squared error."""
     sums: dict[str, float] = defaultdict(float)
 
     def weigh(name: str, error: Tensor, gradient: Tensor) -> None:
         effects = (error * gradient).sum(-1)
-        # A decoder's tokens are as many samples. An encoder's errors add up in its pooled output.
+        # Each token of a decoder is one sample. An encoder's errors add up in its pooled output.
         sums[name] += (effects.sum(-1) if agreement.pools and effects.dim() > 1 else effects).square().sum().item()
 
     def compare(name: str, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
@@ -52,7 +53,7 @@ def added_errors(stock: Any, ours: Any, agreement: DecoderAgreement | EncoderAgr
 
     samples, generator = 0, torch.Generator().manual_seed(0)
     with ExitStack() as hooks, torch.enable_grad():
-        for name, module in _with_matrices(stock):
+        for name, module in _modules_with_matrices(stock):
             sums[name] = 0.0
             hooks.enter_context(module.register_forward_hook(partial(compare, name), with_kwargs=True))
         for objective, count in agreement.probes(stock, generator):
@@ -62,38 +63,44 @@ def added_errors(stock: Any, ours: Any, agreement: DecoderAgreement | EncoderAgr
 
 
 def _suggest(stock: Any, ours: Any, errors: dict[str, float]) -> dict[str, Any] | None:
-    """The quantized matrices that add the most error for the bytes that keeping them would cost."""
-    members: dict[int, list[str]] = defaultdict(list)
+    """Suggest `keep_precision`: the quantized matrices with the most error per byte that keeping them would cost."""
+    module_names: dict[int, list[str]] = defaultdict(list)
     packed: dict[int, PackedWeight] = {}
     for name in errors:
         for weight in ours.get_submodule(name).parameters(recurse=False):
             if operand := getattr(weight, "operand", None):
                 matrix = operand.matrices[0].weight
                 packed[id(matrix)] = matrix
-                members[id(matrix)].append(name)
+                module_names[id(matrix)].append(name)
     choices = []
     for key, matrix in packed.items():
         if matrix.format.quantized:
-            weights = [each for name in members[key] for each in stock.get_submodule(name).parameters(recurse=False)]
-            itemsize = 2 if all(torch.equal(each, each.bfloat16().float()) for each in weights) else 4
+            weights = [
+                weight for name in module_names[key] for weight in stock.get_submodule(name).parameters(recurse=False)
+            ]
+            itemsize = 2 if all(torch.equal(weight, weight.bfloat16().float()) for weight in weights) else 4
             cost = max(math.prod(matrix.shape) * itemsize - matrix.nbytes, 1)
-            choices.append((sum(errors[name] for name in members[key]), cost, members[key][0]))
-    size, total = sum(each.nbytes for each in packed.values()), sum(errors.values())
-    kept, spent, saved = [], 0, 0.0
-    for error, cost, name in sorted(choices, key=lambda each: -each[0] / each[1]):
-        if name not in kept and spent + cost <= _MORE_BYTES * size and error / cost > total / size / 2:
+            choices.append((sum(errors[name] for name in module_names[key]), cost, module_names[key][0]))
+    total_bytes, total_error = sum(matrix.nbytes for matrix in packed.values()), sum(errors.values())
+    kept, extra_bytes, removed_error = [], 0, 0.0
+    for error, cost, name in sorted(choices, key=lambda choice: -choice[0] / choice[1]):
+        if (
+            name not in kept
+            and extra_bytes + cost <= _MAX_EXTRA_SIZE * total_bytes
+            and error / cost > total_error / total_bytes / 2
+        ):
             kept.append(name)
-            spent, saved = spent + cost, saved + error
+            extra_bytes, removed_error = extra_bytes + cost, removed_error + error
     if not kept:
         return None
     return {
         "keep_precision": [glob.escape(name) for name in kept],
-        "more_bytes": spent,
-        "error_left": 1 - saved / total,
+        "more_bytes": extra_bytes,
+        "error_left": 1 - removed_error / total_error,
     }
 
 
-def _with_matrices(model: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+def _modules_with_matrices(model: Any) -> Iterator[tuple[str, torch.nn.Module]]:
     for name, module in model.named_modules():
         if any(weight.dim() > 1 for weight in module.parameters(recurse=False)):
             yield name, module

@@ -1,4 +1,4 @@
-"""Users' sound and image files. The libraries that read them are the `media` extra."""
+"""Reads users' audio and image files, with the libraries of the `media` extra."""
 
 from importlib import import_module
 from pathlib import Path
@@ -15,22 +15,22 @@ def library(name: str) -> Any:
 
 
 def sound(path: Path, rate: int, seconds: float | None = None) -> np.ndarray:
-    """One fp32 channel at this rate: the whole file, or its first `seconds`."""
+    """Return mono fp32 samples at `rate` Hz, for the whole file or its first `seconds`."""
     soundfile = library("soundfile")
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as opened:
-            own_rate = opened.samplerate
-            samples = opened.read(-1 if seconds is None else int(seconds * own_rate), "float32", always_2d=True)
+            file_rate = opened.samplerate
+            samples = opened.read(-1 if seconds is None else int(seconds * file_rate), "float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} is not WAV, FLAC, Ogg or MP3 sound: {error.error_string}") from None
-    samples = library("soxr").resample(samples.mean(1), own_rate, rate)
+    samples = library("soxr").resample(samples.mean(1), file_rate, rate)
     if not len(samples) or not np.isfinite(samples).all():
         raise ValueError(f"{path} holds {'samples that are not finite' if len(samples) else 'no sound'}")
     return samples
 
 
 def image(path: Path) -> Any:
-    """Upright and in RGB, as transformers' pipelines read it."""
+    """Return the image in RGB with its EXIF rotation applied, as transformers' pipelines read it."""
     pillow = library("PIL.Image")
     with path.open("rb") as file:
         try:

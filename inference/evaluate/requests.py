@@ -1,4 +1,4 @@
-"""From users' passages, sound files and images to the inputs of an encoder-decoder or a vision model."""
+"""Turns users' passages, audio files and images into the inputs of an encoder-decoder or a vision model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,24 +10,28 @@ from . import media
 from .texts import CHARACTERS_PER_TOKEN
 
 
-def of_passages(checkpoint: Checkpoint, passages: Sequence[str], length: int, **options: Any) -> list[Request]:
-    """One for each, cut at `length` tokens."""
+def from_passages(checkpoint: Checkpoint, passages: Sequence[str], length: int, **options: Any) -> list[Request]:
+    """Return one request for each passage, truncated to `length` tokens."""
     options |= {"truncation": True, "max_length": length, "return_tensors": "pt", "return_token_type_ids": False}
     return [dict(checkpoint.tokenizer(text[: length * CHARACTERS_PER_TOKEN], **options)) for text in passages]
 
 
-def of_sounds(checkpoint: Checkpoint, paths: Sequence[Path], most: int) -> list[Request]:
-    """One for each of the first `most` windows. A window is as long as the encoder's input: 30 seconds in Whisper."""
+def from_audio(checkpoint: Checkpoint, paths: Sequence[Path], max_windows: int) -> list[Request]:
+    """Return one request for each of the first `max_windows` windows of audio.
+    A window is as long as the encoder's input: 30 seconds in Whisper."""
     extract = getattr(checkpoint.processor, "feature_extractor", checkpoint.processor)
-    rate, size, requests = extract.sampling_rate, extract.n_samples, list[Request]()
+    rate, window_size, requests = extract.sampling_rate, extract.n_samples, list[Request]()
     for path in paths:
-        if room := most - len(requests):
-            sound = media.sound(path, rate, room * size / rate)
-            windows = (sound[at : at + size] for at in range(0, min(len(sound), room * size), size))
+        if remaining := max_windows - len(requests):
+            sound = media.sound(path, rate, remaining * window_size / rate)
+            windows = (
+                sound[start : start + window_size]
+                for start in range(0, min(len(sound), remaining * window_size), window_size)
+            )
             requests += [dict(extract(window, sampling_rate=rate, return_tensors="pt")) for window in windows]
     return requests
 
 
-def of_images(checkpoint: Checkpoint, paths: Sequence[Path]) -> list[Request]:
+def from_images(checkpoint: Checkpoint, paths: Sequence[Path]) -> list[Request]:
     process = getattr(checkpoint.processor, "image_processor", checkpoint.processor)
     return [dict(process(media.image(path), return_tensors="pt")) for path in paths]

@@ -18,15 +18,15 @@ Agreement = DecoderAgreement | EncoderAgreement | OutputAgreement | ImageAgreeme
 
 @dataclass
 class Scorer:
-    """Holds one model at a time. The first that it scores is the reference for the others."""
+    """Scores models, with one loaded at a time. The first that it scores is the reference for the others."""
 
     checkpoint: Checkpoint
     agreement: Agreement
     lambada: Lambada | None = None
     by_layer: bool = False
     threshold: float | None = None
-    """Of the agreement's measure. By default the dtype's."""
-    _states: list[torch.Tensor] | None = None
+    """The pass threshold for the agreement's measure. None selects the dtype's default."""
+    _reference_states: list[torch.Tensor] | None = None
 
     def row(self, backend: str, config: InferenceConfig, with_lambada: bool = True) -> dict[str, Any]:
         dtype = DTYPE_NAMES[config.dtype or torch.float32]
@@ -37,10 +37,10 @@ class Scorer:
             row |= self.agreement.score(model, label)
             if self.by_layer and isinstance(self.agreement, DecoderAgreement | EncoderAgreement):
                 states = layer_errors.hidden_states(model, self.agreement.rows[0])
-                if self._states is None:
-                    self._states = states
+                if self._reference_states is None:
+                    self._reference_states = states
                 else:
-                    row["layers"] = layer_errors.compare(states, self._states)
+                    row["layers"] = layer_errors.compare(states, self._reference_states)
                     if config.mp_size == 1 or backend == "stock":  # A shard has no whole modules to call.
                         stock = self.checkpoint.load(torch.float32).to(config.device)
                         row |= attribution.report(stock, getattr(model, "module", model), self.agreement)
@@ -48,8 +48,8 @@ class Scorer:
                 row |= self.lambada.score(model, f"{label}, LAMBADA")
         if backend != "stock":
             coarsest = max(dtype, DTYPE_NAMES[config.kv_dtype or torch.float32], key=list(DTYPE_NAMES.values()).index)
-            usual = self.agreement.thresholds[coarsest]
-            threshold = usual if self.threshold is None else self.threshold
+            default_threshold = self.agreement.thresholds[coarsest]
+            threshold = default_threshold if self.threshold is None else self.threshold
             failure = self.agreement.failure(row, threshold)
             row |= {"engine": repr(model), "threshold": threshold, "failure": failure}
             row["verdict"] = "FAIL" if failure else "pass"

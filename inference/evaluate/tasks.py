@@ -12,7 +12,7 @@ from .agreement import DecoderAgreement, EncoderAgreement, summed_divergence
 
 
 class OutputAgreement:
-    """Greedy outputs. Their logits are compared for as long as their tokens agree, and so have the same context."""
+    """Compares greedy outputs. Logits are compared up to the first differing token, while the contexts are equal."""
 
     thresholds: ClassVar = DecoderAgreement.thresholds
     failure = staticmethod(DecoderAgreement.failure)
@@ -22,24 +22,26 @@ class OutputAgreement:
         self.summary = f"{len(requests)} passages"
         self._reference: list[tuple[list[int], torch.Tensor]] = []
 
-    def stored_bytes(self, vocabulary: int) -> int:
-        return 4 * vocabulary * self._options["max_new_tokens"] * (len(self._requests) + 2)
+    def stored_bytes(self, vocab_size: int) -> int:
+        return 4 * vocab_size * self._options["max_new_tokens"] * (len(self._requests) + 2)
 
     def score(self, model: Any, label: str) -> dict[str, float]:
         outputs = (self._generate(model, request) for request in terminal.progress(self._requests, label))
         if not self._reference:
             self._reference = list(outputs)
             return {}
-        divergence, steps, agreed, made = 0.0, 0, 0, []
+        divergence, steps, matches, generated = 0.0, 0, 0, []
         for (tokens, logits), (expected, reference) in zip(outputs, self._reference, strict=True):
-            same = next((at for at, pair in enumerate(zip(tokens, expected, strict=False)) if pair[0] != pair[1]), None)
-            shared = min(len(tokens), len(expected)) if same is None else same + 1
-            divergence += summed_divergence(logits[:shared], reference[:shared])
-            steps, agreed = steps + shared, agreed + (shared if same is None else same)
-            made.append(tokens)
-        scores = {"kl": divergence / steps, "top1": agreed / steps}
-        scores["greedy_match"] = agreed / sum(len(tokens) for tokens, _ in self._reference)
-        return scores | self._compare(made, [tokens for tokens, _ in self._reference])
+            mismatch = next(
+                (index for index, pair in enumerate(zip(tokens, expected, strict=False)) if pair[0] != pair[1]), None
+            )
+            compared = min(len(tokens), len(expected)) if mismatch is None else mismatch + 1
+            divergence += summed_divergence(logits[:compared], reference[:compared])
+            steps, matches = steps + compared, matches + (compared if mismatch is None else mismatch)
+            generated.append(tokens)
+        scores = {"kl": divergence / steps, "top1": matches / steps}
+        scores["greedy_match"] = matches / sum(len(tokens) for tokens, _ in self._reference)
+        return scores | self._compare(generated, [tokens for tokens, _ in self._reference])
 
     def _generate(self, model: Any, request: Request) -> tuple[list[int], torch.Tensor]:
         greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
@@ -54,18 +56,18 @@ class OutputAgreement:
 class TranscriptAgreement(OutputAgreement):
     def __init__(self, requests: list[Request], new_tokens: int, tokenizer: Any, max_wer: float | None) -> None:
         super().__init__(requests, new_tokens)
-        self._options["force_unique_generate_call"] = True  # Or Whisper decodes again from a timestamp.
+        self._options["force_unique_generate_call"] = True  # Otherwise Whisper decodes again from a timestamp.
         self._tokenizer, self._max_wer = tokenizer, max_wer
         self._distance = media.library("rapidfuzz.distance").Levenshtein.distance
         self.summary = f"{len(requests)} windows"
 
     def _compare(self, outputs: list[list[int]], references: list[list[int]]) -> dict[str, float]:
-        ours, theirs = ([self._words(tokens) for tokens in each] for each in (outputs, references))
+        ours, theirs = ([self._words(tokens) for tokens in transcripts] for transcripts in (outputs, references))
         errors = sum(map(self._distance, ours, theirs))
         return super()._compare(outputs, references) | {"wer": errors / max(sum(map(len, theirs)), 1)}
 
     def _words(self, tokens: list[int]) -> list[str]:
-        """Without case and punctuation, as is usual for a word error rate."""
+        """Decode tokens into words without case or punctuation, as is usual for a word error rate."""
         return re.sub(r"[^\w\s]", "", self._tokenizer.decode(tokens, skip_special_tokens=True).casefold()).split()
 
     def failure(self, scores: dict[str, Any], max_kl: float) -> str | None:  # type: ignore[override]
@@ -75,7 +77,8 @@ class TranscriptAgreement(OutputAgreement):
 
 
 class ImageAgreement:
-    """The cosine of each image's embedding, and of each passage's if there is a text tower; and the head's labels."""
+    """Compares vision models by the cosine of each image's embedding (and each passage's, if there is a text tower),
+    and by the head's labels."""
 
     thresholds: ClassVar = EncoderAgreement.thresholds | {"int4": 0.95}
     failure = staticmethod(EncoderAgreement.failure)
@@ -85,7 +88,7 @@ class ImageAgreement:
         self.summary = f"{len(images)} images" + (f" and {len(passages)} passages" if passages else "")
         self._reference: list[tuple[torch.Tensor, int | None]] = []
 
-    def stored_bytes(self, vocabulary: int) -> int:
+    def stored_bytes(self, vocab_size: int) -> int:
         return 0
 
     def score(self, model: Any, label: str) -> dict[str, float]:
@@ -101,15 +104,15 @@ class ImageAgreement:
 
 
 def _embed(model: Any, request: Request) -> tuple[torch.Tensor, int | None]:
-    """What a classifier reads is its embedding."""
+    """Return an input's embedding and its label, if any. With a classifier head, the embedding is the head's input."""
     if hasattr(model, "get_text_features"):
         tower = model.get_image_features if "pixel_values" in request else model.get_text_features
         return tower(**request).pooler_output[0].double().cpu(), None
     if (classifier := getattr(model, "classifier", None)) is not None:
-        read: list[torch.Tensor] = []
-        with classifier.register_forward_pre_hook(lambda module, inputs: read.append(inputs[0])):
+        head_inputs: list[torch.Tensor] = []
+        with classifier.register_forward_pre_hook(lambda module, inputs: head_inputs.append(inputs[0])):
             label = int(model(**request).logits[0].argmax())
-        return read[0][0].double().cpu(), label
+        return head_inputs[0][0].double().cpu(), label
     result = model(**request)
     pooled = result.get("image_embeds", result.get("pooler_output"))
     return (result[0] if pooled is None else pooled)[0].flatten().double().cpu(), None

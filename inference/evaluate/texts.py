@@ -5,19 +5,19 @@ from pathlib import Path
 
 BUILT_IN_TEXT = Path(__file__).with_name("sample.txt")
 ENCODER_TEXT = Path(__file__).with_name("encoder_sample.txt")
-"""Queries, headings, figures, code and other languages, on which quantized encoders err more than on plain prose."""
-CHARACTERS_PER_TOKEN = 32  # Far more than any prose needs; it spares tokenising all of a large file.
+"""Queries, headings, numbers, code and other languages, on which quantized encoders have more error than on prose."""
+CHARACTERS_PER_TOKEN = 32  # Far more than any prose needs; this bound avoids tokenising all of a large file.
 
 
 def passages(path: Path) -> list[str]:
-    """The `text` of each record of a .jsonl file, or else each line; none is blank."""
+    """Return the `text` of each record of a JSON-lines file, or each line of any other file. Blank ones are skipped."""
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return list(_records(path).values())
     return list(_lines(path).values())
 
 
 def last_word_passages(path: Path) -> list[tuple[str, str]]:
-    """Each record's text, cut before its last space into a context and a target."""
+    """Return each record's text, split before its last space into a context and a target."""
     pairs = []
     for number, text in _records(path).items():
         context, space, word = text.rpartition(" ")
@@ -28,7 +28,8 @@ def last_word_passages(path: Path) -> list[tuple[str, str]]:
 
 
 def checked(text: str, name: str, fault: str) -> str:
-    """Tokenizers refuse a lone surrogate obscurely. Python also keeps an argument's undecodable bytes as such."""
+    """Return `text`, or raise ValueError if it holds a lone surrogate, for which tokenizers give an obscure error.
+    Python also represents the undecodable bytes of a command-line argument as lone surrogates."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -37,7 +38,7 @@ def checked(text: str, name: str, fault: str) -> str:
 
 
 def _lines(path: Path) -> dict[int, str]:
-    """The lines that are not blank, by their numbers."""
+    """Return the lines that are not blank, by line number."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -1,1 +1,1 @@
-"""An HTTP server with OpenAI's routes. One thread speaks HTTP and turns text into tokens; another runs the model."""
+"""An HTTP server with OpenAI's routes. One thread handles HTTP and tokenization; another runs the model."""

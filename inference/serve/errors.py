@@ -1,4 +1,4 @@
-"""Errors, in OpenAI's shape."""
+"""Error responses in OpenAI's format."""
 
 import logging
 from typing import Any
@@ -25,6 +25,6 @@ class Refused(Exception):
         return JSONResponse(self.body, self.status, headers.get(self.status))
 
 
-def too_long(field: str, size: str, most: int) -> Refused:
-    message = f"'{field}' has {size}, and the model takes at most {most:,} tokens"
+def too_long(field: str, size: str, max_tokens: int) -> Refused:
+    message = f"'{field}' has {size}, and the model takes at most {max_tokens:,} tokens"
     return Refused(400, message, field, "context_length_exceeded")

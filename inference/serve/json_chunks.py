@@ -27,7 +27,8 @@ def json_chunks(document: Any, prefix: str = "", suffix: str = "") -> Iterator[s
 
 
 def json_response(document: Any) -> Response:
-    """Return a document of one chunk whole. Starlette makes a longer one's chunks on a thread, as they are sent."""
+    """Return a plain response if the document fits one chunk, or else a stream, whose chunks Starlette serializes on a
+    thread as they are sent."""
     chunks = json_chunks(document)
     first, second = next(chunks), next(chunks, None)
     if second is None:

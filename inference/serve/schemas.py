@@ -12,20 +12,20 @@ from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, Wrap
 
 from .errors import Refused
 
-MOST_CHOICES, MOST_INPUTS = 128, 2048
+MAX_CHOICES, MOST_INPUTS = 128, 2048
 _JSON_LIMITS = [("arrays and objects", b"[{", 50_000), ("keys", b":", 200_000), ("values", b",", 1_000_000)]
 """What a body's JSON may hold: the name of each part, the symbols that count it, and its limit."""
 Item = TypeVar("Item")
 Some = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
-Empty = Annotated[list[Any], Field(max_length=0)]
+EmptyList = Annotated[list[Any], Field(max_length=0)]
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Likeliest = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
 Texts = str | Some[str] | Some[int] | Some[Some[int]]
 
 
-def _entry_by_entry(value: Any, validate: Any) -> Any:
+def _validate_fail_fast(value: Any, validate: Any) -> Any:
     """Validate a mapping so that it stops at its first error, as `fail_fast` does for a list."""
     if not isinstance(value, dict):
         return validate(value)
@@ -33,7 +33,7 @@ def _entry_by_entry(value: Any, validate: Any) -> Any:
 
 
 LogitBias = Annotated[
-    dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]], WrapValidator(_entry_by_entry)
+    dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]], WrapValidator(_validate_fail_fast)
 ]
 
 
@@ -54,7 +54,7 @@ class Fields(BaseModel):
 class Body(Fields):
     model: str | None = None
     user: str | None = None
-    """It names the caller, and asks for nothing."""
+    """Identifies the caller, and has no effect."""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -81,23 +81,23 @@ def _check_structure(data: bytes) -> None:
 
 
 def _refusal(error: ValidationError) -> Refused:
-    """Of a union's errors, the one that got furthest says most."""
+    """Turn a validation error into a 400. Among the errors of a union's members, the deepest is the most helpful."""
     errors = error.errors(include_url=False)
-    fault = max((each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=_progress)
-    if not fault["loc"]:
+    deepest = max((detail for detail in errors if detail["loc"][:1] == errors[0]["loc"][:1]), key=_error_depth)
+    if not deepest["loc"]:
         return Refused(400, "The body must be a JSON object")
-    names = [str(part) for part in fault["loc"] if not _is_type(part)]
+    names = [str(part) for part in deepest["loc"] if not _is_type_name(part)]
     field = ".".join(names)[:200]
-    if fault["type"] == "extra_forbidden" or fault.get("ctx", {}).get("max_length") == 0:
+    if deepest["type"] == "extra_forbidden" or deepest.get("ctx", {}).get("max_length") == 0:
         return Refused(400, f"The field '{field}' is not supported", field, "unsupported_parameter")
-    return Refused(400, f"Invalid '{field}': {fault['msg']}", field, "invalid_value")
+    return Refused(400, f"Invalid '{field}': {deepest['msg']}", field, "invalid_value")
 
 
-def _progress(fault: Any) -> tuple[int, bool]:
-    return len(fault["loc"]), not fault["type"].endswith("_type")
+def _error_depth(detail: Any) -> tuple[int, bool]:
+    return len(detail["loc"]), not detail["type"].endswith("_type")
 
 
-def _is_type(part: str | int) -> bool:
+def _is_type_name(part: str | int) -> bool:
     return isinstance(part, str) and (part in ("str", "constrained-str") or "[" in part)
 
 
@@ -108,7 +108,7 @@ class StreamOptions(Fields):
 
 class Generation(Body):
     max_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty = 0.0
@@ -118,7 +118,7 @@ class Generation(Body):
     stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    # Not OpenAI's, but usual among servers of open models.
+    # These are not in OpenAI's API, but are common among servers of open models.
     top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
@@ -127,8 +127,8 @@ class Generation(Body):
 
 class CompletionBody(Generation):
     prompt: Texts
-    logprobs: Likeliest | None = None
-    # Clients send these unasked, with the values that ask for nothing.
+    logprobs: NumLogprobs | None = None
+    # Clients send these by default. Only the values that have no effect are accepted.
     echo: Literal[False] = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
@@ -143,8 +143,8 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Some[TextPart]
     name: str | None = None
-    annotations: Empty = []
-    tool_calls: Empty = []
+    annotations: EmptyList = []
+    tool_calls: EmptyList = []
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(include={"role", "content", "name"}, exclude_none=True)
@@ -159,11 +159,11 @@ class ChatBody(Generation):
     messages: Some[Message]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Likeliest = 0
-    # As above.
+    top_logprobs: NumLogprobs = 0
+    # Clients send these by default. Only the values that have no effect are accepted.
     response_format: TextFormat | None = None
     store: Literal[False] = False
-    tools: Empty = []
+    tools: EmptyList = []
     tool_choice: Literal["none", "auto"] = "none"
     parallel_tool_calls: bool = False
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
@@ -175,6 +175,6 @@ class ChatBody(Generation):
     prompt_cache_retention: str | None = None
 
 
-def listed(given: Texts) -> list[Any]:
-    """Texts, or lists of token ids."""
-    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
+def listed(texts: Texts) -> list[Any]:
+    """Return a prompt field as a list, whose items are strings or lists of token ids."""
+    return [texts] if isinstance(texts, str) or isinstance(texts[0], int) else texts

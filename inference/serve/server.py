@@ -1,6 +1,7 @@
-"""Runs the server until a signal, and then until its requests are done or their time is up.
+"""Runs the server until a signal, and then until its requests are done or the shutdown timeout passes.
 
-The model has the main thread, which loaded it and has the OpenMP workers. HTTP has another, on the first rank alone.
+The model runs on the main thread, which loaded it and owns the OpenMP workers. HTTP runs on another thread, on the
+first rank only.
 """
 
 import gc
@@ -18,16 +19,16 @@ from .app import make_app
 from .connection import protocol_with_deadlines
 from .served import Served
 
-_FLUSH_SECONDS = 5  # If the model fails, the HTTP thread has this long to tell the clients.
-_SWITCH_SECONDS = 0.0005
+_SHUTDOWN_GRACE_SECONDS = 5  # If the model fails, the HTTP thread has this long to tell the clients.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 class Server:
     def __init__(
-        self, served: Served, listener: socket.socket, api_key: str | None, places: int, shutdown_timeout: float
+        self, served: Served, listener: socket.socket, api_key: str | None, capacity: int, shutdown_timeout: float
     ) -> None:
         self._worker, self._listener = served.worker, listener
-        app, protocol = make_app(served, api_key, places), protocol_with_deadlines(shutdown_timeout)
+        app, protocol = make_app(served, api_key, capacity), protocol_with_deadlines(shutdown_timeout)
         config = uvicorn.Config(app, http=protocol, lifespan="off", ws="none", log_level="warning")
         self._http = uvicorn.Server(config)
 
@@ -38,13 +39,13 @@ class Server:
             self._worker.run()
         finally:
             self._http.should_exit = True
-            thread.join(_FLUSH_SECONDS)
+            thread.join(_SHUTDOWN_GRACE_SECONDS)
         if not self._http.started:
             raise RuntimeError("The HTTP server did not start")
 
-    def stop(self, number: int = signal.SIGTERM, frame: Any = None) -> None:
-        """Takes no more requests. A second Ctrl-C abandons those that are left."""
-        if self._http.should_exit and number == signal.SIGINT:
+    def stop(self, signum: int = signal.SIGTERM, frame: Any = None) -> None:
+        """Stop accepting requests. A second Ctrl-C abandons the unfinished ones."""
+        if self._http.should_exit and signum == signal.SIGINT:
             raise KeyboardInterrupt
         self._http.should_exit = True
 
@@ -63,7 +64,7 @@ def short_gil_pauses() -> Iterator[None]:
     interval. A full garbage collection holds the GIL while it visits every object of torch and transformers.
     """
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()
     try:
@@ -75,9 +76,9 @@ def short_gil_pauses() -> Iterator[None]:
 
 @contextmanager
 def on_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous_handlers = {signum: signal.signal(signum, handler) for signum in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        for number, each in before.items():
-            signal.signal(number, each)
+        for signum, previous in previous_handlers.items():
+            signal.signal(signum, previous)
