@@ -41,8 +41,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--models", nargs="+", default=MODELS, metavar="ID")
     parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16", "int8", "int4"])
     parser.add_argument("--text", metavar="FILE", help="text or JSON lines (default: the built-in text)")
-    args, others = parser.parse_known_args(argv)
-    options = ["--dtype", *args.dtype, *([f"--text={args.text}"] if args.text else []), *others]
+    args, extra_options = parser.parse_known_args(argv)
+    options = ["--dtype", *args.dtype, *([f"--text={args.text}"] if args.text else []), *extra_options]
     requests = [parse(["accuracy", f"--model={model}", *options]) for model in args.models]
     return guarded(lambda: matrix(requests))
 

@@ -37,7 +37,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "int4, not calibrated": {"dtype": "int4", "calibrate": False},
     "int4": {"dtype": "int4"},
 }
-CACHED = {"int8, int8 cache": {"dtype": "int8", "kv_dtype": "int8"}}
+INT8_CACHE_SETTINGS = {"int8, int8 cache": {"dtype": "int8", "kv_dtype": "int8"}}
 
 
 def native_rows(model: str, dtypes: list[str], *options: str) -> list[dict[str, Any]]:
@@ -48,19 +48,21 @@ def native_rows(model: str, dtypes: list[str], *options: str) -> list[dict[str, 
 def formats(text: Path) -> None:
     rows = []
     for label, model in (DECODERS | ENCODERS).items():
-        found = native_rows(model, DTYPES, f"--text={text}", *(["--samples=16"] if label in ENCODERS else []))
-        for key in ["score_error"] if "score_error" in found[0] else ["kl", "top1"] if "kl" in found[0] else ["cosine"]:
+        scores = native_rows(model, DTYPES, f"--text={text}", *(["--samples=16"] if label in ENCODERS else []))
+        for key in (
+            ["score_error"] if "score_error" in scores[0] else ["kl", "top1"] if "kl" in scores[0] else ["cosine"]
+        ):
             measure, spec = accuracy.COLUMNS[key]
-            rows.append({"model": label, "measure": measure} | {row["dtype"]: format(row[key], spec) for row in found})
+            rows.append({"model": label, "measure": measure} | {row["dtype"]: format(row[key], spec) for row in scores})
     columns = {"model": ("Model", ""), "measure": ("Measure", "")} | {name: (name, "s") for name in DTYPES}
     print(terminal.markdown(columns, rows))
 
 
 def lambada(text: Path) -> None:
-    found = native_rows(DECODERS["GPT-Neo 125M"], ["fp32", "int8"], f"--lambada={text}")
+    results = native_rows(DECODERS["GPT-Neo 125M"], ["fp32", "int8"], f"--lambada={text}")
     print(
         terminal.markdown(
-            {key: each for key, each in accuracy.COLUMNS.items() if "lambada" in key or key == "dtype"}, found
+            {key: column for key, column in accuracy.COLUMNS.items() if "lambada" in key or key == "dtype"}, results
         )
     )
 
@@ -71,11 +73,14 @@ def convert(stock: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, float]
     seconds = time.perf_counter() - start
     with tempfile.TemporaryDirectory() as folder:
         engine.save_packed(folder)
-        return engine, {"seconds": seconds, "mb": sum(each.stat().st_size for each in Path(folder).iterdir()) / 1e6}
+        return engine, {"seconds": seconds, "mb": sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6}
 
 
-def scored(name: str, text: Path, shape: tuple[int, int], settings: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    """What to keep is chosen on the built-in text, and not on that which is scored."""
+def score_settings(
+    name: str, text: Path, shape: tuple[int, int], settings: dict[str, dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Return a table row for each of `settings`.
+    `keep_precision` is chosen on the built-in text, not the scored one."""
     checkpoint = Checkpoint(DECODERS[name])
     stock, rows = reset_generation_config(checkpoint.load(torch.float32)), []
     agreement = DecoderAgreement(checkpoint.tokenizer, texts.passages(text), *shape)
@@ -88,25 +93,27 @@ def scored(name: str, text: Path, shape: tuple[int, int], settings: dict[str, di
 
     engines = {label: add(label, options) for label, options in settings.items()}
     if "int4" in engines:
-        other = DecoderAgreement(checkpoint.tokenizer, texts.passages(texts.BUILT_IN_TEXT), *shape)
-        kept = attribution.report(stock, engines["int4"].module, other)["suggestion"]["keep_precision"]
+        held_out = DecoderAgreement(checkpoint.tokenizer, texts.passages(texts.BUILT_IN_TEXT), *shape)
+        kept = attribution.report(stock, engines["int4"].module, held_out)["suggestion"]["keep_precision"]
         add("int4, with what `--layers` suggests", {"dtype": "int4", "keep_precision": kept})
     return rows
 
 
 def quantization(text: Path) -> None:
     init_inference(Checkpoint(ENCODERS["MiniLM-L6"]).load(), dtype="int4")  # The first conversion also imports.
-    rows = scored("SmolLM2-135M", text, (4, 256), SETTINGS)
-    rows += scored("SmolLM2-135M", text, (1, 4096), {"int8": SETTINGS["int8"]} | CACHED)
-    rows += [row for name in list(DECODERS)[1:] for row in scored(name, text, (4, 256), SETTINGS)]
+    rows = score_settings("SmolLM2-135M", text, (4, 256), SETTINGS)
+    rows += score_settings("SmolLM2-135M", text, (1, 4096), {"int8": SETTINGS["int8"]} | INT8_CACHE_SETTINGS)
+    rows += [row for name in list(DECODERS)[1:] for row in score_settings(name, text, (4, 256), SETTINGS)]
     large = random_llama().load()
-    rows += [{"model": "1B shape", "settings": name, **convert(large, each)[1]} for name, each in SETTINGS.items()]
+    rows += [
+        {"model": "1B shape", "settings": name, **convert(large, settings)[1]} for name, settings in SETTINGS.items()
+    ]
     columns = {"model": ("Model", ""), "settings": ("Settings", ""), "mb": ("MB", ",.1f"), "window": ("Window", ",")}
     print(terminal.markdown(columns | {"kl": ("Mean KL", ".2g"), "seconds": ("Conversion, s", ".1f")}, rows))
 
 
 if __name__ == "__main__":
-    cases = {each.__name__: each for each in (formats, quantization, lambada)}
+    cases = {case.__name__: case for case in (formats, quantization, lambada)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("text", type=Path)

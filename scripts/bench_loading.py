@@ -36,7 +36,7 @@ CPU = torch.device("cpu")
 
 
 def measure(
-    args: argparse.Namespace, path: str, streams: bool, settings: dict[str, Any], rank: int, ranks: int, store: str
+    args: argparse.Namespace, path: str, streaming: bool, settings: dict[str, Any], rank: int, ranks: int, store: str
 ) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(max(args.threads // ranks, 1))
@@ -47,7 +47,7 @@ def measure(
     before, private = footprint.in_use(CPU) or 0, footprint.private_memory() or 0
     footprint.reset_peak(CPU)
     start = time.perf_counter()
-    if streams:
+    if streaming:
         engine = from_pretrained(path, **options)
     else:
         engine = init_inference(transformers.AutoModelForCausalLM.from_pretrained(path), **options)
@@ -62,12 +62,12 @@ def measure(
 
 
 def in_fresh_processes(
-    args: argparse.Namespace, path: str, streams: bool, settings: dict[str, Any], ranks: int
+    args: argparse.Namespace, path: str, streaming: bool, settings: dict[str, Any], ranks: int
 ) -> list[Any]:
-    """A result for each rank."""
+    """Run `measure` in a new process for each rank. `streaming` selects our `from_pretrained` over transformers'."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, get_context("spawn")) as pool:
         store = Path(folder, "store").as_uri()
-        jobs = [pool.submit(measure, args, path, streams, settings, rank, ranks, store) for rank in range(ranks)]
+        jobs = [pool.submit(measure, args, path, streaming, settings, rank, ranks, store) for rank in range(ranks)]
         return [job.result() for job in jobs]
 
 
@@ -85,10 +85,10 @@ def main(args: argparse.Namespace, work: Path) -> None:
         "from_pretrained, packed folder": (packed, True, {}, 1),
         "from_pretrained, each of two ranks": (model, True, {}, 2),
     }
-    rounds = [{way: in_fresh_processes(args, *how) for way, how in ways.items()} for _ in range(args.rounds)]
+    rounds = [{way: in_fresh_processes(args, *setup) for way, setup in ways.items()} for _ in range(args.rounds)]
     rows = []
     for way in ways:
-        runs = [run for each in rounds for run in each[way]]
+        runs = [run for results in rounds for run in results[way]]
         row: dict[str, Any] = {key: statistics.median(run[key] for run in runs) for key in ("seconds", "private_mb")}
         row |= {key: max(run[key] for run in runs) for key in ("peak_mb", "process_mb")}
         row |= {"logits": " ".join({run["logits"] for run in runs})}

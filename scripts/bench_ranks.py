@@ -39,11 +39,11 @@ COLUMNS = {
     "us": ("All-reduce of 8 KB, µs", ",.1f"),
     "same": ("Same tokens", ""),
 }
-USUAL = [("openai-community/gpt2", "fp32"), ("HuggingFaceTB/SmolLM2-360M-Instruct", "int8")]
-SUMS = 200
+DEFAULT_MODELS = [("openai-community/gpt2", "fp32"), ("HuggingFaceTB/SmolLM2-360M-Instruct", "int8")]
+NUM_ALL_REDUCES = 200
 
 
-class Clock:
+class TimingStreamer:
     """A streamer that notes the time of the prompt and of each new token."""
 
     def __init__(self) -> None:
@@ -57,20 +57,20 @@ class Clock:
 
 
 def all_reduce_seconds(ranks: Ranks) -> float:
-    """The mean of many in one plan."""
+    """Return the mean time of an all-reduce, over many in one plan."""
     step, x = Step(1, 0, torch.device("cpu")), torch.zeros(1, 2048)
     step.load(np.zeros(1, TOKEN))
 
-    def sums() -> None:
-        for _ in range(SUMS):
+    def all_reduces() -> None:
+        for _ in range(NUM_ALL_REDUCES):
             all_reduce(ranks, step, x)
 
-    plan = Plan(sums)
+    plan = Plan(all_reduces)
     ranks.agree("work")
     with ranks.unbroken():
         start = time.perf_counter()
         plan()
-        return (time.perf_counter() - start) / SUMS
+        return (time.perf_counter() - start) / NUM_ALL_REDUCES
 
 
 def serve(pipe: Connection, variables: dict[str, Any], store: str, options: argparse.Namespace) -> None:
@@ -84,7 +84,7 @@ def serve(pipe: Connection, variables: dict[str, Any], store: str, options: argp
     request = {"max_new_tokens": options.tokens, "min_new_tokens": 0, "eos_token_id": None, "do_sample": False}
     assert engine._runner is not None
     while pipe.recv():
-        clock = Clock()
+        clock = TimingStreamer()
         tokens = engine.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **request)
         per_token = (clock.times[-1] - clock.times[1]) / (len(clock.times) - 2)
         pipe.send((per_token, all_reduce_seconds(engine._runner.ranks), tokens.tolist()))
@@ -99,11 +99,11 @@ class Group:
         variables = {"LOCAL_WORLD_SIZE": size, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}  # Loopback.
         variables |= {"DS_KI_FALLBACK": "all_reduce"} if gloo else {}
         for rank in range(size):
-            ours, theirs = context.Pipe()
-            arguments = theirs, variables | {"LOCAL_RANK": rank}, store, options
+            parent_end, child_end = context.Pipe()
+            arguments = child_end, variables | {"LOCAL_RANK": rank}, store, options
             context.Process(target=serve, args=arguments, daemon=True).start()
-            theirs.close()
-            self._pipes.append(ours)
+            child_end.close()
+            self._pipes.append(parent_end)
         self.tokens = self.run()[2]
 
     def run(self) -> tuple[float, float, Any]:
@@ -128,9 +128,9 @@ def compare(options: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
             "model": options.model,
             "dtype": options.dtype,
             "ranks": group.name,
-            "ms": 1e3 * statistics.median(each[index][0] for each in rounds),
-            "ratio": statistics.median(each[index][0] / each[0][0] for each in rounds),
-            "us": 1e6 * statistics.median(each[index][1] for each in rounds) if group.size > 1 else None,
+            "ms": 1e3 * statistics.median(results[index][0] for results in rounds),
+            "ratio": statistics.median(results[index][0] / results[0][0] for results in rounds),
+            "us": 1e6 * statistics.median(results[index][1] for results in rounds) if group.size > 1 else None,
             "same": "yes" if group.tokens == groups[0].tokens else "no",
         }
         for index, group in enumerate(groups)
@@ -139,7 +139,7 @@ def compare(options: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
 
 def main(options: argparse.Namespace) -> None:
     rows = []
-    for model, dtype in [(options.model, options.dtype)] if options.model else USUAL:
+    for model, dtype in [(options.model, options.dtype)] if options.model else DEFAULT_MODELS:
         with tempfile.TemporaryDirectory() as folder:
             rows += compare(argparse.Namespace(**vars(options) | {"model": model, "dtype": dtype}), folder)
     print(terminal.markdown(COLUMNS, rows))
@@ -155,7 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompt", type=int, default=32, help="tokens in the prompt")
     parser.add_argument("--tokens", type=int, default=64, help="new tokens")
     parser.add_argument("--repeats", type=int, default=15, help="timed rounds, after one to warm up")
-    given = parser.parse_args()
-    if given.tokens < 2 or min(given.repeats, given.prompt, given.threads, *given.ranks) < 1:
+    args = parser.parse_args()
+    if args.tokens < 2 or min(args.repeats, args.prompt, args.threads, *args.ranks) < 1:
         parser.error("--tokens must be at least 2, and the other counts at least 1")
-    main(given)
+    main(args)

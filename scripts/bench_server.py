@@ -34,14 +34,14 @@ from inference import terminal
 from inference.bench import speed, tasks
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-CLIENTS, NEW, REQUESTS = 8, 128, 2000
+CLIENTS, NEW_TOKENS, REQUESTS = 8, 128, 2000
 WORKSPACE = Workspace(user_cache_path("fused-inference") / "peers")
 TOPICS = ["tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "maps"]
 
 
 @contextmanager
 def running(*command: Any) -> Iterator[tuple[httpx.Client, int]]:
-    """A client for the server, once it is healthy, and its process id."""
+    """Start a server, wait until it is healthy, and yield a client for it and its process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
@@ -68,8 +68,8 @@ def _is_healthy(client: httpx.Client) -> bool:
 def ours(model: str, **config: Any) -> Iterator[tuple[httpx.Client, int]]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "config.json")).write_text(json.dumps({"dtype": "int8", **config}))
-        with running(sys.executable, "-m", "inference", "serve", "--model", model, "--config", path) as found:
-            yield found
+        with running(sys.executable, "-m", "inference", "serve", "--model", model, "--config", path) as server:
+            yield server
 
 
 def q8_0(model: str) -> Path:
@@ -84,7 +84,7 @@ def q8_0(model: str) -> Path:
 
 
 def ask(client: httpx.Client, text: str, leave_after: int | None = None, **fields: Any) -> int | None:
-    """Streams an answer, and gives its number of tokens; or leaves after so many events."""
+    """Stream an answer and return its number of tokens, or disconnect after `leave_after` events and return None."""
     body = {"messages": [{"role": "user", "content": text}], "stream": True, "stream_options": {"include_usage": True}}
     with client.stream("POST", "/v1/chat/completions", json=body | fields) as response:
         events = []
@@ -96,21 +96,22 @@ def ask(client: httpx.Client, text: str, leave_after: int | None = None, **field
 
 
 def seconds_for(client: httpx.Client, **fields: Any) -> float:
-    answer = partial(ask, client, max_tokens=NEW, temperature=0, ignore_eos=True, **fields)
+    answer = partial(ask, client, max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True, **fields)
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
-        made = list(pool.map(answer, [f"Tell me about {topic}." for topic in TOPICS]))
-    if made != [NEW] * CLIENTS:
-        raise SystemExit(f"The answers have {made} tokens, not {NEW} each")
+        token_counts = list(pool.map(answer, [f"Tell me about {topic}." for topic in TOPICS]))
+    if token_counts != [NEW_TOKENS] * CLIENTS:
+        raise SystemExit(f"The answers have {token_counts} tokens, not {NEW_TOKENS} each")
     return time.perf_counter() - start
 
 
 def llama_servers() -> dict[str, str]:
-    """By their headings. A packaged one may be built for any x86-64, without AVX2, as conda-forge's is."""
+    """Return the llama-server programs by column heading.
+    A packaged one may be built for any x86-64, without AVX2, as conda-forge's is."""
     build = WORKSPACE.llama_source / "build-server"
     build_llama_cpp(fetch_llama_cpp(WORKSPACE, sys.executable), build, "llama-server", ("COMMON", "TOOLS", "SERVER"))
-    found = {"built for the host": str(build / "bin" / "llama-server"), "packaged": shutil.which("llama-server")}
-    return {name: path for name, path in found.items() if path}
+    programs = {"built for the host": str(build / "bin" / "llama-server"), "packaged": shutil.which("llama-server")}
+    return {name: path for name, path in programs.items() if path}
 
 
 def clients(args: argparse.Namespace) -> None:
@@ -130,7 +131,7 @@ def clients(args: argparse.Namespace) -> None:
             for name, program in programs.items():
                 client, _ = stack.enter_context(running(program, "--model", q8_0(model), *options))
                 runs[name] = partial(seconds_for, client, cache_prompt=False)
-            rates = {name: CLIENTS * NEW / each for name, each in interleaved(runs, args.rounds).items()}
+            rates = {name: CLIENTS * NEW_TOKENS / seconds for name, seconds in interleaved(runs, args.rounds).items()}
         cells = {name: f"{rates[name]:.0f} (ours is {rates['ours'] / rates[name]:.2f}x)" for name in programs}
         rows.append({"model": model.partition("/")[2], "ours": rates["ours"], **cells})
     columns = {"model": ("Model", ""), "ours": ("Ours, int8", ".0f")}
@@ -138,15 +139,15 @@ def clients(args: argparse.Namespace) -> None:
 
 
 def mixed_request(client: httpx.Client, seed: int) -> str:
-    """Raises unless it gets all that it asked for."""
-    rng, texts = random.Random(seed), [text for each in tasks.prompts().values() for text in each]
+    """Send a request of a random kind, and return the kind. Exit if it gets the wrong number of tokens."""
+    rng, texts = random.Random(seed), [text for prompts in tasks.prompts().values() for text in prompts]
     text, count = f"{rng.choice(texts)[: rng.choice([0, 20, 60, 200])]} {seed}", rng.randint(1, 12)
     fields = rng.choice([{}, {"temperature": 0}, {"logprobs": True}, {"n": 2, "seed": 1}, {"presence_penalty": 1}])
     fields = fields | {"ignore_eos": True, "max_tokens": count}  # type: ignore[operator]
     if (kind := rng.choice(["streamed"] * 4 + ["whole"] * 3 + ["left"] * 2 + ["refused"])) == "left":
-        made = ask(client, text, rng.randint(1, 4), **fields | {"max_tokens": 500})
+        num_generated = ask(client, text, rng.randint(1, 4), **fields | {"max_tokens": 500})
     elif kind == "streamed":
-        made = ask(client, text, **fields)
+        num_generated = ask(client, text, **fields)
     else:
         body = {
             "messages": [{"role": "user", "content": text}],
@@ -154,21 +155,21 @@ def mixed_request(client: httpx.Client, seed: int) -> str:
             "n": 0 if kind == "refused" else fields.get("n"),
         }
         response = client.post("/v1/chat/completions", json=body)
-        made = None if response.status_code == 400 else response.json()["usage"]["completion_tokens"]
-    if made != (None if kind in ("left", "refused") else count * fields.get("n", 1)):
-        raise SystemExit(f"Request {seed} ({kind}) got {made} tokens")
+        num_generated = None if response.status_code == 400 else response.json()["usage"]["completion_tokens"]
+    if num_generated != (None if kind in ("left", "refused") else count * fields.get("n", 1)):
+        raise SystemExit(f"Request {seed} ({kind}) got {num_generated} tokens")
     return kind
 
 
 def memory(args: argparse.Namespace) -> None:
     sizes, kinds, part = [], Counter[str](), REQUESTS // 4
-    with ours(args.models[0]) as (client, process), ThreadPoolExecutor(CLIENTS) as pool:
+    with ours(args.models[0]) as (client, pid), ThreadPoolExecutor(CLIENTS) as pool:
         for start in range(0, REQUESTS, part):
             kinds.update(pool.map(partial(mixed_request, client), range(start, start + part)))
             time.sleep(1)
             if (health := client.get("/health").json())["requests"] or health["jobs"]:
                 raise SystemExit(f"The server is not idle: {health}")
-            sizes += re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+            sizes += re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     print(
         f"Of {REQUESTS:,} requests from {CLIENTS} clients, {kinds['left']} disconnected, {kinds['refused']} were "
         f"invalid and refused, and all the others got every token. After each {part}, the server was idle and held "

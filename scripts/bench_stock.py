@@ -26,9 +26,9 @@ DTYPES = {
 
 
 def interleaved(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median seconds of each, after a round that warms up."""
+    """Return the median seconds of each run over interleaved rounds, after one warm-up round."""
     times = [{name: run() for name, run in runs.items()} for _ in range(1 + rounds)][1:]
-    return {name: statistics.median(each[name] for each in times) for name in runs}
+    return {name: statistics.median(round_times[name] for round_times in times) for name in runs}
 
 
 def load(args: argparse.Namespace, dtype: torch.dtype) -> Any:
@@ -46,8 +46,8 @@ def fallback(args: argparse.Namespace) -> None:
     for name, dtype in DTYPES.items():
         stock = load(args, dtype)
         ours = init_inference(copy.deepcopy(stock), dtype=name, **speed.PLAIN)
-        found = interleaved({"stock": partial(step, stock), "ours": partial(step, ours)}, args.rounds)
-        ratios[name] = f"{found['stock'] / found['ours']:.2f}x"
+        seconds = interleaved({"stock": partial(step, stock), "ours": partial(step, ours)}, args.rounds)
+        ratios[name] = f"{seconds['stock'] / seconds['ours']:.2f}x"
     print(terminal.markdown({name: (name, "s") for name in ratios}, [ratios]))
 
 
@@ -58,14 +58,15 @@ def standalone_ops(args: argparse.Namespace) -> None:
 
 
 def watch(args: argparse.Namespace) -> None:
-    """Times the watches inside real queries, where each finds the processor's caches as the last pass left them."""
+    """Time the checks for model and config changes inside real queries, so that they find the processor's caches as the
+    last forward pass left them."""
     ids = torch.randint(1000, (1, args.prompt or 16))
     for name in "fp32", "int8":
         model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
         forward = init_inference(model, dtype=name).module.forward
         checks: dict[Any, list[float]] = {forward._watch: [], forward._config_watch: []}
-        for each, times in checks.items():
-            each.fallback_reason = partial(_timed, each.fallback_reason, times)
+        for watcher, times in checks.items():
+            watcher.fallback_reason = partial(_timed, watcher.fallback_reason, times)
         queries: list[float] = []
         with torch.inference_mode():
             for _ in range(500 * args.rounds):

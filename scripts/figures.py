@@ -15,7 +15,7 @@ import torch
 from peers.run import processor
 
 ROOT = Path(__file__).resolve().parent.parent
-MEASURED = ("inference", "csrc")
+SOURCE_FOLDERS = ("inference", "csrc")
 
 
 def _comparison(results: str, text: str, *models: str) -> list[list[str]]:
@@ -46,7 +46,7 @@ JOBS = {
     "hybrids": [["bench_coverage", "hybrids"]],
     "lambada": [["bench_accuracy", "lambada", "{lambada}"]],
 }
-"""The scripts that make each. The last one prints its Markdown."""
+"""The script commands that produce each block of figures. The last command prints the block's Markdown."""
 BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -55,15 +55,17 @@ def pages() -> list[Path]:
 
 
 def commit() -> str:
-    """The last that changed the product."""
-    if subprocess.check_output(["git", "status", "--porcelain", "--", *MEASURED], cwd=ROOT):
+    """Return the last commit that changed the library's source."""
+    if subprocess.check_output(["git", "status", "--porcelain", "--", *SOURCE_FOLDERS], cwd=ROOT):
         raise SystemExit("Commit the changes first: every figure names its commit")
-    return subprocess.check_output(["git", "log", "-1", "--format=%h", "--", *MEASURED], cwd=ROOT, text=True).strip()
+    return subprocess.check_output(
+        ["git", "log", "-1", "--format=%h", "--", *SOURCE_FOLDERS], cwd=ROOT, text=True
+    ).strip()
 
 
 def measure(name: str, paths: dict[str, Path]) -> str:
     commands = [
-        [sys.executable, f"scripts/{script}.py", *(each.format_map(paths) for each in arguments)]
+        [sys.executable, f"scripts/{script}.py", *(argument.format_map(paths) for argument in arguments)]
         for script, *arguments in JOBS[name]
     ]
     for command in commands[:-1]:
@@ -88,14 +90,14 @@ def main() -> None:
     if missing := [path for path in paths.values() if not path.is_file()]:
         parser.error(f"there is no {missing[0]}")
     conditions = f"{processor()}, {torch.get_num_threads()} threads, commit {commit()}"
-    kept = ROOT / "build" / "figures" / hashlib.sha256(conditions.encode()).hexdigest()[:12]
-    kept.mkdir(parents=True, exist_ok=True)
+    cache_dir = ROOT / "build" / "figures" / hashlib.sha256(conditions.encode()).hexdigest()[:12]
+    cache_dir.mkdir(parents=True, exist_ok=True)
     for name in args.only:
-        if not (done := kept / f"{name}.md").exists():
+        if not (cached := cache_dir / f"{name}.md").exists():
             print(f"Measuring {name}", flush=True)
-            text = measure(name, paths | {each: kept / f"{each}.json" for each in ("peers", "tasks")})
-            done.write_text(f"*{conditions}*\n\n{text}\n", encoding="utf-8")
-        write(name, done.read_text(encoding="utf-8"))
+            text = measure(name, paths | {job: cache_dir / f"{job}.json" for job in ("peers", "tasks")})
+            cached.write_text(f"*{conditions}*\n\n{text}\n", encoding="utf-8")
+        write(name, cached.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SECONDS = 570
+TIME_LIMIT_SECONDS = 570
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SPEED = [sys.executable, str(ROOT / "scripts" / "gpu_speed.py")]
-# The kernels' own come first, in case time runs out. What is left out needs other packages or a network.
+# The kernel tests come first, in case time runs out. The tests that are left out need other packages or a network.
 _FOLDERS = "cuda ops engine layers families hf tasks linear loading nn weights distributed"
 TESTS = [f"tests/{name}" for name in _FOLDERS.split()]
 TESTS += [f"--ignore-glob=*/test_{name}.py" for name in ("peft", "pipelines", "real_weights")]
@@ -45,7 +45,7 @@ class Result:
 
 
 def stages(rehearse: bool) -> list[list[Step]]:
-    """The most valuable come first. The steps of one stage run side by side, and a timing has a stage to itself."""
+    """Return the stages, most valuable first. A stage's steps run in parallel, so a timing has a stage to itself."""
 
     def timing(name: str, seconds: float) -> list[Step]:
         return [Step(name, [*SPEED, name, *["--rehearse"] * rehearse], seconds)]
@@ -64,12 +64,12 @@ def _checks(rehearse: bool) -> list[Step]:
         return [Step("tests", [*PYTEST, "-m", "emulated and not slow", *sanitized], 150, one_thread)]
     workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), 6)  # Each holds a CUDA context, and they share the GPU.
     checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", "-n", str(workers), *TESTS], 150, one_thread)]
-    home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
-    sanitizer = shutil.which("compute-sanitizer") or str(Path(home, "bin", "compute-sanitizer"))
-    for tool, more in ("memcheck", ["tests/cuda/test_kernels.py"]), ("racecheck", []), ("synccheck", []):
+    cuda_home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    sanitizer = shutil.which("compute-sanitizer") or str(Path(cuda_home, "bin", "compute-sanitizer"))
+    for tool, extra_tests in ("memcheck", ["tests/cuda/test_kernels.py"]), ("racecheck", []), ("synccheck", []):
         # Our kernels are those in the namespace fi. Without torch's pool, each tensor has bounds of its own.
         options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=_ZN2fi", "--print-limit", "20"]
-        command = [sanitizer, *options, *PYTEST, "-m", "gpu", *sanitized, *more]
+        command = [sanitizer, *options, *PYTEST, "-m", "gpu", *sanitized, *extra_tests]
         checks.append(Step(tool, command, 150, (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"), *one_thread)))
     return checks
 
@@ -101,8 +101,8 @@ def run(step: Step, environment: dict[str, str], deadline: float) -> Result:
 
 
 def report(results: list[Result]) -> str:
-    summary = "".join(f"{each.name:<11} {each.seconds:4.0f} s  {each.status}\n" for each in results)
-    return summary + "".join(f"\n===== {each.name} =====\n{each.output}" for each in results)
+    summary = "".join(f"{result.name:<11} {result.seconds:4.0f} s  {result.status}\n" for result in results)
+    return summary + "".join(f"\n===== {result.name} =====\n{result.output}" for result in results)
 
 
 def main() -> int:
@@ -121,7 +121,7 @@ def main() -> int:
         parser.error(f"--only takes some of: {', '.join(names)}")
     args.report.parent.mkdir(parents=True, exist_ok=True)
 
-    deadline = time.monotonic() + SECONDS
+    deadline = time.monotonic() + TIME_LIMIT_SECONDS
     results: list[Result] = []
     with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(names)) as pool:
         for wheel in wheels:

@@ -32,8 +32,10 @@ _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 2}
 _FORMATS = "bf16", "int8", "int4"
 
 
-def verdict(label: str, measured: float, least: float = 0, most: float = 0) -> None:
-    target, met = (f"at most {most}", measured <= most) if most else (f"at least {least}", measured >= least)
+def verdict(label: str, measured: float, minimum: float = 0, maximum: float = 0) -> None:
+    target, met = (
+        (f"at most {maximum}", measured <= maximum) if maximum else (f"at least {minimum}", measured >= minimum)
+    )
     print(f"{label}: {measured:.2f}, target {target}: {'met' if met else 'MISSED'}")
 
 
@@ -51,9 +53,9 @@ class Models:
 
     def engine(self, dtype: str, **flags: str) -> Any:
         with mock.patch.dict(os.environ, flags):
-            checked = dtype == "bf16" and not flags
+            self_check = dtype == "bf16" and not flags
             return init_inference(
-                copy.deepcopy(self.stock), dtype=dtype, self_check=checked, calibrate=False, **speed.PLAIN
+                copy.deepcopy(self.stock), dtype=dtype, self_check=self_check, calibrate=False, **speed.PLAIN
             )
 
 
@@ -63,7 +65,7 @@ def generate(model: Any, rows: int, length: int, new_tokens: int, **options: Any
 
 
 def step_ms(model: Any, rows: int = 1, length: int = 128, new_tokens: int = 128, **options: Any) -> float:
-    """The median of three runs, after two that record and capture."""
+    """Return the median milliseconds per decode step of three runs, after two that record plans and capture graphs."""
     runs = [generate(model, rows, length, new_tokens, **options) for _ in range(5)]
     return 1e3 * statistics.median(run.step or 0 for run in runs[2:])
 
@@ -73,7 +75,7 @@ def prompt_ms(model: Any, length: int, rows: int = 1) -> float:
 
 
 def kernels(device: torch.device) -> None:
-    """The kernel check, as a user meets it."""
+    """Run and time the kernel check, as it runs on a user's first call."""
     target = Target.resolve(InferenceConfig(), device)
     if target.name != "cuda":
         return print("It runs among the tests.")
@@ -90,7 +92,8 @@ def kernels(device: torch.device) -> None:
 
 
 def _waive_the_check(target: Target) -> None:
-    """Or one bad kernel would make every later step of gpu_check.py fail alike, and say nothing of the others."""
+    """Record the kernel check as passed. Otherwise one bad kernel would make every later step of gpu_check.py fail in
+    the same way, and nothing would be learned about the other kernels."""
     for overlap in True, False:
         path = verdicts.verdicts_file(replace(target, flags=replace(target.flags, cuda_overlap=overlap)))
         path.write_text(json.dumps({op: [] for op in verdicts.PROBES}))
@@ -101,18 +104,19 @@ def _waive_the_check(target: Target) -> None:
 
 
 def prompts(device: torch.device) -> None:
-    """Nothing is warmed up but the process: a length's first run is what a caller waits for."""
+    """Time prefill at new lengths against repeated ones.
+    Only the process is warmed up, because a caller waits for a length's first run."""
     engine, rng = Models(device).engine("bf16"), random.Random(0)
     print(f"The first call of all: {1e3 * generate(engine, 1, 5, 2).first:.1f} ms")
     count, bits = (40, 12) if device.type == "cuda" else (3, 8)
     lengths = dict.fromkeys(round(2 ** rng.uniform(4, bits)) for _ in range(count))
-    new, ratios = {length: 1e3 * generate(engine, 1, length, 1).first for length in lengths}, []
-    for length, first in new.items():  # Afterwards, so that the repeats warm nothing for a new length.
+    first_ms, ratios = {length: 1e3 * generate(engine, 1, length, 1).first for length in lengths}, []
+    for length, first in first_ms.items():  # Afterwards, so that the repeats warm nothing for a new length.
         repeated = prompt_ms(engine, length)
         print(f"{length:5} tokens: {first:7.2f} ms new, {repeated:7.2f} ms repeated")
         ratios.append(first / repeated)
-    verdict("a new length over a repeated one, median", statistics.median(ratios), most=2)
-    verdict("a new length over a repeated one, worst", max(ratios), most=2)
+    verdict("a new length over a repeated one, median", statistics.median(ratios), maximum=2)
+    verdict("a new length over a repeated one, worst", max(ratios), maximum=2)
 
 
 def decode(device: torch.device) -> None:
@@ -146,22 +150,22 @@ def sweep(
         with mock.patch.object(owner, name, value):
             engine.destroy()  # Its plans were recorded under the last value.
             times[value] = measure(engine)
-    listed = ", ".join(f"{value}: {ms:.3f}" for value, ms in times.items())
-    print(f"{name} (now {getattr(owner, name)}), {label}, in ms: {listed}; best {min(times, key=times.__getitem__)}")
+    summary = ", ".join(f"{value}: {ms:.3f}" for value, ms in times.items())
+    print(f"{name} (now {getattr(owner, name)}), {label}, in ms: {summary}; best {min(times, key=times.__getitem__)}")
 
 
 def thresholds(device: torch.device) -> None:
-    """Whole steps of the model, with each constant on both sides of the case."""
-    models, long = Models(device), 4096 if device.type == "cuda" else 200
+    """Sweep each dispatch threshold over whole model steps, with values on both sides of the case's size."""
+    models, long_length = Models(device), 4096 if device.type == "cuda" else 200
     steps = partial(step_ms, length=8, new_tokens=16)
     for dtype in _FORMATS:
-        engine, most = models.engine(dtype), "MMA_ROWS" if dtype == "bf16" else "QUANTIZED_MMA_ROWS"
+        engine, name = models.engine(dtype), "MMA_ROWS" if dtype == "bf16" else "QUANTIZED_MMA_ROWS"
         for rows in 1, 2, 4:
             sweep(f"{dtype}, batch {rows}", engine, gpu_product, "GEMV_ROWS", (0, rows), partial(steps, rows=rows))
         for rows in (16, 64, 128) if dtype == "bf16" else (128, 256, 512):
-            sweep(f"{dtype}, a prompt of {rows}", engine, gpu_product, most, (1, rows), partial(prompt_ms, length=rows))
+            sweep(f"{dtype}, a prompt of {rows}", engine, gpu_product, name, (1, rows), partial(prompt_ms, length=rows))
     engine = models.engine("bf16")
-    for rows, length in (1, long), (32, long // 8):
+    for rows, length in (1, long_length), (32, long_length // 8):
         measure = partial(steps, rows=rows, length=length)
         sweep(f"{rows} x {length} keys", engine, attention_schedule, "BLOCKS_PER_MULTIPROCESSOR", (1, 2, 4, 8), measure)
     for length in 8, 16, 32:
@@ -170,13 +174,13 @@ def thresholds(device: torch.device) -> None:
     for length in 200, 500, 1000:
         sweep(f"a prompt of {length}", engine, runner, "GRAPH_ROWS", (128, 1024), partial(prompt_ms, length=length))
     on_sdpa = models.engine("bf16", DS_KI_FALLBACK="attention")
-    for length in long // 8, long, 4 * long:
+    for length in long_length // 8, long_length, 4 * long_length:
         print(f"a prompt of {length}: {prompt_ms(engine, length):.1f} ms; on SDPA {prompt_ms(on_sdpa, length):.1f} ms")
     engine = models.engine("fp32")
     for rows in 4, 8, 16:
         sweep(f"fp32, batch {rows}", engine, gpu_product, "FP32_GEMV_ROWS", (1, rows), partial(steps, rows=rows))
     engine = Models(device, experts=True).engine("bf16")
-    for length in long // 4, long:
+    for length in long_length // 4, long_length:
         measure = partial(prompt_ms, length=length)
         sweep(f"{length // 8} rows an expert", engine, gpu_product, "EXPERT_MMA_ROWS", (0, length), measure)
 
@@ -186,7 +190,7 @@ def standalone_ops(device: torch.device) -> None:
     ops.SCORES = (16, 16, 1024, 1024) if device.type == "cuda" else (2, 2, 8, 8)
     for dtype in (torch.bfloat16, torch.float32) if device.type == "cuda" else (torch.bfloat16,):
         cases = {case.name: case for case in ops.dense_cases(device, dtype)}
-        # The other softmax is causal, so it reads half as much as the copy that it is held against.
+        # The other softmax is causal, so it reads half as much as the copy that it is compared with.
         plain = ops.Case("plain softmax", cases["softmax"].x, SoftmaxOp(), lambda x: x.softmax(-1))
         for case in plain, cases["softmax"], cases["layer_norm"], cases["rms_norm"]:
             row = ops.measure(case)
@@ -206,7 +210,7 @@ def stock(device: torch.device) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (kernels, prompts, decode, thresholds, stock)} | {"ops": standalone_ops}
+    parts = {part.__name__: part for part in (kernels, prompts, decode, thresholds, stock)} | {"ops": standalone_ops}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing")

@@ -36,7 +36,7 @@ def libraries(flags: env.Flags) -> list[Path]:
 
 
 def pack(built: list[Path], out: Path) -> Path:
-    """Works on a copy, so that nothing compiled is left in the checkout for `pip install .` to find."""
+    """Build the wheel from a copy, so that nothing compiled is left in the checkout for `pip install .` to find."""
     with tempfile.TemporaryDirectory() as directory:
         copy = Path(directory)
         for name in "inference", "csrc":
@@ -49,20 +49,20 @@ def pack(built: list[Path], out: Path) -> Path:
         for path in (*built, *map(builder.checksum_file, built)):
             shutil.copy(path, prebuilt)
         command = [sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('dist')"]
-        done = subprocess.run(command, cwd=copy, capture_output=True, text=True, errors="replace")
-        if done.returncode:
+        result = subprocess.run(command, cwd=copy, capture_output=True, text=True, errors="replace")
+        if result.returncode:
             error = RuntimeError("Packing the wheel failed. It needs setuptools 77 or later.")
-            error.add_note(done.stderr[-2000:])
+            error.add_note(result.stderr[-2000:])
             raise error
         (wheel,) = copy.glob("dist/*.whl")
         return Path(shutil.copy(wheel, out))
 
 
-def floors(built: list[Path]) -> list[str]:
-    """The newest symbol version that the libraries ask of glibc and of libstdc++."""
+def required_versions(built: list[Path]) -> list[str]:
+    """Return the newest symbol versions that the libraries need from glibc and libstdc++."""
     pattern = re.compile(rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)*)(?=\0)")
     versions = {match for path in built for match in pattern.findall(path.read_bytes())}
-    newest = dict(sorted(versions, key=lambda each: [int(part) for part in each[1].split(b".")]))
+    newest = dict(sorted(versions, key=lambda pair: [int(part) for part in pair[1].split(b".")]))
     return sorted(f"{name.decode()}_{version.decode()}" for name, version in newest.items())
 
 
@@ -72,7 +72,7 @@ def make(args: argparse.Namespace) -> int:
     wheel = pack(built, args.out)
     print(f"{wheel} ({wheel.stat().st_size / 1e6:.1f} MB)")
     print("It holds", ", ".join(path.name.rsplit("-", 2)[0] for path in built))
-    print("It needs", ", ".join(floors(built)))
+    print("It needs", ", ".join(required_versions(built)))
     return 0
 
 

@@ -3,16 +3,19 @@
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from .catalog import MOST_TOKENS, Model
+from .catalog import MAX_OUTPUT_TOKENS, Model
 from .engines.base import Runner
 
 
 def outputs(runner: Runner, model: Model, ids: np.ndarray) -> np.ndarray:
-    """A decoder's log-probabilities `[tokens, vocabulary]`, an encoder-decoder's greedy tokens, padded with -1; or an
-    encoder's unit `[batch, hidden]`, mean-pooled or for an image that of its class token."""
+    """Return the outputs that are compared with the reference.
+
+    A decoder gives log-probabilities, `[tokens, vocabulary]`. An encoder-decoder gives greedy tokens, padded with -1.
+    An encoder gives normalized embeddings, `[batch, hidden]`: mean-pooled for text, and the class token's for an image.
+    """
     if model.kind in ("text-to-text", "speech"):
-        made = (runner.transduce(source[None], 1, exactly=False) for source in ids)
-        return np.array([tokens + [-1] * (MOST_TOKENS - len(tokens)) for tokens in made])
+        generated = (runner.generate_seq2seq(source[None], 1, fixed_length=False) for source in ids)
+        return np.array([tokens + [-1] * (MAX_OUTPUT_TOKENS - len(tokens)) for tokens in generated])
     if model.is_decoder:
         logits = np.concatenate([runner.logits(row[None])[0].copy() for row in ids])
         shifted = logits - logits.max(-1, keepdims=True)
@@ -27,7 +30,7 @@ def outputs(runner: Runner, model: Model, ids: np.ndarray) -> np.ndarray:
 
 def errors(model: Model, actual: np.ndarray, reference: np.ndarray) -> dict[str, float]:
     if model.kind in ("text-to-text", "speech"):
-        ours, theirs = ([row[row >= 0].tolist() for row in each] for each in (actual, reference))
+        ours, theirs = ([row[row >= 0].tolist() for row in tokens] for tokens in (actual, reference))
         return {"token_errors": sum(map(Levenshtein.distance, ours, theirs)) / sum(map(len, theirs))}
     if not model.is_decoder:
         return {"cosine": float((actual * reference).sum(-1).min())}

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-CLASSES = {
+FORMAT_CLASSES = {
     "fp32": ("fp32",),
     "bf16": ("bf16",),
     "int8": ("int8", "int8+kv8"),
     "int4": ("int4", "Q4_0", "IQ4_NL", "Q4_K_M"),
 }
-"""Formats compete within their class. "int8+kv8" also has an int8 cache."""
-FORMATS = {name: kind for kind, names in CLASSES.items() for name in names}
+"""Weight formats are compared within their class. "int8+kv8" also has an int8 KV cache."""
+FORMATS = {name: kind for kind, names in FORMAT_CLASSES.items() for name in names}
 ACCURACY = "accuracy"  # the one task that is not a timed workload
-DECODE_STEPS, OUTPUT_TOKENS, MOST_TOKENS = 32, 48, 128
-_USUAL = ("fp32", "bf16", "int8")
+DECODE_STEPS, OUTPUT_TOKENS, MAX_OUTPUT_TOKENS = 32, 48, 128
+_COMMON_FORMATS = ("fp32", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Engine:
     label: str
     formats: tuple[str, ...]
     exported: bool  # runs a converted copy of the model, in the peers' environment
-    time_box: float = 60  # seconds for one cell, warm-up included
+    timeout: float = 60  # seconds for one cell, warm-up included
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Workload:
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine("ours", "ours", "fused-inference", (*_USUAL, "int8+kv8", "int4"), exported=False),
-        Engine("llama.cpp", "llama_cpp", "llama.cpp", (*_USUAL, "Q4_0", "IQ4_NL", "Q4_K_M"), exported=True),
-        Engine("openvino", "openvino", "OpenVINO", _USUAL, exported=True),
+        Engine("ours", "ours", "fused-inference", (*_COMMON_FORMATS, "int8+kv8", "int4"), exported=False),
+        Engine("llama.cpp", "llama_cpp", "llama.cpp", (*_COMMON_FORMATS, "Q4_0", "IQ4_NL", "Q4_K_M"), exported=True),
+        Engine("openvino", "openvino", "OpenVINO", _COMMON_FORMATS, exported=True),
         Engine("onnxruntime", "onnxruntime", "ONNX Runtime", ("fp32", "int8"), exported=True),
         Engine("ctranslate2", "ctranslate2", "CTranslate2", ("fp32", "int8"), exported=True),
         Engine("transformers", "stock", "transformers", ("fp32", "bf16"), exported=False),
-        Engine("compile", "compiled", "torch.compile", ("fp32", "bf16"), exported=False, time_box=120),
+        Engine("compile", "compiled", "torch.compile", ("fp32", "bf16"), exported=False, timeout=120),
     )
 }
 
@@ -72,7 +72,7 @@ WORKLOADS = {
     )
 }
 _DECODING, _ENCODING = ("decode-1", "decode-8", "prefill-512"), ("encode-1x16", "encode-8x128")
-_AT_LONG_CONTEXT = {"ours": ("int8", "int8+kv8", "int4"), "llama.cpp": ("int8", "Q4_0"), "openvino": ("int8",)}
+_LONG_CONTEXT_FORMATS = {"ours": ("int8", "int8+kv8", "int4"), "llama.cpp": ("int8", "Q4_0"), "openvino": ("int8",)}
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,9 @@ class Model:
     hub_id: str
     label: str
     workloads: tuple[str, ...]
-    classes: tuple[str, ...] = tuple(CLASSES)
+    classes: tuple[str, ...] = tuple(FORMAT_CLASSES)
     engines: tuple[str, ...] = tuple(ENGINES)
-    is_random: bool = False  # It borrows the tokenizer of `hub_id`, and has no error to measure.
+    is_random: bool = False  # A random model uses the tokenizer of `hub_id`, and has no error to measure.
     kind: str = "decoder"  # or "encoder", "text-to-text", "speech" or "vision"
 
     @property
@@ -97,19 +97,22 @@ class Model:
 
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TWO = ("fp32", "int8")
-_CT2, _GRAPHS = ("ours", "ctranslate2", "transformers"), ("ours", "openvino", "onnxruntime", "transformers")
+_BASIC = ("fp32", "int8")  # the format classes of the encoder-decoder and vision comparisons
+_CT2 = ("ours", "ctranslate2", "transformers")
+_GRAPH_ENGINES = ("ours", "openvino", "onnxruntime", "transformers")
 MODELS = {
     model.name: model
     for model in (
         Model("gpt2", "openai-community/gpt2", "GPT-2", _DECODING),
         Model("smollm2", _SMOLLM2, "SmolLM2-135M", (*_DECODING, "prefill-4096", "decode-4096")),
         Model("1b", _SMOLLM2, "1B shape", _DECODING[::2], ("int8", "int4"), ("ours", "llama.cpp"), is_random=True),
-        Model("bert", "google-bert/bert-base-uncased", "BERT-base", _ENCODING, _USUAL, kind="encoder"),
-        Model("minilm", "sentence-transformers/all-MiniLM-L6-v2", "MiniLM-L6", _ENCODING, _USUAL, kind="encoder"),
-        Model("t5", "google/flan-t5-small", "Flan-T5-small", ("greedy", "beams-4"), _TWO, _CT2, kind="text-to-text"),
-        Model("whisper", "openai/whisper-base", "Whisper-base", ("greedy", "beams-5"), _TWO, _CT2, kind="speech"),
-        Model("vit", "google/vit-base-patch16-224", "ViT-base", ("image",), _TWO, _GRAPHS, kind="vision"),
+        Model("bert", "google-bert/bert-base-uncased", "BERT-base", _ENCODING, _COMMON_FORMATS, kind="encoder"),
+        Model(
+            "minilm", "sentence-transformers/all-MiniLM-L6-v2", "MiniLM-L6", _ENCODING, _COMMON_FORMATS, kind="encoder"
+        ),
+        Model("t5", "google/flan-t5-small", "Flan-T5-small", ("greedy", "beams-4"), _BASIC, _CT2, kind="text-to-text"),
+        Model("whisper", "openai/whisper-base", "Whisper-base", ("greedy", "beams-5"), _BASIC, _CT2, kind="speech"),
+        Model("vit", "google/vit-base-patch16-224", "ViT-base", ("image",), _BASIC, _GRAPH_ENGINES, kind="vision"),
     )
 }
 
@@ -119,10 +122,15 @@ def workloads_of(model: Model) -> list[Workload]:
 
 
 def tasks_of(model: Model, engine: str, weight_format: str) -> list[str]:
-    """A long context takes minutes a round, so only the engines and formats that suit one run it."""
-    offered = engine in model.engines and weight_format in ENGINES[engine].formats
-    if not offered or FORMATS[weight_format] not in model.classes:
+    """Return the tasks to run for this model, engine and format.
+    A long context takes minutes a round, so only the engines and formats that suit one run it."""
+    supported = engine in model.engines and weight_format in ENGINES[engine].formats
+    if not supported or FORMATS[weight_format] not in model.classes:
         return []
-    long = weight_format in _AT_LONG_CONTEXT.get(engine, ())
-    tasks = [each.name for each in workloads_of(model) if (long if each.is_long else weight_format != "int8+kv8")]
+    runs_long = weight_format in _LONG_CONTEXT_FORMATS.get(engine, ())
+    tasks = [
+        workload.name
+        for workload in workloads_of(model)
+        if (runs_long if workload.is_long else weight_format != "int8+kv8")
+    ]
     return tasks + [ACCURACY] * bool(tasks and not model.is_random)

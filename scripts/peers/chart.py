@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from .catalog import ACCURACY, CLASSES, ENGINES, Model, Workload, workloads_of
+from .catalog import ACCURACY, ENGINES, FORMAT_CLASSES, Model, Workload, workloads_of
 from .results import Cell, Results
 from .tables import models_in
 
@@ -31,7 +31,7 @@ def is_inaccurate(results: Results, cell: Cell) -> bool:
 
 def draw_panel(axes: Axes, results: Results, model: Model, workload: Workload) -> None:
     position, ticks = 0, {}
-    for weight_format in CLASSES:
+    for weight_format in FORMAT_CLASSES:
         rates = results.rates(model.name, weight_format, workload.name)
         if not rates:
             continue
@@ -73,7 +73,7 @@ def draw(results: Results, path: Path) -> None:
 
 
 def draw_tradeoff(results: Results, path: Path) -> None:
-    """Only quantized formats: the others' errors are too small to choose by."""
+    """Plot decode speed against KL divergence for the quantized formats. The others' errors are too small to matter."""
     models = [model for model in models_in(results) if model.is_decoder and not model.is_random]
     figure = Figure(figsize=(5.5 * len(models), 4.4), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models), squeeze=False)[0], models, strict=True):
@@ -81,7 +81,7 @@ def draw_tradeoff(results: Results, path: Path) -> None:
         errors = {cell: results.records.get(cell._replace(task=ACCURACY), {}).get("kl") for cell in rates}
         for index, (divergence, cell) in enumerate(sorted((kl, cell) for cell, kl in errors.items() if kl)):
             axes.plot(divergence, rates[cell], "o", color=COLOURS[cell.engine], markersize=8)
-            label = f"{ENGINES[cell.engine].label} {cell.format}" if cell.format in CLASSES else cell.format
+            label = f"{ENGINES[cell.engine].label} {cell.format}" if cell.format in FORMAT_CLASSES else cell.format
             offset = (0, 7) if index % 2 else (0, -13)  # Neighbours' labels go to opposite sides.
             axes.annotate(label, (divergence, rates[cell]), offset, textcoords="offset points", fontsize=8, ha="center")
         axes.set(xscale="log", xlabel="KL divergence from fp32 (less is better)", title=model.label)

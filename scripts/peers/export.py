@@ -54,7 +54,7 @@ def main() -> int:
     for model in (MODELS[name] for name in args.models):
         if not model.is_random:
             succeeded &= produce(workspace.checkpoint(model), partial(save_checkpoint, model))
-        for name in (each for each in args.engines if each in model.engines):
+        for name in (engine for engine in args.engines if engine in model.engines):
             export = runner_class(ENGINES[name]).export
             succeeded &= produce(workspace.model_dir(model, name), partial(export, model, workspace))
     return 0 if succeeded else 1

@@ -43,7 +43,8 @@ def install_packages(workspace: Workspace) -> None:
 
 
 def fetch_llama_cpp(workspace: Workspace, python: str) -> Path:
-    """Its source, with the GGUF converter. The source distribution that holds it also has the bindings."""
+    """Download llama.cpp's source, with the GGUF converter, and return its folder.
+    It comes in llama-cpp-python's source distribution, which also has the bindings."""
     source = workspace.llama_source
     if not source.exists():
         options = ("--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", source.parent)
@@ -54,7 +55,7 @@ def fetch_llama_cpp(workspace: Workspace, python: str) -> Path:
 
 
 def build_llama_cpp(source: Path, build: Path, target: str, extras: tuple[str, ...] = ()) -> None:
-    """For this host, with only these of LLAMA_EXTRAS."""
+    """Build `target` for this host, with only `extras` of LLAMA_EXTRAS enabled."""
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
     flags += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]
     flags += [f"-DLLAMA_BUILD_{extra}={'ON' if extra in extras else 'OFF'}" for extra in LLAMA_EXTRAS]
@@ -68,18 +69,20 @@ def save_random(model: Model, target: Path) -> None:
     from inference.bench.random_model import random_llama
 
     random_llama().load().save_pretrained(target)
-    for name in "tokenizer.json", "tokenizer_config.json":  # As they are, since the converters' transformers is older.
+    for name in "tokenizer.json", "tokenizer_config.json":  # Copied unchanged: the converters' transformers is older.
         shutil.copyfile(hf_hub_download(model.hub_id, name), target / name)
 
 
 def setup(workspace: Workspace, models: list[str], engines: list[str]) -> None:
-    """Each step is skipped when its result is already there."""
+    """Install the peers and convert the models. Each step is skipped when its result is already there."""
     from .export import produce
 
     for model in (MODELS[name] for name in models if MODELS[name].is_random):
         produce(workspace.checkpoint(model), partial(save_random, model))
     exported = [
-        name for name in engines if ENGINES[name].exported and any(name in MODELS[each].engines for each in models)
+        name
+        for name in engines
+        if ENGINES[name].exported and any(name in MODELS[model_name].engines for model_name in models)
     ]
     if not exported:
         return

@@ -1,10 +1,10 @@
-"""Images for a vision model where the user gives none. It runs in both environments."""
+"""Default images for a vision model. This module runs in both the peers' environment and the caller's."""
 
 import numpy as np
 
 
 def photographs(source: str, count: int, seed: int) -> np.ndarray:
-    """The pixels of random squares from scikit-learn's two sample photographs, as this model's processor makes them."""
+    """Return random square crops of scikit-learn's two sample photographs, preprocessed for the model `source`."""
     from sklearn.datasets import load_sample_images
 
     generator, photos = np.random.default_rng(seed), load_sample_images().images

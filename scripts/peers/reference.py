@@ -20,18 +20,18 @@ from .photographs import photographs, pixels
 from .workspace import Workspace
 
 MAX_CHARACTERS = 100_000  # several times what the longest workload reads
-PASSAGES = WINDOWS = 32  # that an encoder-decoder is scored on: with few, one near tie decides the figure
+PASSAGES = WINDOWS = 32  # an encoder-decoder's scored inputs; with few, one near tie would decide the figure
 
 
 def read_text(path: Path | None) -> str:
-    """Plain text or JSON lines with a `text` key. The default is prose that ships with Python: its data model."""
+    """Read plain text, or JSON lines with a `text` key. The default is prose that ships with Python: its data model."""
     if path is None:
         return " ".join((topics["objects"] + topics["execmodel"] + topics["types"]).split())
     return "\n".join(texts.passages(path))[:MAX_CHARACTERS]
 
 
 def inputs(model: Model, text: str) -> dict[str, np.ndarray]:
-    """For each workload, consecutive passages of the text as `[batch, length]`."""
+    """Return each workload's token ids, `[batch, length]`, taken from consecutive passages of the text."""
     tokenizer = AutoTokenizer.from_pretrained(model.hub_id)
     tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     batches = {}
@@ -49,24 +49,24 @@ def inputs(model: Model, text: str) -> dict[str, np.ndarray]:
 
 
 def task_inputs(model: Model, text: str, args: argparse.Namespace) -> dict[str, np.ndarray]:
-    """Of an encoder-decoder or a vision model. The timed workloads take the first of those that are scored."""
+    """Return the inputs of an encoder-decoder or a vision model. The timed workloads use the first scored input."""
     if model.kind == "vision":
         images = [np.asarray(media.image(path)) for path in args.images or ()]
         scored = pixels(model.hub_id, images) if images else photographs(model.hub_id, 16, seed=0)
     elif model.kind == "speech":
         sounds = args.audio or [speak(text, args.scratch / "speech.wav")]
-        windows = requests.of_sounds(Checkpoint(model.hub_id, MEASURED_KINDS), sounds, WINDOWS)
-        scored = np.concatenate([each["input_features"] for each in windows])
+        windows = requests.from_audio(Checkpoint(model.hub_id, MEASURED_KINDS), sounds, WINDOWS)
+        scored = np.concatenate([window["input_features"] for window in windows])
     else:
         tokenizer = AutoTokenizer.from_pretrained(model.hub_id)
-        tokens, order = (
-            tokenizer(each, add_special_tokens=False, verbose=False).input_ids for each in (text, "summarize:")
+        tokens, instruction = (
+            tokenizer(string, add_special_tokens=False, verbose=False).input_ids for string in (text, "summarize:")
         )
-        size = workloads_of(model)[0].length - len(order) - 1
+        size = workloads_of(model)[0].length - len(instruction) - 1
         starts = range(0, len(tokens) - size + 1, size)[:PASSAGES]
         if not starts:
             raise SystemExit(f"--text gives {model.label} {len(tokens)} tokens, and it needs {size}")
-        scored = np.array([[*order, *tokens[at : at + size], tokenizer.eos_token_id] for at in starts])
+        scored = np.array([[*instruction, *tokens[start : start + size], tokenizer.eos_token_id] for start in starts])
     return {ACCURACY: scored} | dict.fromkeys(model.workloads, scored[:1])
 
 

@@ -1,4 +1,7 @@
-"""The results file: the conditions of a run and one record per cell, saved after every cell."""
+"""The results file: the conditions of a run and one record per cell, saved after every cell.
+
+A cell is one combination of engine, model, weight format and task.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -6,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from .catalog import ACCURACY, CLASSES, ENGINES, FORMATS, WORKLOADS
+from .catalog import ACCURACY, ENGINES, FORMAT_CLASSES, FORMATS, WORKLOADS
 
 Record = dict[str, Any]  # `status` is "ok", "failed", "timeout" or "not run"
 
@@ -38,12 +41,12 @@ class Results:
     def is_measured(self, cell: Cell) -> bool:
         return self.records.get(cell, {}).get("status") == "ok"
 
-    def is_wanted(self, cell: Cell, rounds: int) -> bool:
-        """Whether it has yet to be measured that often. Errors do not vary, and are measured once."""
+    def needs_measuring(self, cell: Cell, rounds: int) -> bool:
+        """Return whether the cell has fewer than `rounds` measurements. Accuracy does not vary, so it needs one."""
         return not self.is_measured(cell) or (cell.task != ACCURACY and len(self.records[cell]["value"]) < rounds)
 
     def add(self, cell: Cell, record: Record) -> None:
-        """A timed cell keeps its `value` and its `limit` of every round."""
+        """Record one round's result. A timed cell keeps the `value` and the `limit` of every round."""
         figures = {name: [record[name]] for name in ("value", "limit") if name in record}
         if not self.is_measured(cell):
             self.records[cell] = record | figures
@@ -52,19 +55,19 @@ class Results:
             self.records[cell][name] += new
 
     def rate(self, cell: Cell, figure: str = "value") -> float | None:
-        """A timed cell's median speed, or its `limit`, on a scale where more is faster."""
+        """Return a timed cell's median speed, or its `limit`, on a scale where more is faster."""
         if not self.is_measured(cell):
             return None
         value = median(self.records[cell][figure])
         return 1000 / value if WORKLOADS[cell.task].unit == "ms" else value
 
     def rates(self, model: str, kind: str, task: str) -> dict[Cell, float]:
-        """Of every engine, in each of its formats of this class."""
-        cells = (Cell(engine, model, name, task) for engine in ENGINES for name in CLASSES[kind])
+        """Return the speed of every engine, in each of its formats of the class `kind`."""
+        cells = (Cell(engine, model, name, task) for engine in ENGINES for name in FORMAT_CLASSES[kind])
         return {cell: rate for cell in cells if (rate := self.rate(cell))}
 
     def lead(self, ours: Cell) -> float | None:
-        """Its speed over the fastest other engine's in the same class."""
+        """Return our speed divided by the fastest other engine's in the same format class."""
         rates = self.rates(ours.model, FORMATS[ours.format], ours.task)
         others = [rate for cell, rate in rates.items() if cell.engine != "ours"]
         return rates[ours] / max(others) if others and ours in rates else None

@@ -39,12 +39,12 @@ def processor() -> str:
     name = re.search(r"model name\s*: (.*)", text)
     features = [flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile") if flag in text]
     if "AuthenticAMD" in text and (numbers := re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)", text)):
-        features.insert(0, f"family {numbers[1]} model {numbers[2]}")  # Hosts give every generation one name.
+        features.insert(0, f"family {numbers[1]} model {numbers[2]}")  # Hosts use one name for all generations.
     return (name[1] if name else platform.machine()) + (f" ({', '.join(features)})" if features else "")
 
 
 def schedule(options: Options) -> list[list[Cell]]:
-    """The cells of each worker, in order.
+    """Return the cells of each worker, in the order that they run.
 
     Engines take turns on a model, so that the figures that are compared are close in time. torch's bf16 is
     left out where the processor has no instructions for it: it is then many times slower than its fp32.
@@ -81,7 +81,7 @@ def run(workspace: Workspace, options: Options) -> Results:
         raise SystemExit(f"{workspace.root} has no peers: run `compare_peers.py setup` first, or pass its --dir")
     results = open_results(options)
     groups = schedule(options)
-    cells = [cell for group in groups for cell in group if results.is_wanted(cell, options.rounds)]
+    cells = [cell for group in groups for cell in group if results.needs_measuring(cell, options.rounds)]
     if not cells:
         print("Nothing to measure")
         return results
@@ -103,7 +103,7 @@ def run(workspace: Workspace, options: Options) -> Results:
         supervisor = Supervisor(workspace, Path(scratch), log, options.threads, options.patience, deadline)
         failed = set()
         for rounds, group in product(range(1, options.rounds + 1), groups):
-            wanted = [cell for cell in group if results.is_wanted(cell, rounds) and cell not in failed]
+            wanted = [cell for cell in group if results.needs_measuring(cell, rounds) and cell not in failed]
             for cell, record in supervisor.run(wanted):
                 if record["status"] != "ok":
                     failed.add(cell)

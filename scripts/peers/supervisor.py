@@ -1,4 +1,4 @@
-"""Run one engine's cells in a worker process, and hold each cell to its time box."""
+"""Run one engine's cells in a worker process, with a timeout for each cell."""
 
 import json
 import os
@@ -18,9 +18,9 @@ from .workspace import Workspace
 LOAD_SECONDS = 300  # generous, since a first `init_inference` builds the kernels
 
 
-def time_box(cell: Cell) -> float:
-    """Scoring speech takes a whole call for each window."""
-    return ENGINES[cell.engine].time_box * (5 if (MODELS[cell.model].kind, cell.task) == ("speech", ACCURACY) else 1)
+def cell_timeout(cell: Cell) -> float:
+    """Return a cell's timeout in seconds. Scoring speech gets longer, as it takes a whole call for each window."""
+    return ENGINES[cell.engine].timeout * (5 if (MODELS[cell.model].kind, cell.task) == ("speech", ACCURACY) else 1)
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Supervisor:
     scratch: Path
     log: Path
     threads: int
-    patience: float  # multiplies every time box
+    patience: float  # multiplies every timeout
     deadline: float  # of the whole run, on time.monotonic's clock
 
     def run(self, cells: list[Cell]) -> Iterator[tuple[Cell, Record]]:
-        """Results as they arrive, until the deadline. A worker that overruns or dies is replaced for the rest."""
+        """Yield results as they arrive, until the deadline. A worker that times out or dies is replaced."""
         pending = list(cells)
         while pending and time.monotonic() < self.deadline:
             with self.worker(pending) as process:
@@ -42,7 +42,7 @@ class Supervisor:
                         record = self.receive(process, LOAD_SECONDS * self.patience)
                         start = time.monotonic()
                         if record["status"] == "loaded":
-                            record = self.receive(process, time_box(pending[0]) * self.patience)
+                            record = self.receive(process, cell_timeout(pending[0]) * self.patience)
                         yield pending.pop(0), record | {"seconds": round(time.monotonic() - start, 1)}
                 except TimeoutError as error:
                     if time.monotonic() < self.deadline:

@@ -1,4 +1,4 @@
-"""The results as Markdown."""
+"""Formats the results as Markdown."""
 
 import textwrap
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from statistics import median
 from .catalog import ACCURACY, DECODE_STEPS, ENGINES, FORMATS, MODELS, OUTPUT_TOKENS, Model, workloads_of
 from .results import Cell, Record, Results
 
-_ERRORS = {"decoder": "Mean KL, top-1", "text-to-text": "Token errors", "speech": "Token errors"}
+_ERROR_HEADINGS = {"decoder": "Mean KL, top-1", "text-to-text": "Token errors", "speech": "Token errors"}
 
 
 def figure(record: Record | None) -> str:
@@ -36,13 +36,13 @@ def models_in(results: Results) -> list[Model]:
 
 
 def ratio_table(results: Results, formats: Iterable[str], text: Callable[[Cell], str | None]) -> str:
-    """A row for each model and workload that has a `text` in one of our formats."""
+    """Return a table with a row for each model and workload that has a `text` in one of our formats."""
     rows = []
     for model in models_in(results):
         for workload in workloads_of(model):
             texts = [text(Cell("ours", model.name, name, workload.name)) for name in formats]
             if any(texts):
-                rows.append([model.label, workload.label, *(each or "" for each in texts)])
+                rows.append([model.label, workload.label, *(entry or "" for entry in texts)])
     filled = [
         column for column in zip(["Model", "Workload", *formats], *rows, strict=True) if any(column[1:]) or not rows
     ]
@@ -62,7 +62,7 @@ def lead_table(results: Results) -> str:
 
 
 def stock_table(results: Results) -> str:
-    """Our speed over that of stock transformers in fp32."""
+    """Return a table of our speed over that of stock transformers in fp32."""
 
     def text(ours: Cell) -> str | None:
         rate, stock = results.rate(ours), results.rate(ours._replace(engine="transformers", format="fp32"))
@@ -80,12 +80,12 @@ def model_table(results: Results, model: Model) -> str:
                 size = f"{megabytes:,.1f}" if (megabytes := records[0].get("megabytes")) else ""
                 rows.append([weight_format, engine.label, size, *(speed_or_error(results, cell) for cell in cells)])
     speeds = [f"{workload.label.capitalize()} ({workload.unit})" for workload in workloads_of(model)]
-    error = [_ERRORS.get(model.kind, "Lowest cosine")] * (not model.is_random)
+    error = [_ERROR_HEADINGS.get(model.kind, "Lowest cosine")] * (not model.is_random)
     return table(["Format", "Engine", "MB", *speeds, *error], rows)
 
 
 def speed_or_error(results: Results, cell: Cell) -> str:
-    """The cell's figure, in bold where it is the fastest of its class."""
+    """Return the cell's figure, in bold where it is the fastest of its class."""
     text = figure(results.records.get(cell))
     if cell.task == ACCURACY or not results.is_measured(cell):
         return text
@@ -94,7 +94,7 @@ def speed_or_error(results: Results, cell: Cell) -> str:
 
 
 def settings_table(results: Results) -> str:
-    """How each engine described itself, and why any cell failed."""
+    """Return a table of each engine's version and settings, and of why any cell failed."""
     notes: dict[tuple[str, str], list[Cell]] = {}
     for cell, record in results.records.items():
         if record["status"] in ("ok", "failed"):

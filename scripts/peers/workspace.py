@@ -27,14 +27,14 @@ class Workspace:
         return self.root / "models" / model.name / engine
 
     def checkpoint(self, model: Model) -> Path:
-        """The fp32 copy that every converter starts from."""
+        """Return the folder of the fp32 copy that every converter starts from."""
         return self.model_dir(model, "checkpoint")
 
     def python(self, peers: bool) -> str:
         return str(self.venv / "bin" / "python") if peers else sys.executable
 
     def environ(self, peers: bool) -> dict[str, str]:
-        """Variables for a child in the peers' environment, or in the caller's own."""
+        """Return the variables for a child process in the peers' environment, or in the caller's own."""
         paths = [SCRIPTS, self.llama_source] if peers else [SCRIPTS, SCRIPTS.parent, os.environ.get("PYTHONPATH")]
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),

@@ -1,4 +1,4 @@
-"""What the comparison asks of an engine."""
+"""The interface that each engine implements for the comparison."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Setting:
 
     @property
     def source(self) -> str:
-        """What transformers loads."""
+        """The model id or folder that transformers loads."""
         return str(self.workspace.checkpoint(self.model)) if self.model.is_random else self.model.hub_id
 
 
@@ -28,7 +28,7 @@ class Runner(ABC):
     """One model, loaded in one engine in one weight format. Token ids are int64 `[batch, length]`, unpadded."""
 
     description: str  # the version and the options, recorded beside the figures
-    megabytes: float | None = None  # of the weights, if the engine can tell
+    megabytes: float | None = None  # the size of the weights, if the engine reports it
 
     @abstractmethod
     def __init__(self, setting: Setting) -> None: ...
@@ -40,23 +40,23 @@ class Runner(ABC):
 
     @abstractmethod
     def generate(self, ids: np.ndarray, count: int, on_step: Callable[[], None]) -> np.ndarray:
-        """Greedy tokens `[batch, count]` from an empty cache, past any end of text; `on_step` follows each column."""
+        """Return greedy tokens `[batch, count]`, from an empty cache and ignoring EOS. `on_step` follows each step."""
 
     @abstractmethod
     def logits(self, ids: np.ndarray) -> np.ndarray:
-        """A decoder's `[1, length, vocabulary]`."""
+        """Return a decoder's logits, `[1, length, vocabulary]`."""
 
     @abstractmethod
     def encode(self, ids: np.ndarray) -> np.ndarray:
-        """An encoder's last hidden state, `[batch, length, hidden]`. A vision model's `ids` are pixels."""
+        """Return an encoder's last hidden state, `[batch, length, hidden]`. A vision model's `ids` are pixels."""
 
-    def transduce(self, source: np.ndarray, beams: int, exactly: bool) -> list[int]:
-        """An encoder-decoder's new tokens for one source, of ids or a spectrogram: `exactly` OUTPUT_TOKENS, or else as
-        many as come before the end token, up to MOST_TOKENS."""
+    def generate_seq2seq(self, source: np.ndarray, beams: int, fixed_length: bool) -> list[int]:
+        """Return an encoder-decoder's new tokens for one source, which is token ids or a spectrogram. There are
+        OUTPUT_TOKENS if `fixed_length`, or else as many as come before the end token, up to MAX_OUTPUT_TOKENS."""
         raise NotImplementedError
 
-    def least_seconds(self, workload: Workload) -> float | None:
-        """The hardware's limit for one pass through the weights, from an engine that can measure it."""
+    def min_seconds(self, workload: Workload) -> float | None:
+        """Return the roofline time of one forward pass, or None if this engine cannot measure it."""
         return None
 
 
@@ -65,7 +65,7 @@ class SteppedRunner(Runner):
 
     @abstractmethod
     def step(self, ids: np.ndarray, past: int, keep: int) -> np.ndarray:
-        """Logits `[batch, keep, vocabulary]` of the last positions, after `past` cached tokens (0 clears the cache)."""
+        """Return the last positions' logits `[batch, keep, vocabulary]` after `past` cached tokens (0 clears them)."""
 
     def generate(self, ids: np.ndarray, count: int, on_step: Callable[[], None]) -> np.ndarray:
         columns = []
@@ -83,7 +83,7 @@ class SteppedRunner(Runner):
 
 
 def decoder_inputs(ids: np.ndarray, past: int, keep: int) -> dict[str, np.ndarray]:
-    """The inputs of a decoder that optimum exported, and the one that we add to slice before its LM head."""
+    """Return the inputs of a decoder that optimum exported, and the one that we add to slice before its LM head."""
     batch, length = ids.shape
     return {
         "input_ids": ids,

@@ -38,7 +38,7 @@ class Compiled(Stock):
             heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
             width = config.hidden_size // config.num_attention_heads
             cache = StaticCache(config, max_cache_len=ids.shape[1] + DECODE_STEPS + 1)
-            # Allocated now, since a cache that allocates inside the graph has it compiled twice.
+            # Allocate now: a cache that allocates inside the graph makes the graph compile twice.
             cache.early_initialization(len(ids), heads, width, self.model.dtype, self.model.device)
             self.caches[ids.shape] = cache
         self.caches[ids.shape].reset()

@@ -8,7 +8,7 @@ from pathlib import Path
 import ctranslate2
 import numpy as np
 
-from ..catalog import MOST_TOKENS, OUTPUT_TOKENS, Model
+from ..catalog import MAX_OUTPUT_TOKENS, OUTPUT_TOKENS, Model
 from ..workspace import Workspace
 from .base import Runner, Setting
 
@@ -58,17 +58,20 @@ class CTranslate2(Runner):
     def encode(self, ids: np.ndarray) -> np.ndarray:
         return np.array(self.model.forward_batch(ids.tolist()).last_hidden_state)
 
-    def transduce(self, source: np.ndarray, beams: int, exactly: bool) -> list[int]:
-        most = OUTPUT_TOKENS if exactly else MOST_TOKENS
+    def generate_seq2seq(self, source: np.ndarray, beams: int, fixed_length: bool) -> list[int]:
+        max_tokens = OUTPUT_TOKENS if fixed_length else MAX_OUTPUT_TOKENS
         if source.ndim == 3:
-            # -1 stands for the model's own list, and it makes half of max_length.
-            options = {"max_length": 2 * most, "suppress_tokens": [-1, *[self.ids["<|endoftext|>"]] * exactly]}
+            # -1 stands for the model's default suppressed tokens. Whisper generates at most half of max_length.
+            options = {
+                "max_length": 2 * max_tokens,
+                "suppress_tokens": [-1, *[self.ids["<|endoftext|>"]] * fixed_length],
+            }
             features = ctranslate2.StorageView.from_array(source)
             return self.model.generate(features, [_WHISPER_PROMPT], beam_size=beams, **options)[0].sequences_ids[0]
         tokens = [[self.vocabulary[token] for token in source[0].tolist()]]
-        options = {"max_decoding_length": most, "min_decoding_length": most * exactly}
+        options = {"max_decoding_length": max_tokens, "min_decoding_length": max_tokens * fixed_length}
         return [
-            self.ids[each] for each in self.model.translate_batch(tokens, beam_size=beams, **options)[0].hypotheses[0]
+            self.ids[token] for token in self.model.translate_batch(tokens, beam_size=beams, **options)[0].hypotheses[0]
         ]
 
 

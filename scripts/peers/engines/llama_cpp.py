@@ -70,7 +70,7 @@ class LlamaCpp(SteppedRunner):
         rows, length = ids.shape
         batch = self.batch
         batch.n_tokens = ids.size
-        tokens, positions, counts, sequences, wanted = (
+        tokens, positions, counts, sequences, return_logits = (
             batch.token,
             batch.pos,
             batch.n_seq_id,
@@ -79,7 +79,7 @@ class LlamaCpp(SteppedRunner):
         )
         for index, token in enumerate(ids.ravel().tolist()):
             row, column = divmod(index, length)
-            tokens[index], positions[index], wanted[index] = token, past + column, column >= length - keep
+            tokens[index], positions[index], return_logits[index] = token, past + column, column >= length - keep
             counts[index], sequences[index][0] = 1, row
         run = llama.llama_decode if self.setting.model.is_decoder else llama.llama_encode
         if status := run(self.context, batch):

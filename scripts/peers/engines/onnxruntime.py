@@ -13,7 +13,8 @@ from .base import Setting, SteppedRunner, decoder_inputs, encoder_inputs
 
 
 def slice_before_head(graph: Any) -> None:
-    """Spare a prefill the logits that nobody reads. `graph` is an `onnx.GraphProto`."""
+    """Slice the hidden states before the LM head, so that prefill skips unused logits.
+    `graph` is an `onnx.GraphProto`."""
     from onnx import TensorProto, helper, numpy_helper
 
     index, head = next((index, node) for index, node in enumerate(graph.node) if "logits" in node.output)

@@ -14,7 +14,7 @@ from .base import Setting, SteppedRunner, decoder_inputs, encoder_inputs
 
 
 def slice_before_head(graph: ov.Model) -> None:
-    """Spare a prefill the logits that nobody reads, as OpenVINO GenAI does."""
+    """Slice the hidden states before the LM head, so that prefill skips unused logits, as OpenVINO GenAI does."""
     head = graph.output("logits").get_node()
     while head.get_type_name() != "MatMul":
         head = head.input_value(0).get_node()
@@ -42,8 +42,8 @@ class OpenVino(SteppedRunner):
                 slice_before_head(graph)
             ov.save_model(graph, target / "fp32.xml", compress_to_fp16=False)
             ov.save_model(graph, target / "fp16.xml", compress_to_fp16=True)
-            if model.kind == "vision":  # Its usual int8 for these also rounds the activations, which is much faster.
-                examples = nncf.Dataset([each[None] for each in photographs(source, 32, seed=1)])
+            if model.kind == "vision":  # OpenVINO's usual int8 here also quantizes activations, and is much faster.
+                examples = nncf.Dataset([image[None] for image in photographs(source, 32, seed=1)])
                 graph.reshape([1, 3, 224, 224])
                 quantized = nncf.quantize(graph, examples, model_type=nncf.ModelType.TRANSFORMER)
             else:

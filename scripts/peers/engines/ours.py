@@ -1,4 +1,4 @@
-"""This library: stock transformers with one more call."""
+"""This library: a stock transformers model passed through `init_inference`."""
 
 from functools import lru_cache
 from typing import Any
@@ -23,19 +23,19 @@ class Ours(Stock):
         )
         return engine
 
-    def least_seconds(self, workload: Workload) -> float:
+    def min_seconds(self, workload: Workload) -> float:
         bandwidth, arithmetic = _gauges(self.model.inference_config.dtype)
         if self.kind not in ("decoder", "encoder"):
             request = stacks.random_request(self.model.config, self.kind, workload.length)
             call = stacks.Call("", request, 1, OUTPUT_TOKENS if workload.kind == "call" else 0, workload.batch)
-            return call.least_seconds(
+            return call.min_seconds(
                 self.model.module, speed.weight_size(self.model) or 0, bandwidth.read(2), arithmetic.read(2)
             )
         new_tokens = {"decode": 1 + DECODE_STEPS, "prefill": 1, "encode": 0}[workload.kind]
         work = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens)
         size, model = speed.streamed_bytes(self.model, work.screened), self.model._runner.model
         if work.decodes:
-            size += work.rows * work.length * sum(each.slot_bytes for each in model.unseen_cache_shapes)
+            size += work.rows * work.length * sum(shape.slot_bytes for shape in model.unseen_cache_shapes)
         return max(size / bandwidth.read(2), work.flops(self.model.module) / arithmetic.read(2))
 
 

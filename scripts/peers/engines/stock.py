@@ -10,7 +10,7 @@ from transformers.generation import BaseStreamer
 
 from inference.bench import stacks
 
-from ..catalog import MOST_TOKENS, OUTPUT_TOKENS
+from ..catalog import MAX_OUTPUT_TOKENS, OUTPUT_TOKENS
 from .base import Runner, Setting
 
 
@@ -73,9 +73,9 @@ class Stock(Runner):
         return self.model(torch.from_numpy(ids)).last_hidden_state.float().numpy()
 
     @torch.no_grad()
-    def transduce(self, source: np.ndarray, beams: int, exactly: bool) -> list[int]:
-        options = stacks.exactly(self.model, OUTPUT_TOKENS, beams)
-        options |= {} if exactly else {"max_new_tokens": MOST_TOKENS, "min_new_tokens": 0}
+    def generate_seq2seq(self, source: np.ndarray, beams: int, fixed_length: bool) -> list[int]:
+        options = stacks.fixed_length_options(self.model, OUTPUT_TOKENS, beams)
+        options |= {} if fixed_length else {"max_new_tokens": MAX_OUTPUT_TOKENS, "min_new_tokens": 0}
         tokens = self.model.generate(torch.from_numpy(source), **options)[0].tolist()
         start = 4 if source.ndim == 3 else 1  # Whisper's prompt has the language and the task.
         return [token for token in tokens[start:] if token != self.model.config.eos_token_id]
