@@ -68,7 +68,7 @@ def with_hook(engine: Any) -> Any:
 
 def linear_tier(model: Any, dtype: str) -> Any:
     with mock.patch.dict(families.FAMILIES, clear=True):
-        return init_inference(copy.deepcopy(model), dtype=dtype, **speed.PLAIN)
+        return init_inference(copy.deepcopy(model), dtype=dtype, **speed.TIMING_CONFIG)
 
 
 def compare(name: str, stock: Any, engines: dict[str, Any], workloads: list[Workload]) -> list[dict[str, str]]:
@@ -100,7 +100,7 @@ def linear() -> None:
         stock = load(name, task)
         engines = {dtype: linear_tier(stock, dtype) for dtype in ("fp32", "int8", "int4")}
         engines["int8, fused with a hook"] = with_hook(
-            init_inference(copy.deepcopy(stock), dtype="int8", **speed.PLAIN)
+            init_inference(copy.deepcopy(stock), dtype="int8", **speed.TIMING_CONFIG)
         )
         engines["int8 with LoRA"] = linear_tier(with_lora(copy.deepcopy(stock)), "int8")
         rows += compare(name, stock, engines, workloads)
@@ -127,7 +127,8 @@ def encoders() -> None:
     for name in "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base":
         stock = load(name, transformers.AutoModel)
         engines = {
-            dtype: init_inference(copy.deepcopy(stock), dtype=dtype, **speed.PLAIN) for dtype in ("fp32", "int8")
+            dtype: init_inference(copy.deepcopy(stock), dtype=dtype, **speed.TIMING_CONFIG)
+            for dtype in ("fp32", "int8")
         }
         rows += compare(name, stock, engines, ENCODING)
     show(rows)
@@ -138,7 +139,7 @@ def experts() -> None:
     bandwidth, rows = limits.bandwidth(torch.device("cpu")), []
     for dtype in "bf16", "int8", "int4":
         engine = init_inference(
-            reset_generation_config(random_model.build(config, torch.bfloat16)), dtype=dtype, **speed.PLAIN
+            reset_generation_config(random_model.build(config, torch.bfloat16)), dtype=dtype, **speed.TIMING_CONFIG
         )
         size, step = speed.streamed_bytes(engine, screened=True), partial(Workload("decode", 1, 16, 32).time, engine)
         rounds = [(size / step()[0], bandwidth.read(2)) for _ in range(1 + ROUNDS)][1:]

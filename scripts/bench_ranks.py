@@ -23,7 +23,7 @@ import transformers
 
 from inference import from_pretrained, terminal
 from inference.batching.step import Step
-from inference.bench.speed import PLAIN
+from inference.bench.speed import TIMING_CONFIG
 from inference.distributed import cores
 from inference.distributed.ranks import Ranks
 from inference.ops.plan.collectives import all_reduce
@@ -67,7 +67,7 @@ def all_reduce_seconds(ranks: Ranks) -> float:
 
     plan = Plan(all_reduces)
     ranks.agree("work")
-    with ranks.unbroken():
+    with ranks.forward_pass():
         start = time.perf_counter()
         plan()
         return (time.perf_counter() - start) / NUM_ALL_REDUCES
@@ -79,7 +79,7 @@ def serve(pipe: Connection, variables: dict[str, Any], store: str, options: argp
     cores.use_threads(max(options.threads // size, 1))
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
-    engine = from_pretrained(options.model, dtype=options.dtype, mp_size=size, **PLAIN)
+    engine = from_pretrained(options.model, dtype=options.dtype, mp_size=size, **TIMING_CONFIG)
     prompt = torch.randint(engine.config.vocab_size, (1, options.prompt), generator=torch.Generator().manual_seed(0))
     request = {"max_new_tokens": options.tokens, "min_new_tokens": 0, "eos_token_id": None, "do_sample": False}
     assert engine._runner is not None

@@ -80,7 +80,7 @@ def waiting(engine: Any) -> str:
 
 
 def threads(args: argparse.Namespace) -> None:
-    engine = from_pretrained(args.model, dtype=args.dtype, **speed.PLAIN)
+    engine = from_pretrained(args.model, dtype=args.dtype, **speed.TIMING_CONFIG)
     reset_generation_config(engine.module)
     columns = {
         "work": ("", ""),

@@ -127,7 +127,9 @@ def clients(args: argparse.Namespace) -> None:
     ]
     for model in args.models:
         with ExitStack() as stack:
-            runs: dict[str, Any] = {"ours": partial(seconds_for, stack.enter_context(ours(model, **speed.PLAIN))[0])}
+            runs: dict[str, Any] = {
+                "ours": partial(seconds_for, stack.enter_context(ours(model, **speed.TIMING_CONFIG))[0])
+            }
             for name, program in programs.items():
                 client, _ = stack.enter_context(running(program, "--model", q8_0(model), *options))
                 runs[name] = partial(seconds_for, client, cache_prompt=False)

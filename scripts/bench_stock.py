@@ -45,7 +45,7 @@ def fallback(args: argparse.Namespace) -> None:
     ratios = {}
     for name, dtype in DTYPES.items():
         stock = load(args, dtype)
-        ours = init_inference(copy.deepcopy(stock), dtype=name, **speed.PLAIN)
+        ours = init_inference(copy.deepcopy(stock), dtype=name, **speed.TIMING_CONFIG)
         seconds = interleaved({"stock": partial(step, stock), "ours": partial(step, ours)}, args.rounds)
         ratios[name] = f"{seconds['stock'] / seconds['ours']:.2f}x"
     print(terminal.markdown({name: (name, "s") for name in ratios}, [ratios]))

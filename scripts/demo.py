@@ -31,7 +31,7 @@ def demo(args: argparse.Namespace) -> int:
     for name, dtype in {"stock fp32": None, "wrapped fp32": "fp32", "wrapped int8": "int8"}.items():
         model = checkpoint.load(torch.float32)
         if dtype is not None:
-            model = init_inference(model, dtype=dtype, **speed.PLAIN)
+            model = init_inference(model, dtype=dtype, **speed.TIMING_CONFIG)
         terminal.say(f"\n--- {name}" + (f": {model!r}" if dtype else ""))
         result = generate.stream(model, tokenizer, ids, args.max_new_tokens, echo=False)
         stock = stock or result

@@ -26,7 +26,7 @@ from inference.ops.plan import gpu_product
 from inference.ops.verify import verdicts
 from inference.runtime.target import Target
 
-OWN_CACHE = Path(__file__).resolve().parent.parent / "build" / "gpu-cache"  # As in gpu_check.py.
+GPU_CHECK_CACHE = Path(__file__).resolve().parent.parent / "build" / "gpu-cache"  # As in gpu_check.py.
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 2}
 _FORMATS = "bf16", "int8", "int4"
@@ -55,7 +55,7 @@ class Models:
         with mock.patch.dict(os.environ, flags):
             self_check = dtype == "bf16" and not flags
             return init_inference(
-                copy.deepcopy(self.stock), dtype=dtype, self_check=self_check, calibrate=False, **speed.PLAIN
+                copy.deepcopy(self.stock), dtype=dtype, self_check=self_check, calibrate=False, **speed.TIMING_CONFIG
             )
 
 
@@ -85,7 +85,7 @@ def kernels(device: torch.device) -> None:
     try:
         verdicts.require(target)
     except verdicts.KernelError:
-        if target.flags.cache_dir == OWN_CACHE:
+        if target.flags.cache_dir == GPU_CHECK_CACHE:
             _waive_the_check(target)
         raise
     print(f"Every kernel agrees with torch. The check took {time.perf_counter() - start:.1f} s")
@@ -159,9 +159,9 @@ def thresholds(device: torch.device) -> None:
     models, long_length = Models(device), 4096 if device.type == "cuda" else 200
     steps = partial(step_ms, length=8, new_tokens=16)
     for dtype in _FORMATS:
-        engine, name = models.engine(dtype), "MMA_ROWS" if dtype == "bf16" else "QUANTIZED_MMA_ROWS"
+        engine, name = models.engine(dtype), "MAX_MMA_ROWS" if dtype == "bf16" else "MAX_QUANTIZED_MMA_ROWS"
         for rows in 1, 2, 4:
-            sweep(f"{dtype}, batch {rows}", engine, gpu_product, "GEMV_ROWS", (0, rows), partial(steps, rows=rows))
+            sweep(f"{dtype}, batch {rows}", engine, gpu_product, "MAX_GEMV_ROWS", (0, rows), partial(steps, rows=rows))
         for rows in (16, 64, 128) if dtype == "bf16" else (128, 256, 512):
             sweep(f"{dtype}, a prompt of {rows}", engine, gpu_product, name, (1, rows), partial(prompt_ms, length=rows))
     engine = models.engine("bf16")
@@ -170,7 +170,7 @@ def thresholds(device: torch.device) -> None:
         sweep(f"{rows} x {length} keys", engine, attention_schedule, "BLOCKS_PER_MULTIPROCESSOR", (1, 2, 4, 8), measure)
     for length in 8, 16, 32:
         measure = partial(prompt_ms, length=length, rows=32)
-        sweep(f"32 prompts of {length}", engine, attention_schedule, "FEW_TOKENS", (1, length), measure)
+        sweep(f"32 prompts of {length}", engine, attention_schedule, "MAX_UNTILED_TOKENS", (1, length), measure)
     for length in 200, 500, 1000:
         sweep(f"a prompt of {length}", engine, runner, "GRAPH_ROWS", (128, 1024), partial(prompt_ms, length=length))
     on_sdpa = models.engine("bf16", DS_KI_FALLBACK="attention")
@@ -178,11 +178,11 @@ def thresholds(device: torch.device) -> None:
         print(f"a prompt of {length}: {prompt_ms(engine, length):.1f} ms; on SDPA {prompt_ms(on_sdpa, length):.1f} ms")
     engine = models.engine("fp32")
     for rows in 4, 8, 16:
-        sweep(f"fp32, batch {rows}", engine, gpu_product, "FP32_GEMV_ROWS", (1, rows), partial(steps, rows=rows))
+        sweep(f"fp32, batch {rows}", engine, gpu_product, "MAX_FP32_GEMV_ROWS", (1, rows), partial(steps, rows=rows))
     engine = Models(device, experts=True).engine("bf16")
     for length in long_length // 4, long_length:
         measure = partial(prompt_ms, length=length)
-        sweep(f"{length // 8} rows an expert", engine, gpu_product, "EXPERT_MMA_ROWS", (0, length), measure)
+        sweep(f"{length // 8} rows an expert", engine, gpu_product, "MAX_EXPERT_MMA_ROWS", (0, length), measure)
 
 
 def standalone_ops(device: torch.device) -> None:

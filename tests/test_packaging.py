@@ -86,7 +86,7 @@ def test_a_platform_wheel_is_tagged_and_leaves_the_checkout_clean(source, tmp_pa
     shutil.unpack_archive(wheel, tmp_path / "unpacked", "zip")
     (library,) = tmp_path.glob("unpacked/inference/build/prebuilt/*.so")
     recipe = cpu_recipe.recipe(env.read(), variant=cpu_recipe.Variant("portable"))
-    assert builder.is_sound(library) and library.name.startswith(builder.identity(recipe))
+    assert builder.has_valid_checksum(library) and library.name.startswith(builder.identity(recipe))
 
 
 def test_a_platform_wheel_is_not_made_with_options_that_its_users_would_lack(source):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-FEW_TOKENS = 8
+MAX_UNTILED_TOKENS = 8
 """A sequence with up to this many tokens in the step is scheduled token by token. Longer ones share keys in tiles."""
 BLOCKS_PER_MULTIPROCESSOR = 4
 """The keys of single tokens are split until there are about this many thread blocks per multiprocessor."""
@@ -27,22 +27,22 @@ class Pieces:
 
     def __init__(self, capacity: int, kv_heads: int, multiprocessors: int) -> None:
         self._target_pieces = -(-BLOCKS_PER_MULTIPROCESSOR * multiprocessors // kv_heads)
-        self.most_singles = min(capacity + self._target_pieces, capacity * _MAX_SPLITS)
+        self.max_singles = min(capacity + self._target_pieces, capacity * _MAX_SPLITS)
         self.split_singles = 2 * self._target_pieces
         """The pieces that cover only part of a token's keys are all among the first `split_singles`."""
-        self.most_tiles = max(capacity // (FEW_TOKENS + 1), SPLIT_TILES) * (capacity > FEW_TOKENS)
-        self.nbytes = 16 * (1 + self.most_singles + self.most_tiles)
+        self.max_tiles = max(capacity // (MAX_UNTILED_TOKENS + 1), SPLIT_TILES) * (capacity > MAX_UNTILED_TOKENS)
+        self.nbytes = 16 * (1 + self.max_singles + self.max_tiles)
 
     def write(self, table: NDArray[np.void], decoded: int, out: NDArray[np.int32]) -> None:
         """Write the piece counts to `out`, then each piece as (first token, token count, split index, split count).
 
         The first `decoded` tokens are scheduled singly. Pieces with the most keys come first, so that none starts late.
         """
-        decoded = max(decoded, 0) if len(table) > FEW_TOKENS else len(table)
+        decoded = max(decoded, 0) if len(table) > MAX_UNTILED_TOKENS else len(table)
         singles, tiles = list(range(decoded)), []
         if decoded < len(table):
             for start, stop in pairwise([*(decoded + i for i in sequence_starts(table[decoded:])), len(table)]):
-                if stop - start <= FEW_TOKENS:
+                if stop - start <= MAX_UNTILED_TOKENS:
                     singles += range(start, stop)
                 else:
                     tiles += [

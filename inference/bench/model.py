@@ -28,7 +28,7 @@ class ModelBench:
         self._checkpoint, self._config, self._workloads, self._repeats = checkpoint, config, workloads, repeats
         self._target = Target.resolve(config)
         self._device = self._target.device
-        self._dtype = config.dtype or checkpoint.own_dtype()
+        self._dtype = config.dtype or checkpoint.native_dtype()
         float_dtype = torch.float32 if self._device.type == "cpu" else torch.float16  # Stock has no int8 or int4.
         self._stock_dtype = (self._dtype if self._dtype.is_floating_point else float_dtype) if with_stock else None
         stock_config = config.model_copy(update={"dtype": self._stock_dtype, "mp_size": 1})
@@ -98,7 +98,7 @@ class ModelBench:
 
         before = footprint.in_use(self._device)
         start = time.perf_counter()
-        engine = self._checkpoint.engine(self._config.model_copy(update=speed.PLAIN))
+        engine = self._checkpoint.engine(self._config.model_copy(update=speed.TIMING_CONFIG))
         init_seconds = time.perf_counter() - start
         self._streamed_bytes = {
             workload: speed.streamed_bytes(engine, workload.screened)

@@ -10,7 +10,7 @@ import torch
 from ..layers.moe import Moe
 from ..weights.quantized import SPLIT_INT8
 
-PLAIN: dict[str, Any] = {"speculate": False, "prefix_cache_mb": 0}
+TIMING_CONFIG: dict[str, Any] = {"speculate": False, "prefix_cache_mb": 0}
 """Config overrides for timing. Speculative decoding would inflate the speed of a model that repeats itself, and prefix
 caching that of a repeated prompt."""
 

@@ -65,7 +65,7 @@ class Recipe:
     link: tuple[str, ...]
     libraries: tuple[str, ...] = ()
     root: Path = SOURCES
-    lacking: str = ""
+    unavailable_reason: str = ""
     """Why this machine cannot build the recipe, or "". It still identifies a library that was built elsewhere."""
     pinned: bool = False
     """Whether the user named a compiler, so that a library from any other compiler is not accepted."""
@@ -105,7 +105,7 @@ def host_compiler(flags: Flags) -> tuple[str, ...]:
     return (*program(command), *baseline, *_options(command), *common)
 
 
-def host_lacking(flags: Flags) -> str:
+def missing_host_tools(flags: Flags) -> str:
     """Return why this machine cannot compile `bindings`, or "" if it can."""
     name, headers = host_compiler(flags)[0], sysconfig.get_paths()["include"]
     if shutil.which(name) is None:
@@ -144,8 +144,8 @@ def is_writable(folder: Path) -> bool:
 
 def fallback_reason(recipe: Recipe, flags: Flags) -> str:
     """Return why a build could not even start, or "" if it could."""
-    if recipe.lacking:
-        return recipe.lacking
+    if recipe.unavailable_reason:
+        return recipe.unavailable_reason
     try:
         compilers_tag(recipe)
     except BuildError as error:
@@ -168,14 +168,14 @@ def import_library(library: Path) -> ModuleType:
 
 def build(recipe: Recipe, flags: Flags) -> Path:
     """Return the path of the library from this machine's compilers, and compile it unless a valid copy is cached."""
-    if recipe.lacking:
-        raise BuildError(recipe.lacking)
+    if recipe.unavailable_reason:
+        raise BuildError(recipe.unavailable_reason)
     library = flags.cache_dir.absolute() / f"{identity(recipe)}-{compilers_tag(recipe)}.so"
     try:
-        if not is_sound(library):
+        if not has_valid_checksum(library):
             (library.parent / "objects").mkdir(parents=True, exist_ok=True)
             with _acquire_lock(library.with_suffix(".lock"), recipe.name):
-                if not is_sound(library):
+                if not has_valid_checksum(library):
                     _compile(recipe, library, flags)
     except OSError as error:
         raise BuildError(_UNWRITABLE.format(library.parent, error)) from error
@@ -220,7 +220,7 @@ def checksum_file(path: Path) -> Path:
     return path.with_suffix(".sum")
 
 
-def is_sound(path: Path) -> bool:
+def has_valid_checksum(path: Path) -> bool:
     """Return whether a file matches its checksum, which also covers the name, as that identifies sources and CPU."""
     try:
         return checksum_file(path).read_bytes() == _digest(path.name, path.read_bytes()).encode()
@@ -238,7 +238,7 @@ def _compile(recipe: Recipe, library: Path, flags: Flags) -> None:
     for killed_build in library.parent.glob(f"{library.stem}.build-*"):
         shutil.rmtree(killed_build, ignore_errors=True)
     object_dir, objects = library.parent / "objects", _objects(recipe)
-    missing = {name: unit for name, unit in objects.items() if not is_sound(object_dir / name)}
+    missing = {name: unit for name, unit in objects.items() if not has_valid_checksum(object_dir / name)}
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as directory:
         build_dir = Path(directory)
         (build_dir / "src").symlink_to(recipe.root)  # Relative names keep users' paths out of the build file.

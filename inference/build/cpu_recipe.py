@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from ..env import ISAS, Flags
-from .builder import SOURCES, BuildError, Recipe, Unit, bindings, host_compiler, host_lacking, program
+from .builder import SOURCES, BuildError, Recipe, Unit, bindings, host_compiler, missing_host_tools, program
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -70,7 +70,7 @@ def recipe(flags: Flags, options: tuple[str, ...] = (), variant: Variant | None 
     command = (*compiler, "-O2", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", *variant.options, *options)
     units = (bindings(flags), *(Unit(f"cpu/{path.name}", command) for path in sorted(SOURCES.glob("cpu/*.cpp"))))
     link = (*compiler, "-fopenmp", *options)
-    return Recipe(variant.name, units, link, lacking=host_lacking(flags), pinned=flags.cxx_is_set)
+    return Recipe(variant.name, units, link, unavailable_reason=missing_host_tools(flags), pinned=flags.cxx_is_set)
 
 
 def weaker_recipes(flags: Flags) -> Iterator[Recipe]:
@@ -82,8 +82,8 @@ def weaker_recipes(flags: Flags) -> Iterator[Recipe]:
 
 def all_recipes(flags: Flags) -> list[Recipe]:
     """Return the recipes for every processor of this architecture, or raise if the compiler is too old for one."""
-    if lacking := host_lacking(flags):
-        raise BuildError(lacking)
+    if unavailable_reason := missing_host_tools(flags):
+        raise BuildError(unavailable_reason)
     compiler = host_compiler(flags)
     isas = {"x86_64": ("avx512", "avx2"), "aarch64": ("neon",)}.get(platform.machine(), ())
     variants = [variant for variant in _variants(flags) if variant.isa in (*isas, "portable")]

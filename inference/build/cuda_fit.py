@@ -35,7 +35,7 @@ class Build:
     """Binaries such as "sm_90a", and PTX such as "compute_90"."""
     known: frozenset[int] = frozenset()
     """The compute capabilities that nvcc can make binaries for."""
-    lacking: str = ""
+    unavailable_reason: str = ""
     """Why no usable nvcc was found, or ""."""
 
 
@@ -81,7 +81,7 @@ def driver() -> Driver:
     return Driver(release, gpus, "" if gpus else _FAULTS[_NO_GPU])
 
 
-def misfits(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
+def incompatibilities(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
     """Yield each problem that keeps the kernels from running on one of the GPUs, with its remedy."""
     if driver.fault:
         yield driver.fault
@@ -95,8 +95,8 @@ def misfits(driver: Driver, torch: Build, ours: Build) -> Iterator[str]:
                 f"The driver supports CUDA {dotted(driver.release)}, which is too old for {' and '.join(newer)}. "
                 f"Update it, or use a torch and a toolkit of CUDA {major}."
             )
-    if ours.lacking and (driver.release or torch.release):
-        yield f"Only a cached build can load: {ours.lacking}"
+    if ours.unavailable_reason and (driver.release or torch.release):
+        yield f"Only a cached build can load: {ours.unavailable_reason}"
     for gpu in sorted(set(driver.gpus)):
         if torch.code:
             yield from _coverage_problems(gpu, driver, "torch's", torch, "Install a build of torch that covers it")

@@ -13,7 +13,7 @@ import torch
 
 from ..env import Flags
 from . import cuda_fit
-from .builder import SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler, host_lacking
+from .builder import SOURCES, BuildError, Recipe, Unit, bindings, compiler_version, host_compiler, missing_host_tools
 
 _SYSTEM = Path("/usr/local")
 _RUNTIME = "libcudart_static.a"
@@ -167,7 +167,7 @@ def planned(flags: Flags, gpus: Iterable[int]) -> cuda_fit.Build:
         nvcc = toolkit(flags).nvcc
         known = _known_architectures(nvcc)
     except BuildError as error:
-        return cuda_fit.Build(code=_gencode_targets(wanted), lacking=error.cause)
+        return cuda_fit.Build(code=_gencode_targets(wanted), unavailable_reason=error.cause)
     return cuda_fit.Build(cuda_fit.parse(_release(nvcc)), _gencode_targets(_limit_to_known(wanted, known)), known)
 
 
@@ -183,10 +183,10 @@ def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
     except BuildError as error:
         if flags.cuda_home:
             raise
-        cuda, lacking = Toolkit(Path("nvcc"), Path(), Path(_RUNTIME)), error.cause
+        cuda, unavailable_reason = Toolkit(Path("nvcc"), Path(), Path(_RUNTIME)), error.cause
         chosen = requested_architectures(flags)
     else:
-        chosen, lacking = architectures(flags), host_lacking(flags)
+        chosen, unavailable_reason = architectures(flags), missing_host_tools(flags)
     targets = [f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in _gencode_targets(chosen)]
     # nvcc takes one program as its host compiler: of "ccache g++", the last. Left alone, it takes the one that its
     # installer chose, which may be older than `c++` because nvcc refuses compilers newer than itself.
@@ -198,4 +198,11 @@ def recipe(flags: Flags, options: tuple[str, ...] = ()) -> Recipe:
     units = (bindings(flags), *(Unit(source, command, ccbin) for source in sources()))
     # Keeping the runtime's symbols private stops them from binding to torch's copy, which may be another version.
     libraries = (str(cuda.runtime), "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL")
-    return Recipe("cuda", units, host, libraries, lacking=lacking, pinned=flags.cxx_is_set or bool(flags.cuda_home))
+    return Recipe(
+        "cuda",
+        units,
+        host,
+        libraries,
+        unavailable_reason=unavailable_reason,
+        pinned=flags.cxx_is_set or bool(flags.cuda_home),
+    )

@@ -57,7 +57,7 @@ def find(recipe: Recipe, flags: Flags, weaker: Iterable[Recipe] = ()) -> Library
 def _load_existing(recipe: Recipe, flags: Flags, faults: list[str]) -> Library | None:
     """Return the recipe's first library that passes its checksum and loads. One from a newer system may not load."""
     for path in _candidates(recipe, flags):
-        if not builder.is_sound(path):
+        if not builder.has_valid_checksum(path):
             faults.append(f"{path} is damaged or unreadable.")
             continue
         try:

@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
         terminal.say(f"{engine!r}\nCtrl-C cuts an answer short, /clear starts again and Ctrl-D leaves.")
 
     turns = system_turns
-    while (line := ranks.from_first(_read)) is not None:
+    while (line := ranks.compute_on_rank0(_read)) is not None:
         if line == "/clear":
             turns = system_turns
             continue

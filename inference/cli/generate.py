@@ -41,7 +41,7 @@ def run(args: Namespace) -> int:
         checkpoint.check_request(config, 1, ids.shape[1] + args.max_new_tokens - 1)
     engine = checkpoint.engine(config)
     ranks = Ranks() if engine._runner is None else engine._runner.ranks
-    ids = ranks.from_first(lambda: ids)
+    ids = ranks.compute_on_rank0(lambda: ids)
     assert ids is not None
     if args.seed is not None:
         torch.manual_seed(args.seed)

@@ -55,7 +55,7 @@ def _compiler() -> str:
     flags = env.read()
     command = builder.program(builder.host_compiler(flags))
     if shutil.which(command[0]) is None:
-        raise builder.BuildError(builder.host_lacking(flags))
+        raise builder.BuildError(builder.missing_host_tools(flags))
     return f"{' '.join(command)}: {builder.compiler_version(*command).splitlines()[0]}"
 
 
@@ -116,8 +116,10 @@ def _cuda_compatibility() -> str:
 
     driver, release = cuda_fit.driver(), cuda_fit.parse(torch.version.cuda)
     torch_build = cuda_fit.Build(release, tuple(torch.cuda.get_arch_list()) if release else ())
-    if misfits := list(cuda_fit.misfits(driver, torch_build, cuda_recipe.planned(env.read(), driver.gpus))):
-        return "\n".join(f"no: {misfit}" for misfit in misfits)
+    if incompatibilities := list(
+        cuda_fit.incompatibilities(driver, torch_build, cuda_recipe.planned(env.read(), driver.gpus))
+    ):
+        return "\n".join(f"no: {misfit}" for misfit in incompatibilities)
     if not torch.cuda.is_available():
         return "no: The versions fit, but torch cannot use a GPU. torch.cuda.init() says why."
     return "yes: the driver, the GPUs, torch and nvcc fit each other"

@@ -14,13 +14,13 @@ _chosen_threads = False
 
 
 def use_threads(count: int) -> None:
-    """Set the user's thread count, which `take_own` then leaves unchanged."""
+    """Set the user's thread count, which `pin_rank_to_cores` then leaves unchanged."""
     global _chosen_threads
     _chosen_threads = True
     torch.set_num_threads(count)
 
 
-def take_own() -> None:
+def pin_rank_to_cores() -> None:
     """Pin this rank to its share of the launcher's cores, unless it is already pinned, and fit its thread count.
 
     This does nothing unless the launcher gives the local rank and the number of local ranks.

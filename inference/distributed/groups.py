@@ -65,12 +65,12 @@ def join(config: InferenceConfig, target: Target) -> Ranks:
         with ranks.call():
             kernels = target.kernels() if target.backend_of("all_reduce") == "cpu" else None
             if (
-                ranks.least(kernels is not None)
+                ranks.all_min(kernels is not None)
                 and kernels
                 and (segment := _segments.get(group) or _open_shared_segment(ranks))
             ):
                 _segments[group], ranks.link = segment, SharedLink(segment, kernels, timeout)
-        cores.take_own()  # After the build, which one rank makes for all.
+        cores.pin_rank_to_cores()  # After the build, which one rank makes for all.
     return ranks
 
 
@@ -90,9 +90,9 @@ def _open_shared_segment(ranks: Ranks) -> Segment | None:
         segment = Segment.open(address, ranks.rank, ranks.size) if ranks.rank and address else segment
     except OSError as error:
         cause = str(error)
-    if ranks.least(segment is not None):
+    if ranks.all_min(segment is not None):
         return segment
-    if ranks.least(host == socket.gethostname()):
+    if ranks.all_min(host == socket.gethostname()):
         warnings.warn(
             f"The ranks are on one machine but cannot share memory ({cause}), so they talk through gloo, which is far "
             "slower. Start them as one user, in one container; DS_KI_FALLBACK=all_reduce chooses gloo.",

@@ -50,7 +50,7 @@ class Ranks:
     device: torch.device | None = None
     timeout: timedelta = timedelta(seconds=TIMEOUT_SECONDS)
     link: Link | None = None
-    meetings: int = field(default=0, compare=False)
+    sync_count: int = field(default=0, compare=False)
     """How many times the ranks have synchronized, which is the same on all of them."""
     _failure: str | None = None
     _process: int = field(default_factory=os.getpid)
@@ -67,7 +67,7 @@ class Ranks:
         """Return the boundaries of the ranks' shards of `range(count)`, which differ in size by one at most."""
         return tuple([count * rank // self.size for rank in range(self.size + 1)])
 
-    def own(self, count: int) -> range:
+    def shard_range(self, count: int) -> range:
         return range(*self.bounds(count)[self.rank : self.rank + 2])
 
     def call(self) -> AbstractContextManager[None]:
@@ -90,7 +90,7 @@ class Ranks:
         finally:
             _groups_in_call.reset(token)
 
-    def unbroken(self) -> AbstractContextManager[None]:
+    def forward_pass(self) -> AbstractContextManager[None]:
         """Return a context for a forward pass, whose all-reduces follow each other with no `agree` between them.
 
         A `ValueError` leaves the group usable, since bad input fails on all ranks alike.
@@ -117,7 +117,7 @@ class Ranks:
             self._run(lambda link: link.all_reduce(tensor))
 
     def all_gather(self, part: torch.Tensor, out: torch.Tensor, unit: int = 1) -> None:
-        """Gather the ranks' `own` shards of the last axis of `out`, which is split in whole `unit`s.
+        """Gather the ranks' `shard_range` shards of the last axis of `out`, which is split in whole `unit`s.
 
         Call it only in a pass, or straight after `agree`.
         """
@@ -144,7 +144,7 @@ class Ranks:
         self._run(lambda link: link.broadcast(shared))
         return pickle.loads(shared.numpy(force=True).tobytes()) if self.rank else value
 
-    def from_first(self, compute: Callable[[], T]) -> T:
+    def compute_on_rank0(self, compute: Callable[[], T]) -> T:
         """Run `compute` on rank 0 only, and return its result on every rank. The others wait without a timeout."""
         if self.size == 1:
             return compute()
@@ -172,7 +172,7 @@ class Ranks:
                 done.set()
                 heartbeat_done.result()
 
-    def least(self, number: int) -> int:
+    def all_min(self, number: int) -> int:
         """Return the minimum over the ranks, for a choice that depends on local state such as free memory."""
         if self.size == 1:
             return number
@@ -211,7 +211,7 @@ class Ranks:
         )
 
     def _gather(self, number: int) -> list[int]:
-        self.meetings += 1
+        self.sync_count += 1
         numbers = np.array([number] * (1 + self.size), np.int64)
         local, gathered = (torch.from_numpy(array).to(self.device) for array in (numbers[:1], numbers[1:]))
         self._run(lambda link: link.all_gather(local, gathered, tuple(range(self.size + 1))))

@@ -54,7 +54,7 @@ class Runner:
         self._streams = StreamOrder(self.device)
         self._scratch: Scratch = WeakValueDictionary()
         on_cuda = model.target.name == "cuda"
-        self.graphs = Graphs(self.device, self.ranks.least) if on_cuda and config.enable_cuda_graph else None
+        self.graphs = Graphs(self.device, self.ranks.all_min) if on_cuda and config.enable_cuda_graph else None
         if self.graphs is not None and self.ranks.capturable:
             free_before_shutdown(self.ranks.group, self.graphs)
         self.queues_steps = on_cuda and self.ranks.size == 1  # Ranks meet before every step, which waits for the GPU.
@@ -76,7 +76,7 @@ class Runner:
     def layout(self, seen: bool) -> PageLayout:
         """Of pages. Their dtype depends on whether a caller will see the keys and values."""
         precision = self.model.store.precision
-        return self._layouts[precision.cache if seen else precision.unseen_cache]
+        return self._layouts[precision.cache if seen else precision.internal_cache_dtype]
 
     def release(self) -> None:
         """Frees the arenas, the plans and the kept prefixes. They are made again if needed."""
@@ -106,7 +106,7 @@ class Runner:
             if capacity <= self.chunk:
                 self._buckets[capacity] = bucket
             try:
-                with self.ranks.unbroken():
+                with self.ranks.forward_pass():
                     yield bucket
             finally:
                 for step in bucket.arena.steps:
@@ -196,7 +196,7 @@ class Runner:
         """The LM head on `[..., width]`, in fp32. If `scaled`, then what a language model does to its result."""
         projection = self._projections[scaled]
         with self._lock, torch.no_grad():  # A fork must not find another thread inside a math library.
-            result = projection(hidden, torch.float32, own_bias=True)
+            result = projection(hidden, torch.float32, packed_bias=True)
             if scaled:
                 self.model.scale_logits(result.view(-1, projection.outputs), self.model.spec.logits)
         return result

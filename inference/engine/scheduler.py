@@ -201,14 +201,14 @@ class Scheduler:
         count = bisect_right(sizes, free - promised) if least <= free - promised else 0
         if least > free + sum(len(each.pages) * each.request.layout.nbytes for each in self._running):
             count = _NEVER
-        if (count := self._runner.ranks.least(count)) == _NEVER:
+        if (count := self._runner.ranks.all_min(count)) == _NEVER:
             request.error = budget.refusal(least, free, "The KV cache")
         return count
 
     def _reuse(self, sequence: Sequence) -> None:
         if sequence.request.reuses_prefixes and not sequence.waits_for_twin and self._runner.config.prefix_cache_mb:
             pages, length = self._runner.prefixes.find(sequence)
-            if (length := self._runner.ranks.least(length)) > sequence.cached:
+            if (length := self._runner.ranks.all_min(length)) > sequence.cached:
                 sequence.share(pages, length)
                 if length == sequence.prompt_length - 1:
                     self._share_prompt(sequence)

@@ -122,7 +122,7 @@ class InferenceEngine(nn.Module):
     @property
     def _packed(self) -> list[tuple[WeightStore, Target]]:
         parts = [
-            (runner.model.store, runner.model.target) for runner in self._runners if runner.model.store.whole is None
+            (runner.model.store, runner.model.target) for runner in self._runners if runner.model.store.parent is None
         ]
         return parts + [(tier.store, tier.target) for tier in self._linear]
 
@@ -178,7 +178,7 @@ class InferenceEngine(nn.Module):
         return f"InferenceEngine({', '.join(parts)}{reason})"
 
 
-def for_a_copy(config: Execution) -> Execution:
+def without_calibration_batches(config: Execution) -> Execution:
     """Return `config` without its calibration batches, which would otherwise be included in every pickle."""
     return config.model_copy(update={"calibrate": True}) if isinstance(config.calibrate, Batches) else config
 
@@ -195,7 +195,7 @@ def _engine_class(model_class: Any) -> type[InferenceEngine]:
         return (
             _blank_engine,
             (model_class,),
-            self.__getstate__() | {"inference_config": for_a_copy(self.inference_config)},
+            self.__getstate__() | {"inference_config": without_calibration_batches(self.inference_config)},
         )
 
     def delegate(name: str) -> Any:

@@ -11,7 +11,7 @@ MODEL_TYPES = ("cohere",)
 
 
 def describe(model: Any) -> Family:
-    ropes = (replace(rope.of_module(model.rotary_emb, model.config), interleaved=True),)
+    ropes = (replace(rope.from_module(model.rotary_emb, model.config), interleaved=True),)
     logits = LogitsSpec(float(model.config.logit_scale))
     return llama.describe(model, norm=phi.norm, attention=_attention, block=llama.parallel, ropes=ropes, logits=logits)
 

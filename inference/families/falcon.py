@@ -31,6 +31,6 @@ def describe(model: Any) -> Family:
             parallel=bool(config.parallel_attn),
         )
 
-    layers, ropes = tuple(layer(f"h.{i}") for i in range(len(model.h))), (rope.of_module(model.rotary_emb, config),)
+    layers, ropes = tuple(layer(f"h.{i}") for i in range(len(model.h))), (rope.from_module(model.rotary_emb, config),)
     stack = StackSpec(width, EmbeddingSpec("word_embeddings"), layers, ropes=ropes, final_norm=norm("ln_f"))
     return Family(stack, "BaseModelOutputWithPastAndCrossAttentions")

@@ -26,5 +26,5 @@ def describe(model: Any) -> Family:
         )
 
     layers = tuple(layer(f"layers.{i}") for i in range(len(model.layers)))
-    ropes = (rope.of_module(model.rotary_emb, config),)
+    ropes = (rope.from_module(model.rotary_emb, config),)
     return Family(StackSpec(width, EmbeddingSpec("embed_in"), layers, ropes=ropes, final_norm=norm("final_layer_norm")))

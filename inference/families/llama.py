@@ -66,7 +66,7 @@ def describe(
         EmbeddingSpec("embed_tokens", scale=embedding_scale),
         tuple(map(layer, range(depth or min(config.num_hidden_layers, len(model.layers))))),
         causal,
-        ropes=ropes or (rope.of_module(model.rotary_emb, config),),
+        ropes=ropes or (rope.from_module(model.rotary_emb, config),),
         final_norm=norm(model, final_norm),
     )
     return Family(stack, **conventions)

@@ -13,7 +13,7 @@ _STATIC_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 _ROPE_TYPES = (*_STATIC_ROPE_TYPES, "longrope")
 
 
-def of_module(rotary: Any, config: Any) -> RopeSpec:
+def from_module(rotary: Any, config: Any) -> RopeSpec:
     _check(rotary.rope_type, _ROPE_TYPES, rotary.inv_freq)
     theta = float(config.rope_parameters["rope_theta"])
     if rotary.rope_type != "longrope":
@@ -37,7 +37,7 @@ def index(config: Any, kind: str) -> int:
     return sorted(set(config.layer_types)).index(kind)
 
 
-def rewritten(module: Any) -> tuple[str, ...]:
+def overwritten_attributes(module: Any) -> tuple[str, ...]:
     """Return the names of the attributes that the module's own forward overwrites."""
     return ("inv_freq", "long_inv_freq") if getattr(module, "rope_type", None) == "longrope" else ()
 

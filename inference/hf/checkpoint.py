@@ -118,7 +118,7 @@ class Checkpoint:
         """The weight format of a packed folder, or None for an ordinary checkpoint."""
         return self._pretrained.weights_dtype
 
-    def own_dtype(self) -> torch.dtype:
+    def native_dtype(self) -> torch.dtype:
         return self.packed_dtype or self._pretrained.dtype
 
     def load(self, dtype: torch.dtype | None = None) -> Any:
@@ -144,7 +144,7 @@ class Checkpoint:
         with suppress(UnsupportedModel):  # The cache size of an unknown family cannot be estimated.
             stack = families.describe(self.skeleton.base_model).stack
             shapes = [
-                CacheShape(attention.kv_heads, attention.head_size, precision.unseen_cache, device)
+                CacheShape(attention.kv_heads, attention.head_size, precision.internal_cache_dtype, device)
                 for attention in stack.attentions
             ]
             token_bytes += stack.causal * sum(shape.slot_bytes for shape in shapes)

@@ -31,7 +31,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.special = special_token_ids(tokenizer)
-        self.longest: int = max(map(len, tokenizer.get_vocab()))
+        self.max_token_chars: int = max(map(len, tokenizer.get_vocab()))
         """The most characters that one token stands for, apart from what a tokenizer drops or does not know."""
         self.mid_text_context: list[int] = tokenizer.encode("a", add_special_tokens=False)
         """A context for a token in the middle of a text. SentencePiece drops the space of a text's first token."""

@@ -53,7 +53,7 @@ def attach(holder: Any, model: Any) -> None:
     holder[0].model = _model_for_task(holder[0].transformer_task, model)
 
 
-def names_media(holder: Any, text: str) -> bool:
+def is_media_reference(holder: Any, text: str) -> bool:
     """Tell whether the library would take `text` for the URL or path of an image, audio or video, and fetch it."""
     from sentence_transformers.base.modality import infer_modality
 

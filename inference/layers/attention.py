@@ -11,7 +11,7 @@ from ..cache.dense import CacheShape
 from ..ops import SoftmaxOp
 from ..ops.plan.attention import AttentionOp, CrossAttentionOp
 from ..ops.plan.collectives import all_reduce
-from ..ops.plan.heads import AttentionRules, DistanceBiases, Heads
+from ..ops.plan.heads import AttentionParams, DistanceBiases, Heads
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
 from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
@@ -29,7 +29,7 @@ _MEAN_SQUARES = "mean_squares", 2
 class _Attending(nn.Module):
     """From this rank's queries to its part of the result."""
 
-    rules: AttentionRules
+    rules: AttentionParams
     attention: AttentionOp
 
     def __init__(self, name: str, spec: AttentionSpec, layer: int, store: WeightStore, target: Target) -> None:
@@ -94,7 +94,9 @@ class Attention(_Attending):
         interleaved = spec.rope is not None and ropes[spec.rope].interleaved
         self.rotary = Rotary(spec.rope, interleaved, _head_norm(spec, name, store, target.device), spec.clip)
         slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
-        self.rules = AttentionRules(spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap)
+        self.rules = AttentionParams(
+            spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap
+        )
 
         self.qkv = store.matrices[f"{name}.qkv"]
         self.attention, self.mean_squares = AttentionOp(target), MeanSquaresOp(target)
@@ -126,7 +128,7 @@ class CrossAttention(_Attending):
         self._queries, self._kv = ("qkv", self._context[1]), ("qkv", self._kv_heads.qkv_width)
         self.scratch = [self._queries, self._kv, self._context]
         self.query, self.kv = store.matrices[f"{name}.query"], store.matrices[f"{name}.kv"]
-        self.rules, self.attention = AttentionRules(like.scale), CrossAttentionOp(target)
+        self.rules, self.attention = AttentionParams(like.scale), CrossAttentionOp(target)
 
     def write_cache(self, arena: Arena) -> None:
         """From the encoder's output in `arena.hidden` to its keys and values, in the step's cache."""

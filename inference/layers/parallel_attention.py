@@ -120,7 +120,7 @@ class TensorParallelAttention(nn.Module):
         )
         batch = pack_batch(inputs, result.device)
         view = cache.reserve([self._attention.cache_shape], rows, batch.past + length)
-        with torch.no_grad(), torch.autocast(result.device.type, enabled=False), self._ranks.unbroken():
+        with torch.no_grad(), torch.autocast(result.device.type, enabled=False), self._ranks.forward_pass():
             self._run(batch, view, hidden_states, residual, result.view(-1, width))
         cache.commit(view, batch.past + length)
         return result

@@ -39,7 +39,7 @@ class Transformer(nn.Module):
         self.vocabulary, self.logits_size = store.vocabulary(EMBEDDING), store.vocabulary(HEAD)
         self.biased_head = self.head
         if self.head is not None and logits_bias is not None:
-            self.biased_head = self.head.with_bias(take_runs(logits_bias, [store.ranks.own(self.logits_size)]))
+            self.biased_head = self.head.with_bias(take_runs(logits_bias, [store.ranks.shard_range(self.logits_size)]))
         self.positions, self.types = store.tensors.get("positions.weight"), store.tensors.get("types.weight")
         self.project_in, self.project_out = store.matrices.get("project_in"), store.matrices.get("project_out")
         self.embedding_norm = norm_op("embedding_norm", self.stack.embedding.norm, store, target)
@@ -52,7 +52,9 @@ class Transformer(nn.Module):
         self.input_size = self.stack.hidden_size if self.embed_tokens is None else self.embed_tokens.inputs
         self.position_limit = sys.maxsize if self.positions is None else len(self.positions)
         self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
-        self.unseen_cache_shapes = [replace(each, dtype=store.precision.unseen_cache) for each in self.cache_shapes]
+        self.unseen_cache_shapes = [
+            replace(each, dtype=store.precision.internal_cache_dtype) for each in self.cache_shapes
+        ]
         self.output_size = self.stack.hidden_size if self.project_out is None else self.project_out.outputs
         self._inputs, self._outputs = ("outer", self.input_size), ("outer", self.output_size)
         self.buffers_needed = [
@@ -151,7 +153,7 @@ class Transformer(nn.Module):
         step, spec, summed = arena.step, self.stack.embedding, self.inputs(arena)
         ranks, projects_first = self.store.ranks, self.project_in is not None and not spec.width
         tables = (None, None) if projects_first or ranks.rank else (self.positions, self.types)
-        self.embedding(step, summed, self.embed_tokens, *tables, spec.scale, ranks.own(self.vocabulary).start)
+        self.embedding(step, summed, self.embed_tokens, *tables, spec.scale, ranks.shard_range(self.vocabulary).start)
         all_reduce(ranks, step, summed)
         if projects_first:
             self.linear(summed, self.project_in, arena.hidden, step=step)

@@ -20,12 +20,12 @@ class Gathered:
     """It has the interface of a `Projection` of all the rows. Every rank must make each call."""
 
     def __init__(self, shard: Projection, ranks: Ranks, vocabulary: int) -> None:
-        self._shard, self._ranks, self._own = shard, ranks, ranks.own(vocabulary)
+        self._shard, self._ranks, self._own = shard, ranks, ranks.shard_range(vocabulary)
         self.inputs, self.outputs, self.device = shard.inputs, vocabulary, shard.device
 
-    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
+    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, packed_bias: bool = False) -> Tensor:
         with self._ranks.call():
-            part = self._shard(x, dtype, None if bias is None else bias[self._own.start : self._own.stop], own_bias)
+            part = self._shard(x, dtype, None if bias is None else bias[self._own.start : self._own.stop], packed_bias)
             count = part.shape[:-1].numel()
             budget.require(count * self.outputs * dtype.itemsize, self.device, f"{count:,} x {self.outputs:,} logits")
             result = huge_pages.empty((*part.shape[:-1], self.outputs), dtype, self.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..config import floating_dtype
-from ..runtime.tracing import is_ordinary
+from ..runtime.tracing import is_plain_eager
 from ..system.huge_pages import on_huge_pages
 from . import checks, strides
 from .base import BaseOp
@@ -116,7 +116,7 @@ def _check_attention(keep: Tensor, queries: int, causal: bool, window: int, dtyp
     if dtype not in checks.FLOATS:
         raise TypeError(f"An attention mask cannot have the dtype {dtype}: use float32, float16 or bfloat16")
     # Read as ones and zeros, an additive mask would be inverted. It can be recognised only by its values.
-    readable = not torch.compiler.is_compiling() and is_ordinary() and type(keep) is Tensor and not keep.is_meta
+    readable = not torch.compiler.is_compiling() and is_plain_eager() and type(keep) is Tensor and not keep.is_meta
     if readable and _looks_additive(keep):
         raise ValueError("attention_mask must hold 1 to keep a key and 0 to hide it. Is it an additive mask already?")
 

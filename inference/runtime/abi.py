@@ -16,7 +16,7 @@ Table = NDArray[np.void]
 CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity")])
 PAGE_SLOTS = 64
 MAX_BANNED = 11
-LEVEL_BIASES = 16
+BIAS_PADDING = 16
 SAMPLE_SETTINGS = np.dtype(
     [
         *((name, np.float64) for name in ("uniform", "temperature", "top_k", "top_p", "min_p", "banned_count")),

@@ -38,7 +38,7 @@ class Graphs:
         self._device, self._on_all_ranks = device, on_all_ranks
         self.captured: dict[tuple[Plan, int], torch.cuda.CUDAGraph | None] = {}
         """The graph of each plan and row count, or None for one that has run but has not been captured."""
-        self._place: _StreamAndPool | None = None
+        self._stream_and_pool: _StreamAndPool | None = None
         self._failed = False
 
     def run(self, plan: Plan, rows: int) -> None:
@@ -51,15 +51,15 @@ class Graphs:
         self.captured.setdefault(key)
 
     def clear(self) -> None:
-        self.captured, self._place = {}, None  # torch refuses a pool whose graphs have all gone.
+        self.captured, self._stream_and_pool = {}, None  # torch refuses a pool whose graphs have all gone.
 
     def _try_capture(self, plan: Plan) -> torch.cuda.CUDAGraph | None:
         graph, cause = None, "it failed on another rank"
         token = in_capture.set(True)
         try:
-            stream_and_pool = self._place or _new_place(self._device)
+            stream_and_pool = self._stream_and_pool or _new_stream_and_pool(self._device)
             graph = _capture(plan, self._device, *stream_and_pool)
-            self._place = stream_and_pool
+            self._stream_and_pool = stream_and_pool
         except RuntimeError as error:
             cause = str(error)
         finally:
@@ -71,7 +71,7 @@ class Graphs:
         return None
 
 
-def _new_place(device: torch.device) -> _StreamAndPool:
+def _new_stream_and_pool(device: torch.device) -> _StreamAndPool:
     # torch hands out streams from a pool. Others seldom use the high-priority ones, whose work would be captured too.
     return torch.cuda.Stream(device, priority=-1), torch.cuda.graph_pool_handle()
 

@@ -18,7 +18,7 @@ def refuse_tracing(what: str) -> None:
         raise RuntimeError(f"{what} cannot be traced or exported: trace the stock model")
 
 
-def is_ordinary() -> bool:
+def is_plain_eager() -> bool:
     """Return whether no tracer, dispatch mode or transform is active, as a quick test before the full checks."""
     return not (transform() or _dispatch_modes() or _is_tracing() or _has_key(_BEFORE_DISPATCH))
 

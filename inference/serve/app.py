@@ -13,10 +13,10 @@ from starlette.exceptions import HTTPException
 from . import completions, encoder_routes
 from .completions import Answer, ChatAnswer
 from .decoding import Completion
-from .errors import Refused
+from .errors import RequestError
 from .gate import Gate, Queue, Ticket
 from .json_chunks import json_response
-from .schemas import Body, ChatBody, CompletionBody, listed
+from .schemas import Body, ChatBody, CompletionBody, as_prompt_list
 from .served import Served
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
@@ -27,7 +27,7 @@ def make_app(served: Served, api_key: str | None, places: int) -> FastAPI:
     queue = Queue(served.worker, places)
     routes, app = _Routes(served, queue), FastAPI(openapi_url=None)
     app.add_middleware(Gate, queue=queue, api_key=api_key)
-    for kind in (Refused, HTTPException, Exception):
+    for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _error)
     app.get("/health")(routes.health)
     app.get("/v1/models")(routes.models)
@@ -40,8 +40,8 @@ def make_app(served: Served, api_key: str | None, places: int) -> FastAPI:
 
 async def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refused(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    return Refused.of(error).response()
+        error = RequestError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    return RequestError.of(error).response()
 
 
 class _Routes:
@@ -63,14 +63,14 @@ class _Routes:
     async def chat(self, request: Request) -> Response:
         ticket, body = await self._open(request, ChatBody)
         if body.top_logprobs and not body.logprobs:
-            raise Refused(400, "'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
+            raise RequestError(400, "'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
         ticket.reserve(body.n)
         jobs = await self._in_executor(self._chat_jobs, body)
         return await self._respond(ChatAnswer(self._served, ticket, body, jobs), body.stream)
 
     async def complete(self, request: Request) -> Response:
         ticket, body = await self._open(request, CompletionBody)
-        ticket.reserve(body.n * len(listed(body.prompt)))
+        ticket.reserve(body.n * len(as_prompt_list(body.prompt)))
         jobs = await self._in_executor(self._completion_jobs, body)
         return await self._respond(Answer(self._served, ticket, body, jobs), body.stream)
 
@@ -86,14 +86,14 @@ class _Routes:
 
     async def _open(self, request: Request, kind: type[Kind]) -> tuple[Ticket, Kind]:
         if not self._served.completes:
-            raise Refused(400, f"{self._served.name} is not a model for {request.url.path}", "model")
+            raise RequestError(400, f"{self._served.name} is not a model for {request.url.path}", "model")
         body = await self._in_executor(kind.parse, request.state.ticket.body)
         self.check_name(body.model)
         return request.state.ticket, body
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self._served.name):
-            raise Refused(404, f"This server has only the model {self._served.name!r}", "model", "model_not_found")
+            raise RequestError(404, f"This server has only the model {self._served.name!r}", "model", "model_not_found")
 
     async def _respond(self, answer: Answer, stream: bool) -> Response:
         if stream:

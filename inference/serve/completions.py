@@ -12,7 +12,7 @@ from ..engine.sequence import Rules
 from ..hf.detokenize import TextStream, stop_strings
 from ..ops.plan.sample import Sampling, random_bits
 from .decoding import Completion, Penalties, Token
-from .errors import Refused
+from .errors import RequestError
 from .gate import Ticket
 from .json_chunks import json_chunks
 from .schemas import Generation
@@ -43,7 +43,7 @@ def jobs(
         room = served.positions - len(prompt)
         if max_tokens is not None and max_tokens > room:
             message = f"{len(prompt):,} tokens and {max_tokens:,} new ones exceed the model's {served.positions:,}"
-            raise Refused(400, message, "max_tokens", "context_length_exceeded")
+            raise RequestError(400, message, "max_tokens", "context_length_exceeded")
         rules = Rules(max_tokens or room, sampling, ends=frozenset() if body.ignore_eos else served.ends)
         made += [Completion(prompt, rules, random_bits(seed, index), penalties, logprobs) for index in range(body.n)]
     return made
@@ -133,7 +133,7 @@ class Answer:
             if self._with_usage:
                 yield header | {"choices": [], "usage": self._usage()}
         except Exception as error:
-            yield Refused.of(error).body
+            yield RequestError.of(error).body
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         unfinished = len(self._choices)

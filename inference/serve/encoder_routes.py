@@ -13,10 +13,10 @@ from pydantic import Field
 
 from .encoders import Embedder, Encoder, Reranker
 from .encoding import Inputs, Row
-from .errors import Refused
+from .errors import RequestError
 from .gate import Ticket
 from .json_chunks import json_response
-from .schemas import MOST_INPUTS, Body, Count, Some, Texts, listed
+from .schemas import MAX_INPUTS, Body, Count, NonEmptyList, Texts, as_prompt_list
 
 INPUTS_PER_TURN = 16  # Requests take turns on one thread, so a large one delays a small one only by this many inputs.
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -34,7 +34,7 @@ class EmbeddingBody(Body):
 
 class RerankBody(Body):
     query: Annotated[str, Field(min_length=1)]
-    documents: Annotated[Some[str], Field(max_length=MOST_INPUTS)]
+    documents: Annotated[NonEmptyList[str], Field(max_length=MAX_INPUTS)]
     top_n: Count | None = None
     return_documents: bool = False
     prompt_name: str | None = None
@@ -55,9 +55,11 @@ class _Routes:
     async def embed(self, request: Request) -> Response:
         embedder, body = await self._open(request, Embedder, EmbeddingBody)
         if body.dimensions not in (None, embedder.dimensions):
-            raise Refused(400, f"'dimensions' is not supported: the model's are {embedder.dimensions}", "dimensions")
-        if len(items := listed(body.input)) > MOST_INPUTS:
-            raise Refused(400, f"'input' has {len(items):,} items, and the limit is {MOST_INPUTS:,}", "input")
+            raise RequestError(
+                400, f"'dimensions' is not supported: the model's are {embedder.dimensions}", "dimensions"
+            )
+        if len(items := as_prompt_list(body.input)) > MAX_INPUTS:
+            raise RequestError(400, f"'input' has {len(items):,} items, and the limit is {MAX_INPUTS:,}", "input")
         prompt = embedder.prompt(body.prompt_name)
         rows = await self._tokenize(lambda item: embedder.row(item, prompt, body.trust_token_ids), items)
         vectors = await _run(request.state.ticket, rows)
@@ -86,7 +88,7 @@ class _Routes:
         self, request: Request, encoder_class: type[AnyEncoder], body_class: type[AnyBody]
     ) -> tuple[AnyEncoder, AnyBody]:
         if not isinstance(self._encoder, encoder_class):
-            raise Refused(400, f"{self._name} is not a model for {request.url.path}", "model")
+            raise RequestError(400, f"{self._name} is not a model for {request.url.path}", "model")
         body = await self._in_executor(body_class.parse, request.state.ticket.body)
         self._check_name(body.model)
         return self._encoder, body

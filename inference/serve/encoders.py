@@ -10,7 +10,7 @@ from ..hf import sentence_models
 from ..hf.checkpoint import Checkpoint
 from ..hf.conversion import holders
 from .encoding import Encoding, Inputs, Row
-from .errors import Refused, too_long
+from .errors import RequestError, too_long
 from .worker import Service
 
 # Rows are padded when they are batched, and an input that is too long is refused.
@@ -45,7 +45,9 @@ class Encoder:
         """Return the saved prompt of this name, or without a name the model's default prompt."""
         prompts = self._model.prompts
         if name is not None and name not in prompts:
-            raise Refused(400, f"The model has no such prompt. It has: {', '.join(prompts) or 'none'}", "prompt_name")
+            raise RequestError(
+                400, f"The model has no such prompt. It has: {', '.join(prompts) or 'none'}", "prompt_name"
+            )
         return prompts.get(self._model.default_prompt_name if name is None else name)
 
     def _compute(self, features: dict[str, Any]) -> torch.Tensor:
@@ -63,8 +65,10 @@ class Encoder:
         parts = [text] if isinstance(text, str) else text
         if (size := sum(map(len, parts))) > self._max_tokens * self._max_token_characters:
             raise too_long(field, f"{size:,} characters", self._max_tokens)
-        if any(sentence_models.names_media(self._model, part) for part in parts):
-            raise Refused(400, f"'{field}' names an image, a sound or a video, and this server takes only text", field)
+        if any(sentence_models.is_media_reference(self._model, part) for part in parts):
+            raise RequestError(
+                400, f"'{field}' names an image, a sound or a video, and this server takes only text", field
+            )
         features = self._model.preprocess([text], prompt=prompt, processing_kwargs=_NO_PADDING_OR_TRUNCATION)
         per_token = {name: value[0].tolist() for name, value in features.items() if isinstance(value, torch.Tensor)}
         return self._row(field, per_token, {name: features[name] for name in features if name not in per_token})
@@ -76,11 +80,11 @@ class Encoder:
 
     def _check_ids(self, field: str, ids: list[int]) -> None:
         if not ids:
-            raise Refused(400, f"'{field}' has no tokens", field)
+            raise RequestError(400, f"'{field}' has no tokens", field)
         if len(ids) > self._max_tokens:
             raise too_long(field, f"{len(ids):,} tokens", self._max_tokens)
         if min(ids) not in self._valid_token_ids or max(ids) not in self._valid_token_ids:
-            raise Refused(400, f"'{field}' has a token id outside 0 to {self._valid_token_ids[-1]}", field)
+            raise RequestError(400, f"'{field}' has a token id outside 0 to {self._valid_token_ids[-1]}", field)
 
 
 class Embedder(Encoder):
@@ -101,7 +105,7 @@ class Embedder(Encoder):
             return self._tokenize("input", item, prompt)
         text_ids = self._strip_special_tokens(item)
         if text_ids is None and not trust_token_ids:
-            raise Refused(
+            raise RequestError(
                 400,
                 "'input' has token ids without this model's special tokens, so they may be another tokenizer's. Send "
                 "text: LangChain's OpenAIEmbeddings sends tiktoken's ids unless check_embedding_ctx_length=False. If "

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 
 
-class Refused(Exception):
+class RequestError(Exception):
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -14,17 +14,17 @@ class Refused(Exception):
         self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
     @staticmethod
-    def of(error: Exception) -> "Refused":
-        if isinstance(error, Refused):
+    def of(error: Exception) -> "RequestError":
+        if isinstance(error, RequestError):
             return error
         logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
-        return Refused(503 if isinstance(error, MemoryError) else 500, f"{type(error).__name__}: {error}")
+        return RequestError(503 if isinstance(error, MemoryError) else 500, f"{type(error).__name__}: {error}")
 
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body, self.status, headers.get(self.status))
 
 
-def too_long(field: str, size: str, max_tokens: int) -> Refused:
+def too_long(field: str, size: str, max_tokens: int) -> RequestError:
     message = f"'{field}' has {size}, and the model takes at most {max_tokens:,} tokens"
-    return Refused(400, message, field, "context_length_exceeded")
+    return RequestError(400, message, field, "context_length_exceeded")

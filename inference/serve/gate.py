@@ -9,7 +9,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .errors import Refused
+from .errors import RequestError
 from .worker import Worker
 
 MOST_BYTES = 4 << 20
@@ -36,9 +36,11 @@ class Ticket:
         """So many in all."""
         queue = self._queue
         if places > queue.places:
-            raise Refused(400, f"The request asks for {places:,} choices, and the queue holds {queue.places:,}", "n")
+            raise RequestError(
+                400, f"The request asks for {places:,} choices, and the queue holds {queue.places:,}", "n"
+            )
         if queue.taken + places - self._places > queue.places:
-            raise Refused(429, "The server's queue is full: try again shortly", code="queue_full")
+            raise RequestError(429, "The server's queue is full: try again shortly", code="queue_full")
         queue.taken += places - self._places
         self._places = places
 
@@ -57,7 +59,7 @@ class Ticket:
             await asyncio.sleep(0)  # `get` would not yield, and a backlog must not hold up other requests.
         index, event = await self._events.get()
         if isinstance(event, Exception):
-            raise Refused.of(event)
+            raise RequestError.of(event)
         return index, event
 
     def cancel(self, index: int) -> None:
@@ -87,7 +89,7 @@ class Gate:
             if scope["method"] == "POST":
                 ticket.reserve(1)
             await self._until_disconnect(scope | {"state": {"ticket": ticket}}, receive, send)  # type: ignore[operator]
-        except Refused as refusal:
+        except RequestError as refusal:
             await refusal.response()(scope, receive, send)
         finally:
             ticket.close()
@@ -95,7 +97,7 @@ class Gate:
     def _check_key(self, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)):
-            raise Refused(401, "The API key is missing or wrong", code="invalid_api_key")
+            raise RequestError(401, "The API key is missing or wrong", code="invalid_api_key")
 
     async def _until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
         """After the body, the only message that can come is that the client has gone."""
@@ -111,7 +113,7 @@ class Gate:
 
     async def _receive_body(self, headers: Headers, receive: Receive) -> bytes:
         """An upload takes no place in the queue, so an idle one keeps nobody out. Its bytes have a budget instead."""
-        too_large = Refused(413, f"The body is larger than {MOST_BYTES >> 20} MiB", code="request_too_large")
+        too_large = RequestError(413, f"The body is larger than {MOST_BYTES >> 20} MiB", code="request_too_large")
         if int(headers.get("content-length", 0)) > MOST_BYTES:
             raise too_large
         body, more = bytearray(), True
@@ -120,16 +122,16 @@ class Gate:
                 while more:
                     message = await receive()
                     if message["type"] != "http.request":
-                        raise Refused(400, "The client left before its body was whole")
+                        raise RequestError(400, "The client left before its body was whole")
                     chunk, more = message.get("body", b""), message.get("more_body", False)
                     body += chunk
                     self._uploading += len(chunk)
                     if len(body) > MOST_BYTES:
                         raise too_large
                     if more and self._uploading > self._queue.places * MOST_BYTES:
-                        raise Refused(429, "The server has too many uploads: try again shortly", code="queue_full")
+                        raise RequestError(429, "The server has too many uploads: try again shortly", code="queue_full")
         except TimeoutError:
-            raise Refused(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None
+            raise RequestError(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None
         finally:
             self._uploading -= len(body)
         return bytes(body)

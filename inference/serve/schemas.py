@@ -10,19 +10,19 @@ import numpy as np
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, WrapValidator, model_validator
 
-from .errors import Refused
+from .errors import RequestError
 
-MAX_CHOICES, MOST_INPUTS = 128, 2048
+MAX_CHOICES, MAX_INPUTS = 128, 2048
 _JSON_LIMITS = [("arrays and objects", b"[{", 50_000), ("keys", b":", 200_000), ("values", b",", 1_000_000)]
 """What a body's JSON may hold: the name of each part, the symbols that count it, and its limit."""
 Item = TypeVar("Item")
-Some = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
+NonEmptyList = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 EmptyList = Annotated[list[Any], Field(max_length=0)]
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stop = Annotated[str, Field(max_length=256)]
-Texts = str | Some[str] | Some[int] | Some[Some[int]]
+Texts = str | NonEmptyList[str] | NonEmptyList[int] | NonEmptyList[NonEmptyList[int]]
 
 
 def _validate_fail_fast(value: Any, validate: Any) -> Any:
@@ -62,7 +62,7 @@ class Body(Fields):
         try:
             fields = pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:
-            raise Refused(400, f"The body is not valid JSON: {error}") from None
+            raise RequestError(400, f"The body is not valid JSON: {error}") from None
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -75,22 +75,22 @@ def _check_structure(data: bytes) -> None:
     syntax = text[~np.logical_xor.accumulate(text == ord('"'))]
     for name, symbols, limit in _JSON_LIMITS:
         if (count := sum(np.count_nonzero(syntax == symbol) for symbol in symbols)) > limit:
-            raise Refused(
+            raise RequestError(
                 400, f"The body has at least {count:,} {name}, and the limit is {limit:,}", code="request_too_large"
             )
 
 
-def _refusal(error: ValidationError) -> Refused:
+def _refusal(error: ValidationError) -> RequestError:
     """Turn a validation error into a 400. Among the errors of a union's members, the deepest is the most helpful."""
     errors = error.errors(include_url=False)
     deepest = max((detail for detail in errors if detail["loc"][:1] == errors[0]["loc"][:1]), key=_error_depth)
     if not deepest["loc"]:
-        return Refused(400, "The body must be a JSON object")
+        return RequestError(400, "The body must be a JSON object")
     names = [str(part) for part in deepest["loc"] if not _is_type_name(part)]
     field = ".".join(names)[:200]
     if deepest["type"] == "extra_forbidden" or deepest.get("ctx", {}).get("max_length") == 0:
-        return Refused(400, f"The field '{field}' is not supported", field, "unsupported_parameter")
-    return Refused(400, f"Invalid '{field}': {deepest['msg']}", field, "invalid_value")
+        return RequestError(400, f"The field '{field}' is not supported", field, "unsupported_parameter")
+    return RequestError(400, f"Invalid '{field}': {deepest['msg']}", field, "invalid_value")
 
 
 def _error_depth(detail: Any) -> tuple[int, bool]:
@@ -141,7 +141,7 @@ class TextPart(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Some[TextPart]
+    content: str | NonEmptyList[TextPart]
     name: str | None = None
     annotations: EmptyList = []
     tool_calls: EmptyList = []
@@ -156,7 +156,7 @@ class TextFormat(Fields):
 
 
 class ChatBody(Generation):
-    messages: Some[Message]
+    messages: NonEmptyList[Message]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
@@ -175,6 +175,6 @@ class ChatBody(Generation):
     prompt_cache_retention: str | None = None
 
 
-def listed(texts: Texts) -> list[Any]:
+def as_prompt_list(texts: Texts) -> list[Any]:
     """Return a prompt field as a list, whose items are strings or lists of token ids."""
     return [texts] if isinstance(texts, str) or isinstance(texts[0], int) else texts

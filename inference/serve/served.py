@@ -11,8 +11,8 @@ from ..hf.generation.generate import Generate
 from ..runtime.target import Target
 from .decoding import Completion, OneByOne, Scheduled
 from .encoders import open_encoder
-from .errors import Refused, too_long
-from .schemas import MOST_INPUTS, Texts, listed
+from .errors import RequestError, too_long
+from .schemas import MAX_INPUTS, Texts, as_prompt_list
 from .worker import Service, Worker
 
 
@@ -44,18 +44,18 @@ class Served:
 
     def chat_prompt(self, messages: list[Message]) -> list[int]:
         if self._template is None:
-            raise Refused(400, f"{self.name} has no chat template: use /v1/completions", "messages")
+            raise RequestError(400, f"{self.name} has no chat template: use /v1/completions", "messages")
         try:
             self._check_characters("messages", self._template.render(messages))
             return self._checked_prompt("messages", self._template.encode(messages))
         except ValueError as error:
-            raise Refused(400, str(error), "messages") from None
+            raise RequestError(400, str(error), "messages") from None
 
     def raw_prompts(self, given: Texts) -> list[list[int]]:
         """Return the token ids of each prompt of a completion. Here the text of a control token is that token."""
-        items = listed(given)
-        if len(items) > MOST_INPUTS:
-            raise Refused(400, f"'prompt' has {len(items):,} items, and the limit is {MOST_INPUTS:,}", "prompt")
+        items = as_prompt_list(given)
+        if len(items) > MAX_INPUTS:
+            raise RequestError(400, f"'prompt' has {len(items):,} items, and the limit is {MAX_INPUTS:,}", "prompt")
         return [self._checked_prompt("prompt", self._encode(item) if isinstance(item, str) else item) for item in items]
 
     def _encode(self, prompt: str) -> list[int]:
@@ -64,12 +64,12 @@ class Served:
 
     def _check_characters(self, field: str, text: str) -> None:
         """Refuse a text that cannot fit, without the cost of tokenizing it."""
-        if len(text) > (self.positions - 1) * self.vocabulary.longest:
+        if len(text) > (self.positions - 1) * self.vocabulary.max_token_chars:
             raise too_long(field, f"{len(text):,} characters", self.positions - 1)
 
     def _checked_prompt(self, field: str, ids: list[int]) -> list[int]:
         if not ids:
-            raise Refused(400, f"'{field}' has no tokens", field)
+            raise RequestError(400, f"'{field}' has no tokens", field)
         if len(ids) >= self.positions:
             raise too_long(field, f"{len(ids):,} tokens", self.positions - 1)
         self.check_ids(field, ids)
@@ -77,4 +77,4 @@ class Served:
 
     def check_ids(self, field: str, ids: list[int]) -> None:
         if ids and not (min(ids) in self.token_ids and max(ids) in self.token_ids):
-            raise Refused(400, f"'{field}' has a token id outside 0 to {self.token_ids[-1]}", field)
+            raise RequestError(400, f"'{field}' has a token id outside 0 to {self.token_ids[-1]}", field)

@@ -28,7 +28,7 @@ class Entry:
     """Of the whole weight. None is any size."""
     norm: NormSpec | None = None
     gated: bool = False
-    conditioned: bool = False
+    mean_centered: bool = False
     """Its rows stand for tokens, and so have much in common."""
     format: WeightFormat | None = None
     """In place of the one that the model's precision gives."""
@@ -57,7 +57,7 @@ def share_heads(attention: AttentionSpec, ranks: Ranks) -> tuple[range, range]:
     """This rank's query heads, and the KV heads that they read. Ranks that share a KV head each keep a copy."""
     if ranks.size > attention.heads:
         raise ValueError(f"mp_size={ranks.size} is more than a layer's {attention.heads} attention heads")
-    group, queries = attention.heads // attention.kv_heads, ranks.own(attention.heads)
+    group, queries = attention.heads // attention.kv_heads, ranks.shard_range(attention.heads)
     return queries, range(queries[0] // group, queries[-1] // group + 1)
 
 
@@ -69,7 +69,7 @@ def model_entries(spec: ModelSpec, ranks: Ranks | None = None) -> list[Entry]:
 def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     stack, embedding, width = spec.stack, spec.stack.embedding, spec.stack.hidden_size
     outer, summed = embedding.width or (None if embedding.project else width), embedding.width or width
-    of_tokens = partial(Entry, shape=(None, outer), conditioned=True, by_vocabulary=ranks.size > 1)
+    of_tokens = partial(Entry, shape=(None, outer), mean_centered=True, by_vocabulary=ranks.size > 1)
     if embedding.tokens is not None:
         yield of_tokens(EMBEDDING, "token embedding", "embedding", Ref((embedding.tokens,)))
     if spec.head is not None:
@@ -142,7 +142,7 @@ def _mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[E
     inner, rows, columns = op.intermediate_size, None, None
     bases = (0, inner) if op.gated else (0,)
     if ranks.size > 1:
-        columns = ranks.own(inner)
+        columns = ranks.shard_range(inner)
         rows = tuple(range(base + columns.start, base + columns.stop) for base in bases)
     yield Entry(f"{name}.up", "MLP input", "linear", op.up, (inner * len(bases), width), gated=op.gated, rows=rows)
     down = Entry(f"{name}.down", "MLP output", "linear", op.down, (width, inner), columns=columns)
@@ -159,7 +159,7 @@ def _moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[E
     down = replace(op.expert.down, order=_in_whole_panels(range(0, op.experts * width, width), range(width)))
     stride, rows, columns = inner + -inner % PANEL, None, None
     if ranks.size > 1:
-        columns = ranks.own(inner)
+        columns = ranks.shard_range(inner)
         rows = _in_whole_panels(range(0, len(starts) * stride, stride), columns)
     shapes = (len(starts) * stride, width), (op.experts * (width + -width % PANEL), inner)
     yield Entry(f"{name}.up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)

@@ -63,8 +63,8 @@ class WeightFormat:
         """Return the number of codes in a stored row."""
         return inputs + -inputs % BLOCK
 
-    def column_parts(self, chunks: Chunks, conditioned: bool, input_sizes: Tensor | None) -> Parts:
-        """Compute the parts that have one value per input. `conditioned` marks an LM head or an embedding table."""
+    def column_parts(self, chunks: Chunks, mean_centered: bool, input_sizes: Tensor | None) -> Parts:
+        """Compute the parts that have one value per input. `mean_centered` marks an LM head or an embedding table."""
         return {}
 
     def encode(self, values: Tensor, parts: Parts) -> tuple[Tensor, Parts]:

@@ -1,5 +1,5 @@
 """Defers concatenating experts' weights. Checkpoints store each expert's matrices separately, and transformers joins
-them as it loads, which would copy nearly the whole model. Under `JoiningLater`, the pieces stay in their mapped files
+them as it loads, which would copy nearly the whole model. Under `LazyJoinMode`, the pieces stay in their mapped files
 until they are packed."""
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Joined(Tensor):
         joined.experts = experts
         return joined
 
-    def whole(self) -> Tensor:
+    def materialize(self) -> Tensor:
         return torch.cat(pieces(self)).view(self.shape)
 
     @classmethod
@@ -38,7 +38,7 @@ class Joined(Tensor):
             return torch.cat(args[0].experts[args[2]])
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"{func} would change experts that are still in their files: use init_inference")
-        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -52,7 +52,7 @@ def is_plain(weight: Any) -> bool:
     return type(weight) in (torch.nn.Parameter, Joined) and weight.is_floating_point()
 
 
-class JoiningLater(TorchFunctionMode):
+class LazyJoinMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.stack, torch.cat) and len(args) == 1:

@@ -97,7 +97,7 @@ class Packer:
         matrix: Matrix,
         format: WeightFormat,
         gated: bool = False,
-        conditioned: bool = False,
+        mean_centered: bool = False,
         input_sizes: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> PackedWeight:
@@ -108,7 +108,7 @@ class Packer:
         if format == FP32 and self._panels and all(map(_holds_only_bf16, chunks)):
             format = FP32_AS_BF16
         input_sizes, columns = (None if part is None else part.to(self._device) for part in (input_sizes, columns))
-        parts = format.column_parts(chunks, conditioned, input_sizes) if columns is None else {"columns": columns}
+        parts = format.column_parts(chunks, mean_centered, input_sizes) if columns is None else {"columns": columns}
         for name in format.row_parts:
             parts[name] = torch.empty(layout.stored_rows, dtype=torch.float32, device=self._device)
         weight = PackedWeight(format, layout, self._new(layout, format), parts)

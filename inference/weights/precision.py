@@ -47,7 +47,7 @@ class Precision:
         return self.kv_dtype or self.dtype
 
     @property
-    def unseen_cache(self) -> torch.dtype:
+    def internal_cache_dtype(self) -> torch.dtype:
         """The dtype of a KV cache that is never returned to the caller. With quantized weights bf16 adds little error,
         whereas fp16 could overflow."""
         narrows = self.weights.quantized and self.dtype == torch.float32

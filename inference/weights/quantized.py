@@ -25,15 +25,15 @@ _MIN_RELATIVE_SIZE = 1 / 64
 class _Int8(WeightFormat):
     """int8 with one scale per row.
 
-    A conditioned matrix also has its mean row subtracted: most of an LM head's range is shared by all tokens and would
+    A mean-centered matrix has its mean row subtracted: most of an LM head's range is shared by all tokens and would
     use up the precision. A row that is smaller without the subtraction, such as a padding token's zeros, is left as it
     is, and is marked by a scale that is not positive.
     """
 
-    def column_parts(self, chunks: Chunks, conditioned: bool, input_sizes: Tensor | None) -> Parts:
+    def column_parts(self, chunks: Chunks, mean_centered: bool, input_sizes: Tensor | None) -> Parts:
         """Compute the mean row and the column scales: each column is divided by its scale, and its input multiplied.
-        Without `input_sizes`, a conditioned matrix assumes that the inputs are large where the columns are small."""
-        if not conditioned:
+        Without `input_sizes`, a mean_centered matrix assumes that the inputs are large where the columns are small."""
+        if not mean_centered:
             if input_sizes is None:
                 return {}
             sizes = _column_means(chunks, lambda chunk: F.normalize(chunk.float()).square_().nan_to_num_()).sqrt()
@@ -81,7 +81,7 @@ class _SplitInt8(_Int8):
 
 class _Int4(_Int8):
     """int4: a weight is its row's scale, times its block's scale, times one of 16 levels. A row of codes has a signed
-    byte per block scale, zero padding to a multiple of 8 bytes, and then the level indices. It is never conditioned."""
+    byte per block scale, zero padding to a multiple of 8 bytes, and then the level indices. It has no mean row."""
 
     def row_size(self, inputs: int) -> int:
         blocks = -(-inputs // BLOCK)

@@ -32,7 +32,7 @@ class WeightStore:
     """Norms, biases and small tables: unsharded and in fp32, but rounded to the model's dtype as saving would."""
     vocabularies: dict[str, int] = field(default_factory=dict)
     """The total number of rows over all ranks, for each matrix that is sharded by vocabulary."""
-    whole: "WeightStore | None" = None
+    parent: "WeightStore | None" = None
     """The parent store, if this one was made by `part`."""
 
     def part(self, prefix: str) -> "WeightStore":
@@ -131,7 +131,7 @@ def pack(
 def _shard_vocabulary(entry: Entry, store: WeightStore) -> Entry:
     if (vocabulary := store.vocabularies[entry.name]) < store.ranks.size:
         raise ValueError(f"mp_size={store.ranks.size} is more than the {vocabulary} tokens of the {entry.label}")
-    return replace(entry, rows=(store.ranks.own(vocabulary),))
+    return replace(entry, rows=(store.ranks.shard_range(vocabulary),))
 
 
 def matrix_owners(entries: Sequence[Entry], source: TensorSource) -> dict[str, str]:
@@ -150,18 +150,18 @@ def format_of(entry: Entry, precision: Precision) -> WeightFormat:
         return entry.format
     if entry.overflows_fp16 and precision.weights is FP16:
         return FP32
-    if not (precision.weights.quantized and entry.conditioned):
+    if not (precision.weights.quantized and entry.mean_centered):
         return precision.weights
     return SPLIT_INT8 if entry.name == HEAD else INT8
 
 
-def may_have(entry: Entry, format: WeightFormat, precision: Precision) -> bool:
+def is_allowed_format(entry: Entry, format: WeightFormat, precision: Precision) -> bool:
     """Return whether a stored matrix may have `format`. Which ones a quantized model keeps in more bits varies."""
-    if format is SPLIT_INT8 and not entry.conditioned:
+    if format is SPLIT_INT8 and not entry.mean_centered:
         return False
     choices = [format_of(entry, precision).selected]
     if precision.weights.quantized and entry.kind != "router":
-        choices += [BY_DTYPE[precision.dtype], INT8, INT8 if entry.conditioned else precision.weights]
+        choices += [BY_DTYPE[precision.dtype], INT8, INT8 if entry.mean_centered else precision.weights]
     return format.selected in choices
 
 
@@ -189,12 +189,12 @@ def _pack_matrix(
 ) -> PackedWeight:
     if _is_packed(matrix, entry, precision):
         return packer.adopt(matrix)
-    columns = matrix.parts.get("columns") if isinstance(matrix, PackedWeight) and not entry.conditioned else None
+    columns = matrix.parts.get("columns") if isinstance(matrix, PackedWeight) and not entry.mean_centered else None
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
     local_columns = None if entry.columns is None else [entry.columns]
     by_input = (None if vector is None else take_runs(vector, local_columns) for vector in (input_sizes, columns))
-    return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.conditioned, *by_input)
+    return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.mean_centered, *by_input)
 
 
 def _head_input_sizes(entries: Sequence[Entry], store: WeightStore) -> Tensor | None:

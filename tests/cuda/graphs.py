@@ -55,5 +55,5 @@ def install(monkeypatch):
     monkeypatch.setattr(backend.Backend, "launch", deferred(launch))
     monkeypatch.setattr(GroupLink, "_run", deferred(collective))
     monkeypatch.setattr(groups, "_is_nccl", lambda group, device: True)
-    monkeypatch.setattr(graph, "_new_place", lambda device: ())
+    monkeypatch.setattr(graph, "_new_stream_and_pool", lambda device: ())
     monkeypatch.setattr(graph, "_capture", capture)

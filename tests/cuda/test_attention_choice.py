@@ -25,7 +25,7 @@ def on_sdpa(emulated, monkeypatch):
 @pytest.mark.emulated
 @pytest.mark.parametrize("case", LONG_STEPS)
 def test_long_steps_in_pieces(on_sdpa, case, monkeypatch):
-    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 64)
+    monkeypatch.setattr(sdpa, "_MAX_MASKED_QUERIES", 64)
     sequences, options = LONG_STEPS[case]
     for dtype in torch.float32, torch.bfloat16:
         test_attention.check(on_sdpa, dtype, HEADS, sequences, **options)

@@ -27,7 +27,7 @@ def test_the_module_builds_without_spills_and_imports(architecture, monkeypatch)
     monkeypatch.setenv("PATH", "")
     bare = replace(flags, cxx="c++", cxx_is_set=False, cuda_home="")
     recipe = cuda_recipe.recipe(bare, STRICT)
-    assert "nvcc was not found" in recipe.lacking and dir(lookup.load(recipe, bare).module) == dir(module)
+    assert "nvcc was not found" in recipe.unavailable_reason and dir(lookup.load(recipe, bare).module) == dir(module)
 
 
 @pytest.mark.parametrize(

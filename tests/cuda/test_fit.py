@@ -22,7 +22,7 @@ KNOWN = frozenset({75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})
 def judge(driver="13.0", gpus=(90,), fault="", torch="13.0", torchs=TORCH_CODE, nvcc="13.0", ours="sm_90"):
     theirs = Build(parse(torch), tuple(torchs.split()) if torch else ())
     planned = Build(parse(nvcc), tuple(ours.split()), KNOWN if nvcc else frozenset(), "" if nvcc else "No nvcc.")
-    return list(cuda_fit.misfits(Driver(parse(driver), gpus, fault), theirs, planned))
+    return list(cuda_fit.incompatibilities(Driver(parse(driver), gpus, fault), theirs, planned))
 
 
 @pytest.mark.parametrize(

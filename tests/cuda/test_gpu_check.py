@@ -19,7 +19,7 @@ pytestmark = pytest.mark.emulated
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("part", "last"), [("prompts", "worst"), ("decode", "without overlapping"), ("thresholds", "EXPERT_MMA_ROWS")]
+    ("part", "last"), [("prompts", "worst"), ("decode", "without overlapping"), ("thresholds", "MAX_EXPERT_MMA_ROWS")]
 )
 def test_the_timings_run_to_their_end(emulated, part, last, capsys, monkeypatch):
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1, "head_dim": 16}
@@ -43,7 +43,7 @@ def test_a_failed_check_is_waived_only_in_the_scripts_own_cache(emulated, own_ca
 
     build = emulator.build()
     monkeypatch.setenv("DS_KI_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gpu_speed, "OWN_CACHE", tmp_path if own_cache else None)
+    monkeypatch.setattr(gpu_speed, "GPU_CHECK_CACHE", tmp_path if own_cache else None)
     monkeypatch.setattr(verdicts, "PROBES", {"mask": lambda: [Probe("mask_fp32", "made up", wrong, 0.01)]})
     with pytest.raises(verdicts.KernelError):
         check(lambda target: gpu_speed.kernels(target.device))

@@ -129,7 +129,7 @@ def test_an_interrupted_first_capture_leaves_no_pool_without_a_graph(emulated, m
     graphs.run(plan, 1)
     with pytest.raises(KeyboardInterrupt):
         graphs.run(plan, 1)
-    assert graphs._place is None and not graph.in_capture.get()
+    assert graphs._stream_and_pool is None and not graph.in_capture.get()
 
 
 @once

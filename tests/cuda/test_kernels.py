@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from inference.ops import LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp
 from inference.ops.plan import gpu_product, sdpa
 from inference.ops.plan.attention import AttentionOp
-from inference.ops.plan.heads import AttentionRules, Heads
+from inference.ops.plan.heads import AttentionParams, Heads
 from inference.ops.plan.linear import LinearOp
 from inference.ops.plan.sample import Sampling
 from inference.weights.formats import FP32
@@ -52,7 +52,7 @@ def test_masks_end_with_their_rows(cuda, dtype):
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_products_with_several_stretches_and_rounds(cuda, dtype, monkeypatch):
-    monkeypatch.setattr(gpu_product, "GEMV_ROWS", 8)
+    monkeypatch.setattr(gpu_product, "MAX_GEMV_ROWS", 8)
     test_linear.check(cuda, dtype, 1, 4200, 139, norm="layer", extras=True)
     test_linear.check(cuda, dtype, 6, 2100, 70, norm="rms", activation="silu", gated=True, extras=True)
 
@@ -74,9 +74,9 @@ def test_tensor_cores_in_every_height_of_tile_and_split_of_the_inputs(cuda, dtyp
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_products_on_both_sides_of_cublas(cuda, dtype):
-    for rows in 65, gpu_product.QUANTIZED_MMA_ROWS + 1:
+    for rows in 65, gpu_product.MAX_QUANTIZED_MMA_ROWS + 1:
         test_linear.check(cuda, dtype, rows, 130, 37, norm="rms", activation="silu", gated=True, extras=True)
-    test_linear.check(cuda, dtype, gpu_product.QUANTIZED_MMA_ROWS + 1, 2100, 130)  # On the CPU, in two chunks.
+    test_linear.check(cuda, dtype, gpu_product.MAX_QUANTIZED_MMA_ROWS + 1, 2100, 130)  # On the CPU, in two chunks.
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
@@ -116,7 +116,7 @@ def test_cards_without_bf16_or_without_tensor_cores(emulated, architecture, dtyp
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_wide_inputs_pass_through_shared_memory_in_slices(cuda, dtype, monkeypatch):
-    monkeypatch.setattr(gpu_product, "GEMV_ROWS", 8)
+    monkeypatch.setattr(gpu_product, "MAX_GEMV_ROWS", 8)
     # The emulator's shared memory holds four rows of 4,032 inputs, or one of 16,128. An H100's holds four of 14,464.
     test_linear.check(cuda, dtype, 2, 4032, 5)
     test_linear.check(cuda, dtype, 2, 4033, 5, norm="layer")
@@ -126,11 +126,11 @@ def test_wide_inputs_pass_through_shared_memory_in_slices(cuda, dtype, monkeypat
 
 
 @pytest.mark.parametrize("gemv_rows", [1, 8])
-def test_every_slice_adds_to_a_conditioned_heads_mean(cuda, gemv_rows, monkeypatch):
-    monkeypatch.setattr(gpu_product, "GEMV_ROWS", gemv_rows)
+def test_every_slice_adds_to_a_mean_centered_heads_mean(cuda, gemv_rows, monkeypatch):
+    monkeypatch.setattr(gpu_product, "MAX_GEMV_ROWS", gemv_rows)
     x, matrix = torch.randn(3, 15000), torch.randn(9, 15000) + 30 * torch.randn(15000)
     out = torch.empty(3, 9, device=cuda)
-    LinearOp(target(cuda))(x.to(cuda), test_linear.packed(matrix, None, torch.int8, cuda, conditioned=True), out)
+    LinearOp(target(cuda))(x.to(cuda), test_linear.packed(matrix, None, torch.int8, cuda, mean_centered=True), out)
     expected = x.double() @ matrix.double().T
     assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
 
@@ -190,7 +190,7 @@ def test_an_int8_cache_takes_queries_and_values_past_the_range_of_fp16(cuda):
     )
     step = step_of([(0, 0, 0, 0, slot, 0, 150) for slot in range(20)], cuda, cache=(keys.to(cuda), values.to(cuda)))
     qkv, out = torch.randn(20, 96) * 1e8, torch.empty(20, 32, device=cuda)
-    precision, rules = Precision(FP32, torch.float32), AttentionRules(0.2)
+    precision, rules = Precision(FP32, torch.float32), AttentionParams(0.2)
     AttentionOp(target(cuda))(step, 0, Heads(1, 1, 32, 1), qkv.to(cuda), precision, rules, out)
     expected = (0.2 * qkv[:, :32].double() @ exact_keys[0, 0].T).softmax(1) @ exact_values[0, 0]
     assert error(out, expected) < test_attention.TOLERANCE[torch.int8]

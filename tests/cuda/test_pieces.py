@@ -31,7 +31,7 @@ def cut(sequences, kv_heads, decoded=-1):
 @example([(129, 1)] * 40, 16, -1)
 def test_every_part_of_every_token_is_there_once_and_within_the_bounds(sequences, kv_heads, decoded):
     pieces, tokens, singles, tiles = cut(sequences, kv_heads, decoded)
-    assert len(singles) <= pieces.most_singles and len(tiles) <= pieces.most_tiles
+    assert len(singles) <= pieces.max_singles and len(tiles) <= pieces.max_tiles
     seen = Counter()
     for listed, room in (singles, pieces.split_singles), (tiles, SPLIT_TILES):
         for index, (first, count, split, splits) in enumerate(listed):

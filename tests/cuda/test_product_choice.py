@@ -77,11 +77,13 @@ def test_the_fallback_scales_rows_into_the_range_of_fp16(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
 def test_many_logits_pass_through_cublas_in_parts(emulated, dtype, monkeypatch):
-    monkeypatch.setattr(projection, "_FEW", 0)
-    monkeypatch.setattr(projection, "_AT_ONCE", 320 * 50)
+    monkeypatch.setattr(projection, "_SMALL_OUTPUT", 0)
+    monkeypatch.setattr(projection, "_MAX_CHUNK_ELEMENTS", 320 * 50)
     rows, product = [], gpu_product.narrow_product
     monkeypatch.setattr(gpu_product, "narrow_product", lambda x, *rest: rows.append(len(x)) or product(x, *rest))
     x, matrix = torch.randn(950, 64), torch.randn(50, 64)
     head = Projection(test_linear.packed(matrix, None, dtype, emulated), LinearOp(target(emulated)))
-    assert error(head(x, torch.float32, own_bias=True), x.double() @ matrix.double().T) < test_linear.TOLERANCE[dtype]
+    assert (
+        error(head(x, torch.float32, packed_bias=True), x.double() @ matrix.double().T) < test_linear.TOLERANCE[dtype]
+    )
     assert rows == [320, 320, 310]

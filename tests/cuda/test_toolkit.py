@@ -133,10 +133,10 @@ def test_nvcc_keeps_its_host_compiler_unless_cxx_is_set(install, monkeypatch):
 def test_a_library_has_the_same_identity_without_nvcc(install, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0+PTX")
     bare = cuda_recipe.recipe(env.read())
-    assert "nvcc was not found" in bare.lacking
+    assert "nvcc was not found" in bare.unavailable_reason
     install(WHEEL)
     whole = cuda_recipe.recipe(env.read())
-    assert not whole.lacking and builder.identity(whole) == builder.identity(bare)
+    assert not whole.unavailable_reason and builder.identity(whole) == builder.identity(bare)
     monkeypatch.setattr(torch.version, "cuda", "13.2")
     other_torch = builder.identity(cuda_recipe.recipe(env.read()))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")

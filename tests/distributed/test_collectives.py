@@ -53,7 +53,7 @@ def exchange(rank, device, size):
             ranks.broadcast(first := values(rank, width).double())
             assert torch.equal(first, values(0, width).double())
             for rows, dtype in (1, torch.float32), (3, torch.bfloat16):
-                whole, own = values(0, rows, width).to(dtype), ranks.own(width)
+                whole, own = values(0, rows, width).to(dtype), ranks.shard_range(width)
                 ranks.all_gather(whole[:, own.start : own.stop].contiguous(), out := torch.zeros_like(whole))
                 assert torch.equal(out, whole)
     return type(ranks.link), sums
@@ -71,7 +71,7 @@ def test_every_rank_gets_the_same_bits(backend, size, ranks):
 
 def replayed(rank, device):
     ranks, step = joined(3), step_of([(0,) * 7] * 5, device)
-    x, part, out = torch.empty(5, 9000), torch.empty(5, len(ranks.own(50))), torch.empty(5, 50)
+    x, part, out = torch.empty(5, 9000), torch.empty(5, len(ranks.shard_range(50))), torch.empty(5, 50)
 
     def body():
         all_reduce(ranks, step, x)
@@ -80,7 +80,7 @@ def replayed(rank, device):
     plan, owners = Plan(body), torch.tensor([0.0] * 16 + [1.0] * 17 + [2.0] * 17)
     for count in 5, 2, 0:
         x.fill_(rank + 1), part.fill_(rank), out.fill_(-1), step.narrow(count)
-        with ranks.unbroken():
+        with ranks.forward_pass():
             plan()
         assert (x[:count] == 6).all() and (x[count:] == rank + 1).all()
         assert (out[:count] == owners).all() and (out[count:] == -1).all()
@@ -112,14 +112,14 @@ def lose_one_in_a_pass(rank, device, how):
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
     if rank == 2 and how == "has given up":
-        with pytest.raises(MemoryError), ranks.unbroken():
+        with pytest.raises(MemoryError), ranks.forward_pass():
             raise MemoryError
     if rank == 2 and how != "is in a collective of another size":
         return None
     step, messages = step_of([(0,) * 7], device), []
     plan = Plan(lambda: [all_reduce(ranks, step, x[None, rank // 2 :]) for _ in range(3)])
     for _ in range(2):
-        with threads(2), pytest.raises(RankError) as caught, ranks.unbroken():
+        with threads(2), pytest.raises(RankError) as caught, ranks.forward_pass():
             plan()
         messages.append(str(caught.value))
     return messages
@@ -172,7 +172,7 @@ def without_shared_memory(rank, device):
         ranks = joined(2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_KI_FALLBACK", "all_reduce" * rank)
-        return type(ranks.link), ranks.least(rank + 3), type(joined(2).link)
+        return type(ranks.link), ranks.all_min(rank + 3), type(joined(2).link)
 
 
 def test_all_take_gloo_if_one_cannot_share_or_will_not(ranks):
@@ -184,7 +184,7 @@ def wait_for_the_first(rank, device):
     if rank:
         ranks.link = SharedLink(groups._segments[ranks.group], ranks.link.kernels, timedelta(seconds=2))
     ranks.timeout = timedelta(seconds=0.2)
-    return ranks.from_first(lambda: time.sleep(2.5) or rank + 5)
+    return ranks.compute_on_rank0(lambda: time.sleep(2.5) or rank + 5)
 
 
 def test_the_others_wait_for_the_first_past_their_time_limit(ranks):

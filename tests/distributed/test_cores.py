@@ -35,7 +35,7 @@ def take(tmp_path, monkeypatch):
         monkeypatch.setattr(container, "cpu_quota", lambda: quota)
         monkeypatch.setattr(cores, "_chosen_threads", chosen)
         monkeypatch.setattr(cores, "_set_by_torchrun", lambda: torchruns)
-        cores.take_own()
+        cores.pin_rank_to_cores()
         return sorted(cpu for cpu in state["cpus"] if cpu < 8 and cpu + 8 in state["cpus"]), state["threads"]
 
     return take

@@ -100,8 +100,8 @@ def test_a_large_batch_decodes_in_parts(options, device):  # noqa: F811
 
 def test_logits_pass_through_a_bounded_buffer(device, monkeypatch):  # noqa: F811
     stock, engine = tiny.pair("llama", device, dtype="bf16")
-    monkeypatch.setattr(projection, "_AT_ONCE", 70 * tiny.VOCABULARY)
-    monkeypatch.setattr(projection, "_FEW", 0)
+    monkeypatch.setattr(projection, "_MAX_CHUNK_ELEMENTS", 70 * tiny.VOCABULARY)
+    monkeypatch.setattr(projection, "_SMALL_OUTPUT", 0)
     hidden, rows, run = torch.randn(150, 48), [], projection._run
     monkeypatch.setattr(projection, "_run", lambda *args: rows.append(len(args[2])) or run(*args))
     assert tiny.relative_error(engine.lm_head(hidden), stock.lm_head(hidden)) < 0.01

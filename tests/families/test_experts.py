@@ -99,10 +99,10 @@ def test_deepspeeds_keys_change_nothing():
 
 @pytest.mark.parametrize("settings", [{}, {"dtype": "int8"}, {"replace_with_kernel_inject": False}], ids=str)
 def test_a_checkpoint_with_a_tensor_for_each_expert(settings, tmp_path, monkeypatch):
-    joins, whole = [], Joined.whole
+    joins, whole = [], Joined.materialize
     tiny.model("mixtral").save_pretrained(tmp_path)
     assert b"experts.3.w1.weight" in (tmp_path / "model.safetensors").read_bytes()
-    monkeypatch.setattr(Joined, "whole", lambda self: joins.append(self.shape) or whole(self))
+    monkeypatch.setattr(Joined, "materialize", lambda self: joins.append(self.shape) or whole(self))
     engine = from_pretrained(tmp_path, **settings)
     assert len(joins) == (4 if engine.coverage == "stock" else 0)
     assert not any(isinstance(each, Joined) for each in engine.parameters())

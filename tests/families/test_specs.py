@@ -66,7 +66,7 @@ def describe_uneven(model):
         own = model.layers[i].mlp.config
         return replace(llama.mlp(model, i), intermediate_size=own.intermediate_size, activation=own.hidden_act)
 
-    ropes = tuple(rope.of_module(each.self_attn.rotary, each.self_attn.config) for each in model.layers)
+    ropes = tuple(rope.from_module(each.self_attn.rotary, each.self_attn.config) for each in model.layers)
     return llama.describe(model, attention=attention, mlp=mlp, ropes=ropes)
 
 

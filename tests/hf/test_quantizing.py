@@ -109,7 +109,7 @@ def test_the_budget_goes_to_the_matrices_with_the_least_error_for_their_size(mon
 
 
 def test_calibration_measures_the_real_tokens_of_the_users_batches(monkeypatch):
-    monkeypatch.setattr(calibration, "_ENOUGH", 18)
+    monkeypatch.setattr(calibration, "_MIN_TOKENS", 18)
     stock, seen = tiny.model("llama"), []
     layer, batches = stock.model.layers[1].mlp.down_proj, [BATCH, {"input_ids": [5, 6, 7]}, torch.tensor([[8, 9]])]
     found = Calibration(Origin(stock), InferenceConfig(calibrate=batches).calibrate).input_sizes()

@@ -9,4 +9,4 @@ from ..hf.conftest import device  # noqa: F401
 def tiny_matrices_are_packed(request, monkeypatch):
     """Left to torch, as they would be, they would compare stock with stock."""
     if not request.node.get_closest_marker("real_thresholds"):
-        monkeypatch.setattr(layers, "least_worth_packing", lambda *args: 0)
+        monkeypatch.setattr(layers, "min_elements_to_pack", lambda *args: 0)

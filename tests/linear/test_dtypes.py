@@ -156,7 +156,7 @@ def test_a_patched_forward_still_runs():
 @pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
 @pytest.mark.parametrize("dtype", [None, "int8"])
 def test_a_large_table_stays_in_16_bits_in_folders_and_copies_too(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_LARGE_TABLE", 1000)
+    monkeypatch.setattr(layers, "_MIN_TABLE_ELEMENTS", 1000)
     model("lfm2", tie_word_embeddings=False).save_pretrained(tmp_path / "stock")
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", dtype=BF16)
     engine = converted(stock, dtype=dtype)

@@ -200,7 +200,7 @@ def test_int4_is_calibrated_and_keeps_what_it_is_told(kind, tmp_path):
 
 
 def test_a_model_that_takes_none_of_our_inputs_says_that_it_is_not_calibrated(monkeypatch):
-    monkeypatch.setattr("inference.hf.conversion.twins.spectrogram_shape", lambda config: None)
+    monkeypatch.setattr("inference.hf.conversion.clone_model.spectrogram_shape", lambda config: None)
     stock = model("whisper", transformers.AutoModelForSpeechSeq2Seq, activation_function="mish")
     with pytest.warns(UserWarning, match="without calibration"), pytest.warns(UserWarning, match="stock forward"):
         init_inference(copy.deepcopy(stock), dtype="int4")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from inference import InferenceConfig
 from inference.cache.kv_format import encode
 from inference.ops.plan.attention import AttentionOp, CrossAttentionOp
-from inference.ops.plan.heads import AttentionRules, DistanceBiases, Heads
+from inference.ops.plan.heads import AttentionParams, DistanceBiases, Heads
 from inference.weights.formats import FP16, FP32
 from inference.weights.precision import Precision
 from inference.weights.quantized import INT8
@@ -57,7 +57,7 @@ def check(
     if decoded is not None:
         step, _ = paged_step(tokens, device, cache, decoded, len(qkv))
     learned = DistanceBiases.of("table", biases.to(device)) if reach else None
-    rules = AttentionRules(scale, slopes.to(device) if alibi else None, window, learned, cap)
+    rules = AttentionParams(scale, slopes.to(device) if alibi else None, window, learned, cap)
     precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, torch.float32, torch.device("cpu"), dtype)
     AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, rules, out)
     assert error(out, expected.flatten(1)) < TOLERANCE[torch.int8 if weights == "int8" else dtype]
@@ -127,7 +127,7 @@ def test_large_fp16_scores_stay_finite_and_uniform(tokens, device):
     step = step_of([(0, 0, 0, 0, slot, 0, 20) for slot in range(tokens)], device, cache=(keys, values))
     qkv, out = torch.full((tokens, 3 * 128), 30.0, device=device), torch.empty(tokens, 128, device=device)
     AttentionOp(target(device))(
-        step, 0, Heads(1, 1, 128, 1), qkv, Precision(FP16, torch.float16), AttentionRules(1.0), out
+        step, 0, Heads(1, 1, 128, 1), qkv, Precision(FP16, torch.float16), AttentionParams(1.0), out
     )
     assert error(out, values[0, 0].cpu().double().mean(0).expand(tokens, -1)) < TOLERANCE[torch.float16]
 
@@ -138,7 +138,7 @@ def test_a_token_with_no_key_gets_zeros(tokens, device):
     step = step_of([(0, 0, 0, 0, slot, 2, slot + 1) for slot in range(tokens)], device, cache=cache)
     qkv, out = torch.ones(tokens, 24, device=device), torch.full((tokens, 8), torch.nan, device=device)
     AttentionOp(target(device))(
-        step, 0, Heads(1, 1, 8, 1), qkv, Precision(FP32, torch.float32), AttentionRules(1.0), out
+        step, 0, Heads(1, 1, 8, 1), qkv, Precision(FP32, torch.float32), AttentionParams(1.0), out
     )
     assert not out[:2].any()
     assert (out[2:] - 1).abs().max() < 1e-6
@@ -153,7 +153,7 @@ def test_a_long_decode_step_gives_the_same_bits_on_any_number_of_threads(dtype, 
     qkv, outs = torch.randn(1, heads.qkv_width, device=device), torch.empty(2, 1, 96, device=device)
     for count, out in zip((1, 3), outs, strict=True):
         with threads(count):
-            AttentionOp(target(device))(step, 0, heads, qkv, Precision(FP32, torch.float32), AttentionRules(0.3), out)
+            AttentionOp(target(device))(step, 0, heads, qkv, Precision(FP32, torch.float32), AttentionParams(0.3), out)
     assert torch.equal(*outs)
 
 
@@ -166,7 +166,7 @@ def test_rounded_products_keep_sinks_zeros_and_nans(tokens, device):
     values[:, :, 0] *= 1e-3
     step = step_of([(0, 0, 0, 0, t, 0, 70) for t in range(tokens)], device, cache=(keys.to(device), values.to(device)))
     out, precision = torch.empty(tokens, 64, device=device), Precision(INT8, torch.float32)
-    AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, AttentionRules(0.25), out)
+    AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, AttentionParams(0.25), out)
     expected = (qkv[:, :32].double() @ keys[0, 0].double().T / 4).softmax(1) @ values[0, 0].double()
     assert max(map(error, out[:, :32], expected)) < TOLERANCE[torch.int8] and out[:, 35].isnan().all()
 
@@ -184,7 +184,7 @@ def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
             step, _ = paged_step(tokens, device, cache, decodes * len(tokens))
             with threads(2):
                 AttentionOp(target(device))(
-                    step, 0, heads, qkv[rows], Precision(INT8, torch.float32), AttentionRules(0.3), out[rows]
+                    step, 0, heads, qkv[rows], Precision(INT8, torch.float32), AttentionParams(0.3), out[rows]
                 )
     assert [int((out != outs[0]).any(1).sum()) for out in outs] == [0] * 4
 
@@ -192,7 +192,7 @@ def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
 def cross_attend(device, heads, cache, tokens, queries, decoded):
     step = step_of(tokens, device, cache=cache) if decoded is None else paged_step(tokens, device, cache, decoded)[0]
     out, precision = torch.zeros_like(queries, device=device), Precision(FP32, torch.float32, cache[0].dtype)
-    CrossAttentionOp(target(device))(step, 0, heads, queries.to(device), precision, AttentionRules(0.3), out)
+    CrossAttentionOp(target(device))(step, 0, heads, queries.to(device), precision, AttentionParams(0.3), out)
     return out
 
 

@@ -23,7 +23,7 @@ def test_sums_token_position_and_type(dtype, split, width, device):
 
     out = out.to(device)
     step = step_of([(*token, 0, 0, 0, 0) for token in tokens], device, capacity=6)
-    table = packed(embeddings, None, dtype, device, split, conditioned=True)
+    table = packed(embeddings, None, dtype, device, split, mean_centered=True)
     EmbeddingOp(target(device))(step, out, table, positions.to(device), types.to(device), scale=1.5)
     assert error(out, expected) < (5e-3 if dtype == torch.int8 else 2e-7)
 
@@ -35,7 +35,7 @@ def test_a_shard_gives_zeros_for_the_other_rows(own, dtype, device):
     given[:4] = torch.nan
     expected = embeddings[ids].double() * torch.tensor([each in own for each in ids])[:, None]
     expected[4] = 0 if own.start else given[4]
-    table, out = packed(embeddings[own.start : own.stop], None, dtype, device, conditioned=True), given.to(device)
+    table, out = packed(embeddings[own.start : own.stop], None, dtype, device, mean_centered=True), given.to(device)
     step = step_of([(each, 0, 0, 0, 0, 0, 0) for each in ids], device)
     EmbeddingOp(target(device))(step, out, table, first_id=own.start)
     assert torch.equal(out.cpu() == 0, expected == 0) and error(out, expected) < (5e-3 if dtype == torch.int8 else 2e-7)
@@ -52,7 +52,7 @@ def test_special_rows_survive_int8(device):
     embeddings = torch.randn(40, 70) + 2
     embeddings[3], embeddings[5] = 0, 1e-3 * torch.randn(70)
     embeddings[7] = (embeddings.sum(0) - embeddings[7]) / 39
-    table, out = packed(embeddings, None, torch.int8, device, conditioned=True), torch.empty(3, 70, device=device)
+    table, out = packed(embeddings, None, torch.int8, device, mean_centered=True), torch.empty(3, 70, device=device)
     EmbeddingOp(target(device))(step_of([(token_id, 0, 0, 0, 0, 0, 0) for token_id in (3, 5, 7)], device), out, table)
     for rows in out, table.unpack(torch.float32)[[3, 5, 7]]:
         assert (

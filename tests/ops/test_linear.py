@@ -161,19 +161,19 @@ def test_balancing_protects_large_inputs_and_spares_those_never_seen(dtype, devi
 
 def test_a_split_head(device):
     for rows in 1, 2, 5, 30:
-        check(device, torch.int8, rows, 150, 70, split=True, conditioned=True)
+        check(device, torch.int8, rows, 150, 70, split=True, mean_centered=True)
 
 
 @pytest.mark.large
 def test_a_split_head_in_slices(device):
-    check(device, torch.int8, 30, 4200, 70, split=True, conditioned=True)
+    check(device, torch.int8, 30, 4200, 70, split=True, mean_centered=True)
 
 
 @given(st.integers(1, 3), st.integers(1, 200), st.integers(1, 900), st.sampled_from([1, 1e-3]), st.integers(1, 3))
 def test_a_greedy_step_finds_the_largest_logit_to_the_bit(device, rows, inputs, outputs, spread, count):
     """With a small `spread` the rows are all but equal, and the high nibbles cannot tell which is best."""
     matrix, x = torch.randn(inputs) + spread * torch.randn(outputs, inputs), torch.randn(rows, inputs, device=device)
-    weight = packed(matrix, None, torch.int8, device, split=True, conditioned=spread == 1)
+    weight = packed(matrix, None, torch.int8, device, split=True, mean_centered=spread == 1)
     whole, screened = torch.empty(2, rows, outputs, device=device)
     with threads(count):
         LinearOp(target(device))(x, weight, whole)
@@ -191,33 +191,33 @@ def test_a_greedy_step_multiplies_few_panels_in_full(device):
     assert (screened == whole).float().mean() < 0.3 and error(screened, whole.double()) < 0.15
 
 
-def test_a_conditioned_head_keeps_the_differences_between_logits(device):
+def test_a_mean_centered_head_keeps_the_differences_between_logits(device):
     matrix = (torch.randn(200, 64) + 30 * torch.randn(64)) * torch.logspace(-2, 1, 64)
     x = torch.randn(4, 64) / torch.logspace(-2, 1, 64)
     out = torch.empty(4, 200, device=device)
-    LinearOp(target(device))(x.to(device), packed(matrix, None, torch.int8, device, conditioned=True), out)
+    LinearOp(target(device))(x.to(device), packed(matrix, None, torch.int8, device, mean_centered=True), out)
     expected = x.double() @ matrix.double().T
     assert (out.cpu() - expected).norm() < 0.02 * (expected - expected.mean(1, keepdim=True)).norm()
 
 
-def test_a_conditioned_head_is_balanced_against_its_inputs(device):
+def test_a_mean_centered_head_is_balanced_against_its_inputs(device):
     matrix, sizes = torch.randn(200, 128), torch.ones(128)
     sizes[::64] = 30
     x, errors = torch.randn(16, 128) * sizes, []
     for known in None, sizes.to(device):
         out = torch.empty(16, 200, device=device)
         LinearOp(target(device))(
-            x.to(device), packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=known), out
+            x.to(device), packed(matrix, None, torch.int8, device, mean_centered=True, input_sizes=known), out
         )
         errors.append(error(out, x.double() @ matrix.double().T))
     assert errors[1] < 0.6 * errors[0]
 
 
-def test_a_conditioned_head_takes_zero_columns_and_zero_gains(device):
+def test_a_mean_centered_head_takes_zero_columns_and_zero_gains(device):
     x, out = torch.randn(3, 70), torch.empty(3, 9, device=device)
     for matrix in torch.zeros(9, 70), torch.randn(9, 70) * (torch.arange(70) < 5):
         for sizes in None, torch.zeros(70, device=device):
-            weight = packed(matrix, None, torch.int8, device, conditioned=True, input_sizes=sizes)
+            weight = packed(matrix, None, torch.int8, device, mean_centered=True, input_sizes=sizes)
             LinearOp(target(device))(x.to(device), weight, out)
             expected = x.double() @ matrix.double().T
             assert (out.cpu() - expected).norm() <= TOLERANCE[torch.int8] * expected.norm()
@@ -246,7 +246,7 @@ def test_fp32_weights_that_are_bf16_values_lose_nothing(device):
 def test_unpacking_gives_the_matrix_back(panels, dtype, gated):
     matrix = torch.randn(70, 74).T
     weight = Packer(matrix.device, panels).pack(
-        matrix, BY_DTYPE[dtype], gated, conditioned=not gated and dtype != torch.int4
+        matrix, BY_DTYPE[dtype], gated, mean_centered=not gated and dtype != torch.int4
     )
     if dtype.is_floating_point:
         assert torch.equal(weight.unpack(dtype), matrix.to(dtype))

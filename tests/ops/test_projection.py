@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference.ops.plan.linear import LinearOp
-from inference.ops.plan.projection import Neighbours, Projection
+from inference.ops.plan.projection import GateUpCache, Projection
 
 from .exact import floats, layouts
 from .steps import FORMATS, error, target
@@ -40,12 +40,12 @@ def test_any_rows_of_a_matrix(device, dtype, gated, spans, batch, layout, floati
 
 def test_neighbours_share_a_product_only_of_the_same_input(device):
     matrix, bias, weight = layer(torch.float32, device, gated=True)
-    op, shared, halves = LinearOp(target(device)), Neighbours(), torch.arange(ROWS).chunk(2)
+    op, shared, halves = LinearOp(target(device)), GateUpCache(), torch.arange(ROWS).chunk(2)
     parts = [Projection(weight, op, len(rows), rows.clone, shared) for rows in halves]
     x = torch.randn(2, INPUTS, device=device)
     for which, changed in (0, False), (1, False), (0, False), (1, True), (1, False), (0, True):
         x += changed
-        result = parts[which](x, torch.float32, own_bias=True)
+        result = parts[which](x, torch.float32, packed_bias=True)
         assert error(result, (x.cpu().double() @ matrix.T + bias)[:, halves[which]]) < TOLERANCE[torch.float32]
         result.zero_()
 

@@ -76,16 +76,16 @@ def test_zero_rows_and_blocks_stay_zero_in_int4(device, sizes):
     assert not unpacked[1].any() and not unpacked[:, 64:128].any() and error(unpacked, matrix.double()) < 0.12
 
 
-@pytest.mark.parametrize(("format", "conditioned"), [(INT8, False), (INT8, True), (SPLIT_INT8, False), (INT4, False)])
-def test_the_kernel_and_torch_quantize_alike(device, format, conditioned):
+@pytest.mark.parametrize(("format", "mean_centered"), [(INT8, False), (INT8, True), (SPLIT_INT8, False), (INT4, False)])
+def test_the_kernel_and_torch_quantize_alike(device, format, mean_centered):
     """Integers and powers of two, whose sums are exact in any order."""
     matrix = torch.randint(-99, 99, (75, 150)).float() + 32
     matrix[3], matrix[9] = 0, matrix[9] / 1024
-    ours = Packer.for_target(target(device)).pack(matrix, format, conditioned=conditioned)
-    plain = Packer(device, panels=False).pack(matrix, format, conditioned=conditioned)
+    ours = Packer.for_target(target(device)).pack(matrix, format, mean_centered=mean_centered)
+    plain = Packer(device, panels=False).pack(matrix, format, mean_centered=mean_centered)
     differences = (ours.codes(torch.arange(75, device=device)).int() - plain.data).abs()
-    assert differences.max() <= conditioned and differences.sum() <= 3
-    torch.testing.assert_close(ours.parts["scales"][:75], plain.parts["scales"], rtol=1e-6 * conditioned, atol=0)
+    assert differences.max() <= mean_centered and differences.sum() <= 3
+    torch.testing.assert_close(ours.parts["scales"][:75], plain.parts["scales"], rtol=1e-6 * mean_centered, atol=0)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...config import Batches
-from . import calibration_inputs, twins
+from . import calibration_inputs, clone_model
 from .fp32_model import Fp32Model
 
 if TYPE_CHECKING:
     from .origin import Origin
 
-_ENOUGH = 256  # A few words alone can give a worse result than no calibration.
+_MIN_TOKENS = 256  # A few words alone can give a worse result than no calibration.
 # This fraction of the median square is added to every input's mean square, since a short text misses the inputs that
 # are rarely large.
 _SMOOTHING = 0.5
@@ -46,7 +46,7 @@ class Calibration:
                 raise ValueError(
                     f"{type(model).__name__} does not take batch {index} of calibrate: {error!r}"
                 ) from error
-        if max((count for _, count in self._square_sums.values()), default=0) < _ENOUGH:
+        if max((count for _, count in self._square_sums.values()), default=0) < _MIN_TOKENS:
             self._run_synthetic(model)
         for inner in self._unreached_models():
             self._run_synthetic(inner)
@@ -77,7 +77,7 @@ class Calibration:
             self._square_sums = dict(before)
 
     def _run(self, model: Any, inputs: dict[str, Any]) -> None:
-        kwargs = twins.without_cache(model) | {
+        kwargs = clone_model.without_cache(model) | {
             name: _to_device(value, self.stock.device) for name, value in inputs.items()
         }
         mask = kwargs.get("attention_mask")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import twins
+from . import clone_model
 
 _ROWS, _LENGTH = 8, 64
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "token_type_ids", "use_cache"}
@@ -19,7 +19,7 @@ _COMMON_IDS = 100  # This many first ids are about equally likely.
 def candidates(model: Any) -> Iterator[dict[str, Tensor]]:
     """Yield keyword arguments that the model may accept, the best for calibration first."""
     ids = _tokens(model)
-    for probe in twins.probes(model):
+    for probe in clone_model.probes(model):
         realistic = {}
         if "input_ids" in probe:
             realistic["input_ids"] = ids

@@ -10,7 +10,7 @@ from ...weights.precision import Precision
 from ..patching.parameter import PackedParameter, replace_parameters
 
 
-def own_dtype(model: Any) -> torch.dtype:
+def native_dtype(model: Any) -> torch.dtype:
     """Return `model.dtype`, but look past the weights that transformers keeps in fp32, which may come first."""
     in_fp32 = _kept_in_fp32(model, torch.float16)
     floating = ((name, weight) for name, weight in model.named_parameters() if weight.is_floating_point())

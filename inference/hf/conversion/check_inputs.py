@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...families.family import Family
 from ..patching.forward import BodyForward
-from .twins import random_ids
+from .clone_model import random_ids
 
 if TYPE_CHECKING:
     from .fp32_model import Fp32Model

@@ -25,7 +25,7 @@ from .casting import Casting
 from .fused import FusedConversion
 from .handles import install_handles
 from .origin import Origin
-from .quantizing import Quantizing, check_patterns
+from .quantizing import FormatSelector, check_patterns
 
 
 class Converted(NamedTuple):
@@ -87,7 +87,7 @@ class _Conversion:
             yield
 
     def _pack(self, origin: Origin, precision: Precision, target: Target) -> None:
-        quantizing = Quantizing(origin, self.settings, precision, target)
+        quantizing = FormatSelector(origin, self.settings, precision, target)
         try:
             self.fused[""] = FusedConversion(origin, self.settings, precision, target, quantizing)
             self.settings = self.fused[""].settings

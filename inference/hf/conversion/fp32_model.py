@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...ops.plan.linear import LinearOp, Product, torch_linear
+from ...ops.plan.linear import Gemm, LinearOp, torch_linear
 from ...ops.plan.projection import Projection
 from ...runtime.target import Target
 from ...weights.entries import Entry
@@ -24,7 +24,7 @@ from ...weights.precision import Precision
 from ...weights.source import Stacked
 from ..patching.parameter import PackedParameter, Values
 from ..patching.products import Operand, Rows
-from . import layers, twins
+from . import clone_model, layers
 from .casting import Casting
 from .handles import PackedPart, make_handles
 from .source import read_model
@@ -86,14 +86,14 @@ class Fp32Model:
         def widen(name: str, tensor: Tensor) -> Tensor:
             return _widen(casting.copy(name, tensor) if isinstance(tensor, nn.Parameter) else tensor, self.device)
 
-        self.module = twins.copy(model, shared, widen).eval()
+        self.module = clone_model.copy(model, shared, widen).eval()
         _use_torch_kernels(self.module)
 
     @contextmanager
     def running(self, label: str) -> Iterator[None]:
         """Wrap one forward pass of `module` in this. While a checkpoint loads, it shows a progress bar."""
         total = sum(handle.numel() for handle in self.originals)
-        with self._origin.progress_bar(label, total) as self.hooks.advance, twins.running(self.device):
+        with self._origin.progress_bar(label, total) as self.hooks.advance, clone_model.running(self.device):
             yield
 
     def _dequantized(self, part: PackedPart) -> Iterator[tuple[Tensor, Tensor]]:
@@ -149,7 +149,7 @@ class _HookedRows:
         self._rows, self._weight, self._hooks = rows, weight, hooks
         self.inputs, self.outputs, self.device = rows.inputs, rows.outputs, rows.device
 
-    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
+    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, packed_bias: bool = False) -> Tensor:
         rows, hooks, x = self._rows, self._hooks, x.float()
         if hooks.advance is not None:
             hooks.advance(self.inputs * self.outputs)
@@ -175,7 +175,7 @@ class _FloatingRows:
     inputs: int
     device: torch.device
 
-    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor:
+    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, packed_bias: bool = False) -> Tensor:
         result = _chunked_product(x, lambda rows: self.read(rows).to(self.device, _FP32).contiguous(), self.outputs)
         return result if bias is None else result.add_(bias)
 
@@ -201,7 +201,7 @@ class _WideningOp(LinearOp):
     def __init__(self, target: Target) -> None:
         super().__init__(replace(target, flags=target.flags.without_kernels()))
 
-    def prepare(self, weight: PackedWeight) -> Product:
+    def prepare(self, weight: PackedWeight) -> Gemm:
         def times_codes(x: Tensor) -> Tensor:
             return _chunked_product(x, lambda rows: weight.widened(rows, x.shape[1], _FP32), weight.layout.stored_rows)
 

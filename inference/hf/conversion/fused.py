@@ -23,7 +23,7 @@ from ..patching.task import TaskForward, stock_class_name
 from . import audit, self_check, tolerance
 from .handles import PackedPart, freeze_buffers, make_handles, refuse_shards
 from .origin import Origin
-from .quantizing import Quantizing
+from .quantizing import FormatSelector
 from .source import family_entries, model_spec
 
 
@@ -31,7 +31,12 @@ class FusedConversion:
     """Making one checks and packs a model, or raises `UnsupportedModel`. Only `install` changes it."""
 
     def __init__(
-        self, origin: Origin, settings: InferenceConfig, precision: Precision, target: Target, quantizing: Quantizing
+        self,
+        origin: Origin,
+        settings: InferenceConfig,
+        precision: Precision,
+        target: Target,
+        quantizing: FormatSelector,
     ) -> None:
         self.model = model = origin.model
         self._family = family = origin.family()
@@ -51,12 +56,12 @@ class FusedConversion:
                 raise UnsupportedModel(str(error)) from error
             audit.check_against_config(model.base_model, family, entries)
             _check_same_model(ranks, settings, weights)
-            entries = quantizing.marked(origin, entries)
+            entries = quantizing.apply_keep_precision(origin, entries)
             check_memory(entries, weights, precision, ranks, target)
             target.backend_of("linear")  # A build that fails should do so before the slow parts, as should its check.
             if target.name == "cuda":
                 verdicts.require(target)
-            entries, weights = quantizing.measured(origin, entries, weights, ranks)
+            entries, weights = quantizing.apply_measurements(origin, entries, weights, ranks)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
             self.part = PackedPart(model, entries, store, target)
             self.handles = make_handles(*self.part)

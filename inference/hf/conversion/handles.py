@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from ...families import rope
 from ...layers.vocabulary import Gathered, whole_projection
 from ...ops.plan.linear import LinearOp
-from ...ops.plan.projection import Neighbours, Projection
+from ...ops.plan.projection import GateUpCache, Projection
 from ...runtime.target import Target
 from ...weights.entries import Entry
 from ...weights.store import WeightStore
@@ -69,7 +69,7 @@ def freeze_buffers(modules: Iterable[Any], device: torch.device) -> None:
     """Make the modules' buffers read-only. A fused stack never reads them again, so a change would go unnoticed."""
     for module in modules:
         for name, old in module._buffers.items():
-            if old is not None and name not in rope.rewritten(module):
+            if old is not None and name not in rope.overwritten_attributes(module):
                 copy = old.to(device, copy=True)
                 module._buffers[name] = PackedParameter(Values(copy.detach), copy.shape, copy.dtype, copy.device, False)
 
@@ -84,7 +84,7 @@ def _handles(
     model: Any, entry: Entry, store: WeightStore, op: LinearOp, device: torch.device
 ) -> Iterator[tuple[Tensor, PackedParameter]]:
     ref, dtype, start = entry.ref, store.precision.module_dtype, 0
-    neighbours = Neighbours() if entry.gated and len(ref.paths) == 2 else None
+    neighbours = GateUpCache() if entry.gated and len(ref.paths) == 2 else None
 
     def handle(old: Tensor, source: Callable[[], Tensor]) -> PackedParameter:
         return PackedParameter(Values(source), old.shape, dtype, device)

@@ -11,7 +11,7 @@ from ...engine import InferenceEngine
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
 from ..patching.forward import BodyForward
-from ..patching.padding import call_skipping
+from ..patching.padding import call_skipping_padding
 from ..patching.parameter import PackedParameter
 from ..patching.replacement import Replacement
 from ..patching.watch import has_user_hooks
@@ -96,7 +96,9 @@ def _is_untouched(module: nn.Module) -> bool:
 
 class _PipelineForward(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        return call_skipping(self.runner if _is_untouched(self.module.model) else None, self.stock, args, kwargs)
+        return call_skipping_padding(
+            self.runner if _is_untouched(self.module.model) else None, self.stock, args, kwargs
+        )
 
 
 class _Encode(Replacement):
@@ -106,7 +108,7 @@ class _Encode(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         wanted = self.__signature__.bind_partial(*args, **kwargs).arguments.get("output_value", "sentence_embedding")
         masked = wanted == "sentence_embedding" and self._pools_real_tokens()
-        return call_skipping(self.runner if masked else None, self.stock, args, kwargs)
+        return call_skipping_padding(self.runner if masked else None, self.stock, args, kwargs)
 
     def _pools_real_tokens(self) -> bool:
         stages = list(self.module)

@@ -21,7 +21,7 @@ from .source import ROOT
 
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding could change which of two near-equal experts wins.
 _EXPERTS = re.compile("Expert|MoE|Moe")
-_LARGE_TABLE = 1 << 22
+_MIN_TABLE_ELEMENTS = 1 << 22
 
 
 def computes_in_fp32(precision: Precision, target: Target) -> bool:
@@ -32,12 +32,12 @@ def computes_in_fp32(precision: Precision, target: Target) -> bool:
 
 def packed_entries(model: Any, precision: Precision, target: Target) -> dict[nn.Parameter, Entry]:
     """Return the entries that the linear tier packs. A widened model's large tables are packed to stay in 16 bits."""
-    tables = table_entries(model, _LARGE_TABLE) if precision.widened else {}
+    tables = table_entries(model, _MIN_TABLE_ELEMENTS) if precision.widened else {}
     unquantized = {weight: replace(table, format=BY_DTYPE[precision.dtype]) for weight, table in tables.items()}
-    return unquantized | linear_entries(model, least_worth_packing(model, precision, target))
+    return unquantized | linear_entries(model, min_elements_to_pack(model, precision, target))
 
 
-def least_worth_packing(model: Any, precision: Precision, target: Target) -> float:
+def min_elements_to_pack(model: Any, precision: Precision, target: Target) -> float:
     """Return how many elements a matrix needs for our kernel's gain to outweigh the Python overhead around it."""
     if precision.weights.quantized:
         return 0
@@ -71,11 +71,11 @@ def table_entries(model: Any, min_elements: float) -> dict[nn.Parameter, Entry]:
     return entries
 
 
-def entry(name: str, transposed: bool, conditioned: bool) -> Entry:
+def entry(name: str, transposed: bool, mean_centered: bool) -> Entry:
     """Return the entry for the parameter with this name."""
     path, _, parameter = name.rpartition(".")
     ref = Ref((ROOT + path,), transposed, parameter=parameter, bias=False)
-    return Entry(name, "linear layer", "linear", ref, (None, None), conditioned=conditioned)
+    return Entry(name, "linear layer", "linear", ref, (None, None), mean_centered=mean_centered)
 
 
 def _is_large(weight: nn.Parameter, min_elements: float) -> bool:

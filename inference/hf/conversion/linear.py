@@ -20,7 +20,7 @@ from .casting import Casting
 from .fused import FusedConversion
 from .handles import PackedPart, make_handles
 from .origin import Origin
-from .quantizing import Quantizing
+from .quantizing import FormatSelector
 
 ATTRIBUTE = "_linear_tier"
 """The attribute in which a converted model keeps its `LinearTier`."""
@@ -37,7 +37,7 @@ class LinearConversion:
         settings: InferenceConfig,
         precision: Precision,
         target: Target,
-        quantizing: Quantizing,
+        quantizing: FormatSelector,
     ) -> None:
         """`fused` has each model inside this one that is fused, by its path."""
         model, casting = origin.model, Casting(origin.model, origin.dtype, precision, target.device)
@@ -47,10 +47,10 @@ class LinearConversion:
             for weight, entry in origin.linear_entries(precision, target).items()
             if weight not in fused_handles and casting.dtype_of(entry.name, weight) == precision.dtype
         ]
-        entries = quantizing.marked(origin, entries)
+        entries = quantizing.apply_keep_precision(origin, entries)
         weights = origin.weights(entries)
         check_memory(entries, weights, precision, Ranks(), target)
-        entries, weights = quantizing.measured(origin, entries, weights, Ranks())
+        entries, weights = quantizing.apply_measurements(origin, entries, weights, Ranks())
         store = pack(entries, weights, precision, Ranks(), target, origin.progress)
         part = PackedPart(model, entries, store, target)
         self.tier = LinearTier(reason, entries, store, target, tuple(fused))

@@ -12,7 +12,7 @@ from ...families.family import UnsupportedModel
 from ...ops.plan.linear import torch_linear
 from ..inputs import Request, moved
 from ..patching.parameter import PackedParameter, ReadOnlyError
-from . import tolerance, twins
+from . import clone_model, tolerance
 from .casting import Casting
 from .check_inputs import Reference, Sample
 from .fp32_model import Fp32Model, Noise
@@ -38,9 +38,9 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
         stock.hooks.noise = noise
         return run(stock.module, inputs)
 
-    for inputs in twins.probes(model) if recorded is None else [recorded.batch.inputs]:
+    for inputs in clone_model.probes(model) if recorded is None else [recorded.batch.inputs]:
         try:
-            ours: torch.Tensor | Exception = run(twins.copy(model, handles, casting.copy), inputs)
+            ours: torch.Tensor | Exception = run(clone_model.copy(model, handles, casting.copy), inputs)
         except ReadOnlyError as error:
             raise UnsupportedModel(f"The forward of {type(model).__name__} writes to its own weights") from error
         except MemoryError:
@@ -62,7 +62,7 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
             parts[-1],
             {"the forward": forward_error},
             reference,
-            lambda noise: tolerance.high_error(run_stock(inputs, noise), exact()),
+            lambda noise: tolerance.p90_error(run_stock(inputs, noise), exact()),
             casting.computing_dtypes(model),
         )
 
@@ -87,9 +87,9 @@ def _check_products(part: PackedPart, handles: Handles) -> None:
 def record(model: Any) -> Sample:
     """Return a converted model's results, for a packed folder. It has no inputs if the model takes none of ours."""
     handles = {weight: weight for weight in model.parameters() if isinstance(weight, PackedParameter)}
-    for inputs in twins.probes(model):
+    for inputs in clone_model.probes(model):
         with suppress(Exception):
-            return Sample(inputs, run(twins.copy(model, handles, lambda name, tensor: tensor.clone()), inputs))
+            return Sample(inputs, run(clone_model.copy(model, handles, lambda name, tensor: tensor.clone()), inputs))
     return Sample({}, torch.zeros(1))
 
 
@@ -97,7 +97,7 @@ def _stock_accepts(origin: "Origin", handles: Handles, inputs: Request) -> bool:
     """Tell whether the stock model accepts the inputs. It runs on the original parameters, since the handles may be
     what the forward fails on."""
     with suppress(Exception):
-        run(twins.copy(origin.model, {old: old for old in handles}, lambda name, x: x.detach().clone()), inputs)
+        run(clone_model.copy(origin.model, {old: old for old in handles}, lambda name, x: x.detach().clone()), inputs)
         return True
     return False
 
@@ -107,7 +107,7 @@ def run(model: Any, inputs: Request) -> torch.Tensor:
     return the base model's output."""
     base_outputs: list[Any] = []
     model.base_model.register_forward_hook(lambda module, args, output: base_outputs.append(output))
-    with twins.running(model.device):
+    with clone_model.running(model.device):
         outputs = [*tree_leaves(model.eval()(**moved(inputs, model))), *tree_leaves(base_outputs)]
     tensors = [output for output in outputs if isinstance(output, torch.Tensor) and output.is_floating_point()]
     chosen = next((tensor for tensor in tensors if tensor.numel() >= _SAMPLE_SIZE), tensors[0])

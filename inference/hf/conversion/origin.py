@@ -18,7 +18,7 @@ from ...weights.joined import pieces
 from ...weights.precision import Precision
 from ...weights.source import TensorSource
 from . import layers
-from .casting import own_dtype
+from .casting import native_dtype
 from .check_inputs import Reference
 from .handles import PackedPart
 from .source import read_model
@@ -35,7 +35,7 @@ class Origin:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.dtype: torch.dtype = own_dtype(model)
+        self.dtype: torch.dtype = native_dtype(model)
         """The floating dtype that the model counts as having."""
 
     def family(self) -> Family:

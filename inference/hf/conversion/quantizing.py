@@ -34,7 +34,7 @@ class _Measurements(NamedTuple):
     int4_errors: dict[Tensor, float]
 
 
-class Quantizing:
+class FormatSelector:
     """Chooses formats for one model and the fused models inside it, so that the stock model is measured only once."""
 
     def __init__(self, origin: "Origin", settings: Execution, precision: Precision, target: Target) -> None:
@@ -42,7 +42,7 @@ class Quantizing:
         modules = [module for pattern in settings.keep_precision for module in _matches(origin.model, pattern)]
         self._kept = {weight for module in modules for weight in module.parameters()}
 
-    def marked(self, origin: "Origin", entries: Sequence[Entry]) -> list[Entry]:
+    def apply_keep_precision(self, origin: "Origin", entries: Sequence[Entry]) -> list[Entry]:
         """Apply `keep_precision`. Modules that are packed as one matrix, such as Q, K and V, are kept together."""
 
         def mark(entry: Entry) -> Entry:
@@ -55,14 +55,14 @@ class Quantizing:
 
         return [mark(entry) if entry.is_matrix and self._precision.weights.quantized else entry for entry in entries]
 
-    def measured(
+    def apply_measurements(
         self, origin: "Origin", entries: Sequence[Entry], weights: TensorSource, ranks: Ranks
     ) -> tuple[list[Entry], TensorSource]:
         """Return the entries with the sensitive ones in int8, and the weights with their calibration."""
         if not (self._precision.weights.quantized and origin.calibrates and entries):
             return list(entries), weights
         # The stock model reads every weight, so the other ranks leave it to the first.
-        sensitive, input_sizes = ranks.from_first(lambda: self._by_entry(origin.model, entries, weights))
+        sensitive, input_sizes = ranks.compute_on_rank0(lambda: self._by_entry(origin.model, entries, weights))
         entries = [replace(entry, format=INT8) if entry.name in sensitive else entry for entry in entries]
         return entries, replace(weights, input_sizes=input_sizes)
 

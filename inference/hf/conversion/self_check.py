@@ -67,12 +67,12 @@ def _check_stack(
         return Reference(f"transformers {transformers.__version__}", batch, long_row or None)
 
     exact = cache(partial(run_stock, None))
-    reference = recorded or ranks.from_first(exact)
+    reference = recorded or ranks.compute_on_rank0(exact)
     measure = tolerance.median_error if runner.model.stack.moes else tolerance.worst_row_error
     errors = {stage: measure(ours, expected) for stage, ours, expected in _stages(body, reference, generates)}
 
     def deviation(noise: Noise) -> float:
-        return ranks.from_first(lambda: _deviation(run_stock(noise), exact()))
+        return ranks.compute_on_rank0(lambda: _deviation(run_stock(noise), exact()))
 
     tolerance.require_close(part, errors, reference, deviation)
 
@@ -85,7 +85,7 @@ def _deviation(noisy: Reference, exact: Reference) -> float:
         pairs.append(_centered(noisy.batch.logits[real], exact.batch.logits[real]))
     if noisy.long_row is not None and exact.long_row is not None:
         pairs.append((noisy.long_row.hidden[0], exact.long_row.hidden[0]))
-    return max(tolerance.high_error(*pair) for pair in pairs)
+    return max(tolerance.p90_error(*pair) for pair in pairs)
 
 
 Stage = tuple[str, Sequence[Tensor], Sequence[Tensor]]

@@ -57,7 +57,7 @@ def read_model(
         bias = _bias(ref, modules)
         if entry.is_matrix:
             # The embedding uses no bias, so a tied head's bias does not stop them from sharing a matrix.
-            biases = () if entry.conditioned else (id(getattr(module, "bias", None)) for module in modules)
+            biases = () if entry.mean_centered else (id(getattr(module, "bias", None)) for module in modules)
             key = *map(id, weights), *biases, ref.transposed, ref.order
             matrices[entry.name] = shared[key] = shared.get(key) or _matrix(ref, weights, read)
         elif (present := [weight.detach() for weight in weights if weight is not None]) and entry.kind == "norm":

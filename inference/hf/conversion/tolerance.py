@@ -42,7 +42,7 @@ def require_close(
     `module_dtypes` are those in which torch computes the parts that are not packed.
     """
     model, _, store, target = part
-    weights, cache = store.precision.weights.name, DTYPE_NAMES[store.precision.unseen_cache]
+    weights, cache = store.precision.weights.name, DTYPE_NAMES[store.precision.internal_cache_dtype]
     formats = [weights, reference.format, *map(DTYPE_NAMES.get, module_dtypes)]
     if target.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
         formats.append("fp16")  # TF32 has as many bits.
@@ -55,7 +55,7 @@ def require_close(
     noise = Noise(*levels, torch.Generator().manual_seed(0))
     for run in range(_NOISY_RUNS + 1):
         failed = [stage for stage, error in errors.items() if not error <= limit]
-        if store.ranks.least(int(not failed)):
+        if store.ranks.all_min(int(not failed)):
             return
         if run < _NOISY_RUNS:
             limit = max(limit, _MARGIN * deviation(noise))
@@ -76,7 +76,7 @@ def check_matrices(part: PackedPart, source: TensorSource) -> None:
             continue
         first = 0 if entry.rows is None else entry.rows[0].start
         if entry.by_vocabulary:
-            first = store.ranks.own(original.shape[0]).start
+            first = store.ranks.shard_range(original.shape[0]).start
         count = min(_CHECKED_ROWS, packed.shape[0] if entry.rows is None else len(entry.rows[0]))
         columns = slice(None) if entry.columns is None else slice(entry.columns.start, entry.columns.stop)
         expected = original[first : first + count][:, columns].to(packed.data.device)
@@ -108,7 +108,7 @@ def median_error(ours: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return torch.cat([_relative_errors(*pair) for pair in zip(ours, expected, strict=True)]).median().item()
 
 
-def high_error(noisy: Tensor, exact: Tensor) -> float:
+def p90_error(noisy: Tensor, exact: Tensor) -> float:
     """Return the 90th percentile of the tokens' errors, or 0 if the results are not finite."""
     return _relative_errors(noisy, exact).quantile(0.9).nan_to_num(0, 0).item()
 

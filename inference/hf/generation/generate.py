@@ -15,7 +15,7 @@ from .. import compat
 from ..patching import stems
 from ..patching.config_watch import ConfigWatch
 from ..patching.conventions import pack_for
-from ..patching.padding import call_skipping
+from ..patching.padding import call_skipping_padding
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
 from .loop import Loop, report
@@ -63,8 +63,8 @@ class Generate(Replacement):
             request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}
             if self._encoder is None:
                 return self.stock(*args, **request)
-            with stems.LastPass(self._encoder).kept():
-                return call_skipping(self._encoder, self.stock, args, request)
+            with stems.EncoderOutputCache(self._encoder).kept():
+                return call_skipping_padding(self._encoder, self.stock, args, request)
         except NeedsStockLoop as detour:
             report(self.runner, detour)
         return self.stock(*args, **kwargs)

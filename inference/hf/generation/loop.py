@@ -14,7 +14,7 @@ from ...engine.sequence import Drafter
 from ...families.family import Family
 from .. import compat
 from ..patching import cache, encoder_states
-from ..patching.padding import call_skipping
+from ..patching.padding import call_skipping_padding
 from .beams import beam_search
 from .prompts import Prompts
 from .rules import NeedsStockLoop, Stop
@@ -50,7 +50,7 @@ class Loop:
         if mode in _BEAM_MODES and self.streamer is not None:
             raise ValueError("A streamer cannot be used with beam search: set num_beams to 1")
         try:  # The caller's callbacks may run the encoder, and read its padding.
-            return call_skipping(None, self._ours, (*request, mode, dict(inputs)), {})
+            return call_skipping_padding(None, self._ours, (*request, mode, dict(inputs)), {})
         except NeedsStockLoop as detour:
             # To begin again would run an encoder twice, and Whisper would decode its earlier segments again.
             if self.family.other is None or mode not in _MODES:

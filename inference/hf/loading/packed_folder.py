@@ -22,7 +22,7 @@ from ...weights.entries import EMBEDDING, HEAD, Entry
 from ...weights.formats import WeightFormat
 from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
-from ...weights.store import WeightStore, matrix_owners, may_have
+from ...weights.store import WeightStore, is_allowed_format, matrix_owners
 from ..conversion import audit, layers
 from ..conversion.check_inputs import Reference, Sample
 from ..conversion.handles import PackedPart, make_handles
@@ -235,9 +235,9 @@ class PackedFolder(Pretrained):
 
     def _linear(self, record: LinearRecord, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
         recorded = _take_prefixed(tensors, SELF_CHECK)
-        conditioned = {name for name, matrix in self._manifest.matrices.items() if matrix.conditioned}
+        mean_centered = {name for name, matrix in self._manifest.matrices.items() if matrix.conditioned}
         entries = [
-            layers.entry(name, transposed, LINEAR + name in conditioned)
+            layers.entry(name, transposed, LINEAR + name in mean_centered)
             for name, transposed in record.transposed.items()
         ]
         self._check(entries, read_model(self.skeleton, entries), matrices, tensors)
@@ -251,7 +251,7 @@ class PackedFolder(Pretrained):
         precision = Precision(self._format, self.dtype)
         for entry in (entry for entry in entries if entry.is_matrix):
             weight = matrices[entry.name]
-            if weight.layout.gated != entry.gated or not may_have(entry, weight.format, precision):
+            if weight.layout.gated != entry.gated or not is_allowed_format(entry, weight.format, precision):
                 raise ValueError(f"{entry.name} is not packed as {MANIFEST} and the config say")
 
     def _reference(self, sample: Sample) -> Reference:

@@ -15,7 +15,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ... import families, terminal
 from ...config import InferenceConfig
 from ...families.family import Family
-from ...weights.joined import JoiningLater
+from ...weights.joined import LazyJoinMode
 from ..conversion.origin import Origin
 from ..skeleton import building
 from .location import Location
@@ -42,7 +42,7 @@ class StockCheckpoint(Pretrained):
         floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
         dtype = floating or self.config.dtype
         stored = self._stored_dtypes()
-        with JoiningLater():
+        with LazyJoinMode():
             model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
         dtype = dtype or model.dtype
         skeleton = cache(lambda: self.new_skeleton(dtype))

@@ -43,7 +43,7 @@ class BodyForward(Replacement):
 
     def install(self) -> None:
         """After the parameters have been replaced."""
-        self._watch = Watch(self.module, leave=self.family.kept)
+        self._watch = Watch(self.module, exclude=self.family.kept)
         self._config_watch = ConfigWatch(self.module, self.family.body)
         super().install()
 
@@ -55,18 +55,18 @@ class BodyForward(Replacement):
             given.pop(name, None)
         kv_cache = compat.pop_cache(given)
         if reason := self._fallback_reason(given, kv_cache):
-            return self._stock_instead(reason, *args, **kwargs)
+            return self._fall_back_to_stock(reason, *args, **kwargs)
         if "past_key_values" in kwargs and "cache" in self._positional:
             warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
         stem = self.family.stem
         done = self.run(given, kv_cache, match_masked_rows=True) if stem is None else self._run_on_stem(stem, given)
         if done is None:
-            return self._stock_instead("a gradient through the embeddings", *args, **kwargs)
+            return self._fall_back_to_stock("a gradient through the embeddings", *args, **kwargs)
         return self._output(given, done)
 
     def _run_on_stem(self, stem: Stem, given: dict[str, Any]) -> Pass | None:
         plain = not any(self._option(given, name) for name in ("output_hidden_states", "output_attentions"))
-        last = stems.LastPass.of(self.runner) if plain else None
+        last = stems.EncoderOutputCache.of(self.runner) if plain else None
         if last and (hidden := last.output_for(given.get(stem.argument))) is not None:
             return Pass(hidden)
         embeddings = stems.embed(stem, self.module, given, self.runner.dtype)

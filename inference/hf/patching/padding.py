@@ -9,7 +9,9 @@ from ...engine.runner import Runner
 unread_padding: ContextVar[Runner | None] = ContextVar("unread_padding", default=None)
 
 
-def call_skipping(runner: Runner | None, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def call_skipping_padding(
+    runner: Runner | None, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
     """Call `function`, during which the model of `runner`, and no other, may skip its padding."""
     token = unread_padding.set(runner)
     try:

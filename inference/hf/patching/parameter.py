@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
-from ...runtime.tracing import is_ordinary, refuse_tracing
+from ...runtime.tracing import is_plain_eager, refuse_tracing
 from .products import FUNCTIONS, OPERATORS, Operand, Rows, aten
 from .replacement import InstanceMethod
 
@@ -113,7 +113,7 @@ class PackedParameter(torch.Tensor):
         if (rule := FUNCTIONS.get(func)) is not None or func in _ARITHMETIC:
             if is_compiling():
                 return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
-            if not is_ordinary():  # Whatever wraps the call sees it first. It then reaches `__torch_dispatch__`.
+            if not is_plain_eager():  # Whatever wraps the call sees it first. It then reaches `__torch_dispatch__`.
                 refuse_tracing("A model converted by init_inference")
             elif rule is None:
                 return func(*map(_read, args), **{name: _read(value) for name, value in (kwargs or {}).items()})

@@ -29,11 +29,11 @@ from ...distributed.ranks import Ranks
 from ...engine.callers import Callers
 from ...engine.linear_tier import LinearTier
 from ...engine.runner import Runner
-from ...engine.wrapper import for_a_copy
+from ...engine.wrapper import without_calibration_batches
 from ...families.family import Family
 from ...layers.transformer import Transformer
 from ...ops.plan.linear import LinearOp
-from ...ops.plan.projection import Neighbours, Projection
+from ...ops.plan.projection import GateUpCache, Projection
 from ...runtime import backend
 from ...runtime.target import Target
 from ...spec import ModelSpec, StackSpec
@@ -221,7 +221,7 @@ def _reduce_projection(projection: Projection) -> _Reduced:
 def _reduce_runner(runner: Runner) -> _Reduced:
     model, head = runner.model, runner.model.biased_head
     bias = None if head is None or head is model.head or head.bias is None else head.layout.layer_order(head.bias)
-    config = for_a_copy(runner.config)
+    config = without_calibration_batches(runner.config)
     return _Receiver.runner, (_SENDER, model.store, model.spec, runner.device, _stand_in(bias), config)
 
 
@@ -247,7 +247,7 @@ def _format_by_name(name: str) -> WeightFormat:
 _REDUCERS: dict[type, Callable[[Any], _Reduced]] = {
     Values: _reduce_values,
     Projection: _reduce_projection,
-    Neighbours: lambda _: (Neighbours, ()),
+    GateUpCache: lambda _: (GateUpCache, ()),
     Runner: _reduce_runner,
     Callers: lambda callers: (Callers, (callers._runner,)),
     LinearTier: _reduce_tier,

@@ -30,7 +30,9 @@ class Rows(Protocol):
     outputs: int
     device: torch.device
 
-    def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, own_bias: bool = False) -> Tensor: ...
+    def __call__(
+        self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, packed_bias: bool = False
+    ) -> Tensor: ...
 
     def gather(self, rows: Tensor) -> Tensor: ...
 
@@ -84,7 +86,7 @@ def _linear(input: Any, weight: Any, bias: Any = None, transposed: bool = False)
     if bias is None or (_is_supported_input(bias) and bias.shape == (matrix.outputs,) and bias.device == matrix.device):
         return matrix(input, operand.dtype, bias)
     is_packed_bias = getattr(bias, "bias_of", None) is matrix
-    return matrix(input, operand.dtype, own_bias=True) if is_packed_bias else None
+    return matrix(input, operand.dtype, packed_bias=True) if is_packed_bias else None
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, *others: Any, **options: Any) -> Tensor | None:

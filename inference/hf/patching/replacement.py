@@ -82,7 +82,7 @@ class Replacement(InstanceMethod):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def _stock_instead(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _fall_back_to_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         message = f"fused-inference cannot fuse {reason}; the slower stock forward runs, on the packed linear layers"
         warnings.warn(message, stacklevel=2)
         return self.stock(*args, **kwargs)

@@ -34,7 +34,7 @@ def call_with_same_cache(ranks: Ranks, call: Callable[..., Any], args: tuple[Any
     result = call(*args, **kwargs)
     outputs = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else ()
     for cache in passed_caches + _caches(outputs):
-        setattr(cache, _WRITTEN_AT, ranks.meetings)
+        setattr(cache, _WRITTEN_AT, ranks.sync_count)
     return result
 
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ...engine.runner import Runner
 from ...families.family import Stem
 
-_last_pass: ContextVar["LastPass | None"] = ContextVar("last_encoded", default=None)
+_last_pass: ContextVar["EncoderOutputCache | None"] = ContextVar("last_encoded", default=None)
 
 
 def embed(stem: Stem, body: Any, arguments: dict[str, Any], dtype: torch.dtype) -> torch.Tensor:
@@ -31,7 +31,7 @@ class _Fp32Convolutions(TorchFunctionMode):
         return func(*fp32_args, **(kwargs or {})).to(args[1].dtype)
 
 
-class LastPass:
+class EncoderOutputCache:
     """Caches one encoder's last input and output during a `generate`. Whisper encodes the same audio to detect its
     language, to detect silence, and for each temperature."""
 
@@ -49,7 +49,7 @@ class LastPass:
             _last_pass.reset(token)
 
     @staticmethod
-    def of(encoder: Runner) -> "LastPass | None":
+    def of(encoder: Runner) -> "EncoderOutputCache | None":
         return last if (last := _last_pass.get()) is not None and last.encoder is encoder else None
 
     def output_for(self, features: Any) -> torch.Tensor | None:

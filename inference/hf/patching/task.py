@@ -9,7 +9,7 @@ from ...families.family import Family
 from ...system import budget
 from ..skeleton import rebuild_from_config
 from . import stock_code
-from .padding import call_skipping, unread_padding
+from .padding import call_skipping_padding, unread_padding
 from .replacement import Replacement
 from .watch import Watch
 
@@ -61,7 +61,7 @@ class TaskForward(Replacement):
         output."""
         model = self.module
         body = [f"{model.base_model_prefix}.{name}" for name in model.base_model._modules if name != "pooler"]
-        self._watch = Watch(model, leave=tuple(body))
+        self._watch = Watch(model, exclude=tuple(body))
         super().install()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +71,9 @@ class TaskForward(Replacement):
         if keeps_all_logits and isinstance(ids, torch.Tensor):
             size = ids.numel() * self.runner.model.logits_size * self.runner.dtype.itemsize
             budget.require(size, self.runner.device, "The logits")  # Now, and not after the body has run.
-        return call_skipping(self.runner if self._ignores_padding(arguments) else None, self.stock, args, kwargs)
+        return call_skipping_padding(
+            self.runner if self._ignores_padding(arguments) else None, self.stock, args, kwargs
+        )
 
     def _ignores_padding(self, arguments: dict[str, Any]) -> bool:
         mask, logits_to_keep, config = (

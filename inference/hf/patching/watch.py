@@ -34,10 +34,10 @@ class Watch:
     """Compares a module and its submodules with their state at conversion. That is slow, so the result is cached for as
     long as a `_Fingerprint` matches. It holds no reference to the module itself, which would be a cycle."""
 
-    def __init__(self, root: nn.Module, method: str = "forward", leave: tuple[str, ...] = ()) -> None:
-        """`method` is the root's method that runs the check. `leave` has the paths of submodules that are called as
+    def __init__(self, root: nn.Module, method: str = "forward", exclude: tuple[str, ...] = ()) -> None:
+        """`method` is the root's method that runs the check. `exclude` has the paths of submodules that are called as
         usual, and so are not watched."""
-        self._method, self._excluded = method, leave
+        self._method, self._excluded = method, exclude
         self._expected: dict[str, tuple[type, dict[str, Any]]] = {
             path: (type(module), HandleTable(self._state(path, module))) for path, module in self._modules(root)
         }
@@ -90,7 +90,7 @@ class Watch:
             state["length"] = len(module)
         unused = ("padding_idx",) if isinstance(module, nn.Embedding) else ()  # It only stops a gradient.
         # The root's config has a watch of its own.
-        for name in *rope.rewritten(module), *unused, *(() if path else ("config", *self._excluded)):
+        for name in *rope.overwritten_attributes(module), *unused, *(() if path else ("config", *self._excluded)):
             state.pop(name, None)
         return state
 

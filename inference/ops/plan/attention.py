@@ -17,7 +17,7 @@ from ...runtime.plan import scratch, submit_python
 from ...weights.precision import Precision
 from . import sdpa
 from .base import PlanOp, check_rows
-from .heads import AttentionRules, Heads
+from .heads import AttentionParams, Heads
 
 _MAX_CUDA_HEAD_SIZE = 256  # A warp's 32 lanes hold 8 channels each.
 
@@ -32,7 +32,7 @@ class AttentionOp(PlanOp):
         heads: Heads,
         qkv: torch.Tensor,
         precision: Precision,
-        rules: AttentionRules,
+        rules: AttentionParams,
         out: torch.Tensor,
     ) -> None:
         """Let each token attend to its range of keys. A token with an empty range gets zeros."""
@@ -57,11 +57,11 @@ class AttentionOp(PlanOp):
             self._launch(kernel, dtype, qkv.device, **fields, pieces=step.pieces, most_pieces=max_pieces, **workspace)
 
         assert step.cut is not None
-        launch("attention", step.cut.most_singles, step.cut.split_singles, heads.size + 2)
-        if step.cut.most_tiles and not step.only_decodes:
+        launch("attention", step.cut.max_singles, step.cut.split_singles, heads.size + 2)
+        if step.cut.max_tiles and not step.only_decodes:
             width = max(1 << (heads.size - 1).bit_length(), 64)
             # The size follows the layout of the partial results in the kernel's `join`.
-            launch("attention_tiles", step.cut.most_tiles, SPLIT_TILES, 64 * (width + 8))
+            launch("attention_tiles", step.cut.max_tiles, SPLIT_TILES, 64 * (width + 8))
 
     @staticmethod
     def _input_width(heads: Heads) -> int:
@@ -86,7 +86,7 @@ class _SdpaBatch(NamedTuple):
     mask: torch.Tensor | None
 
 
-def _sdpa_batches(step: Step, rules: AttentionRules, device: torch.device) -> Iterator[_SdpaBatch]:
+def _sdpa_batches(step: Step, rules: AttentionParams, device: torch.device) -> Iterator[_SdpaBatch]:
     def batch_key(indexed: tuple[int, Table]) -> tuple[int | bytes, ...]:
         index, tokens = indexed
         return tokens["row"][0] - index, *(tokens[name].tobytes() for name in ("slot", "first", "last"))
@@ -109,7 +109,7 @@ def _sdpa_batches(step: Step, rules: AttentionRules, device: torch.device) -> It
         start = stop
 
 
-def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rules: AttentionRules, out: torch.Tensor) -> None:
+def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rules: AttentionParams, out: torch.Tensor) -> None:
     """Run attention with torch's SDPA, without reading any unwritten cache slot."""
     key = "runs", heads, rules.mask_key
     if key not in step.derived:

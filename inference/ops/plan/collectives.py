@@ -22,7 +22,7 @@ def all_reduce(ranks: Ranks, step: Step, x: torch.Tensor) -> None:
 def all_gather(ranks: Ranks, step: Step, part: torch.Tensor, out: torch.Tensor) -> None:
     """Fill the step's rows of `out` by concatenating the columns of every rank's `part`."""
     width = out.shape[1]
-    check_rows(step.tokens.device, len(out), part=(part, len(ranks.own(width))), out=(out, width))
+    check_rows(step.tokens.device, len(out), part=(part, len(ranks.shard_range(width))), out=(out, width))
     if isinstance(link := ranks.link, SharedLink):
         bounds = byte_bounds(ranks.bounds(width), out.element_size())
         fields = link.fields | {"step": step.header, "rows": len(out), "bounds": bounds, "part": part, "out": out}

@@ -15,28 +15,28 @@ from ...weights.packed import PackedWeight
 
 Method = Literal["gemv", "mma", "cublas"]
 
-GEMV_ROWS = 1
+MAX_GEMV_ROWS = 1
 """Maximum rows for the GEMV kernel, which does everything in fp32. Tensor cores need a second kernel to round `x`."""
-FP32_GEMV_ROWS = 8
-MMA_ROWS = 64
-QUANTIZED_MMA_ROWS = 256
-"""Higher than `MMA_ROWS`, since cuBLAS needs the codes widened in memory first, which moves at least 5x the bytes."""
-EXPERT_MMA_ROWS = 128
+MAX_FP32_GEMV_ROWS = 8
+MAX_MMA_ROWS = 64
+MAX_QUANTIZED_MMA_ROWS = 256
+"""Higher than `MAX_MMA_ROWS`, since cuBLAS needs the codes widened in memory, which moves 5x the bytes or more."""
+MAX_EXPERT_MMA_ROWS = 128
 """Maximum average rows per expert for the MMA kernel. With more, it pays to wait for the counts that cuBLAS needs."""
 
 
 def method(format: WeightFormat, rows: int) -> Method:
-    if rows <= (FP32_GEMV_ROWS if format.exact else GEMV_ROWS):
+    if rows <= (MAX_FP32_GEMV_ROWS if format.exact else MAX_GEMV_ROWS):
         return "gemv"
-    if format.exact or rows > (QUANTIZED_MMA_ROWS if format.quantized else MMA_ROWS):
+    if format.exact or rows > (MAX_QUANTIZED_MMA_ROWS if format.quantized else MAX_MMA_ROWS):
         return "cublas"
     return "mma"
 
 
 def experts_method(format: WeightFormat, tokens: int, rows_per_expert: float) -> Method:
-    if tokens > GRAPH_ROWS and (format.exact or rows_per_expert > EXPERT_MMA_ROWS):
+    if tokens > GRAPH_ROWS and (format.exact or rows_per_expert > MAX_EXPERT_MMA_ROWS):
         return "cublas"
-    return "gemv" if format.exact or tokens <= GEMV_ROWS else "mma"
+    return "gemv" if format.exact or tokens <= MAX_GEMV_ROWS else "mma"
 
 
 NO_EXPERTS = {"experts": 0, "stride": 0, "offsets": None, "sources": None}

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ...batching.step import DenseMask, Integers, Step
-from ...runtime.abi import LEVEL_BIASES, Table
+from ...runtime.abi import BIAS_PADDING, Table
 from ..softmax import SoftmaxOp
 
 
@@ -65,7 +65,7 @@ class DistanceBiases:
     @classmethod
     def of(cls, name: str, by_distance: torch.Tensor) -> "DistanceBiases":
         """Build the biases from a `[heads, 2 * n + 1]` table for the distances from -n to n."""
-        return cls(name, F.pad(by_distance.flip(1), (LEVEL_BIASES, LEVEL_BIASES), mode="replicate").contiguous())
+        return cls(name, F.pad(by_distance.flip(1), (BIAS_PADDING, BIAS_PADDING), mode="replicate").contiguous())
 
     @property
     def reach(self) -> int:
@@ -77,7 +77,7 @@ class DistanceBiases:
 
 
 @dataclass(frozen=True)
-class AttentionRules:
+class AttentionParams:
     """How attention scores and masks keys. With d the key's slot minus the query's, a score is `soft_capped(scale * q .
     k) + biases[h, d] + slopes[h] * d`. A `window` above 0 is a sliding window."""
 

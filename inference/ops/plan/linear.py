@@ -24,7 +24,7 @@ from .norm import Norm, norm_fields
 
 torch_linear = torch._C._nn.linear
 """`F.linear` as torch defines it. A user's wrapper around that name has already run when a product arrives here."""
-Product = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
+Gemm = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
 """A bound matmul, called as `(rows, x, bias, out)`. The tensors must be contiguous fp32, and are not checked. The bias
 is in the order of the stored rows."""
 
@@ -96,7 +96,7 @@ class LinearOp(PlanOp):
                 **fields,
             )
 
-    def prepare(self, weight: PackedWeight) -> Product:
+    def prepare(self, weight: PackedWeight) -> Gemm:
         """Bind the kernel once and return the plain product, for callers that pass new buffers on every call."""
         device, backend_name = weight.data.device, self._backend(weight.data.device)
 
@@ -117,7 +117,7 @@ class LinearOp(PlanOp):
 
         if backend_name == "cpu":
             return native
-        products: dict[Method, Product] = {"gemv": native, "cublas": general}
+        products: dict[Method, Gemm] = {"gemv": native, "cublas": general}
         if not weight.format.exact:
             products["mma"] = _prepare_mma(kernels, weight, fields)
         return lambda rows, *tensors: products[gpu_product.method(weight.format, rows)](rows, *tensors)
@@ -146,7 +146,7 @@ class LinearOp(PlanOp):
         self._launch("linear_epilogue", torch.float32, device, **fields, staged=sums)
 
 
-def _prepare_mma(kernels: Backend, weight: PackedWeight, fields: dict[str, Any]) -> Product:
+def _prepare_mma(kernels: Backend, weight: PackedWeight, fields: dict[str, Any]) -> Gemm:
     device, row_bytes = weight.data.device, 2 * gpu_product.padded_inputs(weight)
     staging = dict(x_rows=0, staged=None, terms=None)
     call = bind(kernels, f"mma_linear_{weight.format.kernel}", fields | NO_EXPERTS | staging)

@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend
 
 from ...batching.attention_schedule import sequence_starts
 from ...batching.step import Integers, Step
-from .heads import AttentionRules, Heads
+from .heads import AttentionParams, Heads
 
-_MASKED_QUERIES = 512  # A masked run is cut into pieces, which bounds the mask and skips hidden keys.
+_MAX_MASKED_QUERIES = 512  # A masked run is cut into pieces, which bounds the mask and skips hidden keys.
 _MAX_KEYS_PER_CALL = 1 << 16  # Bounds the copy of the cache that one call gathers.
 _MAX_SOFT_CAP_KEYS = 1 << 12  # With a soft cap, a call also holds all its scores.
 
@@ -37,7 +37,7 @@ class Group:
     """The indices into `tokens.flatten()` that are not padding. None if there is no padding."""
 
 
-def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Group]:
+def _groups(step: Step, rules: AttentionParams, device: torch.device) -> list[Group]:
     """Group the tokens that see at least one key into SDPA calls."""
     table = step.table
     first, last = rules.visible_keys(table, step.two_sided)
@@ -51,7 +51,7 @@ def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Gro
         if rules.is_plain and (first[run] == low).all():
             kind = "full" if (lengths == lengths[0]).all() else kind
             kind = "causal" if (lengths == np.arange(1, len(run) + 1)).all() else kind
-        for piece in np.array_split(run, -(-len(run) // _MASKED_QUERIES) if kind == "masked" else 1):
+        for piece in np.array_split(run, -(-len(run) // _MAX_MASKED_QUERIES) if kind == "masked" else 1):
             keys = int(last[piece].max() - first[piece].min())
             buckets[kind, (len(piece) - 1).bit_length(), (keys - 1).bit_length()].append(piece)
     result = []
@@ -62,7 +62,7 @@ def _groups(step: Step, rules: AttentionRules, device: torch.device) -> list[Gro
     return result
 
 
-def _group(step: Step, rules: AttentionRules, pieces: list[Integers], kind: str, device: torch.device) -> Group:
+def _group(step: Step, rules: AttentionParams, pieces: list[Integers], kind: str, device: torch.device) -> Group:
     table, counts = step.table, np.array([len(piece) for piece in pieces])
     indices = np.arange(counts.max())
     tokens = np.stack([piece[np.minimum(indices, len(piece) - 1)] for piece in pieces])
@@ -85,7 +85,7 @@ def _group(step: Step, rules: AttentionRules, pieces: list[Integers], kind: str,
     )
 
 
-def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionRules, out: Tensor) -> None:
+def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionParams, out: Tensor) -> None:
     key = "groups", heads, rules.mask_key
     if key not in step.derived:
         kv_heads = (torch.arange(heads.queries, device=qkv.device)[:, None] + heads.group_offset) // heads.group
@@ -98,7 +98,7 @@ def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionRu
 
 
 def _attend_group(
-    group: Group, queries: Tensor, keys: Tensor, values: Tensor, rules: AttentionRules, out: Tensor
+    group: Group, queries: Tensor, keys: Tensor, values: Tensor, rules: AttentionParams, out: Tensor
 ) -> None:
     """`queries` and `out` are fp32 `[tokens, heads, size]`; `keys` and `values` are `[S, heads, K, size]`."""
     mask = None

@@ -18,7 +18,7 @@ from ...runtime.abi import TOKEN
 from ...weights.formats import FP32
 from ...weights.precision import Precision
 from ..plan.attention import AttentionOp
-from ..plan.heads import AttentionRules, DistanceBiases, Heads
+from ..plan.heads import AttentionParams, DistanceBiases, Heads
 from ..plan.norm import Norm
 from ..plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from .probe import TOLERANCES, Probe, Side
@@ -62,10 +62,10 @@ def attentions() -> Iterator[Probe]:
 def _attention(
     dtype: torch.dtype, heads: Heads, altered: bool, places: list[tuple[int, int]], side: Side
 ) -> list[Tensor]:
-    step, rules = _step(side, heads, dtype, places, paged=heads.kv > 1), AttentionRules(heads.size**-0.5)
+    step, rules = _step(side, heads, dtype, places, paged=heads.kv > 1), AttentionParams(heads.size**-0.5)
     if altered:
         biases = DistanceBiases.of("probe", side.normal(heads.queries, 21))
-        rules = AttentionRules(rules.scale, side.normal(heads.queries).abs() / 50, 40 * heads.group**2, biases, 2.0)
+        rules = AttentionParams(rules.scale, side.normal(heads.queries).abs() / 50, 40 * heads.group**2, biases, 2.0)
     qkv, out = side.normal(len(step.tokens), heads.qkv_width), side.normal(len(step.tokens), heads.queries * heads.size)
     AttentionOp(side.target)(step, 0, heads, qkv, Precision(FP32, torch.float32), rules, out)
     return [out]

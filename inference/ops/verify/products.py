@@ -46,14 +46,14 @@ _SHAPES = (
     _Shape(11, 100, 139),
     _Shape(20, 1100, 13, gated=True),
     _Shape(50, 600, 19, norm="no_norm"),
-    _Shape(gpu_product.QUANTIZED_MMA_ROWS + 1, 100, 21, gated=True, norm="layer_norm"),
+    _Shape(gpu_product.MAX_QUANTIZED_MMA_ROWS + 1, 100, 21, gated=True, norm="layer_norm"),
 )
 
 
 def _packed(side: Side, op: str, matrix: Tensor, format: WeightFormat, gated: bool = False) -> PackedWeight:
     """Pack `matrix` for one side. The reference side gets the dequantized values in fp32."""
     packer, sizes = Packer(_HOST, panels=False), side.on_host(matrix.shape[1]).abs() + 0.5
-    weight = packer.pack(matrix, format, gated, conditioned=format is INT8 and not gated, input_sizes=sizes)
+    weight = packer.pack(matrix, format, gated, mean_centered=format is INT8 and not gated, input_sizes=sizes)
     if side.target.on_torch(op):
         return packer.pack(weight.unpack(torch.float32), FP32, gated)
     return Packer(side.device, panels=False).adopt(weight)

@@ -15,7 +15,7 @@ from .stock import Stock
 class Ours(Stock):
     def convert(self, model: Any, weight_format: str) -> Any:
         dtype, _, cache = weight_format.partition("+")
-        settings = {"dtype": dtype, "kv_dtype": "int8" if cache else None, "self_check": False, **speed.PLAIN}
+        settings = {"dtype": dtype, "kv_dtype": "int8" if cache else None, "self_check": False, **speed.TIMING_CONFIG}
         engine: Any = init_inference(model, **settings)
         self.description, self.megabytes = (
             f"{__version__}, without drafts or prefix reuse",
