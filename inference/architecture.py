@@ -1,4 +1,4 @@
-"""Between a spec and the flat architecture fields of the public config, which describe one uniform layer."""
+"""Converts between a spec and the public config's flat architecture fields, which describe one uniform layer."""
 
 from typing import Any
 
@@ -7,21 +7,26 @@ from .spec import AttentionSpec, Ref, RopeSpec, StackSpec
 
 
 def summarize(stack: StackSpec) -> Architecture:
-    """For `engine.inference_config`. Where the layers differ in more than their window, the first stands for all."""
-    layer, attention = stack.layers[0], stack.attentions[0]
+    """Return the fields that `engine.inference_config` reports. Nothing is computed from them.
+
+    They describe the first op of each kind, and keep their defaults where the stack has no such op."""
+    layer = stack.layers[0]
     fields: dict[str, Any] = {
         "hidden_size": stack.hidden_size,
-        "heads": attention.heads,
-        "num_kv": attention.kv_heads,
-        "head_dim": attention.head_size,
         "num_hidden_layers": len(stack.layers),
-        "scale_attention": attention.scale == attention.head_size**-0.5,
-        "scale_attn_by_inverse_layer_idx": stack.attentions[-1].scale < attention.scale,
         "triangular_masking": stack.causal,
-        "alibi": attention.alibi,
         "parallel_residual": layer[-1].reads_block_input,
         "embedding_scale": stack.embedding.scale,
     }
+    for attention in stack.attentions[:1]:
+        fields |= {
+            "heads": attention.heads,
+            "num_kv": attention.kv_heads,
+            "head_dim": attention.head_size,
+            "scale_attention": attention.scale == attention.head_size**-0.5,
+            "scale_attn_by_inverse_layer_idx": stack.attentions[-1].scale < attention.scale,
+            "alibi": attention.alibi,
+        }
     if norm := layer[0].pre_norm or layer[0].post_norm:
         fields |= {"norm_type": norm.kind, "layer_norm_eps": norm.epsilon, "zero_centered_norm": norm.zero_centered}
         fields["pre_layer_norm"] = norm is layer[0].pre_norm
@@ -29,13 +34,19 @@ def summarize(stack: StackSpec) -> Architecture:
         fields |= {"intermediate_size": mlp.intermediate_size, "activation": mlp.activation, "gated_mlp": mlp.gated}
     for rope in stack.ropes[:1]:
         fields |= {"rotary_dim": rope.dim, "rope_theta": rope.theta, "rotate_every_two": rope.interleaved}
-    if local := tuple(index for index, each in enumerate(stack.attentions) if each.window):
-        fields |= {"local_attention": True, "window_size": stack.attentions[local[0]].window, "local_layers": local}
+    windows = {
+        index: sublayer.op.window
+        for index, sublayers in enumerate(stack.layers)
+        for sublayer in sublayers
+        if isinstance(sublayer.op, AttentionSpec) and sublayer.op.window
+    }
+    if windows:
+        fields |= {"local_attention": True, "window_size": windows[min(windows)], "local_layers": tuple(windows)}
     return Architecture(**fields)
 
 
 def fill_in(config: InferenceConfig, stack: StackSpec) -> InferenceConfig:
-    """`config` with the model's architecture. A field that was given and contradicts the model is refused."""
+    """Return `config` with the model's architecture. A field that was given and contradicts the model is refused."""
     architecture = summarize(stack)
     # DeepSpeed's configs carry triangular_masking whatever the model, and DeepSpeed too lets the model decide.
     ignored = {"triangular_masking", *(() if stack.has_window else ("window_size", "local_layers"))}
@@ -49,7 +60,7 @@ def fill_in(config: InferenceConfig, stack: StackSpec) -> InferenceConfig:
 
 
 def standalone_attention(config: Architecture, layer: int) -> tuple[AttentionSpec, tuple[RopeSpec, ...]]:
-    """The attention that the fields describe for this layer, and its rotary embedding if it has one."""
+    """Return the attention that the fields describe for this layer, and its rotary embedding if it has one."""
     scale = config.head_size**-0.5 if config.scale_attention else 1.0
     rotates = config.rotary_dim > 0
     spec = AttentionSpec(

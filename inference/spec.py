@@ -22,7 +22,7 @@ class Ref:
     order: tuple[range, ...] | None = None
     """Our rows as runs of the stacked rows, if they are in another order."""
     parameter: str = "weight"
-    """If it has three axes, it holds a matrix for each expert, and those are stacked."""
+    """The name of the weight. If that has three axes, it holds a matrix for each expert, and those are stacked."""
     bias: bool = True
     """If false, any bias is left to the module."""
 
@@ -30,9 +30,9 @@ class Ref:
 @dataclass(frozen=True)
 class NormSpec:
     path: str | tuple[str, ...]
-    """Of several modules, the gains are joined."""
+    """If it names several modules, their gains are concatenated."""
     kind: Literal["layer_norm", "rms_norm", "no_norm"]
-    """The last has only its gain, as a layer scale."""
+    """A "no_norm" only multiplies by its gain, as a layer scale does."""
     epsilon: float
     zero_centered: bool = False
     """The gain is 1 + weight."""
@@ -58,10 +58,10 @@ class RopeSpec:
     theta: float
     frequencies: Frequencies
     interleaved: bool = False
-    """It pairs neighbouring channels, not the two halves."""
+    """Whether neighbouring channels are rotated as pairs, rather than the two halves of a head."""
     long_after: int | None = None
     long_frequencies: Frequencies | None = None
-    """longrope's, for a pass with more than `long_after` positions."""
+    """The frequencies that longrope uses in a pass with more than `long_after` positions."""
 
     @classmethod
     def plain(cls, dim: int, theta: float, interleaved: bool = False) -> "RopeSpec":
@@ -102,11 +102,46 @@ class RelativeBias:
 
 
 @dataclass(frozen=True)
+class PagedKV:
+    """The state of self-attention: a key and a value for each token so far, or for the last `window` tokens."""
+
+    kv_heads: int
+    head_size: int
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class SharedKV:
+    """The state of attention that has no keys and values of its own, and reads those of an earlier layer."""
+
+    source_layer: int
+
+
+@dataclass(frozen=True)
+class EncoderKV:
+    """The state of cross-attention: a key and a value for each token of the encoder's output. It is written once."""
+
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A state whose size does not depend on the number of tokens: fp32 tensors of these shapes."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+
+State = PagedKV | SharedKV | EncoderKV | Recurrent
+"""What an op keeps of a sequence between steps."""
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     name: ClassVar[str] = "attention"
 
     qkv: Ref
-    """All query heads, then all key heads, then all value heads."""
+    """All query heads, then all key heads, then all value heads. With a `kv_source`, only the query heads."""
     out: Ref
     heads: int
     kv_heads: int
@@ -123,15 +158,23 @@ class AttentionSpec:
     qk_norm: QkNorm | None = None
     clip: float = 0.0
     """If above 0, the bound on queries, keys and values, after their norms."""
+    kv_source: int | None = None
+    """The earlier layer whose keys and values it reads, if it has none of its own."""
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_size) < 1 or self.heads % self.kv_heads:
             raise ValueError(f"Cannot group heads={self.heads} of size {self.head_size} over num_kv={self.kv_heads}")
 
+    @property
+    def state(self) -> PagedKV | SharedKV:
+        if self.kv_source is not None:
+            return SharedKV(self.kv_source)
+        return PagedKV(self.kv_heads, self.head_size, self.window)
+
 
 @dataclass(frozen=True)
 class CrossAttentionSpec:
-    """Attention to an encoder's output. It has the heads and the scale of its layer's self-attention."""
+    """Attention to an encoder's output."""
 
     name: ClassVar[str] = "cross_attention"
 
@@ -139,11 +182,39 @@ class CrossAttentionSpec:
     kv: Ref
     """All key heads, then all value heads."""
     out: Ref
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+
+    @property
+    def state(self) -> EncoderKV:
+        return EncoderKV(self.kv_heads, self.head_size)
+
+
+@dataclass(frozen=True)
+class ShortConvSpec:
+    """A gated, causal, depthwise convolution over the tokens: `out(output_gate * conv(input_gate * x))`."""
+
+    name: ClassVar[str] = "conv"
+
+    project: Ref
+    """The rows of the input gate, then those of the output gate, then those of x."""
+    filters: Ref
+    """A Conv1d whose weight is `[channels, 1, taps]`."""
+    out: Ref
+    channels: int
+    taps: int
+
+    @property
+    def state(self) -> Recurrent:
+        return Recurrent(((self.taps, self.channels),))
 
 
 @dataclass(frozen=True)
 class MlpSpec:
     name: ClassVar[str] = "mlp"
+    state: ClassVar[None] = None
 
     up: Ref
     """If gated: the gate's rows, then the rows that they multiply."""
@@ -152,7 +223,7 @@ class MlpSpec:
     activation: Activation
     gated: bool = False
     overflows_fp16: bool = False
-    """The inputs of `down` may, and a GPU multiplies in the matrix's format. So in fp16 it stays in fp32."""
+    """The inputs of `down` may overflow fp16. A GPU multiplies in the matrix's format, so `down` then stays fp32."""
 
 
 @dataclass(frozen=True)
@@ -160,11 +231,12 @@ class MoeSpec:
     """A mixture of experts: each token takes the `active` with the largest softmax of the router's logits."""
 
     name: ClassVar[str] = "moe"
+    state: ClassVar[None] = None
 
     router: Ref
     """A row for each expert, then one for the shared expert's sigmoid gate."""
     expert: MlpSpec
-    """Its two refs hold the matrices of all experts."""
+    """The shape of one expert. Its two refs hold the matrices of all experts."""
     experts: int
     active: int
     normalize: bool = False
@@ -177,7 +249,7 @@ class MoeSpec:
             raise ValueError(f"num_experts_per_tok={self.active} must be from 1 to the {self.experts} experts")
 
 
-Op = AttentionSpec | CrossAttentionSpec | MlpSpec | MoeSpec
+Op = AttentionSpec | CrossAttentionSpec | ShortConvSpec | MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
@@ -209,7 +281,7 @@ class EmbeddingSpec:
     scale: float = 1.0
     norm: NormSpec | None = None
     project: Ref | None = None
-    """To the stack's width, if the token embeddings have another."""
+    """The projection to the stack's width, if the token embeddings have another."""
     width: int = 0
     """If above 0, the tokens, positions, types and norm all have this width, and the projection comes last."""
 
@@ -219,50 +291,67 @@ class StackSpec:
     hidden_size: int
     embedding: EmbeddingSpec
     layers: tuple[Layer, ...]
-    """Each begins with its self-attention, and holds at most one op of a kind."""
     causal: bool = True
     ropes: tuple[RopeSpec, ...] = ()
     final_norm: NormSpec | None = None
     project_out: Ref | None = None
-    """Back to the width of the token embeddings."""
+    """The projection back to the width of the token embeddings."""
 
     def __post_init__(self) -> None:
         if not self.layers:
             raise ValueError("The model has no layers")
         for index, layer in enumerate(self.layers):
-            names = [sublayer.op.name for sublayer in layer]
-            if names[:1] != [AttentionSpec.name] or len(set(names)) < len(names):
-                raise ValueError(f"Layer {index} must begin with attention and repeat no op, but it has {names}")
-        for each in self.attentions:
-            if each.rope is not None and (dim := self.ropes[each.rope].dim) > each.head_size:
-                raise ValueError(f"rotary_dim={dim} must be at most the head size, {each.head_size}")
+            if not layer:
+                raise ValueError(f"Layer {index} has no sublayers")
+            for attention in (sublayer.op for sublayer in layer if isinstance(sublayer.op, AttentionSpec)):
+                if attention.rope is not None and (dim := self.ropes[attention.rope].dim) > attention.head_size:
+                    raise ValueError(f"rotary_dim={dim} must be at most the head size, {attention.head_size}")
+                if attention.kv_source is not None:
+                    self._check_kv_source(index, attention, attention.kv_source)
+
+    def _check_kv_source(self, index: int, reader: AttentionSpec, source_layer: int) -> None:
+        states = [sublayer.op.state for sublayer in self.layers[source_layer]] if 0 <= source_layer < index else []
+        sources = [state for state in states if isinstance(state, PagedKV)]
+        if len(sources) != 1:
+            raise ValueError(f"Layer {index} shares the KV of layer {source_layer}, which must be earlier and have one")
+        (source,) = sources
+        window_fits = not source.window or 0 < reader.window <= source.window
+        if (source.kv_heads, source.head_size) != (reader.kv_heads, reader.head_size) or not window_fits:
+            raise ValueError(f"Layer {index} needs other KV heads or a wider window than layer {source_layer} keeps")
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        return tuple(sublayer.op for layer in self.layers for sublayer in layer)
 
     @cached_property
     def attentions(self) -> tuple[AttentionSpec, ...]:
-        """One for each layer."""
-        return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, AttentionSpec))
+        return tuple(op for op in self.ops if isinstance(op, AttentionSpec))
 
     @cached_property
     def mlps(self) -> tuple[MlpSpec, ...]:
-        """Experts and shared experts too."""
-        dense = (each.op for layer in self.layers for each in layer if isinstance(each.op, MlpSpec))
+        """The dense MLPs, and then the experts and shared experts."""
+        dense = (op for op in self.ops if isinstance(op, MlpSpec))
         return (*dense, *(mlp for moe in self.moes for mlp in (moe.expert, moe.shared) if mlp is not None))
 
     @cached_property
     def moes(self) -> tuple[MoeSpec, ...]:
-        return tuple(each.op for layer in self.layers for each in layer if isinstance(each.op, MoeSpec))
+        return tuple(op for op in self.ops if isinstance(op, MoeSpec))
 
     @cached_property
     def reads_encoder(self) -> bool:
-        return any(isinstance(each.op, CrossAttentionSpec) for layer in self.layers for each in layer)
+        return any(isinstance(op.state, EncoderKV) for op in self.ops)
 
     @cached_property
-    def most_heads(self) -> int:
-        return max(each.heads for each in self.attentions)
+    def is_recurrent(self) -> bool:
+        return any(isinstance(op.state, Recurrent) for op in self.ops)
+
+    @cached_property
+    def max_heads(self) -> int:
+        return max((op.heads for op in self.ops if isinstance(op, AttentionSpec | CrossAttentionSpec)), default=0)
 
     @cached_property
     def has_window(self) -> bool:
-        return any(each.window for each in self.attentions)
+        return any(attention.window for attention in self.attentions)
 
 
 @dataclass(frozen=True)
@@ -273,14 +362,14 @@ class LogitsSpec:
     soft_cap: float = 0.0
 
 
-AS_THEY_ARE = LogitsSpec()
+UNSCALED_LOGITS = LogitsSpec()
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """One stack, and what follows it. An encoder-decoder has two of these."""
+    """One stack, and what follows it. A model has one of these for each of its stacks."""
 
     stack: StackSpec
     head: Ref | None = None
     """The LM head."""
-    logits: LogitsSpec = AS_THEY_ARE
+    logits: LogitsSpec = UNSCALED_LOGITS

@@ -43,6 +43,7 @@ CONFIGS = {
     "gemma3_text": {**_GROUPED, **_MIXED_LAYERS, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16},
     "gpt_bigcode": _SIZES,
     "granite": _GROUPED,
+    "lfm2": {**_GROUPED, "block_auto_adjust_ff_dim": False, "layer_types": ["conv", "full_attention"]},
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "modernbert": {**_DENSE, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     "mpnet": _DENSE,

@@ -85,7 +85,7 @@ PYBIND11_MODULE(kernels, module) {
   module.attr("structs") =
       py::dict("Step"_a = layout<fi::Step>(), "Token"_a = layout<fi::Token>(),
                "CacheLayer"_a = layout<fi::CacheLayer>(), "SampleSettings"_a = layout<fi::SampleSettings>(),
-               "Mailbox"_a = layout<fi::Mailbox>());
+               "StateLink"_a = layout<fi::StateLink>(), "Mailbox"_a = layout<fi::Mailbox>());
   module.attr("enums") =
       py::dict("ElementType"_a = split(fi::kElementTypeNames), "NormKind"_a = split(fi::kNormKindNames),
                "Activation"_a = split(fi::kActivationNames), "Fault"_a = split(fi::kFaultNames));

@@ -1,11 +1,13 @@
-"""From a padded batch and its mask to packed tokens with key ranges, so that padding costs nothing."""
+"""Packs a padded batch and its mask into a table of tokens with key ranges, so that padding costs nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 
+from ..cache.recurrent import RecurrentState, StateLinks
 from ..runtime.abi import TOKEN, Table
 from .attention_schedule import sequence_starts
 from .step import DenseMask, Integers
@@ -43,24 +45,26 @@ class Batch:
     causal: bool
     table: Table
     dense: DenseMask | None
+    key_mask: np.ndarray | None = None
+    """Boolean `[rows, past + length]`, false at padding. None if no 2-D mask marks any."""
 
     @property
     def skips_padding(self) -> bool:
         return len(self.table) < self.rows * self.length
 
-    def places(self, table: Table) -> torch.Tensor:
-        """Where some of its tokens stand in the flattened `[rows * length]` batch."""
+    def flat_indices(self, table: Table) -> torch.Tensor:
+        """Return where some of its tokens stand in the flattened `[rows * length]` batch."""
         return torch.from_numpy(table["row"] * self.length + table["slot"] - self.past)
 
     def skipped(self) -> tuple[Integers, Integers]:
-        """The cache row and the slot of each piece of padding that is left out."""
+        """Return the cache rows and the slots of the padding that is left out."""
         left_out = np.ones((self.rows, self.length), bool)
         left_out[self.table["row"], self.table["slot"] - self.past] = False
         rows, columns = left_out.nonzero()
         return rows, columns + self.past
 
     def chunks(self, size: int, whole_sequences: bool) -> Iterator[Table]:
-        """Runs of at most `size` tokens. With `whole_sequences`, a longer sequence makes a run by itself."""
+        """Yield runs of at most `size` tokens. With `whole_sequences`, a longer sequence makes a run by itself."""
         total = len(self.table)
         if self.dense is not None:
             size = max(total, 1)
@@ -76,8 +80,27 @@ class Batch:
         yield self.table[start:]
 
 
+def link_states(
+    batch: Batch, table: Table, states: list[RecurrentState | None], new_state: Callable[[], RecurrentState], keep: bool
+) -> StateLinks:
+    """Link a chunk of the batch for recurrent ops, and replace each of its rows' `states` with the one it will write.
+
+    Unless the caller will `keep` them, only the last row gets a new state, since only it can go on in the next chunk.
+    """
+    links, rows = StateLinks(len(table)), table["row"]
+    starts = [0, *(np.flatnonzero(np.diff(rows)) + 1).tolist()]
+    for start, stop in pairwise([*starts, len(table)]):
+        row = int(rows[start])
+        outputs = {stop - start: new_state()} if keep or stop == len(table) else {}
+        links.add_sequence(range(start, stop), states[row], outputs)
+        states[row] = outputs.get(stop - start)
+    if batch.key_mask is not None and batch.length > 1:  # transformers does not mask a pass of single tokens.
+        links.table["is_padding"] = ~batch.key_mask[rows, table["slot"]]
+    return links
+
+
 def in_one_row(table: Table, *more: Table) -> Table:
-    """Whole sequences, moved end to end into one cache row: all the cache that a pass needs if it keeps none."""
+    """Move whole sequences end to end into one cache row, which is all that a pass needs if it keeps no cache."""
     if not more and (not len(table) or (table["row"][-1] == 0 and table["slot"][-1] == len(table) - 1)):
         return table
     moved = np.concatenate([table, *more], dtype=TOKEN)
@@ -116,12 +139,12 @@ def pack_batch(inputs: Inputs, device: torch.device) -> Batch:
         local = _dense_mask(replace(inputs, mask=inputs.local_mask), table, keys, device)
         dense = replace(dense, local_bias=local.bias)
     if dense is not None or keys is None or inputs.keep_padding:
-        return Batch(rows, length, past, inputs.causal, table.reshape(-1), dense)
-    return Batch(rows, length, past, inputs.causal, table[keys[:, past:]], None)
+        return Batch(rows, length, past, inputs.causal, table.reshape(-1), dense, keys)
+    return Batch(rows, length, past, inputs.causal, table[keys[:, past:]], None, keys)
 
 
 def _tokens(inputs: Inputs) -> Table:
-    """`[rows, length]`, with every key in sight."""
+    """Return a `[rows, length]` table in which every token sees every key."""
     shape, end = (inputs.rows, inputs.length), inputs.past + inputs.length
     table, slots = np.zeros(shape, TOKEN), np.arange(inputs.past, end)
     table["id"] = -1 if inputs.ids is None else integers_like("input_ids", inputs.ids, shape)

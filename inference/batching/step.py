@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..cache.recurrent import StateLinks
 from ..cache.view import CacheView, DenseView
 from ..runtime import backend
-from ..runtime.abi import CACHE_LAYER, STEP, TOKEN, Table
+from ..runtime.abi import CACHE_LAYER, STATE_LINK, STEP, TOKEN, Table
 from ..runtime.transfer import upload
 from .attention_schedule import Pieces
 
@@ -19,7 +20,7 @@ _ROUND_ROWS = 64
 
 
 def extremes(values: Integers) -> tuple[int, int]:
-    """The least and the greatest, or zeros if there are none.
+    """Return the minimum and the maximum, or zeros if there are none.
 
     Between two steps the weights have pushed all code out of the processor's caches, and numpy's reductions then cost
     tens of microseconds however few the values are.
@@ -31,9 +32,9 @@ def extremes(values: Integers) -> tuple[int, int]:
 
 
 def check_range(name: str, values: Integers, count: int, what: str) -> None:
-    least, greatest = extremes(values)
-    if least < 0 or greatest >= count:
-        wrong = least if least < 0 else greatest
+    minimum, maximum = extremes(values)
+    if minimum < 0 or maximum >= count:
+        wrong = minimum if minimum < 0 else maximum
         raise ValueError(f"{name} is out of range: {wrong} was given, and the model has {count} {what}")
 
 
@@ -61,29 +62,37 @@ class Step:
     """Room for `capacity` tokens, in one buffer so that one copy takes it to the device. Its addresses never change."""
 
     def __init__(
-        self, capacity: int, layers: int, device: torch.device, rotary_dims: Sequence[int] = (), kv_heads: int = 1
+        self,
+        capacity: int,
+        layers: int,
+        device: torch.device,
+        rotary_dims: Sequence[int] = (),
+        kv_heads: int = 1,
+        recurrent: bool = False,
     ) -> None:
         on_cuda = backend.kind(device) == "cuda"
         self.cut = Pieces(capacity, kv_heads, backend.multiprocessors(device)) if on_cuda else None
         sizes = [STEP.itemsize, layers * CACHE_LAYER.itemsize, capacity * TOKEN.itemsize]
-        sizes += [self.cut.nbytes if self.cut else 0]
+        sizes += [capacity * STATE_LINK.itemsize * recurrent, self.cut.nbytes if self.cut else 0]
         sizes += [capacity * dim * 4 for dim in rotary_dims]
         self._host = torch.zeros(sum(sizes), dtype=torch.uint8, device="cpu")
         self._on_device = self._host.to(device)
 
-        self.header, cache_layers, tokens, self.pieces, *cos_sin = self._on_device.split(sizes)
+        self.header, cache_layers, tokens, self.state_links, self.pieces, *cos_sin = self._on_device.split(sizes)
         self.cache_layers = cache_layers.view(layers, CACHE_LAYER.itemsize)
         self.tokens = tokens.view(torch.int64).view(capacity, TOKEN.itemsize // 8)
         self.cos_sin = [part.view(torch.float32).view(capacity, -1) for part in cos_sin]
         """For each rotary embedding, `[capacity, rotary_dim]`: each token's cosines, then its sines."""
 
-        header, addresses, table, pieces, *tables = (part.numpy() for part in self._host.split(sizes))
+        header, addresses, table, links, pieces, *tables = (part.numpy() for part in self._host.split(sizes))
         self._header, self._addresses = header.view(np.int64), addresses.view(CACHE_LAYER)
         self._table, self._pieces = table.view(TOKEN), pieces.view(np.int32).reshape(-1, 4)
+        self._links = links.view(STATE_LINK)
         self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
         self.count, self.two_sided, self._decoded = 0, False, -1
         self.cache: CacheView = _NO_CACHE
         self.dense: DenseMask | None = None
+        self.links: StateLinks | None = None
         self.derived: dict[object, Any] = {}
         """What one layer works out from the current tokens and the others can use again."""
 
@@ -94,16 +103,16 @@ class Step:
 
     @property
     def only_decodes(self) -> bool:
-        """Whether it is a scheduler's, and has no token of a prompt."""
+        """Whether a scheduler made this step, and put no prefill token in it."""
         return self._decoded == self.count
 
     @property
     def rounded_count(self) -> int:
-        """For work whose size a graph fixes: few sizes serve all steps, and few rows are wasted."""
+        """The token count, rounded up for work whose size a CUDA graph fixes, so that few graphs serve all steps."""
         return min(self.count + -self.count % _ROUND_ROWS, len(self._table))
 
     def column(self, name: str) -> torch.Tensor:
-        """One field of the current tokens, on the device."""
+        """Return one field of the current tokens, on the device."""
         return self.tokens[: self.count, (TOKEN.names or ()).index(name)]
 
     def load(
@@ -114,21 +123,25 @@ class Step:
         dense: DenseMask | None = None,
         two_sided: bool = False,
         decoded: int = -1,
+        links: StateLinks | None = None,
     ) -> None:
-        """The caller has checked that every index in `table` lies inside the table or cache that it points into."""
+        """Set the tokens. The caller has checked that every index in `table` lies inside what it points into."""
         self.count, self.cache, self.dense = len(table), cache or _NO_CACHE, dense
         self.derived.clear()
         self.two_sided, self._decoded = two_sided, decoded
-        self._header[:] = self.count, two_sided, decoded, self.cache.page_table
+        self._header[:] = self.count, two_sided, decoded
         self._addresses[:] = cache.addresses if cache else 0
         self._table[: self.count] = table
-        for room, values in zip(self._cos_sin, cos_sin, strict=False):
-            room[: self.count] = values
+        self.links = links
+        if links is not None:
+            self._links[: self.count] = links.table
+        for buffer, values in zip(self._cos_sin, cos_sin, strict=False):
+            buffer[: self.count] = values
         self._upload()
 
     def narrow(self, count: int) -> None:
-        """Leaves the first `count` tokens."""
-        self.count = self._header[0] = count
+        """Keep only the first `count` tokens, which are all decode tokens."""
+        self.count = self._decoded = self._header[0] = self._header[2] = count
         self.derived.clear()
         self._upload()
 
@@ -139,6 +152,6 @@ class Step:
             upload(self._host, self._on_device)
 
     def release(self) -> None:
-        """Lets go of the caller's cache and mask."""
-        self.count, self.cache, self.dense = 0, _NO_CACHE, None
+        """Drop the references to the caller's cache and mask."""
+        self.count, self.cache, self.dense, self.links = 0, _NO_CACHE, None, None
         self.derived.clear()

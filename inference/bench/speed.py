@@ -78,7 +78,7 @@ def streamed_bytes(model: Any, screened: bool = False) -> int:
     total = ours.store.nbytes - sum(table.nbytes for table in tables if table is not None)
     if screened and ours.head is not None and ours.head.format is SPLIT_INT8 and ours.head.layout.panels:
         total -= ours.head.data.nbytes // 2
-    for moe in (sublayer.op for block in ours.blocks for sublayer in block.sublayers if isinstance(sublayer.op, Moe)):
+    for moe in (sublayer.op for sublayer in ours.sublayers if isinstance(sublayer.op, Moe)):
         total -= (moe.up.weight.nbytes + moe.down.weight.nbytes) * (1 - moe.spec.active / moe.spec.experts)
     return round(total)
 

@@ -84,7 +84,7 @@ def reuse(engine: Any, tokenizer: Any, repeats: int) -> dict[str, float]:
 
     pairs = []
     for _ in terminal.progress(range(1 + repeats), "reuse"):
-        engine._runner.prefixes.clear()
+        engine._runner.prefix_cache.clear()
         pairs.append((first_token(1), first_token(2)))
     fresh, reused = map(statistics.median, zip(*pairs[1:], strict=True))
     return {"fresh_ms": fresh, "reused_ms": reused, "speedup": fresh / reused}

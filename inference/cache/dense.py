@@ -1,12 +1,14 @@
-"""Keys and values, in buffers that grow geometrically."""
+"""The dense cache of a `forward`, which belongs to its caller: a buffer for each layer that grows geometrically."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from .kv_format import decode, encode, head_size, slot_size
+from .recurrent import RecurrentState
 from .view import DenseView
 
 
@@ -18,12 +20,12 @@ class CacheShape:
     device: torch.device
 
     def size(self, rows: int, slots: int) -> tuple[int, ...]:
-        """Of a buffer of keys, or of values."""
+        """Return the shape of a buffer of keys, or of values."""
         return rows, self.kv_heads, slots, slot_size(self.head_size, self.dtype)
 
     @property
     def slot_bytes(self) -> int:
-        """Of one token's key and value."""
+        """The size of one token's key and value."""
         return 2 * math.prod(self.size(1, 1)) * self.dtype.itemsize
 
 
@@ -41,7 +43,7 @@ class CacheBuffer:
         return {"buffer": self.get(), "length": self.length, "shared": True}
 
     def get(self) -> torch.Tensor | None:
-        """The same tensor until the next change, with no spare room behind it. It is always floating."""
+        """Return the contents as a floating tensor with no spare room. It is the same tensor until the next change."""
         if self.buffer is not None and self.buffer.dtype == torch.int8:
             self.buffer = decode(self.buffer[:, :, : self.length])
         elif self.buffer is not None and self.buffer.shape[2] != self.length:
@@ -68,7 +70,7 @@ class CacheBuffer:
             self.buffer[:, :, : self.length] = old[:, :, : self.length].index_select(0, rows.to(old.device))
 
     def reserve(self, shape: CacheShape, rows: int, slots: int) -> torch.Tensor:
-        """The buffer, with at least `slots` slots. A filled one of another shape is refused."""
+        """Return the buffer, with at least `slots` slots. A filled one of another shape is refused."""
         old = self.buffer if self.length else None
         if old is not None:
             found = (old.shape[0], old.shape[1], head_size(old))
@@ -85,12 +87,25 @@ class CacheBuffer:
         return new
 
 
-class KVCache:
-    """The keys and values of every layer."""
+class RecurrentStore(Protocol):
+    """Where a caller's cache keeps its recurrent states."""
 
-    def __init__(self, layers: Sequence[tuple[CacheBuffer, CacheBuffer]]) -> None:
-        self.layers = layers
-        lengths = {part.length for layer in layers for part in layer}
+    @property
+    def length(self) -> int: ...
+
+    def read(self, rows: int) -> list[RecurrentState | None]: ...
+
+    def write(self, states: Sequence[RecurrentState | None], length: int) -> None: ...
+
+
+class KVCache:
+    """The keys and values of every attention layer, and the recurrent states if the model has any."""
+
+    def __init__(
+        self, layers: Sequence[tuple[CacheBuffer, CacheBuffer]], recurrent: RecurrentStore | None = None
+    ) -> None:
+        self.layers, self.recurrent = layers, recurrent
+        lengths = {part.length for layer in layers for part in layer} | ({recurrent.length} if recurrent else set())
         if len(lengths) > 1:
             raise ValueError(f"The cache's layers have different lengths: {sorted(lengths)}")
 
@@ -100,16 +115,18 @@ class KVCache:
 
     @property
     def length(self) -> int:
-        return self.layers[0][0].length
+        if self.layers:
+            return self.layers[0][0].length
+        return self.recurrent.length if self.recurrent else 0
 
     def missing_bytes(self, shapes: Sequence[CacheShape], rows: int, slots: int) -> int:
-        """The least that `reserve` will add to the memory in use."""
-        first = self.layers[0][0]
+        """Return the least that `reserve` will add to the memory in use."""
+        first = self.layers[0][0] if self.layers else CacheBuffer()
         missing = max(slots - (0 if first.buffer is None or first.shared else first.buffer.shape[2]), 0)
         return rows * missing * sum(shape.slot_bytes for shape in shapes) if missing else 0
 
     def reserve(self, shapes: Sequence[CacheShape], rows: int, slots: int) -> DenseView:
-        """There is a shape for each layer."""
+        """Return every layer's buffers, with at least `slots` slots. There is a shape for each layer."""
         buffers = []
         for (keys, values), shape in zip(self.layers, shapes, strict=True):
             pair = keys.reserve(shape, rows, slots), values.reserve(shape, rows, slots)
@@ -119,8 +136,8 @@ class KVCache:
             buffers.append(pair)
         return DenseView(buffers)
 
-    def commit(self, view: DenseView, length: int) -> None:
-        """Called once a pass over `view` has succeeded, so that a failed or interrupted one leaves the cache as it was.
+    def commit(self, view: DenseView, length: int, states: Sequence[RecurrentState | None] = ()) -> None:
+        """Take over the results of a pass over `view`. A pass that fails before this leaves the cache as it was.
 
         A caller who read the cache meanwhile was given a shorter copy, so the written buffers are put back.
         """
@@ -129,3 +146,5 @@ class KVCache:
                 if part.buffer is not buffer:
                     part.buffer, part.shared = buffer, False
                 part.length = length
+        if self.recurrent is not None:
+            self.recurrent.write(states, length)

@@ -15,7 +15,7 @@ def head_size(slots: Tensor) -> int:
 
 
 def encode(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """From floating values, or from slots of another dtype."""
+    """Convert floating values, or slots of another dtype, to slots of this dtype."""
     if values.dtype == dtype:
         return values
     if dtype.is_floating_point:

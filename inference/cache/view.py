@@ -14,10 +14,9 @@ Index = slice | torch.Tensor
 
 
 class CacheView(ABC):
-    """The cache as one step sees it. The kernels use `addresses` and `page_table`, and the torch path the methods."""
+    """The cache as one step sees it. The kernels use `addresses`, and the torch path uses the methods."""
 
     dtype: torch.dtype
-    page_table = 0
 
     @property
     @abstractmethod
@@ -26,15 +25,15 @@ class CacheView(ABC):
 
     @abstractmethod
     def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
-        """The keys and the values, indexed as if each were `[rows, kv_heads, slots, head size]`."""
+        """Return the keys and the values, indexed as if each were `[rows, kv_heads, slots, head size]`."""
 
     @abstractmethod
     def locate(self, table: Table) -> Any:
-        """Where these tokens go, in every layer."""
+        """Work out where these tokens go. `write` takes the result, for any layer."""
 
     @abstractmethod
     def write(self, layer: int, places: Any, new: torch.Tensor) -> None:
-        """`new` is `[tokens, 2, kv_heads, head size]`: each one's keys and values."""
+        """Store the tokens' keys and values, given as `[tokens, 2, kv_heads, head size]`."""
 
 
 class DenseView(CacheView):
@@ -43,7 +42,7 @@ class DenseView(CacheView):
     def __init__(self, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         self.layers = layers
         self.dtype = layers[0][0].dtype if layers else torch.float32
-        self._addresses = np.array([(k.data_ptr(), v.data_ptr(), k.shape[2]) for k, v in layers], CACHE_LAYER)
+        self._addresses = np.array([(k.data_ptr(), v.data_ptr(), k.shape[2], 0) for k, v in layers], CACHE_LAYER)
 
     @property
     def addresses(self) -> NDArray[np.void]:

@@ -4,64 +4,72 @@ from collections.abc import Callable
 
 import torch
 
+from ..batching.step import Step
+from ..cache.view import CacheView
 from ..layers.transformer import Transformer
+from ..runtime.abi import Table
 from ..runtime.graph import Graphs
 from ..runtime.plan import Plan, Scratch, submit_python
-from .head import Head
+from .sampler import Sampler
 
 
 class Bucket:
     def __init__(self, model: Transformer, capacity: int, scratch: Scratch, graphs: Graphs | None) -> None:
         self._model, self._scratch, self._graphs = model, scratch, graphs
         self.plans: dict[object, Plan] = {}
-        self._between_blocks: list[Callable[[], None]] = []
+        self._between_layers: list[Callable[[], None]] = []
         with torch.inference_mode(False):
             self.arena = model.new_arena(capacity)
             self.inputs, self.outputs = model.inputs(self.arena), model.outputs(self.arena)
 
-    def body(self) -> None:
-        """From the step's tokens to the hidden states in `outputs`."""
-        self._replay("body", lambda: self._model(self.arena))
+    def forward(self) -> None:
+        """Run the step's tokens through the stack, and leave their hidden states in `outputs`."""
+        self._replay("forward", lambda: self._model(self.arena))
 
-    def write_encoder_keys(self) -> None:
-        self._replay("encoder's keys", lambda: self._model.write_encoder_keys(self.arena))
+    def write_encoder_keys(self, states: torch.Tensor, table: Table, view: CacheView) -> None:
+        """Project an encoder's output, and write the keys and values to the rows and slots that `table` names."""
+        assert self.arena.cross_step is not None
+        self._model.store.ranks.agree("input", table.tobytes())
+        self.arena.cross_step.load(table, view)
+        self.arena.hidden[: len(table)] = states
+        self._replay("encoder keys", lambda: self._model.write_encoder_keys(self.arena), self.arena.cross_step)
 
-    def decode(self, head: Head, greedy: bool) -> None:
-        """From the step's tokens to a pick for each."""
+    def decode(self, sampler: Sampler) -> None:
+        """Run the step's tokens through the stack, and sample after each."""
 
-        def whole() -> None:
+        def record() -> None:
             self._model(self.arena)
-            head.pick(self.outputs, self.arena.step, greedy)
+            sampler.submit(self.outputs, self.arena.step)
 
-        self._replay(("decode", greedy), whole)
+        self._replay(("decode", sampler.plan_key), record)
 
-    def prefill(self, between_blocks: Callable[[], None] | None = None) -> None:
-        """From the step's tokens to their cache, and the last block's input. `between_blocks` may end it by raising."""
-        if between_blocks is None:
+    def prefill(self, between_layers: Callable[[], None] | None = None) -> None:
+        """Run the step's tokens until their states are cached. `between_layers` may end the run by raising."""
+        if between_layers is None:
             return self._replay("prefill", lambda: self._model.prefill(self.arena))
-        current = self._between_blocks
+        callbacks = self._between_layers
 
         def pause(hidden: torch.Tensor) -> None:
-            submit_python(lambda: current[0]())
+            submit_python(lambda: callbacks[0]())
 
-        current[:] = [between_blocks]
+        callbacks[:] = [between_layers]
         try:
             self._replay("prefill with pauses", lambda: self._model.prefill(self.arena, pause))
         finally:
-            current.clear()
+            callbacks.clear()
 
-    def finish(self, head: Head, greedy: bool) -> None:
-        """From there to a pick for each token that the step still has."""
+    def finish(self, sampler: Sampler) -> None:
+        """After `prefill`, run the rest of the stack on the tokens that the step still has, and sample after each."""
 
-        def rest() -> None:
+        def record() -> None:
             self._model.finish(self.arena)
-            head.pick(self.outputs, self.arena.step, greedy)
+            sampler.submit(self.outputs, self.arena.step)
 
-        self._replay(("finish", greedy), rest)
+        self._replay(("finish", sampler.plan_key), record)
 
-    def _replay(self, name: object, body: Callable[[], None]) -> None:
+    def _replay(self, name: object, body: Callable[[], None], step: Step | None = None) -> None:
         """A plan serves only steps of the kind, and caches of the dtype, that it was recorded with."""
-        step = self.arena.step
+        step = step or self.arena.step
         key = name, step.cache.dtype, step.only_decodes
         plan = self.plans.get(key) or self.plans.setdefault(key, Plan(body, self._scratch))
         if self._graphs is not None and plan.capturable:

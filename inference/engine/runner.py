@@ -9,14 +9,16 @@ from weakref import WeakValueDictionary
 import torch
 
 from ..batching.encoder_keys import EncoderKeys
-from ..batching.packing import Batch, in_one_row, integers
+from ..batching.packing import Batch, in_one_row, integers, link_states
 from ..batching.step import extremes
 from ..cache.dense import CacheShape, KVCache
-from ..cache.paged import PageLayout
+from ..cache.prefix import PrefixCache
+from ..cache.recurrent import RecurrentState
 from ..cache.view import DenseView
 from ..cached import cached_property
 from ..config import Execution
 from ..distributed.link import free_before_shutdown
+from ..layers.arena import scratch_cache
 from ..layers.transformer import Transformer
 from ..layers.vocabulary import whole_projection
 from ..runtime.abi import TOKEN, Table
@@ -24,10 +26,9 @@ from ..runtime.graph import Graphs, StreamOrder
 from ..runtime.plan import GRAPH_ROWS, Scratch
 from ..system import budget, huge_pages, threads
 from .bucket import Bucket
-from .head import Head
-from .prefixes import PrefixCache
+from .draft_costs import DraftCosts
+from .sampler import Sampler
 from .shared_passes import Pass, PassQueue
-from .step_costs import StepCosts
 
 
 class Runner:
@@ -37,15 +38,12 @@ class Runner:
         self.model, self.config = model, config
         self.device, self.dtype = model.target.device, model.store.precision.module_dtype
         # Enough tokens to be bound by arithmetic, and few enough for the arena to stay small.
-        self.chunk = 512 if self.device.type == "cpu" else 4096
+        self.chunk_size = 512 if self.device.type == "cpu" else 4096
         self.ranks = model.store.ranks
         self._device_type = self.device.type
-        self.prefixes = PrefixCache(config.prefix_cache_mb)
-        self.decode_steps, self.step_costs = 0, StepCosts(self._row_cost())
+        self.prefix_cache = PrefixCache(config.prefix_cache_mb)
+        self.decode_steps, self.draft_costs = 0, DraftCosts(self._row_cost())
         self._passes = PassQueue()
-        self._layouts = {
-            shapes[0].dtype: PageLayout(shapes) for shapes in (model.cache_shapes, model.unseen_cache_shapes)
-        }
         heads = filter(None, (model.head, model.biased_head))
         self._projections = [whole_projection(head, model.linear, self.ranks, model.logits_size) for head in heads]
         self._arena_row_bytes = 4 * (5 * model.stack.hidden_size + sum(dict(sorted(model.buffers_needed)).values()))
@@ -64,46 +62,42 @@ class Runner:
         return self  # The weights never change, so copies of a model share them.
 
     def _row_cost(self) -> float | None:
-        """A clock may choose a step's size only where that changes no bit of its results: on one rank's CPU kernels."""
+        """Return the assumed cost of a draft token, or None to time it. A clock may choose a step's size only where
+        that changes no bit of the results, which is on one rank's CPU kernels."""
         if self.device.type != "cpu":
             return 0.03
         return 0.25 if self.ranks.size > 1 or self.model.target.flags.fallback else None
 
     @cached_property
-    def head(self) -> Head:
-        return Head(self.model)
-
-    def layout(self, seen: bool) -> PageLayout:
-        """Of pages. Their dtype depends on whether a caller will see the keys and values."""
-        precision = self.model.store.precision
-        return self._layouts[precision.cache if seen else precision.internal_cache_dtype]
+    def sampler(self) -> Sampler:
+        return Sampler(self.model)
 
     def release(self) -> None:
-        """Frees the arenas, the plans and the kept prefixes. They are made again if needed."""
-        self.prefixes.clear()
+        """Free the arenas, the plans and the kept prefixes. They are made again if needed."""
+        self.prefix_cache.clear()
         with self._lock:
             self._streams.finish()
             self._buckets.clear()
             if self.graphs is not None:
                 self.graphs.clear()
-            vars(self).pop("head", None)
+            vars(self).pop("sampler", None)
 
     def synchronize(self) -> None:
-        """Waits for what this thread has queued on the device."""
+        """Wait for what this thread has queued on the device."""
         if self._device_type != "cpu":
             self.ranks.agree("work")  # A collective in a graph has no time limit; this one, behind it, has.
             torch.accelerator.current_stream(self.device).synchronize()
 
     @contextmanager
     def bucket(self, tokens: int) -> Iterator[Bucket]:
-        """The sole use of a bucket with room for `tokens`."""
+        """Give the sole use of a bucket with room for `tokens`."""
         with self._lock, _no_grad(), self._no_autocast():
             self._streams.enqueue()
-            capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk else tokens
+            capacity = 1 << (tokens - 1).bit_length() if tokens <= self.chunk_size else tokens
             if (bucket := self._buckets.get(capacity)) is None:
-                graphs = self.graphs if capacity <= min(GRAPH_ROWS, self.chunk) else None
+                graphs = self.graphs if capacity <= min(GRAPH_ROWS, self.chunk_size) else None
                 bucket = Bucket(self.model, capacity, self._scratch, graphs)
-            if capacity <= self.chunk:
+            if capacity <= self.chunk_size:
                 self._buckets[capacity] = bucket
             try:
                 with self.ranks.forward_pass():
@@ -117,12 +111,12 @@ class Runner:
         return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
     def check_ids(self, ids: torch.Tensor) -> None:
-        """Also that there is room for their table, which is the first thing that grows with a request."""
+        """Check token ids, and that there is memory for their table, the first thing that grows with a request."""
         self.check_count(ids.numel())
         self.model.check_ids(integers("input_ids", ids))
 
     def check_count(self, tokens: int) -> None:
-        if tokens > self.chunk:
+        if tokens > self.chunk_size:
             width = self.model.input_size * self.dtype.itemsize
             budget.require(tokens * TOKEN.itemsize, torch.device("cpu"), f"{tokens:,} tokens")
             budget.require(tokens * width, self.device, f"{tokens:,} tokens")
@@ -135,37 +129,42 @@ class Runner:
         states: list[torch.Tensor] | None = None,
         encoder: EncoderKeys | None = None,
     ) -> torch.Tensor:
-        """The last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list `states`,
-        if given, receives each block's input and the last one's output."""
+        """Return the last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list
+        `states`, if given, receives each layer's input and the last one's output."""
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
-        view = self._passing_view(batch) if cache is None else self._reserve(batch, cache)
+        view = self._scratch_view(batch) if cache is None else self._reserve(batch, cache)
         result = self._output(batch, self.model.output_size)
         if states is not None:
-            states += [self._output(batch, self.model.stack.hidden_size) for _ in range(len(self.model.blocks) + 1)]
-        plain = all(each is None for each in (view, embeddings, states, encoder)) and self.ranks.size == 1
-        if plain and 0 < len(batch.table) <= self.chunk:
+            states += [
+                self._output(batch, self.model.stack.hidden_size) for _ in range(len(self.model.stack.layers) + 1)
+            ]
+        recurrent: list[RecurrentState | None] = []
+        if self.model.stack.is_recurrent:
+            recurrent = cache.recurrent.read(batch.rows) if cache and cache.recurrent else [None] * batch.rows
+        can_share_step = all(extra is None for extra in (view, embeddings, states, encoder)) and not recurrent
+        if can_share_step and self.ranks.size == 1 and 0 < len(batch.table) <= self.chunk_size:
             stream = None if self._device_type == "cpu" else torch.accelerator.current_stream(self.device)
-            kind = batch.causal, self.model.is_long(_length(batch.table)), stream
-            self._passes.run(Pass(batch, result, kind), self.chunk, self._run_together)
+            kind = batch.causal, self.model.uses_long_rope(_length(batch.table)), stream
+            self._passes.run(Pass(batch, result, kind), self.chunk_size, self._run_together)
         else:
-            self._run(batch, view, result, embeddings, states, encoder)
+            self._run(batch, view, result, embeddings, states, encoder, recurrent)
         if cache is not None and view is not None:
-            cache.commit(view, batch.past + batch.length)
+            cache.commit(view, batch.past + batch.length, recurrent)
         return result
 
     def _run_together(self, passes: list[Pass]) -> None:
-        table = in_one_row(*(each.batch.table for each in passes))
+        table = in_one_row(*(queued.batch.table for queued in passes))
         with self.bucket(len(table)) as bucket:
             arena = bucket.arena
-            self.model.load(arena, table, arena.passing_cache, _length(table), causal=passes[0].batch.causal)
-            bucket.body()
+            self.model.load(arena, table, arena.scratch_cache, _length(table), causal=passes[0].batch.causal)
+            bucket.forward()
             rest = bucket.outputs
-            for each in passes:
+            for queued in passes:
                 # Another thread's result may be an inference tensor.
-                with nullcontext() if each is passes[0] else torch.inference_mode():
-                    _scatter(each.batch, each.result, each.batch.table, rest)
-                rest = rest if each is passes[-1] else rest[len(each.batch.table) :]
+                with nullcontext() if queued is passes[0] else torch.inference_mode():
+                    _scatter(queued.batch, queued.result, queued.batch.table, rest)
+                rest = rest if queued is passes[-1] else rest[len(queued.batch.table) :]
 
     def _run(
         self,
@@ -175,25 +174,29 @@ class Runner:
         embeddings: torch.Tensor | None,
         states: list[torch.Tensor] | None,
         encoder: EncoderKeys | None,
+        recurrent: list[RecurrentState | None],
     ) -> None:
+        """Run the batch chunk by chunk. `recurrent` has each row's state, if the model has any, and is updated."""
         length = _length(batch.table)
-        for table in batch.chunks(self.chunk, whole_sequences=cache is None or not batch.causal):
+        new_state = partial(RecurrentState.empty, self.model.states.recurrent_size, self.device)
+        for table in batch.chunks(self.chunk_size, whole_sequences=cache is None or not batch.causal):
             with self.bucket(len(table)) as bucket:
                 arena, cross = bucket.arena, None if encoder is None else (encoder, table)
-                placed, view = (in_one_row(table), arena.passing_cache) if cache is None else (table, cache)
-                self.model.load(arena, placed, view, length, batch.dense, batch.causal, encoder=cross)
+                placed, view = (in_one_row(table), arena.scratch_cache) if cache is None else (table, cache)
+                links = link_states(batch, table, recurrent, new_state, keep=cache is not None) if recurrent else None
+                self.model.load(arena, placed, view, length, batch.dense, batch.causal, encoder=cross, links=links)
                 if embeddings is not None:
-                    bucket.inputs[: len(table)] = embeddings.flatten(0, 1)[batch.places(table)]
+                    bucket.inputs[: len(table)] = embeddings.flatten(0, 1)[batch.flat_indices(table)]
                 if states is not None:
                     self.model(arena, partial(_scatter_next, batch, iter(states), table))
                 elif batch.dense is not None:
                     self.model(arena)
                 else:
-                    bucket.body()
+                    bucket.forward()
                 _scatter(batch, result, table, bucket.outputs)
 
     def logits(self, hidden: torch.Tensor, scaled: bool = True) -> torch.Tensor:
-        """The LM head on `[..., width]`, in fp32. If `scaled`, then what a language model does to its result."""
+        """Apply the LM head to `[..., width]`, in fp32. If `scaled`, also apply the model's scale and soft cap."""
         projection = self._projections[scaled]
         with self._lock, torch.no_grad():  # A fork must not find another thread inside a math library.
             result = projection(hidden, torch.float32, packed_bias=True)
@@ -202,34 +205,30 @@ class Runner:
         return result
 
     def _reserve(self, batch: Batch, cache: KVCache) -> DenseView:
-        view = self.grow(cache, batch.rows, batch.past + batch.length)
+        view = self.grow(cache, batch.rows, batch.past + batch.length, self.model.cache_layout.kv_shapes)
         if batch.skips_padding:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
             view.clear(*(torch.from_numpy(index).to(self.device) for index in batch.skipped()))
         return view
 
-    def grow(self, cache: KVCache, rows: int, slots: int, shapes: Sequence[CacheShape] = ()) -> DenseView:
-        """The cache's buffers, with at least `slots` slots. By default it has the model's layers."""
-        shapes = shapes or self.model.cache_shapes
+    def grow(self, cache: KVCache, rows: int, slots: int, shapes: Sequence[CacheShape]) -> DenseView:
+        """Return the cache's buffers with at least `slots` slots, or raise if there is no memory for them."""
         budget.require(cache.missing_bytes(shapes, rows, slots), self.device, "The KV cache")
         return cache.reserve(shapes, rows, slots)
 
-    def _passing_view(self, batch: Batch) -> DenseView | None:
-        """For a pass that keeps no cache: layers of one shape overwrite each other. None if the arena's will do."""
-        if batch.dense is None:
-            return None
-        shapes = list(dict.fromkeys(self.model.cache_shapes))
-        layers = self.grow(KVCache.empty(len(shapes)), batch.rows, batch.length, shapes).layers
-        return DenseView([layers[shapes.index(shape)] for shape in self.model.cache_shapes])
+    def _scratch_view(self, batch: Batch) -> DenseView | None:
+        """Return a cache for a pass that keeps none, or None if the arena's will do."""
+        return None if batch.dense is None else scratch_cache(self.model.cache_layout, batch.rows, batch.length)
 
     def _check_size(self, batch: Batch, cache: KVCache | None, with_states: bool) -> None:
         stack, tokens, end = self.model.stack, batch.rows * batch.length, batch.past + batch.length
         size = tokens * stack.hidden_size * self.dtype.itemsize * (1 + with_states * len(stack.layers))
         if cache is not None:
-            size += cache.missing_bytes(self.model.cache_shapes, batch.rows, end)
+            layout = self.model.cache_layout
+            size += cache.missing_bytes(layout.kv_shapes, batch.rows, end) + 2 * batch.rows * layout.recurrent_bytes
         at_once = batch.length if cache is None or not batch.causal else 0
         if batch.dense is not None:
             at_once, kept = tokens, (batch.dense.probabilities is not None) * len(stack.layers)
-            size += tokens * end * stack.most_heads * (4 + kept * self.dtype.itemsize)
+            size += tokens * end * stack.max_heads * (4 + kept * self.dtype.itemsize)
         budget.require(size + at_once * self._arena_row_bytes, self.device, "This forward")
 
     def _output(self, batch: Batch, width: int) -> torch.Tensor:
@@ -251,9 +250,9 @@ def _scatter(batch: Batch, output: torch.Tensor, table: Table, values: torch.Ten
     if count == rows.shape[0]:
         rows.copy_(values)
     elif batch.skips_padding:
-        rows[batch.places(table)] = values.to(output.dtype)
+        rows[batch.flat_indices(table)] = values.to(output.dtype)
     else:
-        rows.narrow(0, int(batch.places(table[:1])), count).copy_(values)
+        rows.narrow(0, int(batch.flat_indices(table[:1])), count).copy_(values)
 
 
 def _scatter_next(batch: Batch, outputs: Iterator[torch.Tensor], table: Table, values: torch.Tensor) -> None:

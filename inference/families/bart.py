@@ -7,7 +7,7 @@ import torch
 
 from ..batching.packing import Inputs
 from ..spec import CrossAttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, Op, StackSpec, Sublayer
-from .family import Family, activation, linear, projections, together
+from .family import Family, activation, combine_stacks, linear, projections
 
 MODEL_TYPES = ("bart", "mbart", "marian")
 
@@ -16,7 +16,7 @@ norm = partial(NormSpec, kind="layer_norm", epsilon=1e-5)
 
 def describe(model: Any) -> Family:
     encoder, decoder = (_stack(model, name) if hasattr(model, name) else None for name in ("encoder", "decoder"))
-    return together(decoder, encoder, "encoder")
+    return combine_stacks(decoder, encoder=encoder)
 
 
 def layers(model: Any, name: str, norms_first: bool) -> tuple[Layer, ...]:
@@ -27,8 +27,11 @@ def layers(model: Any, name: str, norms_first: bool) -> tuple[Layer, ...]:
     def layer(at: str) -> Layer:
         ops: dict[str, Op] = {"self_attn": projections(f"{at}.self_attn", config.d_model, heads)}
         if name == "decoder":
+            size = config.d_model // heads
             q, k, v, out = (f"{at}.encoder_attn.{part}_proj" for part in ("q", "k", "v", "out"))
-            ops["encoder_attn"] = CrossAttentionSpec(linear(q), linear(k, v), linear(out))
+            ops["encoder_attn"] = CrossAttentionSpec(
+                linear(q), linear(k, v), linear(out), heads, heads, size, size**-0.5
+            )
         ops["final"] = MlpSpec(
             linear(f"{at}.fc1"), linear(f"{at}.fc2"), inner, activation(config, "activation_function")
         )

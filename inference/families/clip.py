@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..spec import EmbeddingSpec, Layer, MlpSpec, NormSpec, StackSpec
-from .family import Arguments, Family, Stem, activation, linear, pre_norm, projections, together
+from .family import Arguments, Family, Stem, activation, combine_stacks, linear, pre_norm, projections
 
 MODEL_TYPES = ("clip", "clip_text_model", "clip_vision_model")
 
@@ -53,7 +53,7 @@ def towers(model: Any, text: Callable[[Tower], Family], vision: Callable[[Tower]
             return describe(Tower(model, name))
         return describe(Tower(model, "")) if model.config.model_type.endswith(name) else None
 
-    return together(described("text_model", text), described("vision_model", vision), "vision")
+    return combine_stacks(described("text_model", text), vision=described("vision_model", vision))
 
 
 def embed_patches(body: Any, given: Arguments) -> torch.Tensor:

@@ -13,7 +13,19 @@ import torch
 from ..batching.packing import Inputs
 from ..cached import cached_property
 from ..config import Activation
-from ..spec import AS_THEY_ARE, AttentionSpec, Layer, LogitsSpec, MlpSpec, MoeSpec, NormSpec, Ref, StackSpec, Sublayer
+from ..spec import (
+    UNSCALED_LOGITS,
+    AttentionSpec,
+    Layer,
+    LogitsSpec,
+    MlpSpec,
+    MoeSpec,
+    NormSpec,
+    Op,
+    Ref,
+    StackSpec,
+    Sublayer,
+)
 
 
 class UnsupportedModel(ValueError):
@@ -21,17 +33,17 @@ class UnsupportedModel(ValueError):
 
 
 Arguments = dict[str, Any]
-"""Those of a forward, by name."""
+"""The arguments of a forward, by name."""
 
 
 @dataclass(frozen=True)
 class Stem:
-    """What makes embeddings of an image or a sound. It stays in torch."""
+    """The modules that turn an image or a sound into embeddings. They stay in torch."""
 
     argument: str
-    """The forward's, which holds that input."""
+    """The name of the forward's argument that holds the image or sound."""
     embed: Callable[[Any, Arguments], torch.Tensor]
-    """From the body and its arguments to `[batch, length, width]`."""
+    """Maps the body and its arguments to `[batch, length, width]` embeddings."""
     blocks: str
     """The path of the list of blocks, from the body."""
 
@@ -60,19 +72,19 @@ class Family:
     """The causal mask and the windows hold whatever the caller's mask and `is_causal` say."""
     may_see_ahead: bool = True
     """`is_causal=False` has the same effect under every attention implementation."""
-    logits: LogitsSpec = AS_THEY_ARE
+    logits: LogitsSpec = UNSCALED_LOGITS
     scales_embeddings: bool = False
     """The forward applies the embedding's scale, and so to `inputs_embeds` too. Otherwise the table's module does."""
     always_caches: bool = False
-    """It follows `use_cache` even if the stack is not causal."""
+    """The forward follows `use_cache` even if the stack is not causal."""
     pool: Callable[[Any, torch.Tensor, Arguments], torch.Tensor | None] = _pooler
-    """`pooler_output`, if the body has one."""
+    """Computes `pooler_output`, if the body has one."""
     pools_padding: bool = False
-    """It may be that of a padded position, so none is skipped."""
+    """The pooler may read a padded position, so padding is never skipped."""
     always_pools: bool = False
-    """With no pooler, a tuple of its outputs has None in that place."""
+    """With no pooler, the tuple of outputs has None in that place."""
     flattens: bool = False
-    """Its outputs have one axis for the batch, however many `input_ids` has."""
+    """The outputs have one axis for the batch, however many `input_ids` has."""
     stem: Stem | None = None
     kept: tuple[str, ...] = ("pooler",)
     """The body's children that `stem` and `pool` call, and that so stay as they are."""
@@ -82,18 +94,18 @@ class Family:
     """The last of `hidden_states` comes after the final norm."""
     logits_bias: str = ""
     """The name of a buffer that a language model adds to the result of its head."""
-    other: "Family | None" = None
-    """A second stack in the model: a decoder's encoder, or the vision tower beside a text tower."""
+    others: "tuple[Family, ...]" = ()
+    """The model's further stacks, such as a decoder's encoder, or the vision tower beside a text tower."""
     name: str = ""
-    """Of such a one. Packed folders hold it."""
+    """The name of a further stack, which packed folders store. The main stack has none."""
 
     @property
     def stacks(self) -> tuple["Family", ...]:
-        return (self,) if self.other is None else (self, self.other)
+        return (self, *self.others)
 
     @property
     def prefix(self) -> str:
-        """Of its weights' names in the model's store."""
+        """The prefix of this stack's weights in the model's store."""
         return f"{self.name}." if self.name else ""
 
     def fuses(self, path: str) -> bool:
@@ -101,25 +113,27 @@ class Family:
         inside = f"{path}.".startswith(f"{self.body}.".lstrip("."))
         if inside and not path.removeprefix(self.body).lstrip(".").startswith(self.kept):
             return True
-        return self.other is not None and self.other.fuses(path)
+        return any(stack.fuses(path) for stack in self.others)
 
     def follows(self, is_causal: bool | None) -> bool:
-        """Of a call or the config. In an encoder, only SDPA on a batch with no padding heeds `is_causal=True`."""
+        """Tell whether our kernels match stock under the `is_causal` of a call or of the config.
+
+        In an encoder, only SDPA on a batch with no padding heeds `is_causal=True`."""
         return is_causal in (None, self.stack.causal) or (self.stack.causal and self.may_see_ahead)
 
     @cached_property
     def longrope_switch(self) -> int | None:
-        """The most positions that a pass with the first frequencies has, if a longer one has others."""
+        """The number of positions beyond which longrope changes its frequencies; None without longrope."""
         return min((rope.long_after for rope in self.stack.ropes if rope.long_after is not None), default=None)
 
 
-def together(main: Family | None, other: Family | None, name: str) -> Family:
-    """A model's stacks. Some of its classes have only one of them."""
-    if main is None or other is None:
-        if (alone := main or other) is None:
-            raise UnsupportedModel("It has none of its family's stacks: convert the whole model")
-        return alone
-    return replace(main, other=replace(other, name=name))
+def combine_stacks(main: Family | None, **named: Family | None) -> Family:
+    """Join a model's stacks. Some of its classes lack some of them; the first that is present is the main one."""
+    present = [(name, stack) for name, stack in [("", main), *named.items()] if stack is not None]
+    if not present:
+        raise UnsupportedModel("It has none of its family's stacks: convert the whole model")
+    (_, first), *others = present
+    return replace(first, others=tuple(replace(stack, name=name) for name, stack in sorted(others)))
 
 
 def linear(*paths: str) -> Ref:
@@ -127,14 +141,14 @@ def linear(*paths: str) -> Ref:
 
 
 def interleaved_qkv(path: str, kv_heads: int, head_size: int, group: int = 1) -> Ref:
-    """One module that holds the first KV head's `group` of queries, its key and its value, then the second's."""
+    """Describe a module that holds the first KV head's `group` of queries, its key and its value, then the second's."""
     starts, keys = range(0, kv_heads * (group + 2) * head_size, (group + 2) * head_size), group * head_size
     parts = (0, keys), (keys, keys + head_size), (keys + head_size, keys + 2 * head_size)
     return Ref((path,), order=tuple(range(start + a, start + b) for a, b in parts for start in starts))
 
 
 def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> AttentionSpec:
-    """Heads that divide the width, each with its own keys and values, and by default the usual scale."""
+    """Describe multi-head attention whose heads divide the width, by default with the usual scale."""
     if not 0 < heads <= width or width % heads:
         raise ValueError(f"hidden_size={width} is not a multiple of heads={heads}")
     size = width // heads
@@ -142,14 +156,12 @@ def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> Att
 
 
 def projections(at: str, width: int, heads: int, out: str = "out_proj") -> AttentionSpec:
-    """The attention of a module that has `q_proj`, `k_proj` and `v_proj`."""
+    """Describe the attention of a module that has `q_proj`, `k_proj` and `v_proj`."""
     return multi_head(linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.{out}"), width, heads)
 
 
-def pre_norm(
-    attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norms: Sequence[NormSpec | None], parallel: bool = False
-) -> Layer:
-    return Sublayer(attention, pre_norm=norms[0]), Sublayer(mlp, pre_norm=norms[1], reads_block_input=parallel)
+def pre_norm(mixer: Op, mlp: MlpSpec | MoeSpec, norms: Sequence[NormSpec | None], parallel: bool = False) -> Layer:
+    return Sublayer(mixer, pre_norm=norms[0]), Sublayer(mlp, pre_norm=norms[1], reads_block_input=parallel)
 
 
 def post_norm(attention: AttentionSpec, mlp: MlpSpec, norms: list[NormSpec]) -> Layer:
@@ -157,7 +169,7 @@ def post_norm(attention: AttentionSpec, mlp: MlpSpec, norms: list[NormSpec]) -> 
 
 
 def positive(config: Any, field: str) -> float:
-    """A bound or a soft cap, which is 0 in a spec where it is None in the config."""
+    """Read a bound or a soft cap. Where the config has None, a spec has 0."""
     if (value := getattr(config, field, None)) is not None and not value > 0:
         raise UnsupportedModel(f"{field}={value!r} is not supported: it must be above 0, or None")
     return float(value or 0)
@@ -170,7 +182,7 @@ def is_sliding(kind: str) -> bool:
 
 
 def window(config: Any, field: str) -> int:
-    """The size of a sliding window that some layer has."""
+    """Read the size of a sliding window that some layer uses."""
     if (size := getattr(config, field)) is None or size < 1:
         raise UnsupportedModel(f"{field}={size!r} leaves the sliding layers with no keys")
     return size
@@ -195,7 +207,7 @@ def activation(config: Any, field: str) -> Activation:
 
 
 def require(config: Any, **expected: Any) -> None:
-    """Refuses a config in which one of these fields is present with another value."""
+    """Refuse a config in which one of these fields is present with another value."""
     for field, value in expected.items():
         if (found := getattr(config, field, value)) != value:
             raise UnsupportedModel(f"{field}={found!r} is not supported for {config.model_type}, only {value!r}")

@@ -19,7 +19,7 @@ from ..spec import (
     StackSpec,
     Sublayer,
 )
-from .family import Family, activation, linear, require, together
+from .family import Family, activation, combine_stacks, linear, require
 
 MODEL_TYPES = ("t5", "mt5")
 
@@ -32,7 +32,7 @@ def describe(model: Any) -> Family:
         and model.config.model_type == "t5"
     ):
         decoder = replace(decoder, logits=LogitsSpec(scale=model.config.d_model**-0.5))
-    return together(decoder, encoder, "encoder")
+    return combine_stacks(decoder, encoder=encoder)
 
 
 def _stack(model: Any, name: str) -> Family:
@@ -55,7 +55,8 @@ def _stack(model: Any, name: str) -> Family:
         qkv, heads = linear(f"{own}.q", f"{own}.k", f"{own}.v"), config.num_heads
         ops: list[Op] = [AttentionSpec(qkv, linear(f"{own}.o"), heads, heads, config.d_kv, 1.0, relative_bias=bias)]
         if decodes:
-            ops += [CrossAttentionSpec(linear(f"{cross}.q"), linear(f"{cross}.k", f"{cross}.v"), linear(f"{cross}.o"))]
+            refs = linear(f"{cross}.q"), linear(f"{cross}.k", f"{cross}.v"), linear(f"{cross}.o")
+            ops += [CrossAttentionSpec(*refs, heads, heads, config.d_kv, 1.0)]
         up = linear(f"{mlp}.wi_0", f"{mlp}.wi_1") if config.is_gated_act else linear(f"{mlp}.wi")
         kind = activation(config, "dense_act_fn")
         ops += [MlpSpec(up, linear(f"{mlp}.wo"), config.d_ff, kind, bool(config.is_gated_act), overflows_fp16=True)]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from ..spec import EmbeddingSpec, StackSpec
 from . import bart
-from .family import Arguments, Family, Stem, together
+from .family import Arguments, Family, Stem, combine_stacks
 
 MODEL_TYPES = ("whisper",)
 
@@ -36,7 +36,7 @@ def describe(model: Any) -> Family:
             generates_past_padding=True,
             ignores=("encoder_attention_mask",),
         )
-    return together(decoder, encoder, "encoder")
+    return combine_stacks(decoder, encoder=encoder)
 
 
 def _embed(body: Any, given: Arguments) -> torch.Tensor:

@@ -4,38 +4,40 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from ..batching.step import DenseMask, Step
-from ..cache.dense import CacheShape
+from ..cache.layout import ModelStates
 from ..ops import SoftmaxOp
-from ..ops.plan.attention import AttentionOp, CrossAttentionOp
+from ..ops.plan.attention import AttentionOp, QueryOnlyAttentionOp
 from ..ops.plan.collectives import all_reduce
 from ..ops.plan.heads import AttentionParams, DistanceBiases, Heads
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
 from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from ..runtime.target import Target
-from ..spec import AttentionSpec, CrossAttentionSpec, RopeSpec
-from ..weights.entries import share_heads, sublayer_name
+from ..spec import AttentionSpec, CrossAttentionSpec, PagedKV, RopeSpec, SharedKV
+from ..weights.entries import share_heads
 from ..weights.store import WeightStore
 from .arena import Arena
+from .op import SublayerOp
 from .positions import alibi_slopes
 from .row_parallel import RowParallelLinear
 
 _MEAN_SQUARES = "mean_squares", 2
 
 
-class _Attending(nn.Module):
-    """From this rank's queries to its part of the result."""
+class _AttentionBase(SublayerOp):
+    """The part that self- and cross-attention share: from this rank's queries to its part of the result."""
 
     rules: AttentionParams
     attention: AttentionOp
+    cache_index: int
+    """Which of a step's KV caches it reads."""
 
-    def __init__(self, name: str, spec: AttentionSpec, layer: int, store: WeightStore, target: Target) -> None:
+    def __init__(self, name: str, spec: AttentionSpec | CrossAttentionSpec, store: WeightStore, target: Target) -> None:
         super().__init__()
         group, (own, kv) = spec.heads // spec.kv_heads, share_heads(spec, store.ranks)
-        self.layer, self.own_heads = layer, own
+        self.own_heads = own
         self._all_heads, self._ranks, self._precision = spec.heads, store.ranks, store.precision
         self.heads = Heads(len(own), len(kv), spec.head_size, group, own.start % group)
         self._context = "context", len(own) * spec.head_size
@@ -47,20 +49,20 @@ class _Attending(nn.Module):
     ) -> None:
         context = arena[self._context]
         if step.dense is None:
-            self.attention(step, self.layer, self.heads, qkv, self._precision, self.rules, context)
+            self.attention(step, self.cache_index, self.heads, qkv, self._precision, self.rules, context)
         else:
             context[: step.count] = self._attend_densely(step, qkv[: step.count], step.dense)
         self.out(step, context, residual, out)
 
     def _attend_densely(self, step: Step, qkv: torch.Tensor, dense: DenseMask) -> torch.Tensor:
-        """The general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
-        cached = step.cache.read(self.layer, slice(None), slice(dense.bias.shape[-1]))
+        """Take the general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
+        cached = step.cache.read(self.cache_index, slice(None), slice(dense.bias.shape[-1]))
         keys, values = (self.heads.per_query(part.float()) for part in cached)
         queries = self.heads.queries_of(qkv).unflatten(0, (len(keys), -1)).transpose(1, 2)
         bias = self._own_bias(dense.local_bias if self.rules.window and dense.local_bias is not None else dense.bias)
         weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, bias, step.two_sided)
         if dense.probabilities is not None:
-            dense.probabilities.append(self._of_all_heads(weights).to(self._precision.dtype))
+            dense.probabilities.append(self._gather_heads(weights).to(self._precision.dtype))
         return (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
 
     def _own_bias(self, bias: torch.Tensor) -> torch.Tensor:
@@ -68,7 +70,7 @@ class _Attending(nn.Module):
             raise ValueError(f"attention_mask has {bias.shape[1]} heads, not 1 or {self._all_heads}")
         return bias if bias.shape[1] == 1 else bias[:, self.own_heads.start : self.own_heads.stop]
 
-    def _of_all_heads(self, weights: torch.Tensor) -> torch.Tensor:
+    def _gather_heads(self, weights: torch.Tensor) -> torch.Tensor:
         if self._ranks.size == 1:
             return weights
         gathered = weights.new_empty(len(weights), self._all_heads, *weights.shape[2:])
@@ -76,14 +78,24 @@ class _Attending(nn.Module):
         return gathered
 
 
-class Attention(_Attending):
+class Attention(_AttentionBase):
     def __init__(
-        self, spec: AttentionSpec, layer: int, ropes: Sequence[RopeSpec], store: WeightStore, target: Target
+        self,
+        spec: AttentionSpec,
+        name: str,
+        layer: int,
+        states: ModelStates,
+        store: WeightStore,
+        target: Target,
+        ropes: Sequence[RopeSpec],
     ) -> None:
-        name = sublayer_name(layer, spec)
-        super().__init__(name, spec, layer, store, target)
-        self.cache_shape = CacheShape(self.heads.kv, spec.head_size, store.precision.cache, target.device)
-        self._qkv, own = ("qkv", self.heads.qkv_width), self.own_heads
+        super().__init__(name, spec, store, target)
+        state, shares_kv = spec.state, isinstance(spec.state, SharedKV)
+        self.cache_index = states.add(
+            layer, replace(state, kv_heads=self.heads.kv) if isinstance(state, PagedKV) else state
+        )
+        self._projected_heads = replace(self.heads, kv=0) if shares_kv else self.heads
+        self._qkv, own = ("qkv", self._projected_heads.qkv_width), self.own_heads
         self.scratch = [self._qkv, self._context]
         self._totals = None
         """The query heads and the KV heads of all ranks, if one norm spans them."""
@@ -99,52 +111,52 @@ class Attention(_Attending):
         )
 
         self.qkv = store.matrices[f"{name}.qkv"]
-        self.attention, self.mean_squares = AttentionOp(target), MeanSquaresOp(target)
+        self.attention, self.mean_squares = (
+            (QueryOnlyAttentionOp if shares_kv else AttentionOp)(target),
+            MeanSquaresOp(target),
+        )
 
-    def project(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-        """The queries, keys and values of `norm(x)`. The last two also go to the cache."""
+    def begin(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> None:
         step, qkv, squares = arena.step, arena[self._qkv], None
         self.linear(x, self.qkv, qkv, step=step, norm=norm)
         if self._totals is not None:
             squares = arena[_MEAN_SQUARES]
-            self.mean_squares(step, self.heads, self._totals, qkv, squares)
+            self.mean_squares(step, self._projected_heads, self._totals, qkv, squares)
             all_reduce(self._ranks, step, squares)
-        self.rope_and_cache(step, self.layer, self.heads, qkv, self.rotary, squares)
-        return qkv
+        self.rope_and_cache(step, self.cache_index, self._projected_heads, qkv, self.rotary, squares)
 
-    def forward(
-        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
-        self._attend(arena, arena.step, self.project(arena, x, norm), residual, out)
+    def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
+        self._attend(arena, arena.step, arena[self._qkv], residual, out)
 
 
-class CrossAttention(_Attending):
+class CrossAttention(_AttentionBase):
     def __init__(
-        self, spec: CrossAttentionSpec, like: AttentionSpec, layer: int, store: WeightStore, target: Target
+        self, spec: CrossAttentionSpec, name: str, layer: int, states: ModelStates, store: WeightStore, target: Target
     ) -> None:
-        name = sublayer_name(layer, spec)
-        super().__init__(name, like, layer, store, target)
+        super().__init__(name, spec, store, target)
+        self.cache_index = states.add(layer, replace(spec.state, kv_heads=self.heads.kv))
         self._kv_heads = replace(self.heads, queries=0)
         self._queries, self._kv = ("qkv", self._context[1]), ("qkv", self._kv_heads.qkv_width)
         self.scratch = [self._queries, self._kv, self._context]
         self.query, self.kv = store.matrices[f"{name}.query"], store.matrices[f"{name}.kv"]
-        self.rules, self.attention = AttentionParams(like.scale), CrossAttentionOp(target)
+        self.rules, self.attention = AttentionParams(spec.scale), QueryOnlyAttentionOp(target)
 
     def write_cache(self, arena: Arena) -> None:
-        """From the encoder's output in `arena.hidden` to its keys and values, in the step's cache."""
-        self.linear(arena.hidden, self.kv, arena[self._kv], step=arena.step)
-        self.rope_and_cache(arena.step, self.layer, self._kv_heads, arena[self._kv], Rotary())
-
-    def forward(
-        self, arena: Arena, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
+        """Project the encoder's output in `arena.hidden` to keys and values, and write them to the cache."""
         assert arena.cross_step is not None
+        self.linear(arena.hidden, self.kv, arena[self._kv], step=arena.cross_step)
+        self.rope_and_cache(arena.cross_step, self.cache_index, self._kv_heads, arena[self._kv], Rotary())
+
+    def begin(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> None:
         self.linear(x, self.query, arena[self._queries], step=arena.step, norm=norm)
+
+    def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
+        assert arena.cross_step is not None
         self._attend(arena, arena.cross_step, arena[self._queries], residual, out)
 
 
 def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch.device) -> Norm | None:
-    """With a gain and a shift for each of this rank's query heads, and then its KV heads."""
+    """Return the norm with a gain and a shift for each of this rank's query heads, and then for its key heads."""
     if (norm := spec.qk_norm) is None:
         return None
     queries = store.gain_and_shift(f"{name}.query_norm", norm.queries)
@@ -155,10 +167,10 @@ def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch
         for values, total, own in zip(pair, (spec.heads, spec.kv_heads), share_heads(spec, store.ranks), strict=True):
             values = torch.full((spec.head_size,), absent, dtype=torch.float32) if values is None else values
             parts.append(values.to(device).view(-1, spec.head_size).expand(total, -1)[own.start : own.stop])
-        return torch.cat(parts)
+        return torch.cat(parts) if spec.kv_source is None else parts[0].contiguous()
 
     gains, shifts = zip(queries, keys, strict=True)
-    shift = None if all(each is None for each in shifts) else own_rows(shifts, 0)
+    shift = None if all(part is None for part in shifts) else own_rows(shifts, 0)
     return Norm(norm.keys.kind, own_rows(gains, 1), shift, norm.keys.epsilon)
 
 

@@ -6,13 +6,14 @@ from torch import nn
 from ..architecture import standalone_attention
 from ..batching.packing import Batch, Inputs, pack_batch
 from ..cache.dense import KVCache
+from ..cache.layout import CacheLayout, ModelStates
 from ..cache.view import DenseView
 from ..config import DTYPE_NAMES, InferenceConfig
 from ..distributed import groups
 from ..runtime import backend
 from ..runtime.target import Target
 from ..runtime.tracing import refuse_tracing, transform
-from ..weights.entries import attention_entries, sublayer_name
+from ..weights.entries import attention_entries
 from ..weights.precision import Precision
 from ..weights.source import TensorSource
 from ..weights.store import pack
@@ -58,12 +59,14 @@ class TensorParallelAttention(nn.Module):
         precision = Precision.resolve(config.dtype, qkv_weight.dtype, device, config.kv_dtype)
 
         spec, ropes = standalone_attention(config, layer)
-        name = sublayer_name(0, spec)
+        name, states = "layers.0.attention", ModelStates(target.device)
         matrices = {f"{name}.qkv": qkv_weight.detach(), f"{name}.out": out_weight.detach()}
         source = TensorSource(matrices, {f"{name}.{part}.bias": bias for part, bias in biases.items()})
         entries = list(attention_entries(name, spec, config.hidden_size, self._ranks))
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-            self._attention = Attention(spec, 0, ropes, pack(entries, source, precision, self._ranks, target), target)
+            store = pack(entries, source, precision, self._ranks, target)
+            self._attention = Attention(spec, name, 0, states, store, target, ropes)
+        self._layout = CacheLayout(states, precision.cache)
         self._ropes = [RotaryEmbedding(rope) for rope in ropes]
 
     @property
@@ -119,7 +122,7 @@ class TensorParallelAttention(nn.Module):
             keep_padding=True,
         )
         batch = pack_batch(inputs, result.device)
-        view = cache.reserve([self._attention.cache_shape], rows, batch.past + length)
+        view = cache.reserve(self._layout.kv_shapes, rows, batch.past + length)
         with torch.no_grad(), torch.autocast(result.device.type, enabled=False), self._ranks.forward_pass():
             self._run(batch, view, hidden_states, residual, result.view(-1, width))
         cache.commit(view, batch.past + length)
@@ -134,18 +137,19 @@ class TensorParallelAttention(nn.Module):
         for table in batch.chunks(_CHUNK, whole_sequences=not batch.causal):
             self._ranks.agree("input", table.tobytes(), batch.rows, batch.length)
             rows = slice(rows.stop, rows.stop + len(table))
-            arena = Arena(len(table), self.config.hidden_size, attention.scratch, [attention.cache_shape], rotary_dims)
+            arena = Arena(len(table), self.config.hidden_size, attention.scratch, self._layout, rotary_dims)
             cos_sin = [rope.cos_sin(table["position"], batch.past + batch.length) for rope in self._ropes]
             arena.step.load(table, cache, cos_sin, batch.dense)
             added = None if residual is None else residual[rows].float().contiguous()
-            attention(arena, arena.hidden.copy_(x[rows]), None, added, arena.middle)
+            attention.begin(arena, arena.hidden.copy_(x[rows]), None)
+            attention.end(arena, added, arena.middle)
             out[rows] = arena.middle
 
     def _check(self, x: torch.Tensor, residual: torch.Tensor | None, cache: KVCache | None) -> None:
-        given = {"hidden_states": x} | ({} if residual is None else {"residual": residual})
-        _check_floating(**given)
+        tensors = {"hidden_states": x} | ({} if residual is None else {"residual": residual})
+        _check_floating(**tensors)
         width, device = self.config.hidden_size, self._target.device
-        for name, tensor in given.items():
+        for name, tensor in tensors.items():
             if tensor.dim() != 3 or tensor.shape != (*x.shape[:2], width):
                 raise ValueError(f"{name} has shape {list(tensor.shape)}, not [batch, length, {width}]")
             if tensor.device != device:

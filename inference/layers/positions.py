@@ -12,19 +12,19 @@ class RotaryEmbedding:
     def __init__(self, spec: RopeSpec) -> None:
         self.dim, self._long_after = spec.dim, spec.long_after
         self._short, self._long = (
-            (np.array(each.angles, np.float32), np.float32(each.factor))
-            for each in (spec.frequencies, spec.long_frequencies or spec.frequencies)
+            (np.array(table.angles, np.float32), np.float32(table.factor))
+            for table in (spec.frequencies, spec.long_frequencies or spec.frequencies)
         )
 
     def cos_sin(self, positions: Integers, length: int) -> NDArray[np.float32]:
-        """`[tokens, dim]`, in a pass over `length` positions. The angles are fp32, as they were in training."""
+        """Return `[tokens, dim]`, for a pass over `length` positions. The angles are fp32, as they were in training."""
         frequencies, factor = self._short if self._long_after is None or length <= self._long_after else self._long
         angles = positions.astype(np.float32)[:, None] * frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * factor
 
 
 def alibi_slopes(heads: int) -> torch.Tensor:
-    """A geometric series for the largest power of two; further heads take the odd terms of the next finer one."""
-    whole = 1 << (heads.bit_length() - 1)
-    exponents = [*range(1, whole + 1), *(i + 0.5 for i in range(heads - whole))]
-    return torch.tensor([2 ** (-8 * exponent / whole) for exponent in exponents], dtype=torch.float32)
+    """Return a geometric series for the largest power of two. Further heads take the odd terms of a finer one."""
+    power = 1 << (heads.bit_length() - 1)
+    exponents = [*range(1, power + 1), *(i + 0.5 for i in range(heads - power))]
+    return torch.tensor([2 ** (-8 * exponent / power) for exponent in exponents], dtype=torch.float32)

@@ -1,8 +1,7 @@
-"""Embeddings, blocks, the last norm and the LM head."""
+"""Embeddings, layers, the last norm and the LM head."""
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +9,8 @@ from torch import nn
 
 from ..batching.encoder_keys import EncoderKeys
 from ..batching.step import DenseMask, Integers, check_range
+from ..cache.layout import CacheLayout, ModelStates
+from ..cache.recurrent import StateLinks
 from ..cache.view import CacheView
 from ..ops.plan.collectives import all_reduce
 from ..ops.plan.embedding import EmbeddingOp
@@ -17,17 +18,21 @@ from ..ops.plan.linear import LinearOp
 from ..ops.plan.sample import ScaleLogitsOp
 from ..runtime.abi import TOKEN, Table
 from ..runtime.target import Target
-from ..spec import ModelSpec
+from ..spec import ModelSpec, PagedKV, Recurrent
 from ..weights.entries import EMBEDDING, HEAD
 from ..weights.source import take_runs
 from ..weights.store import WeightStore
 from .arena import Arena
-from .block import Block, norm_op
+from .attention import CrossAttention
 from .positions import RotaryEmbedding
+from .sublayer import Sublayer, norm_op
+
+Observer = Callable[[torch.Tensor], None]
+"""Is called with each layer's input, and with the last layer's output."""
 
 
 class Transformer(nn.Module):
-    """It packs nothing and owns no weight: it finds each in the store by name."""
+    """One stack, as its spec describes it. It owns no weight, but finds each in the store by name."""
 
     def __init__(
         self, spec: ModelSpec, store: WeightStore, target: Target, logits_bias: torch.Tensor | None = None
@@ -43,7 +48,14 @@ class Transformer(nn.Module):
         self.positions, self.types = store.tensors.get("positions.weight"), store.tensors.get("types.weight")
         self.project_in, self.project_out = store.matrices.get("project_in"), store.matrices.get("project_out")
         self.embedding_norm = norm_op("embedding_norm", self.stack.embedding.norm, store, target)
-        self.blocks = [Block(self.stack, layer, store, target) for layer in range(len(self.stack.layers))]
+        self.states = ModelStates(target.device)
+        self.sublayers = [
+            Sublayer(self.stack, layer, index, self.states, store, target)
+            for layer, sublayers in enumerate(self.stack.layers)
+            for index in range(len(sublayers))
+        ]
+        writers = (index for index, op in enumerate(self.stack.ops) if isinstance(op.state, PagedKV | Recurrent))
+        self._last_state_writer = max(writers, default=0)
         self.final_norm = norm_op("final_norm", self.stack.final_norm, store, target)
         self.embedding, self.linear = EmbeddingOp(target), LinearOp(target)
         self.scale_logits = ScaleLogitsOp(target)
@@ -51,29 +63,27 @@ class Transformer(nn.Module):
         self._long_after = min((rope.long_after or sys.maxsize for rope in self.stack.ropes), default=sys.maxsize)
         self.input_size = self.stack.hidden_size if self.embed_tokens is None else self.embed_tokens.inputs
         self.position_limit = sys.maxsize if self.positions is None else len(self.positions)
-        self.cache_shapes = [block.attention.cache_shape for block in self.blocks]
-        self.unseen_cache_shapes = [
-            replace(each, dtype=store.precision.internal_cache_dtype) for each in self.cache_shapes
-        ]
+        self.cache_layout = CacheLayout(self.states, store.precision.cache)
+        """The layout of a cache that a caller may read."""
+        self.internal_cache_layout = self.cache_layout
+        """The layout of a cache that only the scheduler holds, which may have a narrower dtype."""
+        if store.precision.internal_cache_dtype != store.precision.cache:
+            self.internal_cache_layout = CacheLayout(self.states, store.precision.internal_cache_dtype)
         self.output_size = self.stack.hidden_size if self.project_out is None else self.project_out.outputs
         self._inputs, self._outputs = ("outer", self.input_size), ("outer", self.output_size)
-        self.buffers_needed = [
-            buffer for block in self.blocks for each in block.sublayers for buffer in each.op.scratch
-        ]
+        self.buffers_needed = [buffer for sublayer in self.sublayers for buffer in sublayer.op.scratch]
         self.buffers_needed += [self._inputs] * bool(self.project_in) + [self._outputs] * bool(self.project_out)
 
     def new_arena(self, capacity: int) -> Arena:
-        stack, rotary_dims = self.stack, [rope.dim for rope in self.ropes]
-        return Arena(
-            capacity, stack.hidden_size, self.buffers_needed, self.cache_shapes, rotary_dims, stack.reads_encoder
-        )
+        rotary_dims = [rope.dim for rope in self.ropes]
+        return Arena(capacity, self.stack.hidden_size, self.buffers_needed, self.cache_layout, rotary_dims)
 
     def inputs(self, arena: Arena) -> torch.Tensor:
-        """The buffer of the token embeddings."""
+        """Return the buffer of the token embeddings."""
         return arena.hidden if self.project_in is None else arena[self._inputs]
 
     def outputs(self, arena: Arena) -> torch.Tensor:
-        """The buffer of the last hidden states."""
+        """Return the buffer of the last hidden states."""
         return arena.hidden if self.project_out is None else arena[self._outputs]
 
     def check_ids(self, ids: Integers) -> None:
@@ -86,19 +96,19 @@ class Transformer(nn.Module):
             check_range("token_type_ids", table["type"], len(self.types), "token types")
 
     def check_token(self, token: int, position: int) -> None:
-        """Both checks for one token. It runs at every step, when numpy is not in the processor's caches."""
+        """Check one token's id and position. This runs at every step, so it avoids numpy, which is slow when cold."""
         if not 0 <= token < self.vocabulary or position >= self.position_limit:
             table = np.array([(token, 0, position, 0, 0, 0, 0)], TOKEN)
             self.check_ids(table["id"])
             self.check_tables(table)
 
-    def is_long(self, length: int) -> bool:
-        """Whether a pass over so many positions has longrope's second set of frequencies."""
+    def uses_long_rope(self, length: int) -> bool:
+        """Tell whether a pass over so many positions has longrope's second set of frequencies."""
         return length > self._long_after
 
-    def room_after(self, length: int) -> int:
-        """How many more positions exist, and have the same frequencies."""
-        return min(self.position_limit, sys.maxsize if self.is_long(length) else self._long_after) - length
+    def positions_left(self, length: int) -> int:
+        """Return how many more positions the model has, before it ends or longrope changes its frequencies."""
+        return min(self.position_limit, sys.maxsize if self.uses_long_rope(length) else self._long_after) - length
 
     def load(
         self,
@@ -110,38 +120,46 @@ class Transformer(nn.Module):
         causal: bool = True,
         decoded: int = -1,
         encoder: tuple[EncoderKeys, Table] | None = None,
+        links: StateLinks | None = None,
     ) -> None:
-        """Sets the arena's steps. `length` is one past the largest position of the whole pass. `encoder` has the
-        tokens again, in the cache rows by which it knows them."""
+        """Set the arena's steps. `length` is one past the largest position of the whole pass. `encoder` has the
+        encoder's keys, and the same tokens with the row numbers that those keys go by."""
         if self.store.ranks.size > 1:
             self.store.ranks.agree("input", table.tobytes(), length, dense is None or dense.probabilities is None)
         cos_sin = [rope.cos_sin(table["position"], length) for rope in self.ropes]
-        arena.step.load(table, cache, cos_sin, dense, not causal, decoded)
+        arena.step.load(table, cache, cos_sin, dense, not causal, decoded, links)
         if arena.cross_step is not None and encoder is not None:
             keys, tokens = encoder
             arena.cross_step.load(keys.table(tokens), keys.view, dense=keys.dense, decoded=decoded)
 
     def write_encoder_keys(self, arena: Arena) -> None:
-        """From an encoder's output in `arena.hidden` to every layer's keys and values, in the step's cache."""
-        for block in self.blocks:
-            if block.cross_attention is not None:
-                block.cross_attention.write_cache(arena)
+        """Project an encoder's output in `arena.hidden` to every layer's keys and values, in `arena.cross_step`."""
+        for sublayer in self.sublayers:
+            if isinstance(sublayer.op, CrossAttention):
+                sublayer.op.write_cache(arena)
 
-    def forward(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
-        """From the step's ids, or embeddings in `inputs`, to `outputs`. `observe` sees each block's input, and
-        the last one's output."""
-        self._reach_last_block(arena, observe)
+    def forward(self, arena: Arena, observe: Observer | None = None) -> None:
+        """Run the step's ids, or the embeddings in `inputs`, through the stack, and leave the result in `outputs`."""
+        self.prefill(arena, observe)
         self.finish(arena, observe)
 
-    def prefill(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
-        """All that a prompt needs: its cache, and the last block's input in `arena.hidden`. Only decoded tokens
-        go on to `finish`, which spares the others most of a block."""
-        self._reach_last_block(arena, observe)
-        self.blocks[-1].write_cache(arena)
+    def prefill(self, arena: Arena, observe: Observer | None = None) -> None:
+        """Run the stack until every state has been written, which is all that a prompt's tokens need."""
+        if self.embed_tokens is not None:
+            self._embed(arena)
+        *earlier, last = self.sublayers[: self._last_state_writer + 1]
+        for sublayer in earlier:
+            _begin(sublayer, arena, observe)
+            sublayer.end(arena)
+        _begin(last, arena, observe)
 
-    def finish(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None = None) -> None:
-        """From the last block's input to `outputs`."""
-        self.blocks[-1](arena)
+    def finish(self, arena: Arena, observe: Observer | None = None) -> None:
+        """Run the rest of the stack after `prefill`, on the tokens that the step still has."""
+        first, *later = self.sublayers[self._last_state_writer :]
+        first.end(arena)
+        for sublayer in later:
+            _begin(sublayer, arena, observe)
+            sublayer.end(arena)
         if observe is not None:
             observe(arena.hidden)
         if self.final_norm is not None:
@@ -164,11 +182,8 @@ class Transformer(nn.Module):
         if summed is not arena.hidden:
             self.linear(summed, self.project_in, arena.hidden, step=step)
 
-    def _reach_last_block(self, arena: Arena, observe: Callable[[torch.Tensor], None] | None) -> None:
-        if self.embed_tokens is not None:
-            self._embed(arena)
-        for block in self.blocks:
-            if observe is not None:
-                observe(arena.hidden)
-            if block is not self.blocks[-1]:
-                block(arena)
+
+def _begin(sublayer: Sublayer, arena: Arena, observe: Observer | None) -> None:
+    if observe is not None and sublayer.begins_layer:
+        observe(arena.hidden)
+    sublayer.begin(arena)

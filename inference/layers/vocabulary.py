@@ -17,7 +17,7 @@ def whole_projection(shard: PackedWeight, op: LinearOp, ranks: Ranks, vocabulary
 
 
 class Gathered:
-    """It has the interface of a `Projection` of all the rows. Every rank must make each call."""
+    """A sharded matrix with the interface of a `Projection` of all its rows. Every rank must make each call."""
 
     def __init__(self, shard: Projection, ranks: Ranks, vocabulary: int) -> None:
         self._shard, self._ranks, self._own = shard, ranks, ranks.shard_range(vocabulary)
@@ -35,7 +35,7 @@ class Gathered:
             return result
 
     def call(self) -> AbstractContextManager[None]:
-        """Around checks of an input, so that one that fails on one rank fails on all."""
+        """Return a context for checks of an input, so that a check that fails on one rank fails on all."""
         return self._ranks.call()
 
     def gather(self, rows: Tensor) -> Tensor:

@@ -9,18 +9,22 @@ from numpy.typing import NDArray
 
 from ..config import Activation
 
-STEP = np.dtype([(name, np.int64) for name in ("count", "two_sided", "decoded", "pages")])
+STEP = np.dtype([(name, np.int64) for name in ("count", "two_sided", "decoded")])
 TOKEN = np.dtype([(name, np.int64) for name in ("id", "type", "position", "row", "slot", "first", "last")])
 Table = NDArray[np.void]
 """One `TOKEN` record for each token of a step."""
-CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity")])
+CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity", "pages")])
+STATE_LINK = np.dtype([(name, np.int64) for name in ("previous", "is_padding", "state_in", "state_out")])
 PAGE_SLOTS = 64
-MAX_BANNED = 11
+MAX_TOP_LOGPROBS = 20
 BIAS_PADDING = 16
 SAMPLE_SETTINGS = np.dtype(
     [
-        *((name, np.float64) for name in ("uniform", "temperature", "top_k", "top_p", "min_p", "banned_count")),
-        ("banned", np.float64, MAX_BANNED),
+        *((name, np.float64) for name in ("uniform", "temperature", "top_k", "top_p", "min_p")),
+        *((name, np.float64) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")),
+        *((name, np.int64) for name in ("history", "history_length", "prompt_length")),
+        *((name, np.int64) for name in ("bias_ids", "bias_values", "bias_count")),
+        *((name, np.int64) for name in ("banned_ids", "banned_count", "mask", "top_logprobs")),
     ]
 )
 MAILBOX = np.dtype([("round", np.int64), ("sizes", np.int64, 2), ("fault", np.int64), ("peer", np.int64)])
@@ -32,7 +36,14 @@ NORM_KINDS = ("no_norm", "layer_norm", "rms_norm")
 ACTIVATIONS = get_args(Activation)
 FAULTS = ("no_fault", "peer_ended", "peer_late", "peer_failed", "other_size", "abandoned")
 
-_STRUCTS = dict(Step=STEP, Token=TOKEN, CacheLayer=CACHE_LAYER, SampleSettings=SAMPLE_SETTINGS, Mailbox=MAILBOX)
+_STRUCTS = dict(
+    Step=STEP,
+    Token=TOKEN,
+    CacheLayer=CACHE_LAYER,
+    StateLink=STATE_LINK,
+    SampleSettings=SAMPLE_SETTINGS,
+    Mailbox=MAILBOX,
+)
 _ENUMS = dict(ElementType=tuple(_ELEMENTS.values()), NormKind=NORM_KINDS, Activation=ACTIVATIONS, Fault=FAULTS)
 
 

@@ -23,8 +23,8 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 Kind = TypeVar("Kind", bound=Body)
 
 
-def make_app(served: Served, api_key: str | None, places: int) -> FastAPI:
-    queue = Queue(served.worker, places)
+def make_app(served: Served, api_key: str | None, capacity: int) -> FastAPI:
+    queue = Queue(served.worker, capacity)
     routes, app = _Routes(served, queue), FastAPI(openapi_url=None)
     app.add_middleware(Gate, queue=queue, api_key=api_key)
     for kind in (RequestError, HTTPException, Exception):
@@ -65,24 +65,26 @@ class _Routes:
         if body.top_logprobs and not body.logprobs:
             raise RequestError(400, "'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
         ticket.reserve(body.n)
-        jobs = await self._in_executor(self._chat_jobs, body)
-        return await self._respond(ChatAnswer(self._served, ticket, body, jobs), body.stream)
+        job = await self._in_executor(self._chat_job, body)
+        return await self._respond(ChatAnswer(self._served, ticket, body, job), body.stream)
 
     async def complete(self, request: Request) -> Response:
         ticket, body = await self._open(request, CompletionBody)
         ticket.reserve(body.n * len(as_prompt_list(body.prompt)))
-        jobs = await self._in_executor(self._completion_jobs, body)
-        return await self._respond(Answer(self._served, ticket, body, jobs), body.stream)
+        job = await self._in_executor(self._completion_job, body)
+        return await self._respond(Answer(self._served, ticket, body, job), body.stream)
 
-    def _chat_jobs(self, body: ChatBody) -> list[Completion]:
+    def _chat_job(self, body: ChatBody) -> Completion:
         prompt = self._served.chat_prompt([message.for_template() for message in body.messages])
         max_tokens = body.max_completion_tokens or body.max_tokens
-        return completions.jobs(self._served, body, [prompt], max_tokens, body.top_logprobs if body.logprobs else None)
+        return completions.make_job(
+            self._served, body, [prompt], max_tokens, body.top_logprobs if body.logprobs else None
+        )
 
-    def _completion_jobs(self, body: CompletionBody) -> list[Completion]:
+    def _completion_job(self, body: CompletionBody) -> Completion:
         prompts = self._served.raw_prompts(body.prompt)
         max_tokens = body.max_tokens or min(_COMPLETION_TOKENS, self._served.positions - max(map(len, prompts)))
-        return completions.jobs(self._served, body, prompts, max_tokens, body.logprobs)
+        return completions.make_job(self._served, body, prompts, max_tokens, body.logprobs)
 
     async def _open(self, request: Request, kind: type[Kind]) -> tuple[Ticket, Kind]:
         if not self._served.completes:
@@ -98,7 +100,7 @@ class _Routes:
     async def _respond(self, answer: Answer, stream: bool) -> Response:
         if stream:
             return StreamingResponse(answer.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
-        return await self._in_executor(json_response, await answer.whole())
+        return await self._in_executor(json_response, await answer.full_response())
 
     async def _in_executor(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)

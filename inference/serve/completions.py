@@ -1,17 +1,18 @@
-"""Completions and chat completions: from a body to jobs, and from their tokens to OpenAI's objects."""
+"""Completions and chat completions: turns a body into a job, and its tokens into OpenAI's objects."""
 
 import asyncio
 import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..engine.sequence import Rules
+from ..engine.request import SamplingParams, StepOutput
+from ..engine.sampler import random_bits
 from ..hf.detokenize import TextStream, stop_strings
-from ..ops.plan.sample import Sampling, random_bits
-from .decoding import Completion, Penalties, Token
+from ..ops.plan.sample_batch import LogitBias
+from .decoding import Completion
 from .errors import RequestError
 from .gate import Ticket
 from .json_chunks import json_chunks
@@ -19,89 +20,111 @@ from .schemas import Generation
 from .served import Served
 
 Json = dict[str, Any]
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-def jobs(
+def make_job(
     served: Served, body: Generation, prompts: list[list[int]], max_tokens: int | None, logprobs: int | None
-) -> list[Completion]:
-    """`n` for each prompt. A setting that the body lacks is the model's own, or else changes nothing."""
+) -> Completion:
+    """Translate a request's body. A setting that it lacks is the model's own, or else changes nothing."""
 
     def setting(name: str, neutral: Any) -> Any:
-        return next(each for each in (getattr(body, name), getattr(served.defaults, name), neutral) if each is not None)
+        return next(
+            value for value in (getattr(body, name), getattr(served.defaults, name), neutral) if value is not None
+        )
 
     served.check_ids("logit_bias", list(body.logit_bias))
-    sampling = Sampling(
-        setting("temperature", 1.0), max(setting("top_k", 0), 0), setting("top_p", 1.0), setting("min_p", 0.0)
+    is_greedy = setting("temperature", 1.0) < 1e-5 or not setting("top_p", 1.0)
+    shared = SamplingParams(
+        max_new_tokens=0,
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=LogitBias(body.logit_bias) if body.logit_bias else None,
+        temperature=0.0 if is_greedy else setting("temperature", 1.0),
+        top_k=min(max(setting("top_k", 0), 0), len(served.token_ids)),
+        top_p=setting("top_p", 1.0),
+        min_p=setting("min_p", 0.0),
+        stop_token_ids=served.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        logprobs=logprobs,
     )
-    if sampling.temperature < 1e-5 or not sampling.top_p:
-        sampling = Sampling()
-    penalties = Penalties(
-        body.presence_penalty, body.frequency_penalty, setting("repetition_penalty", 1.0), body.logit_bias
-    )
-    seed, made = secrets.randbits(64) if body.seed is None else body.seed, []
+    params = []
     for prompt in prompts:
-        room = served.positions - len(prompt)
-        if max_tokens is not None and max_tokens > room:
+        positions_left = served.positions - len(prompt)
+        if max_tokens is not None and max_tokens > positions_left:
             message = f"{len(prompt):,} tokens and {max_tokens:,} new ones exceed the model's {served.positions:,}"
             raise RequestError(400, message, "max_tokens", "context_length_exceeded")
-        rules = Rules(max_tokens or room, sampling, ends=frozenset() if body.ignore_eos else served.ends)
-        made += [Completion(prompt, rules, random_bits(seed, index), penalties, logprobs) for index in range(body.n)]
-    return made
+        params.append(replace(shared, max_new_tokens=max_tokens or positions_left))
+    seed = secrets.randbits(64) if body.seed is None else body.seed
+    return Completion(prompts, params, [random_bits(seed, index) for index in range(body.n)])
 
 
 @dataclass
 class Piece:
-    """More of one choice."""
+    """The next part of one choice."""
 
     index: int
     text: str = ""
-    tokens: list[tuple[int, Token]] = field(default_factory=list)
-    """Those that begin in the text, each with its offset in the whole choice's."""
+    tokens: list[tuple[int, StepOutput]] = field(default_factory=list)
+    """The tokens that begin in this text, each with its offset in the text of the whole choice."""
     finish_reason: str | None = None
 
 
 class _Choice:
-    def __init__(self, index: int, job: Completion, text: TextStream) -> None:
-        self._index, self._ends, self._text = index, job.rules.ends, text
-        self._held: deque[tuple[int, Token]] = deque()
-        self.made, self.finished = 0, False
+    def __init__(self, index: int, text: TextStream) -> None:
+        self._index, self._text = index, text
+        self._unsent: deque[tuple[int, StepOutput]] = deque()
+        """Tokens whose text is held back, as a stop string may begin in it."""
+        self.num_generated, self.finished = 0, False
 
-    def add(self, token: Token) -> Piece:
-        text, is_end = self._text, token.id in self._ends
-        self.made += 1
-        if not is_end:
-            self._held.append((text.decoded, token))
-        piece = Piece(self._index, text.add(None if is_end else token.id, token.last))
-        while self._held and (self._held[0][0] < text.sent or (token.last and not text.stopped)):
-            piece.tokens.append(self._held.popleft())
-        if token.last or text.stopped:
-            self.finished, piece.finish_reason = True, "stop" if is_end or text.stopped else "length"
+    def add(self, token: StepOutput) -> Piece:
+        text, is_last, is_stop_token = self._text, token.finish_reason is not None, token.finish_reason == "stop"
+        self.num_generated += 1
+        if not is_stop_token:
+            self._unsent.append((text.decoded, token))
+        piece = Piece(self._index, text.add(None if is_stop_token else token.token_id, is_last))
+        while self._unsent and (self._unsent[0][0] < text.sent or (is_last and not text.stopped)):
+            piece.tokens.append(self._unsent.popleft())
+        if is_last or text.stopped:
+            self.finished, piece.finish_reason = True, "stop" if is_stop_token or text.stopped else "length"
         return piece
 
 
-class Answer:
-    """A completion's. Making one starts the jobs."""
+def _logprob(token: StepOutput) -> float:
+    assert token.logprobs is not None
+    return max(token.logprobs.logprob, _MIN_LOGPROB)
 
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+def _top_logprobs(token: StepOutput) -> list[tuple[int, float]]:
+    assert token.logprobs is not None
+    pairs = zip(token.logprobs.top_ids, token.logprobs.top_logprobs, strict=True)
+    return [(token_id, max(logprob, _MIN_LOGPROB)) for token_id, logprob in pairs]
+
+
+class Answer:
+    """The response to a completion request. The constructor starts the job."""
+
+    prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
     continues_prompt = True
 
-    def __init__(self, served: Served, ticket: Ticket, body: Generation, jobs: list[Completion]) -> None:
+    def __init__(self, served: Served, ticket: Ticket, body: Generation, job: Completion) -> None:
         self._ticket, self._vocabulary = ticket, served.vocabulary
-        self._with_usage, self._with_logprobs = body.stream_options.include_usage, jobs[0].logprobs is not None
+        self._with_usage, self._with_logprobs = body.stream_options.include_usage, job.params[0].logprobs is not None
         self._header = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": served.name,
         }
-        self._prompt_tokens = sum(len(job.prompt) for job in jobs[:: body.n])
+        self._prompt_tokens = sum(map(len, job.prompts))
         stops = stop_strings(body.stop) + stop_strings(served.defaults.stop_strings)
         self._choices = [
-            _Choice(index, job, TextStream(served.vocabulary, stops, job.prompt if self.continues_prompt else []))
-            for index, job in enumerate(jobs)
+            _Choice(index, TextStream(served.vocabulary, stops, prompt if self.continues_prompt else []))
+            for index, prompt in enumerate(prompt for prompt in job.prompts for _ in job.seeds)
         ]
-        ticket.submit(jobs)
+        ticket.submit(job)
 
-    async def whole(self) -> Json:
+    async def full_response(self) -> Json:
         """Wait for every choice, and return a document for `json_chunks`."""
         joined = [Piece(index) for index in range(len(self._choices))]
         texts: list[list[str]] = [[] for _ in joined]
@@ -112,7 +135,7 @@ class Answer:
                 joined[piece.index].text = "".join(texts[piece.index])
                 joined[piece.index].finish_reason = piece.finish_reason
         choices = (self._choice(piece, self._content) for piece in joined)
-        return self._header | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return self._header | {"object": self.response_object, "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
         """Yield the answer as server-sent events."""
@@ -138,19 +161,21 @@ class Answer:
     async def _pieces(self) -> AsyncIterator[Piece]:
         unfinished = len(self._choices)
         while unfinished:
-            index, token = await self._ticket.next_event()
+            token = await self._ticket.next_event()
+            index = token.sequence_index
             if self._choices[index].finished:  # The model runs a little ahead of the search for stop strings.
                 continue
             piece = self._choices[index].add(token)
             if piece.finish_reason:
-                self._ticket.cancel(index)
                 unfinished -= 1
+                if token.finish_reason is None:
+                    self._ticket.stop_choice(index)
             if piece.text or piece.finish_reason:
                 yield piece
 
     def _usage(self) -> Json:
-        given, made = self._prompt_tokens, sum(each.made for each in self._choices)
-        return {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+        prompt, generated = self._prompt_tokens, sum(choice.num_generated for choice in self._choices)
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
     def _choice(self, piece: Piece, content: Callable[[str], Json]) -> Json:
         logprobs = self._logprobs(piece.tokens) if self._with_logprobs else None
@@ -165,22 +190,22 @@ class Answer:
     def _delta(self, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, tokens: list[tuple[int, Token]]) -> Json:
+    def _logprobs(self, tokens: list[tuple[int, StepOutput]]) -> Json:
         return {
-            "tokens": (self._vocabulary.spell(token.id) for _, token in tokens),
-            "token_logprobs": (token.logprob for _, token in tokens),
+            "tokens": (self._vocabulary.spell(token.token_id) for _, token in tokens),
+            "token_logprobs": (_logprob(token) for _, token in tokens),
             "top_logprobs": (self._likeliest(token) for _, token in tokens),
             "text_offset": (offset for offset, _ in tokens),
         }
 
-    def _likeliest(self, token: Token) -> dict[str, float]:
+    def _likeliest(self, token: StepOutput) -> dict[str, float]:
         """Return the likeliest tokens and the chosen one. Of two that are spelt alike, the likelier stays."""
-        candidates = [(token.id, token.logprob), *reversed(token.likeliest)]
+        candidates = [(token.token_id, _logprob(token)), *reversed(_top_logprobs(token))]
         return {self._vocabulary.spell(candidate): logprob for candidate, logprob in candidates}
 
 
 class ChatAnswer(Answer):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix, response_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     continues_prompt = False
 
     def _openings(self) -> list[Json]:
@@ -193,9 +218,10 @@ class ChatAnswer(Answer):
     def _delta(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, tokens: list[tuple[int, Token]]) -> Json:
+    def _logprobs(self, tokens: list[tuple[int, StepOutput]]) -> Json:
         content = (
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.likeliest]}
+            self._entry(token.token_id, _logprob(token))
+            | {"top_logprobs": [self._entry(*top) for top in _top_logprobs(token)]}
             for _, token in tokens
         )
         return {"content": content}

@@ -109,8 +109,8 @@ class _Routes:
 
 
 async def _run(ticket: Ticket, rows: list[Row]) -> list[np.ndarray]:
-    ticket.submit([Inputs(rows)])
-    results = dict([(await ticket.next_event())[1] for _ in rows])
+    ticket.submit(Inputs(rows))
+    results = dict([await ticket.next_event() for _ in rows])
     return [results[index] for index in range(len(rows))]
 
 

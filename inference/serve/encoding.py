@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..engine.sequence import NOT_FINITE
+from ..engine.sampler import NOT_FINITE
 from .worker import Listeners
 
 MAX_STEP_TOKENS = 2048  # With padding. Enough to be compute-bound, and few enough to keep nobody waiting.
@@ -44,10 +44,10 @@ class Encoding:
     def add(self, key: int, job: Inputs) -> None:
         self.jobs[key] = deque(sorted(enumerate(job.rows), key=lambda numbered: len(numbered[1])))
 
-    def cancel(self, key: int) -> None:
+    def cancel(self, key: int, choice: int | None = None) -> None:
         del self.jobs[key]
 
-    def step(self, listeners: Listeners, arrived: Callable[[], bool]) -> bool:
+    def step(self, listeners: Listeners, has_arrivals: Callable[[], bool]) -> bool:
         batches = defaultdict(list)
         for key, index, row in self._take():
             batches[row.settings].append((key, index, row))
@@ -67,7 +67,7 @@ class Encoding:
             listeners.tell(key, (index, result.numpy()) if result.isfinite().all() else FloatingPointError(NOT_FINITE))
 
     def _take(self) -> list[tuple[int, int, Row]]:
-        """Takes a row from each job in turn, so that a large job holds up no other."""
+        """Take a row from each job in turn, so that a large job holds up no other."""
         taken: list[tuple[int, int, Row]] = []
         longest = 0
         while self.jobs:

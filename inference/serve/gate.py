@@ -1,9 +1,7 @@
-"""What every request passes: the key, the queue's length and the body's size. When it ends, so do its jobs."""
+"""Checks every request's API key and body size, and the queue's length. When a request ends, so does its job."""
 
 import asyncio
 import hmac
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -12,63 +10,64 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .errors import RequestError
 from .worker import Worker
 
-MOST_BYTES = 4 << 20
+MAX_BODY_BYTES = 4 << 20
 _UPLOAD_SECONDS = 60
 
 
 class Queue:
-    """Counts places: one for each request whose body has arrived, or for each of its choices."""
+    """Limits the work in the server. Each request whose body has arrived takes one slot for each of its choices."""
 
-    def __init__(self, worker: Worker, places: int) -> None:
-        self.worker, self.places, self.taken = worker, places, 0
+    def __init__(self, worker: Worker, capacity: int) -> None:
+        self.worker, self.capacity, self.taken = worker, capacity, 0
 
 
 class Ticket:
-    """One request's body, its places in the queue, and its jobs."""
+    """One request's body, its slots in the queue, and its job."""
 
     def __init__(self, queue: Queue) -> None:
         self.body = b""
-        self._queue, self._places = queue, 0
-        self._keys: list[int] = []
-        self._events: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
+        self._queue, self._slots = queue, 0
+        self._key: int | None = None
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
 
-    def reserve(self, places: int) -> None:
-        """So many in all."""
+    def reserve(self, slots: int) -> None:
+        """Hold this many slots in all, or refuse the request."""
         queue = self._queue
-        if places > queue.places:
+        if slots > queue.capacity:
             raise RequestError(
-                400, f"The request asks for {places:,} choices, and the queue holds {queue.places:,}", "n"
+                400, f"The request asks for {slots:,} choices, and the queue holds {queue.capacity:,}", "n"
             )
-        if queue.taken + places - self._places > queue.places:
+        if queue.taken + slots - self._slots > queue.capacity:
             raise RequestError(429, "The server's queue is full: try again shortly", code="queue_full")
-        queue.taken += places - self._places
-        self._places = places
+        queue.taken += slots - self._slots
+        self._slots = slots
 
-    def submit(self, jobs: Sequence[Any]) -> None:
-        loop = asyncio.get_running_loop()
+    def submit(self, job: Any) -> None:
+        loop, events = asyncio.get_running_loop(), self._events
 
-        def listen(index: int, event: Any) -> None:
+        def listen(event: Any) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
-        self._keys = [self._queue.worker.submit(job, partial(listen, index)) for index, job in enumerate(jobs)]
+        self._key = self._queue.worker.submit(job, listen)
 
-    async def next_event(self) -> tuple[int, Any]:
-        """With the index of its job. Raises the error of a job that failed."""
+    async def next_event(self) -> Any:
+        """Return the job's next result, or raise the error that ended it."""
         if not self._events.empty():
             await asyncio.sleep(0)  # `get` would not yield, and a backlog must not hold up other requests.
-        index, event = await self._events.get()
+        event = await self._events.get()
         if isinstance(event, Exception):
             raise RequestError.of(event)
-        return index, event
+        return event
 
-    def cancel(self, index: int) -> None:
-        self._queue.worker.close(self._keys[index])
+    def stop_choice(self, index: int) -> None:
+        assert self._key is not None
+        self._queue.worker.stop_choice(self._key, index)
 
     def close(self) -> None:
-        for key in self._keys:
-            self._queue.worker.close(key)
-        self._queue.taken -= self._places
+        if self._key is not None:
+            self._queue.worker.close(self._key)
+        self._queue.taken -= self._slots
 
 
 class Gate:
@@ -112,9 +111,9 @@ class Gate:
             gone.cancel()
 
     async def _receive_body(self, headers: Headers, receive: Receive) -> bytes:
-        """An upload takes no place in the queue, so an idle one keeps nobody out. Its bytes have a budget instead."""
-        too_large = RequestError(413, f"The body is larger than {MOST_BYTES >> 20} MiB", code="request_too_large")
-        if int(headers.get("content-length", 0)) > MOST_BYTES:
+        """An upload takes no slot in the queue, so an idle one keeps nobody out. Its bytes have a budget instead."""
+        too_large = RequestError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         body, more = bytearray(), True
         try:
@@ -126,9 +125,9 @@ class Gate:
                     chunk, more = message.get("body", b""), message.get("more_body", False)
                     body += chunk
                     self._uploading += len(chunk)
-                    if len(body) > MOST_BYTES:
+                    if len(body) > MAX_BODY_BYTES:
                         raise too_large
-                    if more and self._uploading > self._queue.places * MOST_BYTES:
+                    if more and self._uploading > self._queue.capacity * MAX_BODY_BYTES:
                         raise RequestError(429, "The server has too many uploads: try again shortly", code="queue_full")
         except TimeoutError:
             raise RequestError(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None

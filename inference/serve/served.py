@@ -9,7 +9,7 @@ from ..hf.checkpoint import Checkpoint, reset_generation_config
 from ..hf.detokenize import Vocabulary, end_token_ids
 from ..hf.generation.generate import Generate
 from ..runtime.target import Target
-from .decoding import Completion, OneByOne, Scheduled
+from .decoding import Completion, EngineDecoding, StockLoopDecoding
 from .encoders import open_encoder
 from .errors import RequestError, too_long
 from .schemas import MAX_INPUTS, Texts, as_prompt_list
@@ -31,7 +31,10 @@ class Served:
         ranks = Ranks() if self.engine._runner is None else self.engine._runner.ranks
         services: dict[type, Service] = {}
         if self.completes:
-            self.defaults, self.ends = model.generation_config, end_token_ids(model.generation_config, self.tokenizer)
+            self.defaults, self.stop_token_ids = (
+                model.generation_config,
+                end_token_ids(model.generation_config, self.tokenizer),
+            )
             services[Completion] = self._decoding(reset_generation_config(model), ranks)
         if self.encoder:
             services |= self.encoder.start(self.engine)
@@ -39,8 +42,8 @@ class Served:
 
     def _decoding(self, model: Any, ranks: Ranks) -> Service:
         if (ours := Generate.of(model)) and not ours.fallback_reason():
-            return Scheduled(ours)
-        return OneByOne(model, Target.resolve(self.engine.inference_config), first_rank=not ranks.rank)
+            return EngineDecoding(ours)
+        return StockLoopDecoding(model, Target.resolve(self.engine.inference_config), first_rank=not ranks.rank)
 
     def chat_prompt(self, messages: list[Message]) -> list[int]:
         if self._template is None:
@@ -51,9 +54,9 @@ class Served:
         except ValueError as error:
             raise RequestError(400, str(error), "messages") from None
 
-    def raw_prompts(self, given: Texts) -> list[list[int]]:
+    def raw_prompts(self, prompts: Texts) -> list[list[int]]:
         """Return the token ids of each prompt of a completion. Here the text of a control token is that token."""
-        items = as_prompt_list(given)
+        items = as_prompt_list(prompts)
         if len(items) > MAX_INPUTS:
             raise RequestError(400, f"'prompt' has {len(items):,} items, and the limit is {MAX_INPUTS:,}", "prompt")
         return [self._checked_prompt("prompt", self._encode(item) if isinstance(item, str) else item) for item in items]

@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from inference import from_pretrained
-from inference.engine.head import Head
+from inference.engine.sampler import Sampler
 from inference.evaluate import lambada, texts
 from inference.hf.conversion.origin import Origin
+from inference.ops.plan.sample_batch import Sample
 from scripts import accuracy as matrix
 from tests import tiny
 from tests.cli import saved
@@ -131,8 +132,10 @@ def test_nan_fails_and_is_still_json(cli, gpt2, monkeypatch):
 
 
 def test_a_fault_in_decoding_alone_fails(cli, gpt2, monkeypatch):
-    real = Head.picks
-    monkeypatch.setattr(Head, "picks", lambda self: [(pick + 1) % tiny.VOCABULARY for pick in real(self)])
+    real = Sampler.results
+    monkeypatch.setattr(
+        Sampler, "results", lambda self: [Sample((token + 1) % tiny.VOCABULARY) for token, _ in real(self)]
+    )
     result = cli("accuracy", "--model", gpt2, *SMALL, "--backends", "native")
     assert result.status == 1 and "greedy decoding chose" in result.out
 

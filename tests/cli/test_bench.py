@@ -6,8 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from inference.bench import footprint, limits, random_model, speed, workloads
-from inference.engine.drafters import Lookup
-from inference.engine.prefixes import PrefixCache
+from inference.cache.prefix import PrefixCache
+from inference.engine.speculative import NgramDrafter
 from tests import tiny
 from tests.cli import saved
 
@@ -99,7 +99,7 @@ def test_drafts_and_reuse_are_timed_apart(cli, tmp_path, monkeypatch):
     folder = saved.save(tmp_path, "llama", chat_template=saved.CHAT_TEMPLATE, max_position_embeddings=2048)
     options = ("bench", "--model", folder, "--no-stock", "--repeats", 1, "--new-tokens", 40)
     with monkeypatch.context() as patch:
-        patch.setattr(Lookup, "propose", pytest.fail)
+        patch.setattr(NgramDrafter, "propose", pytest.fail)
         patch.setattr(PrefixCache, "find", pytest.fail)
         assert "drafts" not in cli(*options, "--workloads", "decode", "prefill", "--json").json()
     report = cli(*options, "--json").json()

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from inference import init_inference
-from inference.engine.scheduler import Scheduler
+from inference.engine.core import EngineCore
 from inference.runtime import graph
 from inference.runtime.plan import GRAPH_ROWS, Plan
 
 from .. import tiny
-from ..engine.test_scheduler import request_of, runner_of
+from ..engine.running import request_of, runner_of
 from ..ops.steps import plan_of
 from ..tasks import models
 from .conftest import once
@@ -35,7 +35,7 @@ def test_a_plan_knows_whether_it_reads_the_step_and_calls_cublas(
     monkeypatch.setenv("DS_KI_FALLBACK", fallback)
     runner = tiny.pair("llama", dtype="bf16")[1]._runner
     with runner.bucket(tokens) as bucket:
-        plan = plan_of(bucket, "decode", runner.head, False)
+        plan = plan_of(bucket, "decode", runner.sampler)
     assert (plan.capturable, plan.native) == (capturable, native)
 
 
@@ -54,15 +54,15 @@ def test_a_plan_knows_whether_it_reads_the_step_and_calls_cublas(
 def test_mixed_steps_are_graphs_and_change_no_token(cuda, family, settings, monkeypatch):
     def serve(runner):
         """A prompt joins at every other step. Those of 70 and 120 tokens share their graphs."""
-        scheduler, prompts = Scheduler(runner), [range(3, 3 + length) for length in (4, 70, 80, 120, 5)]
+        core, prompts = EngineCore(runner), [range(3, 3 + length) for length in (4, 70, 80, 120, 5)]
         requests = [request_of(runner, [token % tiny.VOCABULARY for token in prompt], 12) for prompt in prompts]
         for request in requests:
-            scheduler.add(request)
-            scheduler.step()
-            scheduler.step()
-        while scheduler.step():
+            core.add(request)
+            core.step()
+            core.step()
+        while core.step():
             pass
-        assert all(request.done for request in requests)
+        assert all(request.finished for request in requests)
         return [request.sequences[0].tokens for request in requests]
 
     options = {"hidden_size": 48, "intermediate_size": 72}
@@ -87,7 +87,7 @@ def test_cross_attention_is_in_the_graphs(cuda, monkeypatch):
 @once
 def test_prompts_of_new_lengths_need_few_graphs_and_long_ones_none(cuda):
     stock, engine = tiny.pair("llama", cuda, max_position_embeddings=1024, num_hidden_layers=1)
-    before, engine._runner.chunk = len(graphs_of(engine._runner)), 4096
+    before, engine._runner.chunk_size = len(graphs_of(engine._runner)), 4096
     for length in 130, 190, 200, 256, 160, GRAPH_ROWS + 1, GRAPH_ROWS + 1:
         ids = torch.randint(3, tiny.VOCABULARY, (1, length), device=cuda)
         assert tiny.relative_error(engine(ids).logits, stock(ids).logits) < 1e-5
@@ -98,12 +98,12 @@ def test_prompts_of_new_lengths_need_few_graphs_and_long_ones_none(cuda):
 
 @pytest.mark.emulated
 def test_a_mixed_step_stays_within_a_graph(emulated):
-    runner = runner_of(chunk=4096)
-    scheduler, long = Scheduler(runner), request_of(runner, [4] * 900, 1)
+    runner = runner_of(chunk_size=4096)
+    core, long = EngineCore(runner), request_of(runner, [4] * 900, 1)
     for request in *(request_of(runner, [5], 9) for _ in range(3)), long:
-        scheduler.add(request)
-    scheduler._admit()
-    assert scheduler._choose().prompts == [(long.sequences[0], GRAPH_ROWS - 3)]
+        core.add(request)
+    core.scheduler.admit()
+    assert core.scheduler.schedule().prefills == [(long, long.sequences[0], GRAPH_ROWS - 3)]
 
 
 @pytest.mark.emulated

@@ -10,7 +10,7 @@ from inference.ops.plan import gpu_product, sdpa
 from inference.ops.plan.attention import AttentionOp
 from inference.ops.plan.heads import AttentionParams, Heads
 from inference.ops.plan.linear import LinearOp
-from inference.ops.plan.sample import Sampling
+from inference.ops.plan.sample_batch import LogitBias, SampleSettings
 from inference.weights.formats import FP32
 from inference.weights.precision import Precision
 
@@ -209,14 +209,14 @@ def test_heads_too_wide_for_the_kernels_go_to_sdpa(cuda):
 def test_sampling_among_many_equal_logits(cuda, vocabulary):
     logits = (torch.randn(vocabulary) * 8).round() / 4
     logits[300] = 50
-    check_sampling(cuda, logits, Sampling(1.2, top_k=90, top_p=0.8, banned=(300,)))
+    check_sampling(cuda, logits, SampleSettings(temperature=1.2, top_k=90, top_p=0.8, banned_ids=(300,)))
 
 
 @given(
     st.sampled_from([5, 4096, 4097, 13000]),
     st.sampled_from([0, 1e-5, 0.3, 4, 60]),
     st.builds(
-        Sampling,
+        lambda *fields: SampleSettings(0.0, *fields),
         st.sampled_from([0.05, 1.0, 30.0]),
         st.sampled_from([0, 1, 50, 4500]),
         st.sampled_from([1.0, 0.9173, 0.0117]),
@@ -225,6 +225,12 @@ def test_sampling_among_many_equal_logits(cuda, vocabulary):
 )
 def test_sampling_over_several_blocks_however_the_bins_fill(cuda, vocabulary, spread, sampling):
     check_sampling(cuda, torch.randn(vocabulary) * spread, sampling)
+
+
+def test_logits_are_processed_over_several_blocks(cuda):
+    test_sample.check_processing(cuda, vocabulary=4500, seed=0)
+    reversed_biases = SampleSettings(bias=LogitBias({token: token for token in range(4499, -1, -1)}), top_logprobs=0)
+    assert test_sample.pick(torch.zeros(1, 4500), reversed_biases, [0], cuda) == [4499]
 
 
 def check_sampling(cuda, logits, sampling):

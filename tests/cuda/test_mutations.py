@@ -24,6 +24,7 @@ CASES = {
     "mma.cu": partial(test_linear.check, dtype=torch.float16, rows=9, inputs=1100, outputs=16),
     "gemv.cu": partial(test_linear.check, dtype=torch.float32, rows=2, inputs=4100, outputs=16),
     "sample.cu": partial(test_kernels.test_sampling_among_many_equal_logits, vocabulary=700),
+    "process_logits.cu": test_kernels.test_logits_are_processed_over_several_blocks,
     "team.cuh": partial(test_kernels.test_norms_in_teams_of_every_size, dtype=torch.float32),
 }
 # Emulated blocks never overlap, so a barrier that only orders one block against another cannot be missed.

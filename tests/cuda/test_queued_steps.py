@@ -1,24 +1,21 @@
 """On CUDA the scheduler launches a step before it has read the last one's tokens. No caller can tell."""
 
-import gc
-import weakref
 from functools import partial
 
 import pytest
 import torch
 
-from inference.engine.scheduler import Scheduler
-from inference.engine.sequence import Guess
-from inference.engine.work import Work
-from inference.ops.plan.sample import Sampling
+from inference.engine.batch import ScheduledBatch
+from inference.engine.core import EngineCore
+from inference.engine.request import DraftToken
 
 from .. import tiny
-from ..engine import test_scheduler
-from ..engine.test_scheduler import request_of, run
+from ..engine import running
+from ..engine.running import HYBRID, Memory, request_of, run, without_cycle_collection
 from .conftest import once
 
 pytestmark = once
-runner_of = partial(test_scheduler.runner_of, options={"hidden_size": 48, "intermediate_size": 72})
+runner_of = partial(running.runner_of, options={"hidden_size": 48, "intermediate_size": 72})
 
 
 @pytest.fixture
@@ -26,8 +23,10 @@ def log(monkeypatch):
     """An "r" for each step that is launched, and a "w" for each wait."""
     events = []
     for name in "run", "wait":
-        real = getattr(Work, name)
-        monkeypatch.setattr(Work, name, lambda *args, real=real, name=name: events.append(name[0]) or real(*args))
+        real = getattr(ScheduledBatch, name)
+        monkeypatch.setattr(
+            ScheduledBatch, name, lambda *args, real=real, name=name: events.append(name[0]) or real(*args)
+        )
     return events
 
 
@@ -37,38 +36,36 @@ def test_each_step_is_launched_before_the_last_is_read_and_none_past_the_end(cud
     assert "".join(log) == "rw" + "rrw" + "rw" * 2 + "w"
 
 
-def test_tokens_are_those_of_waiting_for_each_step(cuda):
-    runner = runner_of(device=cuda)
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("lfm2", HYBRID), ("mistral", {})])
+def test_tokens_are_those_of_waiting_for_each_step(cuda, family, options):
+    runner = runner_of(family, cuda, options={"hidden_size": 48, "intermediate_size": 72} | options)
 
     def serve(ends=frozenset()):
         """They cross a page, lose their bans, end at different steps, and are joined and left by others."""
-        banning = {"sampling": Sampling(1.0, top_k=2, banned=tuple(range(3, 14))), "banned_for": 4}
-        jobs = [(range(3, 61), 14, {}), ([7], 20, {"sampling": Sampling(1.5)}), ([9, 8], 9, banning), ([5], 30, {})]
-        requests = [request_of(runner, prompt, count, 1, ends=ends, **rules) for prompt, count, rules in jobs]
+        banning = {"temperature": 1.0, "top_k": 2, "min_new_tokens": 4}
+        penalized = {"repetition_penalty": 3.0, "frequency_penalty": 2.0, "logprobs": 2}
+        jobs = [(range(3, 61), 14, penalized), ([7], 20, {"temperature": 1.5}), ([9, 8], 9, banning), ([5], 30, {})]
+        requests = [request_of(runner, prompt, count, 1, stop_token_ids=ends, **rules) for prompt, count, rules in jobs]
         results = run(runner, list(zip((0, 0, 6, 3), requests, strict=True)), [(9, requests[3])])
-        return [tokens for tokens, _ in results[:3]]
+        return [tokens for tokens, _ in results[:3]], [step.logprobs.top_ids for step in requests[0].take_outputs()]
 
     queued = serve()
-    ends = frozenset({queued[1][8]})
+    ends = frozenset({queued[0][1][8]})
     ended, runner.queues_steps = serve(ends), False
-    assert (queued, ended) == (serve(), serve(ends)) and len(ended[1]) < len(queued[1])
+    assert (queued, ended) == (serve(), serve(ends)) and len(ended[0][1]) < len(queued[0][1])
 
 
-def test_an_end_token_frees_the_pages_of_the_step_after_it(cuda, log):
+def test_an_end_token_frees_the_pages_of_the_step_after_it(cuda, log, monkeypatch):
     runner = runner_of(device=cuda)
-    ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 9, sampling=Sampling(2.0)))])
-    scheduler = Scheduler(runner)
-    scheduler.add(request := request_of(runner, [4], 9, sampling=Sampling(2.0), ends=frozenset({tokens[4]})))
+    ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 9, temperature=2.0))])
+    core = EngineCore(runner)
+    core.add(request := request_of(runner, [4], 9, temperature=2.0, stop_token_ids=frozenset({tokens[4]})))
     log.clear()
-    scheduler.step()
-    page = weakref.ref(request.sequences[0].pages[0])
-    gc.disable()
-    try:
-        while scheduler.step():
+    memory = Memory(monkeypatch)
+    with without_cycle_collection():
+        while core.step():
             pass
-        assert page() is None
-    finally:
-        gc.enable()
+        assert memory.peak and not memory.used
     assert request.sequences[0].tokens == tokens[:5] and log.count("r") == log.count("w") == 5
 
 
@@ -78,7 +75,9 @@ def test_drafts_resume_after_queued_steps(cuda):
 
     class Late:
         def propose(self, sequence, most):
-            return [Guess(token, 1.0) for token in tokens[len(sequence.tokens) :][:most] if sequence.made > 3]
+            return [
+                DraftToken(token, 1.0) for token in tokens[len(sequence.tokens) :][:most] if sequence.num_generated > 3
+            ]
 
     before = runner.decode_steps
     assert run(runner, [(0, request_of(runner, [4], 20, drafter=Late()))])[0][0] == tokens
@@ -87,10 +86,10 @@ def test_drafts_resume_after_queued_steps(cuda):
 
 def test_another_scheduler_between_two_steps_changes_nothing(cuda):
     runner = runner_of(device=cuda)
-    ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 8, sampling=Sampling(2.0)))])
-    scheduler = Scheduler(runner)
-    scheduler.add(request := request_of(runner, [4], 8, sampling=Sampling(2.0)))
-    while scheduler.step():
+    ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 8, temperature=2.0))])
+    core = EngineCore(runner)
+    core.add(request := request_of(runner, [4], 8, temperature=2.0))
+    while core.step():
         run(runner, [(0, request_of(runner, [9], 2))])
     assert request.sequences[0].tokens == tokens
 
@@ -99,10 +98,10 @@ def test_no_step_is_queued_past_the_last_position(cuda):
     stock, engine = tiny.pair("gpt2", cuda)
     ids = torch.randint(3, tiny.VOCABULARY, (1, stock.config.n_positions - 4), device=cuda)
     runner = engine._runner
-    scheduler = Scheduler(runner)
-    scheduler.add(request := request_of(runner, ids[0].tolist(), 9))
+    core = EngineCore(runner)
+    core.add(request := request_of(runner, ids[0].tolist(), 9))
     before = runner.decode_steps
-    while scheduler.step():
+    while core.step():
         pass
     assert "position is out of range" in str(request.error) and runner.decode_steps - before == 5
     assert request.sequences[0].tokens == stock.generate(ids, max_new_tokens=5, eos_token_id=None)[0].tolist()
@@ -110,11 +109,11 @@ def test_no_step_is_queued_past_the_last_position(cuda):
 
 def test_a_token_that_the_embedding_lacks_is_an_error_though_its_step_has_run(cuda):
     runner = runner_of(device=cuda)
-    ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 20, sampling=Sampling(2.0)))])
+    ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 20, temperature=2.0))])
     place = tokens.index(max(tokens[:-1]))
     runner.model.vocabulary = tokens[place]
-    scheduler = Scheduler(runner)
-    scheduler.add(request := request_of(runner, [4], 20, sampling=Sampling(2.0)))
-    while scheduler.step():
+    core = EngineCore(runner)
+    core.add(request := request_of(runner, [4], 20, temperature=2.0))
+    while core.step():
         pass
     assert "input_ids is out of range" in str(request.error) and request.sequences[0].tokens == tokens[: place + 1]

@@ -135,7 +135,7 @@ def test_a_sharded_assistant(ranks):
 def on_the_scheduler(rank, device):
     stock = tiny.model("llama", eos_token_id=None)
     engine, assistant = (init_inference(tiny.model("llama", eos_token_id=None), mp_size=2) for _ in range(2))
-    engine._runner.chunk = 16
+    engine._runner.chunk_size = 16
     batch, prompts = tiny.padded([4, 30], "left") | {"max_new_tokens": 8}, [[5, 6, 7] * 6, [5, 6, 7] * 7, [9]]
     assert torch.equal(engine.generate(**batch, streamer=None if rank else Collector()), stock.generate(**batch))
     for prompt, result in zip(prompts, engine.generate_batch(prompts, max_new_tokens=20).values(), strict=True):

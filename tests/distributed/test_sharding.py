@@ -99,7 +99,8 @@ def held_bytes(rank, device, size):
 
 
 def block_bytes(engine):
-    halves = [(block.attention, block.sublayers[1].op) for block in engine._runner.model.blocks]
+    ops = [sublayer.op for sublayer in engine._runner.model.sublayers]
+    halves = list(zip(ops[::2], ops[1::2], strict=True))
     return sum(each.nbytes for a, m in halves for each in (a.qkv, a.out.weight, m.up, m.down.weight))
 
 

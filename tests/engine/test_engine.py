@@ -85,13 +85,13 @@ def test_a_long_pass_returns_to_python_often_enough_to_hear_an_interrupt():
     runner = tiny.pair("bert", hidden_size=768, intermediate_size=3072)[1]._runner
     for tokens, segments in (64, 1), (8192, 7):
         with runner.bucket(tokens) as bucket:
-            assert len(plan_of(bucket, "body").segments) == segments
+            assert len(plan_of(bucket, "forward").segments) == segments
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}], ids=["sampler", "logits"])
 def test_a_large_batch_decodes_in_parts(options, device):  # noqa: F811
     stock, engine = tiny.pair("llama", device)
-    engine._runner.chunk = 4
+    engine._runner.chunk_size = 4
     request = tiny.padded([1 + row % 5 for row in range(11)], "left") | {"max_new_tokens": 6} | options
     request["eos_token_id"] = list(range(12))
     assert_same(engine.generate(**request), stock.generate(**request))

@@ -1,199 +1,175 @@
-"""A sequence's results do not depend on what else shares its steps."""
+"""The scheduling policy: who waits, for how long, and what happens when memory runs out."""
 
-import gc
-import random
-import weakref
 from contextlib import contextmanager
 
 import pytest
-import torch
 
-from inference import init_inference
-from inference.engine.scheduler import Scheduler
-from inference.engine.sequence import Guess, Request, Rules, Sequence
-from inference.engine.step_costs import StepCosts
-from inference.ops.plan.sample import Sampling
-from inference.system import budget
+from inference.engine.core import EngineCore
+from inference.engine.request import Prompt, Request, SamplingParams, Sequence
 
-from .. import tiny
-from ..conftest import ISAS, select_backend
-from ..ops.exact import threads
-
-WIDE = {"hidden_size": 128, "intermediate_size": 192, "max_position_embeddings": 1024}
+from .running import HYBRID, Memory, request_of, run, run_alone, runner_of, without_cycle_collection
 
 
-def runner_of(family="llama", device="cpu", chunk=64, options=(), **config):
-    model = tiny.model(family, **WIDE | dict(options)).to(device)
-    runner = init_inference(model, **{"prefix_cache_mb": 0, "self_check": False, "calibrate": False} | config)._runner
-    runner.chunk, runner.step_costs = chunk, StepCosts(0.01)
-    return runner
+def core_with(runner, *requests):
+    core = EngineCore(runner)
+    for request in requests:
+        core.add(request)
+    return core
 
 
-def request_of(runner, prompt, new_tokens, seed=0, drafter=None, **rules):
-    return Request([Sequence(list(prompt), Rules(new_tokens, **rules), seed, 0, drafter)], runner.layout(seen=False))
+def steps_until(core, condition):
+    for steps in range(2000):
+        if condition():
+            return steps
+        core.step()
+    pytest.fail("It never came true")
 
 
-class Flawed:
-    """Drafts the right tokens, with random mistakes."""
-
-    def __init__(self, tokens, rng):
-        self._tokens, self._rng = tokens, rng
-
-    def propose(self, sequence, most):
-        draft = self._tokens[len(sequence.tokens) :][: self._rng.randint(0, most)]
-        return [Guess(token if self._rng.random() < 0.8 else 3, 1.0) for token in draft]
+def computed(*requests):
+    return sum(sequence.num_computed for request in requests for sequence in request.sequences)
 
 
-def run(runner, arrivals, cancels=()):
-    """`arrivals` and `cancels` are pairs of a step and a request. Gives each request's tokens and logits."""
-    scheduler, logits, step = Scheduler(runner), {request: [] for _, request in arrivals}, 0
-    while scheduler.requests or step <= max(at for at, _ in arrivals):
-        for act, pairs in (scheduler.add, arrivals), (scheduler.cancel, cancels):
-            for request in (request for at, request in pairs if at == step):
-                act(request)
-        scheduler.step()
-        for request in logits:
-            (sequence,) = request.sequences
-            assert request.error is None
-            while sequence.logits:
-                logits[request].append(sequence.logits[0])
-                sequence.append(int(sequence.logits[0].argmax()))
-        step += 1
-    return [(request.sequences[0].tokens, seen) for request, seen in logits.items()]
-
-
-def check_schedule(runner, seed, longest=150, exact=True):
-    rng = random.Random(seed)
-    kinds = [{"from_logits": True}, {}, {"from_logits": True}, {"sampling": Sampling(0.9, top_k=20)}] * 2
-    lengths = [longest, 1, *(rng.randint(2, 70) for _ in kinds[2:])]
-    jobs = [([rng.randrange(3, tiny.VOCABULARY) for _ in range(length)], rng.randint(3, 16)) for length in lengths]
-    alone = [
-        run(runner, [(0, request_of(runner, *job, seed, **kind))])[0] for job, kind in zip(jobs, kinds, strict=True)
-    ]
-    arrivals = [
-        (rng.randrange(20), request_of(runner, *job, seed, Flawed(tokens, rng), **kind))
-        for job, kind, (tokens, _) in zip(jobs, kinds, alone, strict=True)
-    ]
-    quitter = request_of(runner, [5] * 40, 30)
-    together = run(runner, [*arrivals, (2, quitter)], [(rng.randint(3, 12), quitter)])
-    drafted = run(runner, [(0, request_of(runner, *jobs[0], seed, Flawed(alone[0][0], rng), **kinds[0]))])
-    for (tokens, logits), (expected_tokens, expected) in zip(drafted + together, alone[:1] + alone, strict=False):
-        assert tokens == expected_tokens
-        torch.testing.assert_close(logits, expected, rtol=0, atol=0 if exact else 1e-4)
-
-
-FORMATS = {name: {"dtype": name} for name in ("fp32", "fp16", "bf16", "int8", "int4")}
-FORMATS["int8 cache"] = {"dtype": "int8", "kv_dtype": "int8"}
-
-
-@pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("name", FORMATS)
-def test_random_schedules_give_the_same_bits(name, isa, monkeypatch):
-    runner = runner_of(device=select_backend(isa, monkeypatch), **FORMATS[name])
-    for seed in range(3):
-        with threads(1 + seed % 2):
-            check_schedule(runner, seed)
-
-
-@pytest.mark.parametrize(
-    ("family", "dtype"),
-    [("gpt2", "bf16"), ("mistral", "int8"), ("bloom", "fp32"), ("gemma2", "fp16"), ("qwen2_moe", "int8")],
-)
-def test_so_do_other_families(family, dtype):
-    check_schedule(runner_of(family, dtype=dtype, options={"n_head": 4} if family == "bloom" else {}), 0)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FORMATS)
-def test_so_do_many_schedules_with_long_prompts_and_whole_chunks(name):
-    runner = runner_of(chunk=512, **FORMATS[name])
-    for seed in range(30):
-        with threads(1 + seed % 3):
-            check_schedule(runner, seed, longest=900)
-
-
-def test_every_back_end_gives_the_same_tokens(device):
-    check_schedule(runner_of(device=device, options={"hidden_size": 48, "intermediate_size": 72}), 0, 70, exact=False)
+def page_bytes(runner):
+    return runner.model.internal_cache_layout.paged.page_bytes
 
 
 def test_a_short_request_overtakes_a_long_prompt():
     runner = runner_of()
-    scheduler, long, short = Scheduler(runner), request_of(runner, [4] * 1000, 1), request_of(runner, [5] * 6, 3)
-    scheduler.add(long)
-    scheduler.step()
-    scheduler.add(short)
-    for _ in range(3):
-        scheduler.step()
-    assert short.done and runner.chunk < long.sequences[0].cached < 2 * runner.chunk
+    long, short = request_of(runner, [4] * 1000, 1), request_of(runner, [5] * 4, 3)
+    core = core_with(runner, long)
+    core.step()
+    core.add(short)
+    assert steps_until(core, lambda: short.finished) == 3
+    assert runner.chunk_size < computed(long) < 2 * runner.chunk_size
+
+
+@pytest.mark.parametrize("keep_cache", [False, True], ids=["one cache dtype", "two cache dtypes"])
+def test_a_short_request_overtakes_a_large_batch(keep_cache):
+    runner = runner_of(chunk_size=512, dtype="int8")
+    sequences = [Sequence(Prompt([3 + row % 90] * 250), SamplingParams(2)) for row in range(128)]
+    core = core_with(runner, Request(sequences, runner.model.internal_cache_layout, lockstep=True))
+    core.step()
+    layout = runner.model.cache_layout if keep_cache else runner.model.internal_cache_layout
+    core.add(short := Request([Sequence(Prompt([5] * 9), SamplingParams(1))], layout))
+    assert steps_until(core, lambda: short.finished) <= 2
 
 
 def test_short_requests_do_not_starve_a_long_prompt():
     runner = runner_of()
-    scheduler, long = Scheduler(runner), request_of(runner, [4] * 100, 1)
-    scheduler.add(long)
-    for _ in range(40):
-        scheduler.add(request_of(runner, [5] * 9, 1))
-        scheduler.step()
-    assert long.done
+    core = core_with(runner, long := request_of(runner, [4] * 100, 1))
+    for _ in range(25):
+        core.add(request_of(runner, [5] * 4, 1))
+        core.step()
+    assert long.finished
 
 
-def test_a_lone_chunk_gives_way_to_an_arrival_and_loses_nothing():
+def test_prompts_get_full_chunks_when_nobody_is_decoding():
     runner = runner_of()
-    prompt = list(range(3, 90))
-    ((expected, _),) = run(runner, [(0, request_of(runner, prompt, 4))])
-    scheduler, request = Scheduler(runner), request_of(runner, prompt, 4)
-    scheduler.add(request)
-    scheduler.step(lambda: True)
-    assert request.sequences[0].cached == 0
-    while scheduler.step(lambda: True):
+    first, second, visitor = (request_of(runner, [4] * length, 2) for length in (900, 900, 3))
+    core = core_with(runner, first)
+    core.step(lambda: True)
+    core.add(visitor)
+    steps_until(core, lambda: visitor.finished)
+    for newcomers in [], [second]:
+        for request in newcomers:
+            core.add(request)
+        before = computed(first, second)
+        core.step()
+        assert computed(first, second) - before == runner.chunk_size
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("lfm2", HYBRID)])
+def test_a_chunk_gives_way_to_an_arrival_and_loses_nothing(family, options):
+    runner, prompt = runner_of(family, options=options), range(3, 90)
+    core = core_with(runner, request := request_of(runner, prompt, 4))
+    core.step(lambda: True)
+    assert computed(request) == 0
+    while core.step(lambda: True):
         pass
-    assert request.sequences[0].tokens == expected
+    assert request.sequences[0].tokens == run_alone(runner, prompt, 4)[0]
 
 
 def test_what_does_not_fit_waits_and_what_never_can_is_refused(monkeypatch):
     runner = runner_of()
-    requests = [request_of(runner, [4 + index] * 100, 20) for index in range(4)]
-    huge, scheduler, most = request_of(runner, [4] * 900, 1), Scheduler(runner), 0
-
-    def pages():
-        return sum(len(request.sequences[0].pages) for request in requests)
-
-    monkeypatch.setattr(budget, "available", lambda wanted, device: (5 - pages()) * huge.layout.nbytes)
-    for request in huge, *requests:
-        scheduler.add(request)
-    while scheduler.step():
-        most = max(most, pages())
+    memory = Memory(monkeypatch, limit=5 * page_bytes(runner))
+    huge, *requests = request_of(runner, [4] * 900, 1), *(request_of(runner, [4 + at] * 100, 20) for at in range(4))
+    core = core_with(runner, huge, *requests)
+    while core.step():
+        pass
     assert isinstance(huge.error, MemoryError) and "The KV cache" in str(huge.error)
-    assert most == 4 and all(request.done and request.sequences[0].made == 20 for request in requests)
+    assert memory.peak == 4 * page_bytes(runner)
+    assert all(request.finished and request.sequences[0].num_generated == 20 for request in requests)
 
 
-def test_a_cancelled_request_frees_its_pages_at_once():
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("lfm2", HYBRID)])
+def test_requests_that_outgrow_the_memory_together_are_preempted_and_resumed(family, options, monkeypatch):
+    runner = runner_of(family, options=options, max_out_tokens=8)
+    jobs = [([4 + at] * 50, 200, at) for at in range(3)]
+    expected = [run_alone(runner, *job, temperature=1.0) for job in jobs]
+    limit = 5 * page_bytes(runner) + 6 * runner.model.internal_cache_layout.recurrent_bytes
+    memory = Memory(monkeypatch, limit)
+    assert run(runner, [(0, request_of(runner, *job, temperature=1.0)) for job in jobs]) == expected
+    assert memory.peak <= limit
+
+
+def test_a_request_that_outgrows_all_the_memory_fails_alone(monkeypatch):
+    runner = runner_of(max_out_tokens=8)
+    Memory(monkeypatch, limit=3 * page_bytes(runner))
+    core = core_with(runner, endless := request_of(runner, [4] * 50, 900), other := request_of(runner, [5] * 50, 100))
+    steps_until(core, lambda: not core.scheduler.requests)
+    assert isinstance(endless.error, MemoryError) and other.finished
+
+
+def test_a_newcomer_gets_memory_before_the_rest_of_a_large_batch(monkeypatch):
     runner = runner_of()
-    scheduler, requests = Scheduler(runner), [request_of(runner, [4, 5, 6], 50) for _ in range(2)]
-    for request in requests:
-        scheduler.add(request)
-    scheduler.step()
-    page = weakref.ref(requests[0].sequences[0].pages[0])
-    gc.disable()
-    try:
-        scheduler.cancel(requests[0])
-        assert page() is None
-    finally:
-        gc.enable()
-    assert scheduler.requests == requests[1:]
+    Memory(monkeypatch, limit=3 * page_bytes(runner))
+    sequences = [Sequence(Prompt([3 + row] * 9), SamplingParams(5)) for row in range(60)]
+    core = core_with(runner, Request(sequences, runner.model.internal_cache_layout))
+    core.step()
+    core.add(newcomer := request_of(runner, [5] * 4, 1))
+    assert steps_until(core, lambda: newcomer.finished) <= 2 * 5  # The batch has its turn first.
 
 
-def test_a_request_that_is_cancelled_during_its_step_leaves_no_prefix_without_pages():
+def test_sequences_with_one_prompt_share_its_memory_again_after_preemption(monkeypatch):
+    runner, prompt = runner_of(), Prompt([4] * 260)
+    Memory(monkeypatch, limit=9 * page_bytes(runner))
+    sequences = [Sequence(prompt, SamplingParams(9, temperature=1.0), seed) for seed in range(4)]
+    core = core_with(runner, request := Request(sequences, runner.model.internal_cache_layout, lockstep=True))
+    steps_until(core, lambda: sequences[-1].num_generated == 4)
+    core.preempt(request)
+    steps_until(core, lambda: request.finished)
+    for seed, sequence in enumerate(sequences):
+        assert sequence.tokens == run_alone(runner, prompt, 9, seed, temperature=1.0)[0]
+
+
+def test_a_token_mask_that_raises_fails_only_its_own_request():
+    runner = runner_of()
+    broken, other = request_of(runner, [4], 5, token_mask=lambda ids, out: 1 / 0), request_of(runner, [5], 5)
+    core = core_with(runner, broken, other)
+    steps_until(core, lambda: other.finished)
+    assert isinstance(broken.error, ZeroDivisionError) and not broken.take_outputs()
+
+
+def test_an_aborted_request_frees_its_memory_at_once(monkeypatch):
+    runner, memory = runner_of(), Memory(monkeypatch)
+    core = core_with(runner, *(requests := [request_of(runner, [4, 5, 6], 50) for _ in range(2)]))
+    core.step()
+    with without_cycle_collection():
+        core.abort(requests[0])
+        assert memory.used == page_bytes(runner)
+    assert core.scheduler.requests == requests[1:]
+
+
+def test_a_request_that_is_aborted_during_its_step_leaves_no_prefix_without_pages():
     runner = runner_of(prefix_cache_mb=10)
-    scheduler, request = Scheduler(runner), request_of(runner, range(3, 100), 3)
+    core = core_with(runner, request := request_of(runner, range(3, 100), 3))
 
     @contextmanager
     def meanwhile():
-        scheduler.cancel(request)
-        runner.prefixes.clear()
+        core.abort(request)
+        runner.prefix_cache.clear()
         yield
 
-    scheduler.add(request)
-    scheduler.step()
-    scheduler.step(unlocked=meanwhile())
-    assert runner.prefixes.find(request_of(runner, range(3, 100), 3).sequences[0]) == ((), 0)
+    core.step()
+    core.step(unlocked=meanwhile())
+    assert runner.prefix_cache.find(request.sequences[0].cache.namespace, range(3, 99)) == (None, 0)

@@ -122,4 +122,4 @@ def test_logits_larger_than_the_free_memory(monkeypatch):
     engine = tiny.pair("llama", vocab_size=50_000)[1]
     monkeypatch.setattr(container, "free_memory", lambda: 100e6)
     with pytest.raises(MemoryError, match=r"50,000 logits would take 0\.4 GB"):
-        engine.generate(ids(1000, 1), max_new_tokens=1, repetition_penalty=1.1)
+        engine.generate(ids(1000, 1), max_new_tokens=1, no_repeat_ngram_size=2)

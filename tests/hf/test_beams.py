@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from inference.hf.generation.beams import largest
+from inference.hf.generation.beams import fast_topk
 
 from .. import tiny
 from .compare import CACHE, DECODERS, assert_same, cache_of, ids
@@ -54,4 +54,4 @@ def test_the_search_among_runs_is_topk(size):
     values[1, 130:137] += 9
     tied, few = values.round(), torch.where(values > 8, values, -torch.inf)
     for each in values, tied, few:
-        assert all(map(torch.equal, largest(each, 8), each.topk(8)))
+        assert all(map(torch.equal, fast_topk(each, 8), each.topk(8)))

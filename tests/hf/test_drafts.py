@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from inference import init_inference
-from inference.engine.drafters import Lookup
+from inference.engine.draft_costs import DraftCosts
+from inference.engine.request import DraftToken, Prompt, SamplingParams, Sequence
 from inference.engine.runner import Runner
-from inference.engine.sequence import Guess, Rules, Sequence
-from inference.engine.step_costs import StepCosts
+from inference.engine.speculative import NgramDrafter
 
 from .. import tiny
 from ..cli import saved
@@ -25,8 +25,8 @@ def cheap_rows(monkeypatch):
 
 def knowing(tokens, monkeypatch):
     """From here on, every draft continues these tokens."""
-    guesses = [Guess(token, 1.0) for token in tokens]
-    monkeypatch.setattr(Lookup, "propose", lambda self, sequence, most: guesses[len(sequence.tokens) :][:most])
+    guesses = [DraftToken(token, 1.0) for token in tokens]
+    monkeypatch.setattr(NgramDrafter, "propose", lambda self, sequence, most: guesses[len(sequence.tokens) :][:most])
 
 
 def steps_of(engine, *args, **kwargs):
@@ -35,7 +35,7 @@ def steps_of(engine, *args, **kwargs):
         return engine.generate(*args, **kwargs), engine._runner.decode_steps - before
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])  # The last has a window of 4.
+@pytest.mark.parametrize("family", ["gpt2", "llama", "lfm2", "mistral"])  # The last has a window of 4.
 def test_a_request_ends_inside_a_draft_where_it_would_without(family, device, monkeypatch, subtests):
     stock, engine = tiny.pair(family, device, eos_token_id=None)
     prompt, tokenizer = torch.tensor([[41, 33, 86, 14, 7]]), saved.tokenizer()
@@ -93,8 +93,9 @@ def test_a_seed_samples_the_same_tokens_with_any_drafts(options, device, monkeyp
             assert steps < plain_steps == 40
 
 
-def test_the_same_model_in_int4_drafts(device):
-    stock, engine = tiny.pair("llama", device, eos_token_id=None, max_position_embeddings=256)
+@pytest.mark.parametrize("family", ["llama", "lfm2", "mistral"])
+def test_the_same_model_in_int4_drafts(family, device):
+    stock, engine = tiny.pair(family, device, eos_token_id=None, max_position_embeddings=256)
     assistant, prompt = init_inference(copy.deepcopy(stock), dtype="int4"), ids(1, 50)
     result, steps = steps_of(engine, prompt, max_new_tokens=100, assistant_model=assistant)
     assert_same(result, stock.generate(prompt, max_new_tokens=100))
@@ -123,14 +124,21 @@ def test_drafts_leave_a_callers_cache_as_plain_decoding_does(monkeypatch):
 
 def replay(prompt, answer, row_cost):
     """The time that lookup takes to write this answer, over that of plain decoding, where a row has this cost."""
-    sequence, lookup, costs, seconds = Sequence(list(prompt), Rules(len(answer))), Lookup(), StepCosts(None), 0
-    while not sequence.done:
-        guesses = lookup.propose(sequence, 15)
-        sequence.draft = [each.token for each in guesses[: costs.worthwhile(1, [each.chance for each in guesses])]]
-        costs.record(1 + len(sequence.draft), step := 1 + row_cost * len(sequence.draft))
+    sequence, lookup, costs, seconds = (
+        Sequence(Prompt(prompt), SamplingParams(len(answer))),
+        NgramDrafter(),
+        DraftCosts(None),
+        0,
+    )
+    while not sequence.finish_reason:
+        draft = lookup.propose(sequence, 15)
+        draft = draft[: costs.best_count(1, [token.accept_prob for token in draft])]
+        costs.record(1 + len(draft), step := 1 + row_cost * len(draft))
         seconds += step
-        while sequence.append(answer[sequence.made]):
-            pass
+        for drafted in [token.token_id for token in draft] + [None]:
+            sequence.append(answer[sequence.num_generated])
+            if sequence.finish_reason or sequence.tokens[-1] != drafted:
+                break
     return seconds / len(answer)
 
 
@@ -148,11 +156,11 @@ def test_lookup_backs_off_where_matches_foretell_nothing(row_cost):
 
 
 def test_a_cost_that_was_timed_in_a_bad_moment_is_tried_again():
-    costs = StepCosts(None)
+    costs = DraftCosts(None)
     for rows, seconds in [(1, 1.0), (2, 5.0)] * 2:
         costs.record(rows, seconds)
     choices = []
     for _ in range(600):
-        choices.append(costs.worthwhile(1, [0.9]))
+        choices.append(costs.best_count(1, [0.9]))
         costs.record(1 + choices[-1], 1.0)
     assert (choices[0], choices[-1]) == (0, 1)

@@ -39,7 +39,7 @@ def test_small_then_large_then_small(family, device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_mask(family, device):
     stock, engine = tiny.pair(family, device)
-    engine._runner.chunk = 8
+    engine._runner.chunk_size = 8
 
     @settings(max_examples=12)
     @given(st.integers(1, 3), st.integers(1, 11), st.booleans(), st.data())

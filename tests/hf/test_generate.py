@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from inference import init_inference
+from inference.engine.shared import RequestHandle
 from inference.hf.patching.task import TaskForward
 
 from .. import tiny
@@ -220,3 +221,50 @@ def test_a_cache_that_is_past_longropes_switch(family):
     assert_same(
         *(model.generate(prompt, **request, **{CACHE: cache_of(model(prompt[:, :22]))}) for model in models[::-1])
     )
+
+
+NATIVE = {
+    "repetition": {"repetition_penalty": 1.8},
+    "reward for repeating": {"repetition_penalty": 0.5},
+    "bias": {"sequence_bias": [[[5], 3.0], [[9], -2.0]], "min_new_tokens": 5, "eos_token_id": list(range(5, 40))},
+    "bans": {"bad_words_ids": [[token] for token in range(3, 60)], "repetition_penalty": 1.3},
+    "suppression": {"suppress_tokens": list(range(0, 101, 2)), "begin_suppress_tokens": list(range(30))},
+    "sampling": {"do_sample": True, "top_k": 1, "top_p": 0.9, "temperature": 3.0, "repetition_penalty": 1.5},
+}
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_penalties_biases_and_bans_run_in_the_native_sampler(name, device, monkeypatch):
+    stock, engine = tiny.pair("llama", device)
+    request = {"input_ids": ids(3, 9).to(device), "max_new_tokens": 20} | NATIVE[name]
+    monkeypatch.setattr(RequestHandle, "next_logits", pytest.fail)
+    with in_loop("ours", engine.module):
+        assert_same(engine.generate(**request), stock.generate(**request))
+
+
+@pytest.mark.parametrize("own_processor", [False, True])
+def test_the_repetition_penalty_treats_left_padding_as_stock_does(own_processor):
+    """A processor that the caller makes counts the padding. Whether `generate`'s own does depends on the release."""
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    penalty = {"logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(50.0)]}
+    request = (
+        tiny.padded([3, 6], "left")
+        | {"max_new_tokens": 1}
+        | (penalty if own_processor else {"repetition_penalty": 50.0})
+    )
+    request["input_ids"][0, :3] = stock.generate(**request)[0, -1]
+    assert_same(engine.generate(**request), stock.generate(**request))
+
+
+def test_a_bias_comes_before_the_repetition_penalty_as_in_stock():
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    request = {"input_ids": ids(2, 5), "max_new_tokens": 9, "sequence_bias": [[[5], 30.0]], "repetition_penalty": 40.0}
+    assert_same(engine.generate(**request), stock.generate(**request))
+
+
+@pytest.mark.parametrize("options", [{}, {"min_new_tokens": 2}, {"begin_suppress_tokens": [5]}], ids=str)
+def test_an_edit_in_place_shows_in_the_output_logits_only_where_it_does_in_stock(options):
+    stock, engine = tiny.pair("llama")
+    request = {"input_ids": ids(1, 4), "max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    request |= options | {"logits_processor": [lambda tokens, scores: scores.mul_(2)]}
+    assert_same(engine.generate(**request), stock.generate(**request))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inference import UnsupportedModel, init_inference
-from inference.engine.scheduler import Scheduler
+from inference.engine.core import EngineCore
 
 from .. import tiny
 from ..families.backends import TOLERANCE, on_main_backends
@@ -43,8 +43,8 @@ def test_prefill_and_decode_stay_within_the_caches_error(family, kv_dtype, devic
     ],
 )
 def test_which_format_a_cache_has(own, settings, unseen, seen, monkeypatch, device):
-    engine, found, add = engine_of(tiny.model("llama").to(own), **settings), [], Scheduler.add
-    monkeypatch.setattr(Scheduler, "add", lambda self, each: (found.append(each.layout.dtype), add(self, each)))
+    engine, found, add = engine_of(tiny.model("llama").to(own), **settings), [], EngineCore.add
+    monkeypatch.setattr(EngineCore, "add", lambda self, each: (found.append(each.layout.dtype), add(self, each)))
     for _ in range(2):  # The same buckets serve both in turn.
         engine.generate(**REQUEST)
         output = engine.generate(**REQUEST, return_dict_in_generate=True)

@@ -45,7 +45,7 @@ def test_reuse_gives_stocks_scores(family, device, counted):
         (first[:, :128], 127),
         (first[:, :65], 64),
         (torch.cat([first[:, :100], first[:, 100:120] % 97 + 4], 1), 100),
-        (torch.cat([answered, ids(1, 9)], 1), 153),
+        (torch.cat([answered, ids(1, 9)], 1), 154),
         (first, 149),  # What the others wrote after the shared tokens has not reached its pages.
     ]:
         result, count = counted(engine, prompt, **REQUEST)
@@ -59,7 +59,7 @@ def test_a_reused_answer_stays_within_the_formats_error(dtype, counted):
     prompt = torch.cat([engine.generate(ids(1, 30), max_new_tokens=60, **SCORES).sequences, ids(1, 5)], 1)
     request = SCORES | {"max_new_tokens": 1, "attention_mask": torch.ones_like(prompt)}
     result, count = counted(engine, prompt, **request)
-    assert count == 7
+    assert count == 6
     reused, expected = result.scores[0], stock(prompt).logits[:, -1]
     engine.destroy()
     fresh = engine.generate(prompt, **request).scores[0]
@@ -88,14 +88,14 @@ def test_equal_ids_under_other_inputs_are_not_reused(device, subtests):
 
 
 def test_the_memory_is_bounded_and_the_least_recently_used_goes(counted):
-    page = pair("llama")[1]._runner.layout(seen=False).nbytes
+    page = pair("llama")[1]._runner.model.internal_cache_layout.paged.page_bytes
     engine = pair("llama", prefix_cache_mb=4.5 * page / 1e6)[1]
     a, b, c = (ids(1, 100) for _ in range(3))
     counts = [counted(engine, prompt, max_new_tokens=1)[1] for prompt in (a, b, a, c, a, b)]
     assert counts == [100, 100, 1, 100, 1, 100]
     long = ids(1, 400)
     assert [counted(engine, long, max_new_tokens=1)[1] for _ in range(2)] == [400, 400 - 256]
-    assert engine._runner.prefixes.nbytes == 4 * page
+    assert engine._runner.prefix_cache.nbytes == 4 * page
 
 
 def test_zero_turns_it_off(counted):

@@ -7,8 +7,9 @@ import transformers
 
 from inference import init_inference
 from inference.cache.dense import KVCache
-from inference.cache.paged import PagedView
-from inference.engine import encoder_keys
+from inference.cache.manager import CacheManager
+from inference.cache.paged import PagedView, PageTable
+from inference.engine import cross_attention
 from inference.engine.runner import Runner
 from inference.hf.conversion import tolerance
 from inference.hf.conversion.tolerance import SelfCheckError
@@ -62,14 +63,25 @@ def test_fault_in_the_cache_is_caught(monkeypatch):
 def test_fault_at_a_page_boundary_is_caught(dtype, monkeypatch):
     """Every page of a sequence is its first, so the 65th token overwrites the first one."""
     make_view = PagedView.__init__
-    aliased = lambda view, layout, rows: make_view(view, layout, [row[:1] * len(row) for row in rows])  # noqa: E731
+
+    def aliased(view, layout, rows):
+        make_view(view, layout, [tuple(PageTable(0, pages[:1] * len(pages)) for _, pages in row) for row in rows])
+
     monkeypatch.setattr(PagedView, "__init__", aliased)
     assert_refused(tiny.model("llama", max_position_embeddings=256), "the paged cache", SelfCheckError, dtype=dtype)
 
 
+def test_fault_in_the_recurrent_state_of_generate_is_caught(monkeypatch):
+    allocate = CacheManager.allocate
+    monkeypatch.setattr(CacheManager, "allocate", lambda *args: (None, allocate(*args)[1]))
+    assert_refused(tiny.model("lfm2"), "the paged cache", SelfCheckError)
+
+
 def test_fault_in_the_paged_cross_attention_is_caught(monkeypatch):
-    in_pages = encoder_keys.in_pages
-    monkeypatch.setattr(encoder_keys, "in_pages", lambda runner, states, *rest: in_pages(runner, -states, *rest))
+    write_paged = cross_attention.write_paged
+    monkeypatch.setattr(
+        cross_attention, "write_paged", lambda runner, states, *rest: write_paged(runner, -states, *rest)
+    )
     with pytest.raises(SelfCheckError, match="the paged cache"):
         init_inference(task_models.model("t5"))
 

@@ -1,25 +1,28 @@
 """Threads that share a model share its steps, and nothing else."""
 
-import linecache
-import sys
+import random
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
 import transformers
 
 from inference.cache.paged import Page
-from inference.engine import callers, prefixes, scheduler, work
-from inference.engine.callers import Callers
+from inference.engine import shared
+from inference.engine.batch import ScheduledBatch
+from inference.engine.request import Request, SamplingParams
 from inference.engine.runner import Runner
-from inference.engine.work import Work
+from inference.engine.shared import SharedEngine
 
 from .. import tiny
-from .compare import assert_same, ids
+from ..engine.running import Memory, interrupting
+from .compare import assert_same, cache_of, ids
 from .test_generate import ENDS, SCORES, Collector, StopAtMultiple
 
 
@@ -40,15 +43,15 @@ def gathered(monkeypatch):
     """`gathered(engine, n)` holds the first step until n callers have come. It gives the requests in each step."""
 
     def install(engine, callers):
-        steps, run = [], Work.run
+        steps, run = [], ScheduledBatch.run
 
         def held(work, *args):
             if not steps:
-                hold_until(lambda: len(engine.module.generate.callers._callers) == callers)
-            steps.append(len({sequence.request for sequence in work.sequences}))
+                hold_until(lambda: len(engine.module.generate.engine._handles) == callers)
+            steps.append(len(set(work.requests.values())))
             run(work, *args)
 
-        monkeypatch.setattr(Work, "run", held)
+        monkeypatch.setattr(ScheduledBatch, "run", held)
         return steps
 
     return install
@@ -101,11 +104,11 @@ def test_a_streamer_that_raises_ends_only_its_own_request(gathered, monkeypatch)
     assert isinstance(failed.exception(), ConnectionError)
     for future, prompt in zip(others, prompts[1:], strict=True):
         assert_same(future.result(), stock.generate(prompt, max_new_tokens=40))
-    engine._runner.prefixes.clear()
+    engine._runner.prefix_cache.clear()
     assert not pages
 
 
-@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 2}], ids=str)
 def test_a_stalled_streamer_holds_up_nobody(options):
     stock, engine = tiny.pair("llama")
     stalled, released, prompt = threading.Event(), threading.Event(), ids(1, 4)
@@ -144,7 +147,12 @@ def test_a_criterion_may_call_the_same_model():
 
 def test_callers_come_and_go():
     stock, engine = tiny.pair("gpt2")
-    options = [{}, {"repetition_penalty": 1.3}, {"num_beams": 2}, {"stopping_criteria": [StopAtMultiple()]}]
+    options = [
+        {"repetition_penalty": 1.3},
+        {"no_repeat_ngram_size": 2},
+        {"num_beams": 2},
+        {"stopping_criteria": [StopAtMultiple()]},
+    ]
     shared = ids(1, 12)
     requests = [
         {"input_ids": torch.cat([shared, ids(1, 1 + at % 9)], 1), "max_new_tokens": 1 + at % 13, **options[at % 4]}
@@ -192,8 +200,8 @@ def test_a_row_that_others_ran_to_the_last_position_may_still_be_stopped_before_
 
 
 def test_a_stalled_processor_is_waited_for_only_once(monkeypatch):
-    engine, delays, delay = tiny.pair("llama", eos_token_id=None)[1], [], Callers._delay
-    monkeypatch.setattr(Callers, "_delay", lambda *args: delays.append(delay(*args)) or delays[-1])
+    engine, delays, delay = tiny.pair("llama", eos_token_id=None)[1], [], SharedEngine._delay_before_step
+    monkeypatch.setattr(SharedEngine, "_delay_before_step", lambda *args: delays.append(delay(*args)) or delays[-1])
 
     def stalls(tokens, scores):
         engine.generate(ids(1, 1), max_new_tokens=40)
@@ -203,36 +211,82 @@ def test_a_stalled_processor_is_waited_for_only_once(monkeypatch):
     assert sum(map(bool, delays)) <= 2
 
 
-def test_ctrl_c_at_any_line_of_a_step_leaves_the_engine_usable():
-    stock, engine = tiny.pair("llama", eos_token_id=None)
-    prompt, files = ids(1, 12), {module.__file__ for module in (callers, prefixes, scheduler, work)}
-    expected, seen = stock.generate(prompt, max_new_tokens=2), set()
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_ctrl_c_at_any_line_leaves_the_engine_usable_and_bystanders_finish(family):
+    stock, engine = tiny.pair(family, eos_token_id=None)
+    prompt, bystanders_prompt, seen = ids(1, 12), ids(1, 9), set()
+    expected, bystanders_tokens = (stock.generate(tokens, max_new_tokens=4) for tokens in (prompt, bystanders_prompt))
+    owner = engine.module.generate
 
-    def interrupt_at_a_new_line(frame, event, argument):
-        if frame.f_code.co_filename not in files:
-            return None
-        # Python hears no signal between the end of a `with` block and its exit, which a trace shows as the same line.
-        place = frame.f_code.co_filename, frame.f_lineno
-        if event == "line" and place not in seen and "with " not in linecache.getline(*place):
-            seen.add(place)
-            raise KeyboardInterrupt
-        return interrupt_at_a_new_line
+    def is_new(place):
+        return place not in seen and not seen.add(place)
 
     def sweep():
         for _ in range(1000):
-            engine._runner.prefixes.clear()
-            sys.settrace(interrupt_at_a_new_line)
-            try:
-                return engine.generate(prompt, max_new_tokens=2)
-            except KeyboardInterrupt:
-                pass
-            finally:
-                sys.settrace(None)
-            assert_same(engine.generate(prompt, max_new_tokens=2), expected)
+            engine._runner.prefix_cache.clear()
+            (sequence,) = owner.sequences(bystanders_prompt[0].tolist(), SamplingParams(4), [0])
+            result = None
+            with owner.engine.submit(Request([sequence], engine._runner.model.internal_cache_layout)) as bystander:
+                with suppress(KeyboardInterrupt), interrupting(is_new):
+                    result = engine.generate(prompt, max_new_tokens=4)
+                bystander.wait_until_finished()
+            assert sequence.tokens == bystanders_tokens[0].tolist()
+            if result is not None:
+                return result
+            assert_same(engine.generate(prompt, max_new_tokens=4), expected)
 
     results = []
     thread = threading.Thread(target=lambda: results.append(sweep()), daemon=True)
     thread.start()
     thread.join(120)
     assert_same(results, [expected])
-    assert len(seen) > 100
+    assert len(seen) > 200
+
+
+def test_ctrl_c_in_one_thread_among_several_lets_the_others_finish():
+    stock, engine = tiny.pair("lfm2", eos_token_id=None)
+    options = [{}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}]
+    requests = [{"input_ids": ids(1, 9), "max_new_tokens": 20, **options[at % 3]} for at in range(30)]
+    done, rng, interrupts = threading.Event(), random.Random(0), []
+
+    def keep_being_interrupted():
+        while not done.is_set():
+            lines, fatal = count(), rng.randrange(40, 2500)
+            try:
+                with interrupting(lambda place: next(lines) == fatal):  # noqa: B023
+                    engine.generate(requests[0]["input_ids"], max_new_tokens=40)
+            except KeyboardInterrupt:
+                interrupts.append(fatal)
+
+    with ThreadPoolExecutor(4) as pool:
+        victim = pool.submit(keep_being_interrupted)
+        try:
+            results = list(pool.map(lambda request: engine.generate(**request), requests))
+        finally:
+            done.set()
+    victim.result()
+    assert_same(results, [stock.generate(**request) for request in requests])
+    assert interrupts
+
+
+@pytest.mark.parametrize("other_thread", [False, True])
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 2}, SCORES], ids=str)
+def test_a_streamer_may_call_generate_with_room_for_one_cache(options, other_thread, monkeypatch):
+    stock, engine = tiny.pair("llama", eos_token_id=None)
+    monkeypatch.setattr(shared, "STALL_SECONDS", 0.05)
+    Memory(monkeypatch, limit=1.5 * engine._runner.model.cache_layout.paged.page_bytes)
+    prompt, inner = ids(1, 6), []
+
+    class Asks(Collector):
+        def put(self, value):
+            call = partial(engine.generate, prompt[:, :3], max_new_tokens=2)
+            inner.append(at_once(call)[0].result() if other_thread else call())
+
+    result, expected = (
+        model.generate(prompt, max_new_tokens=4, streamer=streamer, **options)
+        for model, streamer in ((engine, Asks()), (stock, None))
+    )
+    assert_same(result, expected)
+    assert_same(inner, [stock.generate(prompt[:, :3], max_new_tokens=2)] * 5)
+    if "output_scores" in options:
+        assert_same(cache_of(result).layers[1].keys, cache_of(expected).layers[1].keys)

@@ -20,6 +20,10 @@ from .compare import NEW_TOKENS, TOKENS, converted, model, packed_names
 BF16 = torch.bfloat16
 
 
+def unfused_lfm2(*args, **options):
+    return model("lfm2", *args, conv_bias=True, **options)
+
+
 class NarrowHead(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x.to(self.weight.dtype))
@@ -40,7 +44,7 @@ class NarrowArithmetic(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("own", "dtype"), [(BF16, None), (BF16, "int8"), (torch.float16, "int4")], ids=str)
-@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
+@pytest.mark.parametrize("kind", ["lfm2_moe", "mamba"])
 def test_torch_computes_in_fp32_and_the_outputs_keep_their_dtypes(kind, own, dtype):
     stock = model(kind).to(own)
     engine, request = converted(stock, dtype=dtype), {"labels": TOKENS, "output_hidden_states": True}
@@ -55,7 +59,7 @@ def test_torch_computes_in_fp32_and_the_outputs_keep_their_dtypes(kind, own, dty
 
 
 def test_the_result_is_that_of_the_model_in_fp32_rounded_once():
-    stock = model("lfm2").to(BF16)
+    stock = unfused_lfm2().to(BF16)
     engine, wide = converted(stock, dtype="int8"), converted(copy.deepcopy(stock).float(), dtype="int8")
     embeddings = torch.randn(2, 5, stock.config.hidden_size).to(BF16)
     assert torch.equal(engine(inputs_embeds=embeddings).logits, wide(inputs_embeds=embeddings.float()).logits.to(BF16))
@@ -73,7 +77,7 @@ def test_a_composite_model_takes_16_bit_images_in_each_entry_point():
 
 
 def test_the_parts_fit_together_when_they_are_called_one_by_one():
-    engine = converted(model("lfm2").to(BF16))
+    engine = converted(unfused_lfm2().to(BF16))
     body = engine.base_model
     states = body(inputs_embeds=body.embed_tokens(TOKENS), output_hidden_states=True).hidden_states
     parts = [body.embed_tokens(TOKENS), body.embedding_norm(states[1]), body.layers[0].feed_forward(states[0])]
@@ -99,7 +103,7 @@ def test_an_activation_that_all_models_share_is_left_alone():
 
 
 def test_only_a_cast_to_the_models_own_dtype_is_accepted():
-    engine = converted(model("lfm2").to(BF16))
+    engine = converted(unfused_lfm2().to(BF16))
     before = engine(TOKENS).logits
     assert torch.equal(engine.to(engine.dtype)(TOKENS).logits, before)
     with pytest.raises(RuntimeError, match="cannot be changed, cast or moved"):
@@ -107,7 +111,7 @@ def test_only_a_cast_to_the_models_own_dtype_is_accepted():
 
 
 def test_a_gradient_reaches_the_hidden_states():
-    stock = model("lfm2").to(BF16)
+    stock = unfused_lfm2().to(BF16)
     embeddings = torch.randn(1, 3, stock.config.hidden_size).to(BF16)
 
     def gradient(each, inputs):
@@ -120,7 +124,7 @@ def test_a_gradient_reaches_the_hidden_states():
 
 
 def test_it_runs_under_torch_compile():
-    engine = converted(model("lfm2").to(BF16))
+    engine = converted(unfused_lfm2().to(BF16))
     assert torch.equal(torch.compile(engine, backend="eager")(TOKENS).logits, engine(TOKENS).logits)
 
 
@@ -134,21 +138,21 @@ def test_logits_that_stock_gives_in_fp32_stay_so(kind, tmp_path):
 
 
 def test_a_model_whose_parts_have_different_dtypes_passes_the_self_check():
-    stock = model("lfm2", tie_word_embeddings=False)
+    stock = unfused_lfm2(tie_word_embeddings=False)
     stock.lm_head.to(BF16)
     stock.lm_head.__class__ = NarrowHead
     assert tiny.relative_error(converted(stock, "stock forward")(TOKENS).logits, stock(TOKENS).logits) < 0.01
 
 
 def test_an_adapter_around_the_model_gets_its_dtype():
-    stock = get_peft_model(model("lfm2").to(BF16), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    stock = get_peft_model(unfused_lfm2().to(BF16), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     engine = converted(stock.eval())
     logits = engine(input_ids=TOKENS).logits
     assert logits.dtype == BF16 and tiny.relative_error(logits, stock.float()(input_ids=TOKENS).logits) < 0.02
 
 
 def test_a_patched_forward_still_runs():
-    stock = model("lfm2", transformers.AutoModel).to(BF16)
+    stock = unfused_lfm2(transformers.AutoModel).to(BF16)
     stock.forward = lambda input_ids, **_: (torch.ones(1, 3),)
     assert converted(stock)(TOKENS)[0].tolist() == [[1, 1, 1]]
 
@@ -157,7 +161,7 @@ def test_a_patched_forward_still_runs():
 @pytest.mark.parametrize("dtype", [None, "int8"])
 def test_a_large_table_stays_in_16_bits_in_folders_and_copies_too(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_MIN_TABLE_ELEMENTS", 1000)
-    model("lfm2", tie_word_embeddings=False).save_pretrained(tmp_path / "stock")
+    unfused_lfm2(tie_word_embeddings=False).save_pretrained(tmp_path / "stock")
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "stock", dtype=BF16)
     engine = converted(stock, dtype=dtype)
     assert "model.embed_tokens.weight" in packed_names(engine)

@@ -8,7 +8,7 @@ import torch
 from inference import InferenceConfig
 from inference.batching.step import Step
 from inference.cache.dense import CacheShape
-from inference.cache.paged import PagedView, PageLayout, from_dense
+from inference.cache.paged import PagedLayout, PagedView
 from inference.cache.view import DenseView
 from inference.runtime.abi import TOKEN
 from inference.runtime.plan import Plan
@@ -40,8 +40,10 @@ def step_of(tokens, device, capacity=None, cache=None, cos_sin=None, two_sided=F
 def paged_step(tokens, device, cache, decoded, capacity=None):
     """A scheduler's step, over pages that begin as a copy of the dense `cache`; and those pages."""
     rows, heads, slots, size = cache[0].shape
-    layout = PageLayout([CacheShape(heads, size - 4 * (cache[0].dtype == torch.int8), cache[0].dtype, device)])
-    held = [from_dense(layout, DenseView([cache]), row, range(slots)) for row in range(rows)]
+    layout = PagedLayout(
+        [CacheShape(heads, size - 4 * (cache[0].dtype == torch.int8), cache[0].dtype, device)], [0], cache[0].dtype
+    )
+    held = [layout.from_dense(DenseView([cache]), row, range(slots)) for row in range(rows)]
     step = Step(capacity or len(tokens), 1, device, [])
     step.load(np.array(list(map(tuple, tokens)), TOKEN), PagedView(layout, held), [], decoded=decoded)
     return step, held
@@ -54,7 +56,7 @@ def step_with(count, device, capacity=None):
 
 def plan_of(bucket, name, *arguments):
     """What `bucket.<name>(*arguments)` replays, recorded on a step with no tokens."""
-    bucket.arena.step.load(np.zeros(0, TOKEN), bucket.arena.passing_cache)
+    bucket.arena.step.load(np.zeros(0, TOKEN), bucket.arena.scratch_cache)
     with mock.patch.object(Plan, "__call__"):
         getattr(bucket, name)(*arguments)
     return [*bucket.plans.values()][-1]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from inference import InferenceConfig
 from inference.cache.kv_format import encode
-from inference.ops.plan.attention import AttentionOp, CrossAttentionOp
+from inference.ops.plan.attention import AttentionOp, QueryOnlyAttentionOp
 from inference.ops.plan.heads import AttentionParams, DistanceBiases, Heads
 from inference.weights.formats import FP16, FP32
 from inference.weights.precision import Precision
@@ -192,7 +192,7 @@ def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
 def cross_attend(device, heads, cache, tokens, queries, decoded):
     step = step_of(tokens, device, cache=cache) if decoded is None else paged_step(tokens, device, cache, decoded)[0]
     out, precision = torch.zeros_like(queries, device=device), Precision(FP32, torch.float32, cache[0].dtype)
-    CrossAttentionOp(target(device))(step, 0, heads, queries.to(device), precision, AttentionParams(0.3), out)
+    QueryOnlyAttentionOp(target(device))(step, 0, heads, queries.to(device), precision, AttentionParams(0.3), out)
     return out
 
 

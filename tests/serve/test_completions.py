@@ -7,6 +7,9 @@ import pytest
 import torch
 import transformers
 
+from inference.layers.transformer import Transformer
+from inference.ops.plan.sample_batch import LogitBias
+
 from . import running
 from .running import serving, stock_text, tokenizer
 
@@ -51,6 +54,17 @@ def test_streams_join_to_the_whole_text(server):
         assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
     assert (last.choices, last.usage) == ([], whole.usage)
     assert len({choice.message.content for choice in whole.choices}) == 3
+
+
+def test_choices_share_their_prompt_and_their_logit_bias(server, monkeypatch):
+    counts, load, uploads = [], Transformer.load, set()
+    monkeypatch.setattr(Transformer, "load", lambda *a, **k: counts.append(len(a[2])) or load(*a, **k))
+    tensors = LogitBias.tensors
+    monkeypatch.setattr(LogitBias, "tensors", lambda *args: uploads.add((found := tensors(*args))[0]) or found)
+    prompt = [40 + at % 23 for at in range(100)]
+    answer = server.complete(prompt, n=4, max_tokens=1, temperature=1, logit_bias={"50": 100})
+    assert [choice.text for choice in answer.choices] == [tokenizer().decode([50])] * 4
+    assert sum(counts) == 99 + 4 and len(uploads) == 1
 
 
 def test_seeds(server):

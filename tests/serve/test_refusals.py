@@ -9,7 +9,7 @@ import openai
 import pytest
 from pydantic import ValidationError
 
-from inference.engine.work import Work
+from inference.engine.batch import ScheduledBatch
 from inference.serve import connection, gate
 from inference.serve.schemas import ChatBody
 
@@ -104,8 +104,8 @@ def test_the_key(folder):
 @pytest.fixture
 def brake(monkeypatch):
     """Each step of the model takes a permit."""
-    permits, run = threading.Semaphore(0), Work.run
-    monkeypatch.setattr(Work, "run", lambda *args: permits.acquire(timeout=60) and run(*args))
+    permits, run = threading.Semaphore(0), ScheduledBatch.run
+    monkeypatch.setattr(ScheduledBatch, "run", lambda *args: permits.acquire(timeout=60) and run(*args))
     return permits
 
 
@@ -141,7 +141,7 @@ def start_upload(server, sent=b"{"):
 
 
 def test_idle_uploads_take_no_place_but_their_bytes_are_limited(folder, monkeypatch):
-    monkeypatch.setattr(gate, "MOST_BYTES", 100)
+    monkeypatch.setattr(gate, "MAX_BODY_BYTES", 100)
     with serving(folder, places=1) as server, start_upload(server, b" " * 60), start_upload(server):
         assert server.complete("Hi").choices
         with start_upload(server, b" " * 60) as third:
@@ -177,7 +177,7 @@ def test_a_step_that_fails(server, monkeypatch):
         raise MemoryError("none left")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Work, "run", fail)
+        patch.setattr(ScheduledBatch, "run", fail)
         with pytest.raises(openai.InternalServerError, match=r"503.*none left"):
             server.complete("Hi")
         with pytest.raises(openai.APIError, match="none left"):

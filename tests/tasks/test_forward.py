@@ -58,7 +58,7 @@ def test_a_cache_goes_on_in_either_model(name):
 def test_masks_embeddings_labels_and_chunks(name, use_cache, device):
     stock, engine = models.pair(name, device)
     for runner in engine._runners:
-        runner.chunk = 8
+        runner.chunk_size = 8
     given = models.inputs(stock) | {"use_cache": use_cache}
     holes = given["attention_mask"] * (torch.arange(12, device=device) != 1)
     embeddings = {"input_ids": None, "inputs_embeds": torch.randn(3, 12, 48, device=device)}

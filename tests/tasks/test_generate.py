@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from inference import init_inference
-from inference.engine import encoder_keys
+from inference.engine import cross_attention
 
 from .. import tiny
 from ..cases import cases
+from ..engine.running import Memory, without_cycle_collection
 from ..families.backends import MAIN
 from ..hf.compare import CACHE, assert_same, cache_of
 from ..hf.test_generate import Collector, in_loop
@@ -96,7 +97,7 @@ def test_the_returned_cache_goes_on(side):
 
 def test_beams_share_the_encoders_keys():
     stock, engine = models.pair("t5")
-    with mock.patch.object(encoder_keys, "_write", wraps=encoder_keys._write) as write:
+    with mock.patch.object(cross_attention, "_write", wraps=cross_attention._write) as write:
         engine.generate(**models.source(stock), **LENGTH, num_beams=4)
     assert [len(call.args[1]) for call in write.call_args_list] == [3 + 12 + 9]
 
@@ -110,6 +111,15 @@ def test_threads_share_steps_and_no_prefixes(dtype):
     alone = [(stock if dtype == "fp32" else engine).generate(**each) for each in requests]
     with ThreadPoolExecutor(6) as pool:
         assert_same(list(pool.map(lambda each: engine.generate(**each), requests)), alone)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}], ids=str)
+def test_a_finished_call_frees_its_encoders_keys_at_once(options, monkeypatch):
+    stock, engine = models.pair("t5")
+    memory = Memory(monkeypatch)
+    with without_cycle_collection():
+        engine.generate(**models.source(stock), **LENGTH, **options)
+        assert memory.peak and not memory.used
 
 
 def test_changes_after_conversion_are_followed_or_refused():

@@ -1,7 +1,7 @@
-// Three launches, and no sort. The first two spread each row over blocks: one finds its largest logit, and one groups
-// each part's logits into bins by their distance below that, and sums the bins. Top-k, top-p and the draw then all ask
-// one question: walking down from the largest logit, where does a running sum pass a target? The sums name the bin, so
-// the last launch reads only that bin's few logits.
+// Sampling takes three launches, and no sort. The first two spread each row over blocks: one finds its largest logit,
+// and one groups each part's logits into bins by their distance below that, and sums the bins. Top-k, top-p and the
+// draw then all ask one question: walking down from the largest logit, where does a running sum pass a target? The sums
+// name the bin, so the last launch reads only that bin's few logits.
 // Probabilities are summed as 64-bit fixed-point numbers, so the order of the atomic additions cannot change a pick.
 #include "params/sample.h"
 
@@ -34,7 +34,7 @@ struct SpreadParams : SampleParams {
 };
 
 struct Row {
-  float* logits;
+  const float* logits;
   int size, part_count;
   const SampleSettings& settings;
   Bins& bins;
@@ -57,7 +57,7 @@ struct Row {
 
   // Calls use(logit, place, n) on this thread's nth logit of the block's part.
   template <class Use>
-  FI_DEVICE void each_in_part(Use use) const {
+  FI_DEVICE void for_logits_in_part(Use use) const {
     const int left = size - blockIdx.y * kPart;
     Pack<float> packs[kPacks];
     FI_UNROLL
@@ -72,7 +72,7 @@ struct Row {
 
   // Calls use(logit, id) on this thread's share of a bin.
   template <class Use>
-  FI_DEVICE void each_in_bin(int bin, Use use) const {
+  FI_DEVICE void for_logits_in_bin(int bin, Use use) const {
     constexpr int kLanes = 8;
     for (int index = threadIdx.x / kLanes; index < part_count; index += kThreads / kLanes) {
       const Part& part = parts[index];
@@ -172,18 +172,18 @@ FI_DEVICE Mass select(const Row& row, int bin, Mass& target, MassOf mass) {
   const Team block(kThreads);
   Mass high = ~Mass(0), range = high;
   while (true) {
-    const auto each_left = [&](auto use) {
-      row.each_in_bin(bin, [&](float logit, int id) {
+    const auto for_remaining = [&](auto use) {
+      row.for_logits_in_bin(bin, [&](float logit, int id) {
         if (const Mass order = order_of(logit, id); order <= high && high - order <= range) use(order, logit);
       });
     };
     Mass first = 0, not_last = 0;
-    each_left([&](Mass order, float) { first = most(first, order), not_last = most(not_last, ~order); });
+    for_remaining([&](Mass order, float) { first = most(first, order), not_last = most(not_last, ~order); });
     digits.clear();
     high = block.reduce(first, Max()), range = high - ~block.reduce(not_last, Max());
     if (range == 0 || high == 0) return high;
     const int shift = most(64 - __clzll(range) - kDigitBits, 0);
-    each_left([&](Mass order, float logit) { digits.add(int((high - order) >> shift), mass(logit)); });
+    for_remaining([&](Mass order, float logit) { digits.add(int((high - order) >> shift), mass(logit)); });
     __syncthreads();
     high -= Mass(locate(1 << kDigitBits, target, [&](int digit) { return digits[digit]; })) << shift;
     range = (Mass(1) << shift) - 1;
@@ -205,13 +205,8 @@ __global__ void __launch_bounds__(kThreads) largest_kernel(SpreadParams p) {
   if (blockIdx.x >= rows_in(p.step, p.rows)) return;
   const Row row(p);
   const int first = blockIdx.y * kPart;
-  if (threadIdx.x < row.settings.banned_count) {
-    const double id = row.settings.banned[threadIdx.x];
-    if (id >= first && id < least(first + kPart, row.size)) row.logits[int(id)] = -kInfinity;
-  }
-  __syncthreads();
   Mass best = 0;
-  row.each_in_part([&](float logit, int at, int) { best = most(best, order_of(logit, first + at)); });
+  row.for_logits_in_part([&](float logit, int at, int) { best = most(best, order_of(logit, first + at)); });
   best = Team(kThreads).reduce(best, Max());
   if (threadIdx.x == 0) row.parts[blockIdx.y].best = best;
   if (blockIdx.y == 0)
@@ -233,7 +228,7 @@ __global__ void __launch_bounds__(kThreads, 2) bin_kernel(SpreadParams p) {
   for (int bin = threadIdx.x; bin < kBins; bin += kThreads) counts[bin] = 0;
   const float least_likely = fminf(float(row.settings.min_p), 1) * weigh.unit;
   Mass total = 0, likely = 0;
-  row.each_in_part([&](float logit, int, int) {
+  row.for_logits_in_part([&](float logit, int, int) {
     const Mass mass = weigh(logit);
     total += mass, likely += float(mass) >= least_likely ? mass : 0;
   });
@@ -243,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, 2) bin_kernel(SpreadParams p) {
 
   // Logits with no mass come last, and no cut among them changes a pick. Often they are most of the row.
   unsigned ranks[kPerThread] = {};
-  row.each_in_part([&](float logit, int, int n) {
+  row.for_logits_in_part([&](float logit, int, int n) {
     if (const Mass mass = weigh(logit))
       masses.add(weigh.bin(logit), mass), ranks[n] = 1 + atomicAdd(counts + weigh.bin(logit), 1u);
   });
@@ -258,7 +253,7 @@ __global__ void __launch_bounds__(kThreads, 2) bin_kernel(SpreadParams p) {
     counts[bin] = end, part.ends[bin] = uint16_t(end += count);
   }
   __syncthreads();
-  row.each_in_part([&](float logit, int at, int n) {
+  row.for_logits_in_part([&](float logit, int at, int n) {
     if (ranks[n]) part.members[counts[weigh.bin(logit)] + ranks[n] - 1] = uint16_t(at);
   });
 }
@@ -294,7 +289,7 @@ FI_DEVICE int draw_in_order(const Row& row, const Weigh& weigh) {
     if (stage == kTopP) kept = wanted - target + weigh(logit_of(chosen));
     if (stage == kTopK) {  // Ties with the last one stay.
       Mass inside = 0;
-      row.each_in_bin(bin, [&](float logit, int) { inside += logit >= logit_of(chosen) ? weigh(logit) : 0; });
+      row.for_logits_in_bin(bin, [&](float logit, int) { inside += logit >= logit_of(chosen) ? weigh(logit) : 0; });
       kept = block.reduce(inside, Sum());
       kept += sum_of_bins(row.bins.masses, bin);
     }
@@ -330,6 +325,36 @@ void sample(const SpreadParams& p, Context& context) {
   launch(pick_kernel, {p.rows}, kThreads, 0, context, p);
 }
 
+// A block takes a row. Each thread holds the best of its own logits, and looks for the next only when that is taken.
+__global__ void __launch_bounds__(kMaxTeam) logprobs_kernel(LogprobsParams p) {
+  const int64_t row = blockIdx.x;
+  await_inputs();
+  if (row >= rows_in(p.step, p.rows) || p.settings[row].top_logprobs < 0 || p.token_ids[row] < 0) return;
+  const Team block(kMaxTeam);
+  const float* logits = p.logits + row * p.vocabulary;
+  const auto best_after = [&](Mass taken) {
+    Mass best = 0;
+    for (int id = threadIdx.x; id < p.vocabulary; id += kMaxTeam)
+      if (const Mass order = order_of(logits[id], id); order < taken) best = most(best, order);
+    return best;
+  };
+  Mass own_best = best_after(~Mass(0));
+  const float largest = logit_of(block.reduce(own_best, Max()));
+  float total = 0;
+  for (int id = threadIdx.x; id < p.vocabulary; id += kMaxTeam) total += expf(logits[id] - largest);
+  const float log_total = logf(block.reduce(total, Sum()));
+  float* out = p.logprobs + row * (1 + kMaxTopLogprobs);
+  if (threadIdx.x == 0) out[0] = logits[p.token_ids[row]] - largest - log_total;
+  for (int rank = 0; rank < least(p.settings[row].top_logprobs, p.vocabulary); ++rank) {
+    if (block.reduce(own_best, Max()) != own_best) continue;
+    out[1 + rank] = logit_of(own_best) - largest - log_total;
+    p.top_ids[row * kMaxTopLogprobs + rank] = id_of(own_best);
+    own_best = best_after(own_best);
+  }
+}
+
+void logprobs(const LogprobsParams& p, Context& context) { launch(logprobs_kernel, {p.rows}, kMaxTeam, 0, context, p); }
+
 __global__ void scale_logits_kernel(ScaleLogitsParams p) {
   const int64_t row = blockIdx.x, at = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) * 4;
   await_inputs();
@@ -337,7 +362,7 @@ __global__ void scale_logits_kernel(ScaleLogitsParams p) {
   float v[4], *x = p.logits + row * p.vocabulary + at;
   read(v, x, narrow(p.vocabulary - at));
   FI_UNROLL
-  for (float& each : v) each = soft_capped(each * p.scale, p.soft_cap);
+  for (float& logit : v) logit = soft_capped(logit * p.scale, p.soft_cap);
   write(x, v, narrow(p.vocabulary - at));
 }
 
@@ -347,6 +372,7 @@ void scale_logits(const ScaleLogitsParams& p, Context& context) {
 }
 
 FI_KERNEL(sample_fp32, SpreadParams, sample);
+FI_KERNEL(logprobs_fp32, LogprobsParams, logprobs);
 FI_KERNEL(scale_logits_fp32, ScaleLogitsParams, scale_logits);
 
 }  // namespace

@@ -85,7 +85,7 @@ struct KvRow {
   int64_t keys, values, slot_bytes;
 
   FI_SHARED KvRow(const CacheParams& p, int64_t row, int64_t kv_head) {
-    pages = p.step->pages, slot_bytes = slot_size<T>(p.head_size) * sizeof(T);
+    pages = p.cache->pages, slot_bytes = slot_size<T>(p.head_size) * sizeof(T);
     if (pages) pages += pages[row], row = 0;
     const int64_t offset = (row * p.kv_heads + kv_head) * p.cache->capacity * slot_bytes;
     keys = int64_t(p.cache->keys) + offset, values = int64_t(p.cache->values) + offset;

@@ -10,14 +10,12 @@ constexpr int64_t kPageSlots = 64;
 struct Step {
   int64_t count;      // Tokens in this step; buffers may have more rows, which kernels leave alone.
   int64_t two_sided;  // Sliding windows reach both ways: the pass is not causal.
-  int64_t decoded;    // In a scheduler's step, the tokens after the first so many are prompts'. In any other, -1.
-  // Null for a dense cache. Otherwise row r has the addresses of its pages in the entries from pages[r] on.
-  const int64_t* pages;
+  int64_t decoded;    // In a scheduler's step, how many decode tokens precede the prefill tokens. In any other, -1.
 
-  FI_FIELDS(count, two_sided, decoded, pages)
+  FI_FIELDS(count, two_sided, decoded)
 };
 
-// Padding is left out. The tokens of one cache row stand together in slot order, but for the decoded ones.
+// Padding is left out. Apart from decode tokens, the tokens of one cache row stand together in slot order.
 struct Token {
   int64_t id;           // Below zero where the caller gave an embedding.
   int64_t type;
@@ -28,14 +26,28 @@ struct Token {
   FI_FIELDS(id, type, position, row, slot, first, last)
 };
 
-// One layer's cache: each of keys and values is [rows, kv_heads, capacity, slot_size]. In a paged cache they are
-// offsets, in bytes, into pages that each hold one row of kPageSlots slots for every layer.
+// One layer's KV cache. In a dense cache, keys and values each point to [rows, kv_heads, capacity, slot_size]. In a
+// paged cache they are byte offsets into pages, each of which holds kPageSlots slots of one row for a group of layers.
 struct CacheLayer {
   void* keys;
   void* values;
   int64_t capacity;
+  // The page table, or null for a dense cache. Page i of row r has the address pages[pages[r] + i]. Pages that lie
+  // wholly behind a sliding window have no entry, so kernels must not look them up.
+  const int64_t* pages;
 
-  FI_FIELDS(keys, values, capacity)
+  FI_FIELDS(keys, values, capacity, pages)
+};
+
+// Tells a recurrent op what precedes a token, and where to keep the state after it. A state is one fp32 buffer for all
+// layers. A step never writes a state that it reads, so running it changes no sequence.
+struct StateLink {
+  int64_t previous;       // The step's token that precedes this one in its sequence, or -1.
+  int64_t is_padding;     // If set, the op takes zeros as this token's input.
+  const float* state_in;  // If there is no previous token, the state before this one. Null stands for zeros.
+  float* state_out;       // If not null, receives the state after this token.
+
+  FI_FIELDS(previous, is_padding, state_in, state_out)
 };
 
 }  // namespace fi

@@ -69,7 +69,7 @@ def long_row(body: BodyForward) -> dict[str, Tensor] | None:
     # Learned positions follow no rule, and after a jump in them GPT-Neo magnifies any rounding.
     if model.positions is None:
         # Under longrope the last position picks the frequencies for all, so a part of the row would get other ones.
-        position_ids[slice(None) if model.is_long(num_positions) else tail(length)] += num_positions - length
+        position_ids[slice(None) if model.uses_long_rope(num_positions) else tail(length)] += num_positions - length
     inputs = {name: x[:1] for name, x in padded_batch(body).items()}
     inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     takes_positions = "position_ids" in inspect.signature(type(body.module).forward).parameters

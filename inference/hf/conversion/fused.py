@@ -16,7 +16,7 @@ from ...weights.source import TensorSource
 from ...weights.store import WeightStore, check_memory, check_shapes, pack
 from ..generation.batch import GenerateBatch
 from ..generation.generate import Generate
-from ..generation.lockstep import ShardedGenerate
+from ..generation.sharded import ShardedGenerate
 from ..generation.step_inputs import StepInputs
 from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
@@ -28,7 +28,7 @@ from .source import family_entries, model_spec
 
 
 class FusedConversion:
-    """Making one checks and packs a model, or raises `UnsupportedModel`. Only `install` changes it."""
+    """The constructor checks and packs a model, or raises `UnsupportedModel`. Only `install` changes it."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class FusedConversion:
     ) -> None:
         self.model = model = origin.model
         self._family = family = origin.family()
-        if family.stack.reads_encoder and family.other is None:
+        if family.stack.reads_encoder and not family.others:
             raise UnsupportedModel("It is a decoder without its encoder")
         self.settings = settings = architecture.fill_in(settings, family.stack)
         audit.check_code(model, family)
@@ -65,10 +65,10 @@ class FusedConversion:
             store = pack(entries, weights, precision, ranks, target, origin.progress)
             self.part = PackedPart(model, entries, store, target)
             self.handles = make_handles(*self.part)
-            self._forwards = [self._forward(each, store, target) for each in family.stacks]
-            self.runners = [each.runner for each in self._forwards]
+            self._forwards = [self._forward(stack, store, target) for stack in family.stacks]
+            self.runners = [forward.runner for forward in self._forwards]
             """The first has the LM head, if there is one."""
-            has_task = model is not model.base_model and family.other is None
+            has_task = model is not model.base_model and not family.others
             self._task = TaskForward(model, self.runners[0], family) if has_task else None
             if settings.self_check:
                 tolerance.check_matrices(self.part, weights)
@@ -83,7 +83,7 @@ class FusedConversion:
         return BodyForward(model.base_model.get_submodule(family.body), Runner(stack, self.settings), family)
 
     def _can_generate(self) -> bool:
-        """Our loop feeds the head straight from the last block, so nothing may stand between them."""
+        """Tell whether our loop can run the model. It feeds the head straight from the last layer."""
         model, family = self.model, self._family
         # T5's language model holds its stacks itself.
         direct = model is model.base_model or set(model.children()) == {model.base_model, model.get_output_embeddings()}
@@ -93,17 +93,17 @@ class FusedConversion:
         return bool(stock_class_name(model)) and "generate" not in vars(model) and own_scale == family.logits.scale
 
     def install(self) -> None:
-        """After the handles have been installed."""
+        """Replace the model's methods. Call this after the handles have been installed."""
         model, family, runner = self.model, self._family, self.runners[0]
-        fused = [each for path, each in model.base_model.named_modules() if family.fuses(path)]
+        fused = [module for path, module in model.base_model.named_modules() if family.fuses(path)]
         freeze_buffers([*fused, model] if hasattr(model, family.logits_bias) else fused, runner.device)
         for forward in self._forwards:
             forward.install()
         if self._task is not None:
             self._task.install()
         if self._generates:
-            Generate(model, family, *self.runners).install()
-        if self._generates and family.other is None:
+            Generate(model, family, runner, self.runners[1] if family.stack.reads_encoder else None).install()
+        if self._generates and not family.others:
             GenerateBatch(model, runner).install()
         if StepInputs.applies_to(model):
             StepInputs(model, runner).install()

@@ -13,10 +13,11 @@ import transformers
 from torch import Tensor
 
 from ...batching.packing import Inputs
-from ...engine import encoder_keys
-from ...engine import sequence as scheduling
+from ...engine import cross_attention
+from ...engine import request as generation
+from ...engine.core import EngineCore
 from ...engine.runner import Runner
-from ...engine.scheduler import Scheduler
+from ...ops.plan.sample_batch import Sample as SampledToken
 from ..patching.conventions import pack_for
 from ..patching.forward import BodyForward
 from . import check_inputs, tolerance
@@ -132,17 +133,17 @@ def _paged_stages(body: BodyForward, samples: Sequence[Sample]) -> Iterator[Stag
     runner = body.runner
     lengths = [min(check_inputs.consecutive_length(sample), _PAGED_PROMPT + _PAGED_STEPS) for sample in samples]
     steps = min(_PAGED_STEPS, *lengths) if len(samples) > 1 else 1  # A packed folder has no long row.
-    rules = scheduling.Rules(steps, from_logits=True)
+    params = generation.SamplingParams(steps, return_logits=True)
     sequences = [
-        _sequence(body, sample, length - steps + 1, rules) for sample, length in zip(samples, lengths, strict=True)
+        _sequence(body, sample, length - steps + 1, params) for sample, length in zip(samples, lengths, strict=True)
     ]
     logits: list[list[Tensor]] = [[] for _ in samples]
-    for _ in _steps(runner, sequences):
+    for core, request in _steps(runner, sequences):
         for sequence, sample, seen in zip(sequences, samples, logits, strict=True):
             if sequence.logits:
                 seen.append(sequence.logits[0])
                 ids = sample.inputs["input_ids"][0].tolist()
-                sequence.append(ids[len(sequence.tokens) % len(ids)])
+                core.append(request, sequence, SampledToken(ids[len(sequence.tokens) % len(ids)]))
     pairs = [
         _centered(torch.stack(seen), _logits(runner, sample.hidden[0, length - steps : length], True))
         for sample, length, seen in zip(samples, lengths, logits, strict=True)
@@ -150,7 +151,7 @@ def _paged_stages(body: BodyForward, samples: Sequence[Sample]) -> Iterator[Stag
     yield "the paged cache of generate", [ours for ours, _ in pairs], [expected for _, expected in pairs]
 
     # A greedy step takes a path of its own, which computes in full only the logits that may be the largest.
-    greedy = _sequence(body, samples[0], lengths[0] - steps + 1, scheduling.Rules(1))
+    greedy = _sequence(body, samples[0], lengths[0] - steps + 1, generation.SamplingParams(1))
     for _ in _steps(runner, [greedy]):
         pass
     scores = logits[0][0].float().cpu()
@@ -158,7 +159,7 @@ def _paged_stages(body: BodyForward, samples: Sequence[Sample]) -> Iterator[Stag
     yield "the sampler", [scores[greedy.tokens[-1]].view(1, 1)], [scores.max().view(1, 1)]
 
 
-def _sequence(body: BodyForward, sample: Sample, length: int, rules: scheduling.Rules) -> scheduling.Sequence:
+def _sequence(body: BodyForward, sample: Sample, length: int, params: generation.SamplingParams) -> generation.Sequence:
     """Make a sequence of the first `length` tokens of the sample's first row."""
     runner, inputs = body.runner, sample.inputs
     positions = inputs["position_ids"][:1, :1] if "position_ids" in inputs else None
@@ -167,26 +168,24 @@ def _sequence(body: BodyForward, sample: Sample, length: int, rules: scheduling.
         Inputs(1, 1, torch.zeros_like(inputs["input_ids"][:1, :1]), positions=positions),
         torch.device("cpu"),
     )
-    sequence = scheduling.Sequence(
-        inputs["input_ids"][0, :length].tolist(), rules, 0, int(first_token.table["position"][0])
-    )
+    encoder_input = None
     if ENCODER_STATES in inputs:
         states = inputs[ENCODER_STATES][:1].to(runner.device)
-        real = torch.ones(states.shape[:2], dtype=torch.bool, device="cpu")
-        (sequence.encoded,) = encoder_keys.in_pages(runner, states, real, runner.layout(seen=False))
-    return sequence
+        mask = torch.ones(states.shape[:2], dtype=torch.bool, device="cpu")
+        (encoder_input,) = cross_attention.write_paged(runner, states, mask, runner.model.internal_cache_layout)
+    token_ids, first_position = inputs["input_ids"][0, :length].tolist(), int(first_token.table["position"][0])
+    return generation.Sequence(generation.Prompt(token_ids, first_position, encoder_input), params)
 
 
-def _steps(runner: Runner, sequences: list[scheduling.Sequence]) -> Iterator[None]:
+def _steps(runner: Runner, sequences: list[generation.Sequence]) -> Iterator[tuple[EngineCore, generation.Request]]:
     """Run the sequences to their ends, and yield after each step."""
-    scheduler, request = Scheduler(runner), scheduling.Request(sequences, runner.layout(seen=False))
-    request.reuses_prefixes = False
-    scheduler.add(request)
-    while not request.done:
-        scheduler.step()
+    core = EngineCore(runner)
+    core.add(request := generation.Request(sequences, runner.model.internal_cache_layout, use_prefix_cache=False))
+    while not request.finished:
+        core.step()
         if request.error is not None:
             raise request.error
-        yield
+        yield core, request
 
 
 def _real_rows(hidden: Tensor, real: Tensor) -> list[Tensor]:

@@ -3,21 +3,24 @@
 import copy
 import sys
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ... import terminal
+from ...engine.request import Request, SamplingParams, Sequence, StepOutput
 from ...engine.runner import Runner
-from ...engine.sequence import NOT_FINITE, Request, Rules
-from ...ops.plan.sample import random_bits
+from ...engine.sampler import random_bits
+from ...engine.shared import RequestHandle
 from ...runtime.graph import draw_seed
 from ..patching.replacement import Replacement
 from .generate import Generate
-from .rules import Choice
-from .sampling import Wait
+from .params import split_processors
+from .processors import TorchProcessors, sample_scores
 
 
 class GenerateBatch(Replacement):
@@ -30,30 +33,50 @@ class GenerateBatch(Replacement):
         owner = Generate.of(self.module)
         if owner is None or owner.fallback_reason():
             return self.stock(*args, **kwargs)
-        given = self.__signature__.bind(*args, **kwargs).arguments
-        config = self._config(given.get("generation_config"), given.get("kwargs", {}))
-        with_logprobs = getattr(given.get("continuous_batching_config"), "return_logprobs", False)
-        config.return_dict_in_generate, config.output_scores, config.output_logits = with_logprobs, True, False
+        arguments = self.__signature__.bind(*args, **kwargs).arguments
+        config = self._config(arguments.get("generation_config"), arguments.get("kwargs", {}))
+        with_logprobs = getattr(arguments.get("continuous_batching_config"), "return_logprobs", False)
 
         rows: list[_Row] = []
-        seed = draw_seed(self.runner.device) if config.do_sample else 0
-        for index, prompt in enumerate(given["inputs"]):
-            name, tokens = f"req_{index}", _checked(owner, prompt, index)
-            for each in [*(f"{name}__child#{child}" for child in range(config.num_return_sequences - 1)), name]:
-                output = GenerationOutput(each, tokens, timestamps=[] if given.get("record_timestamps") else None)
-                rows.append(_Row(owner, config, output, random_bits(seed, len(rows))))
-        request = Request((row.sequence for row in rows), self.runner.layout(seen=False), together=False)
-        bar = terminal.progress_bar("generate_batch", len(rows)) if given.get("progress_bar") else nullcontext()
-        with torch.no_grad(), owner.callers.running(request) as wait, bar as advance:
-            _follow(request, rows, wait, advance)
+        seed, copies = draw_seed(self.runner.device) if config.do_sample else 0, config.num_return_sequences
+        for index, prompt in enumerate(arguments["inputs"]):
+            token_ids = _checked(owner, prompt, index)
+            params, processors = _settings(owner, config, token_ids, with_logprobs)
+            seeds = [random_bits(seed, len(rows) + child) for child in range(copies)]
+            names = [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]
+            for name, sequence in zip(names, owner.sequences(token_ids, params, seeds), strict=True):
+                output = GenerationOutput(
+                    name, token_ids, timestamps=[] if arguments.get("record_timestamps") else None
+                )
+                rows.append(_Row(sequence, processors, output))
+        request = Request((row.sequence for row in rows), self.runner.model.internal_cache_layout)
+        bar = terminal.progress_bar("generate_batch", len(rows)) if arguments.get("progress_bar") else nullcontext()
+        with torch.no_grad(), owner.engine.submit(request) as handle, bar as advance:
+            self._collect(handle, rows, advance)
         return {row.output.request_id: row.output for row in rows}
 
-    def _config(self, given: Any, options: dict[str, Any]) -> Any:
-        """Resolved as `generate` does, but with no default length."""
+    def _collect(self, handle: RequestHandle, rows: list["_Row"], advance: Callable[[int], object] | None) -> None:
+        unfinished = len(rows)
+        while unfinished:
+            for output in handle.next_outputs():
+                rows[output.sequence_index].record(output)
+                if output.finish_reason:
+                    unfinished -= 1
+                    if advance is not None:
+                        advance(1)
+            for sequence in handle.awaiting_tokens():
+                ids = torch.tensor([sequence.tokens], device=self.runner.device)
+                scores = rows[sequence.index].processors(ids, sequence.logits[0][None])
+                handle.append({sequence: sample_scores(self.runner.sampler, scores, [sequence])[0]})
+            if handle.request.error is not None:
+                raise handle.request.error
+
+    def _config(self, passed: Any, options: dict[str, Any]) -> Any:
+        """Resolve the generation config as `generate` does, but with no default length."""
         model = self.module
-        config, others = model._prepare_generation_config(given, **options)
+        config, others = model._prepare_generation_config(passed, **options)
         model._prepare_special_tokens(config, True, self.runner.device)
-        if not (options.get("max_length") or getattr(given, "max_length", None) or model.generation_config.max_length):
+        if not (options.get("max_length") or getattr(passed, "max_length", None) or model.generation_config.max_length):
             config.max_length = None
         # `generate(cache_implementation="paged")` passes its inputs on a second time.
         mask, _ = others.pop("attention_mask", None), others.pop("input_ids", None)
@@ -73,69 +96,42 @@ def _checked(owner: Generate, prompt: Any, index: int) -> list[int]:
     return ids.tolist()
 
 
+def _settings(
+    owner: Generate, config: Any, token_ids: list[int], with_logprobs: bool
+) -> tuple[SamplingParams, TorchProcessors]:
+    model, runner, length, config = owner.module, owner.runner, len(token_ids), copy.copy(config)
+    max_length = config.max_length or getattr(model.config, "max_position_embeddings", 0) or sys.maxsize
+    if not config.max_new_tokens and length >= max_length:
+        limit = f"max_length={max_length}" if config.max_length else f"the model's {max_length:,} positions"
+        raise ValueError(f"A prompt of {length:,} tokens leaves no room for a new one within {limit}")
+    positions_left = runner.model.position_limit - owner.first_position - length + 1
+    params = SamplingParams(
+        min(config.max_new_tokens or max_length - length, positions_left),
+        temperature=float(bool(config.do_sample)),
+        stop_token_ids=frozenset(() if config._eos_token_tensor is None else config._eos_token_tensor.tolist()),
+        logprobs=0 if with_logprobs else None,
+    )
+    config.max_length = length + params.max_new_tokens
+    ids = torch.tensor([token_ids], device=runner.device)
+    processors = model._get_logits_processor(config, length, ids, device=runner.device)
+    # transformers reports log probabilities after all processors, so the sampler must be given those scores.
+    return split_processors(processors, params, length, [0], runner.model.logits_size, keep_in_torch=with_logprobs)
+
+
+@dataclass
 class _Row:
-    def __init__(self, owner: Generate, config: Any, output: Any, seed: int) -> None:
-        self.output, self._runner, self._began = output, owner.runner, -1.0
-        model, device, length, config = owner.module, owner.runner.device, len(output.prompt_ids), copy.copy(config)
-        whole = config.max_length or getattr(model.config, "max_position_embeddings", 0) or sys.maxsize
-        room = owner.runner.model.position_limit - owner.first_position - length + 1
-        if not config.max_new_tokens and length >= whole:
-            limit = f"max_length={whole}" if config.max_length else f"the model's {whole:,} positions"
-            raise ValueError(f"A prompt of {length:,} tokens leaves no room for a new one within {limit}")
-        most = min(config.max_new_tokens or whole - length, room)
-        config.max_length = length + most
-        processors = model._get_logits_processor(
-            config, length, torch.tensor([output.prompt_ids], device=device), device=device
-        )
-        self._choice = choice = Choice(processors, config)
-        ends = frozenset(() if config._eos_token_tensor is None else config._eos_token_tensor.tolist())
-        rules = Rules(most, choice.sampling, choice.banned_until - length, ends, choice.needs_logits)
-        self.sequence = owner.sequence(output.prompt_ids, rules, seed)
+    sequence: Sequence
+    processors: TorchProcessors
+    output: Any
+    started: float | None = None
 
-    def has_news(self) -> bool:
-        return bool(self.sequence.logits) or self.sequence.made > len(self.output.generated_tokens)
-
-    def update(self) -> bool:
-        """Returns whether it has finished."""
-        sequence, output, now = self.sequence, self.output, time.perf_counter()
-        while sequence.logits:
-            self._choose()
-        done = sequence.done  # Before the tokens are read, since another thread may add the last.
-        new = sequence.tokens[sequence.prompt_length + len(output.generated_tokens) :]
-        output.generated_tokens += new
+    def record(self, step: StepOutput) -> None:
+        output, now = self.output, time.perf_counter()
+        self.started = self.started or now
+        output.generated_tokens.append(step.token_id)
+        if step.logprobs is not None:
+            output.logprobs.append(step.logprobs.logprob)
         if output.timestamps is not None:
-            output.timestamps += [now] * len(new)
-        self._began = now if self._began < 0 else self._began
-        if done:
-            output.status, output.lifespan = RequestStatus.FINISHED, (self._began, now)
-        return done
-
-    def _choose(self) -> None:
-        sequence, choice = self.sequence, self._choice
-        scores = choice.process(torch.tensor([sequence.tokens], device=self._runner.device), sequence.logits[0][None])
-        (token,) = self._runner.head.draw(scores, [sequence.record()])
-        if token < 0:
-            raise FloatingPointError(NOT_FINITE)
-        if choice.scores:
-            self.output.logprobs.append(choice.scores[0][0].log_softmax(0)[token].item())
-            choice.scores = ()
-        sequence.append(token)
-
-
-def _follow(request: Request, rows: list[_Row], wait: Wait, advance: Any) -> None:
-    """Looks only at the rows that are running, which are few beside those that may be waiting."""
-    running: list[_Row] = []
-    begun = 0
-
-    def admitted() -> int:
-        return len(rows) - len(request.waiting)
-
-    while running or begun < len(rows):
-        wait(lambda: admitted() > begun or any(row.has_news() for row in running))  # noqa: B023
-        if request.error is not None:
-            raise request.error
-        new = rows[begun : admitted()]
-        running, begun = running + new, begun + len(new)
-        before, running = len(running), [row for row in running if not row.update()]
-        if advance is not None:
-            advance(before - len(running))
+            output.timestamps.append(now)
+        if step.finish_reason:
+            output.status, output.lifespan = RequestStatus.FINISHED, (self.started, now)

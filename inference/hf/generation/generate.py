@@ -1,15 +1,16 @@
 """`generate` on the scheduler. A request that our loops cannot serve runs transformers' loop on our forward."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 
 from ...batching.packing import Inputs
-from ...engine.callers import Callers
-from ...engine.drafters import Lookup
+from ...engine.request import Prompt, SamplingParams, Sequence
 from ...engine.runner import Runner
-from ...engine.sequence import Rules, Sequence
+from ...engine.shared import SharedEngine
+from ...engine.speculative import NgramDrafter
 from ...families.family import Family
 from .. import compat
 from ..patching import stems
@@ -18,8 +19,8 @@ from ..patching.conventions import pack_for
 from ..patching.padding import call_skipping_padding
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
-from .loop import Loop, report
-from .rules import NeedsStockLoop
+from .loop import Loop
+from .stock_loop import NeedsStockLoop
 
 # transformers does not pass these on to a custom loop.
 _STOCK_LOOP_ARGUMENTS = ("assistant_tokenizer", "custom_generate", "synced_gpus", "token_healing")
@@ -27,10 +28,10 @@ _ONE_TOKEN = Inputs(1, 1, torch.zeros(1, 1, dtype=torch.int64, device="cpu"))
 
 
 class Generate(Replacement):
-    def __init__(self, module: Any, family: Family, runner: Runner, encoder: Runner | None = None) -> None:
-        """Made after the forwards have been replaced."""
+    def __init__(self, module: Any, family: Family, runner: Runner, encoder: Runner | None) -> None:
+        """Construct it after the forwards have been replaced."""
         super().__init__(module, runner, "generate")
-        self.family, self.callers, self._encoder = family, Callers(runner), encoder
+        self.family, self.engine, self._encoder = family, SharedEngine(runner), encoder
         self.first_position = int(pack_for(family, _ONE_TOKEN, torch.device("cpu")).table["position"][0])
         self._watch = Watch(module, "generate")
         bodies = [family.body] if encoder is None else [family.body, ""]  # T5's stacks have copies of its config.
@@ -38,16 +39,15 @@ class Generate(Replacement):
 
     @staticmethod
     def of(model: Any) -> "Generate | None":
-        """That of a converted model or an engine, unless something has taken its place."""
+        """Return the `generate` of a converted model or an engine, unless something has taken its place."""
         method = vars(model.module if "inference_config" in vars(model) else model).get("generate")
-        method = getattr(method, "inner", method)  # A sharded model's.
+        method = getattr(method, "inner", method)  # A sharded model wraps it.
         return method if isinstance(method, Generate) else None
 
-    def sequence(self, prompt: list[int], rules: Rules, seed: int) -> Sequence:
-        """For a prompt that comes as a list of tokens and nothing else."""
-        return Sequence(
-            prompt.copy(), rules, seed, self.first_position, Lookup() if self.runner.config.speculate else None
-        )
+    def sequences(self, token_ids: list[int], params: SamplingParams, seeds: Iterable[int]) -> list[Sequence]:
+        """Return a continuation for each seed, of a prompt that is a list of tokens and nothing else."""
+        prompt, speculate = Prompt(token_ids, self.first_position), self.runner.config.speculate
+        return [Sequence(prompt, params, seed, NgramDrafter() if speculate else None) for seed in seeds]
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -57,7 +57,7 @@ class Generate(Replacement):
                 raise NeedsStockLoop(reason)
             assistant = self._assistant(kwargs.get("assistant_model"))
             loop = Loop(
-                self.runner, self.family, self.callers, kwargs.get("streamer"), assistant, compat.has_cache(kwargs)
+                self.runner, self.family, self.engine, kwargs.get("streamer"), assistant, compat.has_cache(kwargs)
             )
             request = self._without_tokenizer(args, kwargs) | {"custom_generate": loop}
             request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}
@@ -65,12 +65,12 @@ class Generate(Replacement):
                 return self.stock(*args, **request)
             with stems.EncoderOutputCache(self._encoder).kept():
                 return call_skipping_padding(self._encoder, self.stock, args, request)
-        except NeedsStockLoop as detour:
-            report(self.runner, detour)
+        except NeedsStockLoop as needs_stock_loop:
+            needs_stock_loop.report(self.runner)
         return self.stock(*args, **kwargs)
 
     def fallback_reason(self) -> str | None:
-        """Our loop calls no module, so nothing may be attached to one."""
+        """Return why our loop cannot stand for the model, if it cannot. It calls no module, so none may have a hook."""
         model = self.module
         if model.training:
             return "training mode"
@@ -79,33 +79,35 @@ class Generate(Replacement):
         if getattr(model.config, "is_causal", True) is False:
             return "is_causal=False"
         configs = (
-            each.fallback_reason(model.base_model.get_submodule(path)) for path, each in self._config_watches.items()
+            watch.fallback_reason(model.base_model.get_submodule(path)) for path, watch in self._config_watches.items()
         )
         return self._watch.fallback_reason(model) or next(filter(None, configs), None)
 
     def _assistant(self, model: Any) -> Runner | None:
         if model is None:
             return None
-        theirs = Generate.of(model)
-        if theirs is None or theirs.fallback_reason():
+        assistant = Generate.of(model)
+        if assistant is None or assistant.fallback_reason():
             raise NeedsStockLoop("an assistant that is not fused")
-        if self.family.other or theirs.family.other:
+        if self.family.others or assistant.family.others:
             raise NeedsStockLoop("an assistant with an encoder")
         if model.config.get_text_config().vocab_size != self.module.config.get_text_config().vocab_size:
             raise NeedsStockLoop("an assistant with another vocabulary")
-        return theirs.runner
+        return assistant.runner
 
     def _without_tokenizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """transformers drops the tokenizer on the way to a custom loop, so its stop strings become a criterion."""
         if kwargs.get("tokenizer") is None:
             return kwargs
         configs = (self.module.generation_config, *args[1:2], kwargs.get("generation_config"))
-        if len(args) > 3 or any(each and (each.stop_strings is not None or each.token_healing) for each in configs):
+        if len(args) > 3 or any(
+            config and (config.stop_strings is not None or config.token_healing) for config in configs
+        ):
             raise NeedsStockLoop("stop strings or token healing in a generation config")
         request = {name: value for name, value in kwargs.items() if name not in ("tokenizer", "stop_strings")}
         if kwargs.get("stop_strings") is not None:
             criteria = list(kwargs.get("stopping_criteria") or ())
-            if not any(type(each) is transformers.StopStringCriteria for each in criteria):  # The caller's own wins.
+            if not any(type(criterion) is transformers.StopStringCriteria for criterion in criteria):
                 criteria.insert(0, transformers.StopStringCriteria(kwargs["tokenizer"], kwargs["stop_strings"]))
             request["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
         return request

@@ -1,24 +1,25 @@
 """The decoding loop that transformers' `generate` is given, and calls once it has prepared a request."""
 
-import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from ...engine.callers import Callers
-from ...engine.drafters import Assistant, Lookup
+from ...engine.draft_model import ModelDrafter
+from ...engine.request import Drafter
 from ...engine.runner import Runner
-from ...engine.sequence import Drafter
+from ...engine.shared import SharedEngine
+from ...engine.speculative import NgramDrafter
 from ...families.family import Family
 from .. import compat
 from ..patching import cache, encoder_states
 from ..patching.padding import call_skipping_padding
 from .beams import beam_search
+from .params import StopRules
 from .prompts import Prompts
-from .rules import NeedsStockLoop, Stop
 from .sampling import sample
+from .stock_loop import NeedsStockLoop
 
 _STOCK_LOOP_SETTINGS = ("assistant_early_exit", "use_mtp", "speculation_type", "low_memory")
 _BEAM_MODES = ("beam_search", "beam_sample")
@@ -27,14 +28,14 @@ _MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """For one call of `generate`. Whisper's calls it for every segment."""
+    """The loop of one call of `generate`. Whisper's `generate` calls it once for every segment."""
 
     runner: Runner
     family: Family
-    callers: Callers
+    engine: SharedEngine
     streamer: Any
     assistant: Runner | None
-    given_cache: bool
+    caller_gave_cache: bool
 
     def __call__(
         self,
@@ -50,41 +51,36 @@ class Loop:
         if mode in _BEAM_MODES and self.streamer is not None:
             raise ValueError("A streamer cannot be used with beam search: set num_beams to 1")
         try:  # The caller's callbacks may run the encoder, and read its padding.
-            return call_skipping_padding(None, self._ours, (*request, mode, dict(inputs)), {})
-        except NeedsStockLoop as detour:
+            return call_skipping_padding(None, self._run_on_engine, (*request, mode, dict(inputs)), {})
+        except NeedsStockLoop as reason:
             # To begin again would run an encoder twice, and Whisper would decode its earlier segments again.
-            if self.family.other is None or mode not in _MODES:
+            if not self.family.others or mode not in _MODES:
                 raise
-            report(self.runner, detour)
+            reason.report(self.runner)
         if mode in _BEAM_MODES:
             return model._beam_search(*request, **inputs)
         if self.streamer is not None:
             self.streamer.put(input_ids.cpu())
         return model._sample(*request, streamer=self.streamer, **inputs)
 
-    def _ours(
+    def _run_on_engine(
         self, ids: torch.Tensor, processors: Any, criteria: Any, config: Any, mode: str, inputs: dict[str, Any]
     ) -> Any:
         kv_cache = compat.pop_cache(inputs)
-        if not self.given_cache and not config.return_dict_in_generate:
+        if not self.caller_gave_cache and not config.return_dict_in_generate:
             kv_cache = None  # Nobody will see the one that transformers made.
         if reason := _fallback_reason(self.runner, config, mode, kv_cache):
             raise NeedsStockLoop(reason)
-        stop = Stop(criteria, config.max_length)
-        prompts = Prompts(self.runner, self.family, ids, inputs, config, kv_cache, stop.length)
+        stop = StopRules(criteria, config.max_length)
+        prompts = Prompts(self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length)
         if mode in _BEAM_MODES:
-            return beam_search(self.callers, prompts, processors, stop, config)
-        return sample(self.callers, prompts, processors, stop, config, self.streamer, partial(self._drafter, config))
+            return beam_search(self.engine, prompts, processors, stop, config)
+        return sample(self.engine, prompts, processors, stop, config, self.streamer, partial(self._drafter, config))
 
     def _drafter(self, config: Any) -> Drafter | None:
         if self.assistant is not None:
-            return Assistant(self.assistant, max(config.num_assistant_tokens or 20, 1))
-        return Lookup() if self.runner.config.speculate or config.prompt_lookup_num_tokens else None
-
-
-def report(runner: Runner, detour: NeedsStockLoop) -> None:
-    if runner.model.target.flags.verbose:
-        print(f"fused-inference: generate runs transformers' loop, because of {detour}", file=sys.stderr)
+            return ModelDrafter(self.assistant, max(config.num_assistant_tokens or 20, 1))
+        return NgramDrafter() if self.runner.config.speculate or config.prompt_lookup_num_tokens else None
 
 
 def _fallback_reason(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | None:

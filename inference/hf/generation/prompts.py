@@ -1,4 +1,4 @@
-"""Between `generate`'s padded batch and cache, and the scheduler's sequences and pages."""
+"""Converts `generate`'s padded batch and its cache to the engine's prompts, and the results back."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,21 +7,24 @@ from typing import Any
 import torch
 
 from ...batching.packing import Batch, Inputs
-from ...cache import paged as pages
+from ...cache.layout import CacheLayout
+from ...cache.state import CacheState
+from ...engine.request import Drafter, Prompt, Request, SamplingParams, Sequence
 from ...engine.runner import Runner
-from ...engine.sequence import Drafter, Request, Rules, Sequence
+from ...engine.sampler import random_bits
+from ...engine.shared import RequestHandle
 from ...families.family import Family
-from ...ops.plan.sample import random_bits
 from ...runtime.graph import draw_seed
+from ...system import budget
 from .. import compat
 from ..patching import cache
 from ..patching.conventions import may_switch_frequencies, pack_for
-from .rules import NeedsStockLoop
-from .sources import Sources
+from .encoder_inputs import EncoderInputs
+from .stock_loop import NeedsStockLoop
 
 
 class Prompts:
-    """Making one checks the input, and changes nothing."""
+    """The rows of one call of `generate`. The constructor checks the input, and changes nothing."""
 
     def __init__(
         self,
@@ -34,8 +37,8 @@ class Prompts:
         max_length: int,
     ) -> None:
         self.runner, self.ids, self.cache = runner, ids, kv_cache
-        self._sources = Sources(runner, family, len(ids), inputs, config) if family.stack.reads_encoder else None
-        self._past = 0 if kv_cache is None else kv_cache.get_seq_length()
+        self._encoder = EncoderInputs(runner, family, len(ids), inputs, config) if family.stack.reads_encoder else None
+        self._past = 0 if kv_cache is None else int(kv_cache.get_seq_length())
         batch = _batch(runner, family, ids, inputs, config, self._past)
         if may_switch_frequencies(family, batch, max_length - self._past):
             raise NeedsStockLoop("longrope's change of frequencies")
@@ -45,64 +48,86 @@ class Prompts:
         if (table["position"] - table["slot"] != shifts[table["row"]]).any():
             raise NeedsStockLoop("position_ids that do not count up")
         runner.model.check_tables(table)
-        self._padding: list[int] = last["first"].tolist()
+        self.padding: list[int] = last["first"].tolist()
+        """The length of each row's left padding."""
         self._first_positions: list[int] = (shifts + last["first"]).tolist()
-        self.new_tokens = max(max_length - ids.shape[1], 1)
+        self.max_new_tokens = max(max_length - ids.shape[1], 1)
 
-    def request(self, rules: Rules, together: bool, drafter: Callable[[], Drafter | None] = lambda: None) -> Request:
-        """A sequence for each row. Their random numbers follow from one that torch's generator gives."""
-        runner, layout = self.runner, self.runner.layout(seen=self.cache is not None)
-        seed = draw_seed(runner.device) if rules.sampling.temperature else 0
-        sequences = [
-            Sequence(tokens[padding:], rules, random_bits(seed, row), self._first_positions[row], drafter())
-            for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self._padding, strict=True))
-        ]
-        if self._sources is not None:
-            self._sources.attach(sequences, layout)
-        for sequence in sequences:
-            end = sequence.first_position + len(sequence.tokens)
-            sequence.long_rope = runner.model.is_long(end)
-            # Other callers' steps run it ahead of its criteria, which may yet stop it in time. See `check_whole`.
-            if not rules.from_logits and (room := runner.model.position_limit - end + 1) < rules.new_tokens:
-                sequence.rules = replace(rules, new_tokens=room)
-        if self._past:
-            view = runner.grow(cache.adopt(self.cache, len(runner.model.blocks)), len(sequences), self._past)
-            for row, (sequence, padding) in enumerate(zip(sequences, self._padding, strict=True)):
-                if slots := range(padding, self._past):
-                    sequence.pages, sequence.cached = pages.from_dense(layout, view, row, slots), len(slots)
-            runner.synchronize()
-        return Request(sequences, layout, together or self.cache is not None, keeps_pages=self.cache is not None)
+    def request(
+        self, params: SamplingParams, lockstep: bool, new_drafter: Callable[[], Drafter | None] = lambda: None
+    ) -> Request:
+        """Make a sequence for each row. Their seeds follow from one number that torch's generator gives."""
+        model, keep_cache = self.runner.model, self.cache is not None
+        if params.return_logits:
+            rows, vocabulary = len(self.ids), model.logits_size
+            budget.require(8 * rows * vocabulary, self.runner.device, f"{rows:,} x {vocabulary:,} logits")
+        layout = model.cache_layout if keep_cache else model.internal_cache_layout
+        seed, sequences = draw_seed(self.runner.device) if params.temperature else 0, []
+        for row, prompt in enumerate(self._prompts(layout)):
+            # The engine runs ahead of the criteria, which may yet stop a row in time. So reaching the model's last
+            # position only ends the row, and `check_positions` raises later if its next token was wanted.
+            available = model.position_limit - prompt.first_position - len(prompt.token_ids) + 1
+            is_cut = not params.return_logits and available < params.max_new_tokens
+            row_params = replace(params, max_new_tokens=available) if is_cut else params
+            sequences.append(Sequence(prompt, row_params, random_bits(seed, row), new_drafter()))
+        return Request(sequences, layout, lockstep=lockstep or keep_cache, keep_cache=keep_cache)
 
-    def check_whole(self, sequence: Sequence) -> None:
-        """Raises if it ended only because the model has no further position."""
-        if sequence.made < self.new_tokens and sequence.tokens[-1] not in sequence.rules.ends:
-            self.runner.model.check_token(sequence.tokens[-1], sequence.first_position + len(sequence.tokens) - 1)
+    def _prompts(self, layout: CacheLayout) -> list[Prompt]:
+        """Return each row's prompt. Equal rows, such as beams, get the same object."""
+        nothing = [None] * len(self.ids)
+        encoder_inputs = nothing if self._encoder is None else self._encoder.encode(layout)
+        pasts = self._read_cache(layout) if self._past else nothing
+        distinct: dict[tuple[Any, ...], Prompt] = {}
+        prompts = []
+        for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self.padding, strict=True)):
+            prompt = Prompt(tokens[padding:], self._first_positions[row], encoder_inputs[row], pasts[row])
+            key = (row,) if self._past else (encoder_inputs[row], prompt.first_position, *prompt.token_ids)
+            prompts.append(distinct.setdefault(key, prompt))
+        return prompts
 
-    def fill_cache(self, request: Request, length: int, reordered: bool = False) -> None:
-        """Brings the caller's cache, if there is one, up to `length` slots."""
+    def _read_cache(self, layout: CacheLayout) -> list[CacheState]:
+        """Copy the caller's cache to pages."""
+        dense, rows = cache.adopt(self.cache, self.runner.model), len(self.ids)
+        view = self.runner.grow(dense, rows, self._past, layout.kv_shapes)
+        recurrent = dense.recurrent.read(rows) if dense.recurrent else [None] * rows
+        states = []
+        for row, padding in enumerate(self.padding):
+            slots = range(padding, self._past)
+            states.append(CacheState(layout, len(slots), layout.paged.from_dense(view, row, slots), recurrent[row]))
+        self.runner.synchronize()
+        return states
+
+    def check_positions(self, sequence: Sequence) -> None:
+        """Raise if the sequence ended only because the model has no further position."""
+        if sequence.finish_reason == "length" and sequence.num_generated < self.max_new_tokens:
+            self.runner.model.check_token(sequence.tokens[-1], sequence.next_position - 1)
+
+    def fill_cache(self, handle: RequestHandle, length: int, reordered: bool = False) -> None:
+        """Bring the caller's cache, if there is one, up to `length` slots."""
         if self.cache is None:
             return
-        if self._sources is not None:
-            self._sources.fill_cache(self.cache, request.sequences)
-        buffers = cache.adopt(cache.own_part(self.cache), len(self.runner.model.blocks))
+        states, layout = handle.cache_states(), handle.request.layout
+        if self._encoder is not None:
+            self._encoder.fill_cache(self.cache, handle.request)
+        dense = cache.adopt(cache.own_part(self.cache), self.runner.model)
         start = 0 if reordered else self._past
-        view = self.runner.grow(buffers, len(request.sequences), length)
-        for row, (sequence, padding) in enumerate(zip(request.sequences, self._padding, strict=True)):
+        view = self.runner.grow(dense, len(states), length, layout.kv_shapes)
+        for row, (state, padding) in enumerate(zip(states, self.padding, strict=True)):
             if padding > self._past:  # A later pass with a dense mask reads these slots, and 0 * NaN is NaN.
                 view.clear(slice(row, row + 1), slice(self._past, padding))
             if slots := range(max(start, padding), length):
-                pages.to_dense(sequence.pages, view, row, padding, slots)
-        buffers.commit(view, length)
+                layout.paged.to_dense(state.tables, view, row, padding, slots)
+        dense.commit(view, length, [state.recurrent for state in states])
         self.runner.synchronize()
 
     def output(self, kind: str, **fields: Any) -> Any:
-        """transformers' output class for this kind of model, and of search: "" or "Beam"."""
-        model = "DecoderOnly" if self._sources is None else "EncoderDecoder"
+        """Return transformers' output object for this kind of model, and of search: "" or "Beam"."""
+        model = "DecoderOnly" if self._encoder is None else "EncoderDecoder"
         return compat.model_output(f"Generate{kind}{model}Output", self.cache, **fields)
 
 
 def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, Any], config: Any, past: int) -> Batch:
-    """The tokens after the `past` cached ones."""
+    """Check and pack the tokens after the `past` cached ones."""
     mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
     if others := {name for name, value in inputs.items() if value is not None} - {"logits_to_keep", "use_cache"}:
         raise NeedsStockLoop(", ".join(sorted(others)))

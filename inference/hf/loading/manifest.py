@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ...architecture import summarize
 from ...families.family import Family
@@ -38,26 +38,37 @@ class FrequenciesRecord(_Record):
     angles: tuple[float, ...]
     factor: float
     after: int | None = None
-    """For longrope's second: the positions that a pass must exceed to use them."""
+    """For longrope's second set of frequencies: the positions that a pass must exceed to use them."""
 
 
 class StackRecord(_Record):
     architecture: dict[str, Any]
-    """The public config's fields of that name."""
+    """The public config's architecture fields, as `summarize` reports them."""
     frequencies: list[FrequenciesRecord]
-    """Of each rotary embedding; longrope has two."""
+    """One record for each rotary embedding, or two for longrope."""
     tied_head: bool
-    other: "StackRecord | None" = None
-    """The model's second stack: its encoder or its vision tower."""
+    others: "list[StackRecord]" = []
+    """The model's further stacks, such as its encoder or its vision tower, in the order of their names."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_single_other(cls, fields: Any) -> Any:
+        """Older folders have one optional record, named `other`."""
+        if isinstance(fields, dict) and "other" in fields:
+            fields = dict(fields)
+            fields["others"] = [] if (other := fields.pop("other")) is None else [other]
+        return fields
 
     def restore(self, family: Family) -> Family:
-        if (self.other is None) != (family.other is None):
-            raise ValueError(f"it holds {'one stack' if self.other is None else 'two stacks'}, unlike this model class")
-        other = self.other.restore(family.other) if self.other and family.other else None
-        return replace(family, stack=self._restore(family.stack), other=other)
+        if len(self.others) != len(family.others):
+            raise ValueError(
+                f"it holds {1 + len(self.others)} of the model's stacks, but this model class has {len(family.stacks)}"
+            )
+        others = tuple(record.restore(stack) for record, stack in zip(self.others, family.others, strict=True))
+        return replace(family, stack=self._restore(family.stack), others=others)
 
     def _restore(self, stack: StackSpec) -> StackSpec:
-        """From the spec that the config gives to the one that was saved. They may differ only by rounding: the
+        """Turn the spec that the config gives into the one that was saved. They may differ only by rounding: the
         embedding scale and the frequencies depend on the dtype that the model was loaded in, and on the processor."""
         described = summarize(stack).model_dump(mode="json")
         for name, saved in self.architecture.items():
@@ -68,7 +79,7 @@ class StackRecord(_Record):
         if len(records) != len(self.frequencies) or not all(map(_same_frequencies, self.frequencies, records)):
             raise ValueError("its weights were packed for other RoPE frequencies than its config gives")
 
-        tables = (Frequencies(each.angles, each.factor) for each in self.frequencies)
+        tables = (Frequencies(record.angles, record.factor) for record in self.frequencies)
         ropes = tuple(
             replace(rope, frequencies=next(tables), long_frequencies=rope.long_frequencies and next(tables))
             for rope in stack.ropes
@@ -145,7 +156,7 @@ def _canonical_number(text: str) -> int | float:
 
 
 def stack_prefix(path: str) -> str:
-    """Of the names in the store of the stack at this path."""
+    """Return the prefix of the stored weights of the fused model at this path."""
     return f"{path}:" if path else ""
 
 
@@ -171,5 +182,5 @@ def _same_frequencies(saved: FrequenciesRecord, found: FrequenciesRecord) -> boo
 
 
 def _close(saved: Any, found: Any) -> bool:
-    """Within the rounding of bf16, and the smallest step of fp16."""
+    """Compare within the rounding of bf16, and the smallest step of fp16."""
     return isinstance(saved, int | float) and math.isclose(saved, found, rel_tol=2**-7, abs_tol=2**-24)

@@ -207,7 +207,7 @@ class PackedFolder(Pretrained):
     def _family(self, path: str, record: StackRecord) -> Family:
         model = self.skeleton.get_submodule(path)
         family, head = record.restore(families.describe(model.base_model)), model.get_output_embeddings()
-        if family.other and head and not record.tied_head and stack_prefix(path) + HEAD in self._manifest.matrices:
+        if family.others and head and not record.tied_head and stack_prefix(path) + HEAD in self._manifest.matrices:
             head.weight = torch.nn.Parameter(head.weight.clone())  # T5's config says that it is tied, whatever it is.
         return family
 

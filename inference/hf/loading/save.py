@@ -115,13 +115,13 @@ def _same_architecture(previous: Manifest, new: Manifest) -> bool:
     )
 
 
-def _record(body: BodyForward, other: BodyForward | None = None) -> StackRecord:
+def _record(body: BodyForward, *others: BodyForward) -> StackRecord:
     packed = body.runner.model
     return StackRecord(
         architecture=summarize(packed.stack).model_dump(mode="json"),
         frequencies=frequency_records(packed.stack),
         tied_head=packed.head is not None and packed.head is packed.embed_tokens,
-        other=None if other is None else _record(other),
+        others=[_record(other) for other in others],
     )
 
 

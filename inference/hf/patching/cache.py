@@ -1,16 +1,25 @@
 """Our growing buffers inside transformers' `DynamicCache`, which keeps its own crop, reorder and copy."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    Cache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+    LinearAttentionLayer,
+)
 
 from ...cache.dense import CacheBuffer, KVCache
 from ...cache.kv_format import decode
+from ...layers.transformer import Transformer
+from .conv_states import ConvStates
 
 
 class BufferedLayer(DynamicLayer):
-    """Keeps every slot even under a sliding window, which the attention applies itself."""
+    """A cache layer on our buffers. It keeps every slot even under a sliding window, which attention applies."""
 
     def __init__(self) -> None:
         self.parts = CacheBuffer(), CacheBuffer()
@@ -23,7 +32,7 @@ class BufferedLayer(DynamicLayer):
     device = property(lambda self: self.parts[0].buffer.device)
 
     def __copy__(self) -> "BufferedLayer":
-        return _holding(self)
+        return _buffered(self)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.keys, self.values = key_states[:, :, :0], value_states[:, :, :0]
@@ -38,49 +47,55 @@ class BufferedLayer(DynamicLayer):
         return self.parts[0].length
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
-        """transformers' own rule finds the length, on tensors with no memory. The spare room is kept."""
+        """Let transformers' own rule find the new length, on tensors with no memory. The spare room is kept."""
         if self.is_initialized:
-            ruler = DynamicLayer()
-            ruler.update(*[torch.empty(1, 1, self.get_seq_length(), 1, device="meta")] * 2)
-            ruler.crop(*args, **kwargs)
+            probe = DynamicLayer()
+            probe.update(*[torch.empty(1, 1, self.get_seq_length(), 1, device="meta")] * 2)
+            probe.crop(*args, **kwargs)
             for part in self.parts:
-                part.length = ruler.get_seq_length()
+                part.length = probe.get_seq_length()
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         for part in self.parts:
             part.select_rows(beam_idx)
 
 
-def _holding(layer: Any) -> BufferedLayer:
+def _buffered(layer: Any) -> BufferedLayer:
     new = BufferedLayer()
     new.keys, new.values = layer.keys, layer.values
     return new
 
 
 def own_part(cache: Any) -> Any:
-    """That for self-attention, if it has another for an encoder's keys and values."""
+    """Return the cache for self-attention, without any part for an encoder's keys and values."""
     return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
 
 
 def needs_gradient(cache: Any) -> bool:
-    """Of a cache that has no `fallback_reason`. Prefix tuning learns the keys and values that a cache starts with."""
+    """Tell whether a cache with no `fallback_reason` needs a gradient, as one that prefix tuning has learned does."""
     parts = (cache.self_attention_cache, cache.cross_attention_cache) if type(cache) is EncoderDecoderCache else [cache]
     for layer in (layer for part in parts for layer in part.layers):
-        own = type(layer) is BufferedLayer
-        held = (layer.parts[0].buffer, layer.parts[1].buffer) if own else (layer.keys, layer.values)
-        if any(each is not None and each.requires_grad for each in held):
+        if type(layer) is LinearAttentionLayer:
+            tensors = tuple(layer.conv_states.values())
+        elif type(layer) is BufferedLayer:
+            tensors = layer.parts[0].buffer, layer.parts[1].buffer
+        else:
+            tensors = layer.keys, layer.values
+        if any(tensor is not None and tensor.requires_grad for tensor in tensors):
             return True
     return False
 
 
 def fallback_reason(cache: Any) -> str | None:
-    """Why our kernels cannot use this cache, if they cannot."""
+    """Return why our kernels cannot use this cache, if they cannot."""
     if not isinstance(cache, Cache):
         raise TypeError(f"The cache must be a transformers Cache, not {type(cache).__name__}")
     if type(cache).update is not Cache.update or not hasattr(cache, "layers") or cache.offloading:
         return f"an offloaded or custom {type(cache).__name__}"
     for layer in cache.layers:
-        if type(layer) is BufferedLayer:
+        if getattr(layer, "record_past", False) and type(layer) is LinearAttentionLayer:
+            return "a cache that records its past states"
+        if type(layer) in (BufferedLayer, LinearAttentionLayer):
             continue
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             return f"a cache of {type(layer).__name__}"
@@ -89,10 +104,30 @@ def fallback_reason(cache: Any) -> str | None:
     return None
 
 
-def adopt(cache: Any, layers: int) -> KVCache:
-    """Swaps the layers of a cache that has no `fallback_reason` for ours, keeping what they hold."""
-    for index, old in enumerate(cache.layers):
-        if type(old) is not BufferedLayer:
-            cache.layers[index] = _holding(old)
-    cache.layers += [BufferedLayer() for _ in range(layers - len(cache.layers))]
-    return KVCache([layer.parts for layer in cache.layers[:layers]])
+def adopt(cache: Any, model: Transformer) -> KVCache:
+    """Return our view of a cache that has no `fallback_reason`. Its attention layers are swapped for ours."""
+    states = model.states
+    for index in range(len(cache.layers), max([*states.kv, *states.recurrent], default=-1) + 1):
+        cache.layers.append(LinearAttentionLayer() if index in states.recurrent else BufferedLayer())
+    for index in (*states.kv, *states.recurrent):
+        if isinstance(cache.layers[index], LinearAttentionLayer) != (index in states.recurrent):
+            found = type(cache.layers[index]).__name__
+            raise ValueError(
+                f"Layer {index} of the cache is a {found}, unlike the model's: use DynamicCache(config=model.config)"
+            )
+    recurrent = ConvStates(cache, states, model.store.precision.module_dtype) if states.recurrent else None
+    return KVCache(_adopt_layers(cache, states.kv), recurrent)
+
+
+def adopt_cross(cache: EncoderDecoderCache, num_layers: int) -> KVCache:
+    """Return our view of the part of a cache that holds an encoder's keys and values."""
+    cross = cache.cross_attention_cache
+    cross.layers += [BufferedLayer() for _ in range(num_layers - len(cross.layers))]
+    return KVCache(_adopt_layers(cross, range(num_layers)))
+
+
+def _adopt_layers(cache: Any, indices: Iterable[int]) -> list[tuple[CacheBuffer, CacheBuffer]]:
+    for index, layer in enumerate(cache.layers):
+        if type(layer) not in (BufferedLayer, LinearAttentionLayer):
+            cache.layers[index] = _buffered(layer)
+    return [cache.layers[index].parts for index in indices]

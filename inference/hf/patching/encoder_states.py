@@ -10,7 +10,7 @@ from ...batching.encoder_keys import EncoderKeys
 from ...batching.packing import Batch, Inputs, pack_batch
 from ...cache.dense import KVCache
 from ...cache.view import CacheView, DenseView
-from ...engine import encoder_keys
+from ...engine import cross_attention
 from ...engine.runner import Runner
 from . import cache, masked_rows
 
@@ -24,10 +24,10 @@ def cache_fallback_reason(kv_cache: Any) -> str | None:
     return cache.fallback_reason(kv_cache.self_attention_cache) or cache.fallback_reason(cross)
 
 
-def fallback_reason(given: dict[str, Any]) -> str | None:
-    if given.get("encoder_hidden_states") is None:
+def fallback_reason(arguments: dict[str, Any]) -> str | None:
+    if arguments.get("encoder_hidden_states") is None:
         return "a decoder without encoder_hidden_states"
-    return "a 4-D encoder_attention_mask" if getattr(given.get("encoder_attention_mask"), "ndim", 0) == 4 else None
+    return "a 4-D encoder_attention_mask" if getattr(arguments.get("encoder_attention_mask"), "ndim", 0) == 4 else None
 
 
 def checked(runner: Runner, states: Any, rows: int) -> torch.Tensor:
@@ -40,7 +40,7 @@ def checked(runner: Runner, states: Any, rows: int) -> torch.Tensor:
 
 
 def visible(runner: Runner, mask: Any, states: torch.Tensor, probabilities: list[torch.Tensor] | None = None) -> Batch:
-    """A token for each row, with its range of keys: the encoder's last one, which sees what all of the decoder's do."""
+    """Return each row's range of encoder keys, as that of the encoder's last token, which sees them all."""
     rows, length = states.shape[:2]
     if mask is not None and getattr(mask, "shape", None) not in ((rows, length), (1, length)):
         found = list(mask.shape) if isinstance(mask, torch.Tensor) else type(mask).__name__
@@ -51,29 +51,29 @@ def visible(runner: Runner, mask: Any, states: torch.Tensor, probabilities: list
 
 def keys_for(
     runner: Runner,
-    given: dict[str, Any],
+    arguments: dict[str, Any],
     rows: int,
     kv_cache: Any,
     probabilities: list[torch.Tensor] | None,
     averages_masked_rows: bool,
 ) -> EncoderKeys:
     """Return the encoder's keys and values for a forward. They are computed now, unless `kv_cache` has them."""
-    states = checked(runner, given["encoder_hidden_states"], rows)
-    mask = given.get("encoder_attention_mask")
-    seen = visible(runner, mask, states, probabilities)
+    states = checked(runner, arguments["encoder_hidden_states"], rows)
+    mask = arguments.get("encoder_attention_mask")
+    keys = visible(runner, mask, states, probabilities)
     if averages_masked_rows and mask is not None:
-        seen = masked_rows.for_cross_attention(seen, mask, runner.device)
-    layers, length = len(runner.model.blocks), states.shape[1]
-    held = KVCache.empty(layers) if kv_cache is None else cache.adopt(kv_cache.cross_attention_cache, layers)
-    if held.length not in (0, length):
-        raise ValueError(f"The cache has the keys of {held.length} encoder tokens, but its output has {length}")
-    view = encoder_keys.in_cache(runner, states, held)
-    return EncoderKeys(view, np.arange(rows), seen.table["first"], seen.table["last"], seen.dense)
+        keys = masked_rows.for_cross_attention(keys, mask, runner.device)
+    layers, length = len(runner.model.states.encoder_kv), states.shape[1]
+    dense = KVCache.empty(layers) if kv_cache is None else cache.adopt_cross(kv_cache, layers)
+    if dense.length not in (0, length):
+        raise ValueError(f"The cache has the keys of {dense.length} encoder tokens, but its output has {length}")
+    view = cross_attention.write_dense(runner, states, dense)
+    return EncoderKeys(view, np.arange(rows), keys.table["first"], keys.table["last"], keys.dense)
 
 
 def commit(kv_cache: Any, view: CacheView, length: int) -> None:
-    """Once the call has succeeded. `view` is of the buffers that were reserved in this cache."""
+    """Mark the encoder's keys as cached, once the call has succeeded. `view` has the buffers of this cache."""
     assert isinstance(view, DenseView)
     layers = len(view.layers)
-    cache.adopt(kv_cache.cross_attention_cache, layers).commit(view, length)
+    cache.adopt_cross(kv_cache, layers).commit(view, length)
     kv_cache.is_updated.update(dict.fromkeys(range(layers), True))

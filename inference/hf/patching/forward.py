@@ -22,11 +22,11 @@ from .untracked import untracked
 from .watch import Watch
 
 
-class Pass(NamedTuple):
+class ForwardResult(NamedTuple):
     hidden: torch.Tensor
     cache: Any = None
     states: list[torch.Tensor] | None = None
-    """Each block's input, and the last one's output."""
+    """Each layer's input, and the last one's output."""
     attentions: list[torch.Tensor] | None = None
     cross_attentions: Sequence[torch.Tensor] = ()
 
@@ -39,10 +39,10 @@ class BodyForward(Replacement):
         self.family = family
         self._recorded = getattr(module, "_can_record_outputs", None) or {}
         parameters = self.__signature__.parameters.values()
-        self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self._positional = [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD]
 
     def install(self) -> None:
-        """After the parameters have been replaced."""
+        """Replace the forward. Call this after the parameters have been replaced."""
         self._watch = Watch(self.module, exclude=self.family.kept)
         self._config_watch = ConfigWatch(self.module, self.family.body)
         super().install()
@@ -50,109 +50,116 @@ class BodyForward(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
             self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
-        given = dict(zip(self._positional, args, strict=False)) | kwargs
+        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
         for name in self.family.ignores:
-            given.pop(name, None)
-        kv_cache = compat.pop_cache(given)
-        if reason := self._fallback_reason(given, kv_cache):
+            arguments.pop(name, None)
+        kv_cache = compat.pop_cache(arguments)
+        if reason := self._fallback_reason(arguments, kv_cache):
             return self._fall_back_to_stock(reason, *args, **kwargs)
         if "past_key_values" in kwargs and "cache" in self._positional:
             warnings.warn("`past_key_values` is deprecated in transformers. Use `cache` instead.", FutureWarning, 3)
         stem = self.family.stem
-        done = self.run(given, kv_cache, match_masked_rows=True) if stem is None else self._run_on_stem(stem, given)
+        done = (
+            self.run(arguments, kv_cache, match_masked_rows=True)
+            if stem is None
+            else self._run_on_stem(stem, arguments)
+        )
         if done is None:
             return self._fall_back_to_stock("a gradient through the embeddings", *args, **kwargs)
-        return self._output(given, done)
+        return self._output(arguments, done)
 
-    def _run_on_stem(self, stem: Stem, given: dict[str, Any]) -> Pass | None:
-        plain = not any(self._option(given, name) for name in ("output_hidden_states", "output_attentions"))
+    def _run_on_stem(self, stem: Stem, arguments: dict[str, Any]) -> ForwardResult | None:
+        plain = not any(self._option(arguments, name) for name in ("output_hidden_states", "output_attentions"))
         last = stems.EncoderOutputCache.of(self.runner) if plain else None
-        if last and (hidden := last.output_for(given.get(stem.argument))) is not None:
-            return Pass(hidden)
-        embeddings = stems.embed(stem, self.module, given, self.runner.dtype)
+        if last and (hidden := last.output_for(arguments.get(stem.argument))) is not None:
+            return ForwardResult(hidden)
+        embeddings = stems.embed(stem, self.module, arguments, self.runner.dtype)
         if embeddings.requires_grad and torch.is_grad_enabled():
             return None
-        done = self.run(given | {"input_ids": None, "position_ids": None, "inputs_embeds": embeddings}, None)
+        done = self.run(arguments | {"input_ids": None, "position_ids": None, "inputs_embeds": embeddings}, None)
         if last:
-            last.keep(given[stem.argument], done.hidden)
+            last.keep(arguments[stem.argument], done.hidden)
         return done
 
-    def _output(self, given: dict[str, Any], done: Pass) -> Any:
+    def _output(self, arguments: dict[str, Any], done: ForwardResult) -> Any:
         hidden, kv_cache, states, attentions, cross_attentions = done
-        pooled = self.family.pool(self.module, hidden, given)
+        pooled = self.family.pool(self.module, hidden, arguments)
         fields = {} if pooled is None else {"pooler_output": pooled}
         output = compat.model_output(self.family.output, kv_cache, last_hidden_state=hidden, **fields)
         if states is not None:
             last = hidden if self.family.ties_last_state else states[-1]
-            wanted = self._option(given, "output_hidden_states") if self._recorded else True
+            wanted = self._option(arguments, "output_hidden_states") if self._recorded else True
             output["hidden_states"] = compat.select_states((*states[:-1], last), wanted)
         if attentions is not None:
             output["attentions"] = tuple(map(untracked, attentions))
             if "cross_attentions" in self._recorded:
                 output["cross_attentions"] = tuple(map(untracked, cross_attentions))
-        if self._option(given, "return_dict", True):
+        if self._option(arguments, "return_dict", True):
             return output
         return (hidden, None, *output[1:]) if self.family.always_pools and pooled is None else output.to_tuple()
 
-    def _fallback_reason(self, given: dict[str, Any], kv_cache: Any) -> str | None:
+    def _fallback_reason(self, arguments: dict[str, Any], kv_cache: Any) -> str | None:
         reads_encoder = self.family.stack.reads_encoder
         cache_fallback_reason = encoder_states.cache_fallback_reason if reads_encoder else cache.fallback_reason
         if kv_cache is not None and (reason := cache_fallback_reason(kv_cache)):
             return reason
         if torch.is_grad_enabled():
-            for name, value in given.items():
+            for name, value in arguments.items():
                 if getattr(value, "requires_grad", False):
                     return f"a gradient through {name}"
             if kv_cache is not None and cache.needs_gradient(kv_cache):
                 return "a gradient through the cache"
-        if reads_encoder and (reason := encoder_states.fallback_reason(given)):
+        if reads_encoder and (reason := encoder_states.fallback_reason(arguments)):
             return reason
-        if not reads_encoder and given.get("encoder_hidden_states") is not None:
+        if not reads_encoder and arguments.get("encoder_hidden_states") is not None:
             return "cross-attention"
-        if isinstance(masks := given.get("attention_mask"), dict) and not self._follows(masks, given):
+        if isinstance(masks := arguments.get("attention_mask"), dict) and not self._follows(masks, arguments):
             return "this dict of attention masks"
-        if self.family.stack.moes and self._option(given, "output_router_logits"):
+        if self.family.stack.moes and self._option(arguments, "output_router_logits"):
             return "output_router_logits=True (of the call or the config)"
-        if not self.family.follows(given.get("is_causal")):
-            return f"is_causal={given['is_causal']} in this family"
-        if given.get("cu_seq_lens_q") is not None:
+        if not self.family.follows(arguments.get("is_causal")):
+            return f"is_causal={arguments['is_causal']} in this family"
+        if arguments.get("cu_seq_lens_q") is not None:
             return "cu_seq_lens_q (restart position_ids instead)"
         ties = self.family.ties_last_state
-        if self._option(given, "output_hidden_states") and self._option(given, "tie_last_hidden_states", ties) != ties:
+        if (
+            self._option(arguments, "output_hidden_states")
+            and self._option(arguments, "tie_last_hidden_states", ties) != ties
+        ):
             return f"tie_last_hidden_states={not ties}"
         return transform() or self.change()
 
-    def _follows(self, masks: dict[str, Any], given: dict[str, Any]) -> bool:
+    def _follows(self, masks: dict[str, Any], arguments: dict[str, Any]) -> bool:
         """A composite model makes a 4-D mask for each kind of layer, or None where SDPA's causal mask will do."""
         config = self._attributes["config"]
         kinds = set(getattr(config, "layer_types", None) or ())
-        implied = config._attn_implementation == "sdpa" and self.is_causal(given)
+        implied = config._attn_implementation == "sdpa" and self.is_causal(arguments)
         found = [masks[kind] for kind in kinds if kind in masks]
         return 0 < len(found) == len(kinds) and all(implied if m is None else getattr(m, "ndim", 0) == 4 for m in found)
 
     def change(self) -> str | None:
-        """What has been done to the module since, if our path no longer stands for it."""
+        """Return what has been done to the module since conversion, if our path no longer stands for it."""
         body = self.module
         return self._watch.fallback_reason(body) or self._config_watch.fallback_reason(body)
 
-    def _option(self, given: dict[str, Any], name: str, default: Any = False) -> Any:
-        value = given.get(name)
+    def _option(self, arguments: dict[str, Any], name: str, default: Any = False) -> Any:
+        value = arguments.get(name)
         value = getattr(self._attributes["config"], name, None) if value is None else value
         return default if value is None else value
 
-    def is_causal(self, given: dict[str, Any]) -> bool:
-        return self.runner.model.stack.causal and self._option(given, "is_causal", True) is not False
+    def is_causal(self, arguments: dict[str, Any]) -> bool:
+        return self.runner.model.stack.causal and self._option(arguments, "is_causal", True) is not False
 
-    def run(self, given: dict[str, Any], kv_cache: Any, match_masked_rows: bool = False) -> Pass:
+    def run(self, arguments: dict[str, Any], kv_cache: Any, match_masked_rows: bool = False) -> ForwardResult:
         """Run our path, from the forward's arguments by name.
 
         A query that sees no key gets zeros from attention, or with `match_masked_rows` what the stock model gives."""
         model = self.runner.model
-        ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
+        ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
         leading = self._input_shape(ids, embeddings)
         shape = (leading[:-1].numel(), leading[-1])
         mask, positions, types = (
-            _as_rows(given.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
+            _as_rows(arguments.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
         )
         ids = _as_rows(ids, leading)
         if ids is not None:
@@ -170,18 +177,18 @@ class BodyForward(Replacement):
             ids, embeddings, types = None, (embed(ids) if embeddings is None else embeddings) + embed(types), None
 
         decoder = model.stack.causal
-        use_cache = (decoder or self.family.always_caches) and self._option(given, "use_cache")
+        use_cache = (decoder or self.family.always_caches) and self._option(arguments, "use_cache")
         if use_cache and kv_cache is None:
             kv_cache = self._new_cache()
-        buffers = None if kv_cache is None else cache.adopt(cache.own_part(kv_cache), len(model.blocks))
-        states: list[torch.Tensor] | None = [] if self._option(given, "output_hidden_states") else None
-        attentions: list[torch.Tensor] | None = [] if self._option(given, "output_attentions") else None
+        buffers = None if kv_cache is None else cache.adopt(cache.own_part(kv_cache), model)
+        states: list[torch.Tensor] | None = [] if self._option(arguments, "output_hidden_states") else None
+        attentions: list[torch.Tensor] | None = [] if self._option(arguments, "output_attentions") else None
         cross_attentions: list[torch.Tensor] = []
         past, encoder, probabilities = buffers.length if buffers else 0, None, attentions
         averages = match_masked_rows and masked_rows.averages_masked_rows(self.family, self._attributes["config"])
         if model.stack.reads_encoder:
             wanted = None if attentions is None else cross_attentions
-            encoder = encoder_states.keys_for(self.runner, given, shape[0], kv_cache, wanted, averages)
+            encoder = encoder_states.keys_for(self.runner, arguments, shape[0], kv_cache, wanted, averages)
             if encoder.dense is not None and attentions is None:
                 probabilities = []  # A step is dense in both attentions, or else it is recorded.
         local_mask, restarts = None, kv_cache is None and positions is not None and not isinstance(mask, dict)
@@ -189,15 +196,18 @@ class BodyForward(Replacement):
             mask, local_mask = masks_by_layer_type(model.stack, mask, past, shape[1])
         if probabilities is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
             keys = past + shape[1] + (0 if encoder is None else int(encoder.last.max()))
-            size = 4 * model.stack.most_heads * leading.numel() * keys
+            size = 4 * model.stack.max_heads * leading.numel() * keys
             budget.require(size, self.runner.device, "The attention scores")
         if match_masked_rows and isinstance(mask, torch.Tensor) and mask.dim() == 4:
             mask = masked_rows.for_4d_mask(mask, averages)
             local_mask = None if local_mask is None else masked_rows.for_4d_mask(local_mask, averages)
         if self.runner.ranks.size > 1:
-            encoder_output = given.get("encoder_hidden_states") if past == 0 else None  # Later, the cache has its keys.
+            encoder_output = (
+                arguments.get("encoder_hidden_states") if past == 0 else None
+            )  # Later, the cache has its keys.
             activations = {"inputs_embeds": embeddings, "encoder_hidden_states": encoder_output}
             sharded_inputs.check_tensors(self.runner.ranks, activations, (mask, local_mask))
+        caches_padding = model.stack.is_recurrent and kv_cache is not None  # Padding shifts a convolution's state.
         inputs = Inputs(
             *shape,
             ids=ids,
@@ -205,9 +215,9 @@ class BodyForward(Replacement):
             positions=positions,
             types=types,
             past=past,
-            causal=self.is_causal(given),
+            causal=self.is_causal(arguments),
             restarts=restarts and self._splits_packed_sequences(decoder),
-            keep_padding=not self._skips_padding(mask, states),
+            keep_padding=not self._skips_padding(mask, states) or (caches_padding and _ends_with_padding(mask)),
             probabilities=probabilities,
             local_mask=local_mask,
         )
@@ -216,13 +226,13 @@ class BodyForward(Replacement):
             batch = masked_rows.for_self_attention(batch, mask, self.family, self.runner.device)
         hidden = self.runner.forward(batch, buffers, embeddings, states, encoder)
         if encoder is not None and kv_cache is not None:
-            encoder_states.commit(kv_cache, encoder.view, given["encoder_hidden_states"].shape[1])
+            encoder_states.commit(kv_cache, encoder.view, arguments["encoder_hidden_states"].shape[1])
         always_skips = self.runner.config.skip_padding is True and not self.family.pools_padding
         if always_skips and mask is not None and mask.dim() == 2 and not batch.skips_padding:
-            for each in hidden, *(states or ()):  # A mask with holes makes the pass dense.
-                each.masked_fill_(mask[:, past:, None].to(each.device) == 0, 0)
+            for output in hidden, *(states or ()):  # A mask with holes makes the pass dense.
+                output.masked_fill_(mask[:, past:, None].to(output.device) == 0, 0)
         hidden = hidden if len(leading) == 2 or self.family.flattens else hidden.view(*leading, -1)
-        return Pass(hidden, kv_cache if use_cache else None, states, attentions, cross_attentions)
+        return ForwardResult(hidden, kv_cache if use_cache else None, states, attentions, cross_attentions)
 
     def _new_cache(self) -> Any:
         if self.family.stack.reads_encoder:
@@ -267,6 +277,10 @@ def _as_rows(values: Any, leading: torch.Size) -> Any:
 def _starts_with_padding(mask: Any) -> bool:
     """An encoder's pooler and heads read the first position, whatever stands there."""
     return isinstance(mask, torch.Tensor) and mask.dim() == 2 and [0] in mask[:, :1].tolist()
+
+
+def _ends_with_padding(mask: Any) -> bool:
+    return isinstance(mask, torch.Tensor) and mask.dim() == 2 and [0] in mask[:, -1:].tolist()
 
 
 def _check_token_types(types: Any, shape: tuple[int, int], vocabulary: int) -> None:

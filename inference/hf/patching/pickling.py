@@ -26,9 +26,9 @@ from torch import Tensor, nn
 from ... import env
 from ...config import Execution
 from ...distributed.ranks import Ranks
-from ...engine.callers import Callers
 from ...engine.linear_tier import LinearTier
 from ...engine.runner import Runner
+from ...engine.shared import SharedEngine
 from ...engine.wrapper import without_calibration_batches
 from ...families.family import Family
 from ...layers.transformer import Transformer
@@ -249,7 +249,7 @@ _REDUCERS: dict[type, Callable[[Any], _Reduced]] = {
     Projection: _reduce_projection,
     GateUpCache: lambda _: (GateUpCache, ()),
     Runner: _reduce_runner,
-    Callers: lambda callers: (Callers, (callers._runner,)),
+    SharedEngine: lambda engine: (SharedEngine, (engine.runner,)),
     LinearTier: _reduce_tier,
     Ranks: _reduce_ranks,
     **dict.fromkeys([WeightStore, Family, StackSpec], _reduce_dataclass),

@@ -68,9 +68,9 @@ class AttentionOp(PlanOp):
         return heads.qkv_width
 
 
-class CrossAttentionOp(AttentionOp):
-    """Attention over an encoder's keys and values. The input holds only queries, and the step's tokens give the
-    encoder's cache rows and slots. Any number of sequences may share one row."""
+class QueryOnlyAttentionOp(AttentionOp):
+    """Attention over keys and values that an encoder or an earlier layer has written. The input holds only queries.
+    Any number of sequences may share one cache row."""
 
     @staticmethod
     def _input_width(heads: Heads) -> int:

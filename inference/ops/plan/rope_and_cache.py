@@ -115,4 +115,5 @@ def _reference(
         a_sin = a * sin
         a.mul_(cos).addcmul_(b, sin, value=-1)
         b.mul_(cos).add_(a_sin)
-    step.cache.write(layer, locations, qkv[:, heads.queries * heads.size :].unflatten(1, (2, heads.kv, heads.size)))
+    if heads.kv:
+        step.cache.write(layer, locations, qkv[:, heads.queries * heads.size :].unflatten(1, (2, heads.kv, heads.size)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...batching.step import Step
 from ...cache.dense import CacheShape
 from ...cache.kv_format import encode
-from ...cache.paged import PagedView, PageLayout, from_dense
+from ...cache.paged import PagedLayout, PagedView
 from ...cache.view import DenseView
 from ...config import DTYPE_NAMES
 from ...runtime.abi import TOKEN
@@ -39,11 +39,11 @@ _HEADS = (
 
 
 def _step(side: Side, heads: Heads, dtype: torch.dtype, places: list[tuple[int, int]], paged: bool) -> Step:
-    """Its tokens have these cache rows and slots."""
+    """Return a step whose tokens have these cache rows and slots."""
     keys, values = encode(side.on_host(2, 3, heads.kv, _SLOTS, heads.size), dtype).to(side.device)
     dense = DenseView([(keys, values)])
-    layout = PageLayout([CacheShape(heads.kv, heads.size, dtype, side.device)])
-    cache = PagedView(layout, [from_dense(layout, dense, row, range(_SLOTS)) for row in range(3)]) if paged else dense
+    layout = PagedLayout([CacheShape(heads.kv, heads.size, dtype, side.device)], [0], dtype)
+    cache = PagedView(layout, [layout.from_dense(dense, row, range(_SLOTS)) for row in range(3)]) if paged else dense
     step, table = Step(len(places) + 1, 1, side.device, [16]), [(0, 0, 0, row, at, 1, at + 1) for row, at in places]
     step.load(np.array(table, TOKEN), cache, [side.on_host(len(places), 16).numpy()])
     return step

@@ -1,30 +1,37 @@
 """Probes of the kernels that work on one row at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...batching.step import Step
+from ...cache.recurrent import RecurrentState, StateLinks
 from ...config import DTYPE_NAMES
+from ...runtime.abi import TOKEN
 from ...spec import LogitsSpec
 from ..layer_norm import LayerNormOp, RMSNormOp, layer_norm_and_sum, rms_norm_and_sum
 from ..mask import MaskOp, mask_attention
+from ..plan.conv import ShortConvOp
 from ..plan.norm import Norm
 from ..plan.residual import ResidualOp
-from ..plan.sample import SampleOp, Sampling, ScaleLogitsOp
+from ..plan.sample import SampleOp, ScaleLogitsOp
+from ..plan.sample_batch import LogitBias, SampleBatch, SampleSettings
 from ..softmax import SoftmaxOp, softmax
 from .probe import TOLERANCES, Probe, Side
 
 _WIDTHS = 37, 1032, 16400  # Part of a warp and misaligned; several warps; more than registers hold.
+_HISTORY = np.array([5000, 17, 9000, 17, 5000, 4096], np.int32)
 _SAMPLINGS = (
-    Sampling(),
-    Sampling(banned=(5000,)),
-    Sampling(0.8),
-    Sampling(1.2, top_k=40),
-    Sampling(1.0, top_p=0.9),
-    Sampling(3.0, top_k=900, top_p=0.95, min_p=0.001, banned=(5000,)),
+    SampleSettings(),
+    SampleSettings(banned_ids=(5000,), top_logprobs=5),
+    SampleSettings(0.83, 0.8, mask=np.full(282, 0x5555AAAA, np.int32)),
+    SampleSettings(0.83, 1.2, top_k=40, bias=LogitBias({5000: -torch.inf, 8: 4.0})),
+    SampleSettings(0.83, 1.0, 0, 0.9, 0.0, 2.0, 0.5, 0.25, _HISTORY, prompt_length=2, top_logprobs=0),
+    SampleSettings(0.83, 3.0, top_k=900, top_p=0.95, min_p=0.001, banned_ids=(5000,)),
 )
 
 
@@ -87,15 +94,45 @@ def _residual(kind: str, side: Side) -> list[Tensor]:
     return [out]
 
 
+def convolutions() -> Iterator[Probe]:
+    yield Probe("short_conv_fp32", "two sequences", _short_conv, TOLERANCES[torch.float32])
+
+
+def _short_conv(side: Side) -> list[Tensor]:
+    before, after = (RecurrentState(side.normal(7 + 3 * 300)) for _ in range(2))
+    links, step = StateLinks(5), Step(6, 0, side.device, recurrent=True)
+    links.add_sequence([2, 3, 0], before, {2: after})
+    links.add_sequence([1, 4], None, {})
+    step.load(np.zeros(5, TOKEN), links=links)
+    out = side.normal(6, 300)
+    ShortConvOp(side.target)(step, side.normal(6, 900), side.normal(3, 300), 7, out)
+    return [out, after.memory]
+
+
 def samplers() -> Iterator[Probe]:
     yield Probe("sample_fp32", "each kind of draw", _sample, 0)
+    yield Probe("process_logits_fp32", "penalties, biases, bans and a mask", _process_logits, 0)
+    yield Probe("logprobs_fp32", "the five likeliest tokens", _logprobs, TOLERANCES[torch.float32])
     yield Probe("scale_logits_fp32", "a soft cap", _scale_logits, TOLERANCES[torch.float32])
 
 
-def _sample(side: Side) -> list[Tensor]:
-    logits = (side.normal(len(_SAMPLINGS), 9001) * 24).round() / 8  # With many ties.
+def _run_sampler(side: Side, rows: Sequence[SampleSettings]) -> SampleBatch:
+    logits = (side.normal(len(rows), 9001) * 24).round() / 8  # With many ties.
     logits[:, 5000] = 13
-    return [SampleOp(side.target).draw(logits, [each.record(0.83) for each in _SAMPLINGS])]
+    return SampleOp(side.target).sample(logits, list(rows))
+
+
+def _sample(side: Side) -> list[Tensor]:
+    return [_run_sampler(side, _SAMPLINGS).token_ids]
+
+
+def _process_logits(side: Side) -> list[Tensor]:
+    return [_run_sampler(side, [settings._replace(temperature=0.0) for settings in _SAMPLINGS]).token_ids]
+
+
+def _logprobs(side: Side) -> list[Tensor]:
+    batch = _run_sampler(side, [SampleSettings(top_logprobs=5)])
+    return [batch.logprobs[:, :6], batch.top_ids[:, :5]]
 
 
 def _scale_logits(side: Side) -> list[Tensor]:

@@ -21,6 +21,7 @@ from .probe import Probe
 
 PROBES: dict[str, Callable[[], Iterator[Probe]]] = {
     "attention": attention.attentions,
+    "conv": rows.convolutions,
     "embedding": products.embeddings,
     "layer_norm": partial(rows.norms, LayerNormOp),
     "linear": products.products,
@@ -38,7 +39,7 @@ Verdicts = dict[str, list[str]]
 """For each op that has been checked, the probes that disagreed."""
 
 _FILE = TypeAdapter(Verdicts)
-_turn = threading.Lock()
+_lock = threading.Lock()
 _this_thread = threading.local()
 
 
@@ -47,12 +48,12 @@ class KernelError(RuntimeError):
 
 
 def require(target: Target) -> None:
-    """Returns once all the kernels that the flags allow are known to agree with torch on the target's GPU."""
+    """Return once all the kernels that the flags allow are known to agree with torch on the target's GPU."""
     kernels = target.kernels()
     if target.device in kernels.trusted or hasattr(_this_thread, "probes"):
         return
     wanted, path = [op for op in PROBES if not target.on_torch(op)], verdicts_file(target)
-    with _turn:
+    with _lock:
         verdicts = _read(path)
         if missing := [op for op in wanted if op not in verdicts]:
             print(
@@ -74,14 +75,14 @@ def require(target: Target) -> None:
 
 
 def verdicts_file(target: Target) -> Path:
-    """A library's name covers its sources and compilers."""
+    """Return the file for this library and GPU. A library's name covers its sources and compilers."""
     library, gpu = Path(target.kernels().module.__file__ or ""), backend.describe(target.device)
     digest = hashlib.sha256(f"{gpu} {target.flags.cuda_overlap}".encode()).hexdigest()[:12]
     return target.flags.cache_dir.absolute() / f"{library.stem}.checked-{digest}.json"
 
 
 def _disagreeing(op: str, target: Target) -> list[str]:
-    """An exception is no verdict: its cause may be the caller's own earlier work, or a lack of memory."""
+    """Return the probes that disagree. An exception is no verdict: the caller's earlier work may have caused it."""
     found = []
     for probe in PROBES[op]():
         try:

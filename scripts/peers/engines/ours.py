@@ -35,7 +35,7 @@ class Ours(Stock):
         work = workloads.Workload(workload.name, workload.batch, workload.length, new_tokens)
         size, model = speed.streamed_bytes(self.model, work.screened), self.model._runner.model
         if work.decodes:
-            size += work.rows * work.length * sum(shape.slot_bytes for shape in model.unseen_cache_shapes)
+            size += work.rows * work.length * sum(shape.slot_bytes for shape in model.internal_cache_layout.kv_shapes)
         return max(size / bandwidth.read(2), work.flops(self.model.module) / arithmetic.read(2))
 
 

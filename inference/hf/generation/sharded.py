@@ -62,7 +62,7 @@ class ShardedGenerate(Replacement):
             [*(kwargs.get("logits_processor") or ()), FirstRanksScores(ranks)]
         )
         criteria = kwargs.get("stopping_criteria") or ()
-        local = [each for each in criteria if type(each) not in _FROM_TOKENS]
+        local = [criterion for criterion in criteria if type(criterion) not in _FROM_TOKENS]
         if (seconds := kwargs.get("max_time", config.max_time or self.module.generation_config.max_time)) is not None:
             local.append(transformers.MaxTimeCriteria(seconds))
             kwargs["max_time"] = None
@@ -70,7 +70,7 @@ class ShardedGenerate(Replacement):
         ranks.agree("arguments to generate", repr(plain), repr(sorted(fields.items())))
         ranks.all_reduce(count)
         if count.item():
-            shared = [each for each in criteria if type(each) in _FROM_TOKENS]
+            shared = [criterion for criterion in criteria if type(criterion) in _FROM_TOKENS]
             kwargs["stopping_criteria"] = transformers.StoppingCriteriaList([*shared, _AnyRanksStop(ranks, local)])
         with _first_ranks_generator(ranks, self.runner.device):
             return (self.inner or self.stock)(*args, **kwargs)

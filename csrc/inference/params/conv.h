@@ -1,0 +1,36 @@
+#pragma once
+
+#include "params/step.h"
+
+namespace fi {
+
+// A gated, causal, depthwise convolution over each sequence's tokens. With u = input_gate * x,
+//   out[t] = output_gate[t] * the sum over lag < taps of weights[taps - 1 - lag] * u[t - lag].
+// Its state is [taps, width]: the last values of u, the newest last.
+struct ShortConvParams {
+  const Step* step;
+  const StateLink* links;
+  int64_t rows, width, taps;
+  int64_t state_offset;  // Where this layer's part of a state begins, in floats.
+  const float* inputs;   // [rows, 3, width]: the input gate, the output gate and x.
+  const float* weights;  // [taps, width]
+  float* out;            // [rows, width]
+
+  FI_FIELDS(step, links, rows, width, taps, state_offset, inputs, weights, out)
+};
+
+// Where to find u for one token. It is x times the gate; x alone if the gate is null; and zero if x is null.
+struct ConvInput {
+  const float *x, *gate;
+};
+
+// Finds u for the token that stands `lag` places before token t in its sequence: in this step, or in the state.
+FI_SHARED ConvInput conv_input(const ShortConvParams& p, int64_t t, int64_t lag) {
+  for (; lag > 0 && p.links[t].previous >= 0; --lag) t = p.links[t].previous;
+  const StateLink& link = p.links[t];
+  if (lag > 0) return {link.state_in ? link.state_in + p.state_offset + (p.taps - lag) * p.width : nullptr, nullptr};
+  const float* row = p.inputs + t * 3 * p.width;
+  return {link.is_padding ? nullptr : row + 2 * p.width, row};
+}
+
+}  // namespace fi

@@ -1,0 +1,262 @@
+"""`CacheManager`: the only writer of a running sequence's KV pages and recurrent state.
+
+A sequence's cache goes through these calls:
+
+    admit -> reuse_prefix or fork -> (allocate -> the step runs -> commit)* -> release
+
+`allocate` provides the memory that a step writes, and `commit` makes the step count. A step that is never committed,
+such as a rejected draft or an interrupted chunk, leaves the sequence as it was.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from ..runtime.abi import PAGE_SLOTS
+from ..system import budget, resident
+from .layout import CacheLayout
+from .paged import Page, PagedView, PageTable, pages_for
+from .prefix import Namespace, PrefixCache
+from .recurrent import RecurrentState
+from .state import CacheState
+
+GENERATION_PROMPT_TOKENS = 16
+"""A chat's next turn may render the end of this turn's prompt differently, so a snapshot is taken this far before."""
+MAX_SNAPSHOT_INTERVAL = 4096
+_NEVER_FITS = -1
+
+
+@dataclass(eq=False)
+class SequenceCache:
+    """The manager's record of one sequence. Others only read it."""
+
+    tokens: list[int]
+    """The sequence's own list, which grows as it generates."""
+    prompt_length: int
+    initial: CacheState
+    """The state that the sequence starts from, and returns to if it is preempted."""
+    keep_all: bool = False
+    """The caller will read the cache, so no page is evicted and the state outlives the sequence."""
+    namespace: Namespace | None = None
+    """Where it belongs in the prefix cache. None keeps it out."""
+    state: CacheState = field(init=False)
+    owns_last_page: bool = False
+    """Of the sequences that share a partly filled page, one may append to it. The others copy it first."""
+    reserved_length: int = 0
+    """The number of tokens for which memory has been set aside."""
+    shared_length: int = 0
+    """The number of tokens that it will get by a fork, and so needs no memory for."""
+    uncommitted: dict[int, RecurrentState] = field(default_factory=dict)
+    """Recurrent states that a step writes, by the number of tokens before them."""
+    branch_point: int = 0
+    """Where the prompt parts from a cached one that could not be resumed there. A third prompt may part there too."""
+
+    def __post_init__(self) -> None:
+        self.state = self.initial
+
+
+class CacheManager:
+    """Not thread-safe. The ranks of a sharded model must make the same calls."""
+
+    def __init__(self, prefix_cache: PrefixCache, chunk_size: int, min_over_ranks: Callable[[int], int]) -> None:
+        """`chunk_size` is the most tokens in a step. `min_over_ranks` lets ranks agree on what rests on free memory."""
+        self._prefix_cache, self._chunk_size, self._min_over_ranks = prefix_cache, chunk_size, min_over_ranks
+        self._admitted: set[SequenceCache] = set()
+        self._last_view: PagedView | None = None
+        self._freed_since_trim = False
+
+    # Memory
+
+    def admit(self, lengths: dict[SequenceCache, int], all_or_none: bool) -> int:
+        """Set memory aside for each cache to reach its length, in order. Return how many fit now.
+
+        Raise `MemoryError` if there would be no room even with all other sequences gone. A cache that has been
+        admitted before is admitted again to grow."""
+        device = next(iter(lengths)).state.layout.device
+        sizes = list(accumulate(self._missing_bytes(cache, length) for cache, length in lengths.items()))
+        others = self._admitted - lengths.keys()
+        promised = sum(self._missing_bytes(cache, cache.reserved_length) for cache in others)
+        free = budget.available(promised + sizes[-1], device)
+        if promised + sizes[-1] > free and self._reclaim_memory():
+            free = budget.available(promised + sizes[-1], device)
+
+        required = sizes[-1] if all_or_none else sizes[0]
+        count = bisect_right(sizes, free - promised) if required <= free - promised else 0
+        if required > free and required > free + _held_bytes(others):
+            count = _NEVER_FITS
+        if (count := self._min_over_ranks(count)) == _NEVER_FITS:
+            raise budget.refusal(required, free, "The KV cache")
+        for cache, length in list(lengths.items())[:count]:
+            cache.reserved_length = pages_for(length) * PAGE_SLOTS
+            self._admitted.add(cache)
+        return count
+
+    def release(self, cache: SequenceCache, save_prefix: bool) -> None:
+        """End a finished sequence's reservation, and free its state unless the caller will read it."""
+        if save_prefix:
+            self._save_prefix(cache, cache.state)
+        final_state = cache.state
+        self.preempt(cache)
+        if cache.keep_all:
+            cache.state = final_state
+
+    def preempt(self, cache: SequenceCache) -> None:
+        """Free everything that the sequence has computed. It can be admitted again, and then recomputes its tokens."""
+        self._set_state(cache, cache.initial)
+        cache.reserved_length = cache.shared_length = cache.branch_point = 0
+        self._admitted.discard(cache)
+        self._last_view, self._freed_since_trim = None, True
+
+    def _missing_bytes(self, cache: SequenceCache, length: int) -> int:
+        """Return how much more memory the cache will hold at its peak, on its way to `length` tokens."""
+        layout, missing = cache.state.layout, 0
+        for group, table in zip(layout.paged.groups, cache.state.tables, strict=True):
+            needed, held = pages_for(length), max(len(table.pages) - (not cache.owns_last_page), 0)
+            if group.window and not cache.keep_all:
+                needed = min(needed, pages_for(group.window + self._chunk_size) + 1)
+            else:
+                held = max(held, cache.shared_length // PAGE_SLOTS)
+            missing += max(needed - held, 0) * group.page_bytes
+        if layout.recurrent_bytes:
+            snapshots = self._snapshot_lengths(cache, max(cache.state.length, cache.shared_length), length)
+            missing += (len(snapshots) + 1 + (cache.state.recurrent is None)) * layout.recurrent_bytes
+        return missing
+
+    def _reclaim_memory(self) -> bool:
+        """Empty the prefix cache, and hand freed heap memory back to the system. Return false if there was none."""
+        if not (self._prefix_cache.nbytes or self._freed_since_trim):
+            return False
+        self._prefix_cache.clear()
+        resident.trim_heap()
+        self._freed_since_trim = False
+        return True
+
+    # Sharing
+
+    def reuse_prefix(self, cache: SequenceCache) -> None:
+        """Skip the tokens that the prefix cache has. The last token always runs, since its logits are needed."""
+        if cache.namespace is None:
+            return
+        found, longest_match = self._prefix_cache.find(cache.namespace, cache.tokens[:-1])
+        state = found or cache.state
+        # Ranks may have dropped different entries, so each may be able to resume at different lengths.
+        length = self._min_over_ranks(state.length)
+        if length > cache.state.length and self._min_over_ranks(state.resumable_length(length)) == length:
+            self._set_state(cache, state.truncated(length))
+        if longest_match >= cache.state.length + PAGE_SLOTS:
+            cache.branch_point = longest_match
+
+    def expect_fork(self, cache: SequenceCache, expected: bool) -> None:
+        """Say, before `admit`, whether the cache will get its prompt by a `fork`."""
+        cache.shared_length = (cache.prompt_length - 1) * expected
+
+    def fork(self, parent: SequenceCache, child: SequenceCache) -> None:
+        """Let the child continue from the parent's state. It copies the last page when it first writes to it."""
+        self._set_state(child, parent.state.truncated(parent.state.length))
+
+    def reorder(self, caches: Sequence[SequenceCache], parents: Sequence[int]) -> None:
+        """Make each cache continue from the one at its index in `parents`, as beam search does."""
+        states = [cache.state for cache in caches]
+        unclaimed = {index for index, cache in enumerate(caches) if cache.owns_last_page}
+        for cache, parent in zip(caches, parents, strict=True):
+            self._set_state(cache, states[parent])
+            cache.owns_last_page = parent in unclaimed
+            unclaimed.discard(parent)
+
+    def _set_state(self, cache: SequenceCache, state: CacheState) -> None:
+        cache.state, cache.owns_last_page, cache.uncommitted = state, False, {}
+
+    def _save_prefix(self, cache: SequenceCache, state: CacheState) -> None:
+        if cache.namespace is not None:
+            self._prefix_cache.insert(cache.namespace, cache.tokens, state)
+
+    # Steps
+
+    def allocate(
+        self, cache: SequenceCache, start: int, commit_lengths: range
+    ) -> tuple[RecurrentState | None, dict[int, RecurrentState]]:
+        """Provide memory for a step that runs the tokens from `start` up to the last of `commit_lengths`.
+
+        The step may later be committed at any of those lengths. `start` is beyond the committed length only if the
+        step is queued behind another. Return the recurrent state that the step reads, and those that it must write,
+        by their lengths."""
+        stop = commit_lengths[-1]
+        self._allocate_pages(cache, stop)
+        layout = cache.state.layout
+        if not layout.recurrent_bytes:
+            return None, {}
+        if start == cache.state.length:
+            cache.uncommitted = {}
+        lengths = {*commit_lengths, *self._snapshot_lengths(cache, start, stop)}
+        outputs = {at: RecurrentState.empty(layout.states.recurrent_size, layout.device) for at in lengths}
+        cache.uncommitted |= outputs
+        return cache.uncommitted.get(start, cache.state.recurrent), outputs
+
+    def view(self, caches: Sequence[SequenceCache]) -> PagedView:
+        """Return the page tables for a step. In most decode steps they are those of the step before."""
+        layout, rows = caches[0].state.layout.paged, [cache.state.tables for cache in caches]
+        if self._last_view is None or self._last_view.layout is not layout or self._last_view.rows != rows:
+            self._last_view = PagedView(layout, rows)
+        return self._last_view
+
+    def commit(self, cache: SequenceCache, length: int) -> None:
+        """Count the first `length` tokens as cached, now that a step has run them."""
+        before, written = cache.state, cache.uncommitted
+        snapshots = before.snapshots
+        if written:
+            if new := {at: written[at] for at in self._snapshot_lengths(cache, before.length, length)}:
+                snapshots = {**snapshots, **new}
+            cache.uncommitted = {at: state for at, state in written.items() if at > length}
+        cache.state = CacheState(before.layout, length, before.tables, written.get(length), snapshots)
+        for worth_saving in cache.branch_point, cache.prompt_length - 1:
+            if before.length < worth_saving <= length:
+                self._save_prefix(cache, cache.state.truncated(worth_saving))
+        if not cache.keep_all:
+            self._evict_behind_windows(cache)
+
+    def _allocate_pages(self, cache: SequenceCache, length: int) -> None:
+        state, tables = cache.state, []
+        for group, (num_evicted, pages) in zip(state.layout.paged.groups, state.tables, strict=True):
+            if not cache.owns_last_page:  # Copy on write.
+                num_full = state.length // PAGE_SLOTS - num_evicted
+                copied = (Page(group, pages[num_full]),) if state.length % PAGE_SLOTS else ()
+                pages = pages[:num_full] + copied
+            if (missing := pages_for(length) - num_evicted - len(pages)) > 0:
+                pages += tuple(Page(group) for _ in range(missing))
+            tables.append(PageTable(num_evicted, pages))
+        cache.state, cache.owns_last_page = state._replace(tables=tuple(tables)), True
+
+    def _evict_behind_windows(self, cache: SequenceCache) -> None:
+        state = cache.state
+        resume_from = state.length
+        # Prompts often differ only near their ends, so the prompt's entry in the prefix cache keeps its last chunk.
+        if cache.namespace is not None and state.length < cache.prompt_length - 1:
+            resume_from = min(resume_from, cache.prompt_length - 1 - self._chunk_size)
+        tables = list(state.tables)
+        for index, (group, (num_evicted, pages)) in enumerate(zip(state.layout.paged.groups, tables, strict=True)):
+            if (first := group.first_page_needed(resume_from)) > num_evicted:
+                tables[index] = PageTable(first, pages[first - num_evicted :])
+                cache.state, self._last_view = state._replace(tables=tuple(tables)), None
+
+    def _snapshot_lengths(self, cache: SequenceCache, start: int, stop: int) -> list[int]:
+        """Return the lengths after `start` and up to `stop` at which the recurrent state is kept for later prompts."""
+        if cache.namespace is None:
+            return []
+        interval, prompt_end = _snapshot_interval(cache.state.layout), cache.prompt_length - 1
+        regular = range(start - start % interval + interval, stop + 1, interval)
+        special = prompt_end, prompt_end - GENERATION_PROMPT_TOKENS, cache.branch_point
+        return [*regular, *(at for at in special if start < at <= stop)]
+
+
+def _snapshot_interval(layout: CacheLayout) -> int:
+    """Return the spacing at which snapshots take at most half as much memory as the KV cache."""
+    num_pages = math.ceil(2 * layout.recurrent_bytes / max(layout.paged.page_bytes, 1))
+    return min(num_pages * PAGE_SLOTS, MAX_SNAPSHOT_INTERVAL)
+
+
+def _held_bytes(caches: set[SequenceCache]) -> int:
+    """Return the memory that preempting these sequences would free."""
+    buffers = {buffer for cache in caches for buffer in cache.state.buffers()}
+    return sum(buffer.nbytes for buffer in buffers.difference(*(cache.initial.buffers() for cache in caches)))

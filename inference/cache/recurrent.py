@@ -1,0 +1,48 @@
+"""Recurrent state: one fixed-size buffer that holds a sequence's state for all recurrent layers.
+
+A state is written once, by the step that makes it. Forks, snapshots and drafts therefore share or drop states, and
+never copy them.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from ..runtime.abi import STATE_LINK
+
+
+class RecurrentState:
+    def __init__(self, memory: torch.Tensor) -> None:
+        """`memory` is flat, contiguous and fp32."""
+        self.memory, self.address, self.nbytes = memory, memory.data_ptr(), memory.nbytes
+
+    @classmethod
+    def empty(cls, size: int, device: torch.device) -> "RecurrentState":
+        with torch.inference_mode(False):  # Any caller's thread may run the step that writes it.
+            return cls(torch.empty(size, dtype=torch.float32, device=device))
+
+
+class StateLinks:
+    """Tells recurrent ops how a step's tokens follow each other, and which states they read and write.
+
+    `table` is for the kernels (`StateLink` in params/step.h). The two dicts, by token, are for the torch path, and
+    keep the states alive."""
+
+    def __init__(self, num_tokens: int) -> None:
+        self.table = np.zeros(num_tokens, STATE_LINK)
+        self.inputs: dict[int, RecurrentState] = {}
+        self.outputs: dict[int, RecurrentState] = {}
+
+    def add_sequence(
+        self, tokens: Sequence[int], initial: RecurrentState | None, outputs: Mapping[int, RecurrentState]
+    ) -> None:
+        """Link one sequence. `tokens` are its indices in the step, in the sequence's own order. It starts from
+        `initial`, or from zeros. `outputs[n]` receives the state after the first n of these tokens."""
+        self.table["previous"][tokens] = [-1, *tokens[:-1]]
+        if initial is not None:
+            self.inputs[tokens[0]] = initial
+            self.table["state_in"][tokens[0]] = initial.address
+        for count, state in outputs.items():
+            self.outputs[tokens[count - 1]] = state
+            self.table["state_out"][tokens[count - 1]] = state.address

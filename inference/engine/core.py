@@ -1,0 +1,251 @@
+"""`EngineCore`: the generation loop. Each step asks the scheduler for a batch, runs it, and commits its results."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ..cache.manager import CacheManager
+from ..ops.plan.sample_batch import Sample
+from .batch import Decode, ScheduledBatch
+from .request import Request, Sequence
+from .runner import Runner
+from .sampler import NOT_FINITE
+from .scheduler import Scheduler
+from .speculative import add_drafts
+
+_NO_LOCK = nullcontext()
+
+
+class _ChunkAbandoned(Exception):
+    pass
+
+
+class EngineCore:
+    """Not thread-safe; `SharedEngine` makes it so. The ranks of a sharded model must make the same calls.
+
+    Ctrl-C may interrupt any method halfway. A sequence's tokens are always valid, and all else can be recomputed from
+    them. So the next call notices the interruption and preempts every sequence, and other callers lose only time."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._model = runner, runner.model
+        self.cache_manager = CacheManager(runner.prefix_cache, runner.chunk_size, runner.ranks.all_min)
+        self.scheduler = Scheduler(runner, self.cache_manager)
+        self._queued: ScheduledBatch | None = None
+        """The next step, if the GPU has it already. The GPU then works while Python handles the last step's tokens."""
+        self._updating = False
+        """True while queues and caches are being changed. If a call finds it true, an earlier one was interrupted."""
+        self._num_recoveries = 0
+        self._abandoned_last_chunk = False
+
+    def add(self, request: Request) -> None:
+        """Queue a request. The caller has checked its prompts' token ids and positions."""
+        self._begin_update()
+        for sequence in request.sequences:
+            self._choose_frequencies(request, sequence)
+        self.scheduler.add(request)
+        self._updating = False
+
+    def abort(self, request: Request, sequence: Sequence | None = None) -> None:
+        """End one sequence; or end the whole request, and free all of its memory."""
+        self._begin_update()
+        for ended in request.sequences if sequence is None else [sequence]:
+            ended.aborted = True
+        if sequence is None:
+            request.waiting.clear()
+        elif sequence in request.waiting:
+            request.waiting.remove(sequence)
+        self._remove_finished()
+        for ended in request.sequences if sequence is None else ():
+            self.cache_manager.preempt(ended.cache)
+            ended.logits, ended.drafter = [], None
+        self._updating = False
+
+    def preempt(self, request: Request) -> None:
+        """Free a request's memory for others. It goes on later, with the same tokens."""
+        self._begin_update()
+        self.drop_queued_step()
+        self.scheduler.preempt(request, request.running)
+        self._updating = False
+
+    def append(self, request: Request, sequence: Sequence, sample: Sample) -> None:
+        """Give a sequence with `return_logits` the token that its caller has chosen."""
+        self._begin_update()
+        accepted = self._append(request, sequence, sample, sequence.draft[:1])
+        if accepted:
+            self.cache_manager.commit(sequence.cache, len(sequence.tokens))
+        sequence.draft, sequence.logits = (sequence.draft[1:], sequence.logits[1:]) if accepted else ([], [])
+        if sequence.finish_reason and sequence in request.waiting:  # It was preempted while its caller chose.
+            request.waiting.remove(sequence)
+        if sequence.finish_reason or request.error:
+            self._remove_finished()
+        self._updating = False
+
+    def reorder(self, request: Request, parents: list[int]) -> None:
+        """Make each sequence continue the one at its index in `parents`, as beam search does. All have `logits`."""
+        self._begin_update()
+        tokens = [request.sequences[parent].tokens.copy() for parent in parents]
+        for sequence, parent_tokens in zip(request.sequences, tokens, strict=True):
+            sequence.set_tokens(parent_tokens)
+        self.cache_manager.reorder([sequence.cache for sequence in request.sequences], parents)
+        self._updating = False
+
+    def step(
+        self, has_arrivals: Callable[[], bool] | None = None, unlocked: AbstractContextManager[Any] = _NO_LOCK
+    ) -> bool:
+        """Run one step, and return false if no sequence was ready. An error is stored in the requests that it hit.
+
+        The model runs inside `unlocked`. A long chunk of prompts is abandoned as soon as `has_arrivals` is true, so
+        that a new caller need not wait for it."""
+        self._begin_update()
+        self.scheduler.admit()
+        queued, self._queued = self._queued, None
+        batch = queued or self.scheduler.schedule()
+        if batch and not queued and not batch.prefills:
+            add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows)
+        if batch:
+            self._execute(batch, queued is not None, has_arrivals, unlocked)
+        self._remove_finished()
+        self._updating = False
+        return bool(batch)
+
+    def drop_queued_step(self) -> None:
+        """Drop the step that the GPU has been given in advance, if any. It holds its pages until it has ended."""
+        queued, self._queued = self._queued, None
+        if queued is not None:
+            queued.wait()
+
+    def _begin_update(self) -> None:
+        if self._updating:
+            self._num_recoveries += 1
+            self.drop_queued_step()
+            self.scheduler.preempt_all()
+            for request in self.scheduler.requests:
+                for sequence in request.waiting:
+                    self._check_next_token(request, sequence)
+            self._remove_finished()
+        self._updating = True
+
+    def _execute(
+        self,
+        batch: ScheduledBatch,
+        is_queued: bool,
+        has_arrivals: Callable[[], bool] | None,
+        unlocked: AbstractContextManager[Any],
+    ) -> None:
+        def yield_to_arrivals() -> None:
+            if has_arrivals and has_arrivals():
+                raise _ChunkAbandoned
+
+        between_layers = yield_to_arrivals if has_arrivals and self._may_abandon(batch) else None
+        self._abandoned_last_chunk, num_recoveries = False, self._num_recoveries
+        following = self._step_to_queue(batch, is_queued)
+        to_launch = [step for step in (None if is_queued else batch, following) if step is not None]
+        succeeded = False
+        try:
+            for step in to_launch:
+                step.prepare(self._runner, self.cache_manager)
+            self._updating = False
+            with unlocked:
+                for step in to_launch:
+                    step.run(self._runner, between_layers)
+                batch.wait()
+            succeeded = True
+        except _ChunkAbandoned:
+            self._abandoned_last_chunk = True
+        except Exception as error:
+            for request in batch.requests.values():
+                request.error = error
+        self._begin_update()
+        self._queued = following
+        # If another thread was interrupted while the model ran, the batch's caches have been freed.
+        if succeeded and self._num_recoveries == num_recoveries:
+            self._commit(batch)
+        else:
+            self.drop_queued_step()
+
+    def _may_abandon(self, batch: ScheduledBatch) -> bool:
+        """Only one rank's CPU can stop between layers. Two chunks in a row are never lost, so prompts make progress."""
+        can_stop = self._runner.device.type == "cpu" and self._runner.ranks.size == 1
+        return (
+            can_stop and not self._abandoned_last_chunk and batch.num_prefill_tokens > self.scheduler.short_chunk_size
+        )
+
+    def _step_to_queue(self, batch: ScheduledBatch, is_queued: bool) -> ScheduledBatch | None:
+        """Return the step after `batch`, if it will decode the same sequences again unless one of them stops."""
+        if not self._runner.queues_steps or batch.prefills:
+            return None
+        if len(batch.decodes) != sum(len(request.running) for request in self.scheduler.requests):
+            return None
+        for request, sequence, draft in batch.decodes:
+            params = sequence.params
+            needs_token_on_host = draft or params.return_logits or params.token_mask
+            ends = request.error or sequence.finish_reason or sequence.num_generated + 1 >= params.max_new_tokens
+            has_room = (
+                len(sequence.tokens) < sequence.cache.reserved_length
+                and self._model.positions_left(sequence.next_position) > 0
+            )
+            if needs_token_on_host or ends or not has_room or sequence not in request.running:
+                return None
+        decodes = [Decode(request, sequence, []) for request, sequence, _ in batch.decodes]
+        if is_queued:  # A queued step has no drafts, so the queue runs dry as soon as one would pay.
+            add_drafts(decodes, self._runner, self.scheduler.max_decode_rows)
+        return None if any(decode.draft for decode in decodes) else ScheduledBatch(decodes, previous=batch)
+
+    def _commit(self, batch: ScheduledBatch) -> None:
+        for request, sequence, stop in batch.prefills:
+            if request.error is None and not sequence.aborted:
+                self.cache_manager.commit(sequence.cache, stop)
+                self.scheduler.share_prompt(request, sequence)
+        stop = 0
+        for request, sequence, draft in batch.decodes:
+            start, stop = stop, stop + 1 + len(draft)
+            if request.error is not None or sequence.finish_reason:
+                continue
+            if sequence.params.return_logits:
+                self.cache_manager.commit(sequence.cache, len(sequence.tokens))
+                sequence.draft, sequence.logits = draft, batch.logits[start:stop]
+                continue
+            for index, sample in enumerate(batch.samples[start:stop]):
+                self.cache_manager.commit(sequence.cache, len(sequence.tokens))
+                if not self._append(request, sequence, sample, draft[index : index + 1]):
+                    break
+
+    def _append(self, request: Request, sequence: Sequence, sample: Sample, drafted: list[int]) -> bool:
+        """Append a token. Return true if it is the one in `drafted`, so that the step has already run it."""
+        if sample.token_id < 0:
+            request.error = FloatingPointError(NOT_FINITE)
+            return False
+        request.updated[sequence] = None
+        sequence.append(*sample)
+        if sequence.finish_reason:
+            return False
+        self._check_next_token(request, sequence)
+        return drafted == [sample.token_id]
+
+    def _check_next_token(self, request: Request, sequence: Sequence) -> None:
+        """Make sure that the model can run the sequence's last token."""
+        try:
+            self._model.check_token(sequence.tokens[-1], sequence.next_position - 1)
+        except ValueError as error:
+            request.error = error.with_traceback(None)  # Its frames would keep a step's pages alive.
+        if not sequence.long_rope and self._model.uses_long_rope(sequence.next_position):
+            # Every key must be made again with the new frequencies.
+            if sequence in request.running:
+                self.scheduler.preempt(request, [sequence])
+            sequence.prefill_length = len(sequence.tokens) - 1
+            self._choose_frequencies(request, sequence)
+
+    def _choose_frequencies(self, request: Request, sequence: Sequence) -> None:
+        """Set the RoPE frequencies of a sequence that has computed nothing, and its namespace in the prefix cache."""
+        prompt, sequence.long_rope = sequence.prompt, self._model.uses_long_rope(sequence.next_position)
+        only_tokens_matter = prompt.past is None and prompt.encoder_input is None
+        if request.use_prefix_cache and only_tokens_matter and self._runner.config.prefix_cache_mb:
+            keeps_evictable_pages = sequence.cache.keep_all and self._model.stack.has_window
+            namespace = str(request.layout.dtype), keeps_evictable_pages, sequence.long_rope, prompt.first_position
+            sequence.cache.namespace = (*namespace, prompt.cache_salt)
+
+    def _remove_finished(self) -> None:
+        self.scheduler.remove_finished()
+        queued = self._queued
+        if queued and all(request.error or sequence.finish_reason for request, sequence, _ in queued.decodes):
+            self.drop_queued_step()

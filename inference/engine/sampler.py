@@ -1,0 +1,117 @@
+"""`Sampler`: the LM head and the choice of each sequence's next token, both in native kernels."""
+
+from collections import abc
+
+import numpy as np
+import torch
+
+from ..batching.step import Step
+from ..layers.transformer import Transformer
+from ..ops.plan.collectives import all_gather
+from ..ops.plan.sample import SampleOp
+from ..ops.plan.sample_batch import PendingSamples, Sample, SampleBatch, SampleSettings
+from ..system import huge_pages
+from .request import Sequence
+
+MAX_LOGIT_ROWS = 256
+"""The maximum number of rows of logits in one step."""
+NOT_FINITE = "The logits are not finite: check the weights, or use bf16 or fp32 for fp16"
+_UINT64 = (1 << 64) - 1
+
+
+def random_bits(seed: int, index: int) -> int:
+    """Return number `index` of a SplitMix64 stream. It needs no state, so batching and drafts cannot change it."""
+    bits = (seed + (index + 1) * 0x9E3779B97F4A7C15) & _UINT64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _UINT64
+    return bits ^ bits >> 31
+
+
+def sample_settings(sequence: Sequence, vocabulary: int, lookahead: abc.Sequence[int] = ()) -> SampleSettings:
+    """Return the settings for the sequence's next token, or for the one that would follow the `lookahead` tokens."""
+    params, index = sequence.params, sequence.num_generated + len(lookahead)
+    uniform = (random_bits(sequence.seed, index) >> 11) / (1 << 53) if params.temperature else 0.0
+    settings = SampleSettings(
+        uniform,
+        params.temperature,
+        params.top_k,
+        params.top_p,
+        params.min_p,
+        params.repetition_penalty,
+        params.presence_penalty,
+        params.frequency_penalty,
+        bias=params.logit_bias,
+        banned_ids=(
+            *(params.stop_token_ids if index < params.min_new_tokens else ()),
+            *(params.banned_first_token_ids if index == 0 else ()),
+        ),
+        top_logprobs=-1 if params.logprobs is None else min(params.logprobs, vocabulary),
+    )
+    if params.has_penalties:
+        history = np.concatenate([sequence.token_array(), np.array(lookahead, np.int32)])
+        settings = settings._replace(history=history, prompt_length=sequence.prompt_length)
+    if params.token_mask is not None:
+        mask = np.zeros(-(-vocabulary // 32), np.int32)
+        params.token_mask([*sequence.tokens[sequence.prompt_length :], *lookahead], mask)
+        settings = settings._replace(mask=mask)
+    return settings
+
+
+def sample_logits(op: SampleOp, logits: torch.Tensor, sequences: abc.Sequence[Sequence]) -> SampleBatch:
+    """Choose each sequence's next token from its row of `[rows, vocabulary]` logits that the caller provides."""
+    return op.sample(logits, [sample_settings(sequence, logits.shape[1]) for sequence in sequences])
+
+
+class Sampler:
+    """One step at a time uses its buffers: `load`, then a plan that `submit` recorded, then `results`.
+
+    On a sharded model, every rank takes the first rank's tokens."""
+
+    def __init__(self, model: Transformer) -> None:
+        assert model.head is not None
+        self._model, self._op, device = model, SampleOp(model.target), model.target.device
+        with torch.inference_mode(False):
+            self.logits = huge_pages.empty((MAX_LOGIT_ROWS, model.logits_size), torch.float32, device)
+            self._shard_logits = self.logits
+            if model.store.ranks.size > 1:
+                self._shard_logits = huge_pages.empty((MAX_LOGIT_ROWS, model.head.outputs), torch.float32, device)
+            self.batch = SampleBatch(MAX_LOGIT_ROWS, device)
+        self._only_argmax = False
+
+    @property
+    def plan_key(self) -> tuple[bool, ...]:
+        """What a recorded plan must have in common with the loaded rows, to serve them."""
+        return self._only_argmax, *self.batch.kind
+
+    def load(self, rows: list[SampleSettings], needs_logits: bool) -> None:
+        """Set the next step's rows. `needs_logits` says that a caller will read some of `logits`."""
+        self.batch.load(rows)
+        # The LM head saves reading by computing in full only the logits that may be the largest. Anything that
+        # changes or reads other logits rules that out.
+        self._only_argmax = not (needs_logits or any(self.batch.kind) or any(row.temperature for row in rows))
+
+    def submit(self, hidden: torch.Tensor, step: Step) -> None:
+        """Run the LM head and the sampler on the step's last hidden states, or record them in the current plan."""
+        model, rows = self._model, min(len(hidden), MAX_LOGIT_ROWS)
+        model.linear(hidden[:rows], model.biased_head, self._shard_logits[:rows], step=step, greedy=self._only_argmax)
+        if self._shard_logits is not self.logits:
+            all_gather(model.store.ranks, step, self._shard_logits[:rows], self.logits[:rows])
+        model.scale_logits(self.logits[:rows], model.spec.logits, step)
+        self._op(self.logits[:rows], self.batch, step)
+
+    def results(self) -> list[Sample]:
+        """Wait for the step, and return a sample for each row."""
+        return self._first_ranks_results(self.batch)
+
+    def download(self) -> PendingSamples:
+        """Start copying the results to the host, without waiting for the step. Only for an unsharded model."""
+        return self.batch.download()
+
+    def sample(self, logits: torch.Tensor, sequences: abc.Sequence[Sequence]) -> list[Sample]:
+        """Sample from logits that a caller has processed. This uses none of the step's buffers, so it needs no lock."""
+        return self._first_ranks_results(sample_logits(self._op, logits.to(self.batch.device), sequences))
+
+    def _first_ranks_results(self, batch: SampleBatch) -> list[Sample]:
+        if (ranks := self._model.store.ranks).size > 1:
+            ranks.broadcast(batch.token_ids[: len(batch.rows)])
+        return batch.results()

@@ -1,0 +1,224 @@
+"""`SharedEngine`: lets many threads generate on one `EngineCore`, so that their tokens share steps.
+
+There is no background thread. One of the callers that are waiting, the driver, runs the steps for all of them. It stays
+the driver for as long as it can, since each thread has its own team of OpenMP workers and an idle team spins.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, Self
+
+import torch
+
+from ..cache.state import CacheState
+from ..ops.plan.sample_batch import Sample
+from .core import EngineCore
+from .request import Request, Sequence, StepOutput
+from .runner import Runner
+from .sampler import MAX_LOGIT_ROWS
+
+MEMORY_POLL_SECONDS = 0.05
+MIN_GRACE_SECONDS = 0.002
+STALL_SECONDS = 1.0
+"""A caller that stays in its own code for this long loses its memory, if another is waiting for it."""
+
+
+class RequestHandle:
+    """A caller's side of a running request. Methods that wait may run steps, and raise the request's error."""
+
+    def __init__(self, engine: "SharedEngine", request: Request) -> None:
+        self._engine, self.request = engine, request
+        self.thread, self.wakeup = threading.get_ident(), threading.Condition(engine.lock)
+        self.condition: Callable[[], bool] | None = None
+        """What the caller is waiting for; None while it runs its own code."""
+        self.left_at = 0.0
+        """When it last returned to its own code."""
+        self.responsive = True
+        """Whether it came back quickly from there, so that a step is worth delaying for it."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.condition is not None and self.request.error is None and not self.condition()
+
+    def wait(self, condition: Callable[[], bool]) -> None:
+        self._engine.wait(self, condition)
+
+    def wait_until_finished(self) -> None:
+        self.wait(lambda: self.request.finished)
+
+    def next_outputs(self) -> list[StepOutput]:
+        """Wait for new tokens and return them. The list is empty if the request has finished, or if a sequence is
+        waiting for the caller to choose its token."""
+        request = self.request
+        self.wait(lambda: bool(request.updated) or request.finished or bool(self.awaiting_tokens()))
+        return self.take_outputs()
+
+    def take_outputs(self) -> list[StepOutput]:
+        """Return the new tokens, without waiting for any."""
+        with self._engine.lock:
+            return self.request.take_outputs()
+
+    def awaiting_tokens(self) -> list[Sequence]:
+        """Return the sequences that have logits, and wait for `append`."""
+        with self._engine.lock:
+            preempted = islice(self.request.waiting, MAX_LOGIT_ROWS)  # They stand first in the queue.
+            return [sequence for sequence in (*self.request.running, *preempted) if sequence.logits]
+
+    def next_logits(self) -> torch.Tensor:
+        """Wait for every sequence's logits, and return them as a new fp32 `[sequences, vocabulary]` tensor."""
+        sequences = self.request.sequences
+        self.wait(lambda: all(sequence.logits for sequence in reversed(sequences)))
+        with self._engine.lock:
+            return torch.stack([sequence.logits[0] for sequence in sequences])
+
+    def append(self, samples: dict[Sequence, Sample]) -> None:
+        """Give sequences that wait with their logits the tokens that the caller has chosen."""
+        with self._engine.lock:
+            for sequence, sample in samples.items():
+                self._engine.core.append(self.request, sequence, sample)
+
+    def reorder(self, parents: list[int]) -> None:
+        with self._engine.lock:
+            self._engine.core.reorder(self.request, parents)
+
+    def abort(self, sequence: Sequence) -> None:
+        with self._engine.lock:
+            self._engine.core.abort(self.request, sequence)
+
+    def cache_states(self) -> list[CacheState]:
+        """Return the caches of a request with `keep_cache`, whose sequences have all finished or have logits."""
+        sequences = self.request.sequences
+        while True:
+            self.wait(lambda: all(sequence.logits or sequence.finish_reason for sequence in sequences))
+            with self._engine.lock:
+                preempted = [seq for seq in sequences if seq.logits and seq.num_computed < len(seq.tokens)]
+                if not preempted:
+                    return [sequence.cache.state for sequence in sequences]
+                for sequence in preempted:
+                    sequence.logits = []  # It then runs again, which fills its cache.
+
+
+class _Unlocked:
+    """Releases a lock for the time of a `with` block."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        self._lock.release()
+
+    def __exit__(self, *error: Any) -> None:
+        if not self._lock._is_owned():
+            self._lock.acquire()
+
+
+class SharedEngine:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._reset()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def _reset(self) -> None:
+        self.core, self.lock = EngineCore(self.runner), threading.RLock()
+        self._unlocked = _Unlocked(self.lock)
+        self._handles: list[RequestHandle] = []
+        self._driver: RequestHandle | None = None
+        self._in_step, self._has_arrivals = False, False
+        self._last_step_end, self._grace_seconds = 0.0, MIN_GRACE_SECONDS
+        self._process = os.getpid()
+
+    @contextmanager
+    def submit(self, request: Request) -> Iterator[RequestHandle]:
+        """Run a request for the time of a `with` block. Leaving the block ends it, and frees its memory."""
+        if self._process != os.getpid():  # A forked child has none of the other threads.
+            self._reset()
+        handle = RequestHandle(self, request)
+        try:
+            with self.lock:
+                self._handles.append(handle)
+                self._has_arrivals = True
+                self.core.add(request)
+            yield handle
+        finally:
+            with self.lock:
+                self._handles = [other for other in self._handles if other is not handle]
+                if self._driver is handle:
+                    self._driver, self._in_step = None, False
+                self.core.abort(request)
+                self._wake_satisfied_callers()
+                self._wake_a_driver()
+
+    def step(self, has_arrivals: Callable[[], bool]) -> bool:
+        """Run one step for a caller with a loop of its own, such as a server. Return false if none could run."""
+        with self.lock:
+            return not self._in_step and self._step(None, has_arrivals)
+
+    def wait(self, handle: RequestHandle, condition: Callable[[], bool]) -> None:
+        with self.lock:
+            handle.condition = condition
+            if len(self._handles) > 1:
+                handle.responsive = not handle.left_at or time.monotonic() - handle.left_at < self._grace_seconds
+                self._wake_a_driver()
+            try:
+                while handle.is_waiting:
+                    if (delay := self._delay_before_step(handle)) > 0:
+                        handle.wakeup.wait(delay)
+                    elif not self._step(handle) and handle.is_waiting and not self._preempt_stalled_caller(handle):
+                        handle.wakeup.wait(MEMORY_POLL_SECONDS)
+            finally:
+                handle.condition, handle.left_at = None, time.monotonic()
+                self._wake_a_driver()
+            if handle.request.error is not None and not condition():
+                raise handle.request.error
+
+    def _delay_before_step(self, handle: RequestHandle) -> float:
+        """Return how long this caller should sleep, unless it is woken, before it may run a step."""
+        driver = self._driver
+        if self._in_step or (driver is not None and driver is not handle and driver.is_waiting):
+            return STALL_SECONDS  # The driver wakes it sooner, unless Ctrl-C comes between.
+        # Callers that are choosing a token would miss a step that began now, and the driver would lose its role.
+        expected = [
+            other
+            for other in self._handles
+            if other.responsive and not other.is_waiting and (other is driver or other.request.sequences[-1].logits)
+        ]
+        if expected and (delay := self._last_step_end + self._grace_seconds - time.monotonic()) > 0:
+            return delay
+        for other in expected:
+            other.responsive = False
+        return 0
+
+    def _step(self, handle: RequestHandle | None, has_arrivals: Callable[[], bool] = bool) -> bool:
+        start = time.monotonic()
+        self._driver, self._in_step, self._has_arrivals = handle, True, False
+        try:
+            return self.core.step(lambda: self._has_arrivals or has_arrivals(), self._unlocked)
+        finally:
+            self._unlocked.__exit__()  # Ctrl-C may have come while the lock was changing hands.
+            self._in_step, self._last_step_end = False, time.monotonic()
+            self._grace_seconds = max((self._last_step_end - start) / 2, MIN_GRACE_SECONDS)
+            self._wake_satisfied_callers()
+
+    def _preempt_stalled_caller(self, handle: RequestHandle) -> bool:
+        """Free the memory of a caller that is not coming back soon, such as one whose streamer made this very call."""
+        for other in self._handles:
+            is_stalled = other.thread == handle.thread or time.monotonic() - other.left_at > STALL_SECONDS
+            if handle.request.waiting and other.condition is None and other.request.running and is_stalled:
+                self.core.preempt(other.request)
+                return True
+        return False
+
+    def _wake_satisfied_callers(self) -> None:
+        for handle in self._handles:
+            if handle.condition is not None and not handle.is_waiting:
+                handle.wakeup.notify()
+
+    def _wake_a_driver(self) -> None:
+        if not self._in_step and (waiting := [handle for handle in self._handles if handle.is_waiting]):
+            (self._driver if self._driver and self._driver in waiting else waiting[0]).wakeup.notify()

@@ -1,0 +1,79 @@
+"""Speculative decoding: guess a sequence's next tokens, and verify them in the same step as its last token.
+
+A step samples after each drafted token as it would have anyway, and stops at the first sample that differs from the
+draft. So the tokens are those of plain decoding, greedy or sampled.
+"""
+
+from .batch import Decode
+from .draft_costs import MAX_DRAFT_ROWS
+from .request import DraftToken, Sequence
+from .runner import Runner
+
+ESTIMATE_DECAY = 0.95
+"""How much of an estimated acceptance rate remains after one more observation."""
+_NUM_CODE_POINTS = 0x110000
+# The probability that a match of 1, 2, 3, ... tokens goes on, over a mix of tasks. Each sequence starts from these.
+_INITIAL_MATCH_PROBS = (0.2, 0.45, 0.6, 0.7, 0.75, 0.8, 0.85, 0.93)
+_MAX_SEARCHED_NGRAM = 4  # Longer matches are found by following shorter ones.
+_MIN_ACCEPT_PROB = 0.1
+
+
+def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int) -> None:
+    """Fill the spare rows of a memory-bound decode step with the likeliest draft tokens of any sequence."""
+    spare_rows = min(MAX_DRAFT_ROWS, max_rows) - len(decodes)
+    candidates = [(token, decode) for decode in decodes for token in _propose(decode.sequence, runner, spare_rows)]
+    if candidates:
+        candidates.sort(key=lambda candidate: -candidate[0].accept_prob)
+        accept_probs = [token.accept_prob for token, _ in candidates[:spare_rows]]
+        for token, decode in candidates[: runner.draft_costs.best_count(len(decodes), accept_probs)]:
+            decode.draft.append(token.token_id)
+
+
+def _propose(sequence: Sequence, runner: Runner, max_tokens: int) -> list[DraftToken]:
+    if sequence.drafter is None or max_tokens <= 0:
+        return []
+    remaining = sequence.params.max_new_tokens - sequence.num_generated - 1
+    max_tokens = min(max_tokens, remaining, runner.model.positions_left(sequence.next_position))
+    draft = sequence.drafter.propose(sequence, max_tokens) if max_tokens > 0 else []
+    return draft if all(0 <= token.token_id < runner.model.vocabulary for token in draft) else []
+
+
+class NgramDrafter:
+    """Prompt lookup: finds the last few tokens earlier in the text, and guesses that what followed them follows again.
+
+    Every guess is scored when the true token comes, whether or not it was run. So the estimates recover by themselves
+    after drafting has stopped."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        """A character for each token, since strings are searched natively."""
+        self._source, self._match_length = 0, 0
+        """Where the guess at the next token stands, and how many tokens before it match the last ones."""
+        self._match_probs = list(_INITIAL_MATCH_PROBS)
+
+    def propose(self, sequence: Sequence, max_tokens: int) -> list[DraftToken]:
+        tokens = sequence.tokens
+        if not self._text:
+            self._text = "".join([chr(token % _NUM_CODE_POINTS) for token in tokens[:-1]])
+        for token in tokens[len(self._text) :]:
+            self._observe(chr(token % _NUM_CODE_POINTS))
+        draft: list[DraftToken] = []
+        accept_prob = 1.0
+        for ahead in range(max_tokens if self._match_length else 0):
+            accept_prob *= self._match_probs[min(self._match_length + ahead, len(self._match_probs)) - 1]
+            if accept_prob < _MIN_ACCEPT_PROB:
+                break
+            period = len(tokens) - self._source  # A match that reaches the end of the text repeats.
+            draft.append(DraftToken(tokens[self._source + ahead % period], accept_prob))
+        return draft
+
+    def _observe(self, character: str) -> None:
+        if self._match_length:
+            hit, index = self._text[self._source] == character, min(self._match_length, len(self._match_probs)) - 1
+            self._match_probs[index] += (hit - self._match_probs[index]) * (1 - ESTIMATE_DECAY)
+            self._source, self._match_length = self._source + 1, self._match_length + 1 if hit else 0
+        text = self._text = self._text + character
+        for length in range(min(_MAX_SEARCHED_NGRAM, len(text) - 1), self._match_length, -1):
+            if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+                self._source, self._match_length = start + length, length
+                break

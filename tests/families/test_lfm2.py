@@ -1,0 +1,124 @@
+"""LFM2's convolution state, in a caller's cache and in the engine, against stock transformers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from inference import from_pretrained, init_inference
+
+from .. import tiny
+from ..engine.running import HYBRID
+from ..hf.compare import CACHE, assert_same, cache_of, ids
+from ..hf.test_generate import ENDS, SCORES, StopAtMultiple, in_loop
+
+LONG = HYBRID | {"max_position_embeddings": 32_000}
+
+
+def pair(device="cpu", **options):
+    return tiny.pair("lfm2", device, **LONG | options)
+
+
+def assert_same_conv_states(actual, expected):
+    assert int(actual.get_seq_length()) == int(expected.get_seq_length())
+    for index in 0, 2:
+        assert_same(actual.layers[index].conv_states[0], expected.layers[index].conv_states[0])
+
+
+MASKS = {
+    "none": [[1] * 9] * 2,
+    "left": [[0, 0, 0, 0, 0, 1, 1, 1, 1], [1] * 9],
+    "right, and then more": [[1, 1, 1, 0, 0, 1, 1, 1, 1], [1] * 9],
+    "holes": [[1, 0, 1, 1, 1, 1, 0, 1, 1], [0, 1, 1, 0, 1, 1, 1, 1, 1]],
+}
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("name", MASKS)
+def test_a_forward_continues_its_cache_across_chunks_and_padding(name, skip_padding, device):
+    stock = tiny.model("lfm2", **LONG).to(device)
+    engine = init_inference(copy.deepcopy(stock), skip_padding=skip_padding)
+    engine._runner.chunk_size = 4
+    tokens, mask, caches = ids(2, 9).to(device), torch.tensor(MASKS[name], device=device), [None, None]
+    for start, stop in (0, 5), (5, 8), (8, 9):
+        call = {"input_ids": tokens[:, start:stop], "attention_mask": mask[:, :stop], "use_cache": True}
+        ours, theirs = (model(**call, **{CACHE: cache}) for model, cache in zip((engine, stock), caches, strict=True))
+        caches = [cache_of(ours), cache_of(theirs)]
+        assert_same(ours.logits, theirs.logits, mask[:, start:stop].bool())
+        assert_same_conv_states(*caches)
+
+
+def test_a_forward_without_a_cache_keeps_rows_apart_and_packed_sequences_as_stock_does(device):
+    stock, engine = pair(device)
+    engine._runner.chunk_size = 4
+    tokens, restarting = ids(3, 9).to(device), (torch.arange(9, device=device) % 3).expand(3, -1)
+    for options in {}, {"position_ids": restarting}, {"output_attentions": True, "output_hidden_states": True}:
+        assert_same(engine(tokens, use_cache=False, **options), stock(tokens, use_cache=False, **options))
+
+
+def test_a_cache_passes_between_stock_and_ours():
+    stock, engine = pair()
+    tokens, cache = ids(2, 12), transformers.DynamicCache(config=stock.config)
+    turns = [(stock, 0, 1), (engine, 1, 3), (stock, 3, 4), (engine, 4, 5), (stock, 5, 9), (engine, 9, 12)]
+    logits = [model(tokens[:, start:stop], **{CACHE: cache}).logits for model, start, stop in turns]
+    assert_same(torch.cat(logits, 1), stock(tokens).logits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, ENDS, {"stopping_criteria": [StopAtMultiple()]}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 4}],
+    ids=["plain", "end tokens", "criterion", "beams", "drafts"],
+)
+@pytest.mark.parametrize("lengths", [[1], [2], [2, 7, 70]], ids=str)
+def test_generate_returns_a_cache_that_it_can_continue(lengths, options):
+    stock, engine = pair()
+    reference = {name: value for name, value in options.items() if name != "prompt_lookup_num_tokens"}
+    options = reference if len(lengths) > 1 else options
+    request = tiny.padded(lengths, "left") | {"max_new_tokens": 9, "return_dict_in_generate": True}
+    with in_loop("ours", engine.module):
+        ours, theirs = engine.generate(**request, **options), stock.generate(**request, **reference)
+    assert_same(ours.sequences, theirs.sequences)
+    assert_same_conv_states(cache_of(ours), cache_of(theirs))
+    if "num_beams" not in options:
+        longer = torch.cat([theirs.sequences, ids(len(lengths), 3)], 1)
+        mask = torch.nn.functional.pad(request["attention_mask"], (0, longer.shape[1] - max(lengths)), value=1)
+        again = SCORES | {"input_ids": longer, "attention_mask": mask, "max_new_tokens": 4}
+        with in_loop("ours", engine.module):
+            continued = engine.generate(**again, **{CACHE: cache_of(ours)})
+        assert_same(continued, stock.generate(**again, **{CACHE: cache_of(theirs)}))
+
+
+def test_a_cache_for_another_model_or_batch_is_refused():
+    stock, engine = pair()
+    with pytest.raises(ValueError, match=r"Layer 0 of the cache is a \w+, unlike the model's"):
+        engine(ids(1, 2), **{CACHE: cache_of(tiny.model("llama")(ids(1, 3)))})
+    with pytest.raises(ValueError, match="The cache holds"):
+        engine(ids(2, 2), **{CACHE: cache_of(stock(ids(1, 3)))})
+
+
+def test_biased_convolutions_keep_the_stock_forward():
+    with pytest.warns(UserWarning, match="conv_bias=True"):
+        stock, engine = pair(conv_bias=True)
+    batch = tiny.padded([2, 5], "left")
+    assert_same(engine(**batch).logits, stock(**batch).logits, batch["attention_mask"].bool())
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_a_packed_folder_generates_the_same_bits(dtype, tmp_path):
+    engine = init_inference(tiny.model("lfm2", **LONG), dtype=dtype)
+    engine.save_packed(tmp_path / "packed")
+    request = tiny.padded([2, 70], "left") | SCORES | {"max_new_tokens": 5}
+    reopened = from_pretrained(tmp_path / "packed")
+    assert reopened.coverage == "fused"
+    assert all(map(torch.equal, reopened.generate(**request).scores, engine.generate(**request).scores))
+
+
+@pytest.mark.slow
+def test_twenty_thousand_tokens_do_not_drift_from_stock():
+    stock, engine = pair()
+    stock.set_attn_implementation("sdpa")
+    request = SCORES | {"input_ids": ids(1, 20_000), "max_new_tokens": 8, "min_new_tokens": 8}
+    ours, theirs = engine.generate(**request), stock.generate(**request)
+    assert_same(ours.sequences, theirs.sequences)
+    assert tiny.relative_error(torch.stack(ours.scores)[..., 3:], torch.stack(theirs.scores)[..., 3:]) < 1e-4
