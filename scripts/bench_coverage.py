@@ -29,14 +29,6 @@ ENCODING = [Workload("encode", 1, 16), Workload("encode", 8, 128)]
 # OLMoE-1B-7B's layers, of which it has 16.
 MIXTURE = {"hidden_size": 2048, "intermediate_size": 1024, "num_experts": 64, "num_experts_per_tok": 8}
 HYBRIDS = {
-    "LFM2-350M shape": transformers.Lfm2Config(
-        hidden_size=1024,
-        intermediate_size=4608,
-        block_auto_adjust_ff_dim=False,
-        num_hidden_layers=16,
-        num_attention_heads=16,
-        full_attn_idxs=[2, 5, 8, 10, 12, 14],
-    ),
     "Qwen3.5-0.8B shape": transformers.Qwen3_5TextConfig(
         hidden_size=1024,
         intermediate_size=3584,
@@ -54,15 +46,15 @@ def load(name: str, task: Any) -> Any:
 
 
 def with_lora(model: Any) -> Any:
-    """On every linear layer of the blocks, which costs the most."""
+    """Add an adapter to every linear layer of the blocks, which costs the most."""
     config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     return peft.get_peft_model(model, config).eval().requires_grad_(False)
 
 
 def with_hook(engine: Any) -> Any:
-    next(each for each in engine.base_model.modules() if isinstance(each, torch.nn.Embedding)).register_forward_hook(
-        lambda *args: None
-    )
+    next(
+        module for module in engine.base_model.modules() if isinstance(module, torch.nn.Embedding)
+    ).register_forward_hook(lambda *args: None)
     return engine
 
 
@@ -75,8 +67,8 @@ def compare(name: str, stock: Any, engines: dict[str, Any], workloads: list[Work
     rows = []
     for workload in workloads:
         rounds = ROUNDS * (8 if workload.tokens == 16 else 1)
-        times = [[workload.time(each)[0] for each in (stock, *engines.values())] for _ in range(1 + rounds)][1:]
-        ratios = [statistics.median(each[0] / each[1 + index] for each in times) for index in range(len(engines))]
+        times = [[workload.time(model)[0] for model in (stock, *engines.values())] for _ in range(1 + rounds)][1:]
+        ratios = [statistics.median(taken[0] / taken[1 + index] for taken in times) for index in range(len(engines))]
         row = {label: f"{ratio:.2f}x" for label, ratio in zip(engines, ratios, strict=True)}
         rows.append({"Model": name.rpartition("/")[2], "Workload": workload.label} | row)
     return rows
@@ -108,7 +100,7 @@ def linear() -> None:
 
 
 def hybrids() -> None:
-    """Each is saved in bf16, and then loaded as users do."""
+    """Time hybrid models that are not fused. Each is saved in bf16, and then loaded as users do."""
     rows = []
     for name, config in HYBRIDS.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -143,7 +135,7 @@ def experts() -> None:
         )
         size, step = speed.streamed_bytes(engine, screened=True), partial(Workload("decode", 1, 16, 32).time, engine)
         rounds = [(size / step()[0], bandwidth.read(2)) for _ in range(1 + ROUNDS)][1:]
-        rate, share = (statistics.median(each) for each in zip(*((a, a / b) for a, b in rounds), strict=True))
+        rate, share = (statistics.median(values) for values in zip(*((a, a / b) for a, b in rounds), strict=True))
         prefill = statistics.median(512 / Workload("prefill", 1, 512, 1).time(engine)[0] for _ in range(3))
         row = {"Weights": dtype, "MB read a token": f"{size / 1e6:.0f}", "Decode, tokens/s": f"{rate / size:.0f}"}
         rows.append(row | {"Of the read bandwidth": f"{share:.0%}", "Prefill, tokens/s": f"{prefill:.0f}"})

@@ -1,4 +1,4 @@
-"""Times threads that share a model, drafts and prefix reuse, as Markdown for docs/serving.md."""
+"""Times threads that share a model, drafts and prefix reuse, as Markdown for docs/scheduler.md."""
 
 import argparse
 import statistics
@@ -17,11 +17,12 @@ from inference.bench import speed, tasks
 from inference.hf.checkpoint import reset_generation_config
 
 CALLERS, PROMPT, NEW, LONG, QUERIES = 8, 32, 64, 6000, 50
+SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1}
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def seconds(*calls: Callable[[], Any]) -> float:
-    """Of all at once, each on a new thread."""
+    """Time the calls, all made at once and each on a new thread."""
     start = time.perf_counter()
     with ThreadPoolExecutor(len(calls)) as pool:
         for future in [pool.submit(call) for call in calls]:
@@ -31,12 +32,11 @@ def seconds(*calls: Callable[[], Any]) -> float:
 
 def decoding(engine: Any, rounds: int) -> list[dict[str, Any]]:
     ids = torch.randint(1000, (CALLERS, PROMPT), generator=torch.Generator().manual_seed(0))
-    rows = []
-    for name, options in {"greedy": {}, "with a repetition penalty": {"repetition_penalty": 1.1}}.items():
-        call = partial(engine.generate, max_new_tokens=NEW, **options)
-        runs = {"batch": partial(seconds, partial(call, ids))}
-        runs["threads"] = partial(seconds, *(partial(call, row[None]) for row in ids))
-        rows.append(_row(f"`generate`, {name}: tokens/s", CALLERS * NEW, interleaved(runs, rounds)))  # type: ignore[arg-type]
+    generate, rows = partial(engine.generate, max_new_tokens=NEW), []
+    for name, options in {"greedy": {}, "threads sample with top-k, top-p and a penalty": SAMPLING}.items():
+        runs: dict[str, Callable[[], float]] = {"batch": partial(seconds, partial(generate, ids))}
+        runs["threads"] = partial(seconds, *(partial(generate, row[None], **options) for row in ids))
+        rows.append(_row(f"`generate`, {name}: tokens/s", CALLERS * NEW, interleaved(runs, rounds)))
     return rows
 
 
@@ -57,7 +57,7 @@ def encoding(dtype: str, rounds: int) -> dict[str, Any]:
 def _row(name: str, count: int, times: dict[str, float]) -> dict[str, Any]:
     return {
         "work": name,
-        **{key: count / each for key, each in times.items()},
+        **{key: count / taken for key, taken in times.items()},
         "share": times["batch"] / times["threads"],
     }
 
@@ -65,17 +65,17 @@ def _row(name: str, count: int, times: dict[str, float]) -> dict[str, Any]:
 def waiting(engine: Any) -> str:
     """Short requests arrive early, midway and late in a long prompt, each in a run of its own."""
     long, short = torch.randint(1000, (1, LONG)), torch.randint(1000, (1, PROMPT))
-    whole = statistics.median(speed.timed_generate(engine, long, 1).total for _ in range(3))
+    total = statistics.median(speed.timed_generate(engine, long, 1).total for _ in range(3))
     waits = []
     with ThreadPoolExecutor(1) as pool:
         for share in 0.1, 0.5, 0.85:
             running = pool.submit(speed.timed_generate, engine, long, 1)
-            time.sleep(share * whole)
+            time.sleep(share * total)
             waits.append(speed.timed_generate(engine, short, 8).first)
             running.result()
     return (
-        f"A prompt of {LONG:,} tokens takes {whole:.1f} s. A request of {PROMPT} tokens that arrives meanwhile has its "
-        f"first token within {1000 * max(waits):.0f} ms, which is {max(waits) / whole:.1%} of that."
+        f"A prompt of {LONG:,} tokens takes {total:.1f} s. A request of {PROMPT} tokens that arrives meanwhile has its "
+        f"first token within {1000 * max(waits):.0f} ms, which is {max(waits) / total:.1%} of that."
     )
 
 

@@ -85,7 +85,8 @@ class Step:
         """For each rotary embedding, `[capacity, rotary_dim]`: each token's cosines, then its sines."""
 
         header, addresses, table, links, pieces, *tables = (part.numpy() for part in self._host.split(sizes))
-        self._header, self._addresses = header.view(np.int64), addresses.view(CACHE_LAYER)
+        # Copying bytes is several times as fast as numpy's assignment of records, which goes field by field.
+        self._header, self._address_bytes, self._table_bytes = header.view(np.int64), addresses.data, table.data
         self._table, self._pieces = table.view(TOKEN), pieces.view(np.int32).reshape(-1, 4)
         self._links = links.view(STATE_LINK)
         self._cos_sin = [part.view(np.float32).reshape(capacity, -1) for part in tables]
@@ -130,8 +131,8 @@ class Step:
         self.derived.clear()
         self.two_sided, self._decoded = two_sided, decoded
         self._header[:] = self.count, two_sided, decoded
-        self._addresses[:] = cache.addresses if cache else 0
-        self._table[: self.count] = table
+        self._address_bytes[:] = cache.addresses.tobytes() if cache else bytes(len(self._address_bytes))
+        self._table_bytes[: table.nbytes] = table.tobytes()
         self.links = links
         if links is not None:
             self._links[: self.count] = links.table

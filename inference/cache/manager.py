@@ -213,11 +213,13 @@ class CacheManager:
         for worth_saving in cache.branch_point, cache.prompt_length - 1:
             if before.length < worth_saving <= length:
                 self._save_prefix(cache, cache.state.truncated(worth_saving))
-        if not cache.keep_all:
+        if before.layout.paged.has_window and not cache.keep_all:
             self._evict_behind_windows(cache)
 
     def _allocate_pages(self, cache: SequenceCache, length: int) -> None:
         state, tables = cache.state, []
+        if cache.owns_last_page and length <= pages_for(state.length) * PAGE_SLOTS:
+            return
         for group, (num_evicted, pages) in zip(state.layout.paged.groups, state.tables, strict=True):
             if not cache.owns_last_page:  # Copy on write.
                 num_full = state.length // PAGE_SLOTS - num_evicted

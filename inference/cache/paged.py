@@ -78,7 +78,7 @@ class PagedLayout:
         self.dtype, self.groups = dtype, []
         self.addresses = np.zeros(len(shapes), CACHE_LAYER)
         self.addresses["capacity"] = PAGE_SLOTS
-        distinct_windows = sorted(set(windows))
+        self.has_window, distinct_windows = any(windows), sorted(set(windows))
         self.group_of_layer = [distinct_windows.index(window) for window in windows]
         for window in distinct_windows:
             layers = [layer for layer in range(len(shapes)) if windows[layer] == window]

@@ -100,13 +100,13 @@ class EngineCore:
         self.scheduler.admit()
         queued, self._queued = self._queued, None
         batch = queued or self.scheduler.schedule()
-        if batch and not queued and not batch.prefills:
-            add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows)
-        if batch:
+        if has_work := bool(batch):
+            if queued is None and not batch.prefills:
+                add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows)
             self._execute(batch, queued is not None, has_arrivals, unlocked)
         self._remove_finished()
         self._updating = False
-        return bool(batch)
+        return has_work
 
     def drop_queued_step(self) -> None:
         """Drop the step that the GPU has been given in advance, if any. It holds its pages until it has ended."""
@@ -136,7 +136,7 @@ class EngineCore:
             if has_arrivals and has_arrivals():
                 raise _ChunkAbandoned
 
-        between_layers = yield_to_arrivals if has_arrivals and self._may_abandon(batch) else None
+        between_layers = yield_to_arrivals if batch.prefills and has_arrivals and self._may_abandon(batch) else None
         self._abandoned_last_chunk, num_recoveries = False, self._num_recoveries
         following = self._step_to_queue(batch, is_queued)
         to_launch = [step for step in (None if is_queued else batch, following) if step is not None]

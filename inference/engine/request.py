@@ -13,7 +13,8 @@ from ..batching.encoder_keys import EncodedInput
 from ..cache.layout import CacheLayout
 from ..cache.manager import SequenceCache
 from ..cache.state import CacheState
-from ..ops.plan.sample_batch import Int32s, LogitBias, TokenLogprobs
+from ..cached import cached_property
+from ..ops.plan.sample_batch import Int32s, LogitBias, SampleSettings, TokenLogprobs
 from ..runtime.abi import MAX_TOP_LOGPROBS
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -74,9 +75,23 @@ class SamplingParams:
         if self.logprobs is not None and not 0 <= self.logprobs <= MAX_TOP_LOGPROBS:
             raise ValueError(f"logprobs={self.logprobs} must be from 0 to {MAX_TOP_LOGPROBS}")
 
-    @property
+    @cached_property
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @cached_property
+    def fixed_settings(self) -> SampleSettings:
+        """The sampler's settings that are the same for every token."""
+        return SampleSettings(
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            bias=self.logit_bias,
+        )
 
 
 class StepOutput(NamedTuple):

@@ -1,6 +1,7 @@
 """`Sampler`: the LM head and the choice of each sequence's next token, both in native kernels."""
 
 from collections import abc
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,31 +31,21 @@ def random_bits(seed: int, index: int) -> int:
 def sample_settings(sequence: Sequence, vocabulary: int, lookahead: abc.Sequence[int] = ()) -> SampleSettings:
     """Return the settings for the sequence's next token, or for the one that would follow the `lookahead` tokens."""
     params, index = sequence.params, sequence.num_generated + len(lookahead)
-    uniform = (random_bits(sequence.seed, index) >> 11) / (1 << 53) if params.temperature else 0.0
-    settings = SampleSettings(
-        uniform,
-        params.temperature,
-        params.top_k,
-        params.top_p,
-        params.min_p,
-        params.repetition_penalty,
-        params.presence_penalty,
-        params.frequency_penalty,
-        bias=params.logit_bias,
-        banned_ids=(
-            *(params.stop_token_ids if index < params.min_new_tokens else ()),
-            *(params.banned_first_token_ids if index == 0 else ()),
-        ),
-        top_logprobs=-1 if params.logprobs is None else min(params.logprobs, vocabulary),
-    )
+    changes: dict[str, Any] = {}
+    if params.temperature:
+        changes["uniform"] = (random_bits(sequence.seed, index) >> 11) / (1 << 53)
     if params.has_penalties:
-        history = np.concatenate([sequence.token_array(), np.array(lookahead, np.int32)])
-        settings = settings._replace(history=history, prompt_length=sequence.prompt_length)
+        changes["history"] = np.concatenate([sequence.token_array(), np.array(lookahead, np.int32)])
+        changes["prompt_length"] = sequence.prompt_length
+    if index < params.min_new_tokens or index == 0:
+        stop_token_ids = params.stop_token_ids if index < params.min_new_tokens else ()
+        changes["banned_ids"] = (*stop_token_ids, *(params.banned_first_token_ids if index == 0 else ()))
     if params.token_mask is not None:
-        mask = np.zeros(-(-vocabulary // 32), np.int32)
-        params.token_mask([*sequence.tokens[sequence.prompt_length :], *lookahead], mask)
-        settings = settings._replace(mask=mask)
-    return settings
+        changes["mask"] = np.zeros(-(-vocabulary // 32), np.int32)
+        params.token_mask([*sequence.tokens[sequence.prompt_length :], *lookahead], changes["mask"])
+    if params.logprobs is not None:
+        changes["top_logprobs"] = min(params.logprobs, vocabulary)
+    return params.fixed_settings._replace(**changes) if changes else params.fixed_settings
 
 
 def sample_logits(op: SampleOp, logits: torch.Tensor, sequences: abc.Sequence[Sequence]) -> SampleBatch:

@@ -98,8 +98,10 @@ class Scheduler:
                 for sequence in filter(ended.__contains__, request.running):
                     self._cache_manager.release(sequence.cache, save_prefix=request.error is None)
                 request.running = [sequence for sequence in request.running if sequence not in ended]
-        self.requests = [request for request in self.requests if request.running or request.waiting]
-        self._admission_order = [request for request in self._admission_order if request.running or request.waiting]
+        unfinished = [request for request in self.requests if request.running or request.waiting]
+        if len(unfinished) < len(self.requests):
+            self._admission_order = [request for request in self._admission_order if request in unfinished]
+            self.requests = unfinished
 
     # Sequences with the same prompt
 
@@ -126,30 +128,31 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch:
         """Choose a decode token for each sequence that is ready for one, and fill the rest of the step with prompts."""
         self._grow_reservations()
-        decodes: list[Decode] = []
+        self._num_steps += 1
+        batch, max_rows = ScheduledBatch([]), self.max_decode_rows
         prompts: dict[Request, list[Sequence]] = defaultdict(list)
-        ready = self._ready_sequences()
-        for request, sequence in ready:
+        for request, sequence in self._ready_sequences():
             if sequence.num_computed < len(sequence.tokens) - 1:
                 prompts[request].append(sequence)
+            elif len(batch.decodes) < max_rows:
+                batch.decodes.append(Decode(request, sequence, []))
             else:
-                decodes.append(Decode(request, sequence, []))
-        # The caller of a lockstep request has no use for a token until all of its prompts have run.
-        decodes = [decode for decode in decodes if not (decode.request.lockstep and decode.request in prompts)]
-        batch = ScheduledBatch(decodes[: self.max_decode_rows])
-        if prompts:
-            self._add_prefills(
-                batch, {request: _without_forks(prompts[request]) for request in self.requests if request in prompts}
-            )
-        self._num_steps += 1
-        left_out = {decode.sequence for decode in decodes[self.max_decode_rows :]}
-        for sequence in (sequence for _, sequence in ready if sequence not in left_out):
+                continue  # It keeps its place, and so goes first next time.
             sequence.last_turn = self._num_steps
+        if prompts:
+            # The caller of a lockstep request has no use for a token until all of its prompts have run.
+            batch.decodes = [row for row in batch.decodes if not (row.request.lockstep and row.request in prompts)]
+            oldest_first = (request for request in self.requests if request in prompts)
+            self._add_prefills(batch, {request: _without_forks(prompts[request]) for request in oldest_first})
         return batch
 
     @property
     def max_decode_rows(self) -> int:
         return min(MAX_LOGIT_ROWS, self._runner.chunk_size // 2)
+
+    @property
+    def short_chunk_size(self) -> int:
+        return max(self._runner.chunk_size // SHORT_CHUNK_DIVISOR, 1)
 
     def _ready_sequences(self) -> list[tuple[Request, Sequence]]:
         """Return the sequences that can share the next step, those that have waited longest first.
@@ -197,10 +200,6 @@ class Scheduler:
         if self._runner.graphs is not None:
             short = min(short, GRAPH_ROWS - len(batch.decodes))
         return min(budget, short)
-
-    @property
-    def short_chunk_size(self) -> int:
-        return max(self._runner.chunk_size // SHORT_CHUNK_DIVISOR, 1)
 
 
 def _share_budget(budget: int, remaining: dict[Request, int]) -> dict[Request, int]:

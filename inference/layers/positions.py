@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 from ..batching.step import Integers
 from ..spec import RopeSpec
 
+_BLOCK_POSITIONS = 32
+
 
 class RotaryEmbedding:
     def __init__(self, spec: RopeSpec) -> None:
@@ -15,10 +17,24 @@ class RotaryEmbedding:
             (np.array(table.angles, np.float32), np.float32(table.factor))
             for table in (spec.frequencies, spec.long_frequencies or spec.frequencies)
         )
+        self._last_block: tuple[object, NDArray[np.float32]] = None, np.zeros(0, np.float32)
 
     def cos_sin(self, positions: Integers, length: int) -> NDArray[np.float32]:
-        """Return `[tokens, dim]`, for a pass over `length` positions. The angles are fp32, as they were in training."""
-        frequencies, factor = self._short if self._long_after is None or length <= self._long_after else self._long
+        """Return `[tokens, dim]`, for a pass over `length` positions."""
+        is_long = self._long_after is not None and length > self._long_after
+        if len(positions) != 1:
+            return self._compute(positions, is_long)
+        # A decode step has pushed numpy's code out of the processor's caches, so it computes the next positions too.
+        block, offset = divmod(positions.item(), _BLOCK_POSITIONS)
+        key, values = self._last_block
+        if key != (block, is_long):
+            values = self._compute(block * _BLOCK_POSITIONS + np.arange(_BLOCK_POSITIONS), is_long)
+            self._last_block = (block, is_long), values
+        return values[offset : offset + 1]
+
+    def _compute(self, positions: Integers, is_long: bool) -> NDArray[np.float32]:
+        """The angles are fp32, as they were in training."""
+        frequencies, factor = self._long if is_long else self._short
         angles = positions.astype(np.float32)[:, None] * frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * factor
 

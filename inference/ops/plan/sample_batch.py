@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,16 +89,19 @@ class SampleBatch:
         self.token_ids = torch.zeros(capacity, dtype=torch.int64, device=device)
         self.logprobs = torch.zeros(capacity, 1 + MAX_TOP_LOGPROBS, dtype=torch.float32, device=device)
         self.top_ids = torch.zeros(capacity, MAX_TOP_LOGPROBS, dtype=torch.int32, device=device)
+        # In host memory, numpy reads and writes these two much faster than torch does.
+        self._settings_view = self.settings.numpy().view(SAMPLE_SETTINGS)[:, 0] if self.settings.is_cpu else None
         self._token_ids_view = self.token_ids.numpy() if self.token_ids.is_cpu else None
         self.rows: list[SampleSettings] = []
         self.kind = SampleKind()
-        self._records: list[tuple[Any, ...]] = []
         self._lists = torch.zeros(0, dtype=torch.int32, device=device)
         """Each row's history, banned ids and mask, end to end, so that one copy takes them to the device."""
         self._starts: list[int] = []
 
     def load(self, rows: list[SampleSettings]) -> None:
-        self.rows = rows
+        if len(rows) == len(self.rows) and all(map(is_, rows, self.rows)):  # As in most greedy steps.
+            return
+        self.rows = []  # Until the buffers match them again, in case of Ctrl-C.
         self.kind = SampleKind(any(row.processes_logits for row in rows), any(row.top_logprobs >= 0 for row in rows))
         self._starts = [0] * len(rows)
         if self.kind.processes_logits:
@@ -106,11 +110,12 @@ class SampleBatch:
             joined = np.concatenate([_NO_TOKENS, *(part for parts in lists for part in parts if len(part))])
             self._lists = _to_device(joined.astype(np.int32, copy=False), self.device)
         records = [self._record(row, start) for row, start in zip(rows, self._starts, strict=True)]
-        if records != self._records:  # Those of greedy steps seldom change.
-            self._records = []
+        if self._settings_view is not None:
+            self._settings_view[: len(rows)] = records
+        else:
             on_host = np.array(records, SAMPLE_SETTINGS).view(np.uint8).reshape(len(rows), -1)
             upload(torch.from_numpy(on_host), self.settings[: len(rows)])
-            self._records = records
+        self.rows = rows
 
     def _record(self, row: SampleSettings, start: int) -> tuple[Any, ...]:
         """Return the row's `SAMPLE_SETTINGS`. Its lists begin at index `start` of `_lists`."""
