@@ -50,7 +50,7 @@ def write_files(folder: Path, source: Path, binaries: Path) -> None:
     config = json.loads((folder / "config.json").read_text()) | {"block_ff_dim": CONFIG.intermediate_size}
     (folder / "config.json").write_text(json.dumps(config))
     unquantized = folder / "bf16.gguf"
-    convert = [sys.executable, "-c", CONVERT, source, folder, "--outtype=bf16", f"--outfile={unquantized}"]
+    convert = [sys.executable, "-c", CONVERT, str(source), str(folder), "--outtype=bf16", f"--outfile={unquantized}"]
     subprocess.run(convert, check=True, stdout=sys.stderr)
     for name in FORMATS.values():
         subprocess.run(

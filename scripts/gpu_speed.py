@@ -135,7 +135,7 @@ def decode(device: torch.device) -> None:
     engine = models.engine("bf16")
     for options in {"top_k": 50, "top_p": 0.9}, {"top_k": 0, "top_p": 0.9}, {"top_k": 0}:
         print(f"bf16, sampling with {options}: {step_ms(engine, do_sample=True, **options):.3f} ms")
-    for label, name in ("queued steps", "queues_steps"), ("graphs", "graphs"):
+    for label, name in ("queued steps", "launches_ahead"), ("graphs", "graphs"):
         engine.destroy()
         with mock.patch.object(engine._runner, name, None):
             print(f"bf16 without {label}: {step_ms(engine):.3f} ms")

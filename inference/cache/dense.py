@@ -105,7 +105,7 @@ class KVCache:
         self, layers: Sequence[tuple[CacheBuffer, CacheBuffer]], recurrent: RecurrentStore | None = None
     ) -> None:
         self.layers, self.recurrent = layers, recurrent
-        lengths = {part.length for layer in layers for part in layer} | ({recurrent.length} if recurrent else set())
+        lengths = {part.length for layer in layers for part in layer}
         if len(lengths) > 1:
             raise ValueError(f"The cache's layers have different lengths: {sorted(lengths)}")
 

@@ -6,6 +6,9 @@ A sequence's cache goes through these calls:
 
 `allocate` provides the memory that a step writes, and `commit` makes the step count. A step that is never committed,
 such as a rejected draft or an interrupted chunk, leaves the sequence as it was.
+
+KV pages belong to groups, which are the layers that share a window size. Recurrent state cannot be rewound, so it is
+kept at chosen lengths, as snapshots from which a later prompt can resume. A `CacheState` holds all of these.
 """
 
 import math
@@ -13,11 +16,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
+
+import torch
 
 from ..runtime.abi import PAGE_SLOTS
 from ..system import budget, resident
 from .layout import CacheLayout
-from .paged import Page, PagedView, PageTable, pages_for
+from .paged import LayerGroup, Page, PagedView, PageTable, pages_for
 from .prefix import Namespace, PrefixCache
 from .recurrent import RecurrentState
 from .state import CacheState
@@ -25,7 +31,7 @@ from .state import CacheState
 GENERATION_PROMPT_TOKENS = 16
 """A chat's next turn may render the end of this turn's prompt differently, so a snapshot is taken this far before."""
 MAX_SNAPSHOT_INTERVAL = 4096
-_NEVER_FITS = -1
+_NEVER_FITS = -1  # Below any count, so it wins the minimum over ranks, and all of them raise together.
 
 
 @dataclass(eq=False)
@@ -37,31 +43,42 @@ class SequenceCache:
     prompt_length: int
     initial: CacheState
     """The state that the sequence starts from, and returns to if it is preempted."""
-    keep_all: bool = False
+    keep_cache: bool = False
     """The caller will read the cache, so no page is evicted and the state outlives the sequence."""
     namespace: Namespace | None = None
     """Where it belongs in the prefix cache. None keeps it out."""
     state: CacheState = field(init=False)
     owns_last_page: bool = False
-    """Of the sequences that share a partly filled page, one may append to it. The others copy it first."""
+    """Whether it may append to its last page. Other sequences that share a partly filled page copy it first."""
     reserved_length: int = 0
     """The number of tokens for which memory has been set aside."""
-    shared_length: int = 0
+    expected_fork_length: int = 0
     """The number of tokens that it will get by a fork, and so needs no memory for."""
     uncommitted: dict[int, RecurrentState] = field(default_factory=dict)
-    """Recurrent states that a step writes, by the number of tokens before them."""
+    """The recurrent states that a step writes, keyed by sequence length."""
     branch_point: int = 0
-    """Where the prompt parts from a cached one that could not be resumed there. A third prompt may part there too."""
+    """The length of a prefix that matched a cached prompt, but had no state to resume from. The state is saved there,
+    so that the next prompt with this prefix finds it."""
 
     def __post_init__(self) -> None:
         self.state = self.initial
+
+
+class RecurrentIO(NamedTuple):
+    """The recurrent states of one sequence in one step."""
+
+    read: RecurrentState | None
+    """None stands for zeros."""
+    write: dict[int, RecurrentState]
+    """Keyed by the sequence's length at that point."""
 
 
 class CacheManager:
     """Not thread-safe. The ranks of a sharded model must make the same calls."""
 
     def __init__(self, prefix_cache: PrefixCache, chunk_size: int, min_over_ranks: Callable[[int], int]) -> None:
-        """`chunk_size` is the most tokens in a step. `min_over_ranks` lets ranks agree on what rests on free memory."""
+        """`chunk_size` is the most tokens in a step. `min_over_ranks` is an all-reduce, by which ranks with different
+        amounts of free memory decide alike."""
         self._prefix_cache, self._chunk_size, self._min_over_ranks = prefix_cache, chunk_size, min_over_ranks
         self._admitted: set[SequenceCache] = set()
         self._last_view: PagedView | None = None
@@ -74,18 +91,16 @@ class CacheManager:
 
         Raise `MemoryError` if there would be no room even with all other sequences gone. A cache that has been
         admitted before is admitted again to grow."""
-        device = next(iter(lengths)).state.layout.device
-        sizes = list(accumulate(self._missing_bytes(cache, length) for cache, length in lengths.items()))
-        others = self._admitted - lengths.keys()
-        promised = sum(self._missing_bytes(cache, cache.reserved_length) for cache in others)
-        free = budget.available(promised + sizes[-1], device)
-        if promised + sizes[-1] > free and self._reclaim_memory():
-            free = budget.available(promised + sizes[-1], device)
+        device, others = next(iter(lengths)).state.layout.device, self._admitted - lengths.keys()
+        cumulative_bytes = list(accumulate(self._missing_bytes(cache, length) for cache, length in lengths.items()))
+        reserved_by_others = sum(self._missing_bytes(cache, cache.reserved_length) for cache in others)
+        free = self._free_bytes(reserved_by_others + cumulative_bytes[-1], device)
 
-        required = sizes[-1] if all_or_none else sizes[0]
-        count = bisect_right(sizes, free - promised) if required <= free - promised else 0
-        if required > free and required > free + _held_bytes(others):
-            count = _NEVER_FITS
+        required, unreserved = cumulative_bytes[-1 if all_or_none else 0], free - reserved_by_others
+        if required <= unreserved:
+            count = bisect_right(cumulative_bytes, unreserved)
+        else:
+            count = 0 if required <= free + _held_bytes(others) else _NEVER_FITS
         if (count := self._min_over_ranks(count)) == _NEVER_FITS:
             raise budget.refusal(required, free, "The KV cache")
         for cache, length in list(lengths.items())[:count]:
@@ -98,40 +113,44 @@ class CacheManager:
         if save_prefix:
             self._save_prefix(cache, cache.state)
         final_state = cache.state
-        self.preempt(cache)
-        if cache.keep_all:
+        self.free(cache)
+        if cache.keep_cache:
             cache.state = final_state
 
-    def preempt(self, cache: SequenceCache) -> None:
-        """Free everything that the sequence has computed. It can be admitted again, and then recomputes its tokens."""
+    def free(self, cache: SequenceCache) -> None:
+        """Free everything that the sequence has computed. A preempted one is admitted again, and recomputes it."""
         self._set_state(cache, cache.initial)
-        cache.reserved_length = cache.shared_length = cache.branch_point = 0
+        cache.reserved_length = cache.expected_fork_length = cache.branch_point = 0
         self._admitted.discard(cache)
         self._last_view, self._freed_since_trim = None, True
 
     def _missing_bytes(self, cache: SequenceCache, length: int) -> int:
         """Return how much more memory the cache will hold at its peak, on its way to `length` tokens."""
-        layout, missing = cache.state.layout, 0
-        for group, table in zip(layout.paged.groups, cache.state.tables, strict=True):
-            needed, held = pages_for(length), max(len(table.pages) - (not cache.owns_last_page), 0)
-            if group.window and not cache.keep_all:
-                needed = min(needed, pages_for(group.window + self._chunk_size) + 1)
-            else:
-                held = max(held, cache.shared_length // PAGE_SLOTS)
-            missing += max(needed - held, 0) * group.page_bytes
-        if layout.recurrent_bytes:
-            snapshots = self._snapshot_lengths(cache, max(cache.state.length, cache.shared_length), length)
-            missing += (len(snapshots) + 1 + (cache.state.recurrent is None)) * layout.recurrent_bytes
-        return missing
+        layout = cache.state.layout
+        tables = zip(layout.paged.groups, cache.state.tables, strict=True)
+        page_bytes = sum(self._missing_pages(cache, length, group, table) * group.page_bytes for group, table in tables)
+        if not layout.recurrent_bytes:
+            return page_bytes
+        snapshots = self._snapshot_lengths(cache, max(cache.state.length, cache.expected_fork_length), length)
+        working_states = 2 if cache.state.recurrent is None else 1  # A step reads one state, and writes another.
+        return page_bytes + (len(snapshots) + working_states) * layout.recurrent_bytes
 
-    def _reclaim_memory(self) -> bool:
-        """Empty the prefix cache, and hand freed heap memory back to the system. Return false if there was none."""
-        if not (self._prefix_cache.nbytes or self._freed_since_trim):
-            return False
+    def _missing_pages(self, cache: SequenceCache, length: int, group: LayerGroup, table: PageTable) -> int:
+        usable = len(table.pages) if cache.owns_last_page else max(len(table.pages) - 1, 0)  # Else it is copied.
+        if group.window and not cache.keep_cache:
+            peak = pages_for(group.window + self._chunk_size) + 1  # The window may begin in the middle of a page.
+            return max(min(pages_for(length), peak) - usable, 0)
+        return max(pages_for(length) - max(usable, cache.expected_fork_length // PAGE_SLOTS), 0)
+
+    def _free_bytes(self, wanted: int, device: torch.device) -> float:
+        """Return the free memory. If that is less than is `wanted`, first empty the prefix cache and trim the heap."""
+        free = budget.available(wanted, device)  # It skips the lookup if little is wanted.
+        if wanted <= free or not (self._prefix_cache.nbytes or self._freed_since_trim):
+            return free
         self._prefix_cache.clear()
         resident.trim_heap()
         self._freed_since_trim = False
-        return True
+        return budget.available(wanted, device)
 
     # Sharing
 
@@ -150,10 +169,11 @@ class CacheManager:
 
     def expect_fork(self, cache: SequenceCache, expected: bool) -> None:
         """Say, before `admit`, whether the cache will get its prompt by a `fork`."""
-        cache.shared_length = (cache.prompt_length - 1) * expected
+        cache.expected_fork_length = cache.prompt_length - 1 if expected else 0
 
     def fork(self, parent: SequenceCache, child: SequenceCache) -> None:
         """Let the child continue from the parent's state. It copies the last page when it first writes to it."""
+        # Truncating drops the pages that are allocated for the parent's uncommitted tokens.
         self._set_state(child, parent.state.truncated(parent.state.length))
 
     def reorder(self, caches: Sequence[SequenceCache], parents: Sequence[int]) -> None:
@@ -174,25 +194,22 @@ class CacheManager:
 
     # Steps
 
-    def allocate(
-        self, cache: SequenceCache, start: int, commit_lengths: range
-    ) -> tuple[RecurrentState | None, dict[int, RecurrentState]]:
+    def allocate(self, cache: SequenceCache, start: int, commit_lengths: range) -> RecurrentIO:
         """Provide memory for a step that runs the tokens from `start` up to the last of `commit_lengths`.
 
-        The step may later be committed at any of those lengths. `start` is beyond the committed length only if the
-        step is queued behind another. Return the recurrent state that the step reads, and those that it must write,
-        by their lengths."""
+        The step may later be committed at any of those lengths: one for a prefill chunk, and k + 1 for a decode with k
+        draft tokens. `start` is beyond the committed length only if the step is launched behind an uncommitted one."""
         stop = commit_lengths[-1]
         self._allocate_pages(cache, stop)
         layout = cache.state.layout
         if not layout.recurrent_bytes:
-            return None, {}
+            return RecurrentIO(None, {})
         if start == cache.state.length:
             cache.uncommitted = {}
         lengths = {*commit_lengths, *self._snapshot_lengths(cache, start, stop)}
         outputs = {at: RecurrentState.empty(layout.states.recurrent_size, layout.device) for at in lengths}
         cache.uncommitted |= outputs
-        return cache.uncommitted.get(start, cache.state.recurrent), outputs
+        return RecurrentIO(cache.uncommitted.get(start, cache.state.recurrent), outputs)
 
     def view(self, caches: Sequence[SequenceCache]) -> PagedView:
         """Return the page tables for a step. In most decode steps they are those of the step before."""
@@ -213,7 +230,7 @@ class CacheManager:
         for worth_saving in cache.branch_point, cache.prompt_length - 1:
             if before.length < worth_saving <= length:
                 self._save_prefix(cache, cache.state.truncated(worth_saving))
-        if before.layout.paged.has_window and not cache.keep_all:
+        if before.layout.paged.has_window and not cache.keep_cache:
             self._evict_behind_windows(cache)
 
     def _allocate_pages(self, cache: SequenceCache, length: int) -> None:
@@ -233,7 +250,7 @@ class CacheManager:
     def _evict_behind_windows(self, cache: SequenceCache) -> None:
         state = cache.state
         resume_from = state.length
-        # Prompts often differ only near their ends, so the prompt's entry in the prefix cache keeps its last chunk.
+        # Keep enough pages to resume anywhere in the prompt's last chunk: prompts often differ only near their ends.
         if cache.namespace is not None and state.length < cache.prompt_length - 1:
             resume_from = min(resume_from, cache.prompt_length - 1 - self._chunk_size)
         tables = list(state.tables)

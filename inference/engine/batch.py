@@ -45,7 +45,7 @@ class ScheduledBatch:
     decode tokens follow, and then prefill tokens."""
 
     def __init__(self, decodes: list[Decode], previous: "ScheduledBatch | None" = None) -> None:
-        """A batch with a `previous` step is queued behind it, and runs its sampled tokens before the host has them."""
+        """A batch with a `previous` step is launched behind it, on tokens that the host has not seen yet."""
         self.decodes, self._previous = decodes, previous
         self.prefills: list[Prefill] = []
         self.samples: list[Sample] = []
@@ -140,7 +140,7 @@ class ScheduledBatch:
                 bucket.finish(sampler)
             if self._needs_logits:
                 self.logits = list(sampler.logits[:num_rows].clone())
-            if runner.queues_steps:
+            if runner.launches_ahead:
                 self._pending = sampler.download()
                 return
             self.samples = sampler.results()

@@ -37,11 +37,11 @@ class Bucket:
     def decode(self, sampler: Sampler) -> None:
         """Run the step's tokens through the stack, and sample after each."""
 
-        def record() -> None:
+        def body() -> None:
             self._model(self.arena)
-            sampler.submit(self.outputs, self.arena.step)
+            sampler.record(self.outputs, self.arena.step)
 
-        self._replay(("decode", sampler.plan_key), record)
+        self._replay(("decode", sampler.plan_key), body)
 
     def prefill(self, between_layers: Callable[[], None] | None = None) -> None:
         """Run the step's tokens until their states are cached. `between_layers` may end the run by raising."""
@@ -61,11 +61,11 @@ class Bucket:
     def finish(self, sampler: Sampler) -> None:
         """After `prefill`, run the rest of the stack on the tokens that the step still has, and sample after each."""
 
-        def record() -> None:
+        def body() -> None:
             self._model.finish(self.arena)
-            sampler.submit(self.outputs, self.arena.step)
+            sampler.record(self.outputs, self.arena.step)
 
-        self._replay(("finish", sampler.plan_key), record)
+        self._replay(("finish", sampler.plan_key), body)
 
     def _replay(self, name: object, body: Callable[[], None], step: Step | None = None) -> None:
         """A plan serves only steps of the kind, and caches of the dtype, that it was recorded with."""

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..cache.manager import CacheManager
+from ..cache.prefix import Namespace
 from ..ops.plan.sample_batch import Sample
 from .batch import Decode, ScheduledBatch
 from .request import Request, Sequence
@@ -30,7 +31,7 @@ class EngineCore:
         self._runner, self._model = runner, runner.model
         self.cache_manager = CacheManager(runner.prefix_cache, runner.chunk_size, runner.ranks.all_min)
         self.scheduler = Scheduler(runner, self.cache_manager)
-        self._queued: ScheduledBatch | None = None
+        self._launched_ahead: ScheduledBatch | None = None
         """The next step, if the GPU has it already. The GPU then works while Python handles the last step's tokens."""
         self._updating = False
         """True while queues and caches are being changed. If a call finds it true, an earlier one was interrupted."""
@@ -41,31 +42,35 @@ class EngineCore:
         """Queue a request. The caller has checked its prompts' token ids and positions."""
         self._begin_update()
         for sequence in request.sequences:
-            self._choose_frequencies(request, sequence)
+            sequence.long_rope = self._model.uses_long_rope(sequence.next_position)
+            sequence.cache.namespace = self._prefix_namespace(request, sequence, sequence.long_rope)
         self.scheduler.add(request)
-        self._updating = False
+        self._end_update()
 
-    def abort(self, request: Request, sequence: Sequence | None = None) -> None:
-        """End one sequence; or end the whole request, and free all of its memory."""
+    def abort(self, request: Request) -> None:
+        """End a request wherever it stands, and free all of its memory."""
         self._begin_update()
-        for ended in request.sequences if sequence is None else [sequence]:
-            ended.aborted = True
-        if sequence is None:
-            request.waiting.clear()
-        elif sequence in request.waiting:
-            request.waiting.remove(sequence)
+        for sequence in request.sequences:
+            sequence.aborted = True
+        request.waiting.clear()
         self._remove_finished()
-        for ended in request.sequences if sequence is None else ():
-            self.cache_manager.preempt(ended.cache)
-            ended.logits, ended.drafter = [], None
-        self._updating = False
+        for sequence in request.sequences:
+            self.cache_manager.free(sequence.cache)
+            sequence.logits, sequence.drafter = [], None
+        self._end_update()
+
+    def abort_sequence(self, request: Request, sequence: Sequence) -> None:
+        self._begin_update()
+        sequence.aborted = True
+        self._remove(request, sequence)
+        self._end_update()
 
     def preempt(self, request: Request) -> None:
         """Free a request's memory for others. It goes on later, with the same tokens."""
         self._begin_update()
-        self.drop_queued_step()
+        self.drop_launched_step()
         self.scheduler.preempt(request, request.running)
-        self._updating = False
+        self._end_update()
 
     def append(self, request: Request, sequence: Sequence, sample: Sample) -> None:
         """Give a sequence with `return_logits` the token that its caller has chosen."""
@@ -74,11 +79,9 @@ class EngineCore:
         if accepted:
             self.cache_manager.commit(sequence.cache, len(sequence.tokens))
         sequence.draft, sequence.logits = (sequence.draft[1:], sequence.logits[1:]) if accepted else ([], [])
-        if sequence.finish_reason and sequence in request.waiting:  # It was preempted while its caller chose.
-            request.waiting.remove(sequence)
         if sequence.finish_reason or request.error:
-            self._remove_finished()
-        self._updating = False
+            self._remove(request, sequence)
+        self._end_update()
 
     def reorder(self, request: Request, parents: list[int]) -> None:
         """Make each sequence continue the one at its index in `parents`, as beam search does. All have `logits`."""
@@ -87,7 +90,7 @@ class EngineCore:
         for sequence, parent_tokens in zip(request.sequences, tokens, strict=True):
             sequence.set_tokens(parent_tokens)
         self.cache_manager.reorder([sequence.cache for sequence in request.sequences], parents)
-        self._updating = False
+        self._end_update()
 
     def step(
         self, has_arrivals: Callable[[], bool] | None = None, unlocked: AbstractContextManager[Any] = _NO_LOCK
@@ -98,37 +101,44 @@ class EngineCore:
         that a new caller need not wait for it."""
         self._begin_update()
         self.scheduler.admit()
-        queued, self._queued = self._queued, None
-        batch = queued or self.scheduler.schedule()
+        launched, self._launched_ahead = self._launched_ahead, None
+        batch = launched or self.scheduler.schedule()
         if has_work := bool(batch):
-            if queued is None and not batch.prefills:
+            if launched is None and not batch.prefills:
                 add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows)
-            self._execute(batch, queued is not None, has_arrivals, unlocked)
+            self._execute(batch, launched is not None, has_arrivals, unlocked)
         self._remove_finished()
-        self._updating = False
+        self._end_update()
         return has_work
 
-    def drop_queued_step(self) -> None:
+    def drop_launched_step(self) -> None:
         """Drop the step that the GPU has been given in advance, if any. It holds its pages until it has ended."""
-        queued, self._queued = self._queued, None
-        if queued is not None:
-            queued.wait()
+        launched, self._launched_ahead = self._launched_ahead, None
+        if launched is not None:
+            launched.wait()
 
     def _begin_update(self) -> None:
+        """Call this before changing queues or caches, and `_end_update` after. An interrupt skips the latter."""
         if self._updating:
-            self._num_recoveries += 1
-            self.drop_queued_step()
-            self.scheduler.preempt_all()
-            for request in self.scheduler.requests:
-                for sequence in request.waiting:
-                    self._check_next_token(request, sequence)
-            self._remove_finished()
+            self._recover_from_interrupt()
         self._updating = True
+
+    def _end_update(self) -> None:
+        self._updating = False
+
+    def _recover_from_interrupt(self) -> None:
+        self._num_recoveries += 1
+        self.drop_launched_step()
+        self.scheduler.preempt_all()
+        for request in self.scheduler.requests:
+            for sequence in request.waiting:
+                self._prepare_last_token(request, sequence)
+        self._remove_finished()
 
     def _execute(
         self,
         batch: ScheduledBatch,
-        is_queued: bool,
+        was_launched: bool,
         has_arrivals: Callable[[], bool] | None,
         unlocked: AbstractContextManager[Any],
     ) -> None:
@@ -138,13 +148,13 @@ class EngineCore:
 
         between_layers = yield_to_arrivals if batch.prefills and has_arrivals and self._may_abandon(batch) else None
         self._abandoned_last_chunk, num_recoveries = False, self._num_recoveries
-        following = self._step_to_queue(batch, is_queued)
-        to_launch = [step for step in (None if is_queued else batch, following) if step is not None]
+        following = self._step_to_launch_ahead(batch, was_launched)
+        to_launch = [step for step in (None if was_launched else batch, following) if step is not None]
         succeeded = False
         try:
             for step in to_launch:
                 step.prepare(self._runner, self.cache_manager)
-            self._updating = False
+            self._end_update()
             with unlocked:
                 for step in to_launch:
                     step.run(self._runner, between_layers)
@@ -156,23 +166,23 @@ class EngineCore:
             for request in batch.requests.values():
                 request.error = error
         self._begin_update()
-        self._queued = following
+        self._launched_ahead = following
         # If another thread was interrupted while the model ran, the batch's caches have been freed.
         if succeeded and self._num_recoveries == num_recoveries:
             self._commit(batch)
         else:
-            self.drop_queued_step()
+            self.drop_launched_step()
 
     def _may_abandon(self, batch: ScheduledBatch) -> bool:
-        """Only one rank's CPU can stop between layers. Two chunks in a row are never lost, so prompts make progress."""
+        """Only an unsharded CPU model can stop between layers. To make progress, two chunks in a row are never lost."""
         can_stop = self._runner.device.type == "cpu" and self._runner.ranks.size == 1
         return (
             can_stop and not self._abandoned_last_chunk and batch.num_prefill_tokens > self.scheduler.short_chunk_size
         )
 
-    def _step_to_queue(self, batch: ScheduledBatch, is_queued: bool) -> ScheduledBatch | None:
+    def _step_to_launch_ahead(self, batch: ScheduledBatch, was_launched: bool) -> ScheduledBatch | None:
         """Return the step after `batch`, if it will decode the same sequences again unless one of them stops."""
-        if not self._runner.queues_steps or batch.prefills:
+        if not self._runner.launches_ahead or batch.prefills:
             return None
         if len(batch.decodes) != sum(len(request.running) for request in self.scheduler.requests):
             return None
@@ -187,7 +197,7 @@ class EngineCore:
             if needs_token_on_host or ends or not has_room or sequence not in request.running:
                 return None
         decodes = [Decode(request, sequence, []) for request, sequence, _ in batch.decodes]
-        if is_queued:  # A queued step has no drafts, so the queue runs dry as soon as one would pay.
+        if was_launched:  # Such a step has no drafts, so stop launching ahead when speculation would be faster.
             add_drafts(decodes, self._runner, self.scheduler.max_decode_rows)
         return None if any(decode.draft for decode in decodes) else ScheduledBatch(decodes, previous=batch)
 
@@ -219,11 +229,11 @@ class EngineCore:
         sequence.append(*sample)
         if sequence.finish_reason:
             return False
-        self._check_next_token(request, sequence)
+        self._prepare_last_token(request, sequence)
         return drafted == [sample.token_id]
 
-    def _check_next_token(self, request: Request, sequence: Sequence) -> None:
-        """Make sure that the model can run the sequence's last token."""
+    def _prepare_last_token(self, request: Request, sequence: Sequence) -> None:
+        """Check that the model can run the sequence's last token, and switch to longrope if that token needs it."""
         try:
             self._model.check_token(sequence.tokens[-1], sequence.next_position - 1)
         except ValueError as error:
@@ -233,19 +243,29 @@ class EngineCore:
             if sequence in request.running:
                 self.scheduler.preempt(request, [sequence])
             sequence.prefill_length = len(sequence.tokens) - 1
-            self._choose_frequencies(request, sequence)
+            sequence.cache.namespace = self._prefix_namespace(request, sequence, long_rope=True)
+            sequence.long_rope = True
 
-    def _choose_frequencies(self, request: Request, sequence: Sequence) -> None:
-        """Set the RoPE frequencies of a sequence that has computed nothing, and its namespace in the prefix cache."""
-        prompt, sequence.long_rope = sequence.prompt, self._model.uses_long_rope(sequence.next_position)
-        only_tokens_matter = prompt.past is None and prompt.encoder_input is None
-        if request.use_prefix_cache and only_tokens_matter and self._runner.config.prefix_cache_mb:
-            keeps_evictable_pages = sequence.cache.keep_all and self._model.stack.has_window
-            namespace = str(request.layout.dtype), keeps_evictable_pages, sequence.long_rope, prompt.first_position
-            sequence.cache.namespace = (*namespace, prompt.cache_salt)
+    def _prefix_namespace(self, request: Request, sequence: Sequence, long_rope: bool) -> Namespace | None:
+        """Return everything besides its tokens that a sequence's cache depends on, or None to keep it to itself."""
+        prompt = sequence.prompt
+        if (
+            prompt.past
+            or prompt.encoder_input
+            or not (request.use_prefix_cache and self._runner.config.prefix_cache_mb)
+        ):
+            return None
+        needs_pages_behind_window = sequence.cache.keep_cache and self._model.stack.has_window
+        return str(request.layout.dtype), needs_pages_behind_window, long_rope, prompt.first_position, prompt.cache_salt
+
+    def _remove(self, request: Request, sequence: Sequence) -> None:
+        """Remove a sequence that has ended between steps. It may have been waiting for memory."""
+        if sequence not in request.running and sequence in request.waiting:
+            request.waiting.remove(sequence)
+        self._remove_finished()
 
     def _remove_finished(self) -> None:
         self.scheduler.remove_finished()
-        queued = self._queued
-        if queued and all(request.error or sequence.finish_reason for request, sequence, _ in queued.decodes):
-            self.drop_queued_step()
+        launched = self._launched_ahead
+        if launched and all(request.error or sequence.finish_reason for request, sequence, _ in launched.decodes):
+            self.drop_launched_step()

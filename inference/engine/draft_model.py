@@ -44,7 +44,7 @@ class ModelDrafter:
         for _ in range(count):  # A long prompt thus goes in over several calls, and other callers get their turns.
             core.step()
             self._states.append(own.cache.state)
-        core.drop_queued_step()
+        core.drop_launched_step()
         self._tokens, self._num_drafted = own.tokens, len(own.tokens) - len(tokens)
         return [DraftToken(token, self._accept_rate**place) for place, token in enumerate(own.tokens[len(tokens) :], 1)]
 

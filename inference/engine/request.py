@@ -55,7 +55,7 @@ class SamplingParams:
     """These two count only the generated tokens, as OpenAI's do."""
     logit_bias: LogitBias | None = None
     min_new_tokens: int = 0
-    """The stop tokens are banned until so many have been generated."""
+    """The stop tokens are banned until this many have been generated."""
     banned_first_token_ids: tuple[int, ...] = ()
     token_mask: TokenMask | None = None
     temperature: float = 0.0
@@ -67,7 +67,7 @@ class SamplingParams:
     ignore_eos: bool = False
     """A stop token does not end the sequence."""
     logprobs: int | None = None
-    """If set, each token comes with its log probability, and those of so many of the likeliest tokens."""
+    """If set, each token comes with its log probability, and those of this many of the likeliest tokens."""
     return_logits: bool = False
     """After each step the sequence waits with its `logits`, until the caller appends a token."""
 
@@ -124,7 +124,7 @@ class Sequence:
         self.prompt, self.params, self.seed, self.drafter = prompt, params, seed, drafter
         self.tokens, self.prompt_length = list(prompt.token_ids), len(prompt.token_ids)
         self.prefill_length = self.prompt_length - 1
-        """So many tokens take attention's prefill kernel, and the rest its decode kernel. The two round differently,
+        """This many tokens take attention's prefill kernel, and the rest its decode kernel. The two round differently,
         so a preempted sequence recomputes each token the way that it first ran."""
         self.long_rope = False
         """Whether its cached keys have longrope's second set of frequencies."""
@@ -148,6 +148,11 @@ class Sequence:
     def num_computed(self) -> int:
         """The number of tokens that are in the cache."""
         return self.cache.state.length
+
+    @property
+    def awaits_caller(self) -> bool:
+        """Whether it has returned logits, and cannot run until its caller appends a token."""
+        return bool(self.logits)
 
     @property
     def next_position(self) -> int:
@@ -211,6 +216,7 @@ class Request:
 
     @property
     def finished(self) -> bool:
+        """Whether every sequence has ended without an error."""
         return self.error is None and not self.running and not self.waiting
 
     def take_outputs(self) -> list[StepOutput]:

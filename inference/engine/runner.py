@@ -55,7 +55,7 @@ class Runner:
         self.graphs = Graphs(self.device, self.ranks.all_min) if on_cuda and config.enable_cuda_graph else None
         if self.graphs is not None and self.ranks.capturable:
             free_before_shutdown(self.ranks.group, self.graphs)
-        self.queues_steps = on_cuda and self.ranks.size == 1  # Ranks meet before every step, which waits for the GPU.
+        self.launches_ahead = on_cuda and self.ranks.size == 1  # Ranks meet before every step, which waits for the GPU.
         """Whether a scheduler may launch a step before it has read the last one's tokens."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -37,14 +37,16 @@ def sample_settings(sequence: Sequence, vocabulary: int, lookahead: abc.Sequence
     if params.has_penalties:
         changes["history"] = np.concatenate([sequence.token_array(), np.array(lookahead, np.int32)])
         changes["prompt_length"] = sequence.prompt_length
-    if index < params.min_new_tokens or index == 0:
-        stop_token_ids = params.stop_token_ids if index < params.min_new_tokens else ()
-        changes["banned_ids"] = (*stop_token_ids, *(params.banned_first_token_ids if index == 0 else ()))
+    banned_ids = params.banned_first_token_ids if index == 0 else ()
+    if index < params.min_new_tokens:
+        banned_ids = (*banned_ids, *params.stop_token_ids)
+    if banned_ids:
+        changes["banned_ids"] = banned_ids
     if params.token_mask is not None:
         changes["mask"] = np.zeros(-(-vocabulary // 32), np.int32)
         params.token_mask([*sequence.tokens[sequence.prompt_length :], *lookahead], changes["mask"])
     if params.logprobs is not None:
-        changes["top_logprobs"] = min(params.logprobs, vocabulary)
+        changes["num_top_logprobs"] = min(params.logprobs, vocabulary)
     return params.fixed_settings._replace(**changes) if changes else params.fixed_settings
 
 
@@ -54,9 +56,10 @@ def sample_logits(op: SampleOp, logits: torch.Tensor, sequences: abc.Sequence[Se
 
 
 class Sampler:
-    """One step at a time uses its buffers: `load`, then a plan that `submit` recorded, then `results`.
+    """Each step calls `load`, replays a plan, and calls `results`. A plan is a recorded list of kernel launches, like a
+    CUDA graph; `record` adds the sampler's launches to it, the first time that a step of its kind runs.
 
-    On a sharded model, every rank takes the first rank's tokens."""
+    On a sharded model, every rank takes the tokens of rank 0."""
 
     def __init__(self, model: Transformer) -> None:
         assert model.head is not None
@@ -72,17 +75,19 @@ class Sampler:
     @property
     def plan_key(self) -> tuple[bool, ...]:
         """What a recorded plan must have in common with the loaded rows, to serve them."""
-        return self._only_argmax, *self.batch.kind
+        return self._only_argmax, *self.batch.optional_kernels
 
     def load(self, rows: list[SampleSettings], needs_logits: bool) -> None:
         """Set the next step's rows. `needs_logits` says that a caller will read some of `logits`."""
         self.batch.load(rows)
-        # The LM head saves reading by computing in full only the logits that may be the largest. Anything that
-        # changes or reads other logits rules that out.
-        self._only_argmax = not (needs_logits or any(self.batch.kind) or any(row.temperature for row in rows))
+        # In a purely greedy step, the LM head skips weights of the tokens that cannot win, so their logits are not
+        # exact. Anything that changes or reads those logits rules that out.
+        self._only_argmax = not (
+            needs_logits or any(self.batch.optional_kernels) or any(row.temperature for row in rows)
+        )
 
-    def submit(self, hidden: torch.Tensor, step: Step) -> None:
-        """Run the LM head and the sampler on the step's last hidden states, or record them in the current plan."""
+    def record(self, hidden: torch.Tensor, step: Step) -> None:
+        """Record the LM head and the sampler, on the step's last hidden states, in the plan that is being made."""
         model, rows = self._model, min(len(hidden), MAX_LOGIT_ROWS)
         model.linear(hidden[:rows], model.biased_head, self._shard_logits[:rows], step=step, greedy=self._only_argmax)
         if self._shard_logits is not self.logits:
@@ -92,7 +97,7 @@ class Sampler:
 
     def results(self) -> list[Sample]:
         """Wait for the step, and return a sample for each row."""
-        return self._first_ranks_results(self.batch)
+        return self._results_from_rank0(self.batch)
 
     def download(self) -> PendingSamples:
         """Start copying the results to the host, without waiting for the step. Only for an unsharded model."""
@@ -100,9 +105,9 @@ class Sampler:
 
     def sample(self, logits: torch.Tensor, sequences: abc.Sequence[Sequence]) -> list[Sample]:
         """Sample from logits that a caller has processed. This uses none of the step's buffers, so it needs no lock."""
-        return self._first_ranks_results(sample_logits(self._op, logits.to(self.batch.device), sequences))
+        return self._results_from_rank0(sample_logits(self._op, logits.to(self.batch.device), sequences))
 
-    def _first_ranks_results(self, batch: SampleBatch) -> list[Sample]:
+    def _results_from_rank0(self, batch: SampleBatch) -> list[Sample]:
         if (ranks := self._model.store.ranks).size > 1:
             ranks.broadcast(batch.token_ids[: len(batch.rows)])
         return batch.results()

@@ -1,5 +1,8 @@
 """The scheduling policy of continuous batching: which sequences get memory, and which tokens the next step runs.
 
+A request is one caller's sequences. In a lockstep request, such as a beam search, they are admitted and preempted
+together. Prefill stops one token short of a sequence's end: the last token runs as a decode row, which gives logits.
+
 Memory and caches are the `CacheManager`'s job, and running a step is `EngineCore`'s. The policy reads no clock, so the
 ranks of a sharded model make the same choices.
 """
@@ -10,7 +13,7 @@ from itertools import islice
 from ..cache.manager import CacheManager
 from ..runtime.plan import GRAPH_ROWS
 from .batch import Decode, Prefill, ScheduledBatch
-from .request import Prompt, Request, Sequence
+from .request import Request, Sequence
 from .runner import Runner
 from .sampler import MAX_LOGIT_ROWS
 
@@ -24,21 +27,21 @@ class Scheduler:
         self.requests: list[Request] = []
         """The unfinished requests, oldest first."""
         self._admission_order: list[Request] = []
-        """The same requests. Each goes to the back when it arrives, and whenever it gets memory."""
+        """The unfinished requests again. Each goes to the back when it arrives, and whenever it gets memory."""
         self._num_steps = 0
 
     def add(self, request: Request) -> None:
         self._admission_order.append(request)
         self.requests.append(request)
 
-    # Who has memory
+    # Admission and preemption
 
     def admit(self) -> None:
-        """Start waiting sequences while there is memory. Requests take turns; one that must wait is not overtaken."""
+        """Start waiting sequences while there is memory. Go round-robin, and stop at the first that does not fit."""
         for request in [request for request in self._admission_order if request.waiting]:
             limit = None if request.lockstep else max(MAX_LOGIT_ROWS - len(request.running), 0)
             candidates = list(islice(request.waiting, limit))
-            if all(sequence.logits for sequence in candidates):  # There are none, or their caller must answer first.
+            if not candidates or all(sequence.awaits_caller for sequence in candidates):
                 continue
             self._mark_forks(request, candidates)
             admitted = candidates[: self._reserve(request, candidates)]
@@ -47,17 +50,19 @@ class Scheduler:
                 self._admission_order.append(request)
             for sequence in admitted:
                 request.running.append(request.waiting.popleft())
-                if not sequence.cache.shared_length:
+                if not sequence.cache.expected_fork_length:
                     self._reuse_prefix(request, sequence)
             if len(admitted) < len(candidates) and request.error is None:
                 return
 
     def _reserve(self, request: Request, sequences: list[Sequence]) -> int:
-        """Set memory aside for the sequences' tokens and up to `max_out_tokens` more. Return how many fit now."""
-        lengths = {}
+        """Set memory aside for the sequences' tokens and their next ones. Return how many sequences fit now.
+
+        If they can never fit, this sets `request.error`."""
+        lengths, reserve_ahead = {}, self._runner.config.max_out_tokens
         for sequence in sequences:
             remaining = sequence.params.max_new_tokens - sequence.num_generated
-            lengths[sequence.cache] = len(sequence.tokens) - 1 + min(remaining, self._runner.config.max_out_tokens)
+            lengths[sequence.cache] = len(sequence.tokens) - 1 + min(remaining, reserve_ahead)
         try:
             return self._cache_manager.admit(lengths, all_or_none=request.lockstep)
         except MemoryError as error:
@@ -75,17 +80,18 @@ class Scheduler:
     def preempt(self, request: Request, sequences: list[Sequence]) -> None:
         """Free the sequences' caches. They wait for memory again, and then recompute their tokens."""
         for sequence in reversed(sequences):
-            self._cache_manager.preempt(sequence.cache)
-            sequence.draft, sequence.logits = [], sequence.logits[:1]
+            self._cache_manager.free(sequence.cache)
+            sequence.draft, sequence.logits = [], sequence.logits[:1]  # A caller may still need the next token's.
             request.waiting.appendleft(sequence)
         preempted = set(sequences)
         request.running = [sequence for sequence in request.running if sequence not in preempted]
 
     def preempt_all(self) -> None:
-        """Put every unfinished sequence back in the queue, whatever state the queues are in."""
+        """Rebuild the queues after Ctrl-C has left them in any state. Every unfinished sequence is preempted."""
         self._admission_order = self.requests.copy()
         for request in self.requests:
             unfinished = [sequence for sequence in request.sequences if not sequence.finish_reason]
+            # `remove_finished` releases the others, and looks for them among the running.
             request.running = [sequence for sequence in request.sequences if sequence.finish_reason]
             request.waiting = deque()
             self.preempt(request, unfinished)
@@ -103,20 +109,20 @@ class Scheduler:
             self._admission_order = [request for request in self._admission_order if request in unfinished]
             self.requests = unfinished
 
-    # Sequences with the same prompt
+    # Sequences with the same prompt prefill it once, and fork
 
     def _mark_forks(self, request: Request, candidates: list[Sequence]) -> None:
         """Note which candidates will get their prompt's cache from an earlier sequence, and need no memory for it."""
-        prompts = {sequence.prompt for sequence in request.running if _is_in_prompt(sequence)}
+        prompts_in_progress = {sequence.prompt for sequence in request.running if _needs_prompt(sequence)}
         for sequence in candidates:
-            self._cache_manager.expect_fork(sequence.cache, sequence.prompt in prompts)
-            prompts.add(sequence.prompt)
+            self._cache_manager.expect_fork(sequence.cache, sequence.prompt in prompts_in_progress)
+            prompts_in_progress.add(sequence.prompt)
 
     def share_prompt(self, request: Request, parent: Sequence) -> None:
         """If the sequence has just cached its prompt, fork it to the others that wait for the same prompt."""
         if parent.num_computed == parent.prompt_length - 1:
             for child in request.running:
-                if child.prompt is parent.prompt and child.long_rope == parent.long_rope and _is_in_prompt(child):
+                if child.prompt is parent.prompt and child.long_rope == parent.long_rope and _needs_prompt(child):
                     self._cache_manager.fork(parent.cache, child.cache)
 
     def _reuse_prefix(self, request: Request, sequence: Sequence) -> None:
@@ -130,24 +136,25 @@ class Scheduler:
         self._grow_reservations()
         self._num_steps += 1
         batch, max_rows = ScheduledBatch([]), self.max_decode_rows
-        prompts: dict[Request, list[Sequence]] = defaultdict(list)
+        to_prefill: dict[Request, list[Sequence]] = defaultdict(list)
         for request, sequence in self._ready_sequences():
             if sequence.num_computed < len(sequence.tokens) - 1:
-                prompts[request].append(sequence)
+                to_prefill[request].append(sequence)
             elif len(batch.decodes) < max_rows:
                 batch.decodes.append(Decode(request, sequence, []))
             else:
                 continue  # It keeps its place, and so goes first next time.
             sequence.last_turn = self._num_steps
-        if prompts:
+        if to_prefill:
             # The caller of a lockstep request has no use for a token until all of its prompts have run.
-            batch.decodes = [row for row in batch.decodes if not (row.request.lockstep and row.request in prompts)]
-            oldest_first = (request for request in self.requests if request in prompts)
-            self._add_prefills(batch, {request: _without_forks(prompts[request]) for request in oldest_first})
+            batch.decodes = [row for row in batch.decodes if not (row.request.lockstep and row.request in to_prefill)]
+            oldest_first = (request for request in self.requests if request in to_prefill)
+            self._add_prefills(batch, {request: _without_forks(to_prefill[request]) for request in oldest_first})
         return batch
 
     @property
     def max_decode_rows(self) -> int:
+        """A step has at most `chunk_size` tokens (vLLM's `max_num_batched_tokens`). Half are kept for prompts."""
         return min(MAX_LOGIT_ROWS, self._runner.chunk_size // 2)
 
     @property
@@ -163,7 +170,7 @@ class Scheduler:
             for request in self.requests
             if not request.error
             for seq in request.running
-            if not seq.logits
+            if not seq.awaits_caller
         ]
         if len(ready) < 2:
             return ready
@@ -171,13 +178,13 @@ class Scheduler:
         layout, long_rope = ready[0][0].layout, ready[0][1].long_rope
         return [(request, seq) for request, seq in ready if request.layout is layout and seq.long_rope == long_rope]
 
-    def _add_prefills(self, batch: ScheduledBatch, prompts: dict[Request, list[Sequence]]) -> None:
+    def _add_prefills(self, batch: ScheduledBatch, to_prefill: dict[Request, list[Sequence]]) -> None:
         remaining = {
             request: sum(len(sequence.tokens) - sequence.num_computed for sequence in sequences)
-            for request, sequences in prompts.items()
+            for request, sequences in to_prefill.items()
         }
         for request, budget in _share_budget(self._prefill_budget(batch, remaining), remaining).items():
-            for sequence in prompts[request]:
+            for sequence in to_prefill[request]:
                 if budget <= 0:
                     break
                 self._reuse_prefix(request, sequence)  # Another request may have cached it since.
@@ -193,11 +200,11 @@ class Scheduler:
         """Return the number of prompt tokens in this step: a full chunk, unless that would delay another caller who is
         decoding or is about to begin."""
         budget, short = self._runner.chunk_size - len(batch.decodes), self.short_chunk_size
-        urgent = {request for request in self.requests if request.running and remaining.get(request, 0) <= short}
-        urgent.update(decode.request for decode in batch.decodes)
-        if not urgent or len(urgent | remaining.keys()) == 1:
+        active = [request for request in self.requests if request.running]
+        latency_sensitive = batch.decodes or any(remaining.get(request, 0) <= short for request in active)
+        if len(active) == 1 or not latency_sensitive:
             return budget
-        if self._runner.graphs is not None:
+        if self._runner.graphs is not None:  # Keep the step small enough for a captured CUDA graph.
             short = min(short, GRAPH_ROWS - len(batch.decodes))
         return min(budget, short)
 
@@ -216,13 +223,17 @@ def _share_budget(budget: int, remaining: dict[Request, int]) -> dict[Request, i
     return shares
 
 
-def _is_in_prompt(sequence: Sequence) -> bool:
+def _needs_prompt(sequence: Sequence) -> bool:
     return sequence.num_computed < sequence.prompt_length - 1
 
 
 def _without_forks(sequences: list[Sequence]) -> list[Sequence]:
-    """Keep only the first of the sequences that are in the same prompt. The others wait to be forked from it."""
-    firsts: dict[Prompt | Sequence, Sequence] = {}
+    """Keep only the first of the sequences that need the same prompt. The others wait to be forked from it."""
+    kept, seen_prompts = [], set()
     for sequence in sorted(sequences, key=lambda sequence: sequence.index):
-        firsts.setdefault(sequence.prompt if _is_in_prompt(sequence) else sequence, sequence)
-    return list(firsts.values())
+        if _needs_prompt(sequence):
+            if sequence.prompt in seen_prompts:
+                continue
+            seen_prompts.add(sequence.prompt)
+        kept.append(sequence)
+    return kept

@@ -66,12 +66,12 @@ class RequestHandle:
         """Return the sequences that have logits, and wait for `append`."""
         with self._engine.lock:
             preempted = islice(self.request.waiting, MAX_LOGIT_ROWS)  # They stand first in the queue.
-            return [sequence for sequence in (*self.request.running, *preempted) if sequence.logits]
+            return [sequence for sequence in (*self.request.running, *preempted) if sequence.awaits_caller]
 
     def next_logits(self) -> torch.Tensor:
         """Wait for every sequence's logits, and return them as a new fp32 `[sequences, vocabulary]` tensor."""
         sequences = self.request.sequences
-        self.wait(lambda: all(sequence.logits for sequence in reversed(sequences)))
+        self.wait(lambda: all(sequence.awaits_caller for sequence in reversed(sequences)))
         with self._engine.lock:
             return torch.stack([sequence.logits[0] for sequence in sequences])
 
@@ -87,15 +87,15 @@ class RequestHandle:
 
     def abort(self, sequence: Sequence) -> None:
         with self._engine.lock:
-            self._engine.core.abort(self.request, sequence)
+            self._engine.core.abort_sequence(self.request, sequence)
 
     def cache_states(self) -> list[CacheState]:
         """Return the caches of a request with `keep_cache`, whose sequences have all finished or have logits."""
         sequences = self.request.sequences
         while True:
-            self.wait(lambda: all(sequence.logits or sequence.finish_reason for sequence in sequences))
+            self.wait(lambda: all(sequence.awaits_caller or sequence.finish_reason for sequence in sequences))
             with self._engine.lock:
-                preempted = [seq for seq in sequences if seq.logits and seq.num_computed < len(seq.tokens)]
+                preempted = [seq for seq in sequences if seq.awaits_caller and seq.num_computed < len(seq.tokens)]
                 if not preempted:
                     return [sequence.cache.state for sequence in sequences]
                 for sequence in preempted:
@@ -186,7 +186,9 @@ class SharedEngine:
         expected = [
             other
             for other in self._handles
-            if other.responsive and not other.is_waiting and (other is driver or other.request.sequences[-1].logits)
+            if other.responsive
+            and not other.is_waiting
+            and (other is driver or other.request.sequences[-1].awaits_caller)
         ]
         if expected and (delay := self._last_step_end + self._grace_seconds - time.monotonic()) > 0:
             return delay

@@ -20,7 +20,7 @@ def describe(model: Any) -> Family:
 
 
 def layers(model: Any, name: str, norms_first: bool) -> tuple[Layer, ...]:
-    """Of the "encoder" or the "decoder"."""
+    """Describe the layers of the "encoder" or the "decoder"."""
     config = model.config
     heads, inner = getattr(config, f"{name}_attention_heads"), getattr(config, f"{name}_ffn_dim")
 

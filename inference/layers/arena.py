@@ -26,7 +26,7 @@ class Arena:
         self.capacity, device = capacity, layout.device
         self.step = _step(capacity, layout.kv_shapes, device, rotary_dims, layout.recurrent_bytes > 0)
         self.cross_step = _step(capacity, layout.encoder_shapes, device) if layout.encoder_shapes else None
-        """The same tokens, with the encoder's keys and values for a cache."""
+        """A step of the same tokens, whose cache is the encoder's keys and values."""
         self.steps = [self.step] if self.cross_step is None else [self.step, self.cross_step]
         self.hidden = huge_pages.empty((capacity, width), torch.float32, device)
         self.middle = huge_pages.empty((capacity, width), torch.float32, device)

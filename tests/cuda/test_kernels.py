@@ -229,7 +229,9 @@ def test_sampling_over_several_blocks_however_the_bins_fill(cuda, vocabulary, sp
 
 def test_logits_are_processed_over_several_blocks(cuda):
     test_sample.check_processing(cuda, vocabulary=4500, seed=0)
-    reversed_biases = SampleSettings(bias=LogitBias({token: token for token in range(4499, -1, -1)}), top_logprobs=0)
+    reversed_biases = SampleSettings(
+        bias=LogitBias({token: token for token in range(4499, -1, -1)}), num_top_logprobs=0
+    )
     assert test_sample.pick(torch.zeros(1, 4500), reversed_biases, [0], cuda) == [4499]
 
 

@@ -51,7 +51,7 @@ def test_tokens_are_those_of_waiting_for_each_step(cuda, family, options):
 
     queued = serve()
     ends = frozenset({queued[0][1][8]})
-    ended, runner.queues_steps = serve(ends), False
+    ended, runner.launches_ahead = serve(ends), False
     assert (queued, ended) == (serve(), serve(ends)) and len(ended[0][1]) < len(queued[0][1])
 
 

@@ -161,15 +161,15 @@ def test_logprobs_are_those_of_the_unprocessed_logits(vocabulary, device):
     logits[3, 2:] = -torch.inf
     best = logits.argmax(1).tolist()
     rows = [
-        SampleSettings(top_logprobs=20),
+        SampleSettings(num_top_logprobs=20),
         SampleSettings(),
-        SampleSettings(0.7, 2.0, banned_ids=(best[2],), top_logprobs=0),
-        SampleSettings(top_logprobs=4),
+        SampleSettings(0.7, 2.0, banned_ids=(best[2],), num_top_logprobs=0),
+        SampleSettings(num_top_logprobs=4),
     ]
     samples, expected = sample(logits, rows, device), logits.double().log_softmax(1)
     assert samples[1].logprobs is None and samples[2].token_id != best[2]
     for row in 0, 2, 3:
         token, (logprob, top_ids, top_logprobs) = samples[row]
-        wanted = sorted(range(vocabulary), key=lambda token: -logits[row, token])[: rows[row].top_logprobs]
+        wanted = sorted(range(vocabulary), key=lambda token: -logits[row, token])[: rows[row].num_top_logprobs]
         assert list(top_ids) == wanted
         assert [logprob, *top_logprobs] == pytest.approx(expected[row, [token, *wanted]].tolist(), abs=1e-5)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.integrations import hub_kernels
 
 from ...ops.plan.linear import Gemm, LinearOp, torch_linear
 from ...ops.plan.projection import Projection
@@ -93,7 +94,11 @@ class Fp32Model:
     def running(self, label: str) -> Iterator[None]:
         """Wrap one forward pass of `module` in this. While a checkpoint loads, it shows a progress bar."""
         total = sum(handle.numel() for handle in self.originals)
-        with self._origin.progress_bar(label, total) as self.hooks.advance, clone_model.running(self.device):
+        with (
+            self._origin.progress_bar(label, total) as self.hooks.advance,
+            clone_model.running(self.device),
+            _without_slow_path_advice(),
+        ):
             yield
 
     def _dequantized(self, part: PackedPart) -> Iterator[tuple[Tensor, Tensor]]:
@@ -127,6 +132,17 @@ class Fp32Model:
         handle = PackedParameter(Values(lambda: _widen(read(weight.detach()), device)), weight.shape, _FP32, device)
         handle.operand = Operand(experts, _FP32, weight.dim() == 3, transposed)
         return handle
+
+
+@contextmanager
+def _without_slow_path_advice() -> Iterator[None]:
+    """transformers says once that its torch convolution is slow, which would seem to be about the converted model."""
+    logger = hub_kernels.logger
+    logger.warning_once = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        vars(logger).pop("warning_once", None)
 
 
 def _use_torch_kernels(model: nn.Module) -> None:

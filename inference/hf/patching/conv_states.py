@@ -20,10 +20,10 @@ class ConvStates:
 
     @property
     def length(self) -> int:
-        return int(self._layers[0].get_seq_length())
+        return int(getattr(self._layers[0], "cumulative_length_linear", 0))  # Older releases do not count.
 
     def read(self, rows: int) -> list[RecurrentState | None]:
-        if not self.length:
+        if not self._layers[0].has_previous_state[0]:
             return [None] * rows
         parts = []
         for layer, (taps, channels) in zip(self._layers, self._shapes, strict=True):

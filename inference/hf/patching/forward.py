@@ -121,6 +121,8 @@ class BodyForward(Replacement):
             return f"is_causal={arguments['is_causal']} in this family"
         if arguments.get("cu_seq_lens_q") is not None:
             return "cu_seq_lens_q (restart position_ids instead)"
+        if arguments.get("seq_idx") is not None and self.family.stack.is_recurrent:
+            return "seq_idx"
         ties = self.family.ties_last_state
         if (
             self._option(arguments, "output_hidden_states")

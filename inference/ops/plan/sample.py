@@ -12,7 +12,8 @@ from ...spec import UNSCALED_LOGITS, LogitsSpec
 from .base import PlanOp, check_rows
 from .sample_batch import SampleBatch, SampleSettings
 
-_PART, _PART_BYTES, _BINS_BYTES = 4096, 10264, 16384  # Sizes of the structs in cuda/sample.cu, which checks them.
+# The workspace of cuda/sample.cu, which checks these sizes: bins for each row, and a part for each block of logits.
+_LOGITS_PER_BLOCK, _PART_BYTES, _BINS_BYTES = 4096, 10264, 16384
 
 
 class SampleOp(PlanOp):
@@ -21,8 +22,8 @@ class SampleOp(PlanOp):
     def forward(self, logits: torch.Tensor, batch: SampleBatch, step: Step | None = None) -> None:
         """Choose a token for each row of `logits`, or for the step's rows, and leave the results in `batch`.
 
-        The logits of rows that have penalties, biases, bans or a mask may be overwritten. A recorded plan serves only
-        batches of the `kind` that it was recorded with."""
+        The logits of rows that have penalties, biases, bans or a mask may be overwritten. If the launches are recorded
+        for replay, they serve only batches with the same `optional_kernels`."""
         rows, vocabulary = logits.shape
         check_rows(batch.device, rows, logits=(logits, vocabulary))
         if rows > batch.capacity:
@@ -34,32 +35,33 @@ class SampleOp(PlanOp):
 
         def launch(kernel: str, **fields: object) -> None:
             fields |= {"step": step and step.header, "rows": rows, "vocabulary": vocabulary, "settings": batch.settings}
-            work = 0 if rows == 1 else None  # Threads share out rows, so one row needs one thread.
+            # Threads share out whole rows. An estimate of no work keeps a lone row from waking the other threads.
+            work = 0 if rows == 1 else None
             self._launch(kernel, torch.float32, logits.device, work, **fields)
 
         scores = logits
-        if batch.kind.processes_logits:
-            if batch.kind.has_logprobs:  # They are computed from the unprocessed logits.
+        if batch.optional_kernels.processes_logits:
+            if batch.optional_kernels.has_logprobs:  # They are computed from the unprocessed logits.
                 scores = scratch(logits.numel(), torch.float32, logits.device)
             launch("process_logits", logits=logits, out=scores)
         workspace = {}
         if backend == "cuda":
-            row_bytes = _BINS_BYTES + -(-vocabulary // _PART) * _PART_BYTES
+            row_bytes = _BINS_BYTES + -(-vocabulary // _LOGITS_PER_BLOCK) * _PART_BYTES
             workspace = {"row_bytes": row_bytes, "workspace": scratch(rows * row_bytes, torch.uint8, logits.device)}
         launch("sample", logits=scores, out=batch.token_ids, **workspace)
-        if batch.kind.has_logprobs:
+        if batch.optional_kernels.has_logprobs:
             launch("logprobs", logits=logits, token_ids=batch.token_ids, logprobs=batch.logprobs, top_ids=batch.top_ids)
 
     def sample(self, logits: torch.Tensor, rows: list[SampleSettings]) -> SampleBatch:
         """Sample outside a plan, from `[rows, vocabulary]` logits, which are left as they are."""
         batch = SampleBatch(len(rows), logits.device)
         batch.load(rows)
-        self(logits.to(torch.float32, copy=batch.kind.processes_logits).contiguous(), batch)
+        self(logits.to(torch.float32, copy=batch.optional_kernels.processes_logits).contiguous(), batch)
         return batch
 
 
 class ScaleLogitsOp(PlanOp):
-    name = "sample"
+    name = "sample"  # DS_KI_FALLBACK=sample moves both ops to torch.
 
     def forward(self, logits: torch.Tensor, spec: LogitsSpec, step: Step | None = None) -> None:
         """Scale and soft-cap `logits` in place: all their rows, or the step's."""
@@ -82,15 +84,16 @@ class ScaleLogitsOp(PlanOp):
 
 def _reference(logits: torch.Tensor, batch: SampleBatch) -> None:
     count = len(batch.rows)
-    scores = logits[:count].clone() if batch.kind.processes_logits else logits[:count]
+    scores = logits[:count].clone() if batch.optional_kernels.processes_logits else logits[:count]
     for row, settings in enumerate(batch.rows):
         if settings.processes_logits:
             _process(scores[row], settings, batch.history(row))
     uniforms, start = scores.new_tensor([settings.uniform for settings in batch.rows], dtype=torch.float64), 0
     for _, neighbours in groupby(batch.rows, attrgetter("temperature", "top_k", "top_p", "min_p")):
-        rows = slice(start, start := start + len(list(neighbours)))
+        rows = slice(start, start + len(list(neighbours)))
+        start = rows.stop
         batch.token_ids[rows] = _pick(scores[rows], batch.rows[rows.start], uniforms[rows])
-    if batch.kind.has_logprobs:
+    if batch.optional_kernels.has_logprobs:
         logprobs = logits[:count].log_softmax(1)
         top_ids = logits[:count].argsort(dim=1, descending=True, stable=True)[:, : batch.top_ids.shape[1]]
         reported = torch.cat([batch.token_ids[:count, None].clamp(min=0), top_ids], 1)
@@ -124,7 +127,7 @@ def _process(logits: torch.Tensor, settings: SampleSettings, history: torch.Tens
 
 
 def _pick(logits: torch.Tensor, settings: SampleSettings, uniforms: torch.Tensor) -> torch.Tensor:
-    """Choose from rows that share their temperature, top-k, top-p and min-p."""
+    """Sample by inverting the CDF, from rows that share their temperature, top-k, top-p and min-p."""
     top_k, top_p, min_p = settings.top_k, settings.top_p, settings.min_p
     largest, picks = logits.max(1)
     if settings.temperature > 0:
@@ -136,7 +139,7 @@ def _pick(logits: torch.Tensor, settings: SampleSettings, uniforms: torch.Tensor
             weights *= logits >= logits[:, top_k - 1, None]
         if top_p < 1:
             weights[:, 1:] *= weights.cumsum(1)[:, :-1] < top_p * weights.sum(1, keepdim=True)
-        sums = (weights * (weights >= min_p)).cumsum(1)
-        picks = (sums <= uniforms[:, None] * sums[:, -1:]).sum(1).clamp(max=logits.shape[1] - 1)
+        cdf = (weights * (weights >= min_p)).cumsum(1)  # The largest weight is 1, so min-p is already relative to it.
+        picks = (cdf <= uniforms[:, None] * cdf[:, -1:]).sum(1).clamp(max=logits.shape[1] - 1)
         picks = picks if order is None else order.gather(1, picks[:, None])[:, 0]
     return torch.where(largest.isfinite(), picks, -1)

@@ -15,7 +15,6 @@ from ...runtime.transfer import Download, upload
 
 Int32s = NDArray[np.int32]
 _NO_TOKENS: Int32s = np.zeros(0, np.int32)
-_NO_LISTS = (0,) * 9  # The fields of `SAMPLE_SETTINGS` from "history" to "mask".
 
 
 class LogitBias:
@@ -34,10 +33,12 @@ class LogitBias:
 
 
 class SampleSettings(NamedTuple):
-    """How to choose from one row of logits. The struct of this name in params/sample.h explains the fields."""
+    """How to choose a token from one row of logits. Kernels get it as the struct of this name in params/sample.h."""
 
     uniform: float = 0.0
+    """The random draw, in [0, 1)."""
     temperature: float = 0.0
+    """0 is greedy."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -45,12 +46,14 @@ class SampleSettings(NamedTuple):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     history: Int32s = _NO_TOKENS
-    """Empty if there are no penalties."""
+    """The prompt and the generated tokens, for the penalties. It is empty if there are none."""
     prompt_length: int = 0
     bias: LogitBias | None = None
     banned_ids: Sequence[int] = ()
     mask: Int32s | None = None
-    top_logprobs: int = -1
+    """A bit for each token, which is 1 if the token is allowed."""
+    num_top_logprobs: int = -1
+    """-1 turns logprobs off."""
 
     @property
     def processes_logits(self) -> bool:
@@ -73,7 +76,7 @@ class Sample(NamedTuple):
     logprobs: TokenLogprobs | None = None
 
 
-class SampleKind(NamedTuple):
+class OptionalKernels(NamedTuple):
     """Which of the sampler's optional kernels a batch needs."""
 
     processes_logits: bool = False
@@ -81,7 +84,7 @@ class SampleKind(NamedTuple):
 
 
 class SampleBatch:
-    """Room for `capacity` rows. The addresses that recorded plans hold never change."""
+    """Room for `capacity` rows. Its buffers never move, so recorded kernel launches can hold their addresses."""
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.capacity, self.device = capacity, device
@@ -93,7 +96,7 @@ class SampleBatch:
         self._settings_view = self.settings.numpy().view(SAMPLE_SETTINGS)[:, 0] if self.settings.is_cpu else None
         self._token_ids_view = self.token_ids.numpy() if self.token_ids.is_cpu else None
         self.rows: list[SampleSettings] = []
-        self.kind = SampleKind()
+        self.optional_kernels = OptionalKernels()
         self._lists = torch.zeros(0, dtype=torch.int32, device=device)
         """Each row's history, banned ids and mask, end to end, so that one copy takes them to the device."""
         self._starts: list[int] = []
@@ -102,42 +105,46 @@ class SampleBatch:
         if len(rows) == len(self.rows) and all(map(is_, rows, self.rows)):  # As in most greedy steps.
             return
         self.rows = []  # Until the buffers match them again, in case of Ctrl-C.
-        self.kind = SampleKind(any(row.processes_logits for row in rows), any(row.top_logprobs >= 0 for row in rows))
+        self.optional_kernels = OptionalKernels(
+            any(row.processes_logits for row in rows), any(row.num_top_logprobs >= 0 for row in rows)
+        )
         self._starts = [0] * len(rows)
-        if self.kind.processes_logits:
+        if self.optional_kernels.processes_logits:
             lists = [(row.history, row.banned_ids, () if row.mask is None else row.mask) for row in rows]
             self._starts = [*accumulate((sum(map(len, parts)) for parts in lists[:-1]), initial=0)]
             joined = np.concatenate([_NO_TOKENS, *(part for parts in lists for part in parts if len(part))])
             self._lists = _to_device(joined.astype(np.int32, copy=False), self.device)
-        records = [self._record(row, start) for row, start in zip(rows, self._starts, strict=True)]
+        structs = [self._pack_row(row, start) for row, start in zip(rows, self._starts, strict=True)]
         if self._settings_view is not None:
-            self._settings_view[: len(rows)] = records
+            self._settings_view[: len(rows)] = structs
         else:
-            on_host = np.array(records, SAMPLE_SETTINGS).view(np.uint8).reshape(len(rows), -1)
+            on_host = np.array(structs, SAMPLE_SETTINGS).view(np.uint8).reshape(len(rows), -1)
             upload(torch.from_numpy(on_host), self.settings[: len(rows)])
         self.rows = rows
 
-    def _record(self, row: SampleSettings, start: int) -> tuple[Any, ...]:
-        """Return the row's `SAMPLE_SETTINGS`. Its lists begin at index `start` of `_lists`."""
-        numbers = row[: SampleSettings._fields.index("history")]
-        if not row.processes_logits:
-            return *numbers, *_NO_LISTS, row.top_logprobs
-        history = self._lists.data_ptr() + start * _NO_TOKENS.itemsize
-        banned = history + row.history.nbytes
-        mask = 0 if row.mask is None else banned + len(row.banned_ids) * _NO_TOKENS.itemsize
-        bias = 0, 0, 0
+    def _pack_row(self, row: SampleSettings, start: int) -> tuple[Any, ...]:
+        """Return the fields of the row's C struct. Its history, banned ids and mask begin at `_lists[start]`."""
+        history_ptr = self._lists.data_ptr() + start * _NO_TOKENS.itemsize
+        banned_ptr = history_ptr + row.history.nbytes
+        mask_ptr = 0 if row.mask is None else banned_ptr + len(row.banned_ids) * _NO_TOKENS.itemsize
+        bias_ids_ptr = bias_values_ptr = bias_count = 0
         if row.bias is not None:
             ids, values = row.bias.tensors(self.device)
-            bias = ids.data_ptr(), values.data_ptr(), len(ids)
-        lists = history, len(row.history), row.prompt_length, *bias, banned, len(row.banned_ids), mask
-        return *numbers, *lists, row.top_logprobs
+            bias_ids_ptr, bias_values_ptr, bias_count = ids.data_ptr(), values.data_ptr(), len(ids)
+        return (
+            *(row.uniform, row.temperature, row.top_k, row.top_p, row.min_p),
+            *(row.repetition_penalty, row.presence_penalty, row.frequency_penalty),
+            *(history_ptr, len(row.history), row.prompt_length),
+            *(bias_ids_ptr, bias_values_ptr, bias_count),
+            *(banned_ptr, len(row.banned_ids), mask_ptr, row.num_top_logprobs),
+        )
 
     def history(self, row: int) -> torch.Tensor:
         """Return a row's history, as the kernels read it."""
         return self._lists[self._starts[row] : self._starts[row] + len(self.rows[row].history)]
 
     def set_last_tokens(self, token_ids: torch.Tensor) -> None:
-        """End each row's history with its token in `token_ids`, which the host has not seen yet."""
+        """Overwrite the placeholder that ends each history with the previous step's sample, still on the device."""
         ends = [(row, self._starts[row] + len(self.rows[row].history) - 1) for row in range(len(self.rows))]
         if with_history := [(row, end) for row, end in ends if len(self.rows[row].history)]:
             rows, indices = _to_device(np.array(with_history), self.device).unbind(1)
@@ -145,7 +152,7 @@ class SampleBatch:
 
     def results(self) -> list[Sample]:
         """Wait for the sampler, and return its result for each row."""
-        if self._token_ids_view is not None and not self.kind.has_logprobs:
+        if self._token_ids_view is not None and not self.optional_kernels.has_logprobs:
             return list(map(Sample, self._token_ids_view[: len(self.rows)].tolist()))
         return self.download().wait()
 
@@ -158,7 +165,9 @@ class PendingSamples:
     def __init__(self, batch: SampleBatch) -> None:
         self._rows, count = batch.rows, len(batch.rows)
         self.token_ids = Download(batch.token_ids[:count])
-        self._logprobs = [Download(part[:count]) for part in (batch.logprobs, batch.top_ids) if batch.kind.has_logprobs]
+        self._logprobs = [
+            Download(part[:count]) for part in (batch.logprobs, batch.top_ids) if batch.optional_kernels.has_logprobs
+        ]
 
     def wait(self) -> list[Sample]:
         token_ids = self.token_ids.wait()
@@ -169,7 +178,7 @@ class PendingSamples:
 
 
 def _sample(row: SampleSettings, token_id: int, logprobs: list[float], top_ids: list[int]) -> Sample:
-    if (count := row.top_logprobs) < 0:
+    if (count := row.num_top_logprobs) < 0:
         return Sample(token_id)
     return Sample(
         token_id, TokenLogprobs(logprobs[0], array("i", top_ids[:count]), array("f", logprobs[1 : 1 + count]))

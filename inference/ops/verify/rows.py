@@ -27,10 +27,10 @@ _WIDTHS = 37, 1032, 16400  # Part of a warp and misaligned; several warps; more 
 _HISTORY = np.array([5000, 17, 9000, 17, 5000, 4096], np.int32)
 _SAMPLINGS = (
     SampleSettings(),
-    SampleSettings(banned_ids=(5000,), top_logprobs=5),
+    SampleSettings(banned_ids=(5000,), num_top_logprobs=5),
     SampleSettings(0.83, 0.8, mask=np.full(282, 0x5555AAAA, np.int32)),
     SampleSettings(0.83, 1.2, top_k=40, bias=LogitBias({5000: -torch.inf, 8: 4.0})),
-    SampleSettings(0.83, 1.0, 0, 0.9, 0.0, 2.0, 0.5, 0.25, _HISTORY, prompt_length=2, top_logprobs=0),
+    SampleSettings(0.83, 1.0, 0, 0.9, 0.0, 2.0, 0.5, 0.25, _HISTORY, prompt_length=2, num_top_logprobs=0),
     SampleSettings(0.83, 3.0, top_k=900, top_p=0.95, min_p=0.001, banned_ids=(5000,)),
 )
 
@@ -131,7 +131,7 @@ def _process_logits(side: Side) -> list[Tensor]:
 
 
 def _logprobs(side: Side) -> list[Tensor]:
-    batch = _run_sampler(side, [SampleSettings(top_logprobs=5)])
+    batch = _run_sampler(side, [SampleSettings(num_top_logprobs=5)])
     return [batch.logprobs[:, :6], batch.top_ids[:, :5]]
 
 
