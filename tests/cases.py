@@ -4,5 +4,5 @@ import pytest
 
 
 def cases(*axes, quick):
-    """Every combination, for `parametrize`. Those that are not `quick` are among the slow tests."""
-    return [pytest.param(*each, marks=[] if quick(*each) else pytest.mark.slow) for each in itertools.product(*axes)]
+    """Return every combination of the axes, for `parametrize`. A case that `quick` rejects is marked slow."""
+    return [pytest.param(*case, marks=[] if quick(*case) else pytest.mark.slow) for case in itertools.product(*axes)]

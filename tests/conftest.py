@@ -26,7 +26,7 @@ _MARKS = {"emulated": pytest.mark.emulated, "cuda": pytest.mark.gpu}
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Lets -m select the CUDA back ends, however a test names them."""
+    """Mark every test whose `device` is a CUDA back end, so that -m can select it."""
     for item in items:
         name = item.callspec.params.get("device") if hasattr(item, "callspec") else None
         if name in _MARKS:
@@ -39,7 +39,7 @@ def seeded():
 
 
 def select_backend(name, monkeypatch):
-    """Makes the ops built from here on run on `name`, and returns the device for their tensors."""
+    """Make ops that are built from now on run on the back end `name`, and return the device for their tensors."""
     monkeypatch.setenv("DS_KI_FALLBACK", str(name == "torch"))
     if name in env.ISAS:
         monkeypatch.setenv("DS_KI_CPU_ISA", name)
@@ -54,7 +54,7 @@ def select_backend(name, monkeypatch):
 
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
-    """Runs the test once on every back end. Its value is where the test must put its tensors."""
+    """Run the test once on every back end, and return the device for its tensors."""
     if request.param == "emulated" and request.node.get_closest_marker("large"):
         pytest.skip("too large for the CUDA emulator")
     return select_backend(request.param, monkeypatch)

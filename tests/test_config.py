@@ -61,7 +61,7 @@ PRESETS = {
         (None, "auto"),
     ],
 )
-def test_dtype_spellings(dtype, names):
+def test_every_spelling_of_a_dtype_is_accepted(dtype, names):
     for name in names.split():
         for spelling in (dtype, name, name.upper(), f"torch.{name}"):
             assert InferenceConfig(dtype=spelling).dtype is dtype
@@ -82,7 +82,7 @@ def test_dtype_spellings(dtype, names):
         ({"rotate_half": True, "norm_type": "RMSNorm"}, {"rotate_every_two": False, "norm_type": "rms_norm"}),
     ],
 )
-def test_deepspeed_spellings(theirs, ours):
+def test_deepspeeds_spellings_equal_ours(theirs, ours):
     assert DeepSpeedInferenceConfig(**theirs) == InferenceConfig(**ours)
 
 
@@ -126,7 +126,7 @@ def test_a_dumped_deepspeed_config_runs(tmp_path, family):
         ({"mlp_after_attn": False}, "parallel_residual"),
     ],
 )
-def test_refused_by_name(values, message):
+def test_a_bad_config_is_refused_by_name(values, message):
     with pytest.raises(ValueError, match=message):
         load_config(values)
 
@@ -140,7 +140,7 @@ def test_keywords_override_and_the_dict_is_kept():
     assert values == before
 
 
-def test_frozen_and_round_trips():
+def test_a_config_is_frozen_and_round_trips_through_json():
     config = InferenceConfig(dtype="bf16", device="cuda:1", heads=4, local_layers=(1,))
     assert load_config(json.loads(config.model_dump_json())) == config
     with pytest.raises(ValueError, match="frozen"):
@@ -149,21 +149,21 @@ def test_frozen_and_round_trips():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(tmp_path, encoding):
+def test_a_file_saved_on_windows_loads(tmp_path, encoding):
     path = tmp_path / "my config.json"
     path.write_bytes('\r\n{\r\n\t"dtype": "BF16",\r\n\t"mp_size": 2\r\n}\r\n\r\n'.encode(encoding))
     assert load_config(str(path)) == InferenceConfig(dtype=torch.bfloat16, mp_size=2)
 
 
 @pytest.mark.parametrize("text, cause", [(" \n", "is empty"), ('{"a": 1,}', "line 1 column"), ("[]", "JSON object")])
-def test_a_malformed_file(tmp_path, text, cause):
+def test_a_malformed_file_is_refused_with_the_cause(tmp_path, text, cause):
     (tmp_path / "bad.json").write_text(text)
     with pytest.raises(ValueError, match=f"bad.json.*{cause}"):
         load_config(tmp_path / "bad.json")
 
 
 @pytest.mark.parametrize("name", sorted({*PRESETS, *(path.stem for path in ROOT.glob("configs/*.json"))}))
-def test_presets(name):
+def test_every_preset_has_its_values_and_converts_a_model(name):
     path = ROOT / "configs" / f"{name}.json"
     assert load_config(path) == InferenceConfig(**PRESETS[name])
     engine = init_inference(tiny.model("gpt2"), path, device="cpu", mp_size=1)

@@ -11,7 +11,7 @@ from inference import env
         (["softmax,layer_norm", "Layer_Norm, SOFTMAX,"], {"softmax", "layer_norm"}),
     ],
 )
-def test_fallback(monkeypatch, values, expected):
+def test_the_fallback_flag_takes_booleans_and_lists_of_ops(monkeypatch, values, expected):
     for value in values:
         monkeypatch.setenv("DS_KI_FALLBACK", value)
         assert env.read().fallback == expected
@@ -34,7 +34,7 @@ def test_a_meaningless_value_is_an_error(monkeypatch, flag, value, valid):
         env.read()
 
 
-def test_defaults(monkeypatch):
+def test_unset_flags_have_their_defaults(monkeypatch):
     for flag in ("DS_KI_FALLBACK", "DS_KI_CACHE_DIR", "DS_KI_CPU_ISA", "DS_KI_VERBOSE", "CXX", "MAX_JOBS"):
         monkeypatch.delenv(flag, raising=False)
     flags = env.read()
@@ -42,7 +42,7 @@ def test_defaults(monkeypatch):
     assert flags.cache_dir.name == "fused-inference" and flags.max_jobs >= 1
 
 
-def test_values(monkeypatch, tmp_path):
+def test_set_flags_are_parsed(monkeypatch, tmp_path):
     values = {"HOME": str(tmp_path), "DS_KI_CACHE_DIR": "~/my builds", "DS_KI_CPU_ISA": "AVX2", "MAX_JOBS": "3"}
     for flag, value in values.items():
         monkeypatch.setenv(flag, value)

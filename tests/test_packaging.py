@@ -28,7 +28,7 @@ def run(*command, **options):
 
 @pytest.fixture
 def source(tmp_path):
-    """A copy to build from, since a build leaves files behind that would find their way into the next."""
+    """Return a copy of the repository to build from, since a build leaves files that would get into the next."""
     copy = tmp_path / "source"
     for folder in ("inference", "csrc", "scripts"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -39,9 +39,9 @@ def source(tmp_path):
 
 
 def install_and_generate(requirement, folder, **variables):
-    """Returns what `generate` wrote to stderr, and a function that runs the new environment's programs.
+    """Install into a new environment and run `generate`. Return its stderr, and a function that runs programs there.
 
-    That environment borrows only our dependencies from this one.
+    The new environment borrows only our dependencies from this one.
     """
     home = folder / "an environment"
     venv.create(home, symlinks=True)
@@ -59,7 +59,7 @@ def install_and_generate(requirement, folder, **variables):
     return done.stderr, lambda program, *words: run(home / "bin" / program, *words, **outside).stdout
 
 
-def test_the_wheel_is_whole_and_generates(source, tmp_path):
+def test_the_wheel_is_complete_and_generates(source, tmp_path):
     expected = {f"inference/{path.relative_to(source / 'inference')}" for path in source.glob("inference/**/*.*")}
     native = source / "csrc" / "inference"
     expected |= {f"inference/csrc/{path.relative_to(native)}" for path in native.glob("**/*.*")}

@@ -48,7 +48,7 @@ def runtime_library(flags, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", ISAS)
-def test_the_kernels_are_clean(isa, monkeypatch):
+def test_the_sanitizers_find_no_error_in_the_kernels(isa, monkeypatch):
     """The sanitizer does not see AVX-512's masked loads and stores. The other sets copy their tails."""
     monkeypatch.setenv("DS_KI_CPU_ISA", isa)
     flags = env.read()

@@ -62,7 +62,7 @@ DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 
 def model(family, task=None, **options):
-    """A stock model with eager attention; `task` is an Auto class, by default the family's language model."""
+    """Return a stock model with eager attention. `task` is an Auto class, by default the family's language model."""
     task = task or (transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SPECIAL | CONFIGS[family] | options))
     return randomized(task.from_config(config, attn_implementation="eager"))
@@ -78,13 +78,13 @@ def randomized(built):
 
 
 def pair(family, device="cpu", task=None, dtype=None, **options):
-    """The stock model in fp32 on `device`, and an engine made from a copy of it."""
+    """Return the stock model in fp32 on `device`, and an engine made from a copy of it."""
     stock = model(family, task, **options).to(device)
     return stock, init_inference(copy.deepcopy(stock), dtype=dtype)
 
 
 def padded(lengths, side, device="cpu"):
-    """Random prompts of these lengths, as a tokenizer would batch them."""
+    """Return random prompts of these lengths, padded as a tokenizer would batch them."""
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     mask = (mask.flip(1) if side == "left" else mask).long()
     ids = torch.randint(3, VOCABULARY, mask.shape, generator=torch.Generator().manual_seed(sum(lengths))) * mask

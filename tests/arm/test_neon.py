@@ -1,4 +1,7 @@
-"""What `make test-arm` built. If the features were misread, the other tests could pass on other code, or skip."""
+"""Checks what `make test-arm` built.
+
+If the CPU features were misread, the other tests could run other code, or skip.
+"""
 
 import os
 import re
@@ -17,14 +20,14 @@ pytestmark = pytest.mark.skipif(PROCESSOR not in FEATURES, reason="for `make tes
 
 @pytest.fixture(scope="module")
 def tiles():
-    """The disassembly of each register tile of the products and of attention, by its name."""
+    """Return the disassembly of each GEMM and attention register tile, by function name."""
     library = builder.build(cpu_recipe.recipe(env.read()), env.read())
     text = subprocess.check_output(["aarch64-linux-gnu-objdump", "-dC", "--no-show-raw-insn", library], text=True)
     functions = (function.partition("\n") for function in text.split("\n\n"))
     return {name: body for name, _, body in functions if "multiply_tile<" in name or "multiply_rows<" in name}
 
 
-def test_the_features_are_the_emulated_processors():
+def test_detected_features_match_the_emulated_processor():
     assert cpu_recipe.best_variant(env.read()).features == FEATURES[PROCESSOR]
 
 

@@ -19,7 +19,7 @@ class Result:
         return json.loads(self.out, parse_constant=pytest.fail)
 
     def error(self):
-        """The one line of a command that was refused, apart from its warnings."""
+        """Assert that the command was refused, and return its one line of error, ignoring warnings."""
         assert (self.status, self.out) == (2, "")
         (line,) = [line for line in self.err.splitlines() if not line.startswith("fused-inference: warning: ")]
         return line
@@ -27,7 +27,7 @@ class Result:
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """Runs a command line in this process, with the model hub out of reach."""
+    """Return a function that runs a command line in this process, with the model hub offline."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for flag in ("DS_KI_VERBOSE", "DS_KI_FALLBACK"):
         monkeypatch.delenv(flag, raising=False)

@@ -1,4 +1,4 @@
-"""Tiny models saved as users' folders are, with a tokenizer of single characters."""
+"""Saves tiny models as ordinary checkpoint folders, with a character-level tokenizer."""
 
 import string
 
@@ -27,7 +27,7 @@ def save(folder, family, task=None, chat_template=None, **options):
 
 
 def stock_text(folder, prompt, new_tokens):
-    """What unmodified transformers adds to the prompt."""
+    """Return the text that unmodified transformers generates after the prompt."""
     ids = tokenizer()(prompt, return_tensors="pt").input_ids
     tokens = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(ids, max_new_tokens=new_tokens)
     return tokenizer().decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)

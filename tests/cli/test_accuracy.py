@@ -22,8 +22,8 @@ def by_name(report):
     return {f"{row['backend']} {row['dtype']}": row for row in report["results"]}
 
 
-def spoil(monkeypatch, name, change):
-    """Plants a fault: our engines, and not the reference, are made from a changed weight."""
+def inject_fault(monkeypatch, name, change):
+    """Inject a fault: build our engines, but not the reference model, from a changed weight."""
     real = Origin.weights
 
     def faulty(origin, entries):
@@ -46,7 +46,7 @@ def test_decoder_figures_match_their_formulas(cli, gpt2):
     exact = transformers.AutoModelForCausalLM.from_pretrained(gpt2)(ids, labels=ids)
     rounded = transformers.AutoModelForCausalLM.from_pretrained(gpt2, dtype=torch.bfloat16)
     logits = torch.cat([rounded(row[None]).logits for row in ids]).double()
-    p, q = (torch.distributions.Categorical(logits=each) for each in (exact.logits.double(), logits))
+    p, q = (torch.distributions.Categorical(logits=values) for values in (exact.logits.double(), logits))
     assert rows["stock fp32"]["perplexity"] == pytest.approx(exact.loss.exp().item(), rel=1e-5)
     assert rows["stock bf16"]["kl"] == pytest.approx(torch.distributions.kl_divergence(p, q).mean().item(), rel=1e-3)
     assert rows["stock bf16"]["top1"] == (logits.argmax(-1) == exact.logits.argmax(-1)).double().mean().item()
@@ -64,14 +64,14 @@ def test_lambada_in_batches_matches_one_passage_at_a_time(cli, tmp_path, monkeyp
         return model(ids[:, :-1]).logits[0, -n:].double().log_softmax(-1), ids[0, -n:]
 
     scored = [last_word(text) for text in texts[:6]]
-    surprise = -sum(scores.gather(1, target[:, None]).sum().item() for scores, target in scored)
+    negative_log_likelihood = -sum(scores.gather(1, target[:, None]).sum().item() for scores, target in scored)
     path = tmp_path / "passages.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     options = ("--lambada", path, "--limit", 6, "--backends", "native", "--json")
     report = cli("accuracy", "--model", saved.save(tmp_path / "model", family), *SMALL, *options).json()
     stock, native = report["results"]
     assert report["lambada_passages"] == 6 and "lambada_accuracy" not in stock
-    assert native["lambada_perplexity"] == pytest.approx(math.exp(surprise / 6), rel=1e-4)
+    assert native["lambada_perplexity"] == pytest.approx(math.exp(negative_log_likelihood / 6), rel=1e-4)
 
 
 def test_a_lambada_passage_needs_every_target_token():
@@ -102,15 +102,15 @@ def test_encoder_cosine_matches_unpadded_passages(cli, bert, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["MaskedLM", "TokenClassification", "QuestionAnswering", "MultipleChoice", None])
-def test_encoder_heads(cli, tmp_path, task):
+def test_accuracy_passes_for_every_encoder_head(cli, tmp_path, task):
     saved.save(tmp_path, "roberta", getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel"))
     report = cli("accuracy", "--model", tmp_path, "--samples", 2, "--backends", "native", "--json").json()
     labels = None if task in ("MultipleChoice", None) else 1
     assert report["passed"] and report["results"][1].get("label_agreement") == labels
 
 
-def test_a_fault_fails_and_layers_locates_it(cli, gpt2, monkeypatch, tmp_path):
-    spoil(monkeypatch, "transformer.h.1.mlp.c_proj.weight", lambda weight: weight.mul_(1.1))
+def test_a_fault_fails_and_the_layers_option_locates_it(cli, gpt2, monkeypatch, tmp_path):
+    inject_fault(monkeypatch, "transformer.h.1.mlp.c_proj.weight", lambda weight: weight.mul_(1.1))
     arguments = ("accuracy", "--model", gpt2, *SMALL, "--backends", "native")
     result = cli(*arguments, "--layers", "--plot", tmp_path / "layers.png")
     assert result.status == 1 and str(gpt2) in result.out
@@ -120,13 +120,13 @@ def test_a_fault_fails_and_layers_locates_it(cli, gpt2, monkeypatch, tmp_path):
 
 
 def test_a_fault_in_an_encoder_fails(cli, bert, monkeypatch):
-    spoil(monkeypatch, "bert.encoder.layer.0.output.dense.weight", torch.Tensor.neg_)
+    inject_fault(monkeypatch, "bert.encoder.layer.0.output.dense.weight", torch.Tensor.neg_)
     result = cli("accuracy", "--model", bert, "--backends", "native")
     assert result.status == 1 and "the lowest pooled cosine" in result.out
 
 
 def test_nan_fails_and_is_still_json(cli, gpt2, monkeypatch):
-    spoil(monkeypatch, "transformer.ln_f.bias", lambda bias: bias.fill_(math.nan))
+    inject_fault(monkeypatch, "transformer.ln_f.bias", lambda bias: bias.fill_(math.nan))
     result = cli("accuracy", "--model", gpt2, *SMALL, "--backends", "native", "--layers", "--json")
     assert result.status == 1 and result.json()["results"][1]["kl"] is None
 
@@ -153,14 +153,14 @@ def test_progress_shows_on_a_terminal(cli, gpt2, monkeypatch):
     assert "native fp32" in result.err and result.json()["passed"]
 
 
-def test_the_matrix_script(cli, chat, bert):
+def test_the_matrix_script_reports_every_model_and_dtype(cli, chat, bert):
     result = cli("--models", chat, bert, "--backends", "native", *SMALL, entry=matrix.main)
     assert result.status == 0 and result.out.count("### ") == 2
     assert all(result.out.count(f"| native | {dtype} |") == 2 for dtype in ("fp32", "fp16", "bf16", "int8"))
 
 
 @pytest.mark.parametrize(("kind", "measure"), [("chat", "kl"), ("bert", "cosine")])
-def test_the_errors_that_modules_add_sum_to_the_measured_one(cli, request, kind, measure):
+def test_per_module_errors_sum_to_the_measured_error(cli, request, kind, measure):
     options = (
         "--dtype",
         "int8",
@@ -178,7 +178,7 @@ def test_the_errors_that_modules_add_sum_to_the_measured_one(cli, request, kind,
     assert 0.4 < sum(row["module_errors"].values()) / measured < 1.6
 
 
-def test_layers_finds_the_matrix_worth_keeping(cli, tmp_path):
+def test_the_layers_option_suggests_the_right_keep_precision_pattern(cli, tmp_path):
     model = tiny.model("llama", num_hidden_layers=12)
     model.model.layers[7].self_attn.o_proj.weight[:, ::12] *= 200  # Large columns that meet small inputs.
     model.model.layers[7].self_attn.v_proj.weight[::12] /= 200
@@ -200,7 +200,7 @@ def test_a_reranker_is_judged_on_its_scores(cli, tmp_path, monkeypatch):
     request = ("accuracy", "--model", tmp_path, "--backends", "native", "--json")
     row = cli(*request, "--layers").json()["results"][1]
     assert row["score_error"] < 1e-4 and row["order_agreement"] == 1 and row["verdict"] == "pass"
-    spoil(monkeypatch, "bert.pooler.dense.weight", torch.Tensor.neg_)  # The hidden states stay right.
+    inject_fault(monkeypatch, "bert.pooler.dense.weight", torch.Tensor.neg_)  # The hidden states stay right.
     row = cli(*request).json()["results"][1]
     assert row["cosine"] > 1 - 1e-9 and row["order_agreement"] < 0.5 and "a score is off" in row["failure"]
     assert cli(*request, "--max-score-error", 99).status == cli(*request, "--min-cosine", 0.9).status == 0

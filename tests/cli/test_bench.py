@@ -16,27 +16,27 @@ QUICK = ("--new-tokens", 4, "--repeats", 1, "--batch", 2)
 
 @pytest.fixture(autouse=True)
 def known_machine(monkeypatch):
-    """A clock that gains 10 ms at every reading, and limits of 1 GB/s and 2 GFLOP/s."""
+    """Fake a clock that advances 10 ms at every reading, and hardware limits of 1 GB/s and 2 GFLOP/s."""
     ticks = itertools.count()
     clock = SimpleNamespace(perf_counter=lambda: next(ticks) / 100)
     for module in (speed, workloads):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(limits, "bandwidth", lambda device: gauge(1e9))
-    monkeypatch.setattr(limits, "arithmetic", lambda device, dtype: gauge(2e9))
+    monkeypatch.setattr(limits, "bandwidth", lambda device: fake_gauge(1e9))
+    monkeypatch.setattr(limits, "arithmetic", lambda device, dtype: fake_gauge(2e9))
 
 
-def gauge(*rates):
+def fake_gauge(*rates):
     readings = itertools.cycle(rates)
     return SimpleNamespace(read=lambda tries: next(readings))
 
 
-def test_the_limit_is_the_median_of_a_reading_in_each_turn(cli, bert, monkeypatch):
-    monkeypatch.setattr(limits, "bandwidth", lambda device: gauge(9e9, 1e9, 3e9))
+def test_the_hardware_limit_is_the_median_of_its_readings(cli, bert, monkeypatch):
+    monkeypatch.setattr(limits, "bandwidth", lambda device: fake_gauge(9e9, 1e9, 3e9))
     report = cli("bench", "--model", bert, "--repeats", 2, "--no-stock", "--json").json()
     assert report["limits"] == {"gb_per_s": 3, "gflop_per_s": 2}
 
 
-def test_decoder_figures(cli, tmp_path):
+def test_decoder_figures_match_their_formulas(cli, tmp_path):
     model = tiny.model("llama", vocab_size=128, hidden_size=128, intermediate_size=64)  # Packing pads none of these.
     model.save_pretrained(tmp_path)
     report = cli("bench", "--model", tmp_path, *QUICK, "--json").json()
@@ -55,14 +55,14 @@ def test_decoder_figures(cli, tmp_path):
     assert report["init_seconds"] > 0 and set(report["memory"]) == {"ours", "stock"}
 
 
-def test_table_for_an_encoder(cli, bert):
+def test_an_encoder_gets_a_table_of_encode_workloads(cli, bert):
     result = cli("bench", "--model", bert, *QUICK, "--dtype", "int8")
     assert result.status == 0
     for part in ("in int8, beside stock fp32", "encode 2 x 64", "encode 1 x 16", "Of limit", "1.0 GB/s", "Peak"):
         assert part in result.out
 
 
-def test_random_model_without_stock(cli, monkeypatch):
+def test_a_random_model_is_timed_without_stock(cli, monkeypatch):
     assert random_model.random_llama().skeleton.num_parameters() == 1_235_814_400
     sizes = {"vocab_size": 101, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
     monkeypatch.setattr(random_model, "SHAPE", random_model.SHAPE | sizes)

@@ -7,7 +7,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def small(monkeypatch):
+def small_shapes_without_compile(monkeypatch):
     monkeypatch.setattr(ops, "SCORES", (2, 3, 20, 20))
     monkeypatch.setattr(ops, "SPECTROGRAM", (2, 40, 80))
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

@@ -22,13 +22,13 @@ def test_report_finds_what_build_made(cli):
 
 def test_what_build_made_runs_where_there_is_no_compiler(cli, gpt2, monkeypatch, tmp_path):
     monkeypatch.delenv("CXX", raising=False)
-    made = Path(cli("build").out.strip().partition(" s: ")[2])
-    for path in made, made.with_suffix(".sum"):
+    library_path = Path(cli("build").out.strip().partition(" s: ")[2])
+    for path in library_path, library_path.with_suffix(".sum"):
         shutil.copy(path, tmp_path)
     monkeypatch.setenv("DS_KI_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PATH", "")
     report = cli("report", "--json").json()
-    assert report["CPU kernels"] == str(tmp_path / made.name) and "No C++ compiler" in report["C++ compiler"]
+    assert report["CPU kernels"] == str(tmp_path / library_path.name) and "No C++ compiler" in report["C++ compiler"]
     result = cli("generate", "--model", gpt2, "--max-new-tokens", 2)
     assert "backend=cpu" in result.out and "fused-inference:" not in result.err
 
@@ -36,8 +36,8 @@ def test_what_build_made_runs_where_there_is_no_compiler(cli, gpt2, monkeypatch,
 def test_a_weaker_variant_is_reported_but_does_not_satisfy_build(cli, monkeypatch, tmp_path):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("DS_KI_CPU_ISA", "portable")
-    made = Path(cli("build").out.strip().partition(" s: ")[2])
-    for path in made, made.with_suffix(".sum"):
+    library_path = Path(cli("build").out.strip().partition(" s: ")[2])
+    for path in library_path, library_path.with_suffix(".sum"):
         shutil.copy(path, tmp_path)
     monkeypatch.delenv("DS_KI_CPU_ISA")
     monkeypatch.setattr(cpu_recipe, "features", lambda: frozenset({"avx2", "fma", "f16c"}))
@@ -66,7 +66,7 @@ def test_report_compiles_nothing(cli, monkeypatch, tmp_path):
     [("CXX", "absent++", "Install g++"), ("DS_KI_CACHE_DIR", "{file}/cache", "DS_KI_CACHE_DIR")],
     ids=["no compiler", "unwritable cache"],
 )
-def test_a_machine_that_cannot_build(cli, gpt2, monkeypatch, tmp_path, flag, value, remedy):
+def test_a_machine_that_cannot_build_is_told_the_remedy(cli, gpt2, monkeypatch, tmp_path, flag, value, remedy):
     (tmp_path / "file").touch()  # Nobody can make a folder under a file, not even root.
     monkeypatch.setenv(flag, value.format(file=tmp_path / "file"))
     report = cli("report")
@@ -79,20 +79,20 @@ def test_a_machine_that_cannot_build(cli, gpt2, monkeypatch, tmp_path, flag, val
     assert cli(*generate).status == 0
 
 
-def test_no_nvcc(cli, monkeypatch, tmp_path):
+def test_a_cuda_build_without_nvcc_names_cuda_home(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     assert cli("report").status == 0
     error = cli("build", "--device", "cuda").error()
     assert "nvcc" in error and "CUDA_HOME" in error
 
 
-def test_report_with_a_bad_flag(cli, monkeypatch):
+def test_report_names_a_bad_flag(cli, monkeypatch):
     monkeypatch.setenv("DS_KI_CPU_ISA", "sse9")
     result = cli("report")
     assert result.status == 0 and "DS_KI_CPU_ISA='sse9'" in result.out
 
 
-def test_report_where_torch_does_not_import():
+def test_report_runs_where_torch_does_not_import():
     script = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('inference')"
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script, "report"], cwd=root, capture_output=True, text=True)

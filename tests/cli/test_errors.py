@@ -1,4 +1,4 @@
-"""A mistake gets one line and exit status 2, before any weight is loaded."""
+"""A user's mistake gets one line of error and exit status 2, before any weight is loaded."""
 
 import shutil
 import subprocess
@@ -64,7 +64,7 @@ WITHOUT_WEIGHTS = [
 
 
 @pytest.fixture(autouse=True)
-def among_files(tmp_path, monkeypatch):
+def in_folder_of_sample_files(tmp_path, monkeypatch):
     for name, content in FILES.items():
         (tmp_path / name).write_text(content)
     monkeypatch.chdir(tmp_path)
@@ -95,7 +95,7 @@ def test_commands_that_need_no_model_do_not_import_transformers():
     subprocess.run([sys.executable, "-c", script, Path(__file__).parents[2], *lines], check=True)
 
 
-def test_a_model_that_the_command_cannot_drive(cli):
+def test_an_unsupported_kind_of_model_is_refused(cli):
     transformers.T5Config().save_pretrained("t5")
     assert "causal language models and text encoders" in cli("generate", "--model", "t5").error()
 
@@ -110,20 +110,20 @@ def test_a_model_that_the_command_cannot_drive(cli):
         ("*.safetensors", "cut short", "The weights of copy do not load"),
     ],
 )
-def test_damaged_folder(cli, gpt2, pattern, content, cause):
+def test_a_damaged_folder_is_refused_with_the_cause(cli, gpt2, pattern, content, cause):
     for path in Path(shutil.copytree(gpt2, "copy")).glob(pattern):
         path.unlink() if content is None else path.write_text(content)
     assert cause in cli("generate", "--model", "copy", "--max-new-tokens", 2).error()
 
 
-def test_a_missing_head_is_not_made_up(cli):
+def test_a_missing_lm_head_is_an_error(cli):
     config = saved.save(Path("base"), "llama", transformers.AutoModel) / "config.json"
     assert "writes no text" in cli("generate", "--model", "base", "--max-new-tokens", 2).error()
     config.write_text(config.read_text().replace("LlamaModel", "LlamaForCausalLM"))
     assert "lm_head.weight" in cli("generate", "--model", "base", "--max-new-tokens", 2).error()
 
 
-def test_a_bad_flag(cli, monkeypatch):
+def test_a_bad_environment_flag_is_named(cli, monkeypatch):
     monkeypatch.setenv("DS_KI_FALLBACK", "maybe")
     assert "DS_KI_FALLBACK='maybe'" in cli("generate", "--model", "m").error()
 
@@ -143,7 +143,7 @@ def test_a_warning_is_one_plain_line(capsys):
     assert capsys.readouterr().err == "fused-inference: warning: The model keeps its stock forward\n"
 
 
-def test_interrupt():
+def test_an_interrupt_exits_with_status_130():
     def interrupted():
         raise KeyboardInterrupt
 

@@ -17,7 +17,7 @@ AS_SAVED = {
 
 @pytest.mark.parametrize("change", AS_SAVED.values(), ids=AS_SAVED)
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "A.JSONL"])
-def test_files_as_people_save_them(tmp_path, name, change):
+def test_boms_line_endings_and_blank_lines_do_not_change_the_passages(tmp_path, name, change):
     path = tmp_path / name
     path.write_bytes(change("\n".join(TEXTS) + "\n" if name == "a.txt" else RECORDS).encode())
     assert texts.passages(path) == TEXTS

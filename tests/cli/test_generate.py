@@ -28,7 +28,7 @@ def test_uses_the_chat_template_unless_raw(cli, chat):
 
 @pytest.fixture
 def pipe(tmp_path, monkeypatch):
-    """Makes standard input hold these bytes."""
+    """Yield a function that makes standard input hold the given bytes."""
     with contextlib.ExitStack() as files:
 
         def fill(data):
@@ -42,7 +42,7 @@ def pipe(tmp_path, monkeypatch):
     ("piped", "prompt"),
     [(b"Why?", "Why?"), ("\ufeffé\r\n\r\nb\r\n".encode(), "é\n\nb"), (b"", "Why is the sky blue?")],
 )
-def test_a_piped_prompt(piped, prompt, cli, chat, pipe):
+def test_the_prompt_is_read_from_a_pipe(piped, prompt, cli, chat, pipe):
     pipe(piped)
     result = cli("generate", "--model", chat, "--max-new-tokens", 8)
     assert result.out.startswith(f"{saved.stock_text(chat, f'Q:{prompt} A:', 8)}\n\n{len(prompt) + 5} prompt tokens")
@@ -52,7 +52,7 @@ def test_a_piped_prompt(piped, prompt, cli, chat, pipe):
     ("piped", "cause"),
     [(b" \n", "is blank"), (b"caf\xe9", "not UTF-8 text: character 4"), ("Hi".encode("utf-16-le"), "NUL bytes")],
 )
-def test_a_bad_piped_prompt(piped, cause, cli, chat, pipe):
+def test_a_bad_piped_prompt_is_refused(piped, cause, cli, chat, pipe):
     pipe(piped)
     assert cause in cli("generate", "--model", chat).error()
 
@@ -70,7 +70,7 @@ def test_is_greedy_whatever_the_checkpoint_prefers(cli, gpt2, tmp_path):
     assert result.out.startswith(f"Hi{saved.stock_text(gpt2, 'Hi', 8)}\n")
 
 
-def test_a_checkpoint_with_stop_strings_and_several_sequences(cli, gpt2, tmp_path):
+def test_a_checkpoints_stop_strings_apply_even_if_it_asks_for_several_sequences(cli, gpt2, tmp_path):
     saved.save(tmp_path, "gpt2")
     text = saved.stock_text(gpt2, "Hi", 8)
     preferred = {"do_sample": True, "num_return_sequences": 2, "stop_strings": [text[3:6]]}
@@ -79,7 +79,7 @@ def test_a_checkpoint_with_stop_strings_and_several_sequences(cli, gpt2, tmp_pat
     assert result.status == 0 and result.out.startswith(f"Hi{text.partition(text[3:6])[0]}\n")
 
 
-def test_text_that_the_terminal_cannot_show(cli, gpt2):
+def test_text_that_the_terminal_cannot_show_is_escaped(cli, gpt2):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as out:
         assert cli("generate", "--model", gpt2, "--prompt", "café", "--max-new-tokens", 2).status == 0
     assert out.buffer.getvalue().startswith(rb"caf\xe9")

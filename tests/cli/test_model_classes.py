@@ -31,7 +31,7 @@ POOLED = '[{"type": "sentence_transformers.models.Pooling"}]'
         ("t5", "T5Model", False, "T5Model", "other"),
     ],
 )
-def test_the_class_and_kind_of_a_checkpoint(family, saved_as, is_embedder, loaded_as, kind, tmp_path):
+def test_a_checkpoint_resolves_to_the_right_class_and_kind(family, saved_as, is_embedder, loaded_as, kind, tmp_path):
     transformers.AutoConfig.for_model(family, architectures=saved_as and [saved_as]).save_pretrained(tmp_path)
     if is_embedder:
         (tmp_path / "modules.json").write_text(POOLED)

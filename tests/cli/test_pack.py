@@ -35,7 +35,7 @@ def test_a_decoders_own_head_is_packed(cli, tmp_path):
     assert "saved as MyOwnHead" in cli("pack", "--model", tmp_path / "model", "--out", tmp_path / "out").error()
 
 
-def test_the_last_models_tokenizer_does_not_outlive_it(cli, chat, gpt2, tmp_path):
+def test_packing_over_another_model_removes_its_tokenizer(cli, chat, gpt2, tmp_path):
     for model, template in (chat, saved.CHAT_TEMPLATE), (gpt2, None):
         assert cli("pack", "--model", model, "--out", tmp_path).status == 0
         assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == template
@@ -53,7 +53,7 @@ def test_a_damaged_folder_gets_one_line(name, cli, gpt2, tmp_path):
     assert "Cannot open the packed folder" in line and name in line
 
 
-def test_refusals(cli, gpt2, tmp_path, monkeypatch):
+def test_pack_refuses_to_overwrite_a_checkpoint_or_run_on_several_ranks(cli, gpt2, tmp_path, monkeypatch):
     assert "ordinary checkpoint" in cli("pack", "--model", gpt2, "--out", gpt2).error()
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one process" in cli("pack", "--model", gpt2, "--out", tmp_path).error()

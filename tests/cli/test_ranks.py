@@ -1,4 +1,4 @@
-"""The commands as a launcher runs them: sharded over every process, with one voice."""
+"""Under a launcher, the commands shard the model over every process, and only rank 0 prints."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""The README's examples, run as written but for the model, which is a tiny one of the same family."""
+"""Runs the README's examples as written, except that the model is a tiny one of the same family."""
 
 import importlib
 import io
@@ -35,7 +35,7 @@ def test_the_python_example_continues_its_prompt(model, capsys):
 @pytest.mark.parametrize(
     ("command", "shown"), [("generate", "tokens/s"), ("accuracy", "Mean KL"), ("bench", "prefill")]
 )
-def test_a_command_runs(command, shown, model, cli):
+def test_a_readme_command_runs(command, shown, model, cli):
     (line,) = re.findall(rf"^python -m inference ({command} .*)$", README, re.MULTILINE)
     result = cli(*(model if word == MODEL else word for word in shlex.split(line)))
     assert result.status == 0, result.err
@@ -95,10 +95,10 @@ def examples(page, model):
 def test_the_scheduler_page_runs(model):
     exec("".join(examples("scheduler.md", model)), names := {})
     expected = [
-        answer[0, -len(each.generated_tokens) :].tolist()
-        for answer, each in zip(names["answers"], names["results"].values(), strict=True)
+        answer[0, -len(result.generated_tokens) :].tolist()
+        for answer, result in zip(names["answers"], names["results"].values(), strict=True)
     ]
-    assert [each.generated_tokens for each in names["results"].values()] == expected
+    assert [result.generated_tokens for result in names["results"].values()] == expected
 
 
 def test_the_serving_recipes_run(model, monkeypatch, capsys):

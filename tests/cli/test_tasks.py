@@ -14,7 +14,7 @@ from . import saved
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Each model has a folder in it, beside two sounds and two images."""
+    """Return a folder with one subfolder for each model, two sound files and two images."""
     root, generator = tmp_path_factory.mktemp("tasks"), np.random.default_rng(0)
     square = {"height": 12, "width": 12}
     images = transformers.ViTImageProcessorPil(size=square)
@@ -55,7 +55,7 @@ SOUNDS, IMAGES = "--audio stereo.WAV short.flac", "--images clear.png grey.JPG"
         ("clip", IMAGES, "2 images and 2 passages", {"cosine": 1}),
     ],
 )
-def test_accuracy(model, options, sample, exact, run):
+def test_accuracy_is_exact_in_fp32_and_sees_the_error_of_int4(model, options, sample, exact, run):
     report = run(f"accuracy --model {model} {options} --dtype fp32 int4 --backends native --json").json()
     _, fp32, int4 = report["results"]
     assert (report["sample"], fp32["verdict"]) == (sample, "pass")
@@ -70,7 +70,7 @@ def test_the_word_error_rate_counts_words_and_can_fail():
 
     agreement = tasks.TranscriptAgreement([], 1, Spelling(), max_wer=0.4)
     ours, theirs = (
-        [list(map(ord, each)) for each in pair] for pair in (["Its a cat, sir", ""], ["it's the Cat.", "so"])
+        [list(map(ord, text)) for text in pair] for pair in (["Its a cat, sir", ""], ["it's the Cat.", "so"])
     )
     scores = agreement._compare(ours, theirs) | {"kl": 0}
     assert scores["wer"] == 3 / 4 and "word error rate is 0.75" in agreement.failure(scores, 1)
@@ -84,7 +84,7 @@ def test_the_word_error_rate_counts_words_and_can_fail():
         ("clip", "", ["encode 1 x 12 x 12", "encode 8 x 12 x 12"]),
     ],
 )
-def test_bench_of_a_packed_folder(model, options, workloads, run, tmp_path):
+def test_bench_runs_each_tasks_workloads_on_a_packed_folder(model, options, workloads, run, tmp_path):
     assert run(f"pack --model {model} --dtype int8 --out {tmp_path}").status == 0
     rows = run(f"bench --model {tmp_path} {options} --new-tokens 4 --repeats 1 --json").json()["workloads"]
     assert [row["workload"] for row in rows] == workloads

@@ -1,4 +1,4 @@
-"""From the bits that Linux gives an AArch64 process to the compiler's options."""
+"""The hardware capability bits (AT_HWCAP) of an AArch64 process select the compiler's options."""
 
 import ctypes
 import platform

@@ -17,7 +17,7 @@ from .test_spills import PRODUCTS
 
 
 def product_kernels(*options):
-    """The library with only the quantizer and the linear and attention kernels. Those get `options`."""
+    """Return a recipe for only the quantizer and the linear and attention kernels. `options` apply to the last two."""
     recipe = cpu_recipe.recipe(env.read())
     units = {Path(unit.source).stem: unit for unit in recipe.units}
     products = [replace(units[name], command=(*units[name].command, *options)) for name in PRODUCTS]
@@ -28,15 +28,15 @@ def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
     device = select_backend("avx512", monkeypatch)
     if {"avx512_vnni", "avx512_bf16"} <= cpu_recipe.features():
         pytest.skip("the other tests run the real instructions on this processor")
-    twins = Path(__file__).with_name("dot_twins.h")
-    module = builder.import_library(builder.build(product_kernels("-include", str(twins), "-w"), env.read()))
+    emulation_header = Path(__file__).with_name("dot_twins.h")
+    module = builder.import_library(builder.build(product_kernels("-include", str(emulation_header), "-w"), env.read()))
     monkeypatch.setattr(backend, "get", lambda device, flags: backend.Backend(module))
     for dtype in torch.bfloat16, torch.int8, torch.int4:
-        test_linear.test_every_tile_height(dtype, device)
-        test_linear.test_several_slices_and_bands((14, 4200, 300), dtype, device)
+        test_linear.test_every_tile_height_matches_float64(dtype, device)
+        test_linear.test_several_cache_blocks_match_float64((14, 4200, 300), dtype, device)
         test_linear.test_a_nan_reaches_its_own_row_only(dtype, device)
     test_linear.test_integers_do_not_saturate(torch.int8, device)
-    test_linear.test_a_split_head(device)
+    test_linear.test_a_split_int8_head_matches_float64(device)
     test_linear.test_fp32_weights_that_are_bf16_values_lose_nothing(device)
     for case in test_attention.CASES:
         test_attention.test_matches_float64(case, torch.int8, device)

@@ -22,15 +22,15 @@ PROCESSORS = {
     "avx512-vnni-bf16": (AVX512 | {"avx512_vnni", "avx512_bf16"}, PRODUCTS),
 }
 MULTIPLY_ADD = re.compile(r"\b(vfn?m(add|sub)\d+ps|vpdpbusd|vpdpwssd|vpmaddubsw|vpmaddwd|vdpbf16ps)\b")
-# A fixed place: stores into a local array move on with an index. Unaligned frames are addressed from %rbp.
+# A spill goes to a fixed stack offset, whereas a store to a local array is indexed. Unaligned frames use %rbp.
 SPILL = re.compile(r"\bvmov\w+\s+%[yz]mm\d+,\s*-?\w*\(%r[sb]p\)")
-HOT = 8  # A loop with fewer multiply-adds waits for memory.
+MIN_HOT_MULTIPLY_ADDS = 8  # A loop with fewer multiply-adds is memory-bound.
 # AVX2's bf16 tile is one register short, and stores one sum for every 96. Loading its weights twice instead is slower.
-ALLOWED = 1 / 64
+MAX_SPILL_RATIO = 1 / 64
 
 
 def hot_loops(assembly):
-    """The function's name and the text of each innermost loop that multiplies."""
+    """Yield the function name and the text of each innermost loop that has enough multiply-adds."""
     for name, body in re.findall(r"^(\w+):.*?$(.*?)\.cfi_endproc", assembly, re.MULTILINE | re.DOTALL):
         labels = {found[1]: found.start() for found in re.finditer(r"^(\.L\w+):", body, re.MULTILINE)}
         jumps = re.finditer(r"^\s+j(?!mp)\w+\s+(\.L\w+)", body, re.MULTILINE)
@@ -40,7 +40,11 @@ def hot_loops(assembly):
             innermost = sum(start <= first and last <= end for first, last in loops) == 1
             text = body[start:end]
             # Code that was moved out of line also jumps back, over all that lies between.
-            if innermost and not re.search(r"\b(ret|call|jmp)", text) and len(MULTIPLY_ADD.findall(text)) >= HOT:
+            if (
+                innermost
+                and not re.search(r"\b(ret|call|jmp)", text)
+                and len(MULTIPLY_ADD.findall(text)) >= MIN_HOT_MULTIPLY_ADDS
+            ):
                 yield name, text
 
 
@@ -52,14 +56,16 @@ def compiled(source, features, monkeypatch):
 
 
 def spills(source, features, monkeypatch):
-    """How many hot loops the source has, and the functions of those that spill."""
+    """Return the number of hot loops in the source, and the names of the functions whose hot loops spill."""
     assembly = compiled(source, features, monkeypatch)
     shares = [(name, len(SPILL.findall(text)) / len(MULTIPLY_ADD.findall(text))) for name, text in hot_loops(assembly)]
-    return len(shares), [name for name, share in shares if share > ALLOWED]
+    return len(shares), [name for name, share in shares if share > MAX_SPILL_RATIO]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processor", "kernel"), [(name, each) for name in PROCESSORS for each in PROCESSORS[name][1]])
+@pytest.mark.parametrize(
+    ("processor", "kernel"), [(name, kernel) for name in PROCESSORS for kernel in PROCESSORS[name][1]]
+)
 def test_no_hot_loop_spills(processor, kernel, monkeypatch):
     count, spilling = spills(builder.SOURCES / "cpu" / f"{kernel}.cpp", PROCESSORS[processor][0], monkeypatch)
     assert spilling == []

@@ -28,7 +28,7 @@ SANITIZERS = ("-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitiz
 
 @cache
 def missing():
-    """Why the emulator cannot be built here, or None."""
+    """Return the reason why the emulator cannot be built here, or None."""
     if platform.machine() != "x86_64":
         return "the CUDA emulator needs an x86-64 processor"
     try:
@@ -39,7 +39,7 @@ def missing():
 
 
 def recipe(options, mutant=None):
-    """`mutant` is a changed copy of the source file of that name."""
+    """Return the emulator's build recipe. `mutant` is a changed source file that replaces the one of its name."""
     flags = env.read()
     compiler, header = builder.host_compiler(flags), HERE / "emulator.h"
     # The builder hashes the command, but does not follow -include.
@@ -58,7 +58,7 @@ def recipe(options, mutant=None):
 
 
 def mutant(name, right, wrong):
-    """A copy of a source file, with one change."""
+    """Write a copy of a CUDA source file with `right` replaced by `wrong`, and return its path."""
     source = (builder.SOURCES / "cuda" / name).read_text()
     assert source.count(right) == 1
     path = env.read().cache_dir / "mutants" / hashlib.sha256(wrong.encode()).hexdigest()[:12] / name
@@ -73,7 +73,7 @@ def build(options=("-O2",), mutant=None):
 
 
 def install(monkeypatch, emulated=None):
-    """From here on, ops take CPU tensors down their CUDA path. Only a build that is given gets the kernel check."""
+    """Make ops take CPU tensors down their CUDA path. The kernel check runs only on a build passed as `emulated`."""
     emulated = emulated or replace(build(), trusted={torch.device("cpu")})
     monkeypatch.setattr(backend, "describe", lambda device: "the emulator")
     monkeypatch.setattr(backend, "kind", lambda device: "cuda" if device.type == "cpu" else None)
@@ -84,7 +84,7 @@ def install(monkeypatch, emulated=None):
 
 @contextmanager
 def schedule(order="forward", dropped=("", 0), architecture=90):
-    """Runs threads in this order, without the barrier at the `dropped` file and line, as code for this architecture."""
+    """Run threads in `order`, as code for `architecture`, skipping the barrier at the `dropped` file and line."""
     configure = ctypes.CDLL(build().module.__file__).configure
     configure(ORDERS.index(order), dropped[0].encode(), dropped[1], architecture)
     try:
@@ -94,10 +94,10 @@ def schedule(order="forward", dropped=("", 0), architecture=90):
 
 
 def kernels():
-    """The name of every `__global__` function in the build, and whether it has run under the present `schedule`."""
+    """Map the name of every `__global__` function in the build to whether it has run under the current `schedule`."""
     path = build().module.__file__
     symbols = subprocess.run(["nm", "--demangle", path], capture_output=True, text=True, check=True).stdout
     found = re.findall(
         r"^(\w+) t (?:void )?fi::\(anonymous namespace\)::(\w+_kernel(?:<.*?>)?)\([^{\n]*\)$", symbols, re.M
     )
-    return {name: bool(ctypes.CDLL(path).was_launched(ctypes.c_size_t(int(place, 16)))) for place, name in found}
+    return {name: bool(ctypes.CDLL(path).was_launched(ctypes.c_size_t(int(address, 16)))) for address, name in found}

@@ -12,7 +12,7 @@ from inference.runtime import backend, graph
 
 
 class Recorded(TorchDispatchMode):
-    """Recording also runs the torch ops, for their results' shapes, but neither kernels nor collectives."""
+    """A captured graph. Capture runs the torch ops, to get their results' shapes, but no kernels or collectives."""
 
     def __init__(self):
         super().__init__()

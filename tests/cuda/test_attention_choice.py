@@ -24,7 +24,7 @@ def on_sdpa(emulated, monkeypatch):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("case", LONG_STEPS)
-def test_long_steps_in_pieces(on_sdpa, case, monkeypatch):
+def test_sdpa_matches_float64_when_long_steps_are_split(on_sdpa, case, monkeypatch):
     monkeypatch.setattr(sdpa, "_MAX_MASKED_QUERIES", 64)
     sequences, options = LONG_STEPS[case]
     for dtype in torch.float32, torch.bfloat16:
@@ -33,7 +33,7 @@ def test_long_steps_in_pieces(on_sdpa, case, monkeypatch):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("case", test_attention.CASES)
-def test_the_table_of_cases(on_sdpa, case):
+def test_sdpa_matches_float64(on_sdpa, case):
     test_attention.test_matches_float64(case, torch.float32, on_sdpa)
 
 
@@ -42,8 +42,11 @@ def test_a_token_with_no_key_gets_zeros(on_sdpa):
     test_attention.test_a_token_with_no_key_gets_zeros(20, on_sdpa)
 
 
-class Hopper(TorchDispatchMode):
-    """Prefers cuDNN, and records the kernels that are called. Flash and efficient attention run on the CPU."""
+class FakeHopper(TorchDispatchMode):
+    """Acts as a GPU that prefers cuDNN, and records the kernels called.
+
+    Flash and efficient attention run on the CPU.
+    """
 
     def __init__(self):
         super().__init__()
@@ -90,7 +93,7 @@ def test_cudnn_is_passed_over_unless_nothing_else_is_enabled(on_sdpa, monkeypatc
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", can_use_flash)
     monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda params: "efficient" in enabled)
     sequences, options = LONG_STEPS[case]
-    with Hopper() as gpu:
+    with FakeHopper() as gpu:
         test_attention.check(on_sdpa, torch.bfloat16, HEADS, sequences, **options)
     assert gpu.called == {expected}
 

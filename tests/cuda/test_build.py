@@ -10,11 +10,13 @@ from . import emulator
 
 pytestmark = pytest.mark.emulated
 STRICT = ("-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error",)
-OTHERS = "7.5", "8.0", "8.9", "12.0"
+OTHER_ARCHITECTURES = "7.5", "8.0", "8.9", "12.0"
 
 
 @pytest.mark.skipif(bool(emulator.missing()), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", ["9.0", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
+@pytest.mark.parametrize(
+    "architecture", ["9.0", *(pytest.param(arch, marks=pytest.mark.slow) for arch in OTHER_ARCHITECTURES)]
+)
 def test_the_module_builds_without_spills_and_imports(architecture, monkeypatch):
     flags = replace(env.read(), cuda_archs=architecture)
     module = builder.import_library(builder.build(cuda_recipe.recipe(flags, STRICT), flags))

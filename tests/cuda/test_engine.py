@@ -34,8 +34,8 @@ def test_prefill_and_decode_match_stock(cuda, family):
     ("family", "dtype", "cache"), [("llama", "bf16", None), ("gemma2", "int4", "int8"), ("qwen2_moe", "int8", None)]
 )
 def test_models_without_graphs(cuda, family, dtype, cache):
-    """For compute-sanitizer: it needs torch's pool turned off, and graphs need it on."""
-    # With every expert active, rounding cannot turn a near tie in the routing.
+    """This test is for compute-sanitizer, which needs torch's caching allocator off. CUDA graphs need it on."""
+    # With every expert active, rounding cannot change which experts a token is routed to.
     stock = tiny.model(family, **{"num_experts": 3} if family == "qwen2_moe" else {}).to(cuda)
     engine = init_inference(copy.deepcopy(stock), dtype=dtype, kv_dtype=cache, enable_cuda_graph=False)
     for lengths in [1], [9, 9], [50, 50]:
@@ -90,7 +90,7 @@ def test_threads_on_side_streams_share_an_engine():
 @pytest.mark.gpu
 @pytest.mark.parametrize("fallback", ["False", "True"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("bf16", 4e-2), ("int8", 6e-2)])
-def test_every_format_on_both_paths(dtype, tolerance, fallback, monkeypatch):
+def test_every_format_matches_stock_on_the_kernels_and_the_fallback(dtype, tolerance, fallback, monkeypatch):
     monkeypatch.setenv("DS_KI_FALLBACK", fallback)
     stock, engine = tiny.pair("llama", "cuda", dtype=dtype)
     for lengths in [3], [60, 60, 60]:

@@ -1,4 +1,4 @@
-"""The verdict on driver, GPUs, torch and nvcc: over a table of machines, and with a stand-in for the driver."""
+"""Whether the driver, GPUs, torch and nvcc are compatible: over a table of machines, and with a fake driver."""
 
 import json
 import re
@@ -16,12 +16,16 @@ from .test_toolkit import WHEEL, install  # noqa: F401
 
 pytestmark = pytest.mark.emulated
 TORCH_CODE = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
-KNOWN = frozenset({75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})
+NVCC_ARCHITECTURES = frozenset({75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121})
 
 
-def judge(driver="13.0", gpus=(90,), fault="", torch="13.0", torchs=TORCH_CODE, nvcc="13.0", ours="sm_90"):
+def find_incompatibilities(
+    driver="13.0", gpus=(90,), fault="", torch="13.0", torchs=TORCH_CODE, nvcc="13.0", ours="sm_90"
+):
     theirs = Build(parse(torch), tuple(torchs.split()) if torch else ())
-    planned = Build(parse(nvcc), tuple(ours.split()), KNOWN if nvcc else frozenset(), "" if nvcc else "No nvcc.")
+    planned = Build(
+        parse(nvcc), tuple(ours.split()), NVCC_ARCHITECTURES if nvcc else frozenset(), "" if nvcc else "No nvcc."
+    )
     return list(cuda_fit.incompatibilities(Driver(parse(driver), gpus, fault), theirs, planned))
 
 
@@ -54,8 +58,8 @@ def judge(driver="13.0", gpus=(90,), fault="", torch="13.0", torchs=TORCH_CODE, 
     ],
     ids=str,
 )
-def test_each_misfit_is_named_with_its_remedy(machine, expected):
-    found = judge(**machine)
+def test_each_incompatibility_is_named_with_its_remedy(machine, expected):
+    found = find_incompatibilities(**machine)
     assert len(found) == len(expected) and all(map(re.search, expected, found)), found
 
 
@@ -75,7 +79,7 @@ def test_each_misfit_is_named_with_its_remedy(machine, expected):
     ],
 )
 def test_which_gpus_run_which_code(code, gpus):
-    assert {gpu for gpu in KNOWN if not judge(gpus=(gpu,), ours=code, torchs="")} == gpus
+    assert {gpu for gpu in NVCC_ARCHITECTURES if not find_incompatibilities(gpus=(gpu,), ours=code, torchs="")} == gpus
 
 
 DRIVER = """
@@ -96,7 +100,7 @@ int cuDeviceGetAttribute(int* out, int which, int device) {
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    """The value puts a driver in place of the machine's. Until then there is none."""
+    """Hide the machine's driver, and return a function that builds a fake one in its place."""
     library, compiler = tmp_path / "driver.so", builder.host_compiler(env.read())
     monkeypatch.setattr(cuda_fit, "_LIBRARY", str(library))
 
@@ -126,7 +130,7 @@ def test_the_driver_is_asked_directly(driver, answers, release, gpus, fault):
 
 @pytest.fixture
 def report(driver, request, monkeypatch, capsys):
-    """The value reports on a machine with this driver, and with a torch and an nvcc of CUDA 13.0."""
+    """Return a function that runs `report` with the given fake driver, and with a torch and an nvcc of CUDA 13.0."""
 
     def refuse(index):
         raise RuntimeError("The NVIDIA driver on your system is too old")
@@ -162,5 +166,5 @@ def test_report_names_what_torch_cannot_see_behind_an_old_driver(report):
         ((13000, "100", True, "8.0;9.0a+PTX"), r"no: sm_100 runs none of our code \(compute_90a sm_80 sm_90a\).*"),
     ],
 )
-def test_report_judges_what_would_be_compiled(report, machine, verdict):
+def test_report_checks_the_architectures_that_would_be_compiled(report, machine, verdict):
     assert re.fullmatch(verdict, report(*machine)["CUDA fit"])

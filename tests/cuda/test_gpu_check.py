@@ -1,4 +1,4 @@
-"""The timings of scripts/gpu_check.py run on the emulator, so that no minute of a GPU is lost to a typo."""
+"""Runs the timings of scripts/gpu_check.py on the emulator, so that a typo wastes no GPU time."""
 
 from dataclasses import replace
 from types import SimpleNamespace

@@ -21,7 +21,7 @@ from .conftest import once
 
 
 def graphs_of(runner):
-    return [each for each in runner.graphs.captured.values() if each is not None]
+    return [captured for captured in runner.graphs.captured.values() if captured is not None]
 
 
 @pytest.mark.emulated
@@ -53,7 +53,7 @@ def test_a_plan_knows_whether_it_reads_the_step_and_calls_cublas(
 )
 def test_mixed_steps_are_graphs_and_change_no_token(cuda, family, settings, monkeypatch):
     def serve(runner):
-        """A prompt joins at every other step. Those of 70 and 120 tokens share their graphs."""
+        """Add a prompt at every other step and return all the tokens. The 70- and 120-token prompts share graphs."""
         core, prompts = EngineCore(runner), [range(3, 3 + length) for length in (4, 70, 80, 120, 5)]
         requests = [request_of(runner, [token % tiny.VOCABULARY for token in prompt], 12) for prompt in prompts]
         for request in requests:
@@ -107,7 +107,7 @@ def test_a_mixed_step_stays_within_a_graph(emulated):
 
 
 @pytest.mark.emulated
-def test_after_a_failed_capture_steps_run_plainly_with_one_warning(emulated, monkeypatch):
+def test_after_a_failed_capture_steps_run_eagerly_with_one_warning(emulated, monkeypatch):
     def fail(*args):
         raise RuntimeError("operation not permitted")
 

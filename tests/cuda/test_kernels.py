@@ -18,7 +18,7 @@ from ..ops import test_attention, test_linear, test_moe, test_sample
 from ..ops.steps import CACHE_FORMATS, FLOATS, FORMATS, error, int8_slots, step_of, step_with, target
 from . import emulator
 
-NARROW = FORMATS[1:]
+NARROW_FORMATS = FORMATS[1:]
 
 WIDTHS = [5, 520, 1031, 4096, 16391]  # Part of a warp, several warps, misaligned rows, and more than registers hold.
 
@@ -51,13 +51,13 @@ def test_masks_end_with_their_rows(cuda, dtype):
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-def test_products_with_several_stretches_and_rounds(cuda, dtype, monkeypatch):
+def test_gemv_is_right_for_wide_inputs_and_several_rows(cuda, dtype, monkeypatch):
     monkeypatch.setattr(gpu_product, "MAX_GEMV_ROWS", 8)
     test_linear.check(cuda, dtype, 1, 4200, 139, norm="layer", extras=True)
     test_linear.check(cuda, dtype, 6, 2100, 70, norm="rms", activation="silu", gated=True, extras=True)
 
 
-@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("dtype", NARROW_FORMATS, ids=str)
 def test_tensor_cores_in_every_height_of_tile_and_split_of_the_inputs(cuda, dtype, monkeypatch):
     monkeypatch.delattr(LinearOp, "_through_cublas")
     for rows, inputs, outputs in (
@@ -79,7 +79,7 @@ def test_products_on_both_sides_of_cublas(cuda, dtype):
     test_linear.check(cuda, dtype, gpu_product.MAX_QUANTIZED_MMA_ROWS + 1, 2100, 130)  # On the CPU, in two chunks.
 
 
-@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("dtype", NARROW_FORMATS, ids=str)
 @pytest.mark.parametrize("capacity", [32, 512])
 def test_rows_of_any_size_keep_their_precision_and_do_not_mix(cuda, dtype, capacity):
     matrix, x = torch.randn(20, 128).bfloat16().float(), torch.full((capacity, 128), torch.nan)
@@ -92,7 +92,7 @@ def test_rows_of_any_size_keep_their_precision_and_do_not_mix(cuda, dtype, capac
     assert not out[5].isfinite().any() and (out[6] == 0).all() and (out[7:] == 7).all()
 
 
-@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("dtype", NARROW_FORMATS, ids=str)
 def test_experts_on_the_tensor_cores(cuda, dtype):
     for tokens in 2, 13, 30, 150:
         logits = torch.randn(tokens, 6) + torch.tensor([3, 0, -50, 0, 0, 1])  # One is crowded, and one gets nothing.
@@ -101,8 +101,8 @@ def test_experts_on_the_tensor_cores(cuda, dtype):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("architecture", [70, 75])
-@pytest.mark.parametrize("dtype", NARROW, ids=str)
-def test_cards_without_bf16_or_without_tensor_cores(emulated, architecture, dtype):
+@pytest.mark.parametrize("dtype", NARROW_FORMATS, ids=str)
+def test_old_gpus_use_tensor_cores_only_for_formats_that_they_support(emulated, architecture, dtype):
     with emulator.schedule(architecture=architecture):
         test_linear.check(emulated, dtype, 20, 300, 40, norm="rms", gated=True, extras=True)
         test_moe.check(emulated, dtype, torch.randn(9, 4), 2)
@@ -167,7 +167,7 @@ def test_tiles_of_every_width(cuda, dtype, size):
 
 
 @pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
-def test_a_few_tiles_split_their_keys(cuda, dtype):
+def test_attention_with_few_tiles_splits_their_keys(cuda, dtype):
     test_attention.check(cuda, dtype, Heads(2, 1, 24, 2), [(70, 1100, 9), (0, 600, 70), (0, 0, 12)], alibi=True)
     test_attention.check(cuda, dtype, Heads(1, 1, 136, 1), [(0, 1500, 20)], window=70, decoded=0)
 
@@ -186,7 +186,7 @@ def test_more_experts_than_a_warp_has_lanes(cuda, dtype):
 def test_an_int8_cache_takes_queries_and_values_past_the_range_of_fp16(cuda):
     sizes = torch.logspace(-9, 9, 150)[:, None]  # The values' unit grows with every tile.
     (keys, exact_keys), (values, exact_values) = (
-        int8_slots(torch.randn(1, 1, 150, 32) * each) for each in (1e-8, sizes)
+        int8_slots(torch.randn(1, 1, 150, 32) * magnitude) for magnitude in (1e-8, sizes)
     )
     step = step_of([(0, 0, 0, 0, slot, 0, 150) for slot in range(20)], cuda, cache=(keys.to(cuda), values.to(cuda)))
     qkv, out = torch.randn(20, 96) * 1e8, torch.empty(20, 32, device=cuda)

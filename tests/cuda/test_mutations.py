@@ -80,8 +80,8 @@ OVERRUNS = {
 def test_the_sanitizers_pass_the_kernels_and_catch_indices_past_the_end(emulated):
     flags, mutants = env.read(), {emulator.mutant(*change): test for *change, test in OVERRUNS.values()}
     preload = " ".join(runtime_library(flags, name) for name in ("libasan.so", "libstdc++.so"))
-    for each in None, *mutants:  # The compiler would be slow under the sanitizer.
-        builder.build(emulator.recipe(emulator.SANITIZERS, each), flags)
+    for mutant_path in None, *mutants:  # The compiler would be slow under the sanitizer.
+        builder.build(emulator.recipe(emulator.SANITIZERS, mutant_path), flags)
     # An overrun by a whole row would pass the default red zone, and meet whatever the heap holds next.
     options = "detect_leaks=0:malloc_context_size=0:alloc_dealloc_mismatch=0:redzone=1024"
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""Which product stands between the prologue and the epilogue, and in the fallback, on GPUs of each kind."""
+"""Which GEMM runs between the prologue and the epilogue, and in the fallback, on each kind of GPU."""
 
 from contextlib import contextmanager
 
@@ -32,8 +32,8 @@ on_each_gpu = pytest.mark.parametrize(
 
 
 @contextmanager
-def gpu(capability, fp16_sums):
-    """Decides for CPU tensors as for this GPU's. The value lists the `out_dtype` of each `torch.mm`."""
+def fake_gpu(capability, fp16_sums):
+    """Choose the GEMM for CPU tensors as on this GPU. Yield a list that records the `out_dtype` of each `torch.mm`."""
     calls, decide, matmul = [], gpu_product.sums_in_fp32, torch.backends.cuda.matmul
     before, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, fp16_sums
     try:
@@ -48,7 +48,7 @@ def gpu(capability, fp16_sums):
 
 @on_each_gpu
 def test_operands_are_widened_where_torch_refuses_fp32_sums(emulated, dtype, capability, fp16_sums, narrow):
-    with gpu(capability, fp16_sums) as calls:
+    with fake_gpu(capability, fp16_sums) as calls:
         test_linear.check(emulated, dtype, 300, 100, 40, norm="rms", extras=True)
     assert calls == [torch.float32] * narrow
 
@@ -58,10 +58,10 @@ class OnGpu(torch.Tensor):
 
 
 @on_each_gpu
-def test_the_fallback_chooses_alike(dtype, capability, fp16_sums, narrow):
+def test_the_fallback_widens_operands_as_the_kernels_do(dtype, capability, fp16_sums, narrow):
     x, matrix = torch.randn(3, 100), torch.randn(40, 100)
     weight = Packer(x.device, panels=False).pack(matrix, BY_DTYPE[dtype])
-    with gpu(capability, fp16_sums) as calls:
+    with fake_gpu(capability, fp16_sums) as calls:
         result = linear.reference(x.as_subclass(OnGpu), weight, "none")
     assert calls == [torch.float32] * narrow
     assert (result - x @ matrix.T).norm() < test_linear.TOLERANCE[dtype] * (x @ matrix.T).norm()

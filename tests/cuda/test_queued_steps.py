@@ -20,7 +20,7 @@ runner_of = partial(running.runner_of, options={"hidden_size": 48, "intermediate
 
 @pytest.fixture
 def log(monkeypatch):
-    """An "r" for each step that is launched, and a "w" for each wait."""
+    """Return a list that records an "r" for each step that is launched, and a "w" for each wait."""
     events = []
     for name in "run", "wait":
         real = getattr(ScheduledBatch, name)
@@ -37,11 +37,11 @@ def test_each_step_is_launched_before_the_last_is_read_and_none_past_the_end(cud
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("lfm2", HYBRID), ("mistral", {})])
-def test_tokens_are_those_of_waiting_for_each_step(cuda, family, options):
+def test_queued_steps_give_the_same_tokens_as_synchronous_steps(cuda, family, options):
     runner = runner_of(family, cuda, options={"hidden_size": 48, "intermediate_size": 72} | options)
 
     def serve(ends=frozenset()):
-        """They cross a page, lose their bans, end at different steps, and are joined and left by others."""
+        """Run requests that cross a page, outlast their bans, end at different steps, and see others join and leave."""
         banning = {"temperature": 1.0, "top_k": 2, "min_new_tokens": 4}
         penalized = {"repetition_penalty": 3.0, "frequency_penalty": 2.0, "logprobs": 2}
         jobs = [(range(3, 61), 14, penalized), ([7], 20, {"temperature": 1.5}), ([9, 8], 9, banning), ([5], 30, {})]
@@ -73,14 +73,16 @@ def test_drafts_resume_after_queued_steps(cuda):
     runner = runner_of(device=cuda)
     ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 20))])
 
-    class Late:
-        def propose(self, sequence, most):
+    class LateDrafter:
+        def propose(self, sequence, max_tokens):
             return [
-                DraftToken(token, 1.0) for token in tokens[len(sequence.tokens) :][:most] if sequence.num_generated > 3
+                DraftToken(token, 1.0)
+                for token in tokens[len(sequence.tokens) :][:max_tokens]
+                if sequence.num_generated > 3
             ]
 
     before = runner.decode_steps
-    assert run(runner, [(0, request_of(runner, [4], 20, drafter=Late()))])[0][0] == tokens
+    assert run(runner, [(0, request_of(runner, [4], 20, drafter=LateDrafter()))])[0][0] == tokens
     assert runner.decode_steps - before == 6
 
 
@@ -110,10 +112,10 @@ def test_no_step_is_queued_past_the_last_position(cuda):
 def test_a_token_that_the_embedding_lacks_is_an_error_though_its_step_has_run(cuda):
     runner = runner_of(device=cuda)
     ((tokens, _),) = run(runner, [(0, request_of(runner, [4], 20, temperature=2.0))])
-    place = tokens.index(max(tokens[:-1]))
-    runner.model.vocabulary = tokens[place]
+    index = tokens.index(max(tokens[:-1]))
+    runner.model.vocabulary = tokens[index]
     core = EngineCore(runner)
     core.add(request := request_of(runner, [4], 20, temperature=2.0))
     while core.step():
         pass
-    assert "input_ids is out of range" in str(request.error) and request.sequences[0].tokens == tokens[: place + 1]
+    assert "input_ids is out of range" in str(request.error) and request.sequences[0].tokens == tokens[: index + 1]

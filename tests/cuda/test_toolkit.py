@@ -24,7 +24,7 @@ RUNTIME_HEADER = "include/cuda_runtime_api.h"
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Hides the machine's toolkits. The value puts one at a place, and returns its nvcc."""
+    """Hide the machine's toolkits. Return a function that installs a fake one in a folder and returns its nvcc."""
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools" / "c++").touch(0o755)
     for flag in "CUDA_HOME", "CXX", "TORCH_CUDA_ARCH_LIST":
@@ -34,21 +34,21 @@ def install(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda_recipe, "_SYSTEM", tmp_path / "local")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
 
-    def install(place, release="13.0"):
+    def install(folder, release="13.0"):
         for name in "include/cuda_fp16.h", "include/nv/target", "lib/libcudart_static.a", "bin/nvcc":
-            path = tmp_path / place / name
+            path = tmp_path / folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o755)
         path.write_text(NVCC.format(release=release))
         major, minor = map(int, release.split("."))
-        (tmp_path / place / RUNTIME_HEADER).write_text(f"#define CUDART_VERSION  {1000 * major + 10 * minor}")
+        (tmp_path / folder / RUNTIME_HEADER).write_text(f"#define CUDART_VERSION  {1000 * major + 10 * minor}")
         return path
 
     return install
 
 
 @pytest.mark.parametrize(
-    ("torchs", "releases", "expected"),
+    ("torch_cuda", "releases", "expected"),
     [
         ("13.0", {WHEEL: "13.0"}, WHEEL),
         ("13.0", {WHEEL: "13.0", ON_PATH: "13.0"}, WHEEL),
@@ -59,9 +59,9 @@ def install(tmp_path, monkeypatch):
         (None, {ON_PATH: "12.8", DEFAULT: "13.0"}, ON_PATH),
     ],
 )
-def test_the_toolkit_nearest_to_torchs_is_chosen(install, monkeypatch, torchs, releases, expected):
-    monkeypatch.setattr(torch.version, "cuda", torchs)
-    installed = {place: install(place, release) for place, release in releases.items()}
+def test_the_toolkit_nearest_to_torchs_is_chosen(install, monkeypatch, torch_cuda, releases, expected):
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    installed = {folder: install(folder, release) for folder, release in releases.items()}
     assert cuda_recipe.toolkit(env.read()).nvcc == installed[expected]
 
 
@@ -85,8 +85,8 @@ def test_a_missing_or_partial_toolkit_points_to_the_extra(install):
     shutil.rmtree(install(WHEEL).parents[1] / "include" / "nv")
     with pytest.raises(builder.BuildError, match=r"has no nv/target\. Point .*`cuda` extra"):
         cuda_recipe.toolkit(env.read())
-    whole = install(DEFAULT)
-    assert cuda_recipe.toolkit(env.read()).nvcc == whole
+    complete = install(DEFAULT)
+    assert cuda_recipe.toolkit(env.read()).nvcc == complete
 
 
 def test_an_nvcc_left_beside_the_runtime_of_another_torch_is_refused(install):
@@ -135,9 +135,9 @@ def test_a_library_has_the_same_identity_without_nvcc(install, monkeypatch):
     bare = cuda_recipe.recipe(env.read())
     assert "nvcc was not found" in bare.unavailable_reason
     install(WHEEL)
-    whole = cuda_recipe.recipe(env.read())
-    assert not whole.unavailable_reason and builder.identity(whole) == builder.identity(bare)
+    complete = cuda_recipe.recipe(env.read())
+    assert not complete.unavailable_reason and builder.identity(complete) == builder.identity(bare)
     monkeypatch.setattr(torch.version, "cuda", "13.2")
     other_torch = builder.identity(cuda_recipe.recipe(env.read()))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
-    assert len({builder.identity(whole), other_torch, builder.identity(cuda_recipe.recipe(env.read()))}) == 3
+    assert len({builder.identity(complete), other_torch, builder.identity(cuda_recipe.recipe(env.read()))}) == 3

@@ -1,4 +1,4 @@
-"""The kernel check, which stands between a build and its first answer on a kind of GPU."""
+"""The kernel check, which must pass before a build gives its first result on each kind of GPU."""
 
 import json
 from dataclasses import replace
@@ -18,7 +18,7 @@ from . import emulator
 
 @pytest.fixture
 def fresh(emulated, monkeypatch, tmp_path):
-    """Starts afresh, as a new process would, on this build and under these flags. The cache stays."""
+    """Return a function that restarts the check as a new process would, with a build and flags. The cache stays."""
     monkeypatch.setattr(
         verdicts, "verdicts_file", lambda target, real=verdicts.verdicts_file: tmp_path / real(target).name
     )
@@ -31,7 +31,7 @@ def fresh(emulated, monkeypatch, tmp_path):
     return start
 
 
-def only(monkeypatch, *ops):
+def probe_only(monkeypatch, *ops):
     monkeypatch.setattr(verdicts, "PROBES", {op: verdicts.PROBES[op] for op in ops})
 
 
@@ -48,7 +48,7 @@ def test_the_probes_pass_and_between_them_launch_every_kernel(fresh, monkeypatch
     # What is left serves only GPUs without tensor cores.
     left = {name for name, launched in on_hopper.items() if not launched}
     assert all(("gemv_kernel" in name and ", 4, " in name) or "PlainArithmetic" in name for name in left)
-    only(monkeypatch, "attention", "linear")
+    probe_only(monkeypatch, "attention", "linear")
     with emulator.schedule(architecture=70):
         target = fresh()
         monkeypatch.setattr(backend, "describe", lambda device: "another kind")
@@ -62,7 +62,7 @@ def test_a_verdict_is_remembered_for_each_kind_of_gpu(fresh, monkeypatch, capsys
         verdicts.require(target)
         return "checking the CUDA kernels" in capsys.readouterr().err
 
-    only(monkeypatch, "mask", "residual")
+    probe_only(monkeypatch, "mask", "residual")
     assert [checks(fresh(fallback="mask")), checks(fresh()), checks(fresh())] == [True, True, False]
     for damage in b"", b"[1]", b"\xff":
         verdicts.verdicts_file(fresh()).write_bytes(damage)
@@ -76,8 +76,8 @@ def test_a_verdict_is_remembered_for_each_kind_of_gpu(fresh, monkeypatch, capsys
 
 
 @pytest.mark.emulated
-def test_the_check_neither_sees_nor_changes_the_callers_state(fresh, monkeypatch):
-    only(monkeypatch, "embedding", "moe", "rope", "sample")
+def test_the_check_neither_depends_on_nor_changes_the_callers_state(fresh, monkeypatch):
+    probe_only(monkeypatch, "embedding", "moe", "rope", "sample")
     target, before = fresh(), torch.get_rng_state()
     torch.set_default_dtype(torch.bfloat16)
     try:
@@ -89,8 +89,8 @@ def test_the_check_neither_sees_nor_changes_the_callers_state(fresh, monkeypatch
 
 
 @pytest.mark.emulated
-def test_a_planted_fault_is_named_and_never_answers(fresh, monkeypatch, capsys):
-    only(monkeypatch, "linear", "mask", "softmax")
+def test_an_injected_fault_is_named_and_blocks_every_call(fresh, monkeypatch, capsys):
+    probe_only(monkeypatch, "linear", "mask", "softmax")
     # The mistake of misreading the tensor cores' layout, for one format in one height of tile.
     right = "mma<T>(sums[part], a[1], x.words[2], x.words[3]);"
     wrong = "mma<T>(sums[part], a[1], x.words[2], x.words[std::is_same_v<W, Nibble> && kParts == 4 ? 2 : 3]);"
@@ -129,7 +129,7 @@ FAULTS = {
 @pytest.mark.parametrize("kernel", FAULTS)
 def test_faults_in_other_kernels_are_caught(fresh, monkeypatch, kernel):
     op, *change = FAULTS[kernel]
-    only(monkeypatch, op)
+    probe_only(monkeypatch, op)
     with pytest.raises(verdicts.KernelError, match=rf"emulator: {kernel} .*DS_KI_FALLBACK={op} "):
         verdicts.require(fresh(emulator.build(mutant=emulator.mutant(*change))))
 
@@ -139,7 +139,7 @@ def test_a_kernel_that_fails_is_named_but_not_remembered(fresh, monkeypatch):
     def fail(*args):
         raise RuntimeError("an illegal memory access")
 
-    only(monkeypatch, "residual")
+    probe_only(monkeypatch, "residual")
     target = fresh()
     with (
         monkeypatch.context() as patch,

@@ -8,6 +8,6 @@ from .launcher import Launcher
 
 @pytest.fixture(scope="package")
 def ranks():
-    """`ranks(n)` is a group of n processes, started once for all the tests that leave it in order."""
+    """Yield a function that returns a group of n processes. Tests share each group, so they must leave it usable."""
     with ExitStack() as stack:
         yield cache(lambda size: stack.enter_context(Launcher(size)))

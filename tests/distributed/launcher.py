@@ -23,7 +23,7 @@ _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 _CONTEXT.set_forkserver_preload(
     [__name__, *_MODELS, "sklearn.metrics"]
 )  # Assisted generation loads the last, if present.
-_PATIENCE = 600
+_TIMEOUT_SECONDS = 600
 
 
 class Launcher:
@@ -57,7 +57,7 @@ class Launcher:
             process.kill()
 
     def run(self, function, *arguments, backend=MAIN[0]):
-        """What `function(rank, device, *arguments)` gave on each rank; None where the process ended."""
+        """Return the result of `function(rank, device, *arguments)` on each rank, or None where the process ended."""
         for pipe in self._pipes:
             pipe.send_bytes(pickle.dumps((function, arguments, backend)))
         replies = [_reply(pipe) for pipe in self._pipes]
@@ -67,7 +67,7 @@ class Launcher:
 
 
 def _reply(pipe):
-    if not pipe.poll(_PATIENCE):
+    if not pipe.poll(_TIMEOUT_SECONDS):
         return None, "hangs"
     try:
         return pickle.loads(pipe.recv_bytes())

@@ -1,4 +1,4 @@
-"""What torchrun starts in test_machines.py. Each rank reports in JSON files."""
+"""The script that torchrun starts in test_machines.py. Each rank reports in JSON files."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Sums and gathers, over shared memory and through gloo, and what becomes of shared memory when a rank is lost."""
+"""All-reduce and all-gather, over shared memory and through gloo, and what happens when a rank is lost."""
 
 import os
 import random
@@ -26,25 +26,25 @@ from ..ops.steps import step_of
 from .launcher import Launcher
 
 BEST = MAIN[0]
-ROOM = SLOT_BYTES // 4
-# One thread or the team; summed whole or in slices; a slot exactly, and several with a rest.
-WIDTHS = [1, 7, 2048, 4099, 9001, ROOM, 2 * ROOM + 5]
+FLOATS_PER_SLOT = SLOT_BYTES // 4
+# One thread or all of them; summed at once or in slices; exactly one slot, and several with a remainder.
+WIDTHS = [1, 7, 2048, 4099, 9001, FLOATS_PER_SLOT, 2 * FLOATS_PER_SLOT + 5]
 
 
-def joined(size):
+def join_group(size):
     config = InferenceConfig(mp_size=size, heads=size, hidden_size=size)
     return groups.join(config, Target.resolve(config))
 
 
 def values(seed, *shape):
-    """Of very different sizes, so that the order of a sum shows."""
+    """Return random values of very different magnitudes, so that the order of a sum changes its result."""
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(shape, generator=generator) * 10 ** (4 * torch.rand(shape, generator=generator))
 
 
 def exchange(rank, device, size):
-    """Each rank has its own count of threads, and is sometimes late."""
-    ranks, sums, pauses = joined(size), [], random.Random(rank)
+    """Run every collective at every width. The ranks have different thread counts, and are sometimes late."""
+    ranks, sums, pauses = join_group(size), [], random.Random(rank)
     with threads(1 + rank % 2), torch.inference_mode(), ranks.call():
         for width in WIDTHS:
             time.sleep(pauses.choice([0, 0, 0.004]))
@@ -53,9 +53,9 @@ def exchange(rank, device, size):
             ranks.broadcast(first := values(rank, width).double())
             assert torch.equal(first, values(0, width).double())
             for rows, dtype in (1, torch.float32), (3, torch.bfloat16):
-                whole, own = values(0, rows, width).to(dtype), ranks.shard_range(width)
-                ranks.all_gather(whole[:, own.start : own.stop].contiguous(), out := torch.zeros_like(whole))
-                assert torch.equal(out, whole)
+                full, shard = values(0, rows, width).to(dtype), ranks.shard_range(width)
+                ranks.all_gather(full[:, shard.start : shard.stop].contiguous(), out := torch.zeros_like(full))
+                assert torch.equal(out, full)
     return type(ranks.link), sums
 
 
@@ -66,11 +66,11 @@ def test_every_rank_gets_the_same_bits(backend, size, ranks):
     for width, first, *others in zip(WIDTHS, *results, strict=True):
         terms = torch.stack([values(rank, width) for rank in range(size)]).double()
         assert ((first - terms.sum(0)).abs() <= size * 2**-24 * terms.abs().sum(0)).all()
-        assert all(torch.equal(first, each) for each in others)
+        assert all(torch.equal(first, other) for other in others)
 
 
 def replayed(rank, device):
-    ranks, step = joined(3), step_of([(0,) * 7] * 5, device)
+    ranks, step = join_group(3), step_of([(0,) * 7] * 5, device)
     x, part, out = torch.empty(5, 9000), torch.empty(5, len(ranks.shard_range(50))), torch.empty(5, 50)
 
     def body():
@@ -98,16 +98,16 @@ def decode_segments(rank, device):
     return [(plan.native, len(plan.segments)) for plan in engine._runner._buckets[1].plans.values()]
 
 
-def test_a_token_is_one_native_call(ranks):
+def test_a_sharded_decode_step_is_one_native_call(ranks):
     assert ranks(2).run(decode_segments) == [[(True, 1)]] * 2
 
 
 def lose_one_in_a_pass(rank, device, how):
-    ranks, x = joined(3), torch.ones(20_000)
+    ranks, x = join_group(3), torch.ones(20_000)
     if how == "is late" and rank == 0:
         ranks.link = SharedLink(groups._segments[ranks.group], ranks.link.kernels, timedelta(seconds=1))
     if rank == 2 and how == "has ended":
-        if not os.fork():  # A child that outlives it, as a data loader's worker may, does not stand in for it.
+        if not os.fork():  # A child that outlives it, as a data loader's worker may, must not hide its death.
             time.sleep(5)
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -126,7 +126,7 @@ def lose_one_in_a_pass(rank, device, how):
 
 
 @pytest.mark.parametrize("how", ["has ended", "is late", "has given up", "is in a collective of another size"])
-def test_a_rank_that_is_lost_in_a_pass(how):
+def test_a_rank_that_is_lost_in_a_pass_is_named_at_once(how):
     """The time limit is an hour, so only noticing the loss ends the wait."""
 
     with Launcher(3, DS_KI_RANK_TIMEOUT=3600) as group:
@@ -158,7 +158,7 @@ def open_as_another_user(rank, device):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can become another user")
-def test_another_user_cannot_open_it(ranks):
+def test_another_user_cannot_open_the_segment(ranks):
     assert ranks(1).run(open_as_another_user) == [7]
 
 
@@ -169,23 +169,23 @@ def without_shared_memory(rank, device):
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="talk through gloo"):
         patch.setattr(groups, "_segments", {})
         patch.setattr(Segment, "open", refuse)
-        ranks = joined(2)
+        ranks = join_group(2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_KI_FALLBACK", "all_reduce" * rank)
-        return type(ranks.link), ranks.all_min(rank + 3), type(joined(2).link)
+        return type(ranks.link), ranks.all_min(rank + 3), type(join_group(2).link)
 
 
-def test_all_take_gloo_if_one_cannot_share_or_will_not(ranks):
+def test_all_ranks_use_gloo_if_one_does_not_use_shared_memory(ranks):
     assert ranks(2).run(without_shared_memory) == [(GroupLink, 3, GroupLink)] * 2
 
 
 def wait_for_the_first(rank, device):
-    ranks = joined(2)
+    ranks = join_group(2)
     if rank:
         ranks.link = SharedLink(groups._segments[ranks.group], ranks.link.kernels, timedelta(seconds=2))
     ranks.timeout = timedelta(seconds=0.2)
     return ranks.compute_on_rank0(lambda: time.sleep(2.5) or rank + 5)
 
 
-def test_the_others_wait_for_the_first_past_their_time_limit(ranks):
+def test_other_ranks_wait_past_their_timeout_for_work_on_rank_0(ranks):
     assert ranks(2).run(wait_for_the_first) == [5, 5]

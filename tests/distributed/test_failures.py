@@ -33,7 +33,7 @@ from .launcher import Launcher
         ({}, {"mp_size": 2, "tp_group": -100}, "tp_group must be a process group"),
     ],
 )
-def test_a_launch_that_does_not_fit(variables, settings, message, device, monkeypatch):
+def test_a_launch_that_does_not_fit_mp_size_is_refused(variables, settings, message, device, monkeypatch):
     for name in "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT":
         monkeypatch.delenv(name, raising=False)
     for name, value in variables.items():
@@ -53,7 +53,7 @@ def wrong_sizes(rank, device):
     return world.size()
 
 
-def test_a_running_group_of_another_size(ranks):
+def test_a_running_group_of_another_size_is_refused(ranks):
     assert ranks(3).run(wrong_sizes) == [3] * 3
 
 
@@ -90,13 +90,13 @@ def start_alone(rank, device):
     return str(caught.value)
 
 
-def test_a_rank_that_never_starts():
+def test_a_rank_that_never_starts_is_an_error():
     with Launcher(1, WORLD_SIZE=2, DS_KI_RANK_TIMEOUT=1) as group:
         assert "Rank 0 of 2 did not meet the others" in group.run(start_alone)[0]
 
 
 @pytest.mark.parametrize(
-    ("asked", "own", "gpus", "expected"),
+    ("requested", "model_device", "gpus", "expected"),
     [
         ("cuda", "cpu", 4, "cuda:2"),
         (None, "cuda:0", 4, "cuda:2"),
@@ -107,19 +107,19 @@ def test_a_rank_that_never_starts():
         ("cuda", "cpu", 2, None),
     ],
 )
-def test_each_rank_takes_the_gpu_of_its_local_rank(asked, own, gpus, expected, monkeypatch):
+def test_each_rank_takes_the_gpu_of_its_local_rank(requested, model_device, gpus, expected, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    config = InferenceConfig(mp_size=4, device=asked)
+    config = InferenceConfig(mp_size=4, device=requested)
     if expected is None:
         with pytest.raises(ValueError, match="LOCAL_RANK=2 has no GPU"):
-            groups.local_device(config, torch.device(own))
+            groups.local_device(config, torch.device(model_device))
     else:
-        assert groups.local_device(config, torch.device(own)) == torch.device(expected)
+        assert groups.local_device(config, torch.device(model_device)) == torch.device(expected)
 
 
-class Breaks:
-    """A streamer that raises at the third token, if it is to."""
+class FailingStreamer:
+    """A streamer that raises at the third token if `breaks` is true."""
 
     def __init__(self, breaks):
         self.left = 3 if breaks else -1
@@ -152,8 +152,8 @@ def fail_alone(rank, device):
         lambda: engine.transformer(ids + 200 * rank),
         lambda: block(torch.zeros(1, 2, 48 + rank)),
         lambda: engine.generate(ids + 200 * rank, **plain),
-        lambda: engine.generate(ids, **plain, streamer=Breaks(rank)),
-        lambda: engine.generate(ids, **plain, streamer=Breaks(rank), prompt_lookup_num_tokens=1),
+        lambda: engine.generate(ids, **plain, streamer=FailingStreamer(rank)),
+        lambda: engine.generate(ids, **plain, streamer=FailingStreamer(rank), prompt_lookup_num_tokens=1),
         lambda: engine.generate(ids, **plain, eos_token_id=ends),
         lambda: engine.generate(ids, **plain, stopping_criteria=stop),
     ]:
@@ -185,15 +185,15 @@ def fork_and_call(rank, device):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), engine(ids).logits.shape
 
 
-def test_a_forked_child_is_no_rank(ranks):
+def test_a_forked_child_cannot_call_a_sharded_engine(ranks):
     assert ranks(2).run(fork_and_call) == [(7, (1, 2, tiny.VOCABULARY))] * 2
 
 
 def pickle_a_shard(rank, device):
     engine = init_inference(tiny.model("llama"), mp_size=2)
-    for each in engine, engine.module, engine.module.generate:
+    for target in engine, engine.module, engine.module.generate:
         with pytest.raises(TypeError, match="sharded over 2 ranks cannot be pickled"):
-            pickle.dumps(each)
+            pickle.dumps(target)
     return engine(torch.tensor([[3, 4]])).logits.shape
 
 

@@ -61,5 +61,5 @@ def while_another_thread_is_in_a_call(rank, device):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize("case", [after_a_call_on_two_threads, while_another_thread_is_in_a_call])
-def test_the_child_runs(case, backend, ranks):
+def test_a_forked_child_runs_the_parents_engine(case, backend, ranks):
     assert ranks(1).run(case, backend=backend) == [0]

@@ -22,7 +22,7 @@ _TWO_GPUS = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.device_c
 with_graphs = pytest.mark.parametrize("backend", [pytest.param("emulated", marks=pytest.mark.emulated), *_TWO_GPUS])
 
 
-def as_stock(engine, device):
+def matches_stock(engine, device):
     (logits, tokens), (expected, expected_tokens) = answers(engine, device), answers(tiny.model("llama"), "cpu")
     return tiny.relative_error(logits.cpu(), expected) < 1e-5 and torch.equal(tokens.cpu(), expected_tokens)
 
@@ -30,9 +30,9 @@ def as_stock(engine, device):
 def replay_and_end(rank, device):
     engine = init_inference(tiny.model("llama"), device=device, mp_size=2, prefix_cache_mb=0)
     device = engine._runner.device
-    results = [as_stock(engine, device) for _ in range(2)]
+    results = [matches_stock(engine, device) for _ in range(2)]
     with mock.patch.object(Plan, "__call__", side_effect=AssertionError("a step ran outside a graph")):
-        results.append(as_stock(engine, device))
+        results.append(matches_stock(engine, device))
     dist.destroy_process_group()
     return results, engine._runner.graphs.captured
 
@@ -56,8 +56,8 @@ def fail_on_one_rank(rank, device):
         mock.patch.object(GroupLink, "_run", refuse_capture),
         warnings.catch_warnings(record=True, action="always") as warned,
     ):
-        same = as_stock(engine, engine._runner.device)
-    return same, any(engine._runner.graphs.captured.values()), sum("captured" in str(each) for each in warned)
+        same = matches_stock(engine, engine._runner.device)
+    return same, any(engine._runner.graphs.captured.values()), sum("captured" in str(warning) for warning in warned)
 
 
 @with_graphs

@@ -1,4 +1,4 @@
-"""All ranks make the same tokens, and ranks that were given different work say so."""
+"""All ranks generate the same tokens, and ranks that were given different work raise an error."""
 
 import copy
 import io
@@ -127,7 +127,7 @@ def assisted(rank, device):
     return model.generate(**tiny.padded([6], "left"), max_new_tokens=8, assistant_model=draft).tolist()
 
 
-def test_a_sharded_assistant(ranks):
+def test_a_sharded_assistant_model_changes_no_token(ranks):
     expected = tiny.model("llama").generate(**tiny.padded([6], "left"), max_new_tokens=8).tolist()
     assert ranks(2).run(assisted) == [expected] * 2
 

@@ -37,32 +37,32 @@ def check_against_stock(group, family, options, backend=BEST, dtype="fp32", **se
 
 
 @pytest.mark.parametrize("family", CHANGED)
-def test_every_family_on_two_ranks(family, ranks):
+def test_every_family_matches_stock_on_two_ranks(family, ranks):
     check_against_stock(ranks(2), family, CHANGED[family])
 
 
 @pytest.mark.parametrize("size", [3, 4])
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
-def test_heads_that_do_not_divide(family, size, ranks):
+def test_heads_that_do_not_divide_evenly_match_stock(family, size, ranks):
     check_against_stock(ranks(size), family, {})
 
 
 @pytest.mark.parametrize(("heads", "kv", "size"), [(8, 2, 2), (8, 2, 4), (9, 3, 2), (9, 3, 3), (9, 3, 4), (6, 6, 4)])
-def test_grouped_heads_with_biases(heads, kv, size, ranks):
+def test_grouped_heads_with_biases_match_stock(heads, kv, size, ranks):
     shape = {"hidden_size": 72, "intermediate_size": 70, "num_attention_heads": heads, "num_key_value_heads": kv}
     check_against_stock(ranks(size), "llama", CHANGED["llama"] | shape)
 
 
 @pytest.mark.parametrize("size", [3, 4])
 @pytest.mark.parametrize("family", ["cohere", "mpnet", "olmoe", "qwen2_moe"])
-def test_weights_for_each_head_and_experts_that_do_not_divide(family, size, ranks):
+def test_per_head_weights_and_uneven_experts_match_stock(family, size, ranks):
     """OLMoE's norms span all heads, and ranks share its KV heads."""
     check_against_stock(ranks(size), family, CHANGED[family])
 
 
 @on_main_backends
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_every_dtype(dtype, device, ranks, request):
+def test_every_dtype_matches_stock_on_two_ranks(dtype, device, ranks, request):
     backend = request.node.callspec.params["device"]
     if backend == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
@@ -70,7 +70,7 @@ def test_every_dtype(dtype, device, ranks, request):
     check_against_stock(ranks(2), "llama", CHANGED["llama"] | shape, backend, dtype)
 
 
-def test_without_kernel_injection_it_is_still_sharded(ranks):
+def test_a_model_is_sharded_without_kernel_injection(ranks):
     check_against_stock(ranks(2), "gpt2", {}, replace_with_kernel_inject=False)
 
 
@@ -94,20 +94,20 @@ def held_bytes(rank, device, size):
     shape = {"hidden_size": 768, "intermediate_size": 768, "num_attention_heads": 12, "num_key_value_heads": 12}
     engine = init_inference(tiny.model("llama", num_hidden_layers=1, **shape), mp_size=size)
     cache = engine.module.base_model(**tiny.padded([5], "left"), use_cache=True)[1]
-    plain = sum(each.nbytes for each in engine.parameters() if type(each) is torch.nn.Parameter)
+    plain = sum(parameter.nbytes for parameter in engine.parameters() if type(parameter) is torch.nn.Parameter)
     return block_bytes(engine) + plain, cache.layers[0].keys.nbytes
 
 
 def block_bytes(engine):
     ops = [sublayer.op for sublayer in engine._runner.model.sublayers]
     halves = list(zip(ops[::2], ops[1::2], strict=True))
-    return sum(each.nbytes for a, m in halves for each in (a.qkv, a.out.weight, m.up, m.down.weight))
+    return sum(matrix.nbytes for a, m in halves for matrix in (a.qkv, a.out.weight, m.up, m.down.weight))
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_a_rank_holds_its_share_of_the_blocks_and_the_cache(size, ranks):
-    whole = 7 * 768 * 768 * 4, 5 * 768 * 4
-    assert ranks(size).run(held_bytes, size) == [(whole[0] // size, whole[1] // size)] * size
+    unsharded_bytes = 7 * 768 * 768 * 4, 5 * 768 * 4
+    assert ranks(size).run(held_bytes, size) == [(unsharded_bytes[0] // size, unsharded_bytes[1] // size)] * size
 
 
 def lone_attention(rank, device, name, size, dtype):
@@ -125,10 +125,10 @@ def lone_attention(rank, device, name, size, dtype):
 
 @pytest.mark.parametrize(("size", "dtype"), [(2, "int8"), (2, "fp16"), (3, "bf16"), (4, "fp32")])
 @pytest.mark.parametrize("name", reference.SETTINGS)
-def test_the_public_block(name, size, dtype, ranks):
+def test_tensor_parallel_attention_matches_float64_with_one_all_reduce_a_step(name, size, dtype, ranks):
     errors, heads = zip(*ranks(size).run(lone_attention, name, size, dtype), strict=True)
     assert max(errors) < reference.TOLERANCE[dtype]
-    assert [head for own in heads for head in own] == list(range(reference.SETTINGS[name]["heads"]))
+    assert [head for rank_heads in heads for head in rank_heads] == list(range(reference.SETTINGS[name]["heads"]))
 
 
 def two_copies(rank, device, own_groups):
@@ -163,12 +163,12 @@ def real_answers(rank, device, name, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_weights(name, ranks):
-    [(logits, tokens, whole)] = ranks(1).run(real_answers, name, 1)
+def test_real_checkpoints_match_one_rank_and_split_evenly(name, ranks):
+    [(logits, tokens, unsharded_bytes)] = ranks(1).run(real_answers, name, 1)
     for size in 2, 3, 4:
         results = ranks(size).run(real_answers, name, size)
         error = max(tiny.relative_error(result[0], logits) for result in results)
-        shares = [round(result[2] / whole, 3) for result in results]
+        shares = [round(result[2] / unsharded_bytes, 3) for result in results]
         print(f"{name} on {size} ranks: relative error {error:.1e}, shares of the block weights {shares}")
         assert error < 1e-4
         assert all(torch.equal(result[1], tokens) for result in results)
@@ -196,7 +196,7 @@ def quantized_answers(rank, device, folder):
     settings = {"dtype": "int4", "kv_dtype": "int8", "keep_precision": "*.0.mlp.down_proj"}
     engine = from_pretrained(folder, mp_size=2, **settings)
     matrices = engine._runner.model.store.matrices
-    balanced = all("columns" in each.parts for each in matrices.values() if each.format.quantized)
+    balanced = all("columns" in matrix.parts for matrix in matrices.values() if matrix.format.quantized)
     return *answers(engine, device), balanced
 
 

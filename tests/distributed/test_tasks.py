@@ -33,14 +33,14 @@ def opened(rank, device, folder):
 
 
 @pytest.mark.parametrize(("name", "size"), cases(models.MAIN, [2, 3], quick=lambda *case: case in QUICK))
-def test_stocks_answers(name, size, ranks):
+def test_sharded_outputs_match_stock(name, size, ranks):
     expected = answers(models.model(name))
     for results in ranks(size).run(sharded, name, size):
         assert max(map(tiny.relative_error, results, expected)) < TOLERANCE["fp32"]
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "int8"])
-def test_a_packed_folder(dtype, ranks, tmp_path):
+def test_a_packed_folder_matches_stock_on_two_ranks(dtype, ranks, tmp_path):
     stock = models.model("flan-t5")
     init_inference(models.model("flan-t5"), dtype=dtype, calibrate=False).save_packed(tmp_path)
     first, second = ranks(2).run(opened, tmp_path)

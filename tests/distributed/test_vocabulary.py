@@ -19,8 +19,14 @@ def through_the_modules(rank, device, family, dtype):
     def results(model):
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         bias = torch.arange(tiny.VOCABULARY) / 100
-        given = model(inputs_embeds=table(ids[:, ::9])).logits
-        return table(ids), table.weight + 0, head(x), torch.nn.functional.linear(x, head.weight, bias), given
+        logits_from_embeddings = model(inputs_embeds=table(ids[:, ::9])).logits
+        return (
+            table(ids),
+            table.weight + 0,
+            head(x),
+            torch.nn.functional.linear(x, head.weight, bias),
+            logits_from_embeddings,
+        )
 
     errors = [tiny.relative_error(*pair) for pair in zip(results(engine), results(stock), strict=True)]
     return max(errors), engine._runner.model.head.outputs, engine._runner.model.embed_tokens.outputs
@@ -59,10 +65,10 @@ def test_misuse_is_an_error_and_the_next_call_works(ranks):
 
 
 def rows_read(rank, device, folder, runs_stock):
-    """The share of the values that it touches, of matrices that are split by their rows."""
+    """Load on this rank, and return the fraction of values that it read from each matrix that is split by rows."""
     touched, read = {}, Origin.read
 
-    def note(origin, values):
+    def recording_read(origin, values):
         for name, weight in origin.model.named_parameters():
             start = (values.data_ptr() - weight.data_ptr()) // 4
             if 0 <= start < weight.numel() and any(part in name for part in ("embed", "lm_head", "q_proj", "up_proj")):
@@ -70,14 +76,14 @@ def rows_read(rank, device, folder, runs_stock):
         return read(origin, values)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Origin, "read", note)
+        patch.setattr(Origin, "read", recording_read)
         from_pretrained(folder, mp_size=2, dtype="int8", calibrate=runs_stock, self_check=runs_stock)
-    return [each.mean().item() for each in touched.values()]
+    return [mask.mean().item() for mask in touched.values()]
 
 
 @pytest.mark.parametrize("runs_stock", [False, True])
 def test_a_rank_reads_only_its_own_rows(runs_stock, ranks, tmp_path):
-    """But the first runs the stock model, to check and to calibrate."""
+    """Rank 0 is the exception when it runs the stock model for the self-check and calibration."""
     tiny.model("llama", tie_word_embeddings=False).save_pretrained(tmp_path)
     first, second = ranks(2).run(rows_read, tmp_path, runs_stock)
     assert len(second) >= 4 and all(0.48 < share < 0.52 for share in second)

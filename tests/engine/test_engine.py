@@ -16,7 +16,7 @@ from ..hf.conftest import device  # noqa: F401
 from ..ops.steps import plan_of
 
 
-def test_engine_stands_for_the_model():
+def test_the_engine_proxies_the_models_attributes():
     engine = tiny.pair("gpt2", dtype="bf16")[1]
     assert isinstance(engine, InferenceEngine)
     assert (engine.config, engine.dtype, engine.mp_group) == (engine.module.config, torch.bfloat16, None)
@@ -26,7 +26,7 @@ def test_engine_stands_for_the_model():
     assert not hasattr(tiny.pair("bert")[1], "generate")
 
 
-def test_times_and_destroy():
+def test_model_times_are_recorded_and_the_engine_works_after_destroy():
     stock, engine = tiny.pair("gpt2")
     tokens = ids(1, 3)
     with pytest.raises(RuntimeError, match="profile_model_time"):
@@ -81,7 +81,7 @@ def test_interrupt_leaves_the_engine_and_the_cache_usable(replays, device, monke
     assert_same(result, stock.generate(tokens, **request))
 
 
-def test_a_long_pass_returns_to_python_often_enough_to_hear_an_interrupt():
+def test_a_long_pass_returns_to_python_often_enough_to_be_interrupted():
     runner = tiny.pair("bert", hidden_size=768, intermediate_size=3072)[1]._runner
     for tokens, segments in (64, 1), (8192, 7):
         with runner.bucket(tokens) as bucket:
@@ -132,7 +132,7 @@ def test_memory_is_flat_over_a_thousand_generate_calls():
 
 
 @pytest.mark.parametrize("op", env.OPS)
-def test_one_op_on_torch_and_the_rest_native(op, monkeypatch):
+def test_one_op_on_torch_and_the_rest_native_match_stock(op, monkeypatch):
     monkeypatch.setenv("DS_KI_FALLBACK", op)
     batch = tiny.padded([2, 5], "left")
     for family in "gpt2", "qwen2_moe", "gemma3_text":

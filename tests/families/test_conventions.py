@@ -12,7 +12,7 @@ from .variants import CHANGED
 every_family = pytest.mark.parametrize("family", CHANGED)
 
 
-def bases(family, device):
+def base_model_pair(family, device):
     return tiny.pair(family, device, transformers.AutoModel, **CHANGED[family])
 
 
@@ -24,7 +24,7 @@ def check(stock, engine, where=..., **inputs):
 @on_main_backends
 @every_family
 def test_outputs_have_the_stock_class_states_and_attentions(family, device):
-    stock, engine = bases(family, device)
+    stock, engine = base_model_pair(family, device)
     batch = tiny.padded([7, 4], "right", device)
     batch["attention_mask"][0, 2] = 0
     real = batch["attention_mask"].bool()
@@ -41,8 +41,8 @@ def test_outputs_have_the_stock_class_states_and_attentions(family, device):
 
 @on_torch
 @every_family
-def test_embeddings_types_and_positions(family, device):
-    stock, engine = bases(family, device)
+def test_inputs_embeds_token_types_and_positions_match_stock(family, device):
+    stock, engine = base_model_pair(family, device)
     batch = tiny.padded([8, 5], "left", device)
     ids, mask = batch["input_ids"], batch["attention_mask"]
     embeddings = engine.get_input_embeddings()(ids)
@@ -58,8 +58,8 @@ def test_embeddings_types_and_positions(family, device):
 
 @on_torch
 @pytest.mark.parametrize("family", [family for family in CHANGED if family != "bloom"])  # Stock BLOOM takes none.
-def test_a_4d_mask(family, device):
-    stock, engine = bases(family, device)
+def test_a_4d_mask_matches_stock(family, device):
+    stock, engine = base_model_pair(family, device)
     hidden = (torch.rand(2, 1, 8, 8) < 0.3) & ~torch.eye(8, dtype=torch.bool)
     mask = torch.randn(hidden.shape).masked_fill(hidden, torch.finfo(torch.float32).min).to(device)
     ids, positions = tiny.padded([8, 8], "left", device)["input_ids"], torch.arange(8, device=device).repeat(2, 1)
@@ -69,8 +69,8 @@ def test_a_4d_mask(family, device):
 @on_torch
 @pytest.mark.parametrize("masked", [False, True], ids=["no-mask", "mask"])
 @pytest.mark.parametrize("family", tiny.DECODERS)
-def test_default_positions_go_on_from_the_cache(family, masked, device):
-    stock, engine = bases(family, device)
+def test_default_positions_continue_from_the_cache(family, masked, device):
+    stock, engine = base_model_pair(family, device)
     ids, mask = tiny.padded([9, 6], "left", device).values()
     masks = (mask[:, :5], mask) if masked else (None, None)
     cache = engine(ids[:, :5], attention_mask=masks[0], use_cache=True)[1]
@@ -81,7 +81,7 @@ def test_default_positions_go_on_from_the_cache(family, masked, device):
 
 @on_torch
 @pytest.mark.parametrize("family", ["bloom", "gemma", "gpt2", "gpt_neo", "gptj", "llama", "opt"])
-def test_a_config_that_is_not_causal(family, device):
+def test_a_config_that_is_not_causal_matches_stock(family, device):
     stock, engine = tiny.pair(family, device, transformers.AutoModel, is_causal=False)
     batch = tiny.padded([8, 5], "right", device)
     check(stock, engine, batch["attention_mask"].bool(), **batch)
@@ -101,7 +101,7 @@ def test_the_last_learned_position_works_and_the_next_is_refused(family, longest
 
 @on_torch
 @pytest.mark.parametrize("family", tiny.ENCODERS)
-def test_a_head_that_reads_a_tuple_without_a_pooler(family, device):
+def test_tuple_outputs_without_a_pooler_match_stock(family, device):
     stock, engine = tiny.pair(family, device, transformers.AutoModelForTokenClassification)
     batch = tiny.padded([6, 6], "right") | {"output_hidden_states": True, "output_attentions": True}
     assert_same(engine(**batch, return_dict=False), stock(**batch, return_dict=False))

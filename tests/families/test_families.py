@@ -17,9 +17,9 @@ from .backends import MAIN, TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED, OTHERS, every_expert, longrope
 
 NEW_TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
-# The head is more than one matrix, or the frequencies change on the way.
+# The head is more than one matrix, or the RoPE frequencies change during generation.
 ONLY_STOCK_LOOP = {"bert-decoder", "electra-decoder", "roberta-decoder", "llama-longrope"}
-ONLY_STOCK_LOOP |= {f"phi3-switch-{place}" for place in ("in-prompt", "after-prompt", "on-the-way")}
+ONLY_STOCK_LOOP |= {f"phi3-switch-{when}" for when in ("in-prompt", "after-prompt", "on-the-way")}
 
 
 def check_scoring(stock, engine, device, tolerance, sides=("right", "left")):
@@ -34,7 +34,7 @@ def check_scoring(stock, engine, device, tolerance, sides=("right", "left")):
 
 
 def check_generation(stock, engine, device, loops=("ours", "stock")):
-    """The tokens, and the logits too: a tiny model often repeats one token."""
+    """Compare the generated tokens with stock's, and the logits too, since a tiny model often repeats one token."""
     request = tiny.padded([2, 5, 9], "left", device) | NEW_TOKENS
     details = {"return_dict_in_generate": True, "output_logits": True}
     cached = stock.config.model_type != "phi3"  # Before 5.20, stock Phi-3 loses its context when it rebuilds a cache.
@@ -51,13 +51,13 @@ def test_the_tables_cover_every_family():
     assert set(families.FAMILIES) - others == set(tiny.CONFIGS) == set(CHANGED)
 
 
-def differs_in_kind(family, dtype, backend):
-    """A format's kernels are the same in every family."""
+def is_quick_case(family, dtype, backend):
+    """Return whether a case is among the quick tests. Few are, as a format's kernels are the same in every family."""
     return family in ("gpt2", "llama", "bert", "olmoe") or dtype == "fp32" or (dtype, backend) == ("int8", MAIN[0])
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "device"), cases(CHANGED, TOLERANCE, MAIN, quick=differs_in_kind), indirect=["device"]
+    ("family", "dtype", "device"), cases(CHANGED, TOLERANCE, MAIN, quick=is_quick_case), indirect=["device"]
 )
 def test_every_dtype_scores_and_generates(family, dtype, device):
     options = CHANGED[family] | (every_expert(family) if dtype != "fp32" else {})
@@ -70,7 +70,7 @@ def test_every_dtype_scores_and_generates(family, dtype, device):
     if dtype == "fp32":
         assert torch.equal(tokens, stock.generate(**prompts, **NEW_TOKENS))
         return
-    # Rounding may turn a near tie, so each pick is held to the stock logits for the tokens before it.
+    # Rounding can change which of two close logits wins, so check each token against stock's logits for its prefix.
     mask = torch.nn.functional.pad(prompts["attention_mask"], (0, 8), value=1)
     logits = stock(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[:, 8:-1]
     spread = logits.square().mean().sqrt()
@@ -82,7 +82,7 @@ def test_every_dtype_scores_and_generates(family, dtype, device):
 @on_torch
 @pytest.mark.parametrize("changed", [False, True], ids=["defaults", "changed"])
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_both_paddings_and_both_loops(family, changed, device):
+def test_both_padding_sides_and_both_generate_loops_match_stock(family, changed, device):
     stock, engine = tiny.pair(family, device, **(CHANGED[family] if changed else {}))
     check_scoring(stock, engine, device, TOLERANCE["fp32"])
     if family in tiny.DECODERS:
@@ -91,7 +91,7 @@ def test_both_paddings_and_both_loops(family, changed, device):
 
 @on_torch
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_options(name, device):
+def test_other_config_options_match_stock(name, device):
     family, options = OTHERS[name]
     stock, engine = tiny.pair(family, device, transformers.AutoModelForCausalLM, **options)
     check_scoring(stock, engine, device, TOLERANCE["fp32"])
@@ -99,8 +99,8 @@ def test_other_options(name, device):
 
 
 @on_main_backends
-def test_a_zero_row_as_the_first_token_in_int8(device):
-    """The first norm would blow the row's rounding error up to full size."""
+def test_a_zero_embedding_as_the_first_token_stays_zero_in_int8(device):
+    """The first norm would amplify any rounding error in the zero row to full size."""
     stock = tiny.model("llama").to(device)
     stock.model.embed_tokens.weight.add_(0.1)[0] = 0
     tokens, engine = torch.tensor([[0, 5, 6, 7]], device=device), init_inference(copy.deepcopy(stock), dtype="int8")

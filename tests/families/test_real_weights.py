@@ -13,7 +13,7 @@ from .. import tiny
 
 
 @pytest.mark.slow
-def test_gpt_neo_beyond_its_window():
+def test_gpt_neo_matches_stock_beyond_its_window():
     name = "EleutherAI/gpt-neo-125m"
     stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     engine = init_inference(copy.deepcopy(stock))
@@ -44,22 +44,22 @@ TEXTS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "judged"), [("sentence-transformers/all-mpnet-base-v2", min), ("answerdotai/ModernBERT-base", median)]
+    ("name", "aggregate"), [("sentence-transformers/all-mpnet-base-v2", min), ("answerdotai/ModernBERT-base", median)]
 )
-def test_encoders(name, judged):
-    """ModernBERT cannot be held to its worst text: any rounding turns some of its near ties (docs/accuracy.md)."""
+def test_encoders_match_stock_in_fp32_and_int8(name, aggregate):
+    """ModernBERT is judged by its median text, as any rounding flips some of its near ties (docs/accuracy.md)."""
     stock = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     batch = transformers.AutoTokenizer.from_pretrained(name)(TEXTS, return_tensors="pt", padding=True)
     real, expected = batch["attention_mask"].bool(), stock(**batch)[0]
     assert real.shape[1] > 256
     exact, quantized = (
-        init_inference(copy.deepcopy(stock), dtype=each, allow_linear=False) for each in ("fp32", "int8")
+        init_inference(copy.deepcopy(stock), dtype=dtype, allow_linear=False) for dtype in ("fp32", "int8")
     )
     error, states = tiny.relative_error(exact(**batch)[0][real], expected[real]), quantized(**batch)[0]
-    cosines = torch.cosine_similarity(*((each * real[..., None]).sum(1) for each in (states, expected)))
+    cosines = torch.cosine_similarity(*((hidden * real[..., None]).sum(1) for hidden in (states, expected)))
     by_token = torch.cosine_similarity(states[real], expected[real])
     print(f"{name}: fp32 error {error:.1e}; int8 cosine of texts {cosines.tolist()}, of tokens {by_token.mean():.5f}")
-    assert error < 1e-4 and judged(cosines.tolist()) >= 0.999
+    assert error < 1e-4 and aggregate(cosines.tolist()) >= 0.999
 
 
 @pytest.mark.slow
@@ -67,8 +67,8 @@ def test_encoders(name, judged):
     ("name", "int4", "int8"),
     [("HuggingFaceTB/SmolLM2-135M-Instruct", 0.12, 0.003), ("openai-community/gpt2", 0.06, 0.002)],
 )
-def test_calibrated_decoders(name, int4, int8):
-    """On the built-in text, which calibration has not seen."""
+def test_calibrated_decoders_stay_within_their_kl_limits(name, int4, int8):
+    """The KL divergence is measured on the built-in text, which calibration does not use."""
     options = ["--dtype", "int4", "int8", "--calibrate", "--kv-dtype", "int8", "--backends", "native"]
     rows = accuracy.measure(parse(["accuracy", "--model", name, *options]))["results"][1:]
     print(name, {row["dtype"]: row["kl"] for row in rows})

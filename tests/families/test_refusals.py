@@ -31,7 +31,7 @@ REFUSED = [
 
 
 @on_torch
-@pytest.mark.parametrize(("family", "options", "named"), REFUSED, ids=[f"{each[0]}-{each[2]}" for each in REFUSED])
+@pytest.mark.parametrize(("family", "options", "named"), REFUSED, ids=[f"{case[0]}-{case[2]}" for case in REFUSED])
 def test_a_field_that_is_not_honoured_is_named(family, options, named, device):
     model = tiny.model(family, **options)
     with pytest.raises(ValueError, match=named):
@@ -41,13 +41,13 @@ def test_a_field_that_is_not_honoured_is_named(family, options, named, device):
 
 
 RUNNABLE = [
-    each for each in REFUSED if each[2] not in ("rotary_dim", "sliding_window=None", "layer_types", "pad_token_id")
+    case for case in REFUSED if case[2] not in ("rotary_dim", "sliding_window=None", "layer_types", "pad_token_id")
 ]
 
 
 @on_torch
-@pytest.mark.parametrize(("family", "options", "named"), RUNNABLE, ids=[f"{each[0]}-{each[2]}" for each in RUNNABLE])
-def test_by_default_it_gets_the_linear_tier(family, options, named, device):
+@pytest.mark.parametrize(("family", "options", "named"), RUNNABLE, ids=[f"{case[0]}-{case[2]}" for case in RUNNABLE])
+def test_by_default_an_unsupported_field_selects_the_linear_tier(family, options, named, device):
     stock, batch = tiny.model(family, **options), tiny.padded([2, 5, 9], "right")
     with pytest.warns(UserWarning, match=rf"with \d+ packed linear layers.*{named}"):
         engine = init_inference(copy.deepcopy(stock), dtype="int8")

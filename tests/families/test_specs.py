@@ -1,4 +1,4 @@
-"""What a spec can say beyond today's families, and the docs of the families."""
+"""Specs that no registered family needs yet, and the docs page of the families."""
 
 import copy
 import inspect
@@ -47,7 +47,7 @@ SIZES = [
 
 
 def uneven_llama():
-    """Each layer is the first of another model, and brings that model's rotary embedding."""
+    """Return a Llama whose layers each come from a differently sized model, with that model's rotary embedding."""
     model = tiny.model("llama", num_hidden_layers=len(SIZES))
     donors = [tiny.model("llama", **sizes, rope_theta=10.0 ** (i + 1)).model for i, sizes in enumerate(SIZES)]
     for index, donor in enumerate(donors):
@@ -58,20 +58,20 @@ def uneven_llama():
 
 def describe_uneven(model):
     def attention(model, i):
-        own = model.layers[i].self_attn
-        heads = {"heads": own.config.num_attention_heads, "kv_heads": own.config.num_key_value_heads}
-        return replace(llama.attention(model, i), **heads, head_size=own.head_dim, scale=own.scaling, rope=i)
+        module = model.layers[i].self_attn
+        heads = {"heads": module.config.num_attention_heads, "kv_heads": module.config.num_key_value_heads}
+        return replace(llama.attention(model, i), **heads, head_size=module.head_dim, scale=module.scaling, rope=i)
 
     def mlp(model, i):
-        own = model.layers[i].mlp.config
-        return replace(llama.mlp(model, i), intermediate_size=own.intermediate_size, activation=own.hidden_act)
+        config = model.layers[i].mlp.config
+        return replace(llama.mlp(model, i), intermediate_size=config.intermediate_size, activation=config.hidden_act)
 
-    ropes = tuple(rope.from_module(each.self_attn.rotary, each.self_attn.config) for each in model.layers)
+    ropes = tuple(rope.from_module(layer.self_attn.rotary, layer.self_attn.config) for layer in model.layers)
     return llama.describe(model, attention=attention, mlp=mlp, ropes=ropes)
 
 
 @on_main_backends
-def test_layers_that_differ_in_every_size(device, monkeypatch):
+def test_layers_that_differ_in_every_size_match_stock(device, monkeypatch):
     forward = modeling_llama.LlamaAttention.forward
 
     def with_own_rotary(self, hidden_states, position_embeddings, **kwargs):

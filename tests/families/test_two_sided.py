@@ -1,4 +1,4 @@
-"""Windows that reach both ways."""
+"""Bidirectional sliding-window attention."""
 
 import pytest
 import transformers
@@ -17,7 +17,7 @@ MODELS = {
 
 @on_main_backends
 @pytest.mark.parametrize("family", MODELS)
-def test_padded_batches(family, device):
+def test_padded_batches_match_stock(family, device):
     stock, engine = tiny.pair(family, device, **MODELS[family])
     assert engine.coverage == "fused"
     check_scoring(stock, engine, device, TOLERANCE["fp32"])
@@ -25,7 +25,7 @@ def test_padded_batches(family, device):
 
 @on_torch
 @pytest.mark.parametrize("family", [*MODELS, "mpnet"])
-def test_a_mask_with_a_hole_and_the_attention_weights(family, device):
+def test_a_mask_with_a_hole_gives_stocks_states_and_attention_weights(family, device):
     stock, engine = tiny.pair(family, device, transformers.AutoModel, **MODELS.get(family, {}))
     batch = tiny.padded([12, 12], "right") | {"output_attentions": True}
     batch["attention_mask"][0, 4] = 0
@@ -34,7 +34,7 @@ def test_a_mask_with_a_hole_and_the_attention_weights(family, device):
 
 
 @on_torch
-def test_a_call_may_ask_for_it(device):
+def test_is_causal_can_change_with_each_call(device):
     stock, engine = tiny.pair("mistral", device)
     for causal in False, True, False:
         batch = tiny.padded([12], "left") | {"is_causal": causal}

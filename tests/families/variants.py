@@ -1,4 +1,4 @@
-"""For each family, the config fields that change its arithmetic, off their defaults."""
+"""Non-default values for the config fields that change each family's arithmetic."""
 
 from .. import tiny
 
@@ -14,8 +14,11 @@ def longrope(switch, pairs=6, **fields):
 
 
 def every_expert(family):
-    """Rounding turns a router's near ties, and in a tiny model another expert is another answer. So these options leave
-    it no choice; test_experts.py has the choice in every dtype."""
+    """Return config options that route every token to every expert.
+
+    Rounding can change a router's choice between close scores, and in a tiny model another expert gives a different
+    output. test_experts.py tests the choice itself in every dtype.
+    """
     if family not in tiny.MIXTURES:
         return {}
     return {"num_local_experts" if family == "mixtral" else "num_experts": 3, "num_experts_per_tok": 3}

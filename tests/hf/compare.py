@@ -22,7 +22,7 @@ def cache_of(output):
 
 
 def assert_same(actual, expected, real=None):
-    """Tensors, and outputs or tuples of them. `real` picks positions from those that have the batch's shape."""
+    """Compare tensors, or outputs or tuples of them. The mask `real` selects positions of batch-shaped tensors."""
     if isinstance(expected, dict):
         assert type(actual) is type(expected) and list(actual) == list(expected)
         for name in expected.keys() - set(compat.CACHE_NAMES):

@@ -5,12 +5,12 @@ from ..conftest import select_backend
 
 @pytest.fixture(params=["native", "torch"])
 def device(request, monkeypatch):
-    """The seam is the same for every instruction set, so the default one stands for them all."""
+    """Run on the default instruction set and on torch. The transformers integration is the same for every set."""
     return select_backend(request.param, monkeypatch)
 
 
 @pytest.fixture(autouse=True)
 def no_silent_detour(recwarn):
-    """A test that did not expect the stock forward would be comparing stock with stock."""
+    """Fail on an unexpected fallback to the stock forward, since the test would compare stock with stock."""
     yield
-    assert not [str(each.message) for each in recwarn if "stock forward" in str(each.message)]
+    assert not [str(warning.message) for warning in recwarn if "stock forward" in str(warning.message)]

@@ -1,4 +1,4 @@
-"""Each gets an error that names its cause, and leaves the engine, and the caller's cache, usable."""
+"""Bad input gets an error that names its cause, and leaves the engine and the caller's cache usable."""
 
 import copy
 
@@ -51,7 +51,7 @@ LEARNED_TABLES = [
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bad_forward(family, device, subtests):
+def test_bad_forward_arguments_are_named(family, device, subtests):
     stock, engine = tiny.pair(family, device)
     for message, request in ANY_FAMILY + (LEARNED_TABLES if family != "llama" else []):
         with subtests.test(message), pytest.raises((ValueError, TypeError), match=message):
@@ -59,7 +59,7 @@ def test_bad_forward(family, device, subtests):
     assert_same(engine(GOOD), stock(GOOD))
 
 
-def test_bad_generate(device):
+def test_bad_generate_arguments_are_named(device):
     stock, engine = tiny.pair("gpt2", device)
     cache = cache_of(engine(GOOD[:, :2]))
     for message, request in [
@@ -73,7 +73,7 @@ def test_bad_generate(device):
     assert_same(engine.generate(GOOD, max_new_tokens=5, **{CACHE: cache}), stock.generate(GOOD, max_new_tokens=5))
 
 
-def test_cache_that_does_not_fit(device):
+def test_a_mismatched_cache_is_refused(device):
     stock, engine = tiny.pair("llama", device)
     cache = cache_of(engine(GOOD))
     uneven, narrow = copy.deepcopy(cache), copy.deepcopy(cache)
@@ -91,7 +91,7 @@ def test_cache_that_does_not_fit(device):
     assert_same(engine(GOOD, **{CACHE: cache}).logits, stock(GOOD.repeat(1, 2)).logits[:, 3:])
 
 
-def test_logits_that_are_not_finite(device):
+def test_logits_that_are_not_finite_are_an_error(device):
     model = tiny.model("llama")
     model.model.norm.weight[0] = torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
@@ -99,7 +99,7 @@ def test_logits_that_are_not_finite(device):
 
 
 @pytest.mark.parametrize("task", [None, transformers.AutoModel])
-def test_request_larger_than_any_memory(task):
+def test_a_request_larger_than_any_memory_is_refused(task):
     stock, engine = tiny.pair("llama", task=task)
     with pytest.raises(MemoryError, match="GB are free"):
         engine(GOOD[:1, :1].expand(10**6, 10**6))
@@ -108,8 +108,8 @@ def test_request_larger_than_any_memory(task):
     assert_same(engine(GOOD), stock(GOOD))
 
 
-def test_cache_larger_than_the_free_memory(monkeypatch):
-    """With a streamer the rows must all run at once. Without, they take turns."""
+def test_a_cache_larger_than_the_free_memory_is_refused_unless_rows_take_turns(monkeypatch):
+    """With a streamer all rows must run at once. Without one, they can take turns."""
     engine = tiny.pair("llama")[1]
     monkeypatch.setattr(container, "free_memory", lambda: 100e6)
     request = {"input_ids": ids(1000, 2), "max_new_tokens": 1000, "eos_token_id": list(range(tiny.VOCABULARY))}
@@ -118,7 +118,7 @@ def test_cache_larger_than_the_free_memory(monkeypatch):
     assert engine.generate(**request).shape == (1000, 3)
 
 
-def test_logits_larger_than_the_free_memory(monkeypatch):
+def test_logits_larger_than_the_free_memory_are_refused(monkeypatch):
     engine = tiny.pair("llama", vocab_size=50_000)[1]
     monkeypatch.setattr(container, "free_memory", lambda: 100e6)
     with pytest.raises(MemoryError, match=r"50,000 logits would take 0\.4 GB"):

@@ -21,7 +21,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_sequences_and_scores_are_stocks(family, device, subtests):
+def test_sequences_and_scores_match_stock(family, device, subtests):
     stock, engine = tiny.pair(family, device, max_position_embeddings=128)
     for name, options in CASES.items():
         with subtests.test(name), in_loop("ours", engine.module):
@@ -48,10 +48,10 @@ def test_beams_begin_from_a_cache_and_return_one(device):
 
 
 @pytest.mark.parametrize("size", [4096, 5001])
-def test_the_search_among_runs_is_topk(size):
+def test_fast_topk_matches_torch_topk(size):
     values = torch.randn(3, size)
     values[0, -3:] += 9
     values[1, 130:137] += 9
     tied, few = values.round(), torch.where(values > 8, values, -torch.inf)
-    for each in values, tied, few:
-        assert all(map(torch.equal, fast_topk(each, 8), each.topk(8)))
+    for scores in values, tied, few:
+        assert all(map(torch.equal, fast_topk(scores, 8), scores.topk(8)))

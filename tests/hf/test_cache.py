@@ -11,7 +11,7 @@ from .. import tiny
 from .compare import CACHE, DECODERS, assert_same, cache_of, ids
 
 
-def held(cache):
+def cache_tensors(cache):
     return [(layer.keys, layer.values) for layer in cache.layers]
 
 
@@ -21,9 +21,9 @@ def restore(cache, tensors):
 
 
 def branch_by_restoring(model, cache, first, second):
-    trunk = held(cache)
+    trunk = cache_tensors(cache)
     model(first, **{CACHE: cache})
-    kept = held(cache)
+    kept = cache_tensors(cache)
     restore(cache, trunk)
     model(second, **{CACHE: cache})
     restore(cache, kept)
@@ -31,7 +31,7 @@ def branch_by_restoring(model, cache, first, second):
 
 def branch_by_cropping(model, cache, first, second):
     model(first, **{CACHE: cache})
-    kept = held(cache)
+    kept = cache_tensors(cache)
     cache.crop(-first.shape[1])
     model(second, **{CACHE: cache})
     restore(cache, kept)
@@ -44,24 +44,24 @@ def edit_in_place(model, cache, first, second):
 
 @pytest.mark.parametrize("use", [branch_by_restoring, branch_by_cropping, edit_in_place])
 @pytest.mark.parametrize("family", DECODERS)
-def test_kept_tensors(family, use, device):
+def test_cache_tensors_that_the_caller_keeps_or_edits_behave_as_in_stock(family, use, device):
     prompt, first, second, last = ids(4, 2, 3)
     outputs = []
     for model in tiny.pair(family, device):
         cache = cache_of(model(prompt))
-        model(prompt, **{CACHE: cache})  # From here on, ours has room to spare.
+        model(prompt, **{CACHE: cache})  # From here on, our cache has spare capacity.
         use(model, cache, first, second)
         outputs.append(model(last, **{CACHE: cache}))
     assert_same(*outputs)
 
 
-def test_read_during_generate(device):
+def test_a_cache_can_be_read_during_generate(device):
     tokens, caches = ids(1, 6), []
     for model in tiny.pair("llama", device):
         caches.append(cache := cache_of(model(tokens[:, :3])))
-        peek = transformers.LogitsProcessorList([lambda _, scores, cache=cache: held(cache) and scores])
+        peek = transformers.LogitsProcessorList([lambda _, scores, cache=cache: cache_tensors(cache) and scores])
         model.generate(tokens, min_new_tokens=5, max_new_tokens=5, logits_processor=peek, **{CACHE: cache})
-    assert_same(*map(held, caches))
+    assert_same(*map(cache_tensors, caches))
 
 
 def test_saved_cache_is_as_small_as_stocks(device):
@@ -70,7 +70,7 @@ def test_saved_cache_is_as_small_as_stocks(device):
     request = {"max_new_tokens": 1000, "return_dict_in_generate": True, "eos_token_id": list(range(tiny.VOCABULARY))}
     for model in stock, engine:
         cache = cache_of(model.generate(tokens, **request))
-        for saved in held(copy.deepcopy(cache)), cache:
+        for saved in cache_tensors(copy.deepcopy(cache)), cache:
             torch.save(saved, file := io.BytesIO())
             sizes.append(file.tell())
     assert sizes[2] == sizes[0] and sizes[3] < 1.1 * sizes[1]

@@ -27,8 +27,8 @@ from .test_model import assert_refused
 def sinks_and_window(module, query, key, value, attention_mask, **kwargs):
     keys = torch.arange(key.shape[2])
     queries = keys[-query.shape[2] :, None]
-    seen = (keys <= queries) & ((keys < 4) | (keys > queries - 16))
-    mask = attention_mask.masked_fill(~seen, torch.finfo(torch.float32).min)
+    visible = (keys <= queries) & ((keys < 4) | (keys > queries - 16))
+    mask = attention_mask.masked_fill(~visible, torch.finfo(torch.float32).min)
     return modeling_llama.eager_attention_forward(module, query, key, value, mask, **kwargs)
 
 
@@ -46,9 +46,9 @@ def select_attention(patch, models):
 def select_in_one_layer(patch, models):
     register(patch, "sinks")
     for model in models:
-        own = copy.deepcopy(model.config)
-        own._attn_implementation = "sinks"
-        patch.setattr(model.model.layers[0].self_attn, "config", own)
+        config = copy.deepcopy(model.config)
+        config._attn_implementation = "sinks"
+        patch.setattr(model.model.layers[0].self_attn, "config", config)
 
 
 def doubled(owner, name):
@@ -59,7 +59,7 @@ def doubled(owner, name):
     return change
 
 
-CODE = {
+CODE_CHANGES = {
     "attention selected": (select_attention, "sinks"),
     "attention in one layer": (select_in_one_layer, "(sinks|self_attn.config)"),
     "attention overridden": (lambda patch, _: register(patch, "eager"), "attention function"),
@@ -77,17 +77,17 @@ def check_linear_tier(model, cause, dtype="int8"):
     assert tiny.relative_error(engine(tokens).logits, expected) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("name", CODE)
-def test_code_changed_before(name, monkeypatch):
-    (change, cause), model = CODE[name], tiny.model("llama")
+@pytest.mark.parametrize("name", CODE_CHANGES)
+def test_code_changed_before_conversion_selects_the_linear_tier(name, monkeypatch):
+    (change, cause), model = CODE_CHANGES[name], tiny.model("llama")
     change(monkeypatch, [model])
     assert_refused(model, cause, self_check=False)
     check_linear_tier(model, cause)
 
 
-@pytest.mark.parametrize("name", CODE)
-def test_code_changed_after(name, device):
-    (change, cause), (stock, engine), tokens = CODE[name], tiny.pair("llama", device), ids(1, 60)
+@pytest.mark.parametrize("name", CODE_CHANGES)
+def test_code_changed_after_conversion_runs_the_stock_forward(name, device):
+    (change, cause), (stock, engine), tokens = CODE_CHANGES[name], tiny.pair("llama", device), ids(1, 60)
     before = engine(tokens)
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match=f"{cause}.*stock forward"):
         change(patch, [stock, engine.module])
@@ -112,8 +112,10 @@ def other_value(value):
 
 
 def settings(model):
-    """The path and name of every number, flag and buffer in the config, and in one module of each place in a layer."""
-    owners = {re.sub(r"\d+", "", path): (path, vars(each) | each._buffers) for path, each in model.named_modules()}
+    """Yield the path and name of every number, flag and buffer, in the config and in one layer's modules."""
+    owners = {
+        re.sub(r"\d+", "", path): (path, vars(module) | module._buffers) for path, module in model.named_modules()
+    }
     for path, fields in [*owners.values(), (None, vars(model.config))]:
         for name, value in fields.items():
             if not name.startswith("_") and name != "training" and other_value(value) is not None:
@@ -161,19 +163,19 @@ def check_every_setting(family, before):
 @pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize(
     "family",
-    [each if each in ("gpt_neo", "qwen2") else pytest.param(each, marks=pytest.mark.slow) for each in tiny.CONFIGS],
+    [name if name in ("gpt_neo", "qwen2") else pytest.param(name, marks=pytest.mark.slow) for name in tiny.CONFIGS],
 )
-def test_every_setting(family, before):
+def test_every_edited_setting_matches_stock_or_is_refused(family, before):
     check_every_setting(family, before)
 
 
-def test_window_edited_after_loading():
+def test_a_window_edited_after_loading_is_refused():
     model = tiny.model("gpt_neo", window_size=40)
     model.config.window_size = 30
     assert_refused(model, r"h\.1\.attn\.attention\.bias is not what the config makes it", self_check=False)
 
 
-def test_list_in_the_config_edited_in_place():
+def test_an_in_place_edit_of_a_config_list_is_noticed():
     (stock, engine), tokens = tiny.pair("qwen2"), ids(1, 9)
     engine(tokens)
     for model in stock, engine:
@@ -194,7 +196,9 @@ def test_self_check_sees_the_end_of_a_long_row():
                 select_attention(patch, [model])
             else:
                 rotary = model.model.rotary_emb
-                rotary.forward = lambda x, position_ids, own=rotary.forward: own(x, position_ids.clamp(max=2048))
+                rotary.forward = lambda x, position_ids, forward=rotary.forward: forward(
+                    x, position_ids.clamp(max=2048)
+                )
             assert_refused(model, "the end of a long row", SelfCheckError)
 
 
@@ -240,7 +244,7 @@ def test_a_config_edit_that_changes_nothing_converts(family, fields):
     assert_same(init_inference(model)(tokens), expected)
 
 
-def test_longrope_returns_from_the_stock_forward():
+def test_longrope_is_right_on_the_fused_path_after_a_stock_forward():
     (stock, engine), tokens = tiny.pair("phi3", **longrope(8)), ids(1, 12)
     with pytest.warns(UserWarning, match="training"):
         assert_same(engine.train()(tokens), stock(tokens))

@@ -19,7 +19,7 @@ CHECKPOINTS = {
 
 @torch.no_grad()
 def results(model, tokenizer):
-    """Logits and last hidden states at the real positions, and the greedy tokens."""
+    """Return the logits and last hidden states at the unpadded positions, and the greedy tokens."""
     batch = tokenizer(TEXTS, padding=True, padding_side="right", return_tensors="pt")
     output, real = model(**batch, output_hidden_states=True), batch.attention_mask.bool()
     tokens = output.logits[real].argmax(-1)

@@ -20,10 +20,10 @@ def test_the_pieces_are_the_text_up_to_its_first_stop(tokenizer, prompt, text, s
     for at, token in enumerate(tokens, 1):
         if not stream.stopped:
             pieces.append(stream.add(token, at == len(tokens)))
-    whole, joined = f" {text}", "".join(pieces)
-    assert stream.stopped == any(stop in whole for stop in stops)
+    full_text, joined = f" {text}", "".join(pieces)
+    assert stream.stopped == any(stop in full_text for stop in stops)
     assert not any(stop in joined for stop in stops)
-    assert any(whole.startswith(joined + stop) for stop in stops) if stream.stopped else joined == whole
+    assert any(full_text.startswith(joined + stop) for stop in stops) if stream.stopped else joined == full_text
 
 
 def test_a_token_is_spelt_with_its_space():
@@ -55,7 +55,7 @@ def test_a_run_of_broken_characters_is_sent_as_it_comes(byte):
 @pytest.mark.parametrize(
     ("stop", "text"), [("<|x|>cd", "ab"), ("b<|x", "a"), ("x|>c", "ab"), ("<|x|>", "ab"), ("bc", "abcde")]
 )
-def test_stop_strings_see_special_tokens_as_stocks_do(stop, text):
+def test_stop_strings_match_special_tokens_as_in_stock(stop, text):
     tokenizer = byte_level()
     tokenizer.backend_tokenizer.add_special_tokens(["<|x|>"])  # As most of Llama 3's, it has no named role.
     tokens, stock = tokenizer.encode("ab<|x|>cde"), transformers.StopStringCriteria(tokenizer, stop)

@@ -21,14 +21,14 @@ def test_padded_batch_matches_stock(family, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_long_batch_with_labels(family, device):
+def test_a_long_batch_with_labels_matches_stock(family, device):
     stock, engine = tiny.pair(family, device, max_position_embeddings=512)
     tokens = ids(2, 512)
     assert_same(engine(tokens, labels=tokens), stock(tokens, labels=tokens))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_small_then_large_then_small(family, device):
+def test_outputs_stay_right_when_the_batch_grows_and_shrinks(family, device):
     stock, engine = tiny.pair(family, device, max_position_embeddings=1174)
     batches = [ids(1, 8), ids(4, 1174), ids(1, 8)]
     outputs = [engine(tokens) for tokens in batches]
@@ -37,7 +37,7 @@ def test_small_then_large_then_small(family, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_any_mask(family, device):
+def test_any_2d_mask_matches_stock(family, device):
     stock, engine = tiny.pair(family, device)
     engine._runner.chunk_size = 8
 
@@ -53,7 +53,7 @@ def test_any_mask(family, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_embeddings_types_and_positions(family, device):
+def test_inputs_embeds_token_types_and_positions_match_stock(family, device):
     stock, engine = tiny.pair(family, device)
     tokens = ids(2, 6)
     embeddings = engine.get_input_embeddings()(tokens)
@@ -64,23 +64,25 @@ def test_embeddings_types_and_positions(family, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_four_dimensional_mask(family, device):
+def test_a_4d_mask_matches_stock(family, device):
     stock, engine = tiny.pair(family, device)
-    seen = (torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
-    tokens, additive = ids(2, 6), torch.where(seen, torch.randn(seen.shape), torch.finfo(torch.float32).min)
+    visible = (torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+    tokens, additive = ids(2, 6), torch.where(visible, torch.randn(visible.shape), torch.finfo(torch.float32).min)
     assert_same(engine(tokens, attention_mask=additive), stock(tokens, attention_mask=additive))
-    assert_same(engine(tokens, attention_mask=seen), stock(tokens, attention_mask=torch.where(seen, 0, -torch.inf)))
+    assert_same(
+        engine(tokens, attention_mask=visible), stock(tokens, attention_mask=torch.where(visible, 0, -torch.inf))
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_sequences(family, device):
+def test_packed_sequences_match_stock(family, device):
     stock, engine = tiny.pair(family, device)
     request = {"input_ids": ids(1, 7), "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]), "use_cache": False}
     assert_same(engine(**request), stock(**request))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_hidden_states_and_attentions(family, device):
+def test_hidden_states_and_attentions_match_stock(family, device):
     stock = tiny.model(family, transformers.AutoModel)
     batch = tiny.padded([3, 7], "right")
     stock(**batch, output_hidden_states=True)  # Leaves transformers' own hooks behind.
@@ -96,7 +98,7 @@ def test_hidden_states_and_attentions(family, device):
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_cropped_cache(family, device):
+def test_a_cropped_cache_continues_from_its_new_end(family, device):
     stock, engine = tiny.pair(family, device)
     first, then = ids(2, 8), ids(2, 3)
     cache = cache_of(engine(first))
@@ -106,7 +108,7 @@ def test_cropped_cache(family, device):
     assert cache.get_seq_length() == 8
 
 
-def test_cache_forked_by_copying_its_layers():
+def test_a_shallow_copy_of_a_cache_does_not_change_the_original():
     stock, engine = tiny.pair("llama")
     tokens = ids(2, 8)
     cache = cache_of(engine(tokens[:, :6]))
@@ -130,7 +132,7 @@ def test_cache_passes_between_stock_and_ours(family, device):
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_continuing_after_right_padding(family, device):
+def test_continuing_after_right_padding_matches_stock(family, device):
     stock, engine = tiny.pair(family, device)
     batch, then = tiny.padded([2, 6], "right"), ids(2, 2)
     mask = torch.cat([batch["attention_mask"], torch.ones_like(then)], 1)
@@ -163,12 +165,12 @@ def test_autocast_changes_nothing(device):
     assert_same(output, stock(tokens))
 
 
-def test_logits_of_a_packed_view(device):
+def test_the_lm_head_takes_a_view_of_a_packed_weight(device):
     stock, engine = tiny.pair("gpt2", device)
     assert_same(*(m.lm_head(m.transformer.wte.weight[:5]) for m in (engine, stock)))
 
 
-def test_gradient_of_the_attentions():
+def test_a_gradient_of_the_attentions_is_refused_with_advice_that_works():
     stock, engine = tiny.pair("llama")
     tokens = ids(1, 4)
     weights = engine(tokens, output_attentions=True).attentions[0]
@@ -191,5 +193,5 @@ def test_old_name_of_the_cache_warns_as_in_stock(recwarn):
     for model in tiny.pair("llama", task=transformers.AutoModel):
         recwarn.clear()
         model(ids(1, 3), past_key_values=transformers.DynamicCache())
-        warned.append([each.category for each in recwarn if "past_key_values" in str(each.message)])
+        warned.append([warning.category for warning in recwarn if "past_key_values" in str(warning.message)])
     assert warned[0] == warned[1]

@@ -60,7 +60,7 @@ STOCK_LOOP = {
 
 
 def count_stock_loops(monkeypatch):
-    """A list that gains an entry whenever transformers' own loop calls one of our forwards."""
+    """Return a list that gains an entry whenever transformers' own loop calls one of our forwards."""
     calls, call = [], TaskForward._call
     monkeypatch.setattr(TaskForward, "_call", lambda *args, **kwargs: calls.append(1) or call(*args, **kwargs))
     return calls
@@ -68,7 +68,7 @@ def count_stock_loops(monkeypatch):
 
 @contextmanager
 def in_loop(which, model):
-    """Asserts that `generate` ran in "ours" or in the "stock" loop. A hook on the model is what asks for the latter."""
+    """Assert that `generate` runs in "ours" or in the "stock" loop. For "stock", a hook on the model forces it."""
     with pytest.MonkeyPatch.context() as patch, ExitStack() as hooks:
         calls = count_stock_loops(patch)
         if which == "stock":
@@ -111,7 +111,7 @@ def test_single_prompt_modes_match_stock(family, device, subtests):
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_other_prompts(family, device):
+def test_empty_embedded_and_oddly_masked_prompts_match_stock(family, device):
     stock, engine = tiny.pair(family, device)
     holes = tiny.padded([6, 6], "left")
     holes["attention_mask"][0, 2] = 0
@@ -119,7 +119,7 @@ def test_other_prompts(family, device):
         assert_same(*(model.generate(**request, max_new_tokens=6) for model in (engine, stock)))
 
 
-def test_streamer_sees_what_it_does_in_stock(device):
+def test_a_streamer_gets_the_same_calls_as_in_stock(device):
     request = tiny.padded([2, 5], "left") | ENDS | {"max_new_tokens": 10}
     streamers = Collector(), Collector()
     for model, streamer in zip(tiny.pair("llama", device), streamers, strict=True):
@@ -143,7 +143,7 @@ def test_chat_reuses_its_cache(family, device, monkeypatch):
     assert not calls
 
 
-def test_prefix_cache_filled_by_a_forward(device):
+def test_generate_continues_a_cache_that_a_forward_filled(device):
     stock, engine = tiny.pair("llama", device)
     prompt = ids(1, 9)
     expected = stock.generate(prompt, max_new_tokens=6)
@@ -152,7 +152,7 @@ def test_prefix_cache_filled_by_a_forward(device):
     assert_same(engine.generate(prompt[:, 5:], max_new_tokens=6, **request), expected[:, 5:])
 
 
-def test_cache_grows_past_the_hint(device):
+def test_the_cache_grows_past_max_out_tokens(device):
     stock = tiny.model("llama")
     engine = init_inference(copy.deepcopy(stock), max_out_tokens=2)
     request = tiny.padded([2, 5], "left") | {"max_new_tokens": 50, "min_new_tokens": 50}
@@ -202,7 +202,7 @@ def test_our_sampler_draws_from_stocks_distribution(options, device):
 
 
 def test_successive_draws_are_independent(device):
-    """The second token, given the first, against the stock model's table of pairs."""
+    """Compare the joint distribution of the first two tokens with the stock model's."""
     stock, engine = tiny.pair("llama", device, eos_token_id=None)
     prompt, draws = ids(1, 2), 2048
     first = stock(prompt).logits[0, -1].topk(3)
@@ -215,7 +215,7 @@ def test_successive_draws_are_independent(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
-def test_a_cache_that_is_past_longropes_switch(family):
+def test_a_cache_past_longropes_switch_matches_stock(family):
     prompt, models = ids(1, 30), tiny.pair(family, **longrope(16))
     request = SCORES | {"max_new_tokens": 4}
     assert_same(

@@ -10,7 +10,7 @@ from .test_generate import ENDS
 PROMPTS = [list(range(3, 3 + length)) for length in (20, 1, 7, 7, 33)]
 
 
-def alone(stock, prompt, **options):
+def generate_alone(stock, prompt, **options):
     return stock.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
 
 
@@ -22,13 +22,13 @@ def test_each_prompt_gets_what_generate_gives_it(family, options, device):
     assert list(results) == [f"req_{index}" for index in range(5)]
     for (name, result), prompt in zip(results.items(), PROMPTS, strict=True):
         assert (result.request_id, result.prompt_ids, result.is_finished(), result.error) == (name, prompt, True, None)
-        assert result.generated_tokens == alone(stock, prompt, max_new_tokens=12, **options)
+        assert result.generated_tokens == generate_alone(stock, prompt, max_new_tokens=12, **options)
 
 
 @pytest.mark.parametrize("family", tiny.DECODERS)
-def test_every_family(family):
+def test_every_family_matches_stock(family):
     stock, engine = tiny.pair(family)
-    assert engine.generate_batch(PROMPTS[:1], max_new_tokens=6)["req_0"].generated_tokens == alone(
+    assert engine.generate_batch(PROMPTS[:1], max_new_tokens=6)["req_0"].generated_tokens == generate_alone(
         stock, PROMPTS[0], max_new_tokens=6
     )
 
@@ -42,44 +42,46 @@ def test_every_family(family):
     ],
     ids=str,
 )
-def test_settings_that_depend_on_the_prompt(options):
+def test_settings_that_depend_on_the_prompt_apply_to_each_prompt(options):
     stock, engine = tiny.pair("llama", eos_token_id=None)
     results = engine.generate_batch(PROMPTS[1:3], **options).values()
-    assert [each.generated_tokens for each in results] == [alone(stock, prompt, **options) for prompt in PROMPTS[1:3]]
+    assert [result.generated_tokens for result in results] == [
+        generate_alone(stock, prompt, **options) for prompt in PROMPTS[1:3]
+    ]
 
 
-def test_past_longropes_switch_the_keys_are_made_again():
+def test_keys_are_recomputed_past_longropes_switch():
     stock, engine = tiny.pair("phi3", eos_token_id=None, **longrope(12))
     result = engine.generate_batch(PROMPTS[2:3], max_new_tokens=15)["req_0"]
-    assert result.generated_tokens == alone(stock, PROMPTS[2], max_new_tokens=15, use_cache=False)
+    assert result.generated_tokens == generate_alone(stock, PROMPTS[2], max_new_tokens=15, use_cache=False)
 
 
-def test_more_prompts_than_a_step_has_rows():
+def test_more_prompts_than_a_step_has_rows_match_stock():
     stock, engine = tiny.pair("llama", eos_token_id=None)
     prompts = ids(600, 3)
     results = engine.generate_batch(prompts.tolist(), max_new_tokens=4)
-    assert [each.generated_tokens for each in results.values()] == stock.generate(prompts, max_new_tokens=4)[
+    assert [result.generated_tokens for result in results.values()] == stock.generate(prompts, max_new_tokens=4)[
         :, 3:
     ].tolist()
 
 
-def test_samples_with_logprobs_and_timestamps():
+def test_samples_have_logprobs_and_timestamps():
     stock, engine = tiny.pair("llama", eos_token_id=None)
     config = transformers.GenerationConfig(max_new_tokens=6, do_sample=True, top_k=0, num_return_sequences=2)
     batching = transformers.ContinuousBatchingConfig(return_logprobs=True)
     results = engine.generate_batch(PROMPTS[:1], config, batching, record_timestamps=True, progress_bar=True)
     assert list(results) == ["req_0__child#0", "req_0"]
-    assert len({tuple(each.generated_tokens) for each in results.values()}) == 2
-    for each in results.values():
-        logprobs = stock(torch.tensor([PROMPTS[0] + each.generated_tokens])).logits[0, 19:-1].log_softmax(1)
-        assert_same(torch.tensor(each.logprobs), logprobs[range(6), each.generated_tokens])
-        assert len(each.timestamps) == 6 and each.created_time <= each.lifespan[0] <= each.lifespan[1]
+    assert len({tuple(result.generated_tokens) for result in results.values()}) == 2
+    for result in results.values():
+        logprobs = stock(torch.tensor([PROMPTS[0] + result.generated_tokens])).logits[0, 19:-1].log_softmax(1)
+        assert_same(torch.tensor(result.logprobs), logprobs[range(6), result.generated_tokens])
+        assert len(result.timestamps) == 6 and result.created_time <= result.lifespan[0] <= result.lifespan[1]
 
 
-def test_a_prompt_ends_with_the_positions():
+def test_generation_ends_at_the_last_position():
     engine = tiny.pair("gpt2", eos_token_id=None)[1]
     results = engine.generate_batch([[5] * 60, [6]], max_new_tokens=9)
-    assert [len(each.generated_tokens) for each in results.values()] == [5, 9]
+    assert [len(result.generated_tokens) for result in results.values()] == [5, 9]
     assert len(engine.generate_batch([[5] * 50])["req_0"].generated_tokens) == 14
 
 
@@ -87,19 +89,19 @@ def test_a_prompt_ends_with_the_positions():
 def test_a_prompt_that_leaves_no_room_is_refused_as_by_generate(length, options):
     stock, engine = tiny.pair("llama")
     with pytest.raises(ValueError, match="Input length"):
-        alone(stock, [5] * length, **options)
+        generate_alone(stock, [5] * length, **options)
     with pytest.raises(ValueError, match=f"A prompt of {length} tokens leaves no room"):
         engine.generate_batch([[5], [5] * length], **options)
 
 
-def test_generate_with_a_paged_cache_reaches_it():
+def test_generate_with_the_paged_cache_implementation_matches_stock():
     stock, engine = tiny.pair("llama", eos_token_id=None)
     prompts = ids(2, 5)
     expected = stock.generate(prompts, max_new_tokens=4)
     assert_same(engine.generate(prompts, max_new_tokens=4, cache_implementation="paged")[0], expected)
 
 
-def test_bad_input():
+def test_bad_input_is_named():
     engine = tiny.pair("gpt2")[1]
     assert engine.generate_batch([]) == {}
     for message, inputs, options in [

@@ -1,4 +1,4 @@
-"""No way into a weight handle reads memory that is not there, or loses a write."""
+"""No access to a weight handle reads invalid memory or silently loses a write."""
 
 import copy
 import pickle
@@ -49,7 +49,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("inference_mode", [False, True])
 @pytest.mark.parametrize("path", ["layers.0.mlp.up_proj.weight", "norm.weight", "rotary_emb.inv_freq"])
-def test_ways_into_a_handle(path, inference_mode, device, subtests):
+def test_reads_give_the_weight_and_writes_are_refused(path, inference_mode, device, subtests):
     stock, engine = tiny.pair("llama", device)
     owner, _, name = path.rpartition(".")
     handle, real = (getattr(model.model.get_submodule(owner), name) for model in (engine, stock))

@@ -25,7 +25,7 @@ class Task:
 
 
 def targets(head, tokens):
-    """Labels that leave no padded position out."""
+    """Return the head's labels. Padded positions have labels too."""
     choice = torch.tensor([0, 1, 1])
     return {
         "Model": {},
@@ -53,15 +53,15 @@ def test_head_matches_stock(prefix, head, device):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
-def test_classifier_that_pools_a_padded_position(family, device):
+def test_a_classifier_that_pools_a_padded_position_matches_stock(family, device):
     """BERT reads the first position; decoders look for a pad token that this batch does not use."""
     stock, engine = tiny.pair(family, device, transformers.AutoModelForSequenceClassification, pad_token_id=1)
     batch = tiny.padded([2, 5], "left" if family == "bert" else "right")
     assert_same(engine(**batch), stock(**batch))
 
 
-def test_loss_of_a_left_padded_batch(device):
-    """The last piece of padding predicts the first token, and sees no key."""
+def test_the_loss_of_a_left_padded_batch_matches_stock(device):
+    """The last padding token predicts the first real token, and attends to no key."""
     stock, engine = tiny.pair("llama", device)
     for model in stock, engine:
         model.set_attn_implementation("sdpa")

@@ -32,7 +32,7 @@ def test_prefill_and_decode_stay_within_the_caches_error(family, kv_dtype, devic
 
 
 @pytest.mark.parametrize(
-    ("own", "settings", "unseen", "seen"),
+    ("model_dtype", "settings", "internal", "returned"),
     [
         (torch.float32, {}, torch.float32, torch.float32),
         (torch.float32, {"dtype": "int8"}, torch.bfloat16, torch.float32),
@@ -42,14 +42,18 @@ def test_prefill_and_decode_stay_within_the_caches_error(family, kv_dtype, devic
         (torch.bfloat16, {"kv_dtype": "int8"}, torch.int8, torch.int8),
     ],
 )
-def test_which_format_a_cache_has(own, settings, unseen, seen, monkeypatch, device):
-    engine, found, add = engine_of(tiny.model("llama").to(own), **settings), [], EngineCore.add
-    monkeypatch.setattr(EngineCore, "add", lambda self, each: (found.append(each.layout.dtype), add(self, each)))
+def test_internal_and_returned_caches_have_the_expected_dtypes(
+    model_dtype, settings, internal, returned, monkeypatch, device
+):
+    engine, found, add = engine_of(tiny.model("llama").to(model_dtype), **settings), [], EngineCore.add
+    monkeypatch.setattr(
+        EngineCore, "add", lambda self, request: (found.append(request.layout.dtype), add(self, request))
+    )
     for _ in range(2):  # The same buckets serve both in turn.
         engine.generate(**REQUEST)
         output = engine.generate(**REQUEST, return_dict_in_generate=True)
-    assert found == [unseen, seen] * 2
-    assert output[CACHE].layers[0].keys.dtype == (seen if seen.is_floating_point else torch.float32)
+    assert found == [internal, returned] * 2
+    assert output[CACHE].layers[0].keys.dtype == (returned if returned.is_floating_point else torch.float32)
 
 
 def test_a_caller_reads_copies_and_crops_an_int8_cache_as_floats(device):
@@ -66,13 +70,13 @@ def test_a_caller_reads_copies_and_crops_an_int8_cache_as_floats(device):
 
 
 @pytest.mark.parametrize("kv_dtype", ["int8", "fp32"])
-def test_the_stock_forward_goes_on_with_our_cache(kv_dtype):
+def test_the_stock_forward_continues_our_cache(kv_dtype):
     stock, ids = tiny.model("llama").bfloat16(), tiny.padded([12], "left")["input_ids"]
     cache = engine_of(stock, kv_dtype=kv_dtype)(ids[:, :9], use_cache=True)[CACHE]
     assert tiny.relative_error(stock(ids[:, 9:], **{CACHE: cache}).logits, stock(ids).logits[:, 9:]) < TOLERANCE["int8"]
 
 
-def test_beams_and_attention_weights_with_an_int8_cache(device):
+def test_beams_and_attention_weights_stay_close_with_an_int8_cache(device):
     stock = tiny.model("gpt2")
     engine, batch = engine_of(stock, kv_dtype="int8"), tiny.padded([9, 4], "left")
     scored = REQUEST | {"num_beams": 3, "output_scores": True, "return_dict_in_generate": True}
@@ -86,11 +90,11 @@ def test_keys_past_the_range_of_fp16_are_held_by_default():
     for attention in (layer.self_attn for layer in stock.model.layers):
         attention.k_proj.weight *= 2**17
         attention.q_proj.weight /= 2**17
-    scaled, plain = (engine_of(each, dtype="int8") for each in (stock, tiny.model("llama")))
+    scaled, plain = (engine_of(model, dtype="int8") for model in (stock, tiny.model("llama")))
     assert torch.equal(scaled.generate(**REQUEST), plain.generate(**REQUEST))
 
 
-def test_a_model_that_is_not_fused_refuses_it():
+def test_a_model_that_is_not_fused_refuses_kv_dtype():
     with pytest.raises(ValueError, match="kv_dtype needs replace_with_kernel_inject"):
         init_inference(tiny.model("gpt2"), kv_dtype="int8", replace_with_kernel_inject=False)
     with pytest.raises(UnsupportedModel, match="leave kv_dtype out"):

@@ -1,4 +1,4 @@
-"""The libraries that people hand a model to."""
+"""Converted models inside other libraries: pipelines, sentence-transformers, Trainer, lm-eval, PEFT, accelerate."""
 
 import copy
 import functools
@@ -54,33 +54,33 @@ def test_generation_pipeline_takes_our_loop(tokenizer, monkeypatch):
         ("token-classification", transformers.AutoModelForTokenClassification),
     ],
 )
-def test_encoder_pipelines(task, head, monkeypatch):
+def test_encoder_pipelines_match_stock(task, head, monkeypatch):
     words = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
     texts, stock = [f"{text} [MASK]." for text in TEXTS], tiny.model("bert", head, vocab_size=len(words))
-    pipe, converted = (transformers.pipeline(task, each, tokenizer=words) for each in (stock, copy.deepcopy(stock)))
+    pipe, converted = (transformers.pipeline(task, model, tokenizer=words) for model in (stock, copy.deepcopy(stock)))
     engine, passes = init_inference(converted), record_skipping(monkeypatch)
     assert engine.module is converted and "backend=cpu" in repr(engine)
-    expected, actual = (each(texts, batch_size=3) for each in (pipe, engine))
+    expected, actual = (run(texts, batch_size=3) for run in (pipe, engine))
     assert passes == [task != "feature-extraction"]
     if task == "feature-extraction":
         assert_same(torch.tensor(actual), torch.tensor(expected))
         return
     if task != "text-classification":
-        expected, actual = ([each for row in rows for each in row] for rows in (expected, actual))
-    assert actual == [each | {"score": pytest.approx(each["score"], rel=1e-4)} for each in expected]
+        expected, actual = ([prediction for row in rows for prediction in row] for rows in (expected, actual))
+    assert actual == [prediction | {"score": pytest.approx(prediction["score"], rel=1e-4)} for prediction in expected]
 
 
-def test_sentence_transformers(monkeypatch):
+def test_a_sentence_transformer_matches_stock_and_skips_unread_padding(monkeypatch):
     from sentence_transformers import SentenceTransformer
 
     encoder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     expected = encoder.encode(TEXTS, convert_to_tensor=True)
     tokens = encoder(encoder.preprocess(TEXTS))["token_embeddings"]
     inner = copy.deepcopy(encoder)
-    setattr(inner[0], next(name for name, each in inner[0].named_children()), init_inference(inner[0].auto_model))
+    setattr(inner[0], next(name for name, _ in inner[0].named_children()), init_inference(inner[0].auto_model))
     engine, passes = init_inference(encoder), record_skipping(monkeypatch)
-    for each in encoder, engine, copy.deepcopy(encoder), inner:
-        assert_same(each.encode(TEXTS, convert_to_tensor=True), expected)
+    for model in encoder, engine, copy.deepcopy(encoder), inner:
+        assert_same(model.encode(TEXTS, convert_to_tensor=True), expected)
     assert_same(engine(engine.preprocess(TEXTS))["token_embeddings"], tokens)
     with monkeypatch.context() as patch:
         patch.setattr(encoder[0].auto_model, "forward", functools.partial(encoder[0].auto_model.forward))
@@ -89,13 +89,13 @@ def test_sentence_transformers(monkeypatch):
     assert len(engine) == 3 and engine[0] is encoder[0]
 
 
-def test_cross_encoder(tmp_path, monkeypatch):
+def test_a_cross_encoder_matches_stock_and_skips_padding(tmp_path, monkeypatch):
     from sentence_transformers import CrossEncoder
 
     words = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
     model = tiny.model("bert", transformers.AutoModelForSequenceClassification, vocab_size=len(words), num_labels=1)
-    for each in words, model:
-        each.save_pretrained(tmp_path)
+    for part in words, model:
+        part.save_pretrained(tmp_path)
     ranker, pairs = CrossEncoder(str(tmp_path), device="cpu"), [(TEXTS[1], text) for text in TEXTS]
     expected = ranker.predict(pairs, convert_to_tensor=True)
     engine, passes = init_inference(ranker), record_skipping(monkeypatch)
@@ -112,7 +112,7 @@ class Towers(torch.nn.Module):
         return self.out(sum(tower(tokens)[0] for tower in self.towers))
 
 
-def test_a_module_that_holds_models():
+def test_models_inside_a_plain_module_are_converted():
     bert, llama = (tiny.model(family, transformers.AutoModel) for family in ("bert", "llama"))
     t5 = transformers.UMT5Model(transformers.UMT5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=2))
     assert_refused(Towers(bert, t5), "'umt5' family")
@@ -136,13 +136,13 @@ def test_trainer_finds_the_labels(task, tmp_path):
     assert (actual["test_loss"], actual["test_seen"]) == (pytest.approx(expected["test_loss"], rel=1e-4), 1)
 
 
-def test_lm_eval(tokenizer, monkeypatch):
+def test_lm_eval_matches_stock_and_takes_our_loop(tokenizer, monkeypatch):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
     def ask(model, kind, arguments):
         harness = HFLM(model, tokenizer=tokenizer, batch_size=2, max_length=64)
-        return getattr(harness, kind)([Instance(kind, {}, each, i) for i, each in enumerate(arguments)])
+        return getattr(harness, kind)([Instance(kind, {}, argument, i) for i, argument in enumerate(arguments)])
 
     stock, engine = small_gpt2()
     pairs = [(text, " Paris today") for text in TEXTS]
@@ -168,7 +168,7 @@ def test_peft_prompts_steer_generate(kind, converted_first, device):
     request = tiny.padded([6], "left") | {"max_new_tokens": 6}
     stock, model = adapted(tiny.model("llama")), tiny.model("llama")
     ours = adapted(init_inference(model).module) if converted_first else init_inference(adapted(model))
-    expected, plain = (each.generate(**request) for each in (stock, tiny.model("llama")))
+    expected, plain = (generator.generate(**request) for generator in (stock, tiny.model("llama")))
     assert not torch.equal(expected, plain)
     assert torch.equal(ours.generate(**request), expected)
     assert torch.equal(model.generate(**request), plain)

@@ -34,7 +34,7 @@ def pairs(stock):
 @pytest.mark.parametrize(
     "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in tiny.CONFIGS]
 )
-def test_logits_and_loss_at_padding(family):
+def test_logits_and_loss_at_padding_match_stock(family):
     tokens, options = ids(2, 12), {"attn_logit_softcapping": None} if family == "gemma2" else {}
     for stock, engine in pairs(tiny.model(family, **options)):
         for mask in MASKS.values():
@@ -43,7 +43,7 @@ def test_logits_and_loss_at_padding(family):
 
 
 @on_main_backends
-def test_t5_with_its_start_token_masked(device):
+def test_t5_with_its_start_token_masked_matches_stock(device):
     for stock, engine in pairs(models.model("t5").to(device)):
         labels = tiny.padded([3, 6, 5], "right", device)["input_ids"]
         shifted = stock._shift_right(labels)
@@ -52,7 +52,7 @@ def test_t5_with_its_start_token_masked(device):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
-def test_masked_decoder_tokens_and_an_empty_source(name):
+def test_masked_decoder_tokens_and_an_empty_source_match_stock(name):
     for stock, engine in pairs(models.model(name)):
         request = models.inputs(stock) | {"decoder_attention_mask": tiny.padded([2, 5, 4], "left")["attention_mask"]}
         assert_same(engine(**request), stock(**request))
@@ -70,7 +70,7 @@ def test_t5_generates_from_a_masked_start_token():
     assert_same(engine.generate(**request).logits, stock.generate(**request).logits)
 
 
-def test_attention_weights_and_a_cached_pass():
+def test_attention_weights_and_a_cached_pass_match_stock():
     (stock, engine), tokens, mask = tiny.pair("llama"), ids(2, 12), torch.tensor(MASKS["left padding"])
     assert_same(*(model(tokens, mask, output_attentions=True) for model in (engine, stock)))
     results = []
@@ -80,9 +80,9 @@ def test_attention_weights_and_a_cached_pass():
     assert_same(*results)
 
 
-def test_an_additive_4d_mask_with_rows_at_the_minimum():
-    tokens, seen = ids(2, 12), torch.ones(12, 12).tril() * torch.tensor(MASKS["left padding"])[:, None, None]
-    mask = (1 - seen) * torch.finfo(torch.float32).min
+def test_an_additive_4d_mask_with_rows_at_the_minimum_matches_stock():
+    tokens, visible = ids(2, 12), torch.ones(12, 12).tril() * torch.tensor(MASKS["left padding"])[:, None, None]
+    mask = (1 - visible) * torch.finfo(torch.float32).min
     for stock, engine in pairs(tiny.model("llama")):
         assert_same(engine(tokens, mask), stock(tokens, mask))
 

@@ -34,13 +34,13 @@ def assert_refused(model, message, error=UnsupportedModel, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_one_copy_of_the_weights(family, device):
+def test_conversion_keeps_only_one_copy_of_the_weights(family, device):
     model = tiny.model(family)
-    matrices = [weakref.ref(each) for each in model.base_model.parameters() if each.dim() == 2]
+    matrices = [weakref.ref(parameter) for parameter in model.base_model.parameters() if parameter.dim() == 2]
     engine = init_inference(model)
     assert engine.module is model
     assert all(matrix() is None for matrix in matrices)
-    assert all(isinstance(each, PackedParameter) for each in model.base_model.parameters())
+    assert all(isinstance(parameter, PackedParameter) for parameter in model.base_model.parameters())
     packed = engine._runner.model
     assert (packed.head is packed.embed_tokens) == model.config.tie_word_embeddings
 
@@ -96,17 +96,17 @@ def test_task_head_can_be_loaded_and_trained():
 
 def test_copy_is_a_model_of_its_own(device):
     stock, engine = tiny.pair("gpt2", device)
-    twin, tokens = copy.deepcopy(engine), ids(1, 4)
+    clone, tokens = copy.deepcopy(engine), ids(1, 4)
     engine.module.transformer.h[0].register_forward_hook(lambda *args: 1 / 0)
     engine.generation_config.max_new_tokens = 1
-    twin.generation_config.max_new_tokens = 6
-    assert_same(twin(tokens), stock(tokens))
+    clone.generation_config.max_new_tokens = 6
+    assert_same(clone(tokens), stock(tokens))
     del engine
-    assert_same(twin.generate(tokens), stock.generate(tokens, max_new_tokens=6))
-    assert twin.lm_head.weight is twin.transformer.wte.weight
-    twin.transformer.h[0].register_forward_hook(lambda *args: None)
+    assert_same(clone.generate(tokens), stock.generate(tokens, max_new_tokens=6))
+    assert clone.lm_head.weight is clone.transformer.wte.weight
+    clone.transformer.h[0].register_forward_hook(lambda *args: None)
     with pytest.warns(UserWarning, match="hooks"):
-        twin(tokens)
+        clone(tokens)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -188,7 +188,7 @@ EDITS = {
 def test_edited_model_runs_the_stock_forward_until_restored(edit):
     stock, engine = tiny.pair("llama")
     tokens = ids(1, 4)
-    engine.generate(tokens, max_new_tokens=1), engine(tokens)  # The watches have seen the model as it was.
+    engine.generate(tokens, max_new_tokens=1), engine(tokens)  # Change detection has seen the unedited model.
     restores = [EDITS[edit](model) for model in (stock, engine.module)]
     with pytest.warns(UserWarning, match="stock forward"):
         assert_same(engine(tokens), stock(tokens))
@@ -284,13 +284,13 @@ def test_function_transforms_run_the_stock_forward(transform):
         transform(TensorParallelAttention(config, *weights), x)
 
 
-def test_one_graph_cannot_hold_our_path():
+def test_torch_compile_with_fullgraph_is_refused():
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(tiny.pair("llama")[1].module, backend="eager", fullgraph=True)(ids(1, 4))
 
 
-def test_model_loaded_with_a_device_map(tmp_path):
+def test_a_model_loaded_with_a_device_map_converts(tmp_path):
     stock, tokens = tiny.model("llama"), ids(1, 4)
     stock.save_pretrained(tmp_path)
     assert_same(init_inference(type(stock).from_pretrained(tmp_path, device_map="cpu"))(tokens), stock(tokens))

@@ -18,7 +18,7 @@ REAL = BATCH["attention_mask"].bool()
 
 
 def record_skipping(monkeypatch):
-    """A list that gains, for each pass, whether it skipped its padding."""
+    """Return a list that records, for each forward pass, whether it skipped its padding."""
     passes, run = [], Runner.forward
     monkeypatch.setattr(
         Runner,
@@ -30,7 +30,7 @@ def record_skipping(monkeypatch):
 
 @pytest.mark.parametrize("task", [transformers.AutoModel, None], ids=["bare", "language model"])
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
-def test_padded_positions_are_stocks(family, task, device):
+def test_padded_positions_match_stock(family, task, device):
     """ColBERT reads an encoder's outputs at masked expansion tokens."""
     stock, engine = tiny.pair(family, device, task)
     request = BATCH | {"input_ids": BATCH["input_ids"].masked_fill(~REAL, 7), "output_hidden_states": True}
@@ -67,19 +67,19 @@ def _hook(model):
         (None, _hook, {}, {}, False),
     ],
 )
-def test_a_classifier_skips_while_nothing_reads(before, after, options, asked, skips, monkeypatch):
+def test_a_classifier_skips_padding_only_while_nothing_reads_it(before, after, options, asked, skips, monkeypatch):
     stock = tiny.model("roberta", transformers.AutoModelForSequenceClassification)
     if before:
         before(stock)
     model = init_inference(copy.deepcopy(stock), **options).module
-    for each in (stock, model) if after else ():
-        after(each)
+    for target in (stock, model) if after else ():
+        after(target)
     passes = record_skipping(monkeypatch)
     assert_same(model(**BATCH, **asked), stock(**BATCH, **asked))
     assert passes == [skips]
 
 
-def test_transformers_loop_skips_too(monkeypatch):
+def test_the_stock_generate_loop_also_skips_padding(monkeypatch):
     stock, engine = tiny.pair("llama")
     request, passes = tiny.padded([2, 5], "left") | {"max_new_tokens": 3}, record_skipping(monkeypatch)
     with in_loop("stock", engine.module):

@@ -71,7 +71,7 @@ def check_same_results(engine, stock):
     cases(PATCHES, ["native", "torch"], quick=lambda case, backend: backend == "native" or case in ("sdpa", "linear")),
     indirect=["device"],
 )
-def test_replaced_before_and_after_conversion(case, device):
+def test_a_function_replaced_before_or_after_conversion_takes_effect(case, device):
     family, implementation, owner, name, replace = PATCHES[case]
     stock = stock_model(family, implementation)
     engine, unpatched = init_inference(copy.deepcopy(stock)), stock(**BATCH)

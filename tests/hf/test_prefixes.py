@@ -1,4 +1,4 @@
-"""A prompt that begins as an earlier one did runs only its new tokens, with the same result."""
+"""Prefix caching: a prompt that starts like an earlier one runs only its new tokens, with the same result."""
 
 import copy
 
@@ -18,7 +18,7 @@ REQUEST = SCORES | {"max_new_tokens": 5}
 
 @pytest.fixture
 def counted(monkeypatch):
-    """Calls `generate`, and also gives how many tokens went through the model."""
+    """Return a function that calls `generate`, and returns its result and the number of tokens that the model ran."""
     counts, load = [], Transformer.load
     monkeypatch.setattr(Transformer, "load", lambda *a, **k: counts.append(len(a[2])) or load(*a, **k))
 
@@ -81,13 +81,14 @@ def test_equal_ids_under_other_inputs_are_not_reused(device, subtests):
         with subtests.test(name):
             for order in (dict, options), (options, dict):
                 engine.destroy()
-                for each in order:
+                for make_options in order:
                     assert_same(
-                        engine.generate(prompt, **REQUEST, **each()), stock.generate(prompt, **REQUEST, **each())
+                        engine.generate(prompt, **REQUEST, **make_options()),
+                        stock.generate(prompt, **REQUEST, **make_options()),
                     )
 
 
-def test_the_memory_is_bounded_and_the_least_recently_used_goes(counted):
+def test_the_cache_is_bounded_and_evicts_the_least_recently_used(counted):
     page = pair("llama")[1]._runner.model.internal_cache_layout.paged.page_bytes
     engine = pair("llama", prefix_cache_mb=4.5 * page / 1e6)[1]
     a, b, c = (ids(1, 100) for _ in range(3))
@@ -98,7 +99,7 @@ def test_the_memory_is_bounded_and_the_least_recently_used_goes(counted):
     assert engine._runner.prefix_cache.nbytes == 4 * page
 
 
-def test_zero_turns_it_off(counted):
+def test_prefix_cache_mb_of_zero_disables_reuse(counted):
     engine, prompt = pair("llama", prefix_cache_mb=0)[1], ids(1, 100)
     assert [counted(engine, prompt, max_new_tokens=1)[1] for _ in range(2)] == [100, 100]
 

@@ -29,7 +29,7 @@ def converted(stock, **settings):
 
 
 def formats(engine):
-    return {name: each.format.name for name, each in engine._runner.model.store.matrices.items()}
+    return {name: matrix.format.name for name, matrix in engine._runner.model.store.matrices.items()}
 
 
 def error(engine, stock, batch=BATCH):
@@ -41,9 +41,9 @@ def error(engine, stock, batch=BATCH):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "olmoe"])
 def test_int4_gives_what_stock_does_with_its_weights(family, device):
     stock, batch = tiny.model(family).to(device), tiny.padded([9, 4], "right", device)
-    engine, twin = converted(stock), copy.deepcopy(stock)
-    twin.load_state_dict(engine.module.state_dict())
-    assert error(engine, twin, batch) < TOLERANCE["int8"] * (3 if family in tiny.MIXTURES else 1)
+    engine, dequantized = converted(stock), copy.deepcopy(stock)
+    dequantized.load_state_dict(engine.module.state_dict())
+    assert error(engine, dequantized, batch) < TOLERANCE["int8"] * (3 if family in tiny.MIXTURES else 1)
     assert error(engine, stock, batch) < TOLERANCE["int4"]
 
 
@@ -51,17 +51,19 @@ def test_int4_gives_what_stock_does_with_its_weights(family, device):
 def test_every_family_is_calibrated(family):
     engine = converted(tiny.model(family))
     matrices = engine._runner.model.store.matrices
-    measured = {name: each for name, each in matrices.items() if each.format.quantized and min(each.shape) >= 32}
+    measured = {
+        name: matrix for name, matrix in matrices.items() if matrix.format.quantized and min(matrix.shape) >= 32
+    }
     assert engine.coverage == "fused" and (family in tiny.ENCODERS or "int4" in formats(engine).values())
-    assert all("columns" in each.parts for name, each in measured.items() if family not in tiny.MIXTURES[1:3])
+    assert all("columns" in matrix.parts for name, matrix in measured.items() if family not in tiny.MIXTURES[1:3])
 
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_every_task_is_calibrated(name, recwarn):
     engine = init_inference(models.model(name), dtype="int8", self_check=False)
     stores = [runner.model.store for runner in engine._runners]
-    assert stores and all(any("columns" in each.parts for each in store.matrices.values()) for store in stores)
-    assert not [each for each in recwarn if "without calibration" in str(each.message)]
+    assert stores and all(any("columns" in matrix.parts for matrix in store.matrices.values()) for store in stores)
+    assert not [warning for warning in recwarn if "without calibration" in str(warning.message)]
 
 
 def test_a_warning_names_a_model_that_takes_none_of_our_inputs(monkeypatch):
@@ -72,7 +74,10 @@ def test_a_warning_names_a_model_that_takes_none_of_our_inputs(monkeypatch):
 
 def test_a_decoder_keeps_only_its_token_matrices_in_8_bits():
     found = formats(converted(tiny.model("llama")))
-    assert {name: each for name, each in found.items() if each != "int4"} == {"embedding": "int8", "head": "int8_split"}
+    assert {name: format_name for name, format_name in found.items() if format_name != "int4"} == {
+        "embedding": "int8",
+        "head": "int8_split",
+    }
 
 
 @pytest.mark.parametrize("calibrate", [True, False])
@@ -88,7 +93,9 @@ def test_an_encoder_keeps_its_sensitive_matrices_in_8_bits(sensitive, calibrate)
     engine = converted(stock, calibrate=calibrate)
     found = formats(engine)
     assert found[f"layers.{sensitive}.attention.qkv"] == "int8"
-    assert {each for name, each in found.items() if name.startswith(f"layers.{1 - sensitive}.")} == {"int4"}
+    assert {format_name for name, format_name in found.items() if name.startswith(f"layers.{1 - sensitive}.")} == {
+        "int4"
+    }
     assert tiny.relative_error(engine(**BATCH)[0][REAL], stock(**BATCH)[0][REAL]) ** 2 < 1.5 * sensitivity.ERROR_BUDGET
 
 
@@ -110,26 +117,28 @@ def test_the_budget_goes_to_the_matrices_with_the_least_error_for_their_size(mon
 
 def test_calibration_measures_the_real_tokens_of_the_users_batches(monkeypatch):
     monkeypatch.setattr(calibration, "_MIN_TOKENS", 18)
-    stock, seen = tiny.model("llama"), []
+    stock, layer_inputs = tiny.model("llama"), []
     layer, batches = stock.model.layers[1].mlp.down_proj, [BATCH, {"input_ids": [5, 6, 7]}, torch.tensor([[8, 9]])]
     found = Calibration(Origin(stock), InferenceConfig(calibrate=batches).calibrate).input_sizes()
-    layer.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+    layer.register_forward_pre_hook(lambda module, args: layer_inputs.append(args[0]))
     stock(**BATCH), stock(torch.tensor([[5, 6, 7]])), stock(batches[2])
-    squares = torch.cat([seen[0][REAL], seen[1][0], seen[2][0]]).square().mean(0)
+    squares = torch.cat([layer_inputs[0][REAL], layer_inputs[1][0], layer_inputs[2][0]]).square().mean(0)
     torch.testing.assert_close(found[layer.weight], (squares + squares.median() / 2).sqrt())
 
 
-def test_a_few_tokens_are_joined_by_our_own():
+def test_too_few_calibration_tokens_are_topped_up_with_built_in_inputs():
     stock = tiny.model("llama")
-    weight, given = (
+    weight, user_batches = (
         stock.model.layers[1].mlp.down_proj.weight,
         InferenceConfig(calibrate=torch.tensor([5, 6])).calibrate,
     )
-    own, joined = (Calibration(Origin(stock), batches).input_sizes()[weight] for batches in (None, given))
-    assert 0 < tiny.relative_error(joined, own) < 0.02
+    built_in_only, joined = (
+        Calibration(Origin(stock), batches).input_sizes()[weight] for batches in (None, user_batches)
+    )
+    assert 0 < tiny.relative_error(joined, built_in_only) < 0.02
 
 
-def test_our_own_inputs_leave_out_reserved_tokens():
+def test_built_in_calibration_inputs_leave_out_reserved_tokens():
     stock = tiny.model("bert", vocab_size=5000)
     stock.get_input_embeddings().weight[200:1000] *= 0.05
     ids = next(calibration_inputs.candidates(stock))["input_ids"]
@@ -145,11 +154,13 @@ def test_a_model_with_an_attribute_that_cannot_be_copied_is_calibrated():
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_calibration_helps_where_some_inputs_are_large(dtype):
     stock = tiny.model("llama")
-    for layer in stock.model.layers:  # The same function, with two loud channels.
+    for layer in stock.model.layers:  # The same function, with two outlier channels.
         layer.post_attention_layernorm.weight[:2] *= 40
         layer.mlp.up_proj.weight[:, :2] /= 40
         layer.mlp.gate_proj.weight[:, :2] /= 40
-    plain, calibrated = (converted(stock, dtype=dtype, calibrate=each, self_check=False) for each in (False, True))
+    plain, calibrated = (
+        converted(stock, dtype=dtype, calibrate=calibrate, self_check=False) for calibrate in (False, True)
+    )
     assert error(calibrated, stock) < 0.5 * error(plain, stock)
     assert_identical(converted(stock, dtype=dtype, self_check=False), calibrated)
 
@@ -157,9 +168,9 @@ def test_calibration_helps_where_some_inputs_are_large(dtype):
 def test_a_first_token_with_huge_activations_is_no_worse():
     stock = tiny.model("llama")
     stock.model.embed_tokens.weight[1, 3] = 150
-    engine, loud = converted(stock), copy.deepcopy(BATCH)
-    loud["input_ids"][:, 0] = 1
-    assert error(engine, stock, loud) < 1.25 * error(engine, stock)
+    engine, outlier_batch = converted(stock), copy.deepcopy(BATCH)
+    outlier_batch["input_ids"][:, 0] = 1
+    assert error(engine, stock, outlier_batch) < 1.25 * error(engine, stock)
 
 
 def test_calibration_leaves_the_generator_and_the_users_hooks_alone():
@@ -171,10 +182,10 @@ def test_calibration_leaves_the_generator_and_the_users_hooks_alone():
 
 
 @pytest.mark.parametrize(
-    ("family", "own"), [("llama", torch.bfloat16), ("gpt2", None), ("qwen3_moe", None), ("albert", None)]
+    ("family", "model_dtype"), [("llama", torch.bfloat16), ("gpt2", None), ("qwen3_moe", None), ("albert", None)]
 )
-def test_streaming_and_packed_folders_give_the_same_bits(family, own, tmp_path):
-    tiny.model(family).to(own).save_pretrained(tmp_path / "stock")
+def test_streaming_and_packed_folders_give_the_same_bits(family, model_dtype, tmp_path):
+    tiny.model(family).to(model_dtype).save_pretrained(tmp_path / "stock")
     task = transformers.AutoModelForMaskedLM if family == "albert" else transformers.AutoModelForCausalLM
     engine = from_pretrained(tmp_path / "stock", dtype="int4")
     assert_identical(engine, init_inference(task.from_pretrained(tmp_path / "stock"), dtype="int4"))
@@ -187,11 +198,13 @@ def test_a_floating_folder_is_calibrated_when_it_is_opened_in_int4(tmp_path):
     assert_identical(from_pretrained(tmp_path, dtype="int4"), converted(stock))
 
 
-@pytest.mark.parametrize("own", [torch.float32, torch.bfloat16], ids=str)
-def test_kept_modules_keep_their_values_here_and_in_a_folder(own, tmp_path, device):
-    stock, patterns = tiny.model("llama").to(own), ["*.0.self_attn.v_proj", "model.layers.1.mlp", "lm_head"]
+@pytest.mark.parametrize("model_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_kept_modules_keep_their_values_here_and_in_a_folder(model_dtype, tmp_path, device):
+    stock, patterns = tiny.model("llama").to(model_dtype), ["*.0.self_attn.v_proj", "model.layers.1.mlp", "lm_head"]
     engine = converted(stock, keep_precision=patterns)
-    same = {name for name, each in engine.module.state_dict().items() if torch.equal(each, stock.state_dict()[name])}
+    same = {
+        name for name, weight in engine.module.state_dict().items() if torch.equal(weight, stock.state_dict()[name])
+    }
     expected = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
     expected += [f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")]
     assert {name for name in same if "norm" not in name} == {f"{name}.weight" for name in [*expected, "lm_head"]}
@@ -235,7 +248,7 @@ def test_a_config_with_batches_still_compares_and_prints():
 
 
 @on_main_backends
-def test_greedy_tokens_are_those_of_the_whole_head(device):
+def test_greedy_tokens_are_the_argmax_of_the_full_logits(device):
     engine = converted(tiny.model("llama", vocab_size=700).to(device))
     request = tiny.padded([5], "left", device) | {"max_new_tokens": 8, "eos_token_id": None}
     logits = engine.generate(**request, output_logits=True, return_dict_in_generate=True).logits

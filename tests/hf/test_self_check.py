@@ -24,8 +24,8 @@ from .test_model import assert_refused
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_supported_models_pass(family):
-    for own, wanted in (torch.float32, "bf16"), (torch.bfloat16, "int8"), (torch.float16, "fp32"):
-        model = tiny.model(family).to(own).train()
+    for model_dtype, wanted in (torch.float32, "bf16"), (torch.bfloat16, "int8"), (torch.float16, "fp32"):
+        model = tiny.model(family).to(model_dtype).train()
         state = torch.get_rng_state()
         assert init_inference(model, dtype=wanted).backend == "cpu"
         assert torch.equal(torch.get_rng_state(), state)
@@ -61,7 +61,7 @@ def test_fault_in_the_cache_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["fp32", "int4"])
 def test_fault_at_a_page_boundary_is_caught(dtype, monkeypatch):
-    """Every page of a sequence is its first, so the 65th token overwrites the first one."""
+    """The fault maps every page of a sequence to its first page, so the 65th token overwrites the first one."""
     make_view = PagedView.__init__
 
     def aliased(view, layout, rows):
@@ -142,7 +142,7 @@ def test_change_in_transformers_is_caught_unless_switched_off(monkeypatch):
     assert init_inference(model, self_check=False)(ids(1, 3)).logits.isfinite().all()
 
 
-def test_a_fault_in_the_experts_is_found(monkeypatch):
+def test_a_fault_in_the_experts_is_caught(monkeypatch):
     route = moe.RouteOp.forward
     monkeypatch.setattr(moe.RouteOp, "forward", lambda *args: route(*args[:-1], not args[-1]))
     assert_refused(tiny.model("olmoe"), "the prefill", SelfCheckError)

@@ -10,12 +10,15 @@ from ..serve import running
 
 
 def byte_level():
-    """As GPT-2's and Qwen's."""
+    """Return a byte-level BPE tokenizer, like GPT-2's and Qwen's."""
     return running.tokenizer()
 
 
 def sentencepiece():
-    """As Llama 2's: a space belongs to the next word, the first is dropped, and rare characters are bytes."""
+    """Return a Llama 2 style tokenizer.
+
+    A space belongs to the next word, the first space is dropped, and rare characters are bytes.
+    """
     symbols = ["<s>", "▁", "▁a", "▁b", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
     vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     core = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True))
@@ -26,7 +29,7 @@ def sentencepiece():
 
 
 def unigram():
-    """As T5's: it normalizes, and its model has a control token as a piece that plain text can produce."""
+    """Return a tokenizer like T5's: it normalizes, and plain text can produce one of its control tokens."""
     pieces = [("<unk>", 0.0), ("<|end|>", 0.0), *((symbol, -5.0) for symbol in "▁" + string.printable)]
     core = tokenizers.Tokenizer(models.Unigram(pieces, unk_id=0))
     core.normalizer = normalizers.NFKC()
@@ -36,5 +39,5 @@ def unigram():
 
 
 def in_python():
-    """A tokenizer with no Rust back end."""
+    """Return a tokenizer that has no Rust back end."""
     return transformers.ByT5Tokenizer(extra_ids=0)

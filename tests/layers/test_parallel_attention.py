@@ -33,7 +33,7 @@ def test_matches_float64(name, dtype, device):
     steps=st.lists(st.integers(1, 6), min_size=1, max_size=3),
     seed=st.integers(0, 99),
 )
-def test_any_mask_and_any_split_over_a_cache(name, steps, seed, device):
+def test_any_mask_and_any_split_into_cached_steps_match_float64(name, steps, seed, device):
     config, weights = case(name, device)
     block = TensorParallelAttention(config, *weights)
     torch.manual_seed(seed)
@@ -47,7 +47,7 @@ def test_any_mask_and_any_split_over_a_cache(name, steps, seed, device):
 
 @on_torch
 @pytest.mark.parametrize("name", ["alibi", "encoder"])
-def test_more_tokens_than_a_chunk(name, device):
+def test_more_tokens_than_a_chunk_match_float64(name, device):
     config, weights = case(name, device)
     x, residual = torch.randn(2, 2, 530, 48, device=device)
     result = copy.deepcopy(TensorParallelAttention(config, *weights))(x, residual=residual)

@@ -18,19 +18,22 @@ def model(kind, task=transformers.AutoModelForCausalLM, **options):
 
 
 def converted(stock, announcement=r"with \d+ packed linear layers", **settings):
-    """A copy of it."""
-    with pytest.warns(UserWarning, match=announcement) as said:
+    """Convert a copy of the model, and assert that one warning announces the linear tier."""
+    with pytest.warns(UserWarning, match=announcement) as warned:
         engine = init_inference(copy.deepcopy(stock), **settings)
-    assert sum("stock forward" in str(each.message) for each in said) == 1
+    assert sum("stock forward" in str(warning.message) for warning in warned) == 1
     return engine
 
 
 def packed_names(engine):
-    return {name for name, each in engine.module.named_parameters() if isinstance(each, PackedParameter)}
+    return {name for name, parameter in engine.module.named_parameters() if isinstance(parameter, PackedParameter)}
 
 
 def record_unpacking(monkeypatch):
-    """The shapes of the matrices that are unpacked from here on. Each is a product that missed our kernels."""
+    """Return a list that records the shape of each matrix unpacked from now on.
+
+    Each is a product that missed our kernels.
+    """
     shapes, read = [], Values.read
 
     def recording(self):

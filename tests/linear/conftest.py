@@ -7,6 +7,6 @@ from ..hf.conftest import device  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def tiny_matrices_are_packed(request, monkeypatch):
-    """Left to torch, as they would be, they would compare stock with stock."""
+    """Pack even tiny matrices. By default they are left to torch, and the tests would compare stock with stock."""
     if not request.node.get_closest_marker("real_thresholds"):
         monkeypatch.setattr(layers, "min_elements_to_pack", lambda *args: 0)

@@ -32,8 +32,8 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_la
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
-# What the rules above cannot find.
-OWN = {
+# Fields that the rules above cannot derive, by model type.
+OVERRIDES = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
     "blenderbot": {"encoder_layers": 4},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
@@ -66,7 +66,9 @@ def _fields(config, depth):
     fields = {}
     for name, value in defaults.items():
         if isinstance(value, transformers.PreTrainedConfig):
-            fields[name] = {"model_type": value.model_type} | _fields(value, depth) | OWN.get(value.model_type, {})
+            fields[name] = (
+                {"model_type": value.model_type} | _fields(value, depth) | OVERRIDES.get(value.model_type, {})
+            )
         elif name in SIZES and (type(value) is int or (value is None and re.search("expert|head|^vocab", name))):
             fields[name] = SIZES[name]
         elif name in _DEPTHS and depth and type(value) is int:
@@ -83,14 +85,14 @@ def _fields(config, depth):
 
 
 def configs(kind, **options):
-    """To try in turn: with four layers, and with the usual number, which some patterns of layers need."""
+    """Yield config factories to try in turn: with four layers, then the default number, which some layouts need."""
     default = transformers.CONFIG_MAPPING[kind]
     for depth in 4, None:
-        yield lambda depth=depth: default(**_fields(default(), depth) | OWN.get(kind, {}) | options)
+        yield lambda depth=depth: default(**_fields(default(), depth) | OVERRIDES.get(kind, {}) | options)
 
 
 def model(kind, task, check=lambda model: None, **options):
-    """`check` must not raise for it. The last error is raised if there is none."""
+    """Return the first tiny model for which `check` does not raise. If there is none, raise the last error."""
     for make in configs(kind, **options):
         try:
             with torch.device("meta"):
@@ -105,7 +107,7 @@ def model(kind, task, check=lambda model: None, **options):
 
 
 def with_large_weights(built):
-    """Matrices that keep their inputs' size, so that every one of them shows in the result."""
+    """Randomize the matrices at a scale that preserves their inputs' magnitude, so that each affects the result."""
     generator = torch.Generator().manual_seed(0)
     for module in built.modules():
         for name, parameter in module.named_parameters(recurse=False):

@@ -30,7 +30,10 @@ def vision_language(kind, **text):
 
 
 def request(kind):
-    """Gemma 3's image tokens see each other, so it gives its language model a mask for each kind of layer."""
+    """Return a batch with images.
+
+    Gemma 3's image tokens attend to each other, so it makes a mask for each layer type.
+    """
     ids = torch.tensor([[0, 0, 5, *[IMAGE] * 4, 7, 8], [4, *[IMAGE] * 4, 9, 10, 11, 12]])
     types = {"token_type_ids": (ids == IMAGE).long()} if kind == "gemma3" else {}
     pixels = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -58,7 +61,7 @@ def test_a_language_model_that_cannot_be_fused_says_why():
 
 @pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
 @pytest.mark.parametrize("kind", TEXT)
-def test_it_is_loaded_and_saved_packed(kind, tmp_path):
+def test_a_composite_model_is_loaded_and_saved_packed(kind, tmp_path):
     stock, batch = vision_language(kind), request(kind)
     stock.save_pretrained(tmp_path / "stock")
     engine, real = from_pretrained(tmp_path / "stock", dtype="int8"), batch["attention_mask"].bool()

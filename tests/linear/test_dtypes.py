@@ -43,17 +43,17 @@ class NarrowArithmetic(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("own", "dtype"), [(BF16, None), (BF16, "int8"), (torch.float16, "int4")], ids=str)
+@pytest.mark.parametrize(("model_dtype", "dtype"), [(BF16, None), (BF16, "int8"), (torch.float16, "int4")], ids=str)
 @pytest.mark.parametrize("kind", ["lfm2_moe", "mamba"])
-def test_torch_computes_in_fp32_and_the_outputs_keep_their_dtypes(kind, own, dtype):
-    stock = model(kind).to(own)
+def test_torch_computes_in_fp32_and_the_outputs_keep_their_dtypes(kind, model_dtype, dtype):
+    stock = model(kind).to(model_dtype)
     engine, request = converted(stock, dtype=dtype), {"labels": TOKENS, "output_hidden_states": True}
-    with NarrowArithmetic() as seen:
+    with NarrowArithmetic() as recorder:
         ours = engine(TOKENS, **request)
     theirs = stock(TOKENS, **request)
-    assert not seen.ops and engine.dtype == own
+    assert not recorder.ops and engine.dtype == model_dtype
     assert (ours.loss.dtype, ours.logits.dtype) == (theirs.loss.dtype, theirs.logits.dtype)
-    assert ours.hidden_states[-1].dtype == engine.base_model(TOKENS)[0].dtype == own
+    assert ours.hidden_states[-1].dtype == engine.base_model(TOKENS)[0].dtype == model_dtype
     scores = engine.generate(TOKENS, **NEW_TOKENS, output_scores=True, return_dict_in_generate=True).scores
     assert scores[0].dtype == torch.float32
 
@@ -81,7 +81,7 @@ def test_the_parts_fit_together_when_they_are_called_one_by_one():
     body = engine.base_model
     states = body(inputs_embeds=body.embed_tokens(TOKENS), output_hidden_states=True).hidden_states
     parts = [body.embed_tokens(TOKENS), body.embedding_norm(states[1]), body.layers[0].feed_forward(states[0])]
-    assert {each.dtype for each in parts} == {BF16}
+    assert {part.dtype for part in parts} == {BF16}
     assert tiny.relative_error(engine.lm_head(states[-1]), engine(TOKENS).logits) < 0.01
 
 
@@ -90,8 +90,8 @@ def test_a_fused_part_returns_the_models_dtype_and_stays_fused(recwarn):
     body = converted(stock, "a fused").base_model
     features = body.vision_tower(pixels).last_hidden_state
     parts = [features, body.multi_modal_projector(features), body.language_model(TOKENS)[0]]
-    assert {each.dtype for each in (*parts, body.get_input_embeddings()(TOKENS))} == {BF16}
-    assert not [each for each in recwarn if "cannot fuse" in str(each.message)]
+    assert {part.dtype for part in (*parts, body.get_input_embeddings()(TOKENS))} == {BF16}
+    assert not [warning for warning in recwarn if "cannot fuse" in str(warning.message)]
 
 
 def test_an_activation_that_all_models_share_is_left_alone():
@@ -114,23 +114,23 @@ def test_a_gradient_reaches_the_hidden_states():
     stock = unfused_lfm2().to(BF16)
     embeddings = torch.randn(1, 3, stock.config.hidden_size).to(BF16)
 
-    def gradient(each, inputs):
+    def gradient(network, inputs):
         with torch.enable_grad():
-            output = each(inputs_embeds=inputs.requires_grad_(), output_hidden_states=True)
+            output = network(inputs_embeds=inputs.requires_grad_(), output_hidden_states=True)
             return torch.autograd.grad(output.logits.sum(), output.hidden_states[1])[0]
 
     ours = gradient(converted(stock), embeddings.clone())
     assert tiny.relative_error(ours, gradient(stock.float(), embeddings.float())) < 0.01
 
 
-def test_it_runs_under_torch_compile():
+def test_a_16_bit_model_runs_under_torch_compile():
     engine = converted(unfused_lfm2().to(BF16))
     assert torch.equal(torch.compile(engine, backend="eager")(TOKENS).logits, engine(TOKENS).logits)
 
 
 @pytest.mark.parametrize("kind", ["beam", "dory", "ergo", "hy_v4"])
-def test_logits_that_stock_gives_in_fp32_stay_so(kind, tmp_path):
-    """Each widens them in another place. Ergo's first weight is kept in fp32 too, so its `dtype` says fp32."""
+def test_logits_that_stock_gives_in_fp32_stay_fp32(kind, tmp_path):
+    """Each model upcasts its logits in a different place. Ergo's first weight stays fp32, so its `dtype` says fp32."""
     model(kind).save_pretrained(tmp_path)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=BF16)
     engine = converted(stock)

@@ -29,14 +29,14 @@ def logits(model):
 
 
 def continuation(model):
-    """The logits of three cached steps."""
+    """Return the logits of three cached decode steps."""
     request = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
     details = {"return_dict_in_generate": True, "output_logits": True}
     return torch.stack(model.generate(input_ids=IDS[:1], **request, **details).logits)
 
 
 def outcome(kind, task, folder):
-    """What became of it, and a remark."""
+    """Convert a tiny model of this type, compare it with stock, and return the outcome and a remark."""
     try:
         options = {"is_decoder": True} if (kind, task) == ("reformer", transformers.AutoModelForCausalLM) else {}
         stock = shrink.model(kind, task, lambda built: logits(copy.deepcopy(built)), **options)
@@ -65,7 +65,7 @@ def outcome(kind, task, folder):
 
 
 @pytest.mark.slow
-def test_every_type(tmp_path, subtests):
+def test_every_model_type_matches_stock_or_is_refused(tmp_path, subtests):
     counts = collections.Counter()
     for task, kind in ((task, kind) for task, kinds in TASKS.items() for kind in kinds):
         with subtests.test(kind), warnings.catch_warnings(action="ignore"), torch.no_grad():

@@ -27,14 +27,14 @@ def test_a_checkpoint_and_a_packed_folder_give_the_same_engine(kind, dtype, devi
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_head_of_its_own_under_a_config_that_ties_it(tied, tmp_path):
+def test_a_folder_keeps_whether_the_head_is_tied_whatever_the_config_says(tied, tmp_path):
     stock = model("umt5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=1, decoder_start_token_id=0)
     if not tied:
         stock.lm_head.weight = torch.nn.Parameter(torch.randn_like(stock.shared.weight), False)
     converted(stock).save_packed(tmp_path)
     opened = from_pretrained(tmp_path, self_check=False)
     assert (opened.lm_head.weight is opened.shared.weight) == tied
-    assert_same(*(each(TOKENS, labels=TOKENS).logits for each in (opened, stock)))
+    assert_same(*(network(TOKENS, labels=TOKENS).logits for network in (opened, stock)))
 
 
 def test_layers_tied_by_hand_are_not_saved(tmp_path):
@@ -44,14 +44,14 @@ def test_layers_tied_by_hand_are_not_saved(tmp_path):
         converted(stock).save_packed(tmp_path / "packed")
 
 
-def test_a_speech_model_with_a_weight_norm(tmp_path):
+def test_a_speech_model_with_a_weight_norm_is_saved_and_reopened(tmp_path):
     stock, sound = model("wav2vec2", transformers.AutoModel, conv_dim=[32] * 7), torch.randn(1, 2000)
     converted(stock).save_packed(tmp_path)
     assert_same(from_pretrained(tmp_path)(sound)[0], stock(sound)[0])
 
 
 @pytest.mark.real_thresholds
-def test_another_format_packs_its_own_layers(tmp_path):
+def test_reopening_in_another_dtype_packs_the_layers_that_suit_it(tmp_path):
     stock = model("glm4", num_hidden_layers=1)
     converted(stock, "no linear layer").save_packed(tmp_path)
     assert packed_names(from_pretrained(tmp_path, dtype="int8")) == packed_names(converted(stock, dtype="int8"))

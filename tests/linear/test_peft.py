@@ -1,4 +1,4 @@
-"""Adapters that stay attached."""
+"""PEFT adapters that stay attached to a converted model."""
 
 import copy
 
@@ -28,11 +28,11 @@ def adapted(model, config):
 
 def check(ours, stock):
     assert_same(ours(TOKENS).logits, stock(TOKENS).logits)
-    assert_same(*(each.generate(input_ids=TOKENS, **NEW_TOKENS) for each in (ours, stock)))
+    assert_same(*(model.generate(input_ids=TOKENS, **NEW_TOKENS) for model in (ours, stock)))
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "int8"])
-def test_it_converts_with_its_adapter_attached(dtype, device, monkeypatch):
+def test_a_model_converts_with_its_adapter_attached(dtype, device, monkeypatch):
     stock = adapted(tiny.model("llama", **WIDE), lora("q_proj", "down_proj", r=32))
     engine, unpacked = converted(stock, dtype=dtype), record_unpacking(monkeypatch)
     assert engine.coverage == "linear" and "merge_and_unload" in repr(engine)
@@ -46,9 +46,9 @@ def test_adapters_are_loaded_switched_and_disabled(device, tmp_path):
     adapted(tiny.model("llama"), lora("v_proj", "up_proj")).save_pretrained(tmp_path)
     stock = adapted(tiny.model("llama"), lora("q_proj"))
     engine, first = converted(stock), stock(TOKENS).logits
-    for each in stock, engine:
-        each.load_adapter(tmp_path, "second")
-        each.set_adapter("second")
+    for model in stock, engine:
+        model.load_adapter(tmp_path, "second")
+        model.set_adapter("second")
     assert tiny.relative_error(stock(TOKENS).logits, first) > 0.01
     check(engine, stock)
     with engine.disable_adapter():
@@ -73,18 +73,18 @@ def test_an_adapter_on_a_fused_model_runs_on_its_packed_weights(family, target, 
     check(engine, stock)
 
 
-def test_transformers_own_adapters():
+def test_adapters_added_through_transformers_can_be_switched():
     stock = tiny.model("llama")
     stock.add_adapter(lora("q_proj"), "one")
     stock.add_adapter(lora("o_proj"), "two")
     engine = converted(stock.eval())
     for name in "one", "two":
-        for each in stock, engine:
-            each.set_adapter(name)
+        for model in stock, engine:
+            model.set_adapter(name)
         check(engine, stock)
 
 
-OTHERS = {
+OTHER_ADAPTERS = {
     "DoRA": lora("q_proj", use_dora=True),
     "on the embeddings, with a head of its own": lora("embed_tokens", modules_to_save=["lm_head"]),
     "IA3": peft.IA3Config(
@@ -93,9 +93,9 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("kind", OTHERS)
-def test_other_kinds(kind):
-    stock = adapted(tiny.model("llama"), OTHERS[kind])
+@pytest.mark.parametrize("kind", OTHER_ADAPTERS)
+def test_other_kinds_of_adapter_match_stock(kind):
+    stock = adapted(tiny.model("llama"), OTHER_ADAPTERS[kind])
     check(converted(stock), stock)
 
 
@@ -124,11 +124,11 @@ def test_an_adapter_with_whole_layers_is_loaded_later(config, tied, tmp_path):
             weight.data.mul_(-2)
     trained.save_pretrained(tmp_path)
     stock, engine = tiny.pair("llama", tie_word_embeddings=tied)
-    check(*(peft.PeftModel.from_pretrained(each, tmp_path) for each in (engine.module, stock)))
+    check(*(peft.PeftModel.from_pretrained(model, tmp_path) for model in (engine.module, stock)))
 
 
 @pytest.mark.filterwarnings("ignore:.*(stock forward|Unsupported layer type)")
-def test_an_adapter_on_experts():
+def test_an_adapter_on_experts_matches_stock():
     config = lora("q_proj", target_parameters=["experts.gate_up_proj"])
     stock = adapted(tiny.model("mixtral"), config)
     engine = converted(stock)

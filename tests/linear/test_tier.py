@@ -1,4 +1,4 @@
-"""Models that keep their stock forward."""
+"""The linear tier: models that keep their stock forward, with packed linear layers."""
 
 import copy
 
@@ -23,7 +23,7 @@ TWO_LAYERS = {"num_hidden_layers": 2}
 
 @on_main_backends
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_every_dtype(dtype, device, monkeypatch):
+def test_every_dtype_matches_stock_without_unpacking(dtype, device, monkeypatch):
     stock, tokens = model("glm4", **TWO_LAYERS).to(device), TOKENS.to(device)
     engine, unpacked = converted(stock, dtype=dtype), record_unpacking(monkeypatch)
     assert engine.coverage == "linear" and "'glm4' family has no fused path" in repr(engine)
@@ -39,7 +39,7 @@ def test_every_dtype(dtype, device, monkeypatch):
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
 def test_expert_tensors_run_on_the_kernels(kind, implementation, device, monkeypatch):
-    """gpt-oss has them transposed, and with biases."""
+    """gpt-oss stores its expert tensors transposed, and with biases."""
     stock = model(kind, **TWO_LAYERS, **({"layer_types": None} if kind == "gpt_oss" else {}))
     stock.set_experts_implementation(implementation)
     engine, unpacked = converted(stock), record_unpacking(monkeypatch)
@@ -49,18 +49,18 @@ def test_expert_tensors_run_on_the_kernels(kind, implementation, device, monkeyp
     assert not unpacked
 
 
-def test_an_encoder_decoder_with_tied_weights(device, monkeypatch):
+def test_an_encoder_decoder_keeps_its_tied_weights(device, monkeypatch):
     stock = model("umt5", transformers.AutoModelForSeq2SeqLM, num_decoder_layers=2, decoder_start_token_id=0)
     engine, unpacked = converted(stock), record_unpacking(monkeypatch)
     assert engine.lm_head.weight is engine.shared.weight is engine.encoder.embed_tokens.weight
-    assert_same(*(each(TOKENS, labels=TOKENS).logits for each in (engine, stock)))
-    assert_same(*(each.generate(TOKENS, **NEW_TOKENS, num_beams=2) for each in (engine, stock)))
+    assert_same(*(network(TOKENS, labels=TOKENS).logits for network in (engine, stock)))
+    assert_same(*(network.generate(TOKENS, **NEW_TOKENS, num_beams=2) for network in (engine, stock)))
     with pytest.raises(ValueError, match="input_ids is out of range"):
         engine(TOKENS + 1000, labels=TOKENS)
     assert not unpacked
 
 
-def test_conv1d_and_layers_that_share_a_matrix(device, monkeypatch):
+def test_conv1d_layers_that_share_a_matrix_still_share_it(device, monkeypatch):
     stock = model("openai-gpt")
     stock.transformer.h[1].mlp.c_fc.weight = stock.transformer.h[0].mlp.c_fc.weight
     engine, unpacked = converted(stock), record_unpacking(monkeypatch)
@@ -71,7 +71,7 @@ def test_conv1d_and_layers_that_share_a_matrix(device, monkeypatch):
 
 
 class Reader(transformers.PreTrainedModel):
-    """Its forward is whatever `use` does with its one layer."""
+    """A model with one layer, whose forward is `use(layer, embeddings)`."""
 
     def __init__(self, use, layer=None):
         super().__init__(transformers.PreTrainedConfig(vocab_size=101))
@@ -101,7 +101,7 @@ UNPACKED = {
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("use", ON_KERNELS | UNPACKED)
-def test_a_forward_that_reads_the_weight_itself(use, mode, device, monkeypatch):
+def test_a_forward_that_reads_the_weight_uses_the_kernels_or_unpacks_once(use, mode, device, monkeypatch):
     stock = Reader((ON_KERNELS | UNPACKED)[use])
     engine, unpacked = converted(stock), record_unpacking(monkeypatch)
     with mode():
@@ -142,7 +142,7 @@ def test_the_self_check_finds_a_fault_and_leaves_the_model(fault, monkeypatch):
         monkeypatch.setitem(products.FUNCTIONS, F.linear, lambda *args: products._linear(*args).flip(-1))
     with pytest.raises(SelfCheckError, match="q_proj"):
         init_inference(stock)
-    assert all(type(each) is torch.nn.Parameter for each in stock.parameters())
+    assert all(type(parameter) is torch.nn.Parameter for parameter in stock.parameters())
 
 
 def test_what_needs_a_fused_model_is_refused():
@@ -151,7 +151,7 @@ def test_what_needs_a_fused_model_is_refused():
         init_inference(model("glm4", **TWO_LAYERS), mp_size=2)
 
 
-def test_coverage_of_the_other_tiers():
+def test_coverage_names_the_fused_and_stock_tiers():
     assert tiny.pair("gpt2")[1].coverage == "fused"
     assert init_inference(model("glm4", **TWO_LAYERS), replace_with_kernel_inject=False).coverage == "stock"
 
@@ -160,15 +160,18 @@ def test_gradients_pass_through_to_the_input():
     stock = model("glm4", **TWO_LAYERS)
     x = torch.randn(1, 4, 64, requires_grad=True)
     assert_same(
-        *(torch.autograd.grad(each(inputs_embeds=x).logits.square().sum(), x) for each in (converted(stock), stock))
+        *(
+            torch.autograd.grad(network(inputs_embeds=x).logits.square().sum(), x)
+            for network in (converted(stock), stock)
+        )
     )
 
 
-def test_copies_and_compile():
+def test_deepcopy_and_torch_compile_match_stock():
     stock = model("glm4", num_hidden_layers=1)
     engine = converted(stock)
-    for twin in copy.deepcopy(engine), torch.compile(engine.module, backend="eager"):
-        assert_same(twin(TOKENS).logits, stock(TOKENS).logits)
+    for variant in copy.deepcopy(engine), torch.compile(engine.module, backend="eager"):
+        assert_same(variant(TOKENS).logits, stock(TOKENS).logits)
     assert copy.deepcopy(engine).coverage == "linear"
 
 
@@ -176,7 +179,7 @@ def test_copies_and_compile():
 def test_a_refused_change_changes_nothing(path):
     stock = model("glm4", num_hidden_layers=1)
     part = (engine := converted(stock)).module.get_submodule(path)
-    zeros = {name: torch.zeros_like(each) for name, each in stock.get_submodule(path).state_dict().items()}
+    zeros = {name: torch.zeros_like(weight) for name, weight in stock.get_submodule(path).state_dict().items()}
     for change in part.half, lambda: part.load_state_dict(zeros):
         with pytest.raises(RuntimeError, match="converted by init_inference"):
             change()
@@ -185,15 +188,15 @@ def test_a_refused_change_changes_nothing(path):
 
 @pytest.mark.parametrize("kind", ["glm4_moe", "openai-gpt", "mamba"])
 def test_int4_is_calibrated_and_keeps_what_it_is_told(kind, tmp_path):
-    """Each token takes all the experts, so that rounding cannot turn a router's near tie."""
+    """Each token uses all the experts, so that rounding cannot change the routing."""
     stock = model(kind, **({"n_routed_experts": 8, "num_experts_per_tok": 8} if kind == "glm4_moe" else {}))
-    kept = [name for name, each in stock.named_modules() if getattr(each, "weight", TOKENS).shape[-1] >= 32][-3]
-    engine, twin = converted(stock, dtype="int4", keep_precision=kept), copy.deepcopy(stock)
-    twin.load_state_dict(engine.module.state_dict())
-    assert torch.equal(twin.get_submodule(kept).weight, stock.get_submodule(kept).weight)
-    assert tiny.relative_error(engine(TOKENS).logits, twin(TOKENS).logits) < TOLERANCE["int8"]
-    in_int4 = [each for each in engine._linear[0].store.matrices.values() if each.format.name == "int4"]
-    assert sum("columns" in each.parts for each in in_int4) > len(in_int4) / 2
+    kept = [name for name, module in stock.named_modules() if getattr(module, "weight", TOKENS).shape[-1] >= 32][-3]
+    engine, dequantized = converted(stock, dtype="int4", keep_precision=kept), copy.deepcopy(stock)
+    dequantized.load_state_dict(engine.module.state_dict())
+    assert torch.equal(dequantized.get_submodule(kept).weight, stock.get_submodule(kept).weight)
+    assert tiny.relative_error(engine(TOKENS).logits, dequantized(TOKENS).logits) < TOLERANCE["int8"]
+    in_int4 = [matrix for matrix in engine._linear[0].store.matrices.values() if matrix.format.name == "int4"]
+    assert sum("columns" in matrix.parts for matrix in in_int4) > len(in_int4) / 2
     engine.save_packed(tmp_path)
     with pytest.warns(UserWarning, match="stock forward"):
         assert torch.equal(from_pretrained(tmp_path)(TOKENS).logits, engine(TOKENS).logits)
@@ -206,4 +209,4 @@ def test_a_model_that_takes_none_of_our_inputs_says_that_it_is_not_calibrated(mo
         init_inference(copy.deepcopy(stock), dtype="int4")
     features = torch.randn(1, stock.config.num_mel_bins, 2 * stock.config.max_source_positions)
     engine = converted(stock, dtype="int4", calibrate={"input_features": features, "decoder_input_ids": TOKENS[:1]})
-    assert all("columns" in each.parts for each in engine._linear[0].store.matrices.values())
+    assert all("columns" in matrix.parts for matrix in engine._linear[0].store.matrices.values())

@@ -35,12 +35,12 @@ def folder(original, tmp_path):
 
 
 def in_json(name, change):
-    def spoil(folder):
+    def damage(folder):
         fields = json.loads((folder / name).read_text())
         fields.update(change) if isinstance(change, dict) else change(fields)
         (folder / name).write_text(json.dumps(fields))
 
-    return spoil
+    return damage
 
 
 def rehashed(change):
@@ -57,11 +57,11 @@ def rehashed(change):
 def in_both_configs(change):
     """Edit the config and the manifest's copy of it. Versions 1 to 4 have no copy, and rely on the same checks."""
 
-    def spoil(folder):
+    def damage(folder):
         in_json("config.json", change)(folder)
         rehashed({"config": (folder / "config.json").read_text()})(folder)
 
-    return spoil
+    return damage
 
 
 def in_matrix(**fields):
@@ -69,14 +69,14 @@ def in_matrix(**fields):
 
 
 def in_tensors(change):
-    """With checksums to match, as from a faulty writer."""
+    """Edit the tensors and update their checksums to match, as a faulty writer would."""
 
-    def spoil(folder):
-        tensors = {name: each.clone() for name, each in load_file(folder / "packed.safetensors").items()}
+    def damage(folder):
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "packed.safetensors").items()}
         change(tensors)
         rehashed({"checksums": file.write(folder / "packed.safetensors", tensors)})(folder)
 
-    return spoil
+    return damage
 
 
 def in_bytes(name, change):
@@ -98,7 +98,7 @@ def flip_a_bit(data):
 def flip_a_bit_in_two_words(data):
     """One bit is set and the other cleared, so the sum of the page's words stays the same."""
     data, first = bytearray(data), 12 * 4096
-    second = next(place for place in range(first, first + 4096, 8) if (data[place] ^ data[first]) & 4)
+    second = next(offset for offset in range(first, first + 4096, 8) if (data[offset] ^ data[first]) & 4)
     data[first] ^= 4
     data[second] ^= 4
     return data
@@ -161,8 +161,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("name", DAMAGE)
 def test_refused_before_a_kernel_runs(name, folder, monkeypatch):
-    spoil, cause = DAMAGE[name]
-    spoil(folder)
+    damage, cause = DAMAGE[name]
+    damage(folder)
     monkeypatch.setattr(Backend, "run", lambda *args: pytest.fail("A kernel ran"))
     with pytest.raises(ValueError, match=rf"Cannot open the packed folder .*my \[model\]: .*{cause}"):
         from_pretrained(folder)
@@ -211,8 +211,8 @@ def random_edit(rng):
 
 def test_none_of_200_seeded_edits_opens(original, folder):
     for seed in range(200):
-        name, spoil = random_edit(random.Random(seed))
-        spoil(folder)
+        name, damage = random_edit(random.Random(seed))
+        damage(folder)
         with pytest.raises(ValueError, match="Cannot open the packed folder"):
             from_pretrained(folder, self_check=False)
         shutil.copyfile(original / name, folder / name)
@@ -285,7 +285,7 @@ def test_the_self_check_compares_with_the_saved_results(folder, monkeypatch):
         from_pretrained(folder)
 
 
-def test_edits_that_change_no_size(folder, tmp_path):
+def test_config_edits_that_change_no_size_are_caught(folder, tmp_path):
     in_both_configs({"is_causal": False})(folder)
     with pytest.raises(SelfCheckError, match=r"If config\.json was edited"):
         from_pretrained(folder)

@@ -44,14 +44,14 @@ def check(folder, task=CausalLM, model_class=None, **settings):
 
 
 @pytest.mark.parametrize("family", CHANGED)
-def test_every_family(family, tmp_path):
+def test_every_family_loads_as_init_inference_converts_it(family, tmp_path):
     task = transformers.AutoModelForMaskedLM if family in tiny.ENCODERS else CausalLM
     check(save(tmp_path, family, dtype=torch.bfloat16, **CHANGED[family]), task, dtype="int8")
 
 
 @pytest.mark.parametrize("dtype", [None, "fp32", "fp16", "int8"])
 @pytest.mark.parametrize("tied", [False, True])
-def test_shards_in_each_dtype(tied, dtype, tmp_path, device):  # noqa: F811
+def test_a_sharded_checkpoint_loads_in_each_dtype(tied, dtype, tmp_path, device):  # noqa: F811
     engine = check(save(tmp_path, dtype=torch.bfloat16, tie_word_embeddings=tied), dtype=dtype)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert (engine.lm_head.weight is engine.model.embed_tokens.weight) == tied
@@ -93,14 +93,14 @@ def test_fp32_is_what_transformers_loads_in_fp32(stored, fused, tmp_path, monkey
     torch.testing.assert_close(engine.get_input_embeddings()(ids), stock.get_input_embeddings()(ids))
 
 
-def test_a_base_checkpoint_under_a_task_class_and_the_reverse(tmp_path):
+def test_a_base_checkpoint_loads_under_a_task_class_and_the_reverse(tmp_path):
     task = transformers.AutoModelForSequenceClassification
     check(save(tmp_path / "base", "bert", transformers.AutoModel), task, task)
     check(tmp_path / "base", transformers.AutoModel)
     check(save(tmp_path / "whole"), transformers.AutoModel, transformers.LlamaModel)
 
 
-def test_legacy_key_names(tmp_path):
+def test_legacy_gamma_and_beta_keys_load(tmp_path):
     stock = tiny.model("bert")
     stock.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -112,7 +112,7 @@ def test_legacy_key_names(tmp_path):
     torch.testing.assert_close(from_pretrained(tmp_path).module.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
-def test_hub_options_and_the_generation_config(tmp_path):
+def test_hub_options_and_the_generation_config_are_applied(tmp_path):
     commit, repository = "a" * 40, tmp_path / "models--some--model"
     folder = save(repository / "snapshots" / commit / "inner")
     edit_json(folder / "generation_config.json", max_new_tokens=3)
@@ -126,11 +126,11 @@ def test_hub_options_and_the_generation_config(tmp_path):
     assert_identical(from_pretrained("some/model", **options | {"subfolder": "packed"}), engine)
 
 
-def test_without_kernels_it_is_only_loaded_and_cast(tmp_path):
+def test_without_kernels_the_model_is_only_loaded_and_cast(tmp_path):
     assert check(save(tmp_path), dtype="bf16", replace_with_kernel_inject=False).backend == "torch"
 
 
-def test_the_files_may_go_once_it_is_loaded(tmp_path):
+def test_a_loaded_engine_no_longer_needs_the_checkpoint_files(tmp_path):
     engine = from_pretrained(save(tmp_path / "a", "bert", transformers.AutoModelForSequenceClassification))
     expected = from_pretrained(shutil.copytree(tmp_path / "a", tmp_path / "b"))
     os.truncate(tmp_path / "a" / "model.safetensors", 0)
@@ -144,7 +144,7 @@ def test_the_self_check_runs(tmp_path, monkeypatch):
     assert from_pretrained(tmp_path, self_check=False).backend == "cpu"
 
 
-def test_a_bar_shows_on_a_terminal_only(tmp_path, capsys, monkeypatch):
+def test_a_progress_bar_shows_on_a_terminal_only(tmp_path, capsys, monkeypatch):
     from_pretrained(save(tmp_path))  # The kernels may have to be built.
     capsys.readouterr()
     transformers.logging.enable_progress_bar()
@@ -176,7 +176,7 @@ def config_with(**fields):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "options", "error", "cause"),
+    ("damage", "options", "error", "cause"),
     [
         (only_pickles, {}, OSError, "call init_inference"),
         (
@@ -203,8 +203,8 @@ def config_with(**fields):
         (config_with(), {"dtpye": "int8"}, ValueError, "did you mean 'dtype'"),
     ],
 )
-def test_refused_by_name(spoil, options, error, cause, tmp_path):
-    spoil(save(tmp_path / "model", "gpt2"))
+def test_bad_checkpoints_and_options_are_refused_by_name(damage, options, error, cause, tmp_path):
+    damage(save(tmp_path / "model", "gpt2"))
     with pytest.raises(error, match=cause):
         from_pretrained(tmp_path / "model", **options)
 
@@ -225,7 +225,7 @@ def test_the_commands_still_take_pickles(tmp_path, capsys):
     assert_identical(from_pretrained(tmp_path / "new"), init_inference(CausalLM.from_pretrained(tmp_path / "old")))
 
 
-def test_a_sentence_embedder_that_names_a_head_it_lacks(tmp_path):
+def test_a_sentence_embedder_that_names_a_head_it_lacks_loads_as_its_base_model(tmp_path):
     model = tiny.model("mpnet", transformers.AutoModel)
     model.save_pretrained(tmp_path)
     config_with(architectures=["MPNetForMaskedLM"])(tmp_path)

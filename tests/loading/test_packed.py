@@ -31,7 +31,7 @@ def check_round_trip(engine, folder, **options):
 
 
 @pytest.mark.parametrize("name", [*CHANGED, "opt-bare", "bert-decoder", "llama-longrope"])
-def test_every_family(name, tmp_path):
+def test_every_family_round_trips(name, tmp_path):
     """Casting the whole model also rounds its RoPE frequencies, which no config records."""
     family, options = OTHERS.get(name) or (name, CHANGED[name])
     model = tiny.model(family, transformers.AutoModelForCausalLM if name in OTHERS else None, **options)
@@ -40,7 +40,7 @@ def test_every_family(name, tmp_path):
 
 @on_main_backends
 @pytest.mark.parametrize("dtype", TOLERANCE)
-def test_every_dtype_on_every_back_end(dtype, device, tmp_path):
+def test_every_dtype_round_trips_on_every_back_end(dtype, device, tmp_path):
     check_round_trip(tiny.pair("llama", device, dtype=dtype, **CHANGED["llama"])[1], tmp_path, device=device)
 
 
@@ -48,7 +48,7 @@ def test_every_dtype_on_every_back_end(dtype, device, tmp_path):
     ("writer", "reader"), [("native", "portable"), ("native", "torch"), ("torch", "native"), ("native", "emulated")]
 )
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "int8"])
-def test_it_opens_on_another_back_end(writer, reader, dtype, tmp_path, monkeypatch):
+def test_a_folder_opens_on_another_back_end(writer, reader, dtype, tmp_path, monkeypatch):
     """The fp32 values are bf16 values, which only the CPU kernels store as such."""
     select_backend(writer, monkeypatch)
     stock = tiny.model("llama", **CHANGED["llama"]).bfloat16().float()
@@ -66,7 +66,7 @@ def test_the_matrices_stay_in_the_mapped_file_and_are_aligned(tmp_path):
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
     mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     for weight in engine._runner.model.store.matrices.values():
-        assert weight.data.data_ptr() % 64 == 0 and any(weight.data.data_ptr() in each for each in mapped)
+        assert weight.data.data_ptr() % 64 == 0 and any(weight.data.data_ptr() in region for region in mapped)
 
 
 def test_a_task_head_and_the_configs_are_kept(tmp_path):
@@ -81,7 +81,7 @@ def test_a_task_head_and_the_configs_are_kept(tmp_path):
     assert again.generation_config.to_diff_dict() == engine.generation_config.to_diff_dict()
 
 
-def test_a_head_that_was_untied_or_tied_by_hand(tmp_path):
+def test_a_head_that_was_untied_or_tied_by_hand_round_trips(tmp_path):
     for tied in False, True:
         model = tiny.model("llama", tie_word_embeddings=not tied)
         table = model.model.embed_tokens.weight
@@ -89,7 +89,7 @@ def test_a_head_that_was_untied_or_tied_by_hand(tmp_path):
         check_round_trip(init_inference(model, dtype="int8"), tmp_path)
 
 
-def test_another_class(tmp_path):
+def test_a_folder_opens_as_another_class_if_it_has_the_weights(tmp_path):
     engine = tiny.pair("llama", tie_word_embeddings=True)[1]
     base = reopened(engine, tmp_path / "whole", model_class=transformers.AutoModel)
     assert_identical(base, engine.model)
@@ -102,7 +102,7 @@ def test_another_class(tmp_path):
         )
 
 
-def test_another_dtype_unless_it_is_quantized(tmp_path):
+def test_a_folder_opens_in_another_dtype_unless_it_is_quantized(tmp_path):
     model = tiny.model("llama")
     engine = reopened(init_inference(copy.deepcopy(model)), tmp_path, dtype="int8")
     assert_identical(engine, init_inference(copy.deepcopy(model), dtype="int8"))
@@ -132,7 +132,7 @@ def test_a_reopened_model_is_an_ordinary_converted_one(tmp_path):
         assert tiny.relative_error(engine(tokens).logits, stock(tokens).logits) < TOLERANCE["fp32"]
 
 
-def test_transformers_refuses_it(tmp_path):
+def test_transformers_refuses_a_packed_folder(tmp_path):
     tiny.pair("gpt2")[1].save_packed(tmp_path)
     with pytest.raises(OSError, match=r"no file named model\.safetensors"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -164,7 +164,7 @@ def new_weight(model):
         (lambda model: init_inference(torch.nn.Sequential(model)), "not the Sequential"),
     ],
 )
-def test_what_would_not_come_back_is_not_saved(make, cause, tmp_path):
+def test_a_model_that_would_not_round_trip_is_not_saved(make, cause, tmp_path):
     engine = make(tiny.model("gpt2"))
     with pytest.raises((TypeError, ValueError), match=cause):
         engine.save_packed(tmp_path / "packed")
@@ -189,7 +189,7 @@ def test_an_edited_task_head_is_not_saved(edit, cause, tmp_path):
         engine.save_packed(tmp_path)
 
 
-def test_what_no_config_file_records(tmp_path):
+def test_a_removed_pooler_round_trips_and_a_compile_config_is_dropped(tmp_path):
     bert = tiny.model("bert", transformers.AutoModel)
     bert.pooler = None  # As add_pooling_layer=False leaves it.
     assert check_round_trip(init_inference(bert), tmp_path).pooler is None
@@ -198,7 +198,7 @@ def test_what_no_config_file_records(tmp_path):
     assert reopened(engine, tmp_path).generation_config.compile_config is None
 
 
-def test_the_callers_modes_change_nothing(tmp_path):
+def test_the_callers_default_dtype_and_autocast_change_nothing(tmp_path):
     stock, expected = tiny.pair("gemma")
     stock.save_pretrained(tmp_path / "plain")
     torch.set_default_dtype(torch.bfloat16)
@@ -220,6 +220,6 @@ def test_threads_load_and_save_at_once(tmp_path):
         return reopened(from_pretrained(tmp_path / "plain") if index % 2 else engine, tmp_path / str(index))
 
     with ThreadPoolExecutor(4) as pool:
-        for each in list(pool.map(work, range(12))):
-            assert_identical(each, engine)
+        for loaded in list(pool.map(work, range(12))):
+            assert_identical(loaded, engine)
     assert transformers.PreTrainedModel.tie_weights is tie_weights

@@ -1,4 +1,4 @@
-"""A save replaces only what an earlier save wrote, waits for other writers, and is whole or absent."""
+"""A save replaces only what an earlier save wrote, waits for other writers, and is atomic."""
 
 import itertools
 import os
@@ -86,13 +86,13 @@ def test_a_checkpoint_or_a_file_is_not_overwritten(engine, tmp_path):
 def test_other_files_are_kept_whatever_their_names(engine, tmp_path):
     beside = [".model.saving/a", ".model.saving.lock", f".model{atomic.WORK_FOLDER}/a"]
     inside = ["notes.txt", ".saved/notes.txt", ".saved/config.json", ".saving/a", ".saving.lock"]
-    mine = {name: name for name in beside}
-    write(tmp_path, mine)
+    user_files = {name: name for name in beside}
+    write(tmp_path, user_files)
     engine.save_packed(tmp_path / "model")
-    mine |= {f"model/{name}": name for name in (*inside, f"{atomic.WORK_FOLDER}/notes.txt")}
-    write(tmp_path, mine)
+    user_files |= {f"model/{name}": name for name in (*inside, f"{atomic.WORK_FOLDER}/notes.txt")}
+    write(tmp_path, user_files)
     engine.save_packed(tmp_path / "model")
-    assert mine.items() <= contents(tmp_path).items()
+    assert user_files.items() <= contents(tmp_path).items()
     assert_identical(from_pretrained(tmp_path / "model"), engine)
 
 
@@ -158,7 +158,7 @@ def test_writers_to_a_new_folder_go_one_after_the_other(tmp_path):
 
 
 def save_and_die(engine, folder, survived):
-    """In a child that is ended, with no clean-up, at its first change to the files after `survived` of them."""
+    """Save in a child that exits, with no clean-up, after `survived` changes to the files. Return its exit status."""
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     count = itertools.count()

@@ -31,14 +31,14 @@ TOKENS = torch.tensor([[5, 17, 3, 29, 11, 8]])
 
 
 def logits_of(model):
-    """For a model that has none, its embeddings."""
-    names, given = inspect.signature(model.forward).parameters, {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+    """Return the model's logits on fixed inputs, or its embeddings if it has no logits."""
+    names, inputs = inspect.signature(model.forward).parameters, {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
     if not model.can_generate() or model.config.is_encoder_decoder:
         shapes = {"pixel_values": (1, 3, 12, 12), "input_features": (1, 8, 20)}
-        given |= {
+        inputs |= {
             name: torch.arange(math.prod(shape)).sin().view(shape).to(model.dtype) for name, shape in shapes.items()
         }
-    output = model(**{name: each.to(model.device) for name, each in given.items() if name in names})
+    output = model(**{name: tensor.to(model.device) for name, tensor in inputs.items() if name in names})
     return models.answer(output).cpu()
 
 
@@ -51,9 +51,9 @@ def stock_logits(folder):
     ("folder", "device"),
     cases(FOLDERS, MAIN, quick=lambda folder, backend: backend == MAIN[0] or folder.parent.name == f"v{VERSION}"),
     indirect=["device"],
-    ids=lambda each: f"{each.parent.name}-{each.name}" if isinstance(each, Path) else each,
+    ids=lambda value: f"{value.parent.name}-{value.name}" if isinstance(value, Path) else value,
 )
-def test_it_opens_and_gives_the_recorded_logits(folder, device):
+def test_a_folder_of_any_version_opens_and_gives_the_recorded_logits(folder, device):
     expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
     logits = logits_of(from_pretrained(folder, device=device))
     assert tiny.relative_error(logits, expected) < TOLERANCE[folder.name.rpartition("-")[2].replace("int4", "int8")]
@@ -63,7 +63,7 @@ def test_it_opens_and_gives_the_recorded_logits(folder, device):
 def test_every_version_and_weight_format_has_a_folder():
     manifests = [json.loads((folder / "packed.json").read_text()) for folder in FOLDERS]
     assert {manifest["version"] for manifest in manifests} == set(range(1, VERSION + 1))
-    assert {each["format"] for manifest in manifests for each in manifest["matrices"].values()} == set(FORMATS)
+    assert {matrix["format"] for manifest in manifests for matrix in manifest["matrices"].values()} == set(FORMATS)
 
 
 def add_this_version():

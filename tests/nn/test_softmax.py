@@ -52,7 +52,7 @@ def test_without_fusion_mask_func_decides_what_a_hidden_key_gets():
 
 
 @given(data=st.data(), dtype=floats, shape=st.lists(st.sampled_from([1, 2, 3, 17]), min_size=1, max_size=5))
-def test_add_softmax_at_any_rank_and_dim(device, data, dtype, shape):
+def test_add_softmax_matches_float64_at_any_rank_and_dim(device, data, dtype, shape):
     shape = [min(size, 3) for size in shape[:-2]] + shape[-2:]
     dim, x = data.draw(st.integers(-len(shape), len(shape) - 1)), torch.randn(shape).to(device, dtype)
     mask_shape = data.draw(st.none() | broadcast_shapes(shape[data.draw(st.integers(0, len(shape))) :]))
@@ -101,7 +101,7 @@ def test_nothing_is_drawn_when_not_training(device):
 
 
 def test_checkpointing_recomputes_the_same_dropout(device):
-    """Its first pass needs no gradient, and so runs the kernel; its second runs the torch path."""
+    """Checkpointing's first pass needs no gradient, so it runs the kernel. Its second pass runs the torch path."""
     x, weights = torch.randn(2, 3, 5, 37, device=device)
     torch.manual_seed(1)
     got = checkpoint(dropped, x.requires_grad_(), use_reentrant=True)

@@ -6,8 +6,8 @@ import torch
 from inference.nn import SpecAugment
 
 
-def runs(hidden):
-    """The starts and the widths seen in `[B, n]`, where each row hides one run at most."""
+def spans(hidden):
+    """Return the sets of span starts and widths in a `[B, n]` mask, where each row has at most one span."""
     widths = hidden.sum(1)
     return set(hidden.int().argmax(1)[widths > 0].tolist()), set(widths.tolist())
 
@@ -18,7 +18,7 @@ def test_time_masks_spread_over_each_length(device):
     assert SpecAugment(time_masks=1)(x, torch.full((256,), 400, device=device)) is x
     assert torch.equal(x, x[:, :1].expand_as(x))
     assert x[:, 0, 400:].all()
-    starts, widths = runs(x[:, 0] == 0)
+    starts, widths = spans(x[:, 0] == 0)
     assert {start // 40 for start in starts} == set(range(9))
     assert max(widths) <= 40
 
@@ -27,7 +27,7 @@ def test_time_masks_spread_over_each_length(device):
 def test_frequency_masks_take_every_allowed_value(device, freq_width, starts, widths):
     x = SpecAugment(1, 0, freq_width)(torch.ones(400, 8, 3, device=device), torch.ones(400, device=device).long())
     assert torch.equal(x, x[:, :, :1].expand_as(x))
-    assert runs(x[:, :, 0] == 0) == (set(range(starts)), set(range(widths)))
+    assert spans(x[:, :, 0] == 0) == (set(range(starts)), set(range(widths)))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_frequency_masks_take_every_allowed_value(device, freq_width, starts, wi
 def test_time_masks_take_every_allowed_value(device, time_width, length, starts, widths):
     lengths = torch.tensor([length, 12], dtype=torch.int32, device=device).repeat(400)
     x = SpecAugment(0, 1, time_width=time_width)(torch.ones(800, 2, 12, device=device), lengths)
-    assert runs(x[::2, 0] == 0) == (set(range(starts)), set(range(widths)))
+    assert spans(x[::2, 0] == 0) == (set(range(starts)), set(range(widths)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64], ids=str)

@@ -1,4 +1,4 @@
-"""What the tests of the public ops share: the float64 comparison, and layouts that hold the same values."""
+"""Helpers for the tests of the public ops: the float64 comparison, and memory layouts that hold the same values."""
 
 from contextlib import contextmanager
 
@@ -13,7 +13,7 @@ widths = st.sampled_from([1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 47, 64, 65, 
 
 
 def assert_rounded_once(got, exact, rtol=1e-5, atol=1e-30):
-    """`got` is `exact` with fp32's errors, which the tolerances bound, and one rounding to its own dtype."""
+    """Assert that `got` is `exact` up to fp32 errors within the tolerances, and one rounding to its own dtype."""
     assert got.shape == exact.shape
     info = torch.finfo(got.dtype)
     half_ulp = info.eps / 2
@@ -59,24 +59,24 @@ def threads(count):
 
 
 def softmax64(scores, mask=None, alibi=None, scale=1.0, causal=False, window=None):
-    """The contract's formula, with the rules spelt out key by key. A bool mask hides where it is true."""
+    """Return the reference softmax in float64, masking key by key. A bool mask hides the keys where it is true."""
     queries, keys = scores.shape[-2:]
     logits = scores.cpu().double() * scale
     position, key = torch.arange(queries)[:, None] + keys - queries, torch.arange(keys)
-    seen = torch.ones(logits.shape, dtype=torch.bool)
+    visible = torch.ones(logits.shape, dtype=torch.bool)
     if causal:
-        seen &= key <= position
+        visible &= key <= position
     if window is not None:
-        seen &= key > position - window
+        visible &= key > position - window
     if alibi is not None:
         logits = logits + alibi.cpu().double()
     if mask is not None and mask.dtype == torch.bool:
-        seen &= ~mask.cpu()
+        visible &= ~mask.cpu()
     elif mask is not None:
-        seen &= mask.cpu() > torch.finfo(mask.dtype).min
+        visible &= mask.cpu() > torch.finfo(mask.dtype).min
         logits = logits + mask.cpu().double()
-    weights = torch.where(seen, logits, -torch.inf).softmax(-1)
-    return torch.where(seen.any(-1, keepdim=True), weights, 0)
+    weights = torch.where(visible, logits, -torch.inf).softmax(-1)
+    return torch.where(visible.any(-1, keepdim=True), weights, 0)
 
 
 def norm64(x, gain=None, shift=None, epsilon=1e-5, centred=True):

@@ -1,4 +1,4 @@
-"""What the tests of a block's ops share."""
+"""Helpers for the tests of the ops inside a transformer block."""
 
 from unittest import mock
 
@@ -21,12 +21,12 @@ FORMATS = [*CACHE_FORMATS, torch.int4]
 
 
 def target(device):
-    """Under the flags that the `device` fixture has set."""
+    """Return the `Target` for this device, under the flags that the `device` fixture has set."""
     return Target.resolve(InferenceConfig(), device)
 
 
 def step_of(tokens, device, capacity=None, cache=None, cos_sin=None, two_sided=False):
-    """`tokens` has a row of (id, type, position, row, slot, first, last) for each; `cache` is (keys, values)."""
+    """Return a step. Each token is (id, type, position, row, slot, first, last), and `cache` is (keys, values)."""
     step = Step(capacity or len(tokens), 1, device, [] if cos_sin is None else [cos_sin.shape[1]])
     step.load(
         np.array(list(map(tuple, tokens)), TOKEN),
@@ -38,24 +38,24 @@ def step_of(tokens, device, capacity=None, cache=None, cos_sin=None, two_sided=F
 
 
 def paged_step(tokens, device, cache, decoded, capacity=None):
-    """A scheduler's step, over pages that begin as a copy of the dense `cache`; and those pages."""
+    """Return a step over a paged cache that starts as a copy of the dense `cache`, and the pages of each row."""
     rows, heads, slots, size = cache[0].shape
     layout = PagedLayout(
         [CacheShape(heads, size - 4 * (cache[0].dtype == torch.int8), cache[0].dtype, device)], [0], cache[0].dtype
     )
-    held = [layout.from_dense(DenseView([cache]), row, range(slots)) for row in range(rows)]
+    pages = [layout.from_dense(DenseView([cache]), row, range(slots)) for row in range(rows)]
     step = Step(capacity or len(tokens), 1, device, [])
-    step.load(np.array(list(map(tuple, tokens)), TOKEN), PagedView(layout, held), [], decoded=decoded)
-    return step, held
+    step.load(np.array(list(map(tuple, tokens)), TOKEN), PagedView(layout, pages), [], decoded=decoded)
+    return step, pages
 
 
 def step_with(count, device, capacity=None):
-    """For the ops that read only how many tokens there are."""
+    """Return a step of `count` blank tokens, for the ops that read only how many tokens there are."""
     return step_of([[0] * 7] * count, device, capacity)
 
 
 def plan_of(bucket, name, *arguments):
-    """What `bucket.<name>(*arguments)` replays, recorded on a step with no tokens."""
+    """Return the plan that `bucket.<name>(*arguments)` replays, recorded on a step with no tokens."""
     bucket.arena.step.load(np.zeros(0, TOKEN), bucket.arena.scratch_cache)
     with mock.patch.object(Plan, "__call__"):
         getattr(bucket, name)(*arguments)
@@ -63,7 +63,7 @@ def plan_of(bucket, name, *arguments):
 
 
 def int8_slots(values):
-    """As the cache holds them: codes, then the bytes of their scale. And the float64 values that they stand for."""
+    """Quantize to int8 cache slots (codes, then their scale's bytes). Return them and their values in float64."""
     scales = values.abs().amax(-1, keepdim=True) / 127
     codes = (values / scales).nan_to_num(0).round()
     return torch.cat([codes.to(torch.int8), scales.view(torch.int8)], -1), codes.double() * scales.double()

@@ -21,8 +21,11 @@ TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, t
 def check(
     device, dtype, heads, sequences, causal=True, window=0, alibi=False, reach=0, cap=0.0, weights=None, decoded=None
 ):
-    """Each sequence is (first key, cached keys, new tokens). Slots outside it hold NaN, and must not be read. With
-    `decoded`, the step is a scheduler's."""
+    """Compare the attention op with float64.
+
+    Each sequence is (first key, cached keys, new tokens). Slots outside it hold NaN, and must not be read. With
+    `decoded`, the step uses a paged cache.
+    """
     capacity = max(map(sum, sequences)) + 3
     keys, values = (torch.full((len(sequences), heads.kv, capacity, heads.size), torch.nan) for _ in range(2))
     tokens = []
@@ -31,7 +34,7 @@ def check(
         keys[row, :, first:end].normal_()
         values[row, :, first:end].normal_()
         tokens += [(0, 0, 0, row, slot, first, slot + 1 if causal else end) for slot in range(end - new, end)]
-    (held_keys, keys), (held_values, values) = (
+    (stored_keys, keys), (stored_values, values) = (
         int8_slots(part) if dtype == torch.int8 else (part.to(dtype),) * 2 for part in (keys, values)
     )
     qkv = torch.randn(len(tokens) + 1, heads.qkv_width)
@@ -39,27 +42,27 @@ def check(
     biases = torch.randn(heads.queries, 2 * reach + 1)
 
     expected = torch.zeros(len(qkv), heads.queries, heads.size, dtype=torch.float64)
-    owner = (torch.arange(heads.queries) + heads.group_offset) // heads.group
+    kv_head = (torch.arange(heads.queries) + heads.group_offset) // heads.group
     for t, (*_, row, slot, first, last) in enumerate(tokens):
-        seen = torch.arange(first, last)
+        visible = torch.arange(first, last)
         if window:
-            seen = seen[slot - seen < window if causal else (slot - seen).abs() <= window]
+            visible = visible[slot - visible < window if causal else (slot - visible).abs() <= window]
         query = qkv[t].view(-1, heads.size)[: heads.queries].double()
-        scores = scale * torch.einsum("hd,hkd->hk", query, keys[row, owner][:, seen].double())
+        scores = scale * torch.einsum("hd,hkd->hk", query, keys[row, kv_head][:, visible].double())
         scores = cap * torch.tanh(scores / cap) if cap else scores
-        scores += slopes[:, None].double() * (seen - slot) * alibi
-        scores += biases[:, reach + (seen - slot).clamp(-reach, reach)] * bool(reach)
-        expected[t] = torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, owner][:, seen].double())
+        scores += slopes[:, None].double() * (visible - slot) * alibi
+        scores += biases[:, reach + (visible - slot).clamp(-reach, reach)] * bool(reach)
+        expected[t] = torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, kv_head][:, visible].double())
 
     out = torch.zeros(len(qkv), heads.queries * heads.size, device=device)
-    cache = held_keys.to(device), held_values.to(device)
+    cache = stored_keys.to(device), stored_values.to(device)
     step = step_of(tokens, device, len(qkv), cache, two_sided=not causal)
     if decoded is not None:
         step, _ = paged_step(tokens, device, cache, decoded, len(qkv))
     learned = DistanceBiases.of("table", biases.to(device)) if reach else None
-    rules = AttentionParams(scale, slopes.to(device) if alibi else None, window, learned, cap)
+    params = AttentionParams(scale, slopes.to(device) if alibi else None, window, learned, cap)
     precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, torch.float32, torch.device("cpu"), dtype)
-    AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, rules, out)
+    AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, params, out)
     assert error(out, expected.flatten(1)) < TOLERANCE[torch.int8 if weights == "int8" else dtype]
 
 
@@ -99,7 +102,7 @@ def test_matches_float64(case, dtype, device):
     [{}, {"window": 111, "alibi": True, "cap": 2}, {"causal": False}, {"causal": False, "window": 40, "reach": 30}],
     ids=str,
 )
-def test_steps_long_enough_for_tiles_to_share_their_keys(options, dtype, device):
+def test_steps_whose_tiles_share_their_keys_match_float64(options, dtype, device):
     with threads(1):
         check(device, dtype, Heads(6, 2, 23, 3), [(3, 130, 201), (0, 0, 37)], **options)
 
@@ -114,7 +117,7 @@ def test_steps_long_enough_for_tiles_to_share_their_keys(options, dtype, device)
     st.integers(1, 3),
 )
 @pytest.mark.parametrize(("weights", "dtype"), [("fp32", torch.float32), ("int8", torch.float32), (None, torch.int8)])
-def test_any_shape(device, weights, dtype, shape, sequences, options, count):
+def test_any_shape_matches_float64(device, weights, dtype, shape, sequences, options, count):
     kv, size, group = shape
     with threads(count):
         check(device, dtype, Heads(kv * group, kv, size, group), sequences, **options, weights=weights)
@@ -212,16 +215,16 @@ def test_cross_attention_matches_float64(case, dtype, device):
     heads, inputs, decoded = CROSS[case]
     parts = torch.full((2, len(inputs), heads.kv, max(a + b for a, b, *_ in inputs), heads.size), torch.nan)
     tokens = []
-    for row, (first, count, sequences, each) in enumerate(inputs):
+    for row, (first, count, sequences, num_tokens) in enumerate(inputs):
         parts[:, row, :, first : first + count].normal_()
-        tokens += [(0, 0, 0, row, slot, first, first + count) for slot in range(each)] * sequences
-    held, (keys, values) = int8_slots(parts) if dtype == torch.int8 else (parts.to(dtype),) * 2
-    queries, owner = torch.randn(len(tokens), heads.queries, heads.size), torch.arange(heads.queries) // heads.group
+        tokens += [(0, 0, 0, row, slot, first, first + count) for slot in range(num_tokens)] * sequences
+    stored, (keys, values) = int8_slots(parts) if dtype == torch.int8 else (parts.to(dtype),) * 2
+    queries, kv_head = torch.randn(len(tokens), heads.queries, heads.size), torch.arange(heads.queries) // heads.group
     expected = []
     for query, (*_, row, _, first, last) in zip(queries.double(), tokens, strict=True):
-        scores = 0.3 * torch.einsum("hd,hkd->hk", query, keys[row, owner, first:last].double())
-        expected.append(torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, owner, first:last].double()))
-    out = cross_attend(device, heads, tuple(held.to(device)), tokens, queries.flatten(1), decoded)
+        scores = 0.3 * torch.einsum("hd,hkd->hk", query, keys[row, kv_head, first:last].double())
+        expected.append(torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, kv_head, first:last].double()))
+    out = cross_attend(device, heads, tuple(stored.to(device)), tokens, queries.flatten(1), decoded)
     assert error(out, torch.stack(expected).flatten(1)) < TOLERANCE[dtype]
 
 

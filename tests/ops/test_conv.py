@@ -16,7 +16,7 @@ OFFSET = 5
 
 
 def exact(inputs, weights, before, is_padding):
-    """One sequence's outputs, and its gated inputs after those of the state `before`, in float64."""
+    """Return one sequence's outputs in float64, and its gated inputs appended to those of the state `before`."""
     input_gate, output_gate, x = inputs.double().masked_fill(is_padding[:, None], 0).chunk(3, 1)
     gated, taps = torch.cat([before.double(), input_gate * x]), len(weights)
     sums = [(gated[t + 1 : t + 1 + taps] * weights.double()).sum(0) for t in range(len(inputs))]

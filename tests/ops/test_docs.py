@@ -12,6 +12,6 @@ def test_the_page_has_examples():
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_an_example_holds(example):
+def test_an_example_passes_its_assertions(example):
     assert "assert" in example
     exec(example, {})

@@ -9,7 +9,9 @@ from .test_linear import packed
 
 
 @pytest.mark.parametrize("width", [7, 64, 150])
-@pytest.mark.parametrize(("dtype", "split"), [*((each, False) for each in CACHE_FORMATS), (torch.int8, True)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "split"), [*((dtype, False) for dtype in CACHE_FORMATS), (torch.int8, True)], ids=str
+)
 def test_sums_token_position_and_type(dtype, split, width, device):
     embeddings, positions, types = torch.randn(70, width) + 2, torch.randn(9, width), torch.randn(2, width)
     embeddings = embeddings.to(dtype).float() if dtype.is_floating_point else embeddings
@@ -29,26 +31,29 @@ def test_sums_token_position_and_type(dtype, split, width, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
-@pytest.mark.parametrize("own", [range(35), range(35, 70)], ids=str)
-def test_a_shard_gives_zeros_for_the_other_rows(own, dtype, device):
-    embeddings, ids, given = torch.randn(70, 20) + 2, [0, 34, 35, 69, -1], torch.randn(5, 20)
-    given[:4] = torch.nan
-    expected = embeddings[ids].double() * torch.tensor([each in own for each in ids])[:, None]
-    expected[4] = 0 if own.start else given[4]
-    table, out = packed(embeddings[own.start : own.stop], None, dtype, device, mean_centered=True), given.to(device)
-    step = step_of([(each, 0, 0, 0, 0, 0, 0) for each in ids], device)
-    EmbeddingOp(target(device))(step, out, table, first_id=own.start)
+@pytest.mark.parametrize("shard", [range(35), range(35, 70)], ids=str)
+def test_a_shard_gives_zeros_for_the_other_rows(shard, dtype, device):
+    embeddings, ids, initial = torch.randn(70, 20) + 2, [0, 34, 35, 69, -1], torch.randn(5, 20)
+    initial[:4] = torch.nan
+    expected = embeddings[ids].double() * torch.tensor([token_id in shard for token_id in ids])[:, None]
+    expected[4] = 0 if shard.start else initial[4]
+    table, out = (
+        packed(embeddings[shard.start : shard.stop], None, dtype, device, mean_centered=True),
+        initial.to(device),
+    )
+    step = step_of([(token_id, 0, 0, 0, 0, 0, 0) for token_id in ids], device)
+    EmbeddingOp(target(device))(step, out, table, first_id=shard.start)
     assert torch.equal(out.cpu() == 0, expected == 0) and error(out, expected) < (5e-3 if dtype == torch.int8 else 2e-7)
 
 
-def test_without_token_embeddings_it_adds_to_the_buffer(device):
+def test_without_token_embeddings_positions_are_added_to_the_buffer(device):
     out, positions = torch.ones(1, 20, device=device), torch.randn(3, 20, device=device)
     EmbeddingOp(target(device))(step_of([(5, 0, 2, 0, 0, 0, 0)], device), out, None, positions)
     assert torch.equal(out[0], positions[2] + 1)
 
 
 def test_special_rows_survive_int8(device):
-    """A padding token's zeros, a row far smaller than the mean, and one that is the mean."""
+    """The special rows are a padding token's zeros, a row far smaller than the mean, and a row equal to the mean."""
     embeddings = torch.randn(40, 70) + 2
     embeddings[3], embeddings[5] = 0, 1e-3 * torch.randn(70)
     embeddings[7] = (embeddings.sum(0) - embeddings[7]) / 39

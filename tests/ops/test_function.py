@@ -20,7 +20,7 @@ KERNELS = {"softmax", "layer_norm", "rms_norm", "mask", "mask_attention", "mask_
 
 @pytest.fixture(autouse=True)
 def launched(monkeypatch):
-    """The kernels that ran, with no fallback unless the test asks for one."""
+    """Return a set that records the kernels that run. The fallback is off unless the test turns it on."""
     monkeypatch.delenv("DS_KI_FALLBACK", raising=False)
     names, launch = set(), BaseOp._launch
     monkeypatch.setattr(BaseOp, "_launch", lambda op, name, *a, **k: (names.add(name), launch(op, name, *a, **k)))
@@ -119,8 +119,8 @@ def test_a_lazily_negated_view_is_read_with_its_sign():
 
 def test_ops_survive_copying_and_pickling():
     model, arguments = EveryOp(), inputs()
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(twin(*arguments), model(*arguments))
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(clone(*arguments), model(*arguments))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -184,7 +184,7 @@ NORMS = ["layer_norm", "layer_norm_and_sum", "rms_norm", "rms_norm_and_sum"]
 
 
 @pytest.mark.parametrize("name", ["softmax", *NORMS, "mask_fill", "mask_attention", "mask_spans"])
-def test_opcheck(name):
+def test_registered_operators_pass_opcheck(name):
     operator, x = getattr(torch.ops.fused_inference, name).default, torch.randn(7, 3, 2).transpose(0, 2)
     results = torch.library.opcheck(operator, operator_arguments(name, x))
     assert set(results.values()) == {"SUCCESS"}

@@ -22,14 +22,14 @@ def random(device, *shape, dtype=torch.float32):
 
 @each_float
 @pytest.mark.parametrize("width", [1, 7, 100, 256, 1600, 20000])
-def test_any_width(device, dtype, width):
+def test_any_width_matches_float64(device, dtype, width):
     x, (gain, shift) = random(device, 3, width, dtype=dtype) * 3 + 2, random(device, 2, width, dtype=dtype)
     assert_rounded_once(LayerNormOp()(x, gain, shift, 1e-5), norm64(x, gain, shift), atol=ATOL)
     assert_rounded_once(RMSNormOp()(x, gain, 1e-5), norm64(x, gain, centred=False))
 
 
 @pytest.mark.large
-def test_more_rows_than_a_grid_dimension_holds(device):
+def test_more_rows_than_a_grid_dimension_holds_match_float64(device):
     x = random(device, 65537, 32)
     assert_rounded_once(LayerNormOp()(x, None, None, 1e-5), norm64(x), atol=ATOL)
 
@@ -51,7 +51,7 @@ def test_a_large_mean_costs_no_accuracy(device, width):
 
 
 @pytest.mark.parametrize("width", [100, 4096])
-def test_means_on_both_sides_of_one_deviation(device, width):
+def test_means_below_and_above_one_standard_deviation_match_float64(device, width):
     x = random(device, 41, width) + torch.linspace(-4, 4, 41, device=device)[:, None]
     assert_rounded_once(LayerNormOp()(x, None, None, 1e-5), norm64(x), atol=ATOL)
 
@@ -61,7 +61,7 @@ def test_means_on_both_sides_of_one_deviation(device, width):
     ("dtype", "width", "offset"),
     [*((dtype, 544, 0) for dtype in FLOATS), (torch.float32, 528, 0), (torch.float32, 544, 1)],
 )
-def test_an_output_larger_than_the_cache(device, dtype, width, offset):
+def test_an_output_larger_than_the_cpu_cache_matches_float64(device, dtype, width, offset):
     rows = random(device, 7, width, dtype=dtype)
     x = rows.repeat(2**25 // rows.nbytes + 1, 1, 1)
     out = x.new_zeros(offset + x.numel())[offset:].view_as(x)
@@ -71,10 +71,10 @@ def test_an_output_larger_than_the_cache(device, dtype, width, offset):
 
 
 @each_float
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_nan_spoils_only_its_row(device, dtype, poison):
+@pytest.mark.parametrize("bad_value", [torch.nan, torch.inf])
+def test_a_nan_spoils_only_its_row(device, dtype, bad_value):
     x = random(device, 3, 70, dtype=dtype)
-    x[1, 69] = poison
+    x[1, 69] = bad_value
     assert LayerNormOp()(x, None, None, 1e-5).isnan().sum(-1).tolist() == [0, 70, 0]
 
 
@@ -91,7 +91,7 @@ def test_ties_round_to_even(device, dtype):
 
 @settings(max_examples=50)
 @given(data=st.data(), dtype=floats, width=widths, centred=st.booleans(), zero_centered=st.booleans())
-def test_any_mix_of_options_and_layouts(device, data, dtype, width, centred, zero_centered):
+def test_any_mix_of_options_and_layouts_matches_float64(device, data, dtype, width, centred, zero_centered):
     draw = data.draw
 
     def vector():
@@ -125,7 +125,7 @@ def test_a_layout_changes_nothing(device, layout):
     assert_rounded_once(LayerNormOp()(layout(x), None, None, 1e-5), norm64(x), atol=ATOL)
 
 
-def test_expanded_inputs(device):
+def test_expanded_inputs_match_float64(device):
     x, res = random(device, 1, 20).expand(4, 20), random(device, 4, 1).expand(4, 20)
     gain = random(device, 1).expand(20)
     assert_rounded_once(
@@ -135,7 +135,7 @@ def test_expanded_inputs(device):
 
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0), (2, 0, 8), (0,)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_empty_inputs(device, shape, transposed):
+def test_empty_inputs_keep_their_shape(device, shape, transposed):
     x = torch.empty(shape[::-1], device=device).transpose(0, -1) if transposed else torch.empty(shape, device=device)
     gain = torch.ones(shape[-1], device=device)
     results = (*LayerNormOp.layer_norm_residual_store_pre_ln_res(x, gain, x, gain, gain, 1e-5), RMSNormOp()(x, gain, 0))
@@ -209,7 +209,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.large
-def test_more_than_two_to_the_31_elements(device):
+def test_indices_do_not_overflow_past_two_to_the_31_elements(device):
     op = LayerNormOp()
     if op.fallback:
         pytest.skip("the torch path would hold 30 GB of fp32 temporaries")

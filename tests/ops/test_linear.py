@@ -25,7 +25,7 @@ ACTIVATIONS = {
 }
 # Matrix units round the activations and the result to the weight's format; int8 rounds both factors to 8 bits.
 TOLERANCE = {torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.int8: 2.5e-2}
-TOLERANCE[torch.int4] = TOLERANCE[torch.int8]  # Against the weights that it holds.
+TOLERANCE[torch.int4] = TOLERANCE[torch.int8]  # Against the dequantized weights.
 
 
 def packed(matrix, bias, dtype, device, split=False, **options):
@@ -34,7 +34,10 @@ def packed(matrix, bias, dtype, device, split=False, **options):
 
 
 def held(matrix, weight):
-    """int4's own error would hide a kernel's. tests/weights holds its unpacked values to the format's definition."""
+    """Return the matrix to compare with: for int4 the dequantized one, as quantization error would hide a kernel's.
+
+    tests/weights checks the dequantized values against the format's definition.
+    """
     return weight.unpack(torch.float32).cpu() if weight.format is INT4 else matrix
 
 
@@ -68,14 +71,14 @@ def check(device, dtype, rows, inputs, outputs, norm=None, activation="none", ga
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
-def test_every_tile_height(dtype, device):
+def test_every_tile_height_matches_float64(dtype, device):
     for rows in (0, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 25):
         check(device, dtype, rows, 100, 40, extras=True)
 
 
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_plain_and_gated(activation, dtype, device):
+def test_plain_and_gated_activations_match_float64(activation, dtype, device):
     check(device, dtype, 3, 64, 37, norm="layer", activation=activation, extras=True)
     check(device, dtype, 2, 72, 37, norm="rms", activation=activation, gated=True, extras=True)
 
@@ -85,7 +88,7 @@ def test_activations_plain_and_gated(activation, dtype, device):
 @pytest.mark.parametrize(
     "shape", [(1, 5000, 300), (14, 4200, 300), (26, 5000, 40), (301, 1100, 290), (409, 4160, 33)], ids=str
 )
-def test_several_slices_and_bands(shape, dtype, device):
+def test_several_cache_blocks_match_float64(shape, dtype, device):
     with threads(3):
         check(device, dtype, *shape, norm="rms", extras=True)
 
@@ -97,13 +100,13 @@ def test_several_slices_and_bands(shape, dtype, device):
     st.booleans(),
     st.integers(1, 3),
 )
-def test_any_shape(device, dtype, shape, norm, extras, count):
+def test_any_shape_matches_float64(device, dtype, shape, norm, extras, count):
     with threads(count):
         check(device, dtype, *shape, norm=norm, extras=extras)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activation_over_its_whole_range(activation, device):
+def test_an_activation_is_accurate_over_its_whole_range(activation, device):
     x = torch.cat([torch.linspace(-12, 12, 60), torch.tensor([-1e4, -100, 100, 1e4])])[None]
     out = torch.empty_like(x, device=device)
     LinearOp(target(device))(
@@ -119,7 +122,7 @@ def test_only_the_steps_rows_are_written(device):
     assert out[:, 0].tolist() == [16, 16, 16, 7]
 
 
-def test_activations_past_the_range_of_fp16_weights(device):
+def test_activations_past_the_range_of_fp16_do_not_overflow(device):
     weight, large = packed(torch.ones(8, 16), None, torch.float16, device), 3 * 2**15  # Tensor cores keep 11 bits.
     for rows in 1, 2, 70:
         out = torch.empty(rows, 8, device=device)
@@ -138,7 +141,7 @@ def test_integers_do_not_saturate(dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int4], ids=str)
-def test_balanced_matrices(dtype, device):
+def test_balanced_matrices_match_float64(dtype, device):
     for rows, inputs in (1, 576), (7, 100), (30, 1):
         sizes = torch.rand(inputs) + 0.5
         check(device, dtype, rows, inputs, 40, gated=rows == 7, extras=True, input_sizes=sizes)
@@ -149,9 +152,9 @@ def test_balancing_protects_large_inputs_and_spares_those_never_seen(dtype, devi
     matrix, sizes = torch.randn(200, 128), torch.ones(128)
     sizes[::64], sizes[5] = 30, 0
 
-    def error_on(x, known):
+    def error_on(x, input_sizes):
         out = torch.empty(16, 200, device=device)
-        LinearOp(target(device))(x.to(device), packed(matrix, None, dtype, device, input_sizes=known), out)
+        LinearOp(target(device))(x.to(device), packed(matrix, None, dtype, device, input_sizes=input_sizes), out)
         return error(out, x.double() @ matrix.double().T)
 
     x, other = torch.randn(16, 128) * sizes, torch.randn(16, 128)
@@ -159,13 +162,13 @@ def test_balancing_protects_large_inputs_and_spares_those_never_seen(dtype, devi
     assert error_on(other, sizes) < 2 * error_on(other, None)
 
 
-def test_a_split_head(device):
+def test_a_split_int8_head_matches_float64(device):
     for rows in 1, 2, 5, 30:
         check(device, torch.int8, rows, 150, 70, split=True, mean_centered=True)
 
 
 @pytest.mark.large
-def test_a_split_head_in_slices(device):
+def test_a_split_int8_head_of_several_cache_blocks_matches_float64(device):
     check(device, torch.int8, 30, 4200, 70, split=True, mean_centered=True)
 
 
@@ -174,21 +177,21 @@ def test_a_greedy_step_finds_the_largest_logit_to_the_bit(device, rows, inputs, 
     """With a small `spread` the rows are all but equal, and the high nibbles cannot tell which is best."""
     matrix, x = torch.randn(inputs) + spread * torch.randn(outputs, inputs), torch.randn(rows, inputs, device=device)
     weight = packed(matrix, None, torch.int8, device, split=True, mean_centered=spread == 1)
-    whole, screened = torch.empty(2, rows, outputs, device=device)
+    full, screened = torch.empty(2, rows, outputs, device=device)
     with threads(count):
-        LinearOp(target(device))(x, weight, whole)
+        LinearOp(target(device))(x, weight, full)
         LinearOp(target(device))(x, weight, screened, greedy=True)
-    assert all(map(torch.equal, screened.max(1), whole.max(1)))
+    assert all(map(torch.equal, screened.max(1), full.max(1)))
 
 
 def test_a_greedy_step_multiplies_few_panels_in_full(device):
     weight, x = packed(torch.randn(3200, 128), None, torch.int8, device, split=True), torch.randn(1, 128)
     if not weight.layout.panels:
         pytest.skip("only the CPU's kernels screen")
-    whole, screened = torch.empty(2, 1, 3200)
-    LinearOp(target(device))(x, weight, whole)
+    full, screened = torch.empty(2, 1, 3200)
+    LinearOp(target(device))(x, weight, full)
     LinearOp(target(device))(x, weight, screened, greedy=True)
-    assert (screened == whole).float().mean() < 0.3 and error(screened, whole.double()) < 0.15
+    assert (screened == full).float().mean() < 0.3 and error(screened, full.double()) < 0.15
 
 
 def test_a_mean_centered_head_keeps_the_differences_between_logits(device):
@@ -204,10 +207,10 @@ def test_a_mean_centered_head_is_balanced_against_its_inputs(device):
     matrix, sizes = torch.randn(200, 128), torch.ones(128)
     sizes[::64] = 30
     x, errors = torch.randn(16, 128) * sizes, []
-    for known in None, sizes.to(device):
+    for input_sizes in None, sizes.to(device):
         out = torch.empty(16, 200, device=device)
         LinearOp(target(device))(
-            x.to(device), packed(matrix, None, torch.int8, device, mean_centered=True, input_sizes=known), out
+            x.to(device), packed(matrix, None, torch.int8, device, mean_centered=True, input_sizes=input_sizes), out
         )
         errors.append(error(out, x.double() @ matrix.double().T))
     assert errors[1] < 0.6 * errors[0]

@@ -11,7 +11,7 @@ from .exact import broadcast_shapes, each_float, floats, layouts, threads, width
 
 @settings(max_examples=50)
 @given(data=st.data(), dtype=floats, width=widths, value=st.sampled_from([0, -1.7, -torch.inf, 1e4]))
-def test_fill_with_any_shapes_and_layouts(device, data, dtype, width, value):
+def test_fill_matches_masked_fill_with_any_shapes_and_layouts(device, data, dtype, width, value):
     draw = data.draw
     shape = (*draw(st.lists(st.integers(1, 3), max_size=5)), width)
     x = draw(layouts)(torch.randn(draw(st.just(shape) | broadcast_shapes(shape))).to(device, dtype))
@@ -27,7 +27,7 @@ def test_fill_with_any_shapes_and_layouts(device, data, dtype, width, value):
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (0, 3)])
-def test_fill_of_scalars_and_empty_tensors(device, shape):
+def test_fill_takes_scalars_and_empty_tensors(device, shape):
     x = torch.zeros(shape, device=device)
     assert torch.equal(MaskOp()(x, x == 0, 2), x + 2)
 
@@ -44,7 +44,7 @@ def test_a_value_beyond_the_dtype_rounds_to_infinity(device):
 
 
 @pytest.mark.parametrize("mask_shape", [(7, 5003), (5003,), (7, 1)])
-def test_fill_split_between_threads_in_mid_row(device, mask_shape):
+def test_fill_is_right_when_threads_split_a_row(device, mask_shape):
     x, mask = torch.randn(7, 5003, device=device), torch.rand(mask_shape, device=device) < 0.5
     with threads(3):
         assert torch.equal(MaskOp()(x, mask, 3), x.masked_fill(mask, 3))
@@ -52,20 +52,20 @@ def test_fill_split_between_threads_in_mid_row(device, mask_shape):
 
 @settings(max_examples=50)
 @given(data=st.data(), dtype=floats, keys=widths, causal=st.booleans(), window=st.none() | st.integers(1, 40))
-def test_attention_masks(device, data, dtype, keys, causal, window):
+def test_attention_masks_follow_padding_causality_and_the_window(device, data, dtype, keys, causal, window):
     queries, keep = data.draw(st.integers(0, 20)), torch.rand(3, keys) < 0.7
-    given_as = data.draw(st.sampled_from([torch.bool, torch.int64, torch.uint8, torch.float32]))
+    mask_dtype = data.draw(st.sampled_from([torch.bool, torch.int64, torch.uint8, torch.float32]))
     config = InferenceConfig(dtype=dtype, tm=causal, local_attention=window is not None, window_size=window or 1)
-    got = MaskOp(config).attention(data.draw(layouts)(keep.to(device, given_as)), queries)
+    got = MaskOp(config).attention(data.draw(layouts)(keep.to(device, mask_dtype)), queries)
     exact = torch.full((3, 1, queries, keys), torch.finfo(dtype).min, dtype=dtype)
     for i, position in enumerate(range(keys - queries, keys)):
-        seen = slice(max(position - window + 1, 0) if window else 0, max(position + 1, 0) if causal else keys)
-        exact[:, 0, i, seen] *= ~keep[:, seen]
+        visible = slice(max(position - window + 1, 0) if window else 0, max(position + 1, 0) if causal else keys)
+        exact[:, 0, i, visible] *= ~keep[:, visible]
     assert got.dtype == dtype
     assert torch.equal(got.cpu(), exact)
 
 
-def test_attention_mask_split_between_threads(device):
+def test_an_attention_mask_is_right_on_several_threads(device):
     keep = torch.rand(2, 131, device=device) < 0.7
     with threads(3):
         got = MaskOp().attention(keep, 131)
@@ -159,7 +159,7 @@ def test_bad_arguments_are_named(method, arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.large
-def test_more_than_two_to_the_31_elements(device):
+def test_indices_do_not_overflow_past_two_to_the_31_elements(device):
     op = MaskOp()
     if op.fallback:
         pytest.skip("the torch path would hold another 6 GB")

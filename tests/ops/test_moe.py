@@ -20,15 +20,15 @@ from .test_linear import TOLERANCE, held, packed
 
 
 def route(device, logits, experts, active, normalize, spare=2):
-    """The step has room for `spare` more tokens."""
-    step, room = step_with(len(logits), device, len(logits) + spare), F.pad(logits, (0, 0, 0, spare)).to(device)
-    memory = torch.full((len(room), Routing.row_size(experts, active)), torch.nan, device=device)
-    RouteOp(target(device))(step, room, routing := Routing.within(memory, experts, active), normalize)
-    return step, room, routing
+    """Route the tokens in a step with capacity for `spare` more. Return the step, the padded logits and the routing."""
+    step, padded = step_with(len(logits), device, len(logits) + spare), F.pad(logits, (0, 0, 0, spare)).to(device)
+    memory = torch.full((len(padded), Routing.row_size(experts, active)), torch.nan, device=device)
+    RouteOp(target(device))(step, padded, routing := Routing.within(memory, experts, active), normalize)
+    return step, padded, routing
 
 
 def stacked(matrices, dtype, device):
-    """From `[1, or 2 if gated, experts, outputs, inputs]`. Also the matrices that they are to be compared with."""
+    """Pack `[1, or 2 if gated, experts, outputs, inputs]` as `Experts`. Also return the matrices to compare with."""
     halves, count, outputs, _ = matrices.shape
     rows = F.pad(matrices, (0, 0, 0, -outputs % PANEL)).flatten(0, 2)
     weight = packed(rows, None, dtype, device, gated=halves == 2)
@@ -37,11 +37,11 @@ def stacked(matrices, dtype, device):
 
 
 def check(device, dtype, logits, active, width=40, inner=20, normalize=False, shared=False):
-    """The last column of `logits` is the shared expert's."""
+    """Compare the mixture of experts with float64. The last column of `logits` gates the shared expert."""
     tokens, experts = len(logits), logits.shape[1] - 1
     x, residual, common = torch.randn(3, tokens + 2, width)
     up, down = torch.randn(2, experts, inner, width) / math.sqrt(width), torch.randn(1, experts, width, inner)
-    up, down = (each.to(dtype).float() if dtype.is_floating_point else each for each in (up, down))
+    up, down = (matrices.to(dtype).float() if dtype.is_floating_point else matrices for matrices in (up, down))
     (packed_up, up), (packed_down, down) = stacked(up, dtype, device), stacked(down, dtype, device)
     gain = torch.randn(width)
 
@@ -81,8 +81,8 @@ CASES = {
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_matches_float64(case, dtype, device):
-    tokens, leanings, active, options = CASES[case]
-    check(device, dtype, torch.randn(tokens, len(leanings) + 1) + torch.tensor([*leanings, 0]), active, **options)
+    tokens, biases, active, options = CASES[case]
+    check(device, dtype, torch.randn(tokens, len(biases) + 1) + torch.tensor([*biases, 0]), active, **options)
 
 
 @pytest.mark.large
@@ -99,7 +99,7 @@ def test_threads_share_the_experts(tokens, dtype, device):
     st.fixed_dictionaries({"width": st.integers(8, 80), "inner": st.integers(8, 70), "shared": st.booleans()}),
     st.integers(1, 3),
 )
-def test_any_shape(device, dtype, counts, options, count):
+def test_any_shape_matches_float64(device, dtype, counts, options, count):
     tokens, active, others = counts
     with threads(count):
         check(device, dtype, torch.randn(tokens, active + others + 1), active, **options)

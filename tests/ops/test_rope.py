@@ -21,9 +21,9 @@ CASES = {
 
 @pytest.mark.parametrize("dtype", CACHE_FORMATS, ids=str)
 @pytest.mark.parametrize("case", CASES)
-def test_it_rotates_and_fills_the_cache(case, dtype, device):
+def test_rope_rotates_and_fills_the_cache(case, dtype, device):
     size, rotary_dim, interleaved, kind, clip = CASES[case]
-    heads, places = Heads(4, 2, size, 2), [(0, 3), (0, 4), (1, 0)]
+    heads, slots = Heads(4, 2, size, 2), [(0, 3), (0, 4), (1, 0)]
     qkv, gains, angles = torch.randn(3, 8, size), torch.randn(6, size), torch.randn(3, rotary_dim // 2)
     shifts = torch.randn(6, size) if kind == "layer_norm" else None
     expected = qkv.double()
@@ -38,12 +38,14 @@ def test_it_rotates_and_fills_the_cache(case, dtype, device):
     pairs = torch.complex(expected[:, :6, real], expected[:, :6, imaginary]) * torch.exp(1j * angles[:, None].double())
     expected[:, :6, real], expected[:, :6, imaginary] = pairs.real, pairs.imag
     wanted = torch.zeros(2, 2, 2, 5, size, dtype=torch.float64)
-    for t, (row, slot) in enumerate(places):
+    for t, (row, slot) in enumerate(slots):
         wanted[:, row, :, slot] = expected[t, 4:].view(2, 2, size)
 
     cache = torch.zeros(*wanted.shape[:-1], size + 4 * (dtype == torch.int8), dtype=dtype, device=device)
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary_dim else None
-    step = step_of([(0, 0, 0, *place, 0, 0) for place in places], device, cache=tuple(cache), cos_sin=cos_sin)
+    step = step_of(
+        [(0, 0, 0, *row_and_slot, 0, 0) for row_and_slot in slots], device, cache=tuple(cache), cos_sin=cos_sin
+    )
     qkv, squares, norm = qkv.flatten(1).to(device), None, None
     if kind == "all heads":
         MeanSquaresOp(target(device))(step, heads, (4, 2), qkv, squares := torch.empty(3, 2, device=device))
@@ -69,4 +71,4 @@ def test_the_ranks_mean_squares_count_a_shared_kv_head_once(device):
         heads, part = Heads(2, own_keys.shape[1], 10, 3, first % 3), torch.empty_like(total)
         MeanSquaresOp(target(device))(step_with(2, device), heads, (6, 2), qkv.to(device), part)
         total += part
-    assert error(total, torch.stack([each.double().square().mean((1, 2)) for each in (queries, keys)], 1)) < 3e-7
+    assert error(total, torch.stack([values.double().square().mean((1, 2)) for values in (queries, keys)], 1)) < 3e-7

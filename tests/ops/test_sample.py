@@ -26,7 +26,7 @@ def pick(logits, sampling, uniforms, device):
 
 
 def intervals(logits, sampling):
-    """The (token, start, stop) parts of [0, 1), in Python's floats."""
+    """Return the (token, start, stop) interval of [0, 1) that selects each token, computed in Python's floats."""
     tokens = [token for token in range(len(logits)) if token not in sampling.banned_ids]
     if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
         tokens.sort(key=lambda token: -logits[token])
@@ -72,7 +72,7 @@ def test_greedy_takes_the_first_largest_that_is_not_banned(device):
     assert pick(logits, SampleSettings(banned_ids=(5,)), [0, 0], device) == [130, 999]
 
 
-def test_ties_with_the_kth_logit_stay(device):
+def test_top_k_keeps_ties_with_the_kth_logit(device):
     logits = torch.tensor([0.0, -9, 0, 0, -9]).expand(3, -1)
     assert pick(logits, SampleSettings(temperature=1.0, top_k=2), [0.1, 0.5, 0.999999], device) == [0, 2, 3]
 
@@ -104,7 +104,7 @@ def test_logits_are_scaled_and_capped_on_the_steps_rows(scale, cap, device):
 
 
 def processed(logits, settings, biases):
-    """The logits after penalties, biases, bans and the mask, in Python's floats."""
+    """Return the logits after penalties, biases, bans and the mask, computed in Python's floats."""
     history = settings.history.tolist()
     in_history, generated, result = set(history), Counter(history[settings.prompt_length :]), []
     for token, logit in enumerate(logits):
@@ -118,7 +118,7 @@ def processed(logits, settings, biases):
 
 
 def check_processing(device, vocabulary, seed):
-    """Each row has its own mix of settings. Banning a row's best tokens in turn reads off the order of its logits."""
+    """Give each row its own mix of settings, and read the order of its logits by banning its best tokens in turn."""
     rng, logits, rows, expected = random.Random(seed), torch.randn(5, vocabulary) * 2, [], []
 
     def some_ids(count):

@@ -40,7 +40,7 @@ def test_a_query_with_every_key_masked_is_zero(device, dtype, lowest):
 
 @each_float
 @pytest.mark.parametrize("keys", [1, 7, 24, 129, 4096, 16385, 70000])
-def test_any_length(device, dtype, keys):
+def test_any_length_matches_float64(device, dtype, keys):
     x = scores(device, 1, 1, 2, keys, dtype=dtype)
     got = SoftmaxOp()(x)
     assert got.dtype == dtype
@@ -103,10 +103,10 @@ def test_fp16_logits_beyond_fp16_stay_finite(device):
 
 
 @each_float
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_only_a_visible_nan_spoils_its_row(device, dtype, poison):
+@pytest.mark.parametrize("bad_value", [torch.nan, torch.inf])
+def test_only_a_visible_nan_spoils_its_row(device, dtype, bad_value):
     x, mask = scores(device, 1, 1, 70, 70, dtype=dtype), torch.zeros(1, 70, device=device)
-    x[0, 0, 20, 21] = x[0, 0, 60, 19] = x[0, 0, 41, 30] = x[0, 0, 42, 31] = poison
+    x[0, 0, 20, 21] = x[0, 0, 60, 19] = x[0, 0, 41, 30] = x[0, 0, 42, 31] = bad_value
     mask[0, 30] = -torch.inf
     got = SoftmaxOp()(x, mask, None, True, False, True, 40)[0, 0]
     assert got.isnan().any(-1).nonzero().tolist() == [[42]]
@@ -120,7 +120,7 @@ def test_scores_of_minus_infinity_count_as_excluded(device):
 
 @settings(max_examples=50)
 @given(data=st.data(), dtype=floats, keys=widths, causal=st.booleans(), window=st.none() | st.integers(1, 70))
-def test_any_mix_of_options_and_layouts(device, data, dtype, keys, causal, window):
+def test_any_mix_of_options_and_layouts_matches_float64(device, data, dtype, keys, causal, window):
     draw, any_float = data.draw, st.sampled_from([*FLOATS, torch.float64])
     batch, heads, queries = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 5, 19, 40]))
     x = draw(layouts)(scores(device, batch, heads, queries, keys, dtype=dtype))
@@ -150,13 +150,13 @@ def test_a_layout_changes_no_bit(device, layout):
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 1, 20), (2, 1, 5, 1)])
-def test_expanded_scores(device, shape):
+def test_expanded_scores_match_float64(device, shape):
     x = scores(device, *shape).expand(2, 3, 5, 20)
     assert_rounded_once(SoftmaxOp()(x, x, triangular=True), softmax64(x, x, causal=True))
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 0, 4), (2, 2, 3, 0)])
-def test_empty_scores(device, shape):
+def test_empty_scores_keep_their_shape(device, shape):
     x = torch.empty(shape, device=device)
     assert SoftmaxOp()(x, torch.zeros(shape[0], shape[3], device=device), triangular=True).shape == shape
 
@@ -229,7 +229,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.large
-def test_more_than_two_to_the_31_elements(device):
+def test_indices_do_not_overflow_past_two_to_the_31_elements(device):
     op = SoftmaxOp()
     if op.fallback:
         pytest.skip("the torch path would hold 30 GB of fp32 temporaries")

@@ -51,7 +51,7 @@ PICKLERS = {
 }
 
 
-def sent(value):
+def round_trip(value):
     return pickle.loads(pickle.dumps(value))
 
 
@@ -63,18 +63,18 @@ def packed_bytes(engine):
     return sum(store.nbytes for store in stores(engine))
 
 
-def quietly(stock, **settings):
+def convert_quietly(stock, **settings):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*keeps its stock forward")
         return init_inference(copy.deepcopy(stock), **{"self_check": False} | settings)
 
 
-def assert_twins(twin, engine, inputs=None, generates=True):
+def assert_equivalent(clone, engine, inputs=None, generates=True):
     inputs = inputs or {"input_ids": TOKENS}
-    assert repr(twin) == repr(engine)
-    assert torch.equal(tasks.answer(twin(**inputs)), tasks.answer(engine(**inputs)))
+    assert repr(clone) == repr(engine)
+    assert torch.equal(tasks.answer(clone(**inputs)), tasks.answer(engine(**inputs)))
     if generates:
-        assert torch.equal(twin.generate(**inputs, **NEW_TOKENS), engine.generate(**inputs, **NEW_TOKENS))
+        assert torch.equal(clone.generate(**inputs, **NEW_TOKENS), engine.generate(**inputs, **NEW_TOKENS))
 
 
 def forbid_unpacking(monkeypatch):
@@ -85,89 +85,89 @@ def forbid_unpacking(monkeypatch):
 @pytest.mark.parametrize("tier", ["fused", "linear"])
 def test_every_dtype_arrives_packed(tier, dtype, monkeypatch):
     stock = tiny.model("llama") if tier == "fused" else linear.model("glm4", num_hidden_layers=1)
-    engine = quietly(stock, dtype=dtype, calibrate=[TOKENS] if dtype == "int4" else None)
+    engine = convert_quietly(stock, dtype=dtype, calibrate=[TOKENS] if dtype == "int4" else None)
     engine.generate(TOKENS, **NEW_TOKENS)
     with monkeypatch.context() as patch:
         forbid_unpacking(patch)
         patch.setattr("inference.weights.packed.Packer.pack", lambda *args: pytest.fail("It was packed again"))
-        twin = sent(engine)
-    assert twin.coverage == tier and packed_bytes(twin) == packed_bytes(engine)
-    assert twin.inference_config.calibrate is (True if dtype == "int4" else None)
-    assert_twins(twin, engine)
-    torch.testing.assert_close(twin.module.state_dict(), engine.module.state_dict(), rtol=0, atol=0)
+        clone = round_trip(engine)
+    assert clone.coverage == tier and packed_bytes(clone) == packed_bytes(engine)
+    assert clone.inference_config.calibrate is (True if dtype == "int4" else None)
+    assert_equivalent(clone, engine)
+    torch.testing.assert_close(clone.module.state_dict(), engine.module.state_dict(), rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
 def wide():
-    return quietly(tiny.model("llama", **WIDE), dtype="int8")
+    return convert_quietly(tiny.model("llama", **WIDE), dtype="int8")
 
 
 @pytest.mark.parametrize("pickler", PICKLERS)
-def test_every_pickler(pickler, wide):
+def test_every_pickler_sends_one_packed_copy_of_the_weights(pickler, wide):
     (dumps, loads), (store,) = PICKLERS[pickler], stores(wide)
     expected = wide.generate(TOKENS, **NEW_TOKENS)
 
     def addresses():
-        return [each.data.data_ptr() for each in (*store.matrices.values(), *store.tensors.values())]
+        return [weight.data.data_ptr() for weight in (*store.matrices.values(), *store.tensors.values())]
 
     before, files = addresses(), len(os.listdir("/proc/self/fd"))
     data = dumps(wide)
     assert store.nbytes < len(data) < 1.05 * store.nbytes
     assert addresses() == before and len(os.listdir("/proc/self/fd")) < files + 8
-    twin = loads(data)
-    assert torch.equal(twin.generate(TOKENS, **NEW_TOKENS), expected)
-    assert_twins(twin, wide)
-    (arrived,) = stores(twin)
-    assert twin.lm_head.weight is twin.model.embed_tokens.weight
-    assert twin.lm_head.weight.operand.matrices[0].weight is arrived.matrices["head"] is arrived.matrices["embedding"]
+    clone = loads(data)
+    assert torch.equal(clone.generate(TOKENS, **NEW_TOKENS), expected)
+    assert_equivalent(clone, wide)
+    (arrived,) = stores(clone)
+    assert clone.lm_head.weight is clone.model.embed_tokens.weight
+    assert clone.lm_head.weight.operand.matrices[0].weight is arrived.matrices["head"] is arrived.matrices["embedding"]
 
 
 QUICK = ["gpt2", "gpt_neox", "bert", "qwen2_moe", "marian", "whisper", "clip", "siglip", "dinov2"]
-EVERY = [name for name in (*tiny.CONFIGS, *tasks.MODELS) if name != "dinov2-backbone"]  # Nor does stock's pickle.
+PICKLABLE = [name for name in (*tiny.CONFIGS, *tasks.MODELS) if name != "dinov2-backbone"]  # Stock's cannot be pickled.
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in EVERY]
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in PICKLABLE]
 )
-def test_every_family(name, monkeypatch):
+def test_every_family_round_trips(name, monkeypatch):
     stock = tiny.model(name) if name in tiny.CONFIGS else tasks.model(name)
-    engine = quietly(stock, dtype="int8", self_check=True)
-    twin = sent(engine)
-    assert twin.coverage == "fused"
-    assert_twins(twin, engine, tasks.inputs(stock), generates=False)
+    engine = convert_quietly(stock, dtype="int8", self_check=True)
+    clone = round_trip(engine)
+    assert clone.coverage == "fused"
+    assert_equivalent(clone, engine, tasks.inputs(stock), generates=False)
     if Generate.of(engine):
         loops = count_stock_loops(monkeypatch)
         source = tasks.source(stock, "right" if stock.config.is_encoder_decoder else "left")
-        assert torch.equal(twin.generate(**source, **NEW_TOKENS), engine.generate(**source, **NEW_TOKENS))
+        assert torch.equal(clone.generate(**source, **NEW_TOKENS), engine.generate(**source, **NEW_TOKENS))
         assert not loops
-    torch.testing.assert_close(twin.module.state_dict(), engine.module.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(clone.module.state_dict(), engine.module.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["experts", "adapter", "composite"])
-def test_the_linear_tier(kind):
+def test_the_linear_tier_round_trips(kind):
     stock = {
         "experts": lambda: linear.model("glm4_moe", num_hidden_layers=2),
         "adapter": lambda: adapted(tiny.model("llama"), lora("q_proj")),
         "composite": lambda: vision_language("llava"),
     }[kind]()
-    engine = quietly(stock, dtype="int8", self_check=True)
-    twin = sent(engine)
-    assert linear.packed_names(twin) == linear.packed_names(engine) != set()
-    assert_twins(twin, engine, request("llava") if kind == "composite" else None)
+    engine = convert_quietly(stock, dtype="int8", self_check=True)
+    clone = round_trip(engine)
+    assert linear.packed_names(clone) == linear.packed_names(engine) != set()
+    assert_equivalent(clone, engine, request("llava") if kind == "composite" else None)
 
 
-def test_from_a_packed_folder_and_back(tmp_path):
-    engine = quietly(tiny.model("gpt2"), dtype="int8")
-    sent(sent(engine)).save_packed(tmp_path)
-    assert_twins(sent(from_pretrained(tmp_path)), engine)
+def test_pickling_and_packed_folders_work_together(tmp_path):
+    engine = convert_quietly(tiny.model("gpt2"), dtype="int8")
+    round_trip(round_trip(engine)).save_packed(tmp_path)
+    assert_equivalent(round_trip(from_pretrained(tmp_path)), engine)
 
 
-def test_a_model_and_its_methods(monkeypatch):
-    model, loops = quietly(tiny.model("llama")).module, count_stock_loops(monkeypatch)
-    twin, generate, generate_batch = sent(model), sent(model.generate), sent(model.generate_batch)
+def test_a_bare_model_and_its_bound_methods_round_trip(monkeypatch):
+    model, loops = convert_quietly(tiny.model("llama")).module, count_stock_loops(monkeypatch)
+    clone, generate, generate_batch = round_trip(model), round_trip(model.generate), round_trip(model.generate_batch)
     gc.collect()
-    for each in twin.generate, generate, sent(generate):
-        assert torch.equal(each(TOKENS, **NEW_TOKENS), model.generate(TOKENS, **NEW_TOKENS))
+    for method in clone.generate, generate, round_trip(generate):
+        assert torch.equal(method(TOKENS, **NEW_TOKENS), model.generate(TOKENS, **NEW_TOKENS))
     monkeypatch.setattr(type(model), "generate_batch", lambda *args, **kwargs: pytest.fail("Stock ran"))
     (row,) = generate_batch(TOKENS[:1].tolist(), **NEW_TOKENS).values()
     assert row.generated_tokens == model.generate(TOKENS[:1], **NEW_TOKENS)[0, -4:].tolist() and not loops
@@ -183,20 +183,20 @@ def test_copies_still_share_their_weights(wide):
 def test_a_weight_by_itself_is_an_ordinary_tensor(wide):
     weights = dict(wide.lm_head.named_parameters()) | wide.model.norm.state_dict(prefix="norm.")
     loaded = torch.load(io.BytesIO(torch_save(weights)))
-    assert [type(each) for each in loaded.values()] == [torch.Tensor] * 2
+    assert [type(weight) for weight in loaded.values()] == [torch.Tensor] * 2
     assert torch.equal(loaded["weight"], wide.lm_head.weight)
 
 
 def test_both_sides_free_their_weights_at_once():
-    engine = quietly(tiny.model("llama"))
-    twin = sent(engine)
-    twin.generate(TOKENS, **NEW_TOKENS)
-    matrices = [weakref.ref(stores(each)[0].matrices["layers.0.mlp.up"]) for each in (engine, twin)]
+    engine = convert_quietly(tiny.model("llama"))
+    clone = round_trip(engine)
+    clone.generate(TOKENS, **NEW_TOKENS)
+    matrices = [weakref.ref(stores(model)[0].matrices["layers.0.mlp.up"]) for model in (engine, clone)]
     gc.collect()
     gc.disable()
     try:
-        del engine, twin
-        assert [each() for each in matrices] == [None, None]
+        del engine, clone
+        assert [reference() for reference in matrices] == [None, None]
     finally:
         gc.enable()
 
@@ -212,20 +212,20 @@ def test_both_sides_free_their_weights_at_once():
 )
 @pytest.mark.parametrize("dtype", ["bf16", "int8"])
 def test_the_receiver_uses_its_own_flags(sender, receiver, dtype, monkeypatch):
-    """It is then as if it had been converted there. A gated matrix's biases have another order in each layout."""
+    """The model acts as if the receiver had converted it. Each layout orders a gated matrix's biases differently."""
     stock = tiny.model("llama", mlp_bias=True, attention_bias=True)
     select_backend(sender, monkeypatch)
-    engine = quietly(stock, dtype=dtype)
+    engine = convert_quietly(stock, dtype=dtype)
     data = pickle.dumps(engine)
     select_backend(receiver, monkeypatch)
-    twin, local = pickle.loads(data), quietly(stock, dtype=dtype)
-    assert twin._runner.model.target == local._runner.model.target
-    assert_twins(twin, local)
+    clone, local = pickle.loads(data), convert_quietly(stock, dtype=dtype)
+    assert clone._runner.model.target == local._runner.model.target
+    assert_equivalent(clone, local)
 
 
 @pytest.mark.parametrize("offset", [0, 1, 8])
-def test_read_only_buffers(offset, wide, tmp_path):
-    """As Ray's object store gives them. A write to one would be a fault."""
+def test_read_only_buffers_are_used_in_place_if_aligned(offset, wide, tmp_path):
+    """Ray's object store gives read-only buffers. A write to one would be a segmentation fault."""
     buffers, maps = [], []
     data = pickle.dumps(wide, 5, buffer_callback=buffers.append)
     for index, buffer in enumerate(buffers):
@@ -233,12 +233,12 @@ def test_read_only_buffers(offset, wide, tmp_path):
         with path.open("rb") as file:
             maps.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
     with warnings.catch_warnings(action="error"), torch.inference_mode():
-        twin = pickle.loads(data, buffers=[memoryview(each)[offset:] for each in maps])
-    held = [weakref.ref(each) for each in maps]
+        clone = pickle.loads(data, buffers=[memoryview(mapping)[offset:] for mapping in maps])
+    references = [weakref.ref(mapping) for mapping in maps]
     del maps
-    assert {each() is not None for each in held} == {offset == 0}
-    assert {each.data.data_ptr() % 64 for each in stores(twin)[0].matrices.values()} == {0}
-    assert_twins(twin, wide)
+    assert {reference() is not None for reference in references} == {offset == 0}
+    assert {matrix.data.data_ptr() % 64 for matrix in stores(clone)[0].matrices.values()} == {0}
+    assert_equivalent(clone, wide)
 
 
 def test_the_fingerprint_follows_the_model_alone(monkeypatch):
@@ -246,7 +246,7 @@ def test_the_fingerprint_follows_the_model_alone(monkeypatch):
 
     stock, other = tiny.model("gpt_neox"), tiny.model("gpt_neox")
     other.gpt_neox.layers[1].mlp.dense_h_to_4h.weight[0, 0] += 1
-    engine, again, changed = (quietly(each, dtype="int8") for each in (stock, stock, other))
+    engine, again, changed = (convert_quietly(model, dtype="int8") for model in (stock, stock, other))
     again.generate(TOKENS, **NEW_TOKENS)
     again(TOKENS)
     with again.gpt_neox.layers[0].register_forward_hook(lambda *args: None), pytest.warns(match="cannot fuse"):
@@ -256,38 +256,38 @@ def test_the_fingerprint_follows_the_model_alone(monkeypatch):
 
 
 def test_the_copy_notices_hooks_and_edits():
-    engine = quietly(tiny.model("llama"))
-    twin, seen = sent(engine), []
-    with twin.model.layers[0].register_forward_hook(lambda *args: seen.append(1)), pytest.warns(match="hooks"):
-        twin(TOKENS)
-    assert seen == [1] and twin.coverage == "fused"
-    for change in twin.half, lambda: twin.module.load_state_dict(engine.module.state_dict()):
+    engine = convert_quietly(tiny.model("llama"))
+    clone, calls = round_trip(engine), []
+    with clone.model.layers[0].register_forward_hook(lambda *args: calls.append(1)), pytest.warns(match="hooks"):
+        clone(TOKENS)
+    assert calls == [1] and clone.coverage == "fused"
+    for change in clone.half, lambda: clone.module.load_state_dict(engine.module.state_dict()):
         with pytest.raises(RuntimeError, match="cannot be changed"):
             change()
-    twin.config.rms_norm_eps = twin.model.norm.variance_epsilon = 0.5
-    assert engine.coverage == "fused" and "variance_epsilon, which was changed" in repr(twin)
-    twin.model.norm.weight = torch.nn.Parameter(torch.ones(48), requires_grad=False)
+    clone.config.rms_norm_eps = clone.model.norm.variance_epsilon = 0.5
+    assert engine.coverage == "fused" and "variance_epsilon, which was changed" in repr(clone)
+    clone.model.norm.weight = torch.nn.Parameter(torch.ones(48), requires_grad=False)
     with pytest.warns(match="cannot fuse"):
-        assert_twins(sent(twin), twin)
+        assert_equivalent(round_trip(clone), clone)
 
 
 def test_a_hook_travels_with_a_pickler_that_takes_it():
-    engine = quietly(tiny.model("llama"))
+    engine = convert_quietly(tiny.model("llama"))
     engine.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * 2)
     with pytest.warns(match="hooks"):
-        assert_twins(pickle.loads(cloudpickle.dumps(engine)), engine)
+        assert_equivalent(pickle.loads(cloudpickle.dumps(engine)), engine)
 
 
 @pytest.mark.parametrize("author", ["user", "transformers"])
-def test_code_that_the_receiver_has_patched(author, monkeypatch):
+def test_code_that_the_receiver_has_patched_is_noticed(author, monkeypatch):
     from transformers.models.cohere.modeling_cohere import rotate_half
 
-    data = pickle.dumps(quietly(tiny.model("llama")))
+    data = pickle.dumps(convert_quietly(tiny.model("llama")))
     with monkeypatch.context() as patch:
         patch.setattr(modeling_llama, "rotate_half", rotate_half if author == "transformers" else lambda x: x)
-        twin = pickle.loads(data)
-        assert "rotate_half, which was changed" in repr(twin) and "rotate_half" in repr(sent(twin))
-    assert twin.coverage == "fused"
+        clone = pickle.loads(data)
+        assert "rotate_half, which was changed" in repr(clone) and "rotate_half" in repr(round_trip(clone))
+    assert clone.coverage == "fused"
 
 
 def test_another_version_is_refused(wide, monkeypatch):
@@ -297,10 +297,10 @@ def test_another_version_is_refused(wide, monkeypatch):
         pickle.loads(data)
 
 
-def test_a_pipeline():
+def test_a_pipeline_round_trips():
     words = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
     pipe = transformers.pipeline("fill-mask", tiny.model("bert", vocab_size=len(words)), tokenizer=words)
     engine, texts = init_inference(pipe, dtype="int8"), ["Bread is [MASK].", "[MASK]"]
-    for twin in sent(engine), sent(pipe):
-        assert isinstance(twin.model.bert.embeddings.word_embeddings.weight, PackedParameter)
-        assert twin(texts, batch_size=2) == pipe(texts, batch_size=2)
+    for clone in round_trip(engine), round_trip(pipe):
+        assert isinstance(clone.model.bert.embeddings.word_embeddings.weight, PackedParameter)
+        assert clone(texts, batch_size=2) == pipe(texts, batch_size=2)

@@ -1,4 +1,4 @@
-"""Real processes. The examples are those of the manual."""
+"""Converted models in real worker processes. The examples come from docs/processes.md."""
 
 import json
 import os
@@ -25,7 +25,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def run(script, folder, *before, **variables):
-    """Gives the last line that it printed."""
+    """Run the script in a new process, and return the last line that it printed."""
     (folder / "script.py").write_text(script)
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
     command = [*before, sys.executable, "script.py"]
@@ -49,7 +49,7 @@ def test_datasets_workers_generate():
 
 
 @pytest.mark.slow
-def test_the_pool_of_sentence_transformers(tmp_path):
+def test_a_sentence_transformers_pool_matches_one_process(tmp_path):
     check = """
     import torch
     alone = encoder.encode(["Bread is good.", "So is soup."] * 100)
@@ -60,7 +60,7 @@ def test_the_pool_of_sentence_transformers(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_pool_of_a_cross_encoder_with_few_files(tmp_path):
+def test_a_cross_encoder_pool_works_under_a_low_file_limit(tmp_path):
     script = """
 import resource
 from sentence_transformers import CrossEncoder
@@ -87,7 +87,7 @@ print(reviews._fingerprint)
 
 
 @pytest.mark.slow
-def test_a_process_with_no_compiler(tmp_path):
+def test_a_process_with_no_compiler_runs_a_pickle_on_the_fallback(tmp_path):
     engine = init_inference(tiny.model("llama"))
     torch.save((engine, TOKENS), tmp_path / "sent")
     script = f"""
@@ -110,19 +110,19 @@ rows = pyarrow.parquet.read_table("embeddings").sort_by("id").to_pydict()
 expected = encoder.encode(rows["text"])
 torch.testing.assert_close(np.array(rows["embedding"], np.float32), expected, rtol=0, atol=1e-6)
 
-twin = ray.get(ray.put(encoder))
+clone = ray.get(ray.put(encoder))
 spans = [line.split()[0].split("-") for line in open("/proc/self/maps") if "plasma" in line]
-addresses = [each.data.data_ptr() for each in twin._runner.model.store.matrices.values()]
-assert all(any(int(start, 16) <= each < int(end, 16) for start, end in spans) for each in addresses)
+addresses = [matrix.data.data_ptr() for matrix in clone._runner.model.store.matrices.values()]
+assert all(any(int(start, 16) <= address < int(end, 16) for start, end in spans) for address in addresses)
 ray.shutdown()
-assert np.array_equal(twin.encode(rows["text"][:8]), encoder.encode(rows["text"][:8]))
+assert np.array_equal(clone.encode(rows["text"][:8]), encoder.encode(rows["text"][:8]))
 print(rows["id"] == list(range(3000)))
 """
 
 
 @pytest.mark.slow
-def test_ray_data(tmp_path):
-    """In a network namespace, which has only loopback."""
+def test_ray_data_workers_match_one_process_and_share_the_weights(tmp_path):
+    """Ray runs in a network namespace that has only loopback."""
     import pyarrow.parquet
     from sentence_transformers import SentenceTransformer
 
@@ -134,7 +134,7 @@ def test_ray_data(tmp_path):
     (tmp_path / "texts").mkdir()
     for start in range(0, 3000, 1000):
         ids = range(start, start + 1000)
-        table = pyarrow.table({"id": ids, "text": [f"Row {each} is{' very' * (each % 7)} short." for each in ids]})
+        table = pyarrow.table({"id": ids, "text": [f"Row {row} is{' very' * (row % 7)} short." for row in ids]})
         pyarrow.parquet.write_table(table, tmp_path / "texts" / f"{start}.parquet")
     with tempfile.TemporaryDirectory() as home:  # A socket's path must be short.
         # Without this file Ray asks the clouds' metadata servers where it is, even if it reports no usage.

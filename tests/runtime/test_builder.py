@@ -76,9 +76,9 @@ class Project:
         return scope["load"](self.sources, **options)
 
     def start(self):
-        """Loads in another process, with warnings as errors and a PATH that lacks the environment's bin."""
+        """Start loading in another process, with warnings as errors and a PATH that lacks the environment's bin."""
         command = [sys.executable, "-W", "error", "-c", LOADER, self.sources]
-        path = [each for each in os.get_exec_path() if Path(each) != Path(sys.executable).parent]
+        path = [folder for folder in os.get_exec_path() if Path(folder) != Path(sys.executable).parent]
         return subprocess.Popen(
             command,
             cwd=Path(__file__).parents[2],
@@ -145,7 +145,7 @@ def test_truncated_files_are_rebuilt(project, patterns):
     assert project.load().answer == 42 and project.calls("-shared") == 2
 
 
-def test_killed_mid_compile_then_four_loaders(project):
+def test_after_a_killed_build_four_loaders_build_once(project):
     with project.start_and_hold() as killed:
         os.killpg(killed.pid, signal.SIGKILL)
     project.release()
@@ -182,7 +182,7 @@ def test_a_compile_error_gives_the_cause_and_leaves_the_cache_usable(project):
     assert project.load().answer == 1
 
 
-def test_a_disk_that_fills_while_linking(project, monkeypatch):
+def test_a_disk_that_fills_while_linking_is_reported(project, monkeypatch):
     full = project.folder / "full"
     full.write_text('#!/bin/sh\ncase " $* " in *" -shared "*) exec c++ "$@" -o /dev/full;; esac\nexec c++ "$@"\n')
     full.chmod(0o755)
@@ -194,7 +194,7 @@ def test_a_disk_that_fills_while_linking(project, monkeypatch):
 
 
 @pytest.mark.parametrize("cxx, cause", [("absent++", "No C++ compiler"), ("false", "does not run"), ('"g', "CXX=")])
-def test_a_useless_compiler(project, monkeypatch, cxx, cause):
+def test_an_unusable_compiler_is_reported_with_the_remedy(project, monkeypatch, cxx, cause):
     monkeypatch.setenv("CXX", cxx)
     with pytest.raises(builder.BuildError) as caught:
         project.load()

@@ -34,7 +34,7 @@ ZEN4 = AVX512 | {"avx512_vnni", "avx512_bf16"}
 
 
 class Machine:
-    """Its own copy of the sources, an empty wheel and an empty cache."""
+    """A fake installation with its own copy of the sources, an empty wheel and an empty cache."""
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.patch = folder, monkeypatch
@@ -82,7 +82,7 @@ def variants(tmp_path_factory):
 
 @pytest.fixture
 def machine(variants, tmp_path, monkeypatch):
-    """With every variant in its wheel."""
+    """Return a `Machine` that has every variant in its wheel."""
     machine = Machine(tmp_path, monkeypatch)
     machine.wheel.mkdir()
     for path in (*variants, *map(builder.checksum_file, variants)):
@@ -199,9 +199,9 @@ def test_a_bad_library_is_passed_over(machine, fault, words):
         for suffix in ".so", ".sum":
             shutil.copy(machine.library("cpu-portable").with_suffix(suffix), best.with_suffix(suffix))
     else:  # As one from a newer system.
-        made = machine.folder / "made.so"
-        made.write_bytes(best.read_bytes().replace(b"PyModule_Create2", b"PyModule_Create9"))
-        builder._publish(made, best)
+        patched = machine.folder / "made.so"
+        patched.write_bytes(best.read_bytes().replace(b"PyModule_Create2", b"PyModule_Create9"))
+        builder._publish(patched, best)
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("PATH", "")
         weaker = machine.load()

@@ -23,7 +23,7 @@ def test_kernels_are_turned_off_without_touching_the_environment(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("requested", "own", "device", "expected"),
+    ("requested", "model_dtype", "device", "expected"),
     [
         (None, torch.bfloat16, "cpu", ("bf16", torch.bfloat16)),
         (None, torch.float32, "cuda", ("fp32", torch.float32)),
@@ -33,8 +33,8 @@ def test_kernels_are_turned_off_without_touching_the_environment(monkeypatch):
         (torch.int8, torch.bfloat16, "cuda", ("int8", torch.bfloat16)),
     ],
 )
-def test_precision(requested, own, device, expected):
-    precision = Precision.resolve(requested, own, torch.device(device))
+def test_precision_follows_the_request_the_model_and_the_device(requested, model_dtype, device, expected):
+    precision = Precision.resolve(requested, model_dtype, torch.device(device))
     assert (precision.weights.name, precision.dtype) == expected
 
 

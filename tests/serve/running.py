@@ -44,7 +44,7 @@ def decoder(family="llama", **options):
 
 
 def reciter(text):
-    """A model that follows each byte of the text with the next, and the last with its end token."""
+    """Return a model that follows each byte of the text with the next, and the last with its end token."""
     model, tokens = decoder(), [*tokenizer().encode(text), 2]
     assert len(set(tokens)) == len(tokens)
     for layer in model.model.layers:

@@ -38,7 +38,7 @@ def started(folder, launcher=(), **variables):
             process.terminate()
 
 
-def check_it_finishes_on_sigterm(process, server, length):
+def check_stream_finishes_on_sigterm(process, server, length):
     with server.complete(
         "Hi", max_tokens=length, stream=True, stream_options={"include_usage": True}, extra_body={"ignore_eos": True}
     ) as stream:
@@ -49,13 +49,13 @@ def check_it_finishes_on_sigterm(process, server, length):
     return process.wait(60)
 
 
-def test_it_takes_its_key_from_the_environment_and_finishes_its_requests(tmp_path):
+def test_the_key_comes_from_the_environment_and_sigterm_lets_requests_finish(tmp_path):
     with started(running.save(tmp_path, running.decoder(max_position_embeddings=8192)), DS_KI_API_KEY="secret") as (
         process,
         server,
     ):
         assert server.http.get("/v1/models").status_code == 401
-        assert check_it_finishes_on_sigterm(process, server, 5000) == 0
+        assert check_stream_finishes_on_sigterm(process, server, 5000) == 0
 
 
 def check_sharded(server, stock):
@@ -70,7 +70,7 @@ def check_sharded(server, stock):
 
 
 def serve_on_a_rank(rank, device, folder):
-    """The first rank is its own client. The second has an early SIGTERM, as a launcher's may be."""
+    """Serve on this rank. Rank 0 is its own client, and rank 1 gets SIGTERM early, as it may from a launcher."""
     stock, out = running.decoder(), io.StringIO()
 
     def drive():
@@ -90,7 +90,7 @@ def serve_on_a_rank(rank, device, folder):
 
 
 @pytest.mark.slow
-def test_on_two_ranks(folder):
+def test_two_ranks_serve_stocks_text(folder):
     with Launcher(2) as ranks:
         assert ranks.run(serve_on_a_rank, folder, backend="native") == [(0, True), (0, False)]
 
@@ -102,12 +102,12 @@ def under_torchrun(folder):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29500"]
     with started(folder, launcher, GLOO_SOCKET_IFNAME="lo") as (process, server):
         check_sharded(server, transformers.AutoModelForCausalLM.from_pretrained(folder))
-        check_it_finishes_on_sigterm(process, server, 200)
+        check_stream_finishes_on_sigterm(process, server, 200)
 
 
 @pytest.mark.slow
-def test_under_torchrun(folder):
-    """In a network namespace, since torchrun listens on every interface."""
+def test_torchrun_serves_stocks_text_and_finishes_on_sigterm(folder):
+    """The server runs in a network namespace, since torchrun listens on every interface."""
     isolated = ["unshare", "--map-root-user", "--net"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("cannot make a network namespace")
@@ -118,7 +118,7 @@ def test_under_torchrun(folder):
 @pytest.mark.parametrize(
     ("options", "warns"), [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)]
 )
-def test_it_warns_if_it_is_exposed_without_a_key(options, warns, folder, monkeypatch, capsys):
+def test_the_server_warns_if_it_is_exposed_without_a_key(options, warns, folder, monkeypatch, capsys):
     class Unbound(socket.socket):
         def bind(self, address):
             self.address = address
@@ -138,7 +138,7 @@ def test_it_warns_if_it_is_exposed_without_a_key(options, warns, folder, monkeyp
     assert f"http://{'0.0.0.0' if options else '127.0.0.1'}:8000/v1" in out
 
 
-def test_a_port_in_use_and_an_empty_key(folder, capsys):
+def test_a_port_in_use_and_an_empty_key_are_refused(folder, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--model", str(folder), "--port", str(taken.getsockname()[1])]) == 2
     assert "Address already in use" in capsys.readouterr().err

@@ -22,7 +22,7 @@ def reciting(tmp_path_factory):
         yield clients
 
 
-def test_a_completion_is_stocks(server, stock):
+def test_a_completion_matches_stock(server, stock):
     answer = server.complete("Bread is", max_tokens=20)
     assert (answer.choices[0].text, answer.choices[0].finish_reason) == (stock_text(stock, "Bread is", 20), "length")
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens, answer.usage.total_tokens) == (8, 20, 28)
@@ -45,15 +45,15 @@ def test_without_a_length_a_chat_runs_to_the_last_position(server):
 
 def test_streams_join_to_the_whole_text(server):
     options = {"max_tokens": 60, "temperature": 1, "seed": 3, "n": 3}
-    whole = server.chat("Hi", **options)
+    unstreamed = server.chat("Hi", **options)
     *chunks, last = server.chat("Hi", **options, stream=True, stream_options={"include_usage": True})
-    for choice in whole.choices:
-        own = [each.choices[0] for each in chunks if each.choices[0].index == choice.index]
-        assert own[0].delta.role == "assistant"
-        assert "".join(each.delta.content or "" for each in own) == choice.message.content
-        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
-    assert (last.choices, last.usage) == ([], whole.usage)
-    assert len({choice.message.content for choice in whole.choices}) == 3
+    for choice in unstreamed.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert parts[0].delta.role == "assistant"
+        assert "".join(part.delta.content or "" for part in parts) == choice.message.content
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
+    assert (last.choices, last.usage) == ([], unstreamed.usage)
+    assert len({choice.message.content for choice in unstreamed.choices}) == 3
 
 
 def test_choices_share_their_prompt_and_their_logit_bias(server, monkeypatch):
@@ -67,7 +67,7 @@ def test_choices_share_their_prompt_and_their_logit_bias(server, monkeypatch):
     assert sum(counts) == 99 + 4 and len(uploads) == 1
 
 
-def test_seeds(server):
+def test_only_the_same_seed_repeats_a_sample(server):
     texts = [server.complete("Hi", temperature=1, seed=seed).choices[0].text for seed in (1, 1, -2, None, None)]
     assert texts[0] == texts[1] and len(set(texts)) == 4
 
@@ -83,35 +83,43 @@ def test_samples_follow_stocks_distribution(server, stock):
     }
     answers = [server.complete("Hi", seed=seed, **options) for seed in range(8)]
     drawn = Counter(choice.logprobs.token_logprobs[0] for answer in answers for choice in answer.choices)
-    counts, expected = torch.tensor([drawn[each] for each in sorted(drawn, reverse=True)]), 1024 * top.values.softmax(0)
+    counts, expected = (
+        torch.tensor([drawn[logprob] for logprob in sorted(drawn, reverse=True)]),
+        1024 * top.values.softmax(0),
+    )
     assert ((counts - expected) ** 2 / expected).sum() < 21.1  # Exceeded once in 10,000 with 3 degrees of freedom.
 
 
-def test_logprobs_are_stocks(server, stock):
+def test_logprobs_match_stock(server, stock):
     prompt = torch.tensor([tokenizer().encode("Q:Hi A:")])
     result = stock.generate(prompt, max_new_tokens=6, return_dict_in_generate=True, output_logits=True)
     expected = torch.cat(result.logits).log_softmax(1).topk(3).values
     entries = server.chat("Hi", max_tokens=6, logprobs=True, top_logprobs=3).choices[0].logprobs.content
-    torch.testing.assert_close(torch.tensor([[top.logprob for top in each.top_logprobs] for each in entries]), expected)
+    torch.testing.assert_close(
+        torch.tensor([[top.logprob for top in entry.top_logprobs] for entry in entries]), expected
+    )
     assert all(
-        (each.token, each.logprob) == (each.top_logprobs[0].token, each.top_logprobs[0].logprob) for each in entries
+        (entry.token, entry.logprob) == (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob)
+        for entry in entries
     )
     streamed = server.chat("Hi", max_tokens=6, logprobs=True, top_logprobs=3, stream=True)
     assert [
-        each for chunk in streamed if chunk.choices[0].logprobs for each in chunk.choices[0].logprobs.content
+        entry for chunk in streamed if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content
     ] == entries
     legacy = server.complete("Q:Hi A:", max_tokens=6, logprobs=1).choices[0].logprobs
-    assert legacy.top_logprobs == [{each.token: each.logprob} for each in entries]
+    assert legacy.top_logprobs == [{entry.token: entry.logprob} for entry in entries]
 
 
-def test_penalties_and_biases(server, stock):
-    def openais(tokens, scores):
+def test_penalties_and_biases_follow_their_formulas(server, stock):
+    def openai_penalties(tokens, scores):
         counts = tokens[0, 2:].bincount(minlength=scores.shape[1])
         return scores - 0.4 * counts + 1.5 * (counts > 0) + 2 * (torch.arange(len(counts)) == 70)
 
     answer = server.complete("Hi", max_tokens=30, frequency_penalty=0.4, presence_penalty=-1.5, logit_bias={70: 2})
     assert (
-        answer.choices[0].text == stock_text(stock, "Hi", 30, logits_processor=[openais]) != stock_text(stock, "Hi", 30)
+        answer.choices[0].text
+        == stock_text(stock, "Hi", 30, logits_processor=[openai_penalties])
+        != stock_text(stock, "Hi", 30)
     )
     answer = server.complete("Hi", max_tokens=30, extra_body={"repetition_penalty": 0.6})
     assert answer.choices[0].text == stock_text(stock, "Hi", 30, repetition_penalty=0.6)
@@ -129,11 +137,11 @@ def test_penalties_and_biases(server, stock):
     ],
     ids=str,
 )
-def test_stop_strings_and_characters_of_several_tokens(options, text, reason, tokens, reciting):
-    whole = reciting.chat("Hi", **options, logprobs=True)
-    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, reason)
-    assert whole.usage.completion_tokens == tokens
-    assert len(whole.choices[0].logprobs.content) == (4 if "\ufffd" in text else len(text.encode()))
+def test_stop_strings_and_characters_may_span_several_tokens(options, text, reason, tokens, reciting):
+    unstreamed = reciting.chat("Hi", **options, logprobs=True)
+    assert (unstreamed.choices[0].message.content, unstreamed.choices[0].finish_reason) == (text, reason)
+    assert unstreamed.usage.completion_tokens == tokens
+    assert len(unstreamed.choices[0].logprobs.content) == (4 if "\ufffd" in text else len(text.encode()))
     assert (
         "".join(chunk.choices[0].delta.content or "" for chunk in reciting.chat("Hi", **options, stream=True)) == text
     )
@@ -147,11 +155,11 @@ def test_logprobs_have_the_bytes_of_part_of_a_character(reciting):
 
 def test_an_answer_of_several_chunks_has_the_streams_logprobs(server):
     options = {"n": 3, "max_tokens": 40, "logprobs": True, "top_logprobs": 20, "temperature": 1, "seed": 1}
-    whole, streamed = server.chat("Hi", **options), [[], [], []]
+    unstreamed, streamed = server.chat("Hi", **options), [[], [], []]
     for chunk in server.chat("Hi", **options, stream=True):
         streamed[chunk.choices[0].index] += chunk.choices[0].logprobs.content if chunk.choices[0].logprobs else []
     assert sum(map(len, streamed)) > 60
-    for choice, entries in zip(whole.choices, streamed, strict=True):
+    for choice, entries in zip(unstreamed.choices, streamed, strict=True):
         assert [entry.token for entry in choice.logprobs.content] == [entry.token for entry in entries]
 
 
@@ -167,12 +175,14 @@ def test_a_template_gets_names_and_content_parts(tmp_path, stock):
     assert answer.choices[0].message.content == stock_text(stock, "Ann:Why?", 8)
 
 
-def test_many_clients_and_many_prompts(server, stock):
+def test_concurrent_clients_and_batched_prompts_match_stock(server, stock):
     prompts = [f"{'shared ' * 5}{'x' * at}" for at in range(16)]
     with ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(lambda prompt: server.complete(prompt).choices[0].text, prompts))
     assert answers == [stock_text(stock, prompt, 16) for prompt in prompts]
-    assert [each.text for each in server.complete(prompts[:3], n=2).choices] == [answers[at // 2] for at in range(6)]
+    assert [choice.text for choice in server.complete(prompts[:3], n=2).choices] == [
+        answers[at // 2] for at in range(6)
+    ]
 
 
 def test_the_models_own_settings_are_the_defaults(tmp_path):
@@ -182,14 +192,14 @@ def test_the_models_own_settings_are_the_defaults(tmp_path):
         assert server.complete("Hi:", temperature=None).choices[0].text == "ab😀"
 
 
-def test_a_model_that_is_not_fused(tmp_path):
+def test_a_model_that_is_not_fused_is_served(tmp_path):
     config = transformers.MambaConfig(
         vocab_size=running.VOCABULARY, hidden_size=32, num_hidden_layers=2, initializer_range=0.5, eos_token_id=2
     )
     model = transformers.MambaForCausalLM(config).eval()
     with serving(running.save(tmp_path, model)) as server:
         assert server.served.engine.coverage == "linear"
-        assert [each.text for each in server.complete(["Hi", "Ho"]).choices] == [
+        assert [choice.text for choice in server.complete(["Hi", "Ho"]).choices] == [
             stock_text(model, x, 16) for x in ("Hi", "Ho")
         ]
         assert len({server.complete("Hi", temperature=2, seed=1, logprobs=1).choices[0].text for _ in range(2)}) == 1
@@ -198,7 +208,7 @@ def test_a_model_that_is_not_fused(tmp_path):
 
 
 def test_the_model_is_listed(server):
-    assert [each.id for each in server.openai.models.list()] == [server.openai.models.retrieve("tiny").id] == ["tiny"]
+    assert [model.id for model in server.openai.models.list()] == [server.openai.models.retrieve("tiny").id] == ["tiny"]
 
 
 def test_a_stop_string_may_be_a_special_token(tmp_path):
@@ -206,7 +216,7 @@ def test_a_stop_string_may_be_a_special_token(tmp_path):
         assert [server.complete("a", stop=stop).choices[0].text for stop in (None, "<s>")] == ["bcd", "b"]
 
 
-def test_a_family_whose_positions_do_not_start_at_zero(tmp_path):
+def test_a_family_whose_positions_do_not_start_at_zero_is_served(tmp_path):
     model = running.decoder("opt")
     with serving(running.save(tmp_path, model)) as server:
         assert server.complete("Bread is").choices[0].text == stock_text(model, "Bread is", 16)

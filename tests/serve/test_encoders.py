@@ -28,7 +28,7 @@ PAIR_TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfo
 
 
 def save(folder, task=transformers.AutoModel, family="bert", chat_template=None, **options):
-    """Saves a tiny model with a tokenizer that, like BERT's, puts special tokens around every text."""
+    """Save a tiny model with a tokenizer that, like BERT's, puts special tokens around every text."""
     tiny.model(family, task, vocab_size=running.VOCABULARY, **options).save_pretrained(folder)
     tokenizer = running.tokenizer(chat_template)
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 1))
@@ -45,7 +45,7 @@ def embedder(folder, pooling, *later_modules, body=None, **settings):
 
 @pytest.fixture(scope="module")
 def elaborate(tmp_path_factory):
-    """An embedder with a Dense module, prompts that the pooling leaves out, and truncated vectors."""
+    """Return an embedder with a Dense module, prompts that the pooling leaves out, and truncated vectors."""
     pooling = Pooling(48, ("mean", "max"), include_prompt=False)
     return embedder(tmp_path_factory.mktemp("elaborate"), pooling, Dense(96, 24), truncate_dim=16, **PROMPTS)
 
@@ -77,7 +77,7 @@ def assert_ranks_as(server, logits):
 
 
 def stock_logits(folder):
-    """Scores each pair alone, so that no padding is involved."""
+    """Score each pair alone, so that no padding is involved."""
     model, tokenizer = CLASSIFIER.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
     return torch.cat([model(**tokenizer("Food?", text, return_tensors="pt")).logits for text in TEXTS]).detach()
 
@@ -246,7 +246,7 @@ def test_a_saved_override_of_the_config_is_not_ignored(tmp_path):
         pass
 
 
-def test_rerank(tmp_path):
+def test_rerank_matches_a_cross_encoder(tmp_path):
     folder = save(tmp_path, CLASSIFIER, num_labels=1)
     expected = CrossEncoder(str(folder), local_files_only=True).rank("Food?", TEXTS, top_k=2)
     with serving(folder) as server:

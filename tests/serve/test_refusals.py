@@ -1,4 +1,4 @@
-"""Each gets an error in OpenAI's shape, and the server lives."""
+"""A bad request gets an error in OpenAI's format, and the server keeps serving."""
 
 import json
 import socket
@@ -58,7 +58,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_bad_request(name, server):
+def test_a_bad_request_gets_its_status_and_message(name, server):
     path, body, status, message = CASES[name]
     content = body if isinstance(body, bytes) else iter(body) if isinstance(body, tuple) else json.dumps(body)
     response = server.http.post(path, content=content)
@@ -92,7 +92,7 @@ def test_a_bom_nulls_and_neutral_values_change_nothing(server, stock):
     assert answer.json()["choices"][0]["message"]["content"] == stock_text(stock, "Q:Hi A:", 5)
 
 
-def test_the_key(folder):
+def test_requests_need_the_api_key(folder):
     with serving(folder, api_key="secret") as server:
         assert server.complete("Hi").choices
         with pytest.raises(openai.AuthenticationError, match="missing or wrong"):
@@ -102,34 +102,34 @@ def test_the_key(folder):
 
 
 @pytest.fixture
-def brake(monkeypatch):
-    """Each step of the model takes a permit."""
+def step_permits(monkeypatch):
+    """Return a semaphore from which each step of the model must take a permit."""
     permits, run = threading.Semaphore(0), ScheduledBatch.run
     monkeypatch.setattr(ScheduledBatch, "run", lambda *args: permits.acquire(timeout=60) and run(*args))
     return permits
 
 
-def test_a_full_queue(folder, brake):
+def test_a_full_queue_answers_429(folder, step_permits):
     with serving(folder, places=2, self_check=False) as server, ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(server.complete, "Hi", n=2)
         wait_for(lambda: server.load()[0] == 2)
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             server.complete("Hi")
-        brake.release(100)
+        step_permits.release(100)
         assert waiting.result().choices[1].text == server.complete("Hi").choices[0].text
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_is_cancelled_and_the_others_finish(stream, server, stock, brake):
+def test_a_client_that_leaves_is_cancelled_and_the_others_finish(stream, server, stock, step_permits):
     body = json.dumps({"prompt": "Ho", "max_tokens": 200, "ignore_eos": True, "stream": stream})
     with ThreadPoolExecutor(1) as pool:
         staying = pool.submit(server.complete, "Hi", max_tokens=10)
         with socket.create_connection(("127.0.0.1", server.port)) as leaving:
             leaving.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             wait_for(lambda: len(server.served.worker._listeners) == 2)
-            brake.release(3)
+            step_permits.release(3)
         wait_for(lambda: server.load()[0] == 1)
-        brake.release(12)
+        step_permits.release(12)
         assert staying.result().choices[0].text == stock_text(stock, "Hi", 10)
     wait_for(lambda: server.load() == (0, 0))
 
@@ -140,7 +140,7 @@ def start_upload(server, sent=b"{"):
     return client
 
 
-def test_idle_uploads_take_no_place_but_their_bytes_are_limited(folder, monkeypatch):
+def test_idle_uploads_take_no_queue_capacity_but_their_bytes_are_limited(folder, monkeypatch):
     monkeypatch.setattr(gate, "MAX_BODY_BYTES", 100)
     with serving(folder, places=1) as server, start_upload(server, b" " * 60), start_upload(server):
         assert server.complete("Hi").choices
@@ -149,7 +149,7 @@ def test_idle_uploads_take_no_place_but_their_bytes_are_limited(folder, monkeypa
 
 
 def start_unread_answer(server, stream):
-    """The answer has megabytes, which is more than the sockets' buffers take."""
+    """Request an answer of megabytes, more than the sockets' buffers hold, and return the socket unread."""
     options = {"n": 32, "max_tokens": 200, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
     body, client = json.dumps({"messages": HI, "stream": stream} | options), socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
@@ -160,7 +160,7 @@ def start_unread_answer(server, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_does_not_read_loses_its_places(stream, server, monkeypatch):
+def test_a_client_that_does_not_read_is_dropped_from_the_queue(stream, server, monkeypatch):
     monkeypatch.setattr(connection, "SEND_TIMEOUT_SECONDS", 0.2)
     with start_unread_answer(server, stream):
         wait_for(lambda: server.load() == (0, 0))
@@ -172,7 +172,7 @@ def test_shutdown_ends_requests_at_its_deadline(folder, monkeypatch):
         server.shut_down()
 
 
-def test_a_step_that_fails(server, monkeypatch):
+def test_a_failed_step_is_an_error_and_the_server_recovers(server, monkeypatch):
     def fail(*args):
         raise MemoryError("none left")
 

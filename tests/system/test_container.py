@@ -23,13 +23,16 @@ V2_LIMITS = {
     "{}memory.stat": "anon 190000000\nfile 150000000\nshmem 10000000\n",
     "{}cpu.max": "250000 100000\n",
 }
-V1_FREE = V1_LIMITS | {"memory/{}memory.limit_in_bytes": "9223372036854771712\n", "cpu/{}cpu.cfs_quota_us": "-1\n"}
-V2_FREE = V2_LIMITS | {"{}memory.max": "max\n", "{}cpu.max": "max 100000\n"}
+V1_UNLIMITED = V1_LIMITS | {"memory/{}memory.limit_in_bytes": "9223372036854771712\n", "cpu/{}cpu.cfs_quota_us": "-1\n"}
+V2_UNLIMITED = V2_LIMITS | {"{}memory.max": "max\n", "{}cpu.max": "max 100000\n"}
 LAYOUTS = {
-    "v1": (V1, {"pods/a/": V1_LIMITS, "": V1_FREE}),
+    "v1": (V1, {"pods/a/": V1_LIMITS, "": V1_UNLIMITED}),
     "v1 mounted at the root": (V1, {"": V1_LIMITS}),
     "v2 in a namespace": ("0::/\n", {"": V2_LIMITS}),
-    "v2 nested": ("0::/jobs/a:b/step\n", {"jobs/a:b/step/": V2_FREE, "jobs/a:b/": V2_LIMITS, "jobs/": V2_FREE}),
+    "v2 nested": (
+        "0::/jobs/a:b/step\n",
+        {"jobs/a:b/step/": V2_UNLIMITED, "jobs/a:b/": V2_LIMITS, "jobs/": V2_UNLIMITED},
+    ),
 }
 
 
@@ -53,13 +56,13 @@ def machine(tmp_path, monkeypatch):
 def test_limits_are_read(layout, machine):
     machine(*LAYOUTS[layout])
     assert container.free_memory() == 100e6
-    for wanted, given in (1, 1), (8, 2):
+    for wanted, granted in (1, 1), (8, 2):
         with exact.threads(wanted):
-            assert threads.count() == given
+            assert threads.count() == granted
 
 
-@pytest.mark.parametrize(("membership", "group"), [(V1, V1_FREE), ("0::/\n", V2_FREE), ("", {})])
-def test_no_limits(membership, group, machine):
+@pytest.mark.parametrize(("membership", "group"), [(V1, V1_UNLIMITED), ("0::/\n", V2_UNLIMITED), ("", {})])
+def test_without_limits_the_whole_machine_is_available(membership, group, machine):
     machine(membership, {"": group})
     assert (container.free_memory(), container.cpu_quota()) == (8_192e6, None)
 

@@ -91,29 +91,29 @@ def pair(name, device="cpu", dtype=None, **options):
 
 
 def source(stock, side="right", lengths=(3, 12, 9)):
-    """Three inputs, for all of its forward but a decoder."""
+    """Return a batch of `len(lengths)` inputs for the model's forward, without decoder inputs."""
     names, generator = inspect.signature(type(stock).forward).parameters, torch.Generator().manual_seed(1)
     inputs = {}
     if "input_ids" in names:
         inputs = tiny.padded(lengths, side)
         end = stock.config.get_text_config().eos_token_id
-        inputs["input_ids"][range(len(lengths)), [each - 1 for each in lengths] if side == "right" else -1] = end
+        inputs["input_ids"][range(len(lengths)), [length - 1 for length in lengths] if side == "right" else -1] = end
     if "pixel_values" in names:
         inputs["pixel_values"] = torch.randn(len(lengths), 3, 12, 12, generator=generator)
     if "input_features" in names:
         inputs["input_features"] = torch.randn(len(lengths), 8, 140, generator=generator)
-    return {name: each.to(stock.device) for name, each in inputs.items()}
+    return {name: tensor.to(stock.device) for name, tensor in inputs.items()}
 
 
 def inputs(stock, side="right"):
-    given = source(stock, side)
+    batch = source(stock, side)
     if stock.config.is_encoder_decoder and "Classification" not in type(stock).__name__:
-        given["decoder_input_ids"] = tiny.padded([5] * 3, "right", stock.device)["input_ids"]
-    return given
+        batch["decoder_input_ids"] = tiny.padded([5] * 3, "right", stock.device)["input_ids"]
+    return batch
 
 
 def answer(output):
-    """Its main result. Two towers' embeddings say more than their few products."""
+    """Return an output's main tensor. For two towers it is their embeddings, which say more than their few logits."""
     if "feature_maps" in output:
         return torch.stack(output.feature_maps)
     return torch.cat([output.text_embeds, output.image_embeds], 1) if "logits_per_image" in output else output[0]

@@ -18,93 +18,93 @@ from . import models
 pytestmark = pytest.mark.filterwarnings("error:fused-inference cannot fuse")
 
 
-def differs_in_kind(name, dtype, backend):
+def is_quick_case(name, dtype, backend):
     if backend == MAIN[0]:
         return dtype in ("fp32", "int8") or name in ("flan-t5", "whisper")
     return (name, dtype) in (("t5", "int8"), ("whisper", "bf16"), ("dinov2", "fp32"), ("clip", "fp32"))
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "device"), cases(models.MAIN, TOLERANCE, MAIN, quick=differs_in_kind), indirect=["device"]
+    ("name", "dtype", "device"), cases(models.MAIN, TOLERANCE, MAIN, quick=is_quick_case), indirect=["device"]
 )
-def test_every_dtype(name, dtype, device):
+def test_every_dtype_matches_stock(name, dtype, device):
     stock, engine = models.pair(name, device, dtype)
-    given = models.inputs(stock)
+    inputs = models.inputs(stock)
     assert engine.coverage == "fused"
-    assert tiny.relative_error(models.answer(engine(**given)), models.answer(stock(**given))) < TOLERANCE[dtype]
+    assert tiny.relative_error(models.answer(engine(**inputs)), models.answer(stock(**inputs))) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_every_class_gives_every_output(name):
     stock, engine = models.pair(name)
-    given = models.inputs(stock)
+    inputs = models.inputs(stock)
     for options in {}, {"output_hidden_states": True}, {"output_attentions": True}:
-        assert_same(engine(**given, **options), stock(**given, **options))
-    assert_same(engine(**given, return_dict=False)[0], stock(**given, return_dict=False)[0])
+        assert_same(engine(**inputs, **options), stock(**inputs, **options))
+    assert_same(engine(**inputs, return_dict=False)[0], stock(**inputs, return_dict=False)[0])
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
-def test_a_cache_goes_on_in_either_model(name):
+def test_a_cache_continues_in_either_model(name):
     stock, engine = models.pair(name)
-    given = models.inputs(stock, "left")
-    ids, expected = given.pop("decoder_input_ids"), stock(**models.inputs(stock, "left")).logits
+    inputs = models.inputs(stock, "left")
+    ids, expected = inputs.pop("decoder_input_ids"), stock(**models.inputs(stock, "left")).logits
     for first, second in (engine, engine), (engine, stock), (stock, engine):
-        cache = cache_of(first(**given, decoder_input_ids=ids[:, :3], use_cache=True))
-        assert_same(second(**given, decoder_input_ids=ids[:, 3:], **{CACHE: cache}).logits, expected[:, 3:])
+        cache = cache_of(first(**inputs, decoder_input_ids=ids[:, :3], use_cache=True))
+        assert_same(second(**inputs, decoder_input_ids=ids[:, 3:], **{CACHE: cache}).logits, expected[:, 3:])
 
 
 @on_main_backends
 @pytest.mark.parametrize(("name", "use_cache"), [("t5", False), ("marian", True)])
-def test_masks_embeddings_labels_and_chunks(name, use_cache, device):
+def test_masks_embeddings_labels_and_chunks_match_stock(name, use_cache, device):
     stock, engine = models.pair(name, device)
     for runner in engine._runners:
         runner.chunk_size = 8
-    given = models.inputs(stock) | {"use_cache": use_cache}
-    holes = given["attention_mask"] * (torch.arange(12, device=device) != 1)
+    inputs = models.inputs(stock) | {"use_cache": use_cache}
+    holes = inputs["attention_mask"] * (torch.arange(12, device=device) != 1)
     embeddings = {"input_ids": None, "inputs_embeds": torch.randn(3, 12, 48, device=device)}
     embeddings |= {"decoder_input_ids": None, "decoder_inputs_embeds": torch.randn(3, 7, 48, device=device)}
     padded = {"decoder_attention_mask": tiny.padded([2, 5, 4], "right", device)["attention_mask"]}
-    labels = {"decoder_input_ids": None, "labels": given["decoder_input_ids"]}
+    labels = {"decoder_input_ids": None, "labels": inputs["decoder_input_ids"]}
     for change in {"attention_mask": holes}, {"attention_mask": None}, embeddings, padded, labels:
-        assert_same(engine(**given | change), stock(**given | change))
+        assert_same(engine(**inputs | change), stock(**inputs | change))
 
 
-def test_t5_past_its_last_bucket():
+def test_t5_matches_stock_past_its_last_relative_position_bucket():
     stock, engine = models.pair("t5", relative_attention_num_buckets=32, relative_attention_max_distance=20)
-    given = models.source(stock, lengths=[70, 45])
-    given["decoder_input_ids"] = given["input_ids"][:, :40]
-    assert_same(engine(**given), stock(**given))
+    inputs = models.source(stock, lengths=[70, 45])
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :40]
+    assert_same(engine(**inputs), stock(**inputs))
 
 
 @on_main_backends
-def test_flan_t5_in_fp16_passes_its_largest_number(device):
+def test_flan_t5_in_fp16_takes_activations_past_the_range_of_fp16(device):
     stock = models.model("flan-t5").to(device)
     for block in (*stock.encoder.block, *stock.decoder.block):
         block.layer[-1].DenseReluDense.wi_1.weight *= 5e4
-    given = models.inputs(stock.half().float())  # As from a checkpoint in fp16.
-    ours = init_inference(copy.deepcopy(stock), dtype="fp16")(**given).logits
-    expected = stock(**given, output_hidden_states=True)
+    inputs = models.inputs(stock.half().float())  # As from a checkpoint in fp16.
+    ours = init_inference(copy.deepcopy(stock), dtype="fp16")(**inputs).logits
+    expected = stock(**inputs, output_hidden_states=True)
     assert expected.encoder_hidden_states[1].max() > torch.finfo(torch.float16).max
     assert tiny.relative_error(ours, expected.logits) < TOLERANCE["fp16"]
 
 
 @pytest.mark.parametrize("name", ["vit", "dinov2", "clip", "siglip"])
-def test_another_image_size(name):
+def test_another_image_size_matches_stock(name):
     stock, engine = models.pair(name)
-    given = models.inputs(stock) | {"pixel_values": torch.randn(3, 3, 20, 28)}
+    inputs = models.inputs(stock) | {"pixel_values": torch.randn(3, 3, 20, 28)}
     if name != "dinov2":
         with pytest.raises((ValueError, RuntimeError), match="size"):
-            engine(**given)
-        given["interpolate_pos_encoding"] = True
-    assert_same(engine(**given), stock(**given))
+            engine(**inputs)
+        inputs["interpolate_pos_encoding"] = True
+    assert_same(engine(**inputs), stock(**inputs))
 
 
 @pytest.mark.parametrize("skip_padding", ["auto", True])
 @pytest.mark.parametrize("name", ["clip", "siglip"])
 def test_padded_text_is_pooled_at_the_right_token(name, skip_padding):
     stock = models.model(name)
-    engine, given = init_inference(copy.deepcopy(stock), skip_padding=skip_padding), models.inputs(stock)
-    for text in {"input_ids": given["input_ids"]}, {each: given[each] for each in ("input_ids", "attention_mask")}:
+    engine, inputs = init_inference(copy.deepcopy(stock), skip_padding=skip_padding), models.inputs(stock)
+    for text in {"input_ids": inputs["input_ids"]}, {key: inputs[key] for key in ("input_ids", "attention_mask")}:
         assert_same(engine.get_text_features(**text).pooler_output, stock.get_text_features(**text).pooler_output)
 
 
@@ -114,17 +114,17 @@ SAVED = {"t5": "fp32", "flan-t5": "int8", "marian-two-vocabularies": "fp32", "si
 @pytest.mark.parametrize(
     ("name", "dtype"), cases(models.MODELS, ["fp32", "int8"], quick=lambda name, dtype: SAVED.get(name) == dtype)
 )
-def test_checkpoints_and_packed_folders(name, dtype, tmp_path):
+def test_checkpoints_and_packed_folders_give_the_same_outputs(name, dtype, tmp_path):
     stock, engine = models.pair(name, dtype=dtype)
-    given = models.inputs(stock)
-    expected = models.answer(engine(**given))
+    inputs = models.inputs(stock)
+    expected = models.answer(engine(**inputs))
     engine.save_packed(tmp_path / "packed")
     stock.save_pretrained(tmp_path / "stock")
     for folder in ("packed",) if name.startswith("marian") else ("packed", "stock"):  # It does not save its positions.
         opened = from_pretrained(tmp_path / folder, dtype=dtype, allow_linear=False)
-        assert tiny.relative_error(models.answer(opened(**given)), expected) < (1e-6 if folder == "stock" else 1e-30)
+        assert tiny.relative_error(models.answer(opened(**inputs)), expected) < (1e-6 if folder == "stock" else 1e-30)
     unpacked = from_pretrained(tmp_path / "packed", replace_with_kernel_inject=dtype != "fp32")
-    assert tiny.relative_error(models.answer(unpacked(**given)), expected) < TOLERANCE["fp32"]
+    assert tiny.relative_error(models.answer(unpacked(**inputs)), expected) < TOLERANCE["fp32"]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("flan-t5", "fp16"), ("marian", "bf16"), ("whisper", "int4")])
@@ -132,7 +132,9 @@ def test_a_packed_folder_generates_the_same(name, dtype, tmp_path):
     stock, engine = models.pair(name, dtype=dtype)
     engine.save_packed(tmp_path)
     request = models.source(stock) | {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
-    assert torch.equal(*(torch.stack(each.generate(**request).logits) for each in (engine, from_pretrained(tmp_path))))
+    assert torch.equal(
+        *(torch.stack(model.generate(**request).logits) for model in (engine, from_pretrained(tmp_path)))
+    )
 
 
 def test_the_shared_embedding_is_packed_once():
@@ -157,10 +159,10 @@ BAD = {
 @pytest.mark.parametrize(("name", "change", "error", "message"), BAD.values(), ids=BAD)
 def test_bad_input_is_named_and_leaves_the_model_usable(name, change, error, message):
     stock, engine = models.pair(name)
-    given = models.inputs(stock)
+    inputs = models.inputs(stock)
     with pytest.raises(error, match=message):
-        engine(**given | change)
-    assert_same(engine(**given), stock(**given))
+        engine(**inputs | change)
+    assert_same(engine(**inputs), stock(**inputs))
 
 
 def test_gradients_reach_an_image_and_a_stem():
@@ -182,11 +184,11 @@ def test_a_decoder_alone_is_not_fused():
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "clip"])
-def test_arguments_that_stock_ignores(name):
+def test_arguments_that_stock_ignores_are_ignored(name):
     stock, engine = models.pair(name)
-    given = models.inputs(stock) | {"token_type_ids": torch.ones(3, 12).long()}
-    given |= {} if name == "clip" else {"position_ids": torch.ones(3, 12).long()}
-    assert_same(engine(**given), stock(**given))
+    inputs = models.inputs(stock) | {"token_type_ids": torch.ones(3, 12).long()}
+    inputs |= {} if name == "clip" else {"position_ids": torch.ones(3, 12).long()}
+    assert_same(engine(**inputs), stock(**inputs))
 
 
 @pytest.mark.parametrize("shape", [(12,), (1, 3, 12)])
@@ -198,17 +200,17 @@ def test_a_text_tower_flattens_its_ids(shape):
 
 def test_a_gradient_reaches_the_encoders_keys_in_a_cache():
     stock, engine = models.pair("t5")
-    given, gradients = models.inputs(stock), []
+    inputs, gradients = models.inputs(stock), []
     for model in stock, engine:
-        cache = cache_of(stock(**given, use_cache=True))
+        cache = cache_of(stock(**inputs, use_cache=True))
         values = cache.cross_attention_cache.layers[0].values.requires_grad_()
         with warnings.catch_warnings(action="ignore"):
-            gradients += torch.autograd.grad(model(**given, **{CACHE: cache}).logits.sum(), values)
+            gradients += torch.autograd.grad(model(**inputs, **{CACHE: cache}).logits.sum(), values)
     assert_same(*gradients)
 
 
 @pytest.mark.parametrize("side", ["encoder", "decoder"])
-def test_embeddings_that_were_parted_by_hand_are_not_saved(side, tmp_path):
+def test_embeddings_that_were_untied_by_hand_are_not_saved(side, tmp_path):
     model = models.model("t5")
     getattr(model, side).embed_tokens = torch.nn.Embedding(tiny.VOCABULARY, 48)
     with pytest.raises(ValueError, match="differs from its config"):
@@ -220,5 +222,5 @@ def test_a_call_that_fails_leaves_no_encoders_keys_in_the_cache():
     cache = {CACHE: transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())}
     with pytest.raises(ValueError, match="positions"):
         engine(**models.inputs(stock) | {"decoder_input_ids": torch.ones(3, 200).long()}, **cache)
-    given = models.inputs(stock, "left")
-    assert_same(engine(**given, **cache).logits, stock(**given).logits)
+    inputs = models.inputs(stock, "left")
+    assert_same(engine(**inputs, **cache).logits, stock(**inputs).logits)

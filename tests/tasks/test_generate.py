@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error:fused-inference cannot fuse")
 
 LENGTH = {"max_new_tokens": 9}
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
-PROMPTS = {f"decoder_{name}": each for name, each in tiny.padded([4, 1, 3], "left").items()}
+PROMPTS = {f"decoder_{name}": tensor for name, tensor in tiny.padded([4, 1, 3], "left").items()}
 OUR_LOOP = {
     "greedy": {},
     "details": DETAILS,
@@ -33,16 +33,16 @@ OUR_LOOP = {
 }
 
 
-def differs_in_kind(name, backend):
+def is_quick_case(name, backend):
     return name not in ("mt5", "mbart") if backend == MAIN[0] else name == "bart"
 
 
-@pytest.mark.parametrize(("name", "device"), cases(models.GENERATING, MAIN, quick=differs_in_kind), indirect=["device"])
+@pytest.mark.parametrize(("name", "device"), cases(models.GENERATING, MAIN, quick=is_quick_case), indirect=["device"])
 def test_requests_match_stock(name, device, subtests):
     stock, engine = models.pair(name, device)
     for case, options in OUR_LOOP.items():
         with subtests.test(case):
-            moved = {key: each.to(device) if torch.is_tensor(each) else each for key, each in options.items()}
+            moved = {key: value.to(device) if torch.is_tensor(value) else value for key, value in options.items()}
             request = models.source(stock) | LENGTH | moved
             with in_loop("ours", engine.module):
                 actual = engine.generate(**request)
@@ -50,18 +50,18 @@ def test_requests_match_stock(name, device, subtests):
 
 
 @pytest.mark.parametrize("name", ["flan-t5", "marian", "marian-two-vocabularies"])
-def test_other_sources(name):
+def test_padded_embedded_long_and_encoded_sources_match_stock(name):
     stock, engine = models.pair(name)
-    given = models.source(stock, "left")
-    embeddings = {"inputs_embeds": torch.randn(3, 12, 48), "attention_mask": given["attention_mask"]}
+    source = models.source(stock, "left")
+    embeddings = {"inputs_embeds": torch.randn(3, 12, 48), "attention_mask": source["attention_mask"]}
     long = models.source(stock, lengths=[65, 90, 64])
-    beams = [given | {"num_beams": 3, "num_return_sequences": 2}] * ("two" not in name)  # There, 5.17's own fail.
-    for request in given, embeddings, long, *beams:
+    beams = [source | {"num_beams": 3, "num_return_sequences": 2}] * ("two" not in name)  # There, 5.17's own fail.
+    for request in source, embeddings, long, *beams:
         with in_loop("ours", engine.module):
             actual = engine.generate(**request, **LENGTH, **DETAILS)
         assert_same(actual, stock.generate(**request, **LENGTH, **DETAILS))
-    encoded = {"encoder_outputs": engine.get_encoder()(**given), "attention_mask": given["attention_mask"]}
-    assert_same(engine.generate(**encoded, **LENGTH), stock.generate(**given, **LENGTH))
+    encoded = {"encoder_outputs": engine.get_encoder()(**source), "attention_mask": source["attention_mask"]}
+    assert_same(engine.generate(**encoded, **LENGTH), stock.generate(**source, **LENGTH))
 
 
 @pytest.mark.parametrize("beams", [1, 2])
@@ -76,7 +76,7 @@ def test_attentions_come_from_the_stock_loop_with_one_pass_of_the_encoder(name, 
     assert passes.call_count == 1
 
 
-def test_holes_in_the_mask_and_a_streamer():
+def test_a_streamer_matches_stock_with_and_without_holes_in_the_mask():
     request = models.source(models.model("bart"), lengths=[9]) | LENGTH
     for hole in False, True:
         request["attention_mask"][0, 2] = not hole
@@ -87,12 +87,12 @@ def test_holes_in_the_mask_and_a_streamer():
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_the_returned_cache_goes_on(side):
+def test_stock_continues_the_returned_cache(side):
     stock, engine = models.pair("bart")
-    given = models.source(stock, side)
-    first = engine.generate(**given, max_new_tokens=4, min_new_tokens=4, return_dict_in_generate=True)
-    last, expected = first.sequences[:, -1:], stock(**given, decoder_input_ids=first.sequences).logits[:, -1:]
-    assert_same(stock(**given, decoder_input_ids=last, **{CACHE: cache_of(first)}).logits, expected)
+    source = models.source(stock, side)
+    first = engine.generate(**source, max_new_tokens=4, min_new_tokens=4, return_dict_in_generate=True)
+    last, expected = first.sequences[:, -1:], stock(**source, decoder_input_ids=first.sequences).logits[:, -1:]
+    assert_same(stock(**source, decoder_input_ids=last, **{CACHE: cache_of(first)}).logits, expected)
 
 
 def test_beams_share_the_encoders_keys():
@@ -104,13 +104,13 @@ def test_beams_share_the_encoders_keys():
 
 @pytest.mark.parametrize("dtype", ["fp32", "int8"])
 def test_threads_share_steps_and_no_prefixes(dtype):
-    """All have the same decoder prompt, whose keys and values differ with their sources."""
+    """All requests have the same decoder prompt, but its keys and values depend on the source."""
     stock, engine = models.pair("flan-t5", dtype=dtype)
     prompt = {"decoder_input_ids": torch.arange(20)[None], "max_new_tokens": 12, "min_new_tokens": 12}
     requests = [models.source(stock, lengths=[5 + 17 * i]) | prompt | {"num_beams": 1 + i % 3} for i in range(6)]
-    alone = [(stock if dtype == "fp32" else engine).generate(**each) for each in requests]
+    alone = [(stock if dtype == "fp32" else engine).generate(**request) for request in requests]
     with ThreadPoolExecutor(6) as pool:
-        assert_same(list(pool.map(lambda each: engine.generate(**each), requests)), alone)
+        assert_same(list(pool.map(lambda request: engine.generate(**request), requests)), alone)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"no_repeat_ngram_size": 2}], ids=str)
@@ -131,13 +131,13 @@ def test_changes_after_conversion_are_followed_or_refused():
         models.pair("bart")[1].final_logits_bias[0, 3] = 1
 
 
-def test_an_assistant():
+def test_an_assistant_model_changes_no_token():
     stock, engine = models.pair("t5")
     request = models.source(stock, lengths=[9]) | LENGTH
     assert_same(engine.generate(**request, assistant_model=models.pair("t5")[1].module), stock.generate(**request))
 
 
-def test_a_token_that_the_logits_bias_bans():
+def test_an_infinite_final_logits_bias_bans_its_token():
     stock = models.model("bart")
     request = models.source(stock) | LENGTH
     stock.final_logits_bias[0, stock.generate(**request)[0, 1]] = -torch.inf
@@ -147,11 +147,11 @@ def test_a_token_that_the_logits_bias_bans():
 @pytest.mark.parametrize("name", ["whisper", "bart"])
 def test_a_callback_may_run_any_encoder(name):
     (stock, engine), (other_stock, other) = models.pair(name), models.pair(name, activation_function="relu")
-    given, seen = models.source(stock), []
+    source, encoded_outputs = models.source(stock), []
 
     def process(ids, scores):
-        seen.append([each.get_encoder()(**given) for each in (other, engine)])
+        encoded_outputs.append([model.get_encoder()(**source) for model in (other, engine)])
         return scores
 
-    engine.generate(**given, max_new_tokens=1, logits_processor=[process])
-    assert_same(seen[0], [each.get_encoder()(**given) for each in (other_stock, stock)])
+    engine.generate(**source, max_new_tokens=1, logits_processor=[process])
+    assert_same(encoded_outputs[0], [model.get_encoder()(**source) for model in (other_stock, stock)])

@@ -1,4 +1,4 @@
-"""Pipelines on tiny models. That for speech needs a real tokenizer, and is among the slow tests."""
+"""Pipelines on tiny models. The speech pipeline needs a real tokenizer, so its test is among the slow ones."""
 
 import pytest
 import transformers
@@ -10,7 +10,7 @@ from ..cli import saved
 from . import models
 
 
-def test_zero_shot_classification():
+def test_zero_shot_classification_matches_stock():
     tokenizer = saved.tokenizer()
     tokenizer.add_eos_token = True
     model = models.model("bart-sequences", label2id={"contradiction": 0, "neutral": 1, "entailment": 2})
@@ -21,9 +21,11 @@ def test_zero_shot_classification():
     assert actual == expected | {"scores": pytest.approx(expected["scores"], abs=1e-5)}
 
 
-def test_image_classification():
+def test_image_classification_matches_stock():
     processor = transformers.ViTImageProcessorPil(size={"height": 12, "width": 12})
     classifier = transformers.pipeline("image-classification", models.model("vit"), image_processor=processor)
     image = Image.radial_gradient("L")
-    expected = [each | {"score": pytest.approx(each["score"], abs=1e-5)} for each in classifier(image)]
+    expected = [
+        prediction | {"score": pytest.approx(prediction["score"], abs=1e-5)} for prediction in classifier(image)
+    ]
     assert init_inference(classifier, allow_linear=False)(image) == expected

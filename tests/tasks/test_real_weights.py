@@ -25,8 +25,8 @@ from . import models
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fused-inference cannot fuse")]
 
 PASSAGES = texts.passages(texts.BUILT_IN_TEXT)
-PHOTOS = [Image.fromarray(each) for each in load_sample_images().images]
-LIMIT = 1e-4
+PHOTOS = [Image.fromarray(pixels) for pixels in load_sample_images().images]
+TOLERANCE = 1e-4
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def pair(name, task):
         ("facebook/bart-large-cnn", "", [{"max_new_tokens": None}]),  # Its own config has beams and penalties.
     ],
 )
-def test_text_to_text(name, prefix, requests):
+def test_text_to_text_models_match_stock(name, prefix, requests):
     stock, engine = pair(name, tf.AutoModelForSeq2SeqLM)
     sources = [prefix + PASSAGES[0], prefix + " ".join(PASSAGES[1:4])]
     batch = tf.AutoTokenizer.from_pretrained(name)(sources, padding=True, return_tensors="pt")
@@ -55,11 +55,11 @@ def test_text_to_text(name, prefix, requests):
         expected = stock.generate(**batch, **{"max_new_tokens": 40} | options)
         with in_loop("ours", engine.module):
             assert torch.equal(engine.generate(**batch, **{"max_new_tokens": 40} | options), expected)
-    ours, theirs = (each(**batch, decoder_input_ids=expected).logits for each in (engine, stock))
-    assert tiny.relative_error(ours, theirs) < LIMIT
+    ours, theirs = (model(**batch, decoder_input_ids=expected).logits for model in (engine, stock))
+    assert tiny.relative_error(ours, theirs) < TOLERANCE
 
 
-def test_flan_t5_in_fp16():
+def test_flan_t5_in_fp16_gives_stocks_tokens():
     name = "google/flan-t5-small"
     stock = tf.AutoModelForSeq2SeqLM.from_pretrained(name)
     batch = tf.AutoTokenizer.from_pretrained(name)("Translate to German: " + PASSAGES[0], return_tensors="pt")
@@ -68,16 +68,18 @@ def test_flan_t5_in_fp16():
         assert torch.equal(engine.generate(**batch, max_new_tokens=30), expected)
 
 
-def test_the_zero_shot_pipeline():
+def test_the_zero_shot_pipeline_matches_stock():
     classifier = tf.pipeline("zero-shot-classification", "facebook/bart-large-mnli")
     request = {"sequences": PASSAGES[0][:200], "candidate_labels": ["nature", "finance", "sport"]}
     expected, engine = classifier(**request), init_inference(classifier, allow_linear=False)
     actual = engine(**request)
-    assert actual["labels"] == expected["labels"] and actual["scores"] == pytest.approx(expected["scores"], abs=LIMIT)
+    assert actual["labels"] == expected["labels"] and actual["scores"] == pytest.approx(
+        expected["scores"], abs=TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
-def test_images(name):
+def test_vision_models_match_stock_at_two_image_sizes(name):
     stock, engine = pair(name, tf.AutoModel if "dino" in name else tf.AutoModelForImageClassification)
     processor, options = (
         tf.AutoProcessor.from_pretrained(name),
@@ -86,26 +88,28 @@ def test_images(name):
     usual = processor(PHOTOS, return_tensors="pt")
     other = processor(PHOTOS[0].resize((448, 224)), do_resize=False, do_center_crop=False, return_tensors="pt")
     for batch in usual, other | options:
-        assert tiny.relative_error(engine(**batch)[0], stock(**batch)[0]) < LIMIT
+        assert tiny.relative_error(engine(**batch)[0], stock(**batch)[0]) < TOLERANCE
 
 
-def test_the_image_pipeline():
+def test_the_image_pipeline_matches_stock():
     name = "google/vit-base-patch16-224"
     classifier = tf.pipeline("image-classification", name, image_processor=tf.AutoProcessor.from_pretrained(name))
     expected = classifier(PHOTOS[1])
     actual = init_inference(classifier, allow_linear=False)(PHOTOS[1])
-    assert actual == [each | {"score": pytest.approx(each["score"], abs=LIMIT)} for each in expected]
+    assert actual == [
+        prediction | {"score": pytest.approx(prediction["score"], abs=TOLERANCE)} for prediction in expected
+    ]
 
 
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
-    """Of about 8 and 40 seconds in English, and 4 in German."""
+    """Return synthesized speech: about 8 and 40 seconds in English, and 4 seconds in German."""
     if not shutil.which("espeak-ng"):
         pytest.skip("espeak-ng makes the speech")
     words, folder = " ".join(PASSAGES).split(), tmp_path_factory.mktemp("speech")
-    said = [("en-us", " ".join(words[:22])), ("en-us", " ".join(words[22:135]))]
-    said += [("de", "Guten Morgen. Wie geht es dir heute? Ich habe großen Hunger.")]
-    for index, (voice, text) in enumerate(said):
+    utterances = [("en-us", " ".join(words[:22])), ("en-us", " ".join(words[22:135]))]
+    utterances += [("de", "Guten Morgen. Wie geht es dir heute? Ich habe großen Hunger.")]
+    for index, (voice, text) in enumerate(utterances):
         subprocess.run(
             ["espeak-ng", "-v", voice, "-w", folder / f"{index}.wav", "--stdin"], input=text.encode(), check=True
         )
@@ -140,15 +144,15 @@ WHISPER = {
 
 
 @pytest.mark.parametrize(("which", "options"), WHISPER.values(), ids=WHISPER)
-def test_whisper(which, options, whisper, speech):
+def test_whisper_gives_stocks_tokens_in_our_loop(which, options, whisper, speech):
     stock, engine, processor = whisper
-    batch = features(processor, *(speech[each] for each in which))
+    batch = features(processor, *(speech[index] for index in which))
     with in_loop("ours", engine.module):
         actual = engine.generate(**batch, **options)
     assert actual.shape[1] > 5 and torch.equal(actual, stock.generate(**batch, **options))
 
 
-def test_whisper_with_a_prompt_up_to_its_last_position(whisper, speech):
+def test_whisper_matches_stock_with_a_prompt_up_to_its_last_position(whisper, speech):
     stock, engine, processor = whisper
     prompt = processor.get_prompt_ids(" ".join(PASSAGES), return_tensors="pt")[:435]
     request = features(processor, speech[0]) | {"language": "en", "prompt_ids": prompt, "min_new_tokens": 9}
@@ -156,7 +160,7 @@ def test_whisper_with_a_prompt_up_to_its_last_position(whisper, speech):
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_whisper_word_timestamps(beams, whisper, speech):
+def test_whisper_word_timestamps_match_stock(beams, whisper, speech):
     stock, engine, processor = whisper
     request = features(processor, speech[0]) | {"language": "en", "return_token_timestamps": True, "num_beams": beams}
     actual, expected = engine.generate(**request), stock.generate(**request)
@@ -164,25 +168,25 @@ def test_whisper_word_timestamps(beams, whisper, speech):
 
 
 @pytest.mark.parametrize("size", ["base", "small"])
-def test_larger_whispers(size, speech):
+def test_larger_whispers_match_stock(size, speech):
     stock, engine = pair(name := f"openai/whisper-{size}", tf.AutoModelForSpeechSeq2Seq)
     batch = features(tf.AutoProcessor.from_pretrained(name), speech[0])
     request = batch | {"language": "en", "return_dict_in_generate": True, "output_logits": True}
     actual, expected = engine.generate(**request), stock.generate(**request)
     assert torch.equal(actual.sequences, expected.sequences)
-    assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < LIMIT
+    assert tiny.relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < TOLERANCE
 
 
-def test_the_speech_pipeline(speech):
+def test_the_speech_pipeline_matches_stock(speech):
     recognizer = tf.pipeline("automatic-speech-recognition", "openai/whisper-tiny")
     requests = [(speech[0], {"return_timestamps": "word"}), (speech[1], {"chunk_length_s": 30, "batch_size": 2})]
     options = {"generate_kwargs": {"num_beams": 1}}
-    expected = [recognizer(np.copy(sound), **each, **options) for sound, each in requests]
+    expected = [recognizer(np.copy(sound), **arguments, **options) for sound, arguments in requests]
     engine = init_inference(recognizer, allow_linear=False)
-    assert [engine(np.copy(sound), **each, **options) for sound, each in requests] == expected
+    assert [engine(np.copy(sound), **arguments, **options) for sound, arguments in requests] == expected
 
 
-def test_the_recipes(speech, tmp_path, monkeypatch, capsys):
+def test_the_recipes_in_the_docs_run(speech, tmp_path, monkeypatch, capsys):
     page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     Path("article.txt").write_text(PASSAGES[1], encoding="utf-8")
@@ -195,7 +199,7 @@ def test_the_recipes(speech, tmp_path, monkeypatch, capsys):
     exec(recipes.replace("openai/clip-vit-base-patch32", "clip"), {})
     printed = capsys.readouterr().out
     assert all(
-        each in printed for each in ("Das Haus ist klein.", "\nsport\n", "every morning", "[1, 384]", "tensor([[")
+        text in printed for text in ("Das Haus ist klein.", "\nsport\n", "every morning", "[1, 384]", "tensor([[")
     )
 
 

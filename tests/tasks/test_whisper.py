@@ -44,16 +44,16 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("request_", REQUESTS.values(), ids=REQUESTS)
-def test_stocks_tokens_in_our_loop(request_, pair):
+def test_our_loop_gives_stocks_tokens(request_, pair):
     stock, engine = pair
     with in_loop("ours", engine.module):
         actual = engine.generate(**request_)
     assert actual.numel() and torch.equal(actual, stock.generate(**request_))
 
 
-def test_token_timestamps(pair):
-    actual, expected = (each.generate(**sounds(140, 90), return_token_timestamps=True) for each in reversed(pair))
-    assert_same(*([each["sequences"], each["token_timestamps"]] for each in (actual, expected)))
+def test_token_timestamps_match_stock(pair):
+    actual, expected = (model.generate(**sounds(140, 90), return_token_timestamps=True) for model in reversed(pair))
+    assert_same(*([output["sequences"], output["token_timestamps"]] for output in (actual, expected)))
 
 
 def test_one_sound_is_encoded_once_and_not_kept(pair):

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 def hadamard(width):
-    """Orthonormal blocks of 64, from the definition."""
+    """Return a block-diagonal matrix of orthonormal 64 x 64 Hadamard blocks, built from the definition."""
     signs = [[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
     return torch.block_diag(*[torch.tensor(signs, dtype=torch.float64) / 8] * (width // 64))
 
@@ -34,13 +34,13 @@ def test_int8_codes_are_the_nearest_to_the_rotated_values(device, outputs, input
     assert (weight.codes(stored).cpu() - rotated / scales[:, None]).abs().max() < 0.5001
 
 
-def by_definition(codes, inputs):
-    """From rows of int4 codes: the block scales, and the level of each input."""
+def decode_int4(codes, inputs):
+    """Decode rows of int4 codes. Return the block scales, the 16 levels, and each input's index into the levels."""
     blocks = -(-inputs // 64)
     lanes = codes[:, blocks + -blocks % 8 :].view(len(codes), -1, 1, 4).long()
     levels = torch.tensor([-53, -41, -32, -25, -18, -12, -6, 0, 5, 11, 17, 23, 30, 39, 49, 63], dtype=torch.float64)
-    numbers = torch.cat([lanes % 16, lanes // 16], 2).view(len(codes), blocks, 64)
-    return codes[:, :blocks, None].view(torch.int8).double(), levels, numbers
+    indices = torch.cat([lanes % 16, lanes // 16], 2).view(len(codes), blocks, 64)
+    return codes[:, :blocks, None].view(torch.int8).double(), levels, indices
 
 
 @given(st.integers(1, 70), st.sampled_from([1, 64, 100, 576]), st.sampled_from(FLOATS), st.integers(1, 3))
@@ -51,11 +51,11 @@ def test_int4_codes_are_the_nearest_levels_to_the_rotated_values(device, outputs
     padded = torch.nn.functional.pad(matrix.double(), (0, -inputs % 64))
     scales = weight.parts["scales"][:outputs, None, None].cpu().double()
     rotated = (padded @ hadamard(padded.shape[1])).view(outputs, -1, 64) / scales
-    block_scales, levels, numbers = by_definition(weight.codes(torch.arange(outputs, device=device)).cpu(), inputs)
-    least = (rotated[..., None] - block_scales[..., None] * levels).abs().amin(-1)
-    held = block_scales * levels[numbers]
-    assert ((rotated - held).abs() - least).max() <= 1.001  # The row is first rounded to integers.
-    expected = ((held * scales).flatten(1) @ hadamard(padded.shape[1]))[:, :inputs]
+    block_scales, levels, indices = decode_int4(weight.codes(torch.arange(outputs, device=device)).cpu(), inputs)
+    min_error = (rotated[..., None] - block_scales[..., None] * levels).abs().amin(-1)
+    dequantized = block_scales * levels[indices]
+    assert ((rotated - dequantized).abs() - min_error).max() <= 1.001  # The row is first rounded to integers.
+    expected = ((dequantized * scales).flatten(1) @ hadamard(padded.shape[1]))[:, :inputs]
     assert error(weight.unpack(torch.float32), expected) < 1e-6
 
 
@@ -78,7 +78,7 @@ def test_zero_rows_and_blocks_stay_zero_in_int4(device, sizes):
 
 @pytest.mark.parametrize(("format", "mean_centered"), [(INT8, False), (INT8, True), (SPLIT_INT8, False), (INT4, False)])
 def test_the_kernel_and_torch_quantize_alike(device, format, mean_centered):
-    """Integers and powers of two, whose sums are exact in any order."""
+    """The values are integers and powers of two, whose sums are exact in any order."""
     matrix = torch.randint(-99, 99, (75, 150)).float() + 32
     matrix[3], matrix[9] = 0, matrix[9] / 1024
     ours = Packer.for_target(target(device)).pack(matrix, format, mean_centered=mean_centered)
