@@ -38,11 +38,13 @@ class Lambada:
         correct, nll = 0, 0.0
         for batch in terminal.progress(self._batches, label):
             inputs = right_padded([tokens[:-1] for tokens, _ in batch], model.device)
-            hidden = model.base_model(**inputs, use_cache=False)[0]
-            target_states = [
-                row[len(tokens) - 1 - n : len(tokens) - 1] for row, (tokens, n) in zip(hidden, batch, strict=True)
-            ]
-            logits = model.get_output_embeddings()(torch.cat(target_states)).float().cpu()
+            # The whole model is called, since some scale or cap what their LM head gives.
+            spans = [slice(len(tokens) - 1 - n, len(tokens) - 1) for tokens, n in batch]
+            length = inputs["input_ids"].shape[1]
+            kept = model(**inputs, use_cache=False, logits_to_keep=length - min(span.start for span in spans)).logits
+            skipped = length - kept.shape[1]
+            rows = [row[span.start - skipped : span.stop - skipped] for row, span in zip(kept, spans, strict=True)]
+            logits = torch.cat(rows).float().cpu()
             targets = torch.tensor([token for tokens, n in batch for token in tokens[-n:]])
             nll += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
             correct += sum(bool(hits.all()) for hits in (logits.argmax(-1) == targets).split([n for _, n in batch]))

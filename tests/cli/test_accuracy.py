@@ -52,7 +52,7 @@ def test_decoder_figures_match_their_formulas(cli, gpt2):
     assert rows["stock bf16"]["top1"] == (logits.argmax(-1) == exact.logits.argmax(-1)).double().mean().item()
 
 
-@pytest.mark.parametrize("family", ["gpt_neo", "opt", "bloom"])
+@pytest.mark.parametrize("family", ["gpt_neo", "opt", "bloom", "cohere"])
 def test_lambada_in_batches_matches_one_passage_at_a_time(cli, tmp_path, monkeypatch, family):
     monkeypatch.setattr(lambada, "_BATCH_TOKENS", 70)
     model, tokenizer = tiny.model(family), saved.tokenizer()
