@@ -44,7 +44,9 @@ class SequenceCache:
     initial: CacheState
     """The state that the sequence starts from, and returns to if it is preempted."""
     keep_cache: bool = False
-    """The caller will read the cache, so no page is evicted and the state outlives the sequence."""
+    """The caller will read the state, so it outlives the sequence, until `free`."""
+    evict_windows: bool = True
+    """Whether pages are dropped once they lie behind a sliding window."""
     namespace: Namespace | None = None
     """Where it belongs in the prefix cache. None keeps it out."""
     state: CacheState = field(init=False)
@@ -112,10 +114,10 @@ class CacheManager:
         """End a finished sequence's reservation, and free its state unless the caller will read it."""
         if save_prefix:
             self._save_prefix(cache, cache.state)
-        final_state = cache.state
-        self.free(cache)
         if cache.keep_cache:
-            cache.state = final_state
+            cache.reserved_length = 0
+        else:
+            self.free(cache)
 
     def free(self, cache: SequenceCache) -> None:
         """Free everything that the sequence has computed. A preempted one is admitted again, and recomputes it."""
@@ -137,7 +139,7 @@ class CacheManager:
 
     def _missing_pages(self, cache: SequenceCache, length: int, group: LayerGroup, table: PageTable) -> int:
         usable = len(table.pages) if cache.owns_last_page else max(len(table.pages) - 1, 0)  # Else it is copied.
-        if group.window and not cache.keep_cache:
+        if group.window and cache.evict_windows:
             peak = pages_for(group.window + self._chunk_size) + 1  # The window may begin in the middle of a page.
             return max(min(pages_for(length), peak) - usable, 0)
         return max(pages_for(length) - max(usable, cache.expected_fork_length // PAGE_SLOTS), 0)
@@ -230,7 +232,7 @@ class CacheManager:
         for worth_saving in cache.branch_point, cache.prompt_length - 1:
             if before.length < worth_saving <= length:
                 self._save_prefix(cache, cache.state.truncated(worth_saving))
-        if before.layout.paged.has_window and not cache.keep_cache:
+        if before.layout.paged.has_window and cache.evict_windows:
             self._evict_behind_windows(cache)
 
     def _allocate_pages(self, cache: SequenceCache, length: int) -> None:

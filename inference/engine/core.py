@@ -1,6 +1,7 @@
 """`EngineCore`: the generation loop. Each step asks the scheduler for a batch, runs it, and commits its results."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -59,10 +60,11 @@ class EngineCore:
             sequence.logits, sequence.drafter = [], None
         self._end_update()
 
-    def abort_sequence(self, request: Request, sequence: Sequence) -> None:
+    def abort_sequences(self, request: Request, sequences: list[Sequence]) -> None:
         self._begin_update()
-        sequence.aborted = True
-        self._remove(request, sequence)
+        for sequence in sequences:
+            sequence.aborted = True
+        self._remove_ended(request, sequences)
         self._end_update()
 
     def preempt(self, request: Request) -> None:
@@ -72,15 +74,15 @@ class EngineCore:
         self.scheduler.preempt(request, request.running)
         self._end_update()
 
-    def append(self, request: Request, sequence: Sequence, sample: Sample) -> None:
-        """Give a sequence with `return_logits` the token that its caller has chosen."""
+    def append(self, request: Request, samples: dict[Sequence, Sample]) -> None:
+        """Give sequences with `return_logits` the tokens that their caller has chosen."""
         self._begin_update()
-        accepted = self._append(request, sequence, sample, sequence.draft[:1])
-        if accepted:
-            self.cache_manager.commit(sequence.cache, len(sequence.tokens))
-        sequence.draft, sequence.logits = (sequence.draft[1:], sequence.logits[1:]) if accepted else ([], [])
-        if sequence.finish_reason or request.error:
-            self._remove(request, sequence)
+        for sequence, sample in samples.items():
+            if accepted := self._append(request, sequence, sample, sequence.draft[:1]):
+                self.cache_manager.commit(sequence.cache, len(sequence.tokens))
+            sequence.draft, sequence.logits = (sequence.draft[1:], sequence.logits[1:]) if accepted else ([], [])
+        if request.error or any(sequence.finish_reason for sequence in samples):
+            self._remove_ended(request, samples)
         self._end_update()
 
     def reorder(self, request: Request, parents: list[int]) -> None:
@@ -194,7 +196,7 @@ class EngineCore:
                 len(sequence.tokens) < sequence.cache.reserved_length
                 and self._model.positions_left(sequence.next_position) > 0
             )
-            if needs_token_on_host or ends or not has_room or sequence not in request.running:
+            if needs_token_on_host or ends or not has_room or sequence.num_computed + 1 < len(sequence.tokens):
                 return None
         decodes = [Decode(request, sequence, []) for request, sequence, _ in batch.decodes]
         if was_launched:  # Such a step has no drafts, so stop launching ahead when speculation would be faster.
@@ -255,13 +257,13 @@ class EngineCore:
             or not (request.use_prefix_cache and self._runner.config.prefix_cache_mb)
         ):
             return None
-        needs_pages_behind_window = sequence.cache.keep_cache and self._model.stack.has_window
-        return str(request.layout.dtype), needs_pages_behind_window, long_rope, prompt.first_position, prompt.cache_salt
+        keeps_all_pages = not sequence.cache.evict_windows and self._model.stack.has_window
+        return str(request.layout.dtype), keeps_all_pages, long_rope, prompt.first_position, prompt.cache_salt
 
-    def _remove(self, request: Request, sequence: Sequence) -> None:
-        """Remove a sequence that has ended between steps. It may have been waiting for memory."""
-        if sequence not in request.running and sequence in request.waiting:
-            request.waiting.remove(sequence)
+    def _remove_ended(self, request: Request, sequences: Iterable[Sequence]) -> None:
+        """Remove sequences that their caller has ended. Those that have no memory are in the waiting queue."""
+        if any(sequence.finish_reason and not sequence.cache.reserved_length for sequence in sequences):
+            request.waiting = deque(sequence for sequence in request.waiting if not sequence.finish_reason)
         self._remove_finished()
 
     def _remove_finished(self) -> None:

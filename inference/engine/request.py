@@ -1,7 +1,7 @@
 """The engine's interface for generation: a `Prompt` and `SamplingParams` go in, and a `StepOutput` comes out for each
 token. A `Sequence` continues one prompt, and a `Request` holds the sequences of one caller."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -197,16 +197,19 @@ class Request:
         *,
         lockstep: bool = False,
         keep_cache: bool = False,
+        evict_windows: bool = True,
         use_prefix_cache: bool = True,
     ) -> None:
         """In `lockstep` the sequences get and lose their memory together, because the caller waits for a token of each.
-        With `keep_cache` the caller will read their caches at the end."""
+        `keep_cache` and `evict_windows` are as in `SequenceCache`."""
         self.sequences, self.layout = list(sequences), layout
         self.lockstep, self.use_prefix_cache = lockstep, use_prefix_cache
+        self.sequences_by_prompt: dict[Prompt, list[Sequence]] = defaultdict(list)
         for index, sequence in enumerate(self.sequences):
+            self.sequences_by_prompt[sequence.prompt].append(sequence)
             initial = sequence.prompt.past or CacheState.empty(layout)
             sequence.index = index
-            sequence.cache = SequenceCache(sequence.tokens, sequence.prompt_length, initial, keep_cache)
+            sequence.cache = SequenceCache(sequence.tokens, sequence.prompt_length, initial, keep_cache, evict_windows)
         self.waiting = deque(self.sequences)
         """The sequences that have no memory: new ones, and those that were preempted."""
         self.running: list[Sequence] = []

@@ -19,6 +19,8 @@ from .sampler import MAX_LOGIT_ROWS
 
 SHORT_CHUNK_DIVISOR = 8
 """Every token of a step waits for the whole step. So beside another caller's tokens, prompts get 1/8 of a chunk."""
+STALLED_AFTER_STEPS = 4
+"""A caller that has not chosen a token for this many steps no longer counts as decoding."""
 
 
 class Scheduler:
@@ -49,7 +51,8 @@ class Scheduler:
                 self._admission_order.remove(request)
                 self._admission_order.append(request)
             for sequence in admitted:
-                request.running.append(request.waiting.popleft())
+                request.running.append(sequence)  # In this order, Ctrl-C cannot make the request look finished.
+                request.waiting.popleft()
                 if not sequence.cache.expected_fork_length:
                     self._reuse_prefix(request, sequence)
             if len(admitted) < len(candidates) and request.error is None:
@@ -72,10 +75,11 @@ class Scheduler:
     def _grow_reservations(self) -> None:
         """Find memory for sequences that have outgrown theirs, if need be by preempting the newest request."""
         for request in self.requests:
-            for sequence in [seq for seq in request.running if len(seq.tokens) > seq.cache.reserved_length]:
-                while sequence in request.running and not self._reserve(request, [sequence]) and not request.error:
-                    newest = next(other for other in reversed(self.requests) if other.running)
-                    self.preempt(newest, newest.running if newest.lockstep else newest.running[-1:])
+            while outgrown := [seq for seq in request.running if len(seq.tokens) > seq.cache.reserved_length]:
+                if self._reserve(request, outgrown) == len(outgrown) or request.error:
+                    break
+                newest = next(other for other in reversed(self.requests) if other.running)
+                self.preempt(newest, newest.running if newest.lockstep else newest.running[-1:])
 
     def preempt(self, request: Request, sequences: list[Sequence]) -> None:
         """Free the sequences' caches. They wait for memory again, and then recompute their tokens."""
@@ -91,8 +95,8 @@ class Scheduler:
         self._admission_order = self.requests.copy()
         for request in self.requests:
             unfinished = [sequence for sequence in request.sequences if not sequence.finish_reason]
-            # `remove_finished` releases the others, and looks for them among the running.
-            request.running = [sequence for sequence in request.sequences if sequence.finish_reason]
+            # The finished ones stay among the running, where `remove_finished` finds and releases them.
+            request.running = request.sequences.copy()
             request.waiting = deque()
             self.preempt(request, unfinished)
 
@@ -119,10 +123,10 @@ class Scheduler:
             prompts_in_progress.add(sequence.prompt)
 
     def share_prompt(self, request: Request, parent: Sequence) -> None:
-        """If the sequence has just cached its prompt, fork it to the others that wait for the same prompt."""
+        """If the sequence has just cached its prompt, fork it to the running ones that wait for the same prompt."""
         if parent.num_computed == parent.prompt_length - 1:
-            for child in request.running:
-                if child.prompt is parent.prompt and child.long_rope == parent.long_rope and _needs_prompt(child):
+            for child in request.sequences_by_prompt[parent.prompt]:
+                if child.cache.reserved_length and child.long_rope == parent.long_rope and _needs_prompt(child):
                     self._cache_manager.fork(parent.cache, child.cache)
 
     def _reuse_prefix(self, request: Request, sequence: Sequence) -> None:
@@ -183,7 +187,7 @@ class Scheduler:
             request: sum(len(sequence.tokens) - sequence.num_computed for sequence in sequences)
             for request, sequences in to_prefill.items()
         }
-        for request, budget in _share_budget(self._prefill_budget(batch, remaining), remaining).items():
+        for request, budget in _share_budget(self._prefill_budget(batch), remaining).items():
             for sequence in to_prefill[request]:
                 if budget <= 0:
                     break
@@ -196,13 +200,17 @@ class Scheduler:
                     batch.decodes.append(Decode(request, sequence, []))
                     budget -= 1
 
-    def _prefill_budget(self, batch: ScheduledBatch, remaining: dict[Request, int]) -> int:
+    def _prefill_budget(self, batch: ScheduledBatch) -> int:
         """Return the number of prompt tokens in this step: a full chunk, unless that would delay another caller who is
         decoding or is about to begin."""
         budget, short = self._runner.chunk_size - len(batch.decodes), self.short_chunk_size
-        active = [request for request in self.requests if request.running]
-        latency_sensitive = batch.decodes or any(remaining.get(request, 0) <= short for request in active)
-        if len(active) == 1 or not latency_sensitive:
+        recently = self._num_steps - STALLED_AFTER_STEPS
+        active = [
+            request
+            for request in self.requests
+            if any(not sequence.awaits_caller or sequence.last_turn >= recently for sequence in request.running)
+        ]
+        if len(active) == 1 or not any(_is_latency_sensitive(request, short) for request in active):
             return budget
         if self._runner.graphs is not None:  # Keep the step small enough for a captured CUDA graph.
             short = min(short, GRAPH_ROWS - len(batch.decodes))
@@ -221,6 +229,12 @@ def _share_budget(budget: int, remaining: dict[Request, int]) -> dict[Request, i
         shares[request] += extra
         budget -= extra
     return shares
+
+
+def _is_latency_sensitive(request: Request, short_prompt: int) -> bool:
+    """Tell whether the request is decoding, or has no more than a short prompt to prefill before it does."""
+    to_prefill = [max(len(sequence.tokens) - 1 - sequence.num_computed, 0) for sequence in request.running]
+    return sum(to_prefill) <= short_prompt or (not request.lockstep and 0 in to_prefill)
 
 
 def _needs_prompt(sequence: Sequence) -> bool:

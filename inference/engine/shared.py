@@ -78,16 +78,15 @@ class RequestHandle:
     def append(self, samples: dict[Sequence, Sample]) -> None:
         """Give sequences that wait with their logits the tokens that the caller has chosen."""
         with self._engine.lock:
-            for sequence, sample in samples.items():
-                self._engine.core.append(self.request, sequence, sample)
+            self._engine.core.append(self.request, samples)
 
     def reorder(self, parents: list[int]) -> None:
         with self._engine.lock:
             self._engine.core.reorder(self.request, parents)
 
-    def abort(self, sequence: Sequence) -> None:
+    def abort(self, sequences: list[Sequence]) -> None:
         with self._engine.lock:
-            self._engine.core.abort_sequence(self.request, sequence)
+            self._engine.core.abort_sequences(self.request, sequences)
 
     def cache_states(self) -> list[CacheState]:
         """Return the caches of a request with `keep_cache`, whose sequences have all finished or have logits."""
@@ -169,7 +168,7 @@ class SharedEngine:
                 while handle.is_waiting:
                     if (delay := self._delay_before_step(handle)) > 0:
                         handle.wakeup.wait(delay)
-                    elif not self._step(handle) and handle.is_waiting and not self._preempt_stalled_caller(handle):
+                    elif not self._step(handle) and handle.is_waiting and not self._resolve_memory_stall(handle):
                         handle.wakeup.wait(MEMORY_POLL_SECONDS)
             finally:
                 handle.condition, handle.left_at = None, time.monotonic()
@@ -207,13 +206,23 @@ class SharedEngine:
             self._grace_seconds = max((self._last_step_end - start) / 2, MIN_GRACE_SECONDS)
             self._wake_satisfied_callers()
 
-    def _preempt_stalled_caller(self, handle: RequestHandle) -> bool:
-        """Free the memory of a caller that is not coming back soon, such as one whose streamer made this very call."""
-        for other in self._handles:
-            is_stalled = other.thread == handle.thread or time.monotonic() - other.left_at > STALL_SECONDS
-            if handle.request.waiting and other.condition is None and other.request.running and is_stalled:
-                self.core.preempt(other.request)
-                return True
+    def _resolve_memory_stall(self, handle: RequestHandle) -> bool:
+        """Deal with callers that hold the memory which this one needs, and are not coming back soon: their streamer may
+        have made this very call. Return false if there is nothing to do but wait."""
+        others = [other for other in self._handles if other is not handle and handle.request.waiting]
+        stalled = [
+            other
+            for other in others
+            if other.condition is None
+            and (other.thread == handle.thread or time.monotonic() - other.left_at > STALL_SECONDS)
+        ]
+        if victim := next((other for other in stalled if other.request.running), None):
+            self.core.preempt(victim.request)
+            return True
+        holders = [other for other in others if any(seq.num_computed for seq in other.request.sequences)]
+        if holders and all(other in stalled and other.request.finished for other in holders):
+            handle.request.error = MemoryError("The KV cache does not fit beside the cache that another call returns")
+            return True
         return False
 
     def _wake_satisfied_callers(self) -> None:

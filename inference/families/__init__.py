@@ -16,9 +16,13 @@ def _discover() -> dict[str, Callable[[Any], Family]]:
 FAMILIES = _discover()
 
 
+def no_fused_path(model_type: str) -> str:
+    return f"The {model_type!r} family has no fused path"
+
+
 def check_known(model_type: str) -> None:
     if model_type not in FAMILIES:
-        raise UnsupportedModel(f"The {model_type!r} family has no fused path")
+        raise UnsupportedModel(no_fused_path(model_type))
 
 
 def describe(base_model: Any) -> Family:

@@ -56,8 +56,8 @@ def make_job(
             message = f"{len(prompt):,} tokens and {max_tokens:,} new ones exceed the model's {served.positions:,}"
             raise RequestError(400, message, "max_tokens", "context_length_exceeded")
         params.append(replace(shared, max_new_tokens=max_tokens or positions_left))
-    seed = secrets.randbits(64) if body.seed is None else body.seed
-    return Completion(prompts, params, [random_bits(seed, index) for index in range(body.n)])
+    prompt_seeds = [secrets.randbits(64) if body.seed is None else body.seed for _ in prompts]
+    return Completion(prompts, params, [[random_bits(seed, index) for index in range(body.n)] for seed in prompt_seeds])
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Answer:
         stops = stop_strings(body.stop) + stop_strings(served.defaults.stop_strings)
         self._choices = [
             _Choice(index, TextStream(served.vocabulary, stops, prompt if self.continues_prompt else []))
-            for index, prompt in enumerate(prompt for prompt in job.prompts for _ in job.seeds)
+            for index, prompt in enumerate(prompt for prompt in job.prompts for _ in range(body.n))
         ]
         ticket.submit(job)
 

@@ -24,8 +24,8 @@ class Completion:
     prompts: list[list[int]]
     params: list[SamplingParams]
     """One for each prompt."""
-    seeds: list[int]
-    """Each prompt gets a choice for each seed."""
+    seeds: list[list[int]]
+    """For each prompt, the seed of each of its choices."""
 
 
 class EngineDecoding:
@@ -37,8 +37,8 @@ class EngineDecoding:
 
     def add(self, key: int, job: Completion) -> None:
         sequences = []
-        for token_ids, params in zip(job.prompts, job.params, strict=True):
-            sequences += self._generate.sequences(token_ids, params, job.seeds)
+        for token_ids, params, seeds in zip(job.prompts, job.params, job.seeds, strict=True):
+            sequences += self._generate.sequences(token_ids, params, seeds)
         request, lifetime = Request(sequences, self._generate.runner.model.internal_cache_layout), ExitStack()
         self.jobs[key] = lifetime.enter_context(self._generate.engine.submit(request)), lifetime
 
@@ -48,7 +48,7 @@ class EngineDecoding:
             del self.jobs[key]
             lifetime.close()
         else:
-            handle.abort(handle.request.sequences[choice])
+            handle.abort([handle.request.sequences[choice]])
 
     def step(self, listeners: Listeners, has_arrivals: Callable[[], bool]) -> bool:
         stepped = self._generate.engine.step(has_arrivals)
@@ -72,9 +72,9 @@ class StockLoopDecoding:
         """For each job, its unfinished choices by their indices."""
 
     def add(self, key: int, job: Completion) -> None:
-        prompts = zip(map(Prompt, job.prompts), job.params, strict=True)
+        prompts = zip(map(Prompt, job.prompts), job.params, job.seeds, strict=True)
         self.jobs[key] = dict(
-            enumerate(Sequence(prompt, params, seed) for prompt, params in prompts for seed in job.seeds)
+            enumerate(Sequence(prompt, params, seed) for prompt, params, seeds in prompts for seed in seeds)
         )
 
     def cancel(self, key: int, choice: int | None = None) -> None:

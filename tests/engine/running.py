@@ -47,7 +47,7 @@ def run(runner, arrivals, aborts=(), step=EngineCore.step):
             assert request.error is None
             while sequence.logits:
                 logits[request].append(sequence.logits[0])
-                core.append(request, sequence, Sample(int(sequence.logits[0].argmax())))
+                core.append(request, {sequence: Sample(int(sequence.logits[0].argmax()))})
         number += 1
         assert number < 50_000
     return [(request.sequences[0].tokens, seen) for request, seen in logits.items()]

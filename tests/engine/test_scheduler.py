@@ -78,6 +78,20 @@ def test_prompts_get_full_chunks_when_nobody_is_decoding():
         assert computed(first, second) - before == runner.chunk_size
 
 
+@pytest.mark.parametrize("other", ["another cache dtype", "stalled with its logits"])
+def test_a_request_that_is_not_decoding_does_not_shorten_the_chunks(other):
+    runner = runner_of(dtype="int8")
+    if other == "another cache dtype":
+        bystander = Request([Sequence(Prompt([5] * 900), SamplingParams(1))], runner.model.cache_layout)
+    else:
+        bystander = request_of(runner, [5], 9, return_logits=True)
+    core = core_with(runner, bystander, long := request_of(runner, [4] * 900, 1))
+    for _ in range(6):
+        before = computed(bystander, long)
+        core.step()
+    assert computed(bystander, long) - before == runner.chunk_size
+
+
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("lfm2", HYBRID)])
 def test_a_chunk_gives_way_to_an_arrival_and_loses_nothing(family, options):
     runner, prompt = runner_of(family, options=options), range(3, 90)
@@ -118,6 +132,18 @@ def test_a_request_that_outgrows_all_the_memory_fails_alone(monkeypatch):
     core = core_with(runner, endless := request_of(runner, [4] * 50, 900), other := request_of(runner, [5] * 50, 100))
     steps_until(core, lambda: not core.scheduler.requests)
     assert isinstance(endless.error, MemoryError) and other.finished
+
+
+def test_a_request_waits_for_a_finished_one_whose_caller_still_reads_its_cache(monkeypatch):
+    runner = runner_of()
+    Memory(monkeypatch, limit=page_bytes(runner))
+    kept = Request([Sequence(Prompt([4]), SamplingParams(2))], runner.model.cache_layout, keep_cache=True)
+    core = core_with(runner, kept, waiting := request_of(runner, [5], 2))
+    for _ in range(5):
+        core.step()
+    assert kept.finished and waiting.waiting and waiting.error is None
+    core.abort(kept)
+    steps_until(core, lambda: waiting.finished)
 
 
 def test_a_newcomer_gets_memory_before_the_rest_of_a_large_batch(monkeypatch):

@@ -1,12 +1,14 @@
 """LFM2's convolution state, in a caller's cache and in the engine, against stock transformers."""
 
 import copy
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from inference import from_pretrained, init_inference
+from inference import families, from_pretrained, init_inference
 
 from .. import tiny
 from ..engine.running import HYBRID
@@ -95,6 +97,20 @@ def test_a_cache_for_another_model_or_batch_is_refused():
         engine(ids(1, 2), **{CACHE: cache_of(tiny.model("llama")(ids(1, 3)))})
     with pytest.raises(ValueError, match="The cache holds"):
         engine(ids(2, 2), **{CACHE: cache_of(stock(ids(1, 3)))})
+
+
+def test_sequence_boundaries_for_the_convolution_go_to_the_stock_forward():
+    with pytest.warns(UserWarning, match="cannot fuse seq_idx"), suppress(ValueError):  # Stock needs a GPU library.
+        pair()[1](ids(1, 4), seq_idx=torch.tensor([[0, 0, 1, 1]]))
+
+
+def test_a_folder_from_before_the_family_was_fused_opens_and_says_so(tmp_path):
+    with mock.patch.dict(families.FAMILIES, clear=True), pytest.warns(UserWarning, match="no fused path"):
+        engine = init_inference(tiny.model("lfm2", **LONG), dtype="int8")
+        engine.save_packed(tmp_path / "packed")
+    with pytest.warns(UserWarning, match="pack the original model again"):
+        reopened = from_pretrained(tmp_path / "packed")
+    assert torch.equal(reopened(tokens := ids(1, 9)).logits, engine(tokens).logits)
 
 
 def test_biased_convolutions_keep_the_stock_forward():

@@ -256,6 +256,20 @@ def test_the_repetition_penalty_treats_left_padding_as_stock_does(own_processor)
     assert_same(engine.generate(**request), stock.generate(**request))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_new_tokens": 2, "suppress_tokens": [token for token in range(tiny.VOCABULARY) if token != 2]},
+        {"sequence_bias": [[[5], float("inf")]], "repetition_penalty": 0.9},
+    ],
+    ids=["every token banned", "one token forced"],
+)
+def test_greedy_decoding_takes_stocks_token_among_infinite_scores(options):
+    stock, engine = tiny.pair("llama")
+    request = {"input_ids": ids(1, 5), "max_new_tokens": 4} | options
+    assert_same(engine.generate(**request), stock.generate(**request))
+
+
 def test_a_bias_comes_before_the_repetition_penalty_as_in_stock():
     stock, engine = tiny.pair("llama", eos_token_id=None)
     request = {"input_ids": ids(2, 5), "max_new_tokens": 9, "sequence_bias": [[[5], 30.0]], "repetition_penalty": 40.0}

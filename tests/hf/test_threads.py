@@ -290,3 +290,17 @@ def test_a_streamer_may_call_generate_with_room_for_one_cache(options, other_thr
     assert_same(inner, [stock.generate(prompt[:, :3], max_new_tokens=2)] * 5)
     if "output_scores" in options:
         assert_same(cache_of(result).layers[1].keys, cache_of(expected).layers[1].keys)
+
+
+def test_a_streamer_that_calls_generate_beside_a_finished_cache_gets_an_error_and_no_deadlock(monkeypatch):
+    engine = tiny.pair("llama", eos_token_id=None)[1]
+    Memory(monkeypatch, limit=1.5 * engine._runner.model.cache_layout.paged.page_bytes)
+
+    class Asks(Collector):
+        def put(self, value):
+            if value.dim() == 1:
+                engine.generate(ids(1, 3), max_new_tokens=2)
+
+    with pytest.raises(MemoryError, match="the cache that another call returns"):
+        engine.generate(ids(1, 6), max_new_tokens=4, streamer=Asks(), return_dict_in_generate=True)
+    assert engine.generate(ids(1, 3), max_new_tokens=2).shape == (1, 5)

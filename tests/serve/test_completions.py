@@ -56,6 +56,10 @@ def test_streams_join_to_the_whole_text(server):
     assert len({choice.message.content for choice in unstreamed.choices}) == 3
 
 
+def test_equal_prompts_without_a_seed_get_different_samples(server):
+    assert len({choice.text for choice in server.complete(["same"] * 4, temperature=1).choices}) == 4
+
+
 def test_choices_share_their_prompt_and_their_logit_bias(server, monkeypatch):
     counts, load, uploads = [], Transformer.load, set()
     monkeypatch.setattr(Transformer, "load", lambda *a, **k: counts.append(len(a[2])) or load(*a, **k))

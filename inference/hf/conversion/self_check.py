@@ -143,7 +143,7 @@ def _paged_stages(body: BodyForward, samples: Sequence[Sample]) -> Iterator[Stag
             if sequence.logits:
                 seen.append(sequence.logits[0])
                 ids = sample.inputs["input_ids"][0].tolist()
-                core.append(request, sequence, SampledToken(ids[len(sequence.tokens) % len(ids)]))
+                core.append(request, {sequence: SampledToken(ids[len(sequence.tokens) % len(ids)])})
     pairs = [
         _centered(torch.stack(seen), _logits(runner, sample.hidden[0, length - steps : length], True))
         for sample, length, seen in zip(samples, lengths, logits, strict=True)

@@ -51,20 +51,21 @@ def split_processors(
     vocabulary: int,
     keep_in_torch: bool,
 ) -> tuple[SamplingParams, TorchProcessors]:
-    """Turn the processors at the end of the list into fields of `params`. Return those, and the processors before them.
+    """Turn processors into fields of `params`. Return those, and the processors that must run in torch.
 
-    The latter run in torch, on the caller's thread. `prompt_length` includes each row's left `padding`. `keep_in_torch`
-    is for a caller who wants the scores after all processors, which the native sampler never forms."""
+    `prompt_length` includes each row's left `padding`. `keep_in_torch` is for a caller who wants the scores after all
+    processors, which the native sampler never forms."""
     remaining = [processor for processor in processors if type(processor) is not FirstRanksScores]  # Ours share tokens.
-    fields = _NativeFields(params, prompt_length, padding, vocabulary)
     if not keep_in_torch:
         for kind, name in reversed(_WARPERS.items()):
             if params.temperature and remaining and type(remaining[-1]) is kind and _only_truncates(remaining[-1]):
-                fields.values[name] = getattr(remaining.pop(), name)
-        while remaining and fields.take(remaining[-1]):
-            remaining.pop()
-    bias = LogitBias(fields.biases) if fields.biases else None
-    return replace(params, **fields.values, logit_bias=bias, return_logits=bool(remaining)), TorchProcessors(remaining)
+                params = replace(params, **{name: getattr(remaining.pop(), name)})
+        fields = _NativeFields(params, prompt_length, padding, vocabulary)
+        # If one processor needs torch, the caller's thread has the logits anyway, and runs the others too.
+        if all(map(fields.take, reversed(remaining))) and not fields.may_ban_every_token:
+            bias = LogitBias(fields.biases) if fields.biases else None
+            params, remaining = replace(params, **fields.values, logit_bias=bias), []
+    return replace(params, return_logits=bool(remaining)), TorchProcessors(remaining)
 
 
 class _NativeFields:
@@ -75,6 +76,12 @@ class _NativeFields:
         self._stop_token_ids, self._prompt_length, self._vocabulary = params.stop_token_ids, prompt_length, vocabulary
         self.values: dict[str, Any] = {"min_new_tokens": 0, "banned_first_token_ids": ()}
         self.biases: dict[int, float] = defaultdict(float)
+
+    @property
+    def may_ban_every_token(self) -> bool:
+        """Greedy decoding then takes token 0 in transformers, where the native sampler reports an error."""
+        banned = {token_id for token_id, bias in self.biases.items() if bias == -math.inf}
+        return len(banned.union(self._stop_token_ids, self.values["banned_first_token_ids"])) >= self._vocabulary
 
     def take(self, processor: Any) -> bool:
         """Add a processor that comes before those taken so far. Return false if the sampler cannot stand for it."""

@@ -70,7 +70,9 @@ class Prompts:
             is_cut = not params.return_logits and available < params.max_new_tokens
             row_params = replace(params, max_new_tokens=available) if is_cut else params
             sequences.append(Sequence(prompt, row_params, random_bits(seed, row), new_drafter()))
-        return Request(sequences, layout, lockstep=lockstep or keep_cache, keep_cache=keep_cache)
+        return Request(
+            sequences, layout, lockstep=lockstep or keep_cache, keep_cache=keep_cache, evict_windows=not keep_cache
+        )
 
     def _prompts(self, layout: CacheLayout) -> list[Prompt]:
         """Return each row's prompt. Equal rows, such as beams, get the same object."""

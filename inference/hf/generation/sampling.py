@@ -110,10 +110,8 @@ class _Sampling:
                 break
             if self.params.return_logits:
                 handle.append({sequence: Sample(token) for sequence, token in zip(sequences, column, strict=True)})
-            elif stop.token_ids:
-                for sequence in compress(sequences, done):
-                    if not sequence.finish_reason:
-                        handle.abort(sequence)
+            elif stop.token_ids and (running := [seq for seq in compress(sequences, done) if not seq.finish_reason]):
+                handle.abort(running)
         return self._ids()
 
     def _processed_columns(self, handle: RequestHandle) -> Iterator[list[int | None]]:

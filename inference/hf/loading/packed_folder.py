@@ -298,6 +298,9 @@ class _PackedFolderOrigin(LoadingOrigin):
 
     def family(self) -> Family:
         if self._part.family is None:
+            model_type = self.model.config.model_type
+            if model_type in families.FAMILIES and self._linear_reason.startswith(families.no_fused_path(model_type)):
+                raise UnsupportedModel("It was packed before its family could be fused: pack the original model again")
             raise UnsupportedModel(self._linear_reason)
         return self._part.family
 
