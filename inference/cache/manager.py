@@ -36,7 +36,7 @@ _NEVER_FITS = -1  # Below any count, so it wins the minimum over ranks, and all 
 
 @dataclass(eq=False)
 class SequenceCache:
-    """The manager's record of one sequence. Others only read it."""
+    """The manager's record of one sequence. The engine sets `namespace`; only the manager changes the rest."""
 
     tokens: list[int]
     """The sequence's own list, which grows as it generates."""

@@ -63,7 +63,7 @@ class RequestHandle:
             return self.request.take_outputs()
 
     def awaiting_tokens(self) -> list[Sequence]:
-        """Return the sequences that have logits, and wait for `append`."""
+        """Return the sequences that hold logits and need a token from `append`. This does not block."""
         with self._engine.lock:
             preempted = islice(self.request.waiting, MAX_LOGIT_ROWS)  # They stand first in the queue.
             return [sequence for sequence in (*self.request.running, *preempted) if sequence.awaits_caller]
@@ -195,7 +195,7 @@ class SharedEngine:
             other.responsive = False
         return 0
 
-    def _step(self, handle: RequestHandle | None, has_arrivals: Callable[[], bool] = bool) -> bool:
+    def _step(self, handle: RequestHandle | None, has_arrivals: Callable[[], bool] = lambda: False) -> bool:
         start = time.monotonic()
         self._driver, self._in_step, self._has_arrivals = handle, True, False
         try:
