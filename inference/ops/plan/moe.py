@@ -83,7 +83,7 @@ def _route(logits: Tensor, routing: Routing, normalize: bool) -> None:
 
 @dataclass(frozen=True)
 class Experts:
-    """`count` expert matrices with `outputs` outputs each, evenly spaced within `weight` (see weights/entries.py)."""
+    """`count` expert matrices with `outputs` outputs each, evenly spaced within `weight` (see weights/entries/)."""
 
     weight: PackedWeight
     count: int

@@ -1,0 +1,38 @@
+"""What a model computes, layer by layer, and where a checkpoint keeps each weight.
+
+A spec is frozen, and holds only numbers and names. A family writes one; `weights` packs by it and `layers` runs it.
+"""
+
+from .attention import AttentionSpec, CrossAttentionSpec, Frequencies, QkNorm, RelativeBias, RopeSpec
+from .mlp import MlpSpec, MoeSpec
+from .recurrent import ShortConvSpec
+from .stack import UNSCALED_LOGITS, EmbeddingSpec, Layer, LogitsSpec, ModelSpec, Op, StackSpec, Sublayer
+from .state import EncoderKV, PagedKV, Recurrent, SharedKV, State
+from .weights import NormSpec, Ref
+
+__all__ = [
+    "UNSCALED_LOGITS",
+    "AttentionSpec",
+    "CrossAttentionSpec",
+    "EmbeddingSpec",
+    "EncoderKV",
+    "Frequencies",
+    "Layer",
+    "LogitsSpec",
+    "MlpSpec",
+    "ModelSpec",
+    "MoeSpec",
+    "NormSpec",
+    "Op",
+    "PagedKV",
+    "QkNorm",
+    "Recurrent",
+    "Ref",
+    "RelativeBias",
+    "RopeSpec",
+    "SharedKV",
+    "ShortConvSpec",
+    "StackSpec",
+    "State",
+    "Sublayer",
+]

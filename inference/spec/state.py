@@ -1,0 +1,38 @@
+"""What an op keeps of a sequence between steps."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """The state of self-attention: a key and a value for each token so far, or for the last `window` tokens."""
+
+    kv_heads: int
+    head_size: int
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class SharedKV:
+    """The state of attention that has no keys and values of its own, and reads those of an earlier layer."""
+
+    source_layer: int
+
+
+@dataclass(frozen=True)
+class EncoderKV:
+    """The state of cross-attention: a key and a value for each token of the encoder's output. It is written once."""
+
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A state whose size does not depend on the number of tokens: fp32 tensors of these shapes."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+
+State = PagedKV | SharedKV | EncoderKV | Recurrent
+"""What an op keeps of a sequence between steps."""

@@ -1,0 +1,10 @@
+"""Every weight that a spec needs: its name in the store, its shape, and the part of it that one rank keeps.
+
+Packed folders hold these names, so they must not change.
+"""
+
+from .attention import attention_entries, share_heads
+from .entry import EMBEDDING, HEAD, Entry
+from .stack import model_entries, sublayer_names
+
+__all__ = ["EMBEDDING", "HEAD", "Entry", "attention_entries", "model_entries", "share_heads", "sublayer_names"]

@@ -1,0 +1,51 @@
+"""The weights of an MLP and of a mixture of experts, split by their inner width."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ...distributed.ranks import Ranks
+from ...spec import (
+    MlpSpec,
+    MoeSpec,
+)
+from ..layout import PANEL
+from .entry import Entry
+
+
+def mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
+    inner, rows, columns = op.intermediate_size, None, None
+    bases = (0, inner) if op.gated else (0,)
+    if ranks.size > 1:
+        columns = ranks.shard_range(inner)
+        rows = tuple(range(base + columns.start, base + columns.stop) for base in bases)
+    yield Entry(f"{name}.up", "MLP input", "linear", op.up, (inner * len(bases), width), gated=op.gated, rows=rows)
+    down = Entry(f"{name}.down", "MLP output", "linear", op.down, (width, inner), columns=columns)
+    yield replace(down, overflows_fp16=op.overflows_fp16)
+
+
+def moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
+    """The experts' matrices are the outputs of one, so that packing and saving need know nothing of them. Each has
+    whole panels. Gated, all the experts' gate rows come first."""
+    yield Entry(f"{name}.router", "router", "router", op.router, (op.experts + (op.shared is not None), width))
+    inner, halves = op.expert.intermediate_size, range(1 + op.expert.gated)
+    starts = [(expert * len(halves) + half) * inner for half in halves for expert in range(op.experts)]
+    up = replace(op.expert.up, order=_in_whole_panels(starts, range(inner)))
+    down = replace(op.expert.down, order=_in_whole_panels(range(0, op.experts * width, width), range(width)))
+    stride, rows, columns = inner + -inner % PANEL, None, None
+    if ranks.size > 1:
+        columns = ranks.shard_range(inner)
+        rows = _in_whole_panels(range(0, len(starts) * stride, stride), columns)
+    shapes = (len(starts) * stride, width), (op.experts * (width + -width % PANEL), inner)
+    yield Entry(f"{name}.up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)
+    yield Entry(f"{name}.down", "experts' output", "experts", down, shapes[1], columns=columns)
+    if op.shared is not None:
+        yield from mlp_entries(f"{name}.shared", op.shared, width, ranks)
+
+
+def _in_whole_panels(starts: Iterable[int], rows: range) -> tuple[range, ...]:
+    """Return `rows` counted from each start, padded to whole panels by repeating the first of them."""
+    if not rows:
+        raise ValueError("mp_size is more than an expert's inner width")
+    again, rest = divmod(-len(rows) % PANEL, len(rows))
+    runs = [run for run in (*[rows] * (1 + again), rows[:rest]) if run]
+    return tuple(range(start + run.start, start + run.stop) for start in starts for run in runs)
