@@ -15,6 +15,7 @@ _GROUPED = {**_DENSE, "num_key_value_heads": 2}
 _LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 _MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
+_LEARNED_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 CONFIGS = {
     "gpt2": _SIZES,
     "llama": _GROUPED,
@@ -74,6 +75,9 @@ def randomized(built):
     for parameter in built.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_(noise * 0.15 if parameter.dim() > 1 else parameter + noise * 0.2)
+    for name, buffer in built.named_buffers():
+        if name.endswith(_LEARNED_BUFFERS):
+            buffer.add_(torch.randn(buffer.shape, generator=generator) * 0.2)
     return built
 
 

@@ -109,9 +109,9 @@ def pack(
 ) -> WeightStore:
     check_shapes(entries, source)
     store, packer = WeightStore(precision, ranks), Packer.for_target(target)
-    for name in (f"{entry.name}.{part}" for entry in entries for part in ("weight", "bias")):
+    for entry, name in ((entry, f"{entry.name}.{part}") for entry in entries for part in ("weight", "bias")):
         if name in source.tensors:
-            rounded = source.tensors[name].detach().to(precision.dtype)
+            rounded = source.tensors[name].detach().to(torch.float32 if entry.kind == "vector" else precision.dtype)
             store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
 
     store.vocabularies = {entry.name: source.matrices[entry.name].shape[0] for entry in entries if entry.by_vocabulary}

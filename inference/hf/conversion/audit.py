@@ -94,7 +94,7 @@ def _check_layer(module: Any, name: str, layer_cls: type, parameter: str) -> Non
     weight = getattr(module, parameter, None)
     allows_subclass = layer_cls not in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
     is_stock = isinstance(module, layer_cls) if allows_subclass else type(module) is layer_cls
-    if not is_stock or (weight is not None and not is_plain(weight)):
+    if not is_stock or (weight is not None and parameter not in module._buffers and not is_plain(weight)):
         raise UnsupportedModel(
             f"{name} is a {type(module).__module__}.{type(module).__name__} with a {type(weight).__name__} weight, "
             f"not a stock floating-point layer. {remedy(module)}"
@@ -144,7 +144,8 @@ def check_against_config(base: Any, family: Family, entries: Sequence[Entry]) ->
     }
     for path, module in base.named_modules():
         if (fresh := built.get(path)) is not None and type(fresh) is type(module):
-            if edit := next(edited_settings(path, module, fresh), None):
+            learned_buffers = {name for name in fresh._buffers if f"{path}.{name}" in in_spec}
+            if edit := next(edited_settings(path, module, fresh, learned_buffers), None):
                 raise UnsupportedModel(f"{edit}. {EDIT_ADVICE}")
             for name, _ in fresh.named_parameters(path, recurse=False):
                 if name not in in_spec and family.fuses(path):

@@ -111,7 +111,7 @@ def _handles(
             packed.operand = operand if matrices else None
         elif (sized := bias if weight is None else weight) is not None:
             rows = range(start, start + (sized.numel() if entry.kind == "norm" else len(sized)))
-            if weight is not None:
+            if weight is not None and ref.parameter not in module._buffers:
                 yield weight, tensor_handle(weight, "weight", rows)
         else:
             continue

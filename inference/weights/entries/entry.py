@@ -18,9 +18,10 @@ class Entry:
     name: str
     label: str
     """The name that error messages use."""
-    kind: Literal["linear", "experts", "router", "embedding", "table", "norm", "filters"]
+    kind: Literal["linear", "experts", "router", "embedding", "table", "norm", "filters", "vector"]
     """Norms, a convolution's filters, and tables such as that of positions are small and stay in fp32. So does a
-    router: when two experts score nearly the same, rounding can change which one wins."""
+    router: when two experts score nearly the same, rounding can change which one wins. A "vector" is any other
+    small parameter or buffer. It is not even rounded to the model's dtype, since checkpoints keep some in fp32."""
     ref: Ref
     shape: tuple[int | None, ...]
     """The shape of the unsharded weight. None stands for any size."""
@@ -40,7 +41,7 @@ class Entry:
 
     @property
     def is_matrix(self) -> bool:
-        return self.kind not in ("table", "norm", "filters")
+        return self.kind not in ("table", "norm", "filters", "vector")
 
     @property
     def is_whole(self) -> bool:
