@@ -62,6 +62,8 @@ class Family:
     """The module whose forward is replaced, if not the base model itself."""
     positions: Callable[[Inputs], torch.Tensor] | None = None
     """Each token's row of the position table, where that is not `position_ids` or a count from 0. Its mask is 2-D."""
+    multi_axis_positions: bool = False
+    """`position_ids` may have a leading axis for time, height and width. Only text, equal on all three, is fused."""
     generates_past_padding: bool = False
     """An encoder-decoder's `generate` counts positions over the decoder's mask, as that of a decoder alone does."""
     types_are_tokens: bool = False

@@ -17,7 +17,7 @@ from ...families.family import Family
 from ...runtime.graph import draw_seed
 from ...system import budget
 from .. import compat
-from ..patching import cache
+from ..patching import cache, multi_axis
 from ..patching.conventions import may_switch_frequencies, pack_for
 from .encoder_inputs import EncoderInputs
 from .stock_loop import NeedsStockLoop
@@ -143,6 +143,10 @@ def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, 
         raise ValueError(f"attention_mask has shape {[rows, covered]}, but input_ids has {[rows, length]}")
     if positions is not None:
         positions = positions[..., past - length :]
+    if multi_axis.has_axes(family, positions):
+        if reason := multi_axis.fallback_reason(positions):
+            raise NeedsStockLoop(reason)
+        positions = positions[-1]
     runner.check_ids(ids[:, past:])
     batch = pack_for(family, Inputs(rows, length - past, ids[:, past:], mask, positions, past=past), runner.device)
     if batch.dense is not None or (mask is not None and not mask[:, -1].all()):

@@ -13,7 +13,7 @@ from ...families.family import Family, Stem
 from ...runtime.tracing import transform
 from ...system import budget
 from .. import compat
-from . import cache, encoder_states, masked_rows, sharded_inputs, stems
+from . import cache, encoder_states, masked_rows, multi_axis, sharded_inputs, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .padding import unread_padding
@@ -115,6 +115,9 @@ class BodyForward(Replacement):
             return "cross-attention"
         if isinstance(masks := arguments.get("attention_mask"), dict) and not self._follows(masks, arguments):
             return "this dict of attention masks"
+        positions: Any = arguments.get("position_ids")
+        if multi_axis.has_axes(self.family, positions) and (reason := multi_axis.fallback_reason(positions)):
+            return reason
         if self.family.stack.moes and self._option(arguments, "output_router_logits"):
             return "output_router_logits=True (of the call or the config)"
         if not self.family.follows(arguments.get("is_causal")):
@@ -163,6 +166,9 @@ class BodyForward(Replacement):
         mask, positions, types = (
             _as_rows(arguments.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
         )
+        marks_sequences = positions is not None
+        if multi_axis.has_axes(self.family, positions):
+            marks_sequences, positions = multi_axis.marks_sequences(positions), positions[-1]
         ids = _as_rows(ids, leading)
         if ids is not None:
             self.runner.check_ids(ids)
@@ -193,7 +199,7 @@ class BodyForward(Replacement):
             encoder = encoder_states.keys_for(self.runner, arguments, shape[0], kv_cache, wanted, averages)
             if encoder.dense is not None and attentions is None:
                 probabilities = []  # A step is dense in both attentions, or else it is recorded.
-        local_mask, restarts = None, kv_cache is None and positions is not None and not isinstance(mask, dict)
+        local_mask, restarts = None, kv_cache is None and marks_sequences and not isinstance(mask, dict)
         if isinstance(mask, dict):
             mask, local_mask = masks_by_layer_type(model.stack, mask, past, shape[1])
         if probabilities is not None or getattr(mask, "ndim", 0) == 4:  # Before their mask is formed.
