@@ -63,7 +63,9 @@ class _AttentionBase(SublayerOp):
         weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, bias, step.two_sided)
         if dense.probabilities is not None:
             dense.probabilities.append(self._gather_heads(weights).to(self._precision.dtype))
-        return (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
+        context = (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
+        self.heads.apply_gate(qkv, context)
+        return context
 
     def _own_bias(self, bias: torch.Tensor) -> torch.Tensor:
         if bias.shape[1] not in (1, self._all_heads):
@@ -90,6 +92,7 @@ class Attention(_AttentionBase):
         ropes: Sequence[RopeSpec],
     ) -> None:
         super().__init__(name, spec, store, target)
+        self.heads = replace(self.heads, gate_size=spec.gate_size, values_from_keys=spec.values_from_keys)
         state, shares_kv = spec.state, isinstance(spec.state, SharedKV)
         self.cache_index = states.add(
             layer, replace(state, kv_heads=self.heads.kv) if isinstance(state, PagedKV) else state
@@ -104,10 +107,12 @@ class Attention(_AttentionBase):
             self.scratch.append(_MEAN_SQUARES)
 
         interleaved = spec.rope is not None and ropes[spec.rope].interleaved
-        self.rotary = Rotary(spec.rope, interleaved, _head_norm(spec, name, store, target.device), spec.clip)
+        norm = _head_norm(spec, name, store, target.device)
+        self.rotary = Rotary(spec.rope, interleaved, norm, spec.clip, spec.value_norm_epsilon, spec.query_growth)
         slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
+        sinks = None if spec.sinks is None else store.tensors[f"{name}.sinks.weight"][own.start : own.stop]
         self.rules = AttentionParams(
-            spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap
+            spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap, sinks
         )
 
         self.qkv = store.matrices[f"{name}.qkv"]
@@ -160,7 +165,7 @@ def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch
     if (norm := spec.qk_norm) is None:
         return None
     queries = store.gain_and_shift(f"{name}.query_norm", norm.queries)
-    keys = store.gain_and_shift(f"{name}.key_norm", norm.keys)
+    keys = store.gain_and_shift(f"{name}.key_norm", norm.keys) if norm.keys and spec.kv_source is None else (None, None)
 
     def own_rows(pair: tuple[torch.Tensor | None, ...], absent: float) -> torch.Tensor:
         parts = []
@@ -171,7 +176,7 @@ def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch
 
     gains, shifts = zip(queries, keys, strict=True)
     shift = None if all(part is None for part in shifts) else own_rows(shifts, 0)
-    return Norm(norm.keys.kind, own_rows(gains, 1), shift, norm.keys.epsilon)
+    return Norm(norm.queries.kind, own_rows(gains, 1), shift, norm.queries.epsilon)
 
 
 def _distance_biases(spec: AttentionSpec, name: str, store: WeightStore) -> DistanceBiases | None:

@@ -47,14 +47,15 @@ class QkNorm:
     """The norms of the queries and of the keys, before they are rotated."""
 
     queries: NormSpec
-    keys: NormSpec
+    keys: NormSpec | None
+    """None in a layer that has no keys of its own."""
     scope: Literal["head", "own_gain", "all_heads"] = "head"
     """Each head by itself, all with one gain; each with a gain of its own; or one RMSNorm over all heads together."""
 
     def __post_init__(self) -> None:
-        if (self.queries.kind, self.queries.epsilon) != (self.keys.kind, self.keys.epsilon):
+        if self.keys and (self.queries.kind, self.queries.epsilon) != (self.keys.kind, self.keys.epsilon):
             raise ValueError("The query and key norms must have one kind and one epsilon")
-        if self.scope == "all_heads" and self.keys.kind != "rms_norm":
+        if self.scope == "all_heads" and self.queries.kind != "rms_norm":
             raise ValueError("A norm over all heads must be an RMSNorm")
 
 
@@ -72,7 +73,8 @@ class AttentionSpec:
     name: ClassVar[str] = "attention"
 
     qkv: Ref
-    """All query heads, then all key heads, then all value heads. With a `kv_source`, only the query heads."""
+    """All query heads, then all key heads, all value heads, and the rows of any output gate. With a `kv_source` it has
+    no key or value heads, and with `values_from_keys` no value heads."""
     out: Ref
     heads: int
     kv_heads: int
@@ -91,10 +93,29 @@ class AttentionSpec:
     """If above 0, the bound on queries, keys and values, after their norms."""
     kv_source: int | None = None
     """The earlier layer whose keys and values it reads, if it has none of its own."""
+    output_gate: Literal["channel", "head"] | None = None
+    """A sigmoid gate on the result, before the output projection: one for each channel, or for each query head."""
+    sinks: Ref | None = None
+    """A learned logit for each head, which joins the softmax's denominator and has no value."""
+    value_norm_epsilon: float | None = None
+    """If not None, each value head passes through an RMSNorm without a gain."""
+    values_from_keys: bool = False
+    """The values are the key projection, taken before the keys' norm and rotation."""
+    query_growth: tuple[float, int] | None = None
+    """With `(beta, period)`, a query at position p is multiplied by `1 + beta * log(1 + p // period)`."""
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_size) < 1 or self.heads % self.kv_heads:
             raise ValueError(f"Cannot group heads={self.heads} of size {self.head_size} over num_kv={self.kv_heads}")
+        if self.qk_norm is not None and self.qk_norm.keys is None and self.kv_source is None:
+            raise ValueError("A layer with keys of its own must norm them if it norms its queries")
+        if self.sinks is not None and self.alibi:
+            raise ValueError("Attention sinks cannot be combined with ALiBi")
+
+    @property
+    def gate_size(self) -> int:
+        """How many rows of `qkv` each query head's output gate has."""
+        return {None: 0, "head": 1, "channel": self.head_size}[self.output_gate]
 
     @property
     def state(self) -> PagedKV | SharedKV:

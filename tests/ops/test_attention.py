@@ -19,8 +19,9 @@ TOLERANCE = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2, t
 
 
 def check(
-    device, dtype, heads, sequences, causal=True, window=0, alibi=False, reach=0, cap=0.0, weights=None, decoded=None
-):
+    device, dtype, heads, sequences, causal=True, window=0, alibi=False, reach=0, cap=0.0, weights=None, decoded=None,
+    sinks=None,
+):  # fmt: skip
     """Compare the attention op with float64.
 
     Each sequence is (first key, cached keys, new tokens). Slots outside it hold NaN, and must not be read. With
@@ -39,7 +40,7 @@ def check(
     )
     qkv = torch.randn(len(tokens) + 1, heads.qkv_width)
     slopes, scale = torch.rand(heads.queries) / 4, 1.3 * heads.size**-0.5
-    biases = torch.randn(heads.queries, 2 * reach + 1)
+    biases, sink_scores = torch.randn(heads.queries, 2 * reach + 1), torch.tensor(sinks or [-torch.inf] * heads.queries)
 
     expected = torch.zeros(len(qkv), heads.queries, heads.size, dtype=torch.float64)
     kv_head = (torch.arange(heads.queries) + heads.group_offset) // heads.group
@@ -47,12 +48,15 @@ def check(
         visible = torch.arange(first, last)
         if window:
             visible = visible[slot - visible < window if causal else (slot - visible).abs() <= window]
-        query = qkv[t].view(-1, heads.size)[: heads.queries].double()
+        query = qkv[t, : heads.queries * heads.size].view(-1, heads.size).double()
         scores = scale * torch.einsum("hd,hkd->hk", query, keys[row, kv_head][:, visible].double())
         scores = cap * torch.tanh(scores / cap) if cap else scores
         scores += slopes[:, None].double() * (visible - slot) * alibi
         scores += biases[:, reach + (visible - slot).clamp(-reach, reach)] * bool(reach)
-        expected[t] = torch.einsum("hk,hkd->hd", scores.softmax(1), values[row, kv_head][:, visible].double())
+        shares = torch.cat([scores, sink_scores[:, None]], 1).softmax(1)[:, :-1]
+        expected[t] = torch.einsum("hk,hkd->hd", shares, values[row, kv_head][:, visible].double())
+    if heads.gate_size:
+        expected *= qkv[:, -heads.queries * heads.gate_size :].view(len(qkv), heads.queries, -1).double().sigmoid()
 
     out = torch.zeros(len(qkv), heads.queries * heads.size, device=device)
     cache = stored_keys.to(device), stored_values.to(device)
@@ -60,7 +64,9 @@ def check(
     if decoded is not None:
         step, _ = paged_step(tokens, device, cache, decoded, len(qkv))
     learned = DistanceBiases.of("table", biases.to(device)) if reach else None
-    params = AttentionParams(scale, slopes.to(device) if alibi else None, window, learned, cap)
+    params = AttentionParams(
+        scale, slopes.to(device) if alibi else None, window, learned, cap, sinks and sink_scores.to(device)
+    )
     precision = Precision.resolve(InferenceConfig(dtype=weights).dtype, torch.float32, torch.device("cpu"), dtype)
     AttentionOp(target(device))(step, 0, heads, qkv.to(device), precision, params, out)
     assert error(out, expected.flatten(1)) < TOLERANCE[torch.int8 if weights == "int8" else dtype]
@@ -84,6 +90,13 @@ CASES = {
     "paged decode and drafts": (Heads(6, 2, 24, 3), [(0, 63, 1), (0, 600, 1), (0, 124, 9)], {"decoded": 11}),
     "paged window": (Heads(2, 1, 16, 2), [(0, 200, 2), (0, 130, 20)], {"decoded": 2, "window": 70, "alibi": True}),
     "paged prompts": (Heads(4, 2, 32, 2), [(0, 5, 1), (0, 0, 130), (0, 64, 1), (0, 60, 9)], {"decoded": 1}),
+    "sinks and a gate for each head": (
+        Heads(3, 1, 20, 3, gate_size=1),
+        [(0, 600, 1), (2, 3, 1), (0, 520, 11)],
+        {"sinks": [6.0, -200.0, 200.0]},
+    ),
+    "a gate for each channel": (Heads(2, 1, 256, 2, gate_size=256), [(0, 9, 1), (1, 0, 21)], {}),
+    "heads of 576": (Heads(5, 1, 576, 5, gate_size=1), [(0, 70, 1), (0, 0, 9)], {"sinks": [2.0, 0.0, 1.0, 3.0, -1.0]}),
     "share that splits groups": (Heads(5, 2, 20, 3, 1), [(0, 3, 14), (0, 8, 1)], {}),
 }
 
@@ -135,14 +148,14 @@ def test_large_fp16_scores_stay_finite_and_uniform(tokens, device):
     assert error(out, values[0, 0].cpu().double().mean(0).expand(tokens, -1)) < TOLERANCE[torch.float16]
 
 
+@pytest.mark.parametrize("sink", [False, True])
 @pytest.mark.parametrize("tokens", [3, 20])
-def test_a_token_with_no_key_gets_zeros(tokens, device):
+def test_a_token_with_no_key_gets_zeros(tokens, sink, device):
     cache = tuple(torch.ones(1, 1, tokens, 8, device=device) for _ in range(2))
     step = step_of([(0, 0, 0, 0, slot, 2, slot + 1) for slot in range(tokens)], device, cache=cache)
     qkv, out = torch.ones(tokens, 24, device=device), torch.full((tokens, 8), torch.nan, device=device)
-    AttentionOp(target(device))(
-        step, 0, Heads(1, 1, 8, 1), qkv, Precision(FP32, torch.float32), AttentionParams(1.0), out
-    )
+    params = AttentionParams(1.0, sinks=torch.tensor([-20.0], device=device) if sink else None)
+    AttentionOp(target(device))(step, 0, Heads(1, 1, 8, 1), qkv, Precision(FP32, torch.float32), params, out)
     assert not out[:2].any()
     assert (out[2:] - 1).abs().max() < 1e-6
 

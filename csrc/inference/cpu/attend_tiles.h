@@ -177,10 +177,16 @@ Rows stage_keys(float* block, float* scales, int64_t width, Slots<T> keys, int c
   return {block, stride, scales};
 }
 
-// Converts a block of values to M's format, as [kKeys / kDepth][width].
+// The values are read down their columns. Rows that lie a multiple of 1 KB apart would all compete for a few sets of
+// L1, so they are staged with a cache line between them.
+constexpr int64_t value_stride(int64_t width) { return width % 256 ? width : width + 16; }
+
+// Converts a block of values to M's format, as [kKeys / kDepth][value_stride(width)].
 template <class M, class T>
 Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, int count) {
-  if constexpr (kInPlace<M, T>) return {values.data, values.size, scales};
+  const int64_t stride = value_stride(width);
+  if constexpr (kInPlace<M, T>)
+    if (stride == width) return {values.data, values.size, scales};
   for (int j = 0; j < count; j += M::kDepth) {
     const T* rows[M::kDepth];
     float factors[M::kDepth];
@@ -196,10 +202,10 @@ Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, i
     for_vectors(values.size, [&](int64_t i, int n) {
       vf parts[M::kDepth];
       FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = load(rows[d] + i, n) * factors[d];
-      store(block + j / M::kDepth * width + i, M::join(parts));
+      store(block + j / M::kDepth * stride + i, M::join(parts));
     });
   }
-  return {block, width, scales};
+  return {block, stride, scales};
 }
 
 // Adds the relative position biases to vector v of the base-2 scores of the keys from `start` on.
@@ -277,8 +283,6 @@ void load_queries(Tile& tile, const float* const* rows, int64_t size, float scal
       FI_UNROLL for (int k = 0; k < kLanes; ++k) tile.queries[i + k][v] = square[k];
     }
     for (int64_t i = 0; i < tile.width; ++i) tile.outputs[i][v] = vf{};
-    tile.largest[v] = splat(kLowest);
-    tile.total[v] = vf{};
   }
 }
 
@@ -313,6 +317,8 @@ void begin_tile(Tile& tile, const AttentionParams& p, int64_t start, Range heads
     tile.slot[v][k] = int32_t(p.tokens[t].slot);
     tile.head[v][k] = int32_t(head);
     tile.slope[v][k] = p.slopes ? p.slopes[head] * kLog2E : 0;
+    tile.largest[v][k] = p.sinks ? p.sinks[head] * kLog2E : kLowest;
+    tile.total[v][k] = p.sinks ? 1 : 0;
     if (visible.begin < visible.end) any = {std::min(any.begin, visible.begin), std::max(any.end, visible.end)};
     all = {std::max(all.begin, visible.begin), std::min(all.end, visible.end)};
     // Spare lanes repeat the last query.
@@ -326,7 +332,8 @@ template <class M, class T>
 void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int64_t kv_head, Range heads,
                   Range queries) {
   const int64_t size = p.head_size, width = round_up(size, M::kDepth * kLanes);
-  float* block = context.scratch<float>(width * (kKeys + kTiles * 2 * kQueries));
+  const int64_t block_size = kKeys * value_stride(width);
+  float* block = context.scratch<float>(block_size + width * kTiles * 2 * kQueries);
   if (!block) return;
   Tile tiles[kTiles];
   Tile* const end = tiles + ceil_div(queries.end - queries.begin, kQueries);
@@ -334,7 +341,7 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
   for (Tile* tile = tiles; tile < end; ++tile) {
     const int64_t index = tile - tiles;
     tile->width = width;
-    tile->queries = reinterpret_cast<vf(*)[2]>(block + kKeys * width) + 2 * index * width;
+    tile->queries = reinterpret_cast<vf(*)[2]>(block + block_size) + 2 * index * width;
     tile->outputs = tile->queries + width;
     begin_tile<M>(*tile, p, start, heads, {queries.begin + index * kQueries, queries.end});
     any = {std::min(any.begin, tile->any.begin), std::max(any.end, tile->any.end)};
@@ -365,7 +372,11 @@ void attend_tiles(const AttentionParams& p, Context& context, int64_t start, int
       multiply<M, true>(tile.outputs, size, tile, staged_values, weights, ceil_div(num_keys, M::kDepth), next_keys);
     });
   }
-  for (const Tile* tile = tiles; tile < end; ++tile) store_outputs(*tile, size);
+  for (const Tile* tile = tiles; tile < end; ++tile) {
+    store_outputs(*tile, size);
+    const int64_t count = std::min<int64_t>(kQueries, queries.end - queries.begin - (tile - tiles) * kQueries);
+    for (int lane = 0; p.gate_size && lane < count; ++lane) apply_gate(p, (tile->results[lane] - p.out) / size);
+  }
 }
 
 }  // namespace

@@ -162,11 +162,14 @@ void attend_token(const AttentionParams& p, int64_t t, int64_t head, int64_t cou
   kBySize[count - 1](p, t, head, query_stride, span, parts);
 }
 
-// Merges a query's partial results, in order. `out` may alias the first one's output.
+// Merges a query's partial results, in order, into its part of `p.out`, which may be the first one's output.
 template <class Get>
-void merge_partials(float* out, int64_t size, int64_t count, Get part) {
-  float largest = kLowest, total = 0;
+void merge_partials(const AttentionParams& p, int64_t query, int64_t count, Get part) {
+  const int64_t size = p.head_size;
+  const float sink = p.sinks ? p.sinks[query % p.heads] : kLowest;
+  float largest = sink, *out = p.out + query * size;
   for (int64_t s = 0; s < count; ++s) largest = std::max(largest, part(s).largest);
+  float total = p.sinks ? vexp(splat(sink - largest))[0] : 0;
   const auto weight = [&](int64_t s) { return vexp(splat(part(s).largest - largest))[0]; };
   for (int64_t s = 0; s < count; ++s) total += part(s).total * weight(s);
   for (int64_t s = 0; s < count; ++s) {
@@ -175,6 +178,7 @@ void merge_partials(float* out, int64_t size, int64_t count, Get part) {
       store(out + i, load(partial_out + i, n) * fraction + (s ? load(out + i, n) : vf{}), n);
     });
   }
+  if (p.gate_size) apply_gate(p, query);
 }
 
 }  // namespace

@@ -62,7 +62,9 @@ Range heads_of(const AttentionParams& p, int64_t kv_head) {
 template <class T>
 void run_prefill_jobs(const AttentionParams& p, Context& context, Jobs& jobs, Range tokens) {
   const int64_t tiles = p.step->count * p.heads / kQueries;  // Tiles in the whole step. A thread should get 6 jobs.
-  const int64_t job_queries = kQueries * std::clamp<int64_t>(tiles / (6 * context.threads), 1, kTiles);
+  // A job's queries and results should stay in L2, so very wide heads have fewer tiles.
+  const int64_t max_tiles = std::clamp<int64_t>(kTiles * 256 / p.head_size, 1, kTiles);
+  const int64_t job_queries = kQueries * std::clamp<int64_t>(tiles / (6 * context.threads), 1, max_tiles);
   // Too few queries to repay the conversion to 16 bits.
   const bool is_short = p.step->two_sided && tokens.end - tokens.begin <= 64;
   const auto attend = p.exact || is_short ? attend_tiles<Fp32Math, T> : attend_tiles<ReducedMath, T>;
@@ -91,18 +93,18 @@ void run_decode_jobs(const AttentionParams& p, Jobs& jobs, Range tokens, Range k
       const int64_t split = index / packs, pack = index % packs, begin = keys.begin + split * kSplitKeys;
       const int64_t first = queries * pack / packs, count = queries * (pack + 1) / packs - first;
       const int64_t t = multi_token ? first : 0, head = heads.begin + (multi_token ? 0 : first);
+      const auto query_index = [&](int64_t q) { return t * p.heads + head + q * (multi_token ? p.heads : 1); };
       Partial parts[kMaxQueries];
       for (int64_t q = 0; q < count; ++q) {
-        const int64_t query_index = t * p.heads + head + q * (multi_token ? p.heads : 1);
-        parts[q].out = splits == 1 ? p.out + (tokens.begin * p.heads + query_index) * p.head_size
-                                   : partials + (query_index * splits + split) * (p.head_size + 2) + 2;
+        parts[q].out = splits == 1 ? p.out + (tokens.begin * p.heads + query_index(q)) * p.head_size
+                                   : partials + (query_index(q) * splits + split) * (p.head_size + 2) + 2;
       }
       const Range split_keys{begin, std::min(begin + kSplitKeys, keys.end)};
-      attend_token<T>(p, tokens.begin + t, head, count, (multi_token ? p.qkv_heads : 1) * p.head_size, split_keys,
-                      parts);
-      for (const Partial* part = parts; part < parts + count; ++part) {
-        if (splits == 1) merge_partials(part->out, p.head_size, 1, [&](int64_t) { return *part; });
-        else part->out[-2] = part->largest, part->out[-1] = part->total;
+      attend_token<T>(p, tokens.begin + t, head, count, multi_token ? p.qkv_width : p.head_size, split_keys, parts);
+      for (int64_t q = 0; q < count; ++q) {
+        const int64_t query = tokens.begin * p.heads + query_index(q);
+        if (splits == 1) merge_partials(p, query, 1, [&](int64_t) { return parts[q]; });
+        else parts[q].out[-2] = parts[q].largest, parts[q].out[-1] = parts[q].total;
       }
     });
   }
@@ -121,8 +123,11 @@ void attention(const AttentionParams& p, Context& context) {
   float* const partials = total_size ? static_cast<float*>(context.shared_bytes(total_size * sizeof(float))) : nullptr;
   if (total_size && !partials) return;
 
-  // Queries that read the same keys share a job, if that leaves enough jobs for all threads.
-  const int64_t pack_size = total_splits * p.kv_heads >= 2 * context.threads ? kMaxQueries : 1;
+  // Queries that read the same keys share a job, as far as that leaves two jobs for each thread.
+  const int64_t wanted_jobs = 2 * context.threads;
+  const int64_t pack_size = total_splits * p.kv_heads >= wanted_jobs
+                                ? kMaxQueries
+                                : std::clamp<int64_t>(total_splits * p.heads / wanted_jobs, 1, kMaxQueries);
   Jobs jobs(context);
   float* next = partials;
   for_sequences(
@@ -140,7 +145,7 @@ void attention(const AttentionParams& p, Context& context) {
     if (splits == 1) return;
     for (int64_t query = tokens.begin * p.heads; query < tokens.end * p.heads; ++query, next += splits * record) {
       if (turn++ % context.threads != context.thread) continue;
-      merge_partials(p.out + query * p.head_size, p.head_size, splits, [&](int64_t split) {
+      merge_partials(p, query, splits, [&](int64_t split) {
         float* stored = next + split * record;
         return Partial{stored[0], stored[1], stored + 2};
       });

@@ -16,10 +16,7 @@ void normalise_head(const RopeAndCacheParams& p, float* x, int64_t t, int64_t he
   });
 }
 
-void clip_head(const RopeAndCacheParams& p, float* x) {
-  const vf bound = splat(p.clip);
-  for_vectors(p.head_size, [&](int64_t i, int n) { store(x + i, vmax(-bound, vmin(bound, load(x + i, n))), n); });
-}
+FI_INLINE vf clipped(vf v, float bound) { return vmax(splat(-bound), vmin(splat(bound), v)); }
 
 void rotate_head(const RopeAndCacheParams& p, float* x, const float* cosines) {
   const int64_t half = p.rotary_dim / 2;
@@ -39,38 +36,57 @@ void rotate_head(const RopeAndCacheParams& p, float* x, const float* cosines) {
   }
 }
 
-template <class T>
-void write_slot(T* slot, const float* x, int64_t size) {
-  for_vectors(size, [&](int64_t i, int n) { store(slot + i, load(x + i, n), n); });
+template <class T, class Get>
+void write_slot(T* slot, int64_t size, Get get) {
+  for_vectors(size, [&](int64_t i, int n) { store(slot + i, get(i, n), n); });
 }
 
-void write_slot(int8_t* slot, const float* x, int64_t size) {
-  const float scale = largest_magnitude(size, [&](int64_t i, int n) { return load(x + i, n); }) / 127;
+template <class Get>
+void write_slot(int8_t* slot, int64_t size, Get get) {
+  const float scale = largest_magnitude(size, get) / 127;
   for_vectors(size, [&](int64_t i, int n) {
     int8_t codes[kLanes];
-    store_bytes(codes, nearest_integers(scale > 0 ? load(x + i, n) / scale : vf{}));
+    store_bytes(codes, nearest_integers(scale > 0 ? get(i, n) / scale : vf{}));
     std::copy_n(codes, n, slot + i);
   });
   store_bits(slot + size, scale);
 }
 
+// Leaves x as it is, since it may also be the key.
+template <class T>
+void write_value(const RopeAndCacheParams& p, T* slot, const float* x) {
+  const float factor = p.norms_values ? moments(x, p.head_size, false, p.value_epsilon).scale : 1;
+  const float bound = p.clip > 0 ? p.clip : kInfinity;
+  write_slot(slot, p.head_size, [&](int64_t i, int n) { return clipped(load(x + i, n) * factor, bound); });
+}
+
+void transform_head(const RopeAndCacheParams& p, float* x, int64_t t, int64_t head) {
+  if (p.norm) normalise_head(p, x, t, head);
+  if (p.clip > 0) for_vectors(p.head_size, [&](int64_t i, int n) { store(x + i, clipped(load(x + i, n), p.clip), n); });
+  rotate_head(p, x, p.cos_sin + t * p.rotary_dim);
+  if (p.growth_period && head < p.heads && p.tokens[t].position >= p.growth_period) {
+    const float factor = query_factor(p, p.tokens[t]);
+    for_vectors(p.head_size, [&](int64_t i, int n) { store(x + i, load(x + i, n) * factor, n); });
+  }
+}
+
 template <class T>
 void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
-  const int64_t size = p.head_size, all_heads = p.heads + 2 * p.kv_heads;
-  const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 ? 0 : p.heads, active_heads = all_heads - skipped;
+  const int64_t size = p.head_size, all_heads = p.heads + (p.values_from_keys ? 1 : 2) * p.kv_heads;
+  const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 || p.growth_period ? 0 : p.heads;
+  const int64_t active_heads = all_heads - skipped;
+  if (!active_heads) return;
   const Range my_range = context.share(p.step->count * active_heads);
   for (int64_t item = my_range.begin, t = item / active_heads, head = skipped + item % active_heads;
        item < my_range.end; ++item) {
-    float* x = p.qkv + (t * all_heads + head) * size;
+    float* x = p.qkv + t * p.qkv_width + head * size;
     const int64_t kv = head - p.heads;
     const bool is_value = kv >= p.kv_heads;
-    if (!is_value && p.norm) normalise_head(p, x, t, head);
-    if (p.clip > 0) clip_head(p, x);
-    if (!is_value) rotate_head(p, x, p.cos_sin + t * p.rotary_dim);
-    if (kv >= 0) {
-      const auto at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
-      write_slot(is_value ? at.values : at.keys, x, size);
-    }
+    KvAddress<T> at{};
+    if (kv >= 0) at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
+    if (is_value || (kv >= 0 && p.values_from_keys)) write_value(p, at.values, x);
+    if (!is_value) transform_head(p, x, t, head);
+    if (!is_value && kv >= 0) write_slot(at.keys, size, [&](int64_t i, int n) { return load(x + i, n); });
     if (++head == all_heads) head = skipped, ++t;
   }
 }

@@ -1,4 +1,4 @@
-// Reading queries and the KV cache.
+// What decode and prefill attention share: reading the KV cache, and the output gate.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -9,8 +9,15 @@ namespace fi {
 
 constexpr float kLowest = -3e38f;  // The start of a running maximum. It is finite since -inf - -inf is NaN.
 
-inline const float* query_of(const AttentionParams& p, int64_t t, int64_t head) {
-  return p.qkv + (t * p.qkv_heads + head) * p.head_size;
+// Multiplies a finished result by its gate, while it is still in L1. Query q is head q % heads of token q / heads.
+inline void apply_gate(const AttentionParams& p, int64_t query) {
+  const auto sigmoid = [](vf x) { return 1.0f / (1.0f + vexp(vmin(splat(87.0f), -x))); };
+  const float* gate = gate_of(p, query / p.heads, query % p.heads);
+  const vf of_head = sigmoid(splat(*gate));
+  float* out = p.out + query * p.head_size;
+  for_vectors(p.head_size, [&](int64_t i, int n) {
+    store(out + i, load(out + i, n) * (p.gate_size == 1 ? of_head : sigmoid(load(gate + i, n))), n);
+  });
 }
 
 // A view of successive keys or values in the cache. Each one's real value is its elements times its scale.

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
   float query[kHeads][kChannels], values[kHeads][kChannels] = {}, largest[kHeads], total[kHeads] = {}, slope[kHeads];
   FI_UNROLL
   for (int h = 0; h < kHeads; ++h) {
-    read(query[h], p.qkv + (row * p.qkv_heads + head + h) * size + channel, h < heads ? remaining : 0);
+    read(query[h], query_of(p, row, head + h) + channel, h < heads ? remaining : 0);
     slope[h] = p.slopes && h < heads ? p.slopes[head + h] : 0;
     largest[h] = kNoScore;
   }
@@ -126,7 +126,10 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
     if (team.rank == 0) team_largest[h][team.index] = largest[h], team_total[h][team.index] = total[h];
   }
   __syncthreads();
-  float* out = p.out + (row * p.heads + head) * size;
+  const auto finish = [&](Merged merged, int h, int c) {
+    if (p.sinks) merged.add(0, p.sinks[head + h], 1);
+    p.out[(row * p.heads + head + h) * size + c] = merged.result() * gate_factor(p, gate_of(p, row, head + h), c);
+  };
   const auto partial = [&](int h, int s) {
     return p.partials + ((first_split + s) * p.heads + head + h) * (size + 2);
   };
@@ -137,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
     for (int t = 0; t < teams; ++t)
       merged.add(team_values[h][t * lanes * kChannels + c], team_largest[h][t], team_total[h][t]);
     if (splits == 1) {
-      out[item] = merged.result();
+      finish(merged, h, c);
     } else {
       partial(h, split)[c] = merged.value;
       if (c == 0) partial(h, split)[size] = merged.largest, partial(h, split)[size + 1] = merged.total;
@@ -151,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
       const float* from = partial(item / size, s);
       merged.add(__ldcg(from + item % size), __ldcg(from + size), __ldcg(from + size + 1));
     }
-    out[item] = merged.result();
+    finish(merged, item / size, item % size);
   }
 }
 

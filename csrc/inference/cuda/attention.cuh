@@ -32,8 +32,8 @@ struct PiecewiseParams : AttentionParams {
   float* partials;
   unsigned* arrivals;
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, qkv_heads, out, slopes,
-            biases, reach, scale, soft_cap, window, pieces, most_pieces, partials, arrivals)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv_width, group, group_offset, qkv, gate_size, out,
+            slopes, sinks, biases, reach, scale, soft_cap, window, pieces, most_pieces, partials, arrivals)
 };
 
 // Returns whether this block is the last of `splits` to have written its partial results. All its threads must call it.
@@ -53,6 +53,11 @@ FI_DEVICE bool arrives_last(unsigned* count, int splits) {
 
 // A score below every real one, and finite, so that a split with no keys has the weight 0 and never NaN.
 constexpr float kNoScore = -3e38f;
+
+// The factor on one channel of a result, from the gate that `gate_of` has found.
+FI_DEVICE float gate_factor(const AttentionParams& p, const float* gate, int channel) {
+  return p.gate_size ? 1 / (1 + __expf(-gate[p.gate_size > 1 ? channel : 0])) : 1;
+}
 
 // A lane's channels of one key or value, of which `count` exist, and their scale.
 template <class T>

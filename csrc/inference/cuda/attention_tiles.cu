@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2
   };
   fetch(block.begin / kKeys * kKeys);
   M method(values + kKeys * M::kPitch, size,
-           [&](int token) { return p.qkv + (token_row(token) * p.qkv_heads + head) * size; });
+           [&](int token) { return query_of(p, token_row(token), head); });
 
   float sums[kSize / 8][4] = {}, largest[2] = {kNoScore, kNoScore}, total[2] = {};
   FI_ROLLED
@@ -151,12 +151,19 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2
   if (piece.splits > 1 && !merge_splits(p, piece, sums, largest, total)) return;
   FI_UNROLL
   for (int r = 0; r < 2; ++r) {
-    const float sum = reduce_lanes(total[r], Sum(), 4), factor = 1 / sum;
+    // A sink far above every score makes the sum infinite, and so the result 0.
+    const float sum = reduce_lanes(total[r], Sum(), 4) + (p.sinks ? __expf(p.sinks[head] - largest[r]) : 0);
+    const float factor = 1 / sum;
     float* out = p.out + (token_row(my_token + 8 * r) * p.heads + head) * size + 2 * quad;
     const int remaining = my_token + 8 * r < piece.count ? size - 2 * quad : 0;
     FI_UNROLL
     for (int n = 0; n < kSize / 4; ++n)
       if (const int c = n / 2 * 8 + n % 2; c < remaining) out[c] = sum == 0 ? 0 : sums[n / 2][2 * r + n % 2] * factor;
+    if (!p.gate_size) continue;
+    const float* gate = gate_of(p, token_row(my_token + 8 * r), head);
+    FI_ROLLED
+    for (int n = 0; n < kSize / 4; ++n)
+      if (const int c = n / 2 * 8 + n % 2; c < remaining) out[c] *= gate_factor(p, gate, 2 * quad + c);
   }
 }
 

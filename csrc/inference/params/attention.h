@@ -2,6 +2,8 @@
 // a token sees, and how they are scored. Head counts are this rank's, and a kernel's suffix is the cache's dtype.
 #pragma once
 
+#include <cmath>
+
 #include "kernel.h"
 #include "params/linear.h"
 #include "params/step.h"
@@ -13,6 +15,7 @@ struct CacheParams {
   const Token* tokens;
   const CacheLayer* cache;
   int64_t rows, heads, kv_heads, head_size;
+  int64_t qkv_width;  // A row of `qkv` has the query heads, and then any key heads, value heads and gates.
 };
 
 // This rank's part of the mean square of each token's queries, and of its keys, for a norm over all heads together.
@@ -30,7 +33,7 @@ struct MeanSquaresParams {
 
 // Normalises, clips and rotates queries and keys in place, then writes keys and values to the cache.
 struct RopeAndCacheParams : CacheParams {
-  float* qkv;               // [rows, heads + 2 * kv_heads, head_size]
+  float* qkv;               // [rows, qkv_width]
   int64_t rotary_dim;       // 0 for no rotation.
   const float* cos_sin;     // [rows, rotary_dim]: each token's cosines, then its sines.
   int64_t interleaved;      // Rotate channels (2i, 2i + 1), not (i, i + rotary_dim / 2).
@@ -42,18 +45,31 @@ struct RopeAndCacheParams : CacheParams {
   float epsilon;
   float clip;  // If above 0, the bound on queries, keys and values.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv, rotary_dim, cos_sin, interleaved, norm, gains,
-            shifts, mean_squares, epsilon, clip)
+  int64_t values_from_keys;  // There are no value heads: each key head, as it is given, is also the value.
+  int64_t norms_values;      // The values have an RMSNorm without a gain.
+  float value_epsilon;
+  float growth;  // See `query_factor`.
+  int64_t growth_period;
+
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv_width, qkv, rotary_dim, cos_sin, interleaved,
+            norm, gains, shifts, mean_squares, epsilon, clip, values_from_keys, norms_values, value_epsilon, growth,
+            growth_period)
 };
+
+// The factor on a token's rotated queries, if `growth_period` is above 0.
+FI_SHARED float query_factor(const RopeAndCacheParams& p, const Token& token) {
+  return 1 + p.growth * logf(1 + floorf(float(token.position) / float(p.growth_period)));
+}
 
 // out[t, h] = the sum over the keys j that token t sees of softmax(attention_score)[j] * v_j; 0 if it sees none.
 struct AttentionParams : CacheParams {
   // Query head h reads KV head (h + group_offset) / group. A rank's share may begin or end inside a group.
   int64_t group, group_offset;
-  const float* qkv;     // [rows, qkv_heads, head_size]: the queries come first, and in cross-attention are all.
-  int64_t qkv_heads;
+  const float* qkv;     // [rows, qkv_width]
+  int64_t gate_size;    // 0, 1 or head_size: each head's logits of a sigmoid gate on `out`. They end each row of `qkv`.
   float* out;           // [rows, heads, head_size]
   const float* slopes;  // ALiBi's: [heads] or null.
+  const float* sinks;   // [heads] or null: the score of one more key, which every token sees and whose value is zero.
   // [heads, 2 * reach + 1] or null: a bias for each distance, from `reach` down to -reach. It levels out: the outer
   // kLevelBiases on each side are equal.
   const float* biases;
@@ -63,11 +79,19 @@ struct AttentionParams : CacheParams {
   int64_t window;  // If above 0, a sliding window: this many keys with the token's own, or if two-sided on each side.
   int64_t exact;   // On the CPU: the products' operands must not be rounded to 16 bits.
 
-  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, group, group_offset, qkv, qkv_heads, out, slopes,
-            biases, reach, scale, soft_cap, window, exact)
+  FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv_width, group, group_offset, qkv, gate_size, out,
+            slopes, sinks, biases, reach, scale, soft_cap, window, exact)
 };
 
 constexpr int64_t kLevelBiases = 16;
+
+FI_SHARED const float* query_of(const AttentionParams& p, int64_t t, int64_t head) {
+  return p.qkv + t * p.qkv_width + head * p.head_size;
+}
+
+FI_SHARED const float* gate_of(const AttentionParams& p, int64_t t, int64_t head) {
+  return p.qkv + (t + 1) * p.qkv_width - (p.heads - head) * p.gate_size;
+}
 
 template <class T>
 struct KvAddress {

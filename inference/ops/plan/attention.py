@@ -1,7 +1,6 @@
 """Self-attention and cross-attention over the keys and values that `RopeAndCacheOp` has written to the KV cache."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -41,11 +40,15 @@ class AttentionOp(PlanOp):
         backend_name, dtype = self._backend(qkv.device), step.cache.dtype
         if backend_name == "torch" or (backend_name == "cuda" and heads.size > _MAX_CUDA_HEAD_SIZE):
             attend = sdpa.attend if backend.kind(qkv.device) == "cuda" else _attend
-            submit_python(partial(attend, step, layer, heads, qkv, rules, out))
+
+            def run() -> None:
+                attend(step, layer, heads, qkv, rules, out)
+                heads.apply_gate(qkv[: step.count], out[: step.count])
+
+            submit_python(run)
             return
         fields = heads.kernel_fields(step, layer, qkv) | rules.kernel_fields()
-        fields |= {"group": heads.group, "group_offset": heads.group_offset, "out": out}
-        fields["qkv_heads"] = qkv.shape[1] // heads.size
+        fields |= {"group": heads.group, "group_offset": heads.group_offset, "gate_size": heads.gate_size, "out": out}
         if backend_name == "cpu":
             self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
@@ -69,12 +72,12 @@ class AttentionOp(PlanOp):
 
 
 class QueryOnlyAttentionOp(AttentionOp):
-    """Attention over keys and values that an encoder or an earlier layer has written. The input holds only queries.
-    Any number of sequences may share one cache row."""
+    """Attention over keys and values that an encoder or an earlier layer has written. The input holds only queries
+    and gates. Any number of sequences may share one cache row."""
 
     @staticmethod
     def _input_width(heads: Heads) -> int:
-        return heads.queries * heads.size
+        return heads.queries * heads.size + heads.gates_width
 
 
 class _SdpaBatch(NamedTuple):
@@ -120,12 +123,12 @@ def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rules: Atte
             out[batch.tokens] = 0
             continue
         keys, values = (part.float() for part in step.cache.read(layer, batch.rows, batch.keys))
-        if rules.soft_cap or not complete_groups:
+        if not rules.fits_sdpa or not complete_groups:
             keys, values = heads.per_query(keys), heads.per_query(values)
         shape = (len(keys), -1, heads.queries, heads.size)
         queries = qkv[batch.tokens, : heads.queries * heads.size].view(shape).transpose(1, 2)
-        if rules.soft_cap:
-            result = rules.attend_capped(queries, keys, values, batch.mask)
+        if not rules.fits_sdpa:
+            result = rules.attend_explicitly(queries, keys, values, batch.mask)
         else:
             result = F.scaled_dot_product_attention(
                 queries, keys, values, batch.mask, scale=rules.scale, enable_gqa=True

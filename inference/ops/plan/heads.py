@@ -24,10 +24,24 @@ class Heads:
     size: int
     group: int
     group_offset: int = 0
+    gate_size: int = 0
+    """How many logits each query head's output gate has: 0, 1 or `size`. They end each row of `qkv`."""
+    values_from_keys: bool = False
+    """The rows of `qkv` have no value heads."""
 
     @property
     def qkv_width(self) -> int:
-        return (self.queries + 2 * self.kv) * self.size
+        return (self.queries + (1 if self.values_from_keys else 2) * self.kv) * self.size + self.gates_width
+
+    @property
+    def gates_width(self) -> int:
+        return self.queries * self.gate_size
+
+    def apply_gate(self, qkv: torch.Tensor, context: torch.Tensor) -> None:
+        """Multiply the `[n, queries * size]` results by the sigmoid of their gates, if there are any, in place."""
+        if self.gate_size:
+            gates = qkv[:, -self.gates_width :].unflatten(1, (-1, self.gate_size))
+            context.unflatten(1, (-1, self.size)).mul_(gates.sigmoid())
 
     def queries_of(self, qkv: torch.Tensor) -> torch.Tensor:
         """Return the `[n, queries, size]` queries, which are at the start of each row of `qkv`."""
@@ -49,6 +63,7 @@ class Heads:
             "kv_heads": self.kv,
             "head_size": self.size,
             "qkv": qkv,
+            "qkv_width": qkv.shape[1],
         }
 
 
@@ -87,11 +102,18 @@ class AttentionParams:
     window: int = 0
     biases: DistanceBiases | None = None
     soft_cap: float = 0.0
+    sinks: torch.Tensor | None = None
+    """For each of this rank's heads, the score of one more key, whose value is zero."""
+
+    @property
+    def fits_sdpa(self) -> bool:
+        """Whether torch's SDPA can compute the result. If not, `attend_explicitly` does."""
+        return not self.soft_cap and self.sinks is None
 
     @property
     def is_plain(self) -> bool:
-        """Whether a score is just the scaled product."""
-        return self.slopes is None and self.biases is None and not self.soft_cap
+        """Whether SDPA needs no more than a boolean mask."""
+        return self.slopes is None and self.biases is None and self.fits_sdpa
 
     @property
     def mask_key(self) -> tuple[Any, ...]:
@@ -122,12 +144,15 @@ class AttentionParams:
             bias = bias + self.slopes[:, None, None] * (keys - query_slot)
         return torch.where(visible, bias, -torch.inf)
 
-    def attend_capped(
+    def attend_explicitly(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
-        """Attend with a soft cap, which SDPA lacks. The inputs are `[B, heads, length, size]`; the result is fp32."""
+        """Attend with all scores in memory. The inputs are `[B, heads, length, size]`; the result is fp32."""
         assert mask is not None
-        weights = self._scale_and_cap(queries.float() @ keys.float().mT).add_(mask).softmax(-1)
+        scores = self._scale_and_cap(queries.float() @ keys.float().mT).add_(mask)
+        weights = scores.softmax(-1)
+        if self.sinks is not None:
+            weights *= (scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]).sigmoid()
         return weights.masked_fill_(mask.isneginf(), 0) @ values.float()  # A query that sees no key gets zeros.
 
     def dense_weights(
@@ -144,7 +169,8 @@ class AttentionParams:
                 bias = bias + self.biases.at(distances)
             if windowed and two_sided:
                 bias = torch.where(distances.abs() <= self.window, bias, -torch.inf)
-        return softmax(
+        scores = None if self.sinks is None else self._scale_and_cap(products.clone()).add_(bias)
+        weights = softmax(
             self._scale_and_cap(products) if self.soft_cap else products,
             bias,
             alibi,
@@ -154,7 +180,14 @@ class AttentionParams:
             layer_scale=1.0 if self.soft_cap else self.scale,
             out=products,
         )
+        if self.sinks is not None and scores is not None:
+            # The softmax has applied the causal mask and the window: the keys that they hide have no weight.
+            log_totals = scores.masked_fill_(weights == 0, -torch.inf).logsumexp(-1, keepdim=True)
+            weights *= (log_totals - self.sinks[:, None, None]).sigmoid()
+        return weights
 
     def _scale_and_cap(self, products: torch.Tensor) -> torch.Tensor:
-        """Apply the scale and then the soft cap, in place."""
+        """Apply the scale and then any soft cap, in place."""
+        if not self.soft_cap:
+            return products.mul_(self.scale)
         return products.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)

@@ -13,7 +13,7 @@ from .norm import Norm, norm_fields
 
 @dataclass(frozen=True)
 class Rotary:
-    """The optional transforms of each query and key head, in this order: a norm, a clip and a rotation."""
+    """The optional transforms of each head, in this order: a norm, a clip and, except for values, a rotation."""
 
     table: int | None = None
     """An index into the step's `cos_sin`."""
@@ -22,6 +22,10 @@ class Rotary:
     """The QK norm. Its gain (required) and its shift are `[query heads + KV heads, head size]`."""
     clip: float = 0.0
     """The bound on the magnitude of the queries, the keys and also the values; 0 for none."""
+    value_norm_epsilon: float | None = None
+    """If not None, the values have an RMSNorm without a gain."""
+    query_growth: tuple[float, int] | None = None
+    """With `(beta, period)`, a query at position p is finally multiplied by `1 + beta * log(1 + p // period)`."""
 
 
 class MeanSquaresOp(PlanOp):
@@ -59,7 +63,8 @@ class RopeAndCacheOp(PlanOp):
         rotary: Rotary,
         mean_squares: torch.Tensor | None = None,
     ) -> None:
-        """Change `qkv` in place. Given `MeanSquaresOp`'s results, summed over the ranks, the norm spans all heads."""
+        """Change the queries and keys in `qkv` in place. Given `MeanSquaresOp`'s results, summed over the ranks, the
+        norm spans all heads."""
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width), mean_squares=(mean_squares, 2))
         norm = norm_fields(rotary.norm)
         gains, shifts = norm.pop("gain"), norm.pop("shift")
@@ -68,6 +73,7 @@ class RopeAndCacheOp(PlanOp):
             submit_python(lambda: _reference(step, layer, heads, qkv[: step.count], rotary, mean_squares))
             return
         cos_sin = None if rotary.table is None else step.cos_sin[rotary.table]
+        growth, growth_period = rotary.query_growth or (0.0, 0)
         self._launch(
             "rope_and_cache",
             step.cache.dtype,
@@ -81,6 +87,11 @@ class RopeAndCacheOp(PlanOp):
             shifts=shifts,
             mean_squares=mean_squares,
             clip=rotary.clip,
+            values_from_keys=heads.values_from_keys,
+            norms_values=rotary.value_norm_epsilon is not None,
+            value_epsilon=rotary.value_norm_epsilon or 0.0,
+            growth=growth,
+            growth_period=growth_period,
         )
 
 
@@ -103,11 +114,17 @@ def _reference(
         tables = [table[: step.count, None].chunk(2, -1) for table in step.cos_sin]
         step.derived["rope"] = step.cache.locate(step.table), tables
     locations, tables = step.derived["rope"]
-    queries_and_keys = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries + heads.kv]
+    projected = qkv[:, : heads.qkv_width - heads.gates_width].unflatten(1, (-1, heads.size))
+    queries_and_keys, values = projected[:, : heads.queries + heads.kv], projected[:, projected.shape[1] - heads.kv :]
+    if rotary.value_norm_epsilon is not None:
+        values = Norm("rms_norm", None, None, rotary.value_norm_epsilon)(values)
+    elif heads.values_from_keys:
+        values = values.clone()
     if rotary.norm is not None:
         _normalise(queries_and_keys, heads, rotary.norm, mean_squares)
     if rotary.clip:
-        qkv.clamp_(-rotary.clip, rotary.clip)
+        values = values.clamp(-rotary.clip, rotary.clip)
+        queries_and_keys.clamp_(-rotary.clip, rotary.clip)
     if rotary.table is not None:
         cos, sin = tables[rotary.table]
         x = queries_and_keys[..., : 2 * cos.shape[-1]]
@@ -115,5 +132,9 @@ def _reference(
         a_sin = a * sin
         a.mul_(cos).addcmul_(b, sin, value=-1)
         b.mul_(cos).add_(a_sin)
+    if rotary.query_growth is not None:
+        growth, period = rotary.query_growth
+        periods = torch.from_numpy(step.table["position"] // period).to(qkv.device, torch.float32)
+        projected[:, : heads.queries] *= 1 + growth * periods.log1p()[:, None, None]
     if heads.kv:
-        step.cache.write(layer, locations, qkv[:, heads.queries * heads.size :].unflatten(1, (2, heads.kv, heads.size)))
+        step.cache.write(layer, locations, torch.stack([queries_and_keys[:, heads.queries :], values], 1))

@@ -17,7 +17,7 @@ from .heads import AttentionParams, Heads
 
 _MAX_MASKED_QUERIES = 512  # A masked run is cut into pieces, which bounds the mask and skips hidden keys.
 _MAX_KEYS_PER_CALL = 1 << 16  # Bounds the copy of the cache that one call gathers.
-_MAX_SOFT_CAP_KEYS = 1 << 12  # With a soft cap, a call also holds all its scores.
+_MAX_EXPLICIT_KEYS = 1 << 12  # With a soft cap or sinks, a call also holds all its scores.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _groups(step: Step, rules: AttentionParams, device: torch.device) -> list[Gr
             buckets[kind, (len(piece) - 1).bit_length(), (keys - 1).bit_length()].append(piece)
     result = []
     for (kind, _, bits), pieces in buckets.items():
-        size = max((_MAX_SOFT_CAP_KEYS if rules.soft_cap else _MAX_KEYS_PER_CALL) >> bits, 1)
+        size = max((_MAX_KEYS_PER_CALL if rules.fits_sdpa else _MAX_EXPLICIT_KEYS) >> bits, 1)
         for offset in range(0, len(pieces), size):
             result.append(_group(step, rules, pieces[offset : offset + size], kind, device))
     return result
@@ -106,8 +106,8 @@ def _attend_group(
         mask = rules.mask(torch.arange(keys.shape[2], device=keys.device), *group.bounds)
         mask = mask if rules.is_plain else mask.to(keys.dtype)
     query = queries[group.tokens].to(keys.dtype).transpose(1, 2)
-    if rules.soft_cap:
-        result = rules.attend_capped(query, keys, values, mask)
+    if not rules.fits_sdpa:
+        result = rules.attend_explicitly(query, keys, values, mask)
     else:
         result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, rules.scale)
     tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)

@@ -29,12 +29,12 @@ _SINGLES, _PROMPT = (
     [(0, _SLOTS - 1), (1, 3)],
     [*((1, slot) for slot in range(9)), *((2, slot) for slot in range(470, _SLOTS))],
 )
-# Each width of tile; and heads alone and in groups, with and without a soft cap and biases.
+# Each width of tile; and heads alone and in groups, with and without a soft cap, biases, sinks and gates.
 _HEADS = (
     (Heads(2, 2, 64, 1), False),
     (Heads(3, 2, 128, 2, 1), False),
-    (Heads(1, 1, 256, 1), True),
-    (Heads(3, 1, 22, 3), True),
+    (Heads(1, 1, 256, 1, gate_size=256), True),
+    (Heads(3, 1, 22, 3, gate_size=1), True),
 )
 
 
@@ -44,7 +44,7 @@ def _step(side: Side, heads: Heads, dtype: torch.dtype, places: list[tuple[int, 
     dense = DenseView([(keys, values)])
     layout = PagedLayout([CacheShape(heads.kv, heads.size, dtype, side.device)], [0], dtype)
     cache = PagedView(layout, [layout.from_dense(dense, row, range(_SLOTS)) for row in range(3)]) if paged else dense
-    step, table = Step(len(places) + 1, 1, side.device, [16]), [(0, 0, 0, row, at, 1, at + 1) for row, at in places]
+    step, table = Step(len(places) + 1, 1, side.device, [16]), [(0, 0, at, row, at, 1, at + 1) for row, at in places]
     step.load(np.array(table, TOKEN), cache, [side.on_host(len(places), 16).numpy()])
     return step
 
@@ -65,7 +65,8 @@ def _attention(
     step, rules = _step(side, heads, dtype, places, paged=heads.kv > 1), AttentionParams(heads.size**-0.5)
     if altered:
         biases = DistanceBiases.of("probe", side.normal(heads.queries, 21))
-        rules = AttentionParams(rules.scale, side.normal(heads.queries).abs() / 50, 40 * heads.group**2, biases, 2.0)
+        slopes, sinks = side.normal(heads.queries).abs() / 50, side.normal(heads.queries) + 3
+        rules = AttentionParams(rules.scale, slopes, 40 * heads.group**2, biases, 2.0, sinks)
     qkv, out = side.normal(len(step.tokens), heads.qkv_width), side.normal(len(step.tokens), heads.queries * heads.size)
     AttentionOp(side.target)(step, 0, heads, qkv, Precision(FP32, torch.float32), rules, out)
     return [out]
@@ -80,10 +81,11 @@ def ropes() -> Iterator[Probe]:
 
 
 def _rope(dtype: torch.dtype, normed: bool, side: Side) -> list[Tensor]:
-    heads = Heads(3, 2, 80, 2)
+    heads = Heads(3, 2, 80, 2, gate_size=int(normed), values_from_keys=normed)
     step, qkv = _step(side, heads, dtype, _SINGLES, paged=not normed), side.normal(3, heads.qkv_width)
     norm = Norm("layer_norm", side.normal(5, 80), side.normal(5, 80), 1e-5) if normed else None
-    RopeAndCacheOp(side.target)(step, 0, heads, qkv, Rotary(0, normed, norm, 2.0 * normed))
+    rotary = Rotary(0, True, norm, 2.0, 1e-5, (0.1, 100)) if normed else Rotary(0)
+    RopeAndCacheOp(side.target)(step, 0, heads, qkv, rotary)
     return [qkv, *step.cache.read(0, slice(None), slice(_SLOTS))]
 
 

@@ -22,11 +22,15 @@ def share_heads(attention: AttentionSpec | CrossAttentionSpec, ranks: Ranks) -> 
 def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
     size, rows, columns = op.head_size, None, None
     has_kv = op.kv_source is None
+    kv_parts = (1 if op.values_from_keys else 2) * has_kv
+    gate_start = (op.heads + kv_parts * op.kv_heads) * size
     if ranks.size > 1:
         queries, kv = share_heads(op, ranks)
-        rows = head_rows(size, (0, queries), (op.heads, kv), (op.heads + op.kv_heads, kv))[: 3 if has_kv else 1]
+        rows = head_rows(size, (0, queries), (op.heads, kv), (op.heads + op.kv_heads, kv))[: 1 + kv_parts]
         columns = rows[0]
-    outputs = (op.heads + 2 * op.kv_heads * has_kv) * size
+        if op.output_gate is not None:
+            rows += (range(gate_start + queries.start * op.gate_size, gate_start + queries.stop * op.gate_size),)
+    outputs = gate_start + op.heads * op.gate_size
     yield Entry(f"{name}.qkv", "QKV", "linear", op.qkv, (outputs, width), rows=rows)
     yield Entry(f"{name}.out", "attention output", "linear", op.out, (width, op.heads * size), columns=columns)
     if (norm := op.qk_norm) is not None:
@@ -35,6 +39,8 @@ def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) ->
         yield from norm_entries(
             f"{name}.key_norm", norm.keys if has_kv else None, size if one_gain else op.kv_heads * size
         )
+    if op.sinks is not None:
+        yield Entry(f"{name}.sinks", "attention sinks", "vector", op.sinks, (op.heads,))
     if op.relative_bias is not None:
         yield Entry(f"{name}.relative_bias", "relative bias", "table", Ref((op.relative_bias.path,)), (None, op.heads))
 
