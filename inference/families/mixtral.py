@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..config import Activation
 from ..spec import MlpSpec, MoeSpec, Ref
 from . import llama, mistral
 from .family import Family, activation, linear
@@ -13,11 +14,17 @@ def describe(model: Any) -> Family:
     return llama.describe(model, attention=mistral.attention, mlp=_moe, output="MoeModelOutputWithPast")
 
 
+def expert(path: str, width: int, act: Activation, gated: bool = True) -> MlpSpec:
+    """Describe one of the experts whose matrices the module at `path` holds, stacked in two parameters."""
+    names = "gate_up_proj" if gated else "up_proj", "down_proj"
+    up, down = (Ref((path,), parameter=name, bias=False) for name in names)
+    return MlpSpec(up, down, width, act, gated)
+
+
 def moe(config: Any, layer: int, experts: int, width: int, normalize: bool) -> MoeSpec:
     path = f"layers.{layer}.mlp"
-    up, down = (Ref((f"{path}.experts",), parameter=name, bias=False) for name in ("gate_up_proj", "down_proj"))
-    expert = MlpSpec(up, down, width, activation(config, "hidden_act"), gated=True)
-    return MoeSpec(linear(f"{path}.gate"), expert, experts, config.num_experts_per_tok, bool(normalize))
+    one = expert(f"{path}.experts", width, activation(config, "hidden_act"))
+    return MoeSpec(linear(f"{path}.gate"), one, experts, config.num_experts_per_tok, bool(normalize))
 
 
 def _moe(model: Any, layer: int) -> MoeSpec:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inference.ops.plan.linear import LinearOp
-from inference.ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing
+from inference.ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing, RoutingRule
 from inference.ops.plan.norm import Norm
 from inference.runtime.plan import GRAPH_ROWS
 from inference.weights.layout import PANEL
@@ -19,11 +19,12 @@ from .steps import FORMATS, error, step_with, target
 from .test_linear import TOLERANCE, held, packed
 
 
-def route(device, logits, experts, active, normalize, spare=2):
+def route(device, logits, experts, active, normalize, spare=2, **rule):
     """Route the tokens in a step with capacity for `spare` more. Return the step, the padded logits and the routing."""
     step, padded = step_with(len(logits), device, len(logits) + spare), F.pad(logits, (0, 0, 0, spare)).to(device)
     memory = torch.full((len(padded), Routing.row_size(experts, active)), torch.nan, device=device)
-    RouteOp(target(device))(step, padded, routing := Routing.within(memory, experts, active), normalize)
+    routing = Routing.within(memory, experts, active)
+    RouteOp(target(device))(step, padded, routing, RoutingRule(normalize, **rule))
     return step, padded, routing
 
 
@@ -113,11 +114,33 @@ def test_the_weights_are_exact_and_ties_go_to_the_first(device):
     assert error(routing.weights[:3], logits.double().softmax(1).topk(2).values) < 2e-7
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_token_that_is_not_finite_still_takes_real_experts(value, device):
+@pytest.mark.parametrize(
+    ("experts", "groups", "active_groups", "active", "normalize"),
+    [(5, 1, 1, 2, False), (12, 4, 2, 5, True), (70, 2, 1, 34, True), (64, 32, 3, 6, False)],
+)
+def test_sigmoid_routing_matches_float64(experts, groups, active_groups, active, normalize, device):
+    logits, (bias, scales) = torch.randn(5, experts) * 2, torch.randn(2, experts)
+    rule = {"groups": groups, "active_groups": active_groups, "epsilon": 0.25, "scale": 2.5}
+    rule |= {"selection_bias": bias.to(device), "expert_scales": scales.to(device)}
+    routing = route(device, logits.clone(), experts, active, normalize, sigmoid=True, **rule)[2]
+    for token, scores in enumerate(logits.double().sigmoid()):
+        keys = (scores + bias).tolist()
+        ranked = [sorted(run.tolist(), key=lambda e: -keys[e]) for run in torch.arange(experts).chunk(groups)]
+        kept = sorted(ranked, key=lambda run: -keys[run[0]] - keys[run[1]])[:active_groups]
+        chosen = sorted((expert for run in kept for expert in run), key=lambda e: -keys[e])[:active]
+        assert routing.chosen[token].tolist() == chosen
+        weights = 2.5 * scores[chosen] * scales[chosen] / (scores[chosen].sum() + 0.25 if normalize else 1)
+        assert error(routing.weights[token], weights) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("value", "rule"),
+    [(torch.nan, {}), (torch.inf, {}), (torch.nan, {"sigmoid": True, "groups": 3, "active_groups": 2})],
+)
+def test_a_token_that_is_not_finite_still_takes_real_experts(value, rule, device):
     logits = torch.randn(3, 6)
     logits[1, 2:4] = value
-    routing = route(device, logits, 6, 4, True)[2]
+    routing = route(device, logits, 6, 4, True, **rule)[2]
     assert all(len(set(row) & set(range(6))) == 4 for row in routing.chosen[:3].tolist())
     assert sorted(routing.places[:3].flatten().tolist()) == list(range(12))
     assert routing.weights[:3].isnan().any(1).tolist() == [False, True, False]

@@ -1,30 +1,70 @@
 // Routes tokens to experts, and sums the experts' outputs. The experts' GEMMs are in linear.cpp.
 #include "params/moe.h"
 
+#include <utility>
+
 #include "cpu/moments.h"
 #include "cpu/team.h"
 
 namespace fi {
 namespace {
 
-void choose_experts(const RouteParams& p, int64_t t) {
-  constexpr float kTaken = -1;  // No exponential is negative.
-  float *x = p.logits + t * p.width, *weights = p.weights + t * p.active;
-  vf top = splat(-kInfinity);
-  for_vectors(p.experts, [&](int64_t i, int n) { top = vmax(top, first(load(x + i, n), n, -kInfinity)); });
-  const float largest = reduce_max(top);
-  for_vectors(p.experts, [&](int64_t i, int n) { store(x + i, vexp(load(x + i, n) - largest), n); });
-  const float total = sum_vectors(p.experts, [&](int64_t i, int n) { return load(x + i, n); });
-  float chosen_total = 0 * total;  // A NaN in any logit makes the weights NaN too, as in a softmax.
-  for (int64_t j = 0; j < p.active; ++j) {
-    int64_t best = 0;
-    while (x[best] == kTaken) ++best;
-    for (int64_t expert = best + 1; expert < p.experts; ++expert) best = x[expert] > x[best] ? expert : best;
-    p.chosen[t * p.active + j] = int32_t(best);
-    chosen_total += weights[j] = x[best];
-    x[best] = kTaken;
+// With no more tokens than this, one thread routes them sooner than the team would pass a barrier.
+constexpr int64_t kMaxSerialTokens = 2;
+
+// Returns the index of the first largest value. None may be NaN.
+int64_t argmax(const float* values, int64_t count) {
+  vf top = splat(-kInfinity), where{};
+  for_vectors(count, [&](int64_t i, int n) {
+    const vf v = first(load(values + i, n), n, -kInfinity);
+    where = v > top ? to_floats(iota() + int32_t(i)) : where;
+    top = vmax(top, v);
+  });
+  return int64_t(-reduce_max(top == reduce_max(top) ? -where : splat(-kInfinity)));
+}
+
+// Sets the keys of every expert outside the best groups to -infinity.
+void drop_groups(const RouteParams& p, float* keys) {
+  const int64_t size = p.experts / p.groups;
+  float sums[32];
+  for (int64_t group = 0; group < p.groups; ++group) {
+    float *members = keys + group * size, &best = members[argmax(members, size)];
+    const float top = std::exchange(best, -kInfinity);
+    sums[group] = top + members[argmax(members, size)];
+    best = top;
   }
-  for (int64_t j = 0; j < p.active; ++j) weights[j] /= p.normalize ? chosen_total : total;
+  for (int64_t kept = 0; kept < p.active_groups; ++kept) sums[argmax(sums, p.groups)] = -kInfinity;
+  for (int64_t group = 0; group < p.groups; ++group)
+    if (sums[group] != -kInfinity) std::fill_n(keys + group * size, size, -kInfinity);
+}
+
+// `keys` has room for the score by which each expert is chosen.
+void choose_experts(const RouteParams& p, int64_t t, float* keys) {
+  float *x = p.logits + t * p.width, *weights = p.weights + t * p.active;
+  int32_t* chosen = p.chosen + t * p.active;
+  const float largest = p.sigmoid ? 0 : [&] {
+    vf top = splat(-kInfinity);
+    for_vectors(p.experts, [&](int64_t i, int n) { top = vmax(top, first(load(x + i, n), n, -kInfinity)); });
+    return reduce_max(top);
+  }();
+  for_vectors(p.experts, [&](int64_t i, int n) {
+    const vf logit = load(x + i, n);
+    const vf score = p.sigmoid ? 1.0f / (1.0f + vexp(vmin(splat(87.0f), -logit))) : vexp(logit - largest);
+    store(x + i, score, n);
+    store(keys + i, vmax(p.selection_bias ? score + load(p.selection_bias + i, n) : score, splat(kLowestScore)), n);
+  });
+  if (p.active_groups < p.groups) drop_groups(p, keys);
+  const float total = sum_vectors(p.experts, [&](int64_t i, int n) { return load(x + i, n); });
+  const float zero_or_nan = 0 * total;  // A NaN in any logit makes the weights NaN too, as in a softmax.
+  float chosen_total = zero_or_nan;
+  for (int64_t j = 0; j < p.active; ++j) {
+    chosen[j] = int32_t(argmax(keys, p.experts));
+    chosen_total += x[chosen[j]];
+    keys[chosen[j]] = -kInfinity;
+  }
+  const float divisor = p.normalize ? chosen_total + p.epsilon : p.sigmoid ? 1 + zero_or_nan : total;
+  for (int64_t j = 0; j < p.active; ++j)
+    weights[j] = x[chosen[j]] / divisor * p.scale * (p.expert_scales ? p.expert_scales[chosen[j]] : 1);
 }
 
 // Sorts the pairs by expert. This counting sort is too short to parallelize.
@@ -40,9 +80,16 @@ void sort_pairs(const RouteParams& p) {
 }
 
 void route(const RouteParams& p, Context& context) {
-  const Range my_tokens = context.share(p.step->count);
-  for (int64_t t = my_tokens.begin; t < my_tokens.end; ++t) choose_experts(p, t);
-  context.barrier();
+  const int64_t tokens = p.step->count;
+  const bool serial = tokens <= kMaxSerialTokens;
+  if (serial && context.thread) return;
+  const Range my_tokens = serial ? Range{0, tokens} : context.share(tokens);
+  float* keys = context.scratch<float>(p.experts);
+  for (int64_t t = my_tokens.begin; t < my_tokens.end; ++t) {
+    if (keys) choose_experts(p, t, keys);
+    else std::fill_n(p.chosen + t * p.active, p.active, 0);  // The later kernels still run, and follow the routing.
+  }
+  if (!serial) context.barrier();
   if (context.thread == 0) sort_pairs(p);
 }
 

@@ -9,9 +9,24 @@ namespace {
 
 constexpr int kThreads = 128;
 
+struct Choice {
+  float key;
+  int index;
+};
+
+// Returns to every lane the first index below `count` with the largest `key(index)`, which must not be NaN.
+template <class Key>
+FI_DEVICE Choice argmax(int count, Key key) {
+  Choice mine{-kInfinity, count};
+  for (int index = threadIdx.x; index < count; index += kWarp)
+    if (const float value = key(index); value > mine.key) mine = {value, index};
+  const float top = reduce_lanes(mine.key, Max());
+  return {top, -reduce_lanes(mine.key == top ? -mine.index : -count, Max())};
+}
+
 // A warp takes a token. Each lane reads and writes only its own logits.
 __global__ void choose_kernel(RouteParams p) {
-  constexpr float kTaken = -1;  // No exponential is negative.
+  constexpr float kExcluded = -1;  // No score is negative.
   const int64_t t = blockIdx.x;
   const int lane = threadIdx.x, experts = int(p.experts);
   await_inputs();
@@ -21,24 +36,43 @@ __global__ void choose_kernel(RouteParams p) {
   for (int e = lane; e < experts; e += kWarp) largest = fmaxf(largest, x[e]);
   largest = reduce_lanes(largest, Max());
   for (int e = lane; e < experts; e += kWarp) {
-    const float weight = expf(x[e] - largest);
-    total += weight;
-    x[e] = fmaxf(weight, 0);  // A NaN becomes 0 here, and reaches the weights through the total.
+    const float score = p.sigmoid ? 1 / (1 + expf(-x[e])) : expf(x[e] - largest);
+    total += score;
+    x[e] = fmaxf(score, 0);  // A NaN becomes 0 here, and reaches the weights through the total.
   }
   total = reduce_lanes(total, Sum());
+  const auto key = [&](int e) {
+    return x[e] == kExcluded ? -kInfinity : fmaxf(x[e] + (p.selection_bias ? p.selection_bias[e] : 0), kLowestScore);
+  };
+
+  if (p.active_groups < p.groups) {
+    const int groups = int(p.groups), size = experts / groups;
+    float group_sum = -kInfinity;  // Each lane holds that of one group.
+    for (int group = 0; group < groups; ++group) {
+      const auto best_but = [&](int taken) {
+        return argmax(experts, [&](int e) { return e / size == group && e != taken ? key(e) : -kInfinity; });
+      };
+      const Choice best = best_but(-1), second = best_but(best.index);
+      if (lane == group) group_sum = best.key + second.key;
+    }
+    uint32_t kept = 0;
+    for (int j = 0; j < p.active_groups; ++j)
+      kept |= 1u << argmax(groups, [&](int group) { return kept >> group & 1 ? -kInfinity : group_sum; }).index;
+    for (int e = lane; e < experts; e += kWarp)
+      if (!(kept >> e / size & 1)) x[e] = kExcluded;
+  }
+
   float chosen_total = 0 * total;
   for (int j = 0; j < p.active; ++j) {
-    float lane_max = kTaken;
-    int best = experts;
-    for (int e = lane; e < experts; e += kWarp)
-      if (x[e] > lane_max) lane_max = x[e], best = e;
-    const float weight = reduce_lanes(lane_max, Max());
-    best = -reduce_lanes(lane_max == weight ? -best : -experts, Max());
-    chosen_total += weight;
-    if (lane == best % kWarp) x[best] = kTaken;
-    if (lane == j % kWarp) p.chosen[t * p.active + j] = best, p.weights[t * p.active + j] = weight;
+    const int best = argmax(experts, key).index;
+    const float score = reduce_lanes(lane == best % kWarp ? x[best] : 0.0f, Sum());
+    chosen_total += score;
+    if (lane == best % kWarp) x[best] = kExcluded;
+    if (lane == j % kWarp) p.chosen[t * p.active + j] = best, p.weights[t * p.active + j] = score;
   }
-  for (int j = lane; j < p.active; j += kWarp) p.weights[t * p.active + j] /= p.normalize ? chosen_total : total;
+  const float divisor = p.normalize ? chosen_total + p.epsilon : p.sigmoid ? 1 + 0 * total : total;
+  for (int64_t pair = t * p.active + lane; pair < (t + 1) * p.active; pair += kWarp)
+    p.weights[pair] = p.weights[pair] / divisor * p.scale * (p.expert_scales ? p.expert_scales[p.chosen[pair]] : 1);
 }
 
 // A warp takes an expert, and each lane a run of the pairs.

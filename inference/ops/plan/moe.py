@@ -55,26 +55,60 @@ class Routing:
         return self.weights.shape[1]
 
 
+@dataclass(frozen=True)
+class RoutingRule:
+    """How logits become a token's experts and their weights. params/moe.h explains the fields."""
+
+    normalize: bool = False
+    scale: float = 1.0
+    expert_scales: Tensor | None = None
+    sigmoid: bool = False
+    selection_bias: Tensor | None = None
+    groups: int = 1
+    active_groups: int = 1
+    epsilon: float = 0.0
+
+
 class RouteOp(PlanOp):
     name = "moe"
 
-    def forward(self, step: Step, logits: Tensor, routing: Routing, normalize: bool) -> None:
+    def forward(self, step: Step, logits: Tensor, routing: Routing, rule: RoutingRule) -> None:
         """Fill `routing` from the first `experts` columns of `logits`, which may be overwritten."""
         width = max(logits.shape[1], routing.experts)
         check_rows(step.tokens.device, len(step.tokens), logits=(logits, width), to=(routing.weights, routing.active))
         if self._backend(logits.device) == "torch":
-            submit_python(lambda: _route(logits[: step.count, : routing.experts], routing, normalize))
+            submit_python(lambda: _route(logits[: step.count, : routing.experts], routing, rule))
             return
         sizes = {"rows": len(logits), "width": width, "experts": routing.experts, "active": routing.active}
-        fields = {"step": step.header, "logits": logits, "normalize": normalize, **sizes, **vars(routing)}
+        fields = {"step": step.header, "logits": logits, **sizes, **vars(rule), **vars(routing)}
         self._launch("route", torch.float32, logits.device, **fields)
 
 
-def _route(logits: Tensor, routing: Routing, normalize: bool) -> None:
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Return the indices of each row's `count` largest scores. Unlike in `topk`, a tie goes to the lowest index."""
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _choose_experts(logits: Tensor, active: int, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+    """Return each token's experts and their weights, both as `[tokens, active]`."""
+    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(1)
+    biased = scores if rule.selection_bias is None else scores + rule.selection_bias
+    if rule.active_groups < rule.groups:
+        grouped = biased.unflatten(1, (rule.groups, -1))
+        dropped = _best(grouped.topk(2).values.sum(2), rule.groups)[:, rule.active_groups :, None]
+        biased = grouped.scatter(1, dropped.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    chosen = _best(biased, active)
+    weights = scores.gather(1, chosen)
+    if rule.normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + rule.epsilon)
+    return chosen, weights * rule.scale * (1 if rule.expert_scales is None else rule.expert_scales[chosen])
+
+
+def _route(logits: Tensor, routing: Routing, rule: RoutingRule) -> None:
     count, active = len(logits), routing.active
-    weights, chosen = (part[:, :active] for part in logits.softmax(1).sort(dim=1, descending=True, stable=True))
+    chosen, weights = _choose_experts(logits, active, rule)
     order = chosen.flatten().argsort(stable=True)
-    routing.weights[:count] = weights / weights.sum(1, keepdim=True) if normalize else weights
+    routing.weights[:count] = weights
     routing.chosen[:count] = chosen
     routing.places[:count] = order.argsort().view(count, active)
     routing.sources[: len(order)] = order // active

@@ -17,14 +17,14 @@ from ...weights.quantized import INT4, INT8
 from ..plan import gpu_product
 from ..plan.embedding import EmbeddingOp
 from ..plan.linear import LinearOp
-from ..plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing
+from ..plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing, RoutingRule
 from ..plan.norm import Norm
 from .probe import TOLERANCES, Probe, Side
 
 _HOST = torch.device("cpu")
 _FORMATS = FP32, FP16, BF16, INT8, INT4
 _KERNELS = {"gemv": "linear", "mma": "mma_linear", "cublas": "linear_prologue"}
-_EXPERTS, _ACTIVE = 5, 2
+_EXPERTS, _ACTIVE = 6, 2
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,13 @@ def _product(format: WeightFormat, shape: _Shape, index: int, side: Side) -> lis
     return [out]
 
 
-def _routed(side: Side, target: Target, tokens: int) -> Routing:
+def _routed(side: Side, target: Target, tokens: int, rule: RoutingRule | None = None) -> Routing:
     """Route random logits on `target`, and return the routing on the side's device."""
     memory = torch.zeros(tokens, Routing.row_size(_EXPERTS, _ACTIVE), dtype=torch.float32, device=target.device)
     step = Step(tokens, 1, target.device)
     step.load(np.zeros(tokens, TOKEN))
     logits = side.on_host(tokens, _EXPERTS).to(target.device)
-    RouteOp(target)(step, logits, Routing.within(memory, _EXPERTS, _ACTIVE), True)
+    RouteOp(target)(step, logits, Routing.within(memory, _EXPERTS, _ACTIVE), rule or RoutingRule(normalize=True))
     return Routing.within(memory.to(side.device), _EXPERTS, _ACTIVE)
 
 
@@ -109,7 +109,14 @@ def _expert_product(format: WeightFormat, tokens: int, side: Side) -> list[Tenso
 def routings() -> Iterator[Probe]:
     tolerance = TOLERANCES[torch.float32]
     yield Probe("route_fp32", "40 tokens", lambda side: list(vars(_routed(side, side.target, 40)).values()), tolerance)
+    yield Probe("route_fp32", "groups of sigmoids", _route_in_groups, tolerance)
     yield Probe("combine_fp32", "a shared expert", _combine, tolerance)
+
+
+def _route_in_groups(side: Side) -> list[Tensor]:
+    scales, bias = side.normal(2, _EXPERTS)
+    rule = RoutingRule(True, 2.5, scales, sigmoid=True, selection_bias=bias / 4, groups=3, active_groups=2, epsilon=0.1)
+    return list(vars(_routed(side, side.target, 40, rule)).values())
 
 
 def _combine(side: Side) -> list[Tensor]:

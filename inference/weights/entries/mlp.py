@@ -9,7 +9,7 @@ from ...spec import (
     MoeSpec,
 )
 from ..layout import PANEL
-from .entry import Entry
+from .entry import Entry, norm_entries
 
 
 def mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
@@ -24,9 +24,27 @@ def mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[En
 
 
 def moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
+    yield Entry(f"{name}.router", "router", "router", op.router, (op.experts + op.has_shared_gate, width))
+    yield from _expert_entries(name, op, width if op.latent is None else op.latent.size, ranks)
+    if op.shared is not None:
+        yield from mlp_entries(f"{name}.shared", op.shared, width, ranks)
+    if op.sigmoid is not None and op.sigmoid.selection_bias is not None:
+        yield Entry(f"{name}.selection_bias", "router's bias", "vector", op.sigmoid.selection_bias, (op.experts,))
+    if op.expert_scales is not None:
+        yield Entry(f"{name}.expert_scales", "experts' scale", "vector", op.expert_scales, (op.experts,))
+    if op.norms is not None:
+        for part in "before_router", "before_experts", "after_experts", "after_shared":
+            yield from norm_entries(f"{name}.{part}", getattr(op.norms, part), width)
+    if (latent := op.latent) is not None:
+        yield Entry(f"{name}.latent_in", "latent input", "linear", latent.project_in, (latent.size, width))
+        # Each rank projects its own part of the experts' sum, so it needs every column, and only one adds the bias.
+        out = Entry(f"{name}.latent_out", "latent output", "linear", latent.project_out, (width, latent.size))
+        yield replace(out, columns=range(latent.size) if ranks.size > 1 else None)
+
+
+def _expert_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
     """The experts' matrices are the outputs of one, so that packing and saving need know nothing of them. Each has
     whole panels. Gated, all the experts' gate rows come first."""
-    yield Entry(f"{name}.router", "router", "router", op.router, (op.experts + (op.shared is not None), width))
     inner, halves = op.expert.intermediate_size, range(1 + op.expert.gated)
     starts = [(expert * len(halves) + half) * inner for half in halves for expert in range(op.experts)]
     up = replace(op.expert.up, order=_in_whole_panels(starts, range(inner)))
@@ -38,8 +56,6 @@ def moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[En
     shapes = (len(starts) * stride, width), (op.experts * (width + -width % PANEL), inner)
     yield Entry(f"{name}.up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)
     yield Entry(f"{name}.down", "experts' output", "experts", down, shapes[1], columns=columns)
-    if op.shared is not None:
-        yield from mlp_entries(f"{name}.shared", op.shared, width, ranks)
 
 
 def _in_whole_panels(starts: Iterable[int], rows: range) -> tuple[range, ...]:
