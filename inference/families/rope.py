@@ -27,14 +27,18 @@ def from_module(rotary: Any, config: Any) -> RopeSpec:
 def by_layer_type(rotary: Any, config: Any) -> tuple[RopeSpec, ...]:
     """Return one spec per layer type, from a module with frequencies for each. `index` says which a layer has."""
     ropes = []
-    for kind in sorted(set(config.layer_types)):
+    for kind in _attention_kinds(config):
         _check(rotary.rope_type[kind], _STATIC_ROPE_TYPES, getattr(rotary, f"{kind}_inv_freq"))
         ropes.append(RopeSpec(float(config.rope_parameters[kind]["rope_theta"]), _frequencies(rotary, f"{kind}_")))
     return tuple(ropes)
 
 
 def index(config: Any, kind: str) -> int:
-    return sorted(set(config.layer_types)).index(kind)
+    return _attention_kinds(config).index(kind)
+
+
+def _attention_kinds(config: Any) -> list[str]:
+    return sorted(set(config.layer_types) - {"conv"})
 
 
 def overwritten_attributes(module: Any) -> tuple[str, ...]:
