@@ -45,9 +45,13 @@ CONFIGS = {
     "gpt_bigcode": _SIZES,
     "granite": _GROUPED,
     "lfm2": {**_GROUPED, "block_auto_adjust_ff_dim": False, "layer_types": ["conv", "full_attention"]},
+    "lfm3": {**_GROUPED, "head_dim": 16, "sliding_window": 4, "layer_types": ["conv", "sliding_attention"]},
+    "ministral3": {**_GROUPED, "head_dim": 16},
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "modernbert": {**_DENSE, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     "mpnet": _DENSE,
+    "nomic_bert": _DENSE,
+    "gte": _DENSE,
     "olmo2": _GROUPED,
     "olmoe": {**_GROUPED, **_EXPERTS, "intermediate_size": 20},
     "phi": _GROUPED,
@@ -58,6 +62,7 @@ CONFIGS = {
     "starcoder2": _GROUPED,
 }
 ENCODERS = ["albert", "bert", "camembert", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"]
+ENCODERS += ["gte", "nomic_bert"]
 MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 

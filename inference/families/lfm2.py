@@ -28,13 +28,17 @@ def _layer(model: Any, index: int) -> Layer:
     path, kind = f"layers.{index}", model.config.layer_types[index]
     if kind not in ("conv", "full_attention"):
         raise UnsupportedModel(f"layer_types has {kind!r}; only conv and full_attention are supported")
-    mixer = _conv(model, f"{path}.conv") if kind == "conv" else _attention(model, index)
-    up, down = linear(f"{path}.feed_forward.w1", f"{path}.feed_forward.w3"), linear(f"{path}.feed_forward.w2")
-    mlp = MlpSpec(up, down, model.layers[index].feed_forward.w2.in_features, "silu", gated=True)
-    return pre_norm(mixer, mlp, [_norm(model, f"{path}.operator_norm"), _norm(model, f"{path}.ffn_norm")])
+    mixer = conv(model, f"{path}.conv") if kind == "conv" else _attention(model, index)
+    return pre_norm(mixer, mlp(model, index), [_norm(model, f"{path}.operator_norm"), _norm(model, f"{path}.ffn_norm")])
 
 
-def _conv(model: Any, path: str) -> ShortConvSpec:
+def mlp(model: Any, index: int) -> MlpSpec:
+    path = f"layers.{index}.feed_forward"
+    up, down = linear(f"{path}.w1", f"{path}.w3"), linear(f"{path}.w2")
+    return MlpSpec(up, down, model.layers[index].feed_forward.w2.in_features, "silu", gated=True)
+
+
+def conv(model: Any, path: str) -> ShortConvSpec:
     project, filters, out = (linear(f"{path}.{name}") for name in ("in_proj", "conv", "out_proj"))
     return ShortConvSpec(project, filters, out, model.config.hidden_size, model.config.conv_L_cache)
 
