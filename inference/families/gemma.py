@@ -21,10 +21,10 @@ def require_causal(config: Any) -> None:
         raise UnsupportedModel(f"use_bidirectional_attention=True is not supported for {config.model_type}")
 
 
-def embedding_scale(model: Any) -> float:
-    table = model.embed_tokens
+def embedding_scale(model: Any, name: str = "embed_tokens") -> float:
+    table = getattr(model, name)
     if not hasattr(table, "embed_scale") or table.embed_scale.is_meta:
-        raise UnsupportedModel("embed_tokens has no embed_scale value, so this is not a stock, loaded Gemma")
+        raise UnsupportedModel(f"{name} has no embed_scale value, so this is not a stock, loaded Gemma")
     # The stock module rounds the scale to the weights' dtype: in bf16, sqrt(3072) is 55.5.
     return float(table.embed_scale.to(table.weight.dtype))
 

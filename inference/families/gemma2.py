@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..spec import AttentionSpec, Layer, LogitsSpec, MlpSpec, NormSpec, Sublayer
+from ..spec import AttentionSpec, Layer, LogitsSpec, MlpSpec, MoeSpec, NormSpec, Sublayer
 from . import gemma, llama, qwen2
 from .family import Family, positive
 
@@ -23,7 +23,7 @@ def with_attention(model: Any, attention: Callable[[Any, int], AttentionSpec], *
         norm=gemma.norm,
         attention=attention,
         mlp=partial(llama.mlp, act="hidden_activation"),
-        block=_block,
+        block=block,
         embedding_scale=gemma.embedding_scale(model),
         logits=LogitsSpec(soft_cap=positive(model.config, "final_logit_softcapping")),
         **parts,
@@ -37,7 +37,7 @@ def _attention(model: Any, layer: int) -> AttentionSpec:
     return replace(qwen2.attention(model, layer), scale=config.query_pre_attn_scalar**-0.5, soft_cap=cap)
 
 
-def _block(attention: AttentionSpec, mlp: MlpSpec, norm: Callable[[str], NormSpec]) -> Layer:
+def block(attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norm: Callable[[str], NormSpec]) -> Layer:
     return (
         Sublayer(attention, norm("input_layernorm"), out_norm=norm("post_attention_layernorm")),
         Sublayer(mlp, norm("pre_feedforward_layernorm"), out_norm=norm("post_feedforward_layernorm")),

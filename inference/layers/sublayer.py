@@ -6,12 +6,13 @@ from ..cache.layout import ModelStates
 from ..ops.plan.norm import Norm, NormOp
 from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
-from ..spec import AttentionSpec, CrossAttentionSpec, MlpSpec, NormSpec, ShortConvSpec, StackSpec
+from ..spec import AttentionSpec, CrossAttentionSpec, LayerInputMlpSpec, MlpSpec, NormSpec, ShortConvSpec, StackSpec
 from ..weights.entries import sublayer_names
 from ..weights.store import WeightStore
 from .arena import Arena
 from .attention import Attention, CrossAttention
 from .conv import ShortConv
+from .layer_inputs import LayerInputMlp, LayerInputs
 from .mlp import Mlp
 from .moe import Moe
 from .op import SublayerOp
@@ -31,7 +32,14 @@ class Sublayer:
     `arena.middle`, so that all of them can read the layer's input."""
 
     def __init__(
-        self, stack: StackSpec, layer: int, index: int, states: ModelStates, store: WeightStore, target: Target
+        self,
+        stack: StackSpec,
+        layer: int,
+        index: int,
+        states: ModelStates,
+        store: WeightStore,
+        target: Target,
+        layer_inputs: LayerInputs | None,
     ) -> None:
         """Build sublayer `index` of this layer, and register its op's state in `states`."""
         spec, name = stack.layers[layer][index], sublayer_names(layer, stack.layers[layer])[index]
@@ -43,6 +51,9 @@ class Sublayer:
             self.op = CrossAttention(spec.op, name, layer, states, store, target)
         elif isinstance(spec.op, ShortConvSpec):
             self.op = ShortConv(spec.op, name, layer, states, store, target)
+        elif isinstance(spec.op, LayerInputMlpSpec):
+            assert layer_inputs is not None
+            self.op = LayerInputMlp(spec.op, name, layer, layer_inputs, store, target)
         elif isinstance(spec.op, MlpSpec):
             self.op = Mlp(spec.op, name, store, target)
         else:
@@ -51,7 +62,8 @@ class Sublayer:
         self._residual_norm = NormOp(target, self._pre_norm) if self._pre_norm and spec.norms_residual else None
         self._out_norm = stored_norm(f"{name}.out_norm", spec.out_norm, store)
         self._post_norm = norm_op(f"{name}.post_norm", spec.post_norm, store, target)
-        self._residual = ResidualOp(target) if spec.out_norm or spec.scale != 1 else None
+        self._output_scale = store.tensors[f"{name}.output_scale.weight"].item() if spec.output_scale else 1.0
+        self._residual = ResidualOp(target) if spec.out_norm or spec.scale != 1 or spec.output_scale else None
 
     def begin(self, arena: Arena) -> None:
         """Run the first half of the op, which updates its state."""
@@ -68,7 +80,7 @@ class Sublayer:
             self.op.end(arena, x, out)
         else:
             self.op.end(arena, None, arena.branch)
-            self._residual(arena.step, arena.branch, x, out, self._out_norm, self.spec.scale)
+            self._residual(arena.step, arena.branch, x, out, self._out_norm, self.spec.scale, self._output_scale)
         if self._post_norm is not None:
             self._post_norm(arena.step, out)
 

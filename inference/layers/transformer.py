@@ -18,12 +18,13 @@ from ..ops.plan.linear import LinearOp
 from ..ops.plan.sample import ScaleLogitsOp
 from ..runtime.abi import TOKEN, Table
 from ..runtime.target import Target
-from ..spec import ModelSpec, PagedKV, Recurrent
+from ..spec import LayerInputMlpSpec, ModelSpec, PagedKV, Recurrent
 from ..weights.entries import EMBEDDING, HEAD
 from ..weights.source import take_runs
 from ..weights.store import WeightStore
 from .arena import Arena
 from .attention import CrossAttention
+from .layer_inputs import LayerInputs
 from .positions import RotaryEmbedding
 from .sublayer import Sublayer, norm_op
 
@@ -49,13 +50,15 @@ class Transformer(nn.Module):
         self.project_in, self.project_out = store.matrices.get("project_in"), store.matrices.get("project_out")
         self.embedding_norm = norm_op("embedding_norm", self.stack.embedding.norm, store, target)
         self.states = ModelStates(target.device)
+        writers = (index for index, op in enumerate(self.stack.ops) if isinstance(op.state, PagedKV | Recurrent))
+        self._last_state_writer = max(writers, default=0)
+        early_layers = sum(isinstance(op, LayerInputMlpSpec) for op in self.stack.ops[: self._last_state_writer])
+        self.layer_inputs = LayerInputs(self.stack, early_layers, store, target) if self.stack.layer_inputs else None
         self.sublayers = [
-            Sublayer(self.stack, layer, index, self.states, store, target)
+            Sublayer(self.stack, layer, index, self.states, store, target, self.layer_inputs)
             for layer, sublayers in enumerate(self.stack.layers)
             for index in range(len(sublayers))
         ]
-        writers = (index for index, op in enumerate(self.stack.ops) if isinstance(op.state, PagedKV | Recurrent))
-        self._last_state_writer = max(writers, default=0)
         self.final_norm = norm_op("final_norm", self.stack.final_norm, store, target)
         self.embedding, self.linear = EmbeddingOp(target), LinearOp(target)
         self.scale_logits = ScaleLogitsOp(target)
@@ -85,6 +88,11 @@ class Transformer(nn.Module):
     def outputs(self, arena: Arena) -> torch.Tensor:
         """Return the buffer of the last hidden states."""
         return arena.hidden if self.project_out is None else arena[self._outputs]
+
+    def given_layer_inputs(self, arena: Arena) -> torch.Tensor:
+        """Return the buffer that stands for the per-layer table's scaled rows, for tokens that come as embeddings."""
+        assert self.layer_inputs is not None
+        return arena[self.layer_inputs.given]
 
     def check_ids(self, ids: Integers) -> None:
         check_range("input_ids", ids, self.vocabulary, "tokens in its vocabulary")
@@ -147,6 +155,8 @@ class Transformer(nn.Module):
         """Run the stack until every state has been written, which is all that a prompt's tokens need."""
         if self.embed_tokens is not None:
             self._embed(arena)
+        if self.layer_inputs is not None:
+            self.layer_inputs.project_early(arena)
         *earlier, last = self.sublayers[: self._last_state_writer + 1]
         for sublayer in earlier:
             _begin(sublayer, arena, observe)
@@ -157,6 +167,8 @@ class Transformer(nn.Module):
         """Run the rest of the stack after `prefill`, on the tokens that the step still has."""
         first, *later = self.sublayers[self._last_state_writer :]
         first.end(arena)
+        if self.layer_inputs is not None:
+            self.layer_inputs.project_late(arena)
         for sublayer in later:
             _begin(sublayer, arena, observe)
             sublayer.end(arena)

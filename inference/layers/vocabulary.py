@@ -1,6 +1,8 @@
-"""A token embedding or an LM head whose rows are split over the ranks, as the stock model's modules see it."""
+"""Matrices with a row for each token, as the stock model's modules see them: a mapped table, and a token embedding or
+an LM head whose rows are split over the ranks."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,12 +10,21 @@ from torch import Tensor
 from ..distributed.ranks import Ranks
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.projection import Projection
+from ..runtime.target import Target
 from ..system import budget, huge_pages
+from ..weights.layout import Layout
 from ..weights.packed import PackedWeight
+from ..weights.precision import BY_DTYPE
 
 
 def whole_projection(shard: PackedWeight, op: LinearOp, ranks: Ranks, vocabulary: int) -> "Projection | Gathered":
     return Projection(shard, op) if ranks.size == 1 else Gathered(Projection(shard, op), ranks, vocabulary)
+
+
+def mapped_projection(table: Tensor, target: Target) -> Projection:
+    """Return a view of a mapped table. Its rows are not padded as the linear kernels need, so torch multiplies it."""
+    weight = PackedWeight(BY_DTYPE[table.dtype], Layout(len(table), table.shape[1], False, False), table, {})
+    return Projection(weight, LinearOp(replace(target, flags=target.flags.without_kernels())))
 
 
 class Gathered:

@@ -4,17 +4,18 @@ from dataclasses import dataclass
 
 from ..cached import cached_property
 from .attention import AttentionSpec, CrossAttentionSpec, RopeSpec
+from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
 from .recurrent import ShortConvSpec
 from .state import EncoderKV, PagedKV, Recurrent
 from .weights import NormSpec, Ref
 
-Op = AttentionSpec | CrossAttentionSpec | ShortConvSpec | MlpSpec | MoeSpec
+Op = AttentionSpec | CrossAttentionSpec | ShortConvSpec | MlpSpec | MoeSpec | LayerInputMlpSpec
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """`x = post_norm(x + scale * out_norm(op(pre_norm(x))))`."""
+    """`x = post_norm(output_scale * (x + scale * out_norm(op(pre_norm(x)))))`."""
 
     op: Op
     pre_norm: NormSpec | None = None
@@ -25,6 +26,8 @@ class Sublayer:
     scale: float = 1.0
     norms_residual: bool = False
     """What is added is `pre_norm(x)`, not `x`."""
+    output_scale: Ref | None = None
+    """A learned scalar."""
 
 
 Layer = tuple[Sublayer, ...]
@@ -55,7 +58,8 @@ class StackSpec:
     ropes: tuple[RopeSpec, ...] = ()
     final_norm: NormSpec | None = None
     project_out: Ref | None = None
-    """The projection back to the width of the token embeddings."""
+    """The projection of the result, as a rule back to the width of the token embeddings."""
+    layer_inputs: LayerInputsSpec | None = None
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -89,8 +93,9 @@ class StackSpec:
 
     @cached_property
     def mlps(self) -> tuple[MlpSpec, ...]:
-        """The dense MLPs, and then the experts and shared experts."""
-        dense = (op for op in self.ops if isinstance(op, MlpSpec))
+        """The dense MLPs, those that read a layer's input, and then the experts and shared experts."""
+        dense = [op for op in self.ops if isinstance(op, MlpSpec)]
+        dense += [op.mlp for op in self.ops if isinstance(op, LayerInputMlpSpec)]
         return (*dense, *(mlp for moe in self.moes for mlp in (moe.expert, moe.shared) if mlp is not None))
 
     @cached_property
@@ -104,6 +109,10 @@ class StackSpec:
     @cached_property
     def is_recurrent(self) -> bool:
         return any(isinstance(op.state, Recurrent) for op in self.ops)
+
+    @cached_property
+    def shares_kv(self) -> bool:
+        return any(attention.kv_source is not None for attention in self.attentions)
 
     @cached_property
     def max_heads(self) -> int:

@@ -5,6 +5,7 @@ import struct
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -15,11 +16,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..system.huge_pages import on_huge_pages
+from ..system.resident import MappedPages
+from .entries import is_mapped
 from .layout import Layout
 from .packed import PackedWeight, Packer
 from .precision import FORMATS
 
 _PAGE = 4096
+_CHUNK_BYTES = 8 << 20
 _HEADER = "__header__"
 """The key of the file header's checksum, among those of the tensors."""
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -99,13 +103,25 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     text = struct.pack("<Q", len(text)) + text
     with path.open("wb") as file:
         file.write(text)
-        for name in order:
-            file.write(_bytes(tensors[name]).data)
-    return {_HEADER: xxhash.xxh3_128_hexdigest(text)} | {name: _xxh3(tensors[name]) for name in order}
+        checksums = {name: _write_tensor(file, tensors[name], is_mapped(name)) for name in order}
+    return {_HEADER: xxhash.xxh3_128_hexdigest(text)} | checksums
+
+
+def _write_tensor(file: BinaryIO, values: Tensor, mapped: bool) -> str:
+    """Write a tensor in chunks and return its checksum. A `mapped` one's pages are released as they are written."""
+    checksum, pages = xxhash.xxh3_128(), MappedPages([values] if mapped else [])
+    for chunk in values.detach().reshape(-1).split(_CHUNK_BYTES // values.itemsize):
+        data = _bytes(chunk).data
+        file.write(data)
+        checksum.update(data)
+        pages.release()
+    return checksum.hexdigest()
 
 
 def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> dict[str, Tensor]:
-    """Map the file's tensors and verify every byte. `page_sums` selects the checksum of format versions 1 to 4."""
+    """Map the file's tensors and verify every byte, except in a mapped table, most of which is never read.
+
+    `page_sums` selects the checksum of format versions 1 to 4."""
     try:
         tensors = load_file(path)
     except (SafetensorError, RuntimeError) as error:
@@ -118,7 +134,7 @@ def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> d
         )
     checksum = _page_sums if page_sums else _xxh3
     for name, values in tensors.items():
-        if checksum(on_huge_pages(values)) != checksums[name]:
+        if not is_mapped(name) and checksum(on_huge_pages(values)) != checksums[name]:
             raise ValueError(f"{name} in {path.name} does not match its checksum")
     return tensors
 

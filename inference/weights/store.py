@@ -11,7 +11,7 @@ from ..distributed.ranks import Ranks
 from ..runtime.target import Target
 from ..spec import NormSpec
 from ..system import budget
-from .entries import HEAD, Entry
+from .entries import HEAD, Entry, is_mapped
 from .formats import FP16, FP32, FP32_AS_BF16, WeightFormat
 from .layout import Matrix
 from .packed import PackedWeight, Packer
@@ -29,7 +29,8 @@ class WeightStore:
     matrices: dict[str, PackedWeight] = field(default_factory=dict)
     """This rank's shards. Entries that share a weight, such as a tied head and its embedding, are one object."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    """Norms, biases and small tables: unsharded and in fp32, but rounded to the model's dtype as saving would."""
+    """Norms, biases and small tables: unsharded and in fp32, but rounded to the model's dtype as saving would. A
+    mapped table keeps the source's dtype and memory."""
     vocabularies: dict[str, int] = field(default_factory=dict)
     """The total number of rows over all ranks, for each matrix that is sharded by vocabulary."""
     parent: "WeightStore | None" = None
@@ -52,10 +53,11 @@ class WeightStore:
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights that the kernels read. A matrix's bias is counted once, with the matrix."""
+        """The size of the weights that the kernels read. A matrix's bias is counted once, with the matrix, and a mapped
+        table not at all."""
         matrices = {id(weight): weight.nbytes for weight in self.matrices.values()}
-        others = (value.nbytes for name, value in self.tensors.items() if name.rpartition(".")[0] not in self.matrices)
-        return sum(matrices.values()) + sum(others)
+        others = (name for name in self.tensors if name.rpartition(".")[0] not in self.matrices and not is_mapped(name))
+        return sum(matrices.values()) + sum(self.tensors[name].nbytes for name in others)
 
     @property
     def narrowed(self) -> bool:
@@ -96,6 +98,9 @@ def check_memory(
 ) -> None:
     matrices = _distinct_matrices(entries, source)
     size = sum(_min_packed_bytes(entry, source.matrices[entry.name], precision, ranks) for entry in matrices)
+    size += sum(
+        table.nbytes for name, table in source.tensors.items() if is_mapped(name) and table.device != target.device
+    )
     budget.require(size, target.device, "The packed weights", "a narrower dtype")
 
 
@@ -111,8 +116,7 @@ def pack(
     store, packer = WeightStore(precision, ranks), Packer.for_target(target)
     for entry, name in ((entry, f"{entry.name}.{part}") for entry in entries for part in ("weight", "bias")):
         if name in source.tensors:
-            rounded = source.tensors[name].detach().to(torch.float32 if entry.kind == "vector" else precision.dtype)
-            store.tensors[name] = rounded.to(target.device, torch.float32, copy=True).contiguous()
+            store.tensors[name] = _stored_tensor(entry, source.tensors[name].detach(), precision.dtype, target.device)
 
     store.vocabularies = {entry.name: source.matrices[entry.name].shape[0] for entry in entries if entry.by_vocabulary}
     entries = [_shard_vocabulary(entry, store) if entry.by_vocabulary else entry for entry in entries]
@@ -126,6 +130,15 @@ def pack(
         store.matrices[entry.name] = weight.with_bias(None if bias is None else take_runs(bias, entry.rows))
     store.matrices |= {name: store.matrices[owner] for name, owner in owners.items()}
     return store
+
+
+def _stored_tensor(entry: Entry, values: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if entry.kind == "mapped":
+        # The kernel widens the rows that it reads. A table is copied only if the model's dtype has fewer digits.
+        is_exact = values.is_floating_point() and torch.finfo(values.dtype).eps >= torch.finfo(dtype).eps
+        return values.to(device, values.dtype if is_exact else dtype).contiguous()
+    rounded = values.to(torch.float32 if entry.kind == "vector" else dtype)
+    return rounded.to(device, torch.float32, copy=True).contiguous()
 
 
 def _shard_vocabulary(entry: Entry, store: WeightStore) -> Entry:

@@ -16,7 +16,8 @@ void residual(const ResidualParams& params, Context& context) {
       vf v = (load(p.x + at + i, n) - m.mean) * m.scale;
       if (p.gain) v *= load(p.gain + i, n);
       if (p.shift) v += load(p.shift + i, n);
-      store(p.out + at + i, load(p.residual + at + i, n) + v * p.scale, n);
+      const vf stream = p.residual ? load(p.residual + at + i, n) : vf{};
+      store(p.out + at + i, (stream + v * p.scale) * p.output_scale, n);
     });
   }
 }

@@ -17,7 +17,7 @@ __global__ void residual_kernel(ResidualParams p) {
   const Moments m = p.norm == kNoNorm ? Moments{} : moments(team, p.width, p.norm == kLayerNorm, p.epsilon, visit);
   for (int i = team.rank; i < p.width; i += team.size) {
     const float v = m(p.x[start + i]) * (p.gain ? p.gain[i] : 1) + (p.shift ? p.shift[i] : 0);
-    p.out[start + i] = p.residual[start + i] + v * p.scale;
+    p.out[start + i] = ((p.residual ? p.residual[start + i] : 0) + v * p.scale) * p.output_scale;
   }
 }
 

@@ -9,6 +9,8 @@ from ...spec import (
     AttentionSpec,
     CrossAttentionSpec,
     Layer,
+    LayerInputMlpSpec,
+    LayerInputsSpec,
     ModelSpec,
     MoeSpec,
     Ref,
@@ -19,6 +21,13 @@ from .attention import attention_entries, cross_attention_entries
 from .entry import EMBEDDING, HEAD, Entry, norm_entries
 from .mlp import mlp_entries, moe_entries
 from .recurrent import conv_entries
+
+LAYER_TABLE = "layer_inputs.table"
+
+
+def is_mapped(name: str) -> bool:
+    """Tell whether a tensor of a store or of a packed folder belongs to a "mapped" entry."""
+    return name.endswith(f"{LAYER_TABLE}.weight")
 
 
 def sublayer_names(index: int, layer: Layer) -> list[str]:
@@ -53,20 +62,33 @@ def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
         yield Entry("project_out", "output projection", "linear", stack.project_out, (None, width))
     yield from norm_entries("embedding_norm", embedding.norm, summed)
     yield from norm_entries("final_norm", stack.final_norm, width)
+    if stack.layer_inputs is not None:
+        yield from _layer_input_entries(stack.layer_inputs, len(stack.layers), width)
     for index, layer in enumerate(stack.layers):
         for name, sublayer in zip(sublayer_names(index, layer), layer, strict=True):
             yield from _sublayer_entries(name, sublayer, width, ranks)
 
 
+def _layer_input_entries(spec: LayerInputsSpec, layers: int, width: int) -> Iterator[Entry]:
+    yield Entry("layer_inputs.project", "per-layer projection", "linear", spec.project, (layers * spec.width, width))
+    yield from norm_entries("layer_inputs.norm", spec.norm, spec.width)
+    if spec.table is not None:
+        yield Entry(LAYER_TABLE, "per-layer embedding", "mapped", Ref((spec.table,)), (None, layers * spec.width))
+
+
 def _sublayer_entries(name: str, sublayer: Sublayer, width: int, ranks: Ranks) -> Iterator[Entry]:
     for part in "pre_norm", "out_norm", "post_norm":
         yield from norm_entries(f"{name}.{part}", getattr(sublayer, part), width)
+    if sublayer.output_scale is not None:
+        yield Entry(f"{name}.output_scale", "layer scalar", "vector", sublayer.output_scale, (1,))
     if isinstance(op := sublayer.op, AttentionSpec):
         yield from attention_entries(name, op, width, ranks)
     elif isinstance(op, CrossAttentionSpec):
         yield from cross_attention_entries(name, op, width, ranks)
     elif isinstance(op, ShortConvSpec):
         yield from conv_entries(name, op, width, ranks)
+    elif isinstance(op, LayerInputMlpSpec):
+        yield from mlp_entries(name, op.mlp, width, Ranks())
     elif isinstance(op, MoeSpec):
         yield from moe_entries(name, op, width, ranks)
     else:
