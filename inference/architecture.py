@@ -32,7 +32,7 @@ def summarize(stack: StackSpec) -> Architecture:
         fields["pre_layer_norm"] = norm is layer[0].pre_norm
     for mlp in stack.mlps[:1]:
         fields |= {"intermediate_size": mlp.intermediate_size, "activation": mlp.activation, "gated_mlp": mlp.gated}
-    for rope in stack.ropes[:1]:
+    for rope in [rope for rope in stack.ropes if rope.dim <= stack.attentions[0].head_size][:1]:
         fields |= {"rotary_dim": rope.dim, "rope_theta": rope.theta, "rotate_every_two": rope.interleaved}
     windows = {
         index: sublayer.op.window

@@ -15,6 +15,8 @@ _GROUPED = {**_DENSE, "num_key_value_heads": 2}
 _LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 _MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
+_GEMMA4 = {**_GROUPED, **_MIXED_LAYERS, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4}
+_LAYER_TABLE = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
 _LEARNED_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 CONFIGS = {
     "gpt2": _SIZES,
@@ -42,6 +44,8 @@ CONFIGS = {
     "falcon": {**_SIZES, "ffn_hidden_size": 72},
     "gemma2": {**_GROUPED, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16},
     "gemma3_text": {**_GROUPED, **_MIXED_LAYERS, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16},
+    "gemma4_text": {**_GEMMA4, **_LAYER_TABLE},
+    "gemma4_unified_text": _GEMMA4,
     "gpt_bigcode": _SIZES,
     "granite": _GROUPED,
     "lfm2": {**_GROUPED, "block_auto_adjust_ff_dim": False, "layer_types": ["conv", "full_attention"]},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -128,9 +129,12 @@ class Runner:
         embeddings: torch.Tensor | None = None,
         states: list[torch.Tensor] | None = None,
         encoder: EncoderKeys | None = None,
+        layer_inputs: torch.Tensor | None = None,
+        kept: int = 0,
     ) -> torch.Tensor:
         """Return the last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list
-        `states`, if given, receives each layer's input and the last one's output."""
+        `states`, if given, receives each layer's input and the last one's output. `layer_inputs` has a row for each
+        of the `embeddings`. If `kept` is above 0, only so many of each row's last results need be valid."""
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
         view = self._scratch_view(batch) if cache is None else self._reserve(batch, cache)
@@ -148,7 +152,11 @@ class Runner:
             kind = batch.causal, self.model.uses_long_rope(_length(batch.table)), stream
             self._passes.run(Pass(batch, result, kind), self.chunk_size, self._run_together)
         else:
-            self._run(batch, view, result, embeddings, states, encoder, recurrent)
+            if kept and cache is not None and batch.causal and batch.dense is None and not recurrent:
+                is_kept = batch.table["slot"] >= batch.past + batch.length - kept
+                prompts, batch = replace(batch, table=batch.table[~is_kept]), replace(batch, table=batch.table[is_kept])
+                self._run(prompts, view, None, embeddings, None, encoder, recurrent, layer_inputs)
+            self._run(batch, view, result, embeddings, states, encoder, recurrent, layer_inputs)
         if cache is not None and view is not None:
             cache.commit(view, batch.past + batch.length, recurrent)
         return result
@@ -170,13 +178,15 @@ class Runner:
         self,
         batch: Batch,
         cache: DenseView | None,
-        result: torch.Tensor,
+        result: torch.Tensor | None,
         embeddings: torch.Tensor | None,
         states: list[torch.Tensor] | None,
         encoder: EncoderKeys | None,
         recurrent: list[RecurrentState | None],
+        layer_inputs: torch.Tensor | None,
     ) -> None:
-        """Run the batch chunk by chunk. `recurrent` has each row's state, if the model has any, and is updated."""
+        """Run the batch chunk by chunk. `recurrent` has each row's state, if the model has any, and is updated. With no
+        `result`, the tokens run only until they are cached."""
         length = _length(batch.table)
         new_state = partial(RecurrentState.empty, self.model.states.recurrent_size, self.device)
         for table in batch.chunks(self.chunk_size, whole_sequences=cache is None or not batch.causal):
@@ -187,6 +197,11 @@ class Runner:
                 self.model.load(arena, placed, view, length, batch.dense, batch.causal, encoder=cross, links=links)
                 if embeddings is not None:
                     bucket.inputs[: len(table)] = embeddings.flatten(0, 1)[batch.flat_indices(table)]
+                if layer_inputs is not None:
+                    self.model.given_layer_inputs(arena)[: len(table)] = layer_inputs[batch.flat_indices(table)]
+                if result is None:
+                    bucket.prefill()
+                    continue
                 if states is not None:
                     self.model(arena, partial(_scatter_next, batch, iter(states), table))
                 elif batch.dense is not None:

@@ -57,7 +57,7 @@ def _pooler(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor |
 class Family:
     stack: StackSpec
     output: str = "BaseModelOutputWithPast"
-    """The class in `transformers.modeling_outputs` that the forward returns."""
+    """The class that the forward returns: a name in `transformers.modeling_outputs`, or else "models.module:name"."""
     body: str = ""
     """The module whose forward is replaced, if not the base model itself."""
     positions: Callable[[Inputs], torch.Tensor] | None = None

@@ -3,16 +3,19 @@
 import ast
 import dataclasses
 import inspect
+import pkgutil
 import textwrap
 from collections import OrderedDict
 from functools import cache
 from typing import Any
 
 import torch
-from transformers import generation, masking_utils, modeling_outputs
+from transformers import cache_utils, generation, masking_utils, modeling_outputs
 from transformers.utils import output_capturing
 
 CACHE_NAMES = ("cache", "past_key_values")
+DUMMY_LAYER = getattr(cache_utils, "DummyLayer", None)
+"""The class that newer releases put in a cache for a layer that keeps no state."""
 
 
 def has_cache(arguments: dict[str, Any]) -> bool:
@@ -26,7 +29,8 @@ def pop_cache(arguments: dict[str, Any]) -> Any:
 
 @cache
 def _output_class(name: str) -> tuple[Any, str | None, dict[str, None]]:
-    output_class = getattr(generation if name.startswith("Generate") else modeling_outputs, name)
+    module = generation if name.startswith("Generate") else modeling_outputs
+    output_class = pkgutil.resolve_name(f"transformers.{name}") if ":" in name else getattr(module, name)
     empty_fields = dict.fromkeys(field.name for field in dataclasses.fields(output_class))
     output_class(torch.empty(0, device="cpu"))  # The first instance registers its class with torch.
     return output_class, next((key for key in CACHE_NAMES if key in empty_fields), None), empty_fields

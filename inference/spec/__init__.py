@@ -4,6 +4,7 @@ A spec is frozen, and holds only numbers and names. A family writes one; `weight
 """
 
 from .attention import AttentionSpec, CrossAttentionSpec, Frequencies, QkNorm, RelativeBias, RopeSpec
+from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
 from .recurrent import ShortConvSpec
 from .stack import UNSCALED_LOGITS, EmbeddingSpec, Layer, LogitsSpec, ModelSpec, Op, StackSpec, Sublayer
@@ -18,6 +19,8 @@ __all__ = [
     "EncoderKV",
     "Frequencies",
     "Layer",
+    "LayerInputMlpSpec",
+    "LayerInputsSpec",
     "LogitsSpec",
     "MlpSpec",
     "ModelSpec",

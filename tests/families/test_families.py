@@ -47,7 +47,7 @@ def check_generation(stock, engine, device, loops=("ours", "stock")):
 
 
 def test_the_tables_cover_every_family():
-    others = {model.config_class.model_type for model, _ in MODELS.values()}
+    others = {model.config_class.model_type for model, _ in MODELS.values()} | {"embedding_gemma2_text"}
     assert set(families.FAMILIES) - others == set(tiny.CONFIGS) == set(CHANGED)
 
 

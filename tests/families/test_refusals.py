@@ -19,6 +19,8 @@ REFUSED = [
     ("falcon", {"alibi": True}, "alibi"),
     ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ("gemma4_text", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+    ("gemma4_text", {"vocab_size_per_layer_input": 50}, "vocab_size_per_layer_input"),
     ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ("gpt_neo", {"activation_function": "mish"}, "activation_function"),
     ("gpt_neox", rope("dynamic", factor=2.0), "rope_type='dynamic'"),
@@ -40,9 +42,9 @@ def test_a_field_that_is_not_honoured_is_named(family, options, named, device):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-RUNNABLE = [
-    case for case in REFUSED if case[2] not in ("rotary_dim", "sliding_window=None", "layer_types", "pad_token_id")
-]
+NOT_RUNNABLE = "rotary_dim", "sliding_window=None", "layer_types", "pad_token_id"
+NOT_RUNNABLE += "num_kv_shared_layers", "vocab_size_per_layer_input"
+RUNNABLE = [case for case in REFUSED if case[2] not in NOT_RUNNABLE]
 
 
 @on_torch

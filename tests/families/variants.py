@@ -41,6 +41,15 @@ _TWO_ROPES = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
     }
 }
+_GEMMA4 = {"final_logit_softcapping": 2.0, "hidden_activation": "silu", "rms_norm_eps": 0.1, "attention_bias": True}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 20}
+SHARED_KV = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
 
 # One for each family: it runs in every dtype, on every back end and over two ranks.
@@ -70,6 +79,8 @@ CHANGED = {
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True, "activation": "relu", **rope()},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5, **rope()},
     "gemma3_text": {**_GEMMA, **_TWO_ROPES},
+    "gemma4_text": {**_GEMMA4, **SHARED_KV, "hidden_size_per_layer_input": 36},
+    "gemma4_unified_text": {**_GEMMA4, **_KEYS_AS_VALUES, **_TWO_ROPES, "tie_word_embeddings": False},
     "gpt_bigcode": {**_SIZES, "scale_attn_weights": False, "tie_word_embeddings": False},
     "granite": {**_LLAMA, **_BIASES, **_MULTIPLIERS, "logits_scaling": 0.7},
     "lfm2": {"conv_L_cache": 4, "norm_eps": 0.1, "layer_types": ["full_attention", "conv"], **rope()},
@@ -110,6 +121,8 @@ OTHERS = {
     "falcon-serial": ("falcon", {"parallel_attn": False, "multi_query": False}),
     "falcon-one-norm": ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
     "gemma2-no-caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4-no-layer-inputs": ("gemma4_text", {**SHARED_KV, **_KEYS_AS_VALUES, "hidden_size_per_layer_input": 0}),
     "gpt_bigcode-all-heads": ("gpt_bigcode", {"multi_query": False}),
     "lfm2-adjusted-mlp": ("lfm2", {"block_auto_adjust_ff_dim": True, "block_multiple_of": 32}),
     "lfm2-no-conv": ("lfm2", {"layer_types": ["full_attention"] * 2, "tie_word_embeddings": False}),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ...families import rope
-from ...layers.vocabulary import Gathered, whole_projection
+from ...layers.vocabulary import Gathered, mapped_projection, whole_projection
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import GateUpCache, Projection
 from ...runtime.target import Target
@@ -43,7 +43,7 @@ def make_handles(
 ) -> Handles:
     """Make a handle for each parameter that the store holds. The model is not changed."""
     op = op_class(target)
-    return dict(pair for entry in entries for pair in _handles(model, entry, store, op, target.device))
+    return dict(pair for entry in entries for pair in _handles(model, entry, store, op, target))
 
 
 def install_handles(model: Any, handles: Handles) -> None:
@@ -81,13 +81,13 @@ def refuse_shards(*_: Any) -> NoReturn:
 
 
 def _handles(
-    model: Any, entry: Entry, store: WeightStore, op: LinearOp, device: torch.device
+    model: Any, entry: Entry, store: WeightStore, op: LinearOp, target: Target
 ) -> Iterator[tuple[Tensor, PackedParameter]]:
     ref, dtype, start = entry.ref, store.precision.module_dtype, 0
     neighbours = GateUpCache() if entry.gated and len(ref.paths) == 2 else None
 
     def handle(old: Tensor, source: Callable[[], Tensor]) -> PackedParameter:
-        return PackedParameter(Values(source), old.shape, dtype, device)
+        return PackedParameter(Values(source), old.shape, dtype, target.device)
 
     def tensor_handle(old: Tensor, part: str, rows: range) -> PackedParameter:
         values = store.tensors[f"{entry.name}.{part}"]
@@ -96,10 +96,12 @@ def _handles(
     for module in (module_at(model, path) for path in ref.paths):
         weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
         matrices: list[Projection | Gathered] = []
-        if entry.is_matrix and weight is not None:
+        if (entry.is_matrix or entry.kind == "mapped") and weight is not None:
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
-            if entry.is_whole:
+            if entry.kind == "mapped":
+                matrices = [mapped_projection(store.tensors[f"{entry.name}.weight"], target)]
+            elif entry.is_whole:
                 parts = (
                     partial(_packed_rows, ref.order, rows[at : at + outputs]) for at in range(0, len(rows), outputs)
                 )

@@ -63,7 +63,7 @@ def read_model(
         elif (present := [weight.detach() for weight in weights if weight is not None]) and entry.kind == "norm":
             tensors[f"{entry.name}.weight"] = read(torch.cat([weight.flatten() for weight in present]))
         elif present:
-            tensors[f"{entry.name}.weight"] = read(present[0])
+            tensors[f"{entry.name}.weight"] = present[0] if entry.kind == "mapped" else read(present[0])
         if bias is not None:
             tensors[f"{entry.name}.bias"] = read(bias)
     return TensorSource(matrices, tensors)

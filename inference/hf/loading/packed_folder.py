@@ -227,7 +227,7 @@ class PackedFolder(Pretrained):
         matrices = {name: matrices[owner] for name, owner in owners.items() if owner in matrices} | matrices
         self._check(entries, expected, matrices, tensors)
         widths = (
-            matrices[EMBEDDING].inputs if stack_family.stack.project_out else stack_family.stack.hidden_size
+            matrices["project_out"].outputs if stack_family.stack.project_out else stack_family.stack.hidden_size
             for stack_family in family.stacks
         )
         references = [self._reference(_sample(*pair)) for pair in zip(recorded, widths, strict=True)]

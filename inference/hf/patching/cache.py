@@ -15,6 +15,7 @@ from transformers.cache_utils import (
 from ...cache.dense import CacheBuffer, KVCache
 from ...cache.kv_format import decode
 from ...layers.transformer import Transformer
+from ..compat import DUMMY_LAYER
 from .conv_states import ConvStates
 
 
@@ -95,7 +96,7 @@ def fallback_reason(cache: Any) -> str | None:
     for layer in cache.layers:
         if getattr(layer, "record_past", False) and type(layer) is LinearAttentionLayer:
             return "a cache that records its past states"
-        if type(layer) in (BufferedLayer, LinearAttentionLayer):
+        if type(layer) in (BufferedLayer, LinearAttentionLayer, DUMMY_LAYER):
             continue
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             return f"a cache of {type(layer).__name__}"
@@ -110,8 +111,9 @@ def adopt(cache: Any, model: Transformer) -> KVCache:
     for index in range(len(cache.layers), max([*states.kv, *states.recurrent], default=-1) + 1):
         cache.layers.append(LinearAttentionLayer() if index in states.recurrent else BufferedLayer())
     for index in (*states.kv, *states.recurrent):
-        if isinstance(cache.layers[index], LinearAttentionLayer) != (index in states.recurrent):
-            found = type(cache.layers[index]).__name__
+        layer = cache.layers[index]
+        if type(layer) is DUMMY_LAYER or isinstance(layer, LinearAttentionLayer) != (index in states.recurrent):
+            found = type(layer).__name__
             raise ValueError(
                 f"Layer {index} of the cache is a {found}, unlike the model's: use DynamicCache(config=model.config)"
             )
@@ -128,6 +130,6 @@ def adopt_cross(cache: EncoderDecoderCache, num_layers: int) -> KVCache:
 
 def _adopt_layers(cache: Any, indices: Iterable[int]) -> list[tuple[CacheBuffer, CacheBuffer]]:
     for index, layer in enumerate(cache.layers):
-        if type(layer) not in (BufferedLayer, LinearAttentionLayer):
+        if type(layer) not in (BufferedLayer, LinearAttentionLayer, DUMMY_LAYER):
             cache.layers[index] = _buffered(layer)
     return [cache.layers[index].parts for index in indices]

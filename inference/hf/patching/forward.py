@@ -13,7 +13,7 @@ from ...families.family import Family, Stem
 from ...runtime.tracing import transform
 from ...system import budget
 from .. import compat
-from . import cache, encoder_states, masked_rows, multi_axis, sharded_inputs, stems
+from . import cache, encoder_states, layer_inputs, masked_rows, multi_axis, sharded_inputs, shared_kv, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .padding import unread_padding
@@ -132,7 +132,7 @@ class BodyForward(Replacement):
             and self._option(arguments, "tie_last_hidden_states", ties) != ties
         ):
             return f"tie_last_hidden_states={not ties}"
-        return transform() or self.change()
+        return shared_kv.fallback_reason(arguments) or transform() or self.change()
 
     def _follows(self, masks: dict[str, Any], arguments: dict[str, Any]) -> bool:
         """A composite model makes a 4-D mask for each kind of layer, or None where SDPA's causal mask will do."""
@@ -177,6 +177,7 @@ class BodyForward(Replacement):
             embeddings = embeddings.reshape(*shape, -1)
             if self.family.scales_embeddings:
                 embeddings = embeddings.float() * model.stack.embedding.scale
+        layer_rows = layer_inputs.given_rows(self.module, model.stack, arguments)
         if model.types is None and not self.family.types_are_tokens:
             types = None
         if types is not None and self.family.types_are_tokens:
@@ -214,6 +215,7 @@ class BodyForward(Replacement):
                 arguments.get("encoder_hidden_states") if past == 0 else None
             )  # Later, the cache has its keys.
             activations = {"inputs_embeds": embeddings, "encoder_hidden_states": encoder_output}
+            activations |= {} if layer_rows is None else {"per_layer_inputs": layer_rows}
             sharded_inputs.check_tensors(self.runner.ranks, activations, (mask, local_mask))
         caches_padding = model.stack.is_recurrent and kv_cache is not None  # Padding shifts a convolution's state.
         inputs = Inputs(
@@ -232,7 +234,8 @@ class BodyForward(Replacement):
         batch = pack_for(self.family, inputs, self.runner.device)
         if averages and inputs.keep_padding and mask is not None and mask.dim() == 2:
             batch = masked_rows.for_self_attention(batch, mask, self.family, self.runner.device)
-        hidden = self.runner.forward(batch, buffers, embeddings, states, encoder)
+        kept = shared_kv.kept_tokens(model.stack, arguments) if states is None and attentions is None else 0
+        hidden = self.runner.forward(batch, buffers, embeddings, states, encoder, layer_rows, kept)
         if encoder is not None and kv_cache is not None:
             encoder_states.commit(kv_cache, encoder.view, arguments["encoder_hidden_states"].shape[1])
         always_skips = self.runner.config.skip_padding is True and not self.family.pools_padding
@@ -240,6 +243,7 @@ class BodyForward(Replacement):
             for output in hidden, *(states or ()):  # A mask with holes makes the pass dense.
                 output.masked_fill_(mask[:, past:, None].to(output.device) == 0, 0)
         hidden = hidden if len(leading) == 2 or self.family.flattens else hidden.view(*leading, -1)
+        hidden = hidden[:, -kept:].clone() if 0 < kept < shape[1] else hidden
         return ForwardResult(hidden, kv_cache if use_cache else None, states, attentions, cross_attentions)
 
     def _new_cache(self) -> Any:

@@ -1,6 +1,7 @@
 """Lists the functions that our kernels replace, and tells whether they are still those of torch and transformers."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .call_graph import FunctionRef, called_by, is_function
 
 _STOCK_PACKAGES = ("torch", "transformers", "kernels")  # The last is transformers' own source of hub kernels.
+_NEVER_IN_A_FORWARD = re.compile(r"is_\w+_available$|add_hook_to_module$")  # A model's file may import these.
 REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
@@ -27,6 +29,7 @@ def function_refs(cls: type) -> tuple[FunctionRef, ...]:
     names = {"forward", *(name for name in methods if not name.startswith("__"))} - {"extra_repr", "reset_parameters"}
     files = [sys.modules[base.__module__] for base in bases if base.__module__.startswith("transformers.models.")]
     functions = [(file, name) for file in files for name, value in vars(file).items() if is_function(value)]
+    functions = [(file, name) for file, name in functions if not _NEVER_IN_A_FORWARD.match(name)]
     return (*((cls, name) for name in sorted(names)), *functions, *called_by(cls))
 
 

@@ -90,7 +90,9 @@ def residuals() -> Iterator[Probe]:
 
 def _residual(kind: str, side: Side) -> list[Tensor]:
     x, residual, out = side.normal(3, 3, 300)
-    ResidualOp(side.target)(side.step(2), x, residual, out, Norm(kind, side.normal(300), side.normal(300), 1e-5), 0.5)
+    ResidualOp(side.target)(
+        side.step(2), x, residual, out, Norm(kind, side.normal(300), side.normal(300), 1e-5), 0.5, 3
+    )
     return [out]
 
 

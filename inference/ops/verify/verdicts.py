@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -16,13 +17,13 @@ from pydantic import TypeAdapter
 from ...runtime import backend
 from ...runtime.target import Target
 from ..layer_norm import LayerNormOp, RMSNormOp
-from . import attention, products, rows
+from . import attention, layer_input, products, rows
 from .probe import Probe
 
 PROBES: dict[str, Callable[[], Iterator[Probe]]] = {
     "attention": attention.attentions,
     "conv": rows.convolutions,
-    "embedding": products.embeddings,
+    "embedding": lambda: chain(products.embeddings(), layer_input.layer_inputs()),
     "layer_norm": partial(rows.norms, LayerNormOp),
     "linear": products.products,
     "mask": rows.masks,

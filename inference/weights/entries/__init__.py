@@ -5,6 +5,16 @@ Packed folders hold these names, so they must not change.
 
 from .attention import attention_entries, share_heads
 from .entry import EMBEDDING, HEAD, Entry
-from .stack import model_entries, sublayer_names
+from .stack import LAYER_TABLE, is_mapped, model_entries, sublayer_names
 
-__all__ = ["EMBEDDING", "HEAD", "Entry", "attention_entries", "model_entries", "share_heads", "sublayer_names"]
+__all__ = [
+    "EMBEDDING",
+    "HEAD",
+    "LAYER_TABLE",
+    "Entry",
+    "attention_entries",
+    "is_mapped",
+    "model_entries",
+    "share_heads",
+    "sublayer_names",
+]

@@ -18,10 +18,11 @@ class Entry:
     name: str
     label: str
     """The name that error messages use."""
-    kind: Literal["linear", "experts", "router", "embedding", "table", "norm", "filters", "vector"]
+    kind: Literal["linear", "experts", "router", "embedding", "table", "norm", "filters", "vector", "mapped"]
     """Norms, a convolution's filters, and tables such as that of positions are small and stay in fp32. So does a
     router: when two experts score nearly the same, rounding can change which one wins. A "vector" is any other
-    small parameter or buffer. It is not even rounded to the model's dtype, since checkpoints keep some in fp32."""
+    small parameter or buffer. It is not even rounded to the model's dtype, since checkpoints keep some in fp32.
+    A "mapped" table is huge, and a token reads one row of it, so the store shares its memory with the source."""
     ref: Ref
     shape: tuple[int | None, ...]
     """The shape of the unsharded weight. None stands for any size."""
@@ -41,7 +42,7 @@ class Entry:
 
     @property
     def is_matrix(self) -> bool:
-        return self.kind not in ("table", "norm", "filters", "vector")
+        return self.kind not in ("table", "norm", "filters", "vector", "mapped")
 
     @property
     def is_whole(self) -> bool:
