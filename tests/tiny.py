@@ -18,6 +18,13 @@ _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 _GEMMA4 = {**_GROUPED, **_MIXED_LAYERS, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4}
 _LAYER_TABLE = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
 _LEARNED_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
+_LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTA = {**_GROUPED, **_LINEAR_ATTENTION, "head_dim": 16, "linear_key_head_dim": 10, "linear_value_head_dim": 6}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_SHARED_EXPERT = {**_EXPERTS, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 40}
+_GRANITE_MAMBA = {"mamba_n_heads": 4, "mamba_expand": 1, "mamba_d_state": 10, "mamba_chunk_size": 8}
+_NEMOTRON_H = {"mamba_num_heads": 4, "mamba_head_dim": 6, "ssm_state_size": 10, "n_groups": 2, "chunk_size": 8}
+_NEMOTRON_H |= {"layers_block_type": ["linear_attention", "mlp", "full_attention"], "head_dim": 8}
 CONFIGS = {
     "gpt2": _SIZES,
     "llama": _GROUPED,
@@ -30,6 +37,14 @@ CONFIGS = {
     "gptj": {**_SIZES, "rotary_dim": 8},
     "mistral": {**_GROUPED, "sliding_window": 4},
     "nemotron": _GROUPED,
+    "nemotron_h": {
+        "hidden_size": 48,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "intermediate_size": 72,
+        "max_position_embeddings": 64,
+        **_NEMOTRON_H,
+    },
     "opt": {**_SIZES, "ffn_dim": 72},
     "phi3": _GROUPED,
     "qwen2": {**_GROUPED, **_LATE_WINDOW},
@@ -48,6 +63,7 @@ CONFIGS = {
     "gemma4_unified_text": _GEMMA4,
     "gpt_bigcode": _SIZES,
     "granite": _GROUPED,
+    "granitemoehybrid": {**_GROUPED, **_LINEAR_ATTENTION, **_GRANITE_MAMBA, "shared_intermediate_size": 40},
     "lfm2": {**_GROUPED, "block_auto_adjust_ff_dim": False, "layer_types": ["conv", "full_attention"]},
     "lfm3": {**_GROUPED, "head_dim": 16, "sliding_window": 4, "layer_types": ["conv", "sliding_attention"]},
     "ministral3": {**_GROUPED, "head_dim": 16},
@@ -59,7 +75,10 @@ CONFIGS = {
     "olmo2": _GROUPED,
     "olmoe": {**_GROUPED, **_EXPERTS, "intermediate_size": 20},
     "phi": _GROUPED,
-    "qwen2_moe": {**_GROUPED, **_EXPERTS, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 40},
+    "qwen2_moe": {**_GROUPED, **_SHARED_EXPERT},
+    "qwen3_5_moe_text": {**_DELTA, **_SHARED_EXPERT},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": {**_DELTA, **_SHARED_EXPERT},
     "qwen3_moe": {**_GROUPED, **_EXPERTS, "moe_intermediate_size": 32},
     "smollm3": {**_GROUPED, "no_rope_layers": [1, 0]},
     "stablelm": {**_GROUPED, "partial_rotary_factor": 0.5},
@@ -68,6 +87,7 @@ CONFIGS = {
 ENCODERS = ["albert", "bert", "camembert", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"]
 ENCODERS += ["gte", "nomic_bert"]
 MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
+MIXTURES += ["granitemoehybrid", "qwen3_5_moe_text", "qwen3_next"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 

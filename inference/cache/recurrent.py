@@ -26,11 +26,12 @@ class RecurrentState:
 class StateLinks:
     """Tells recurrent ops how a step's tokens follow each other, and which states they read and write.
 
-    `table` is for the kernels (`StateLink` in params/step.h). The two dicts, by token, are for the torch path, and
-    keep the states alive."""
+    `table` is for the kernels (`StateLink` in params/step.h). The rest is for the torch path. The two dicts are by
+    token, and also keep the states alive."""
 
     def __init__(self, num_tokens: int) -> None:
         self.table = np.zeros(num_tokens, STATE_LINK)
+        self.sequences: list[Sequence[int]] = []
         self.inputs: dict[int, RecurrentState] = {}
         self.outputs: dict[int, RecurrentState] = {}
 
@@ -40,6 +41,8 @@ class StateLinks:
         """Link one sequence. `tokens` are its indices in the step, in the sequence's own order. It starts from
         `initial`, or from zeros. `outputs[n]` receives the state after the first n of these tokens."""
         self.table["previous"][tokens] = [-1, *tokens[:-1]]
+        self.table["next"][tokens] = [*tokens[1:], -1]
+        self.sequences.append(tokens)
         if initial is not None:
             self.inputs[tokens[0]] = initial
             self.table["state_in"][tokens[0]] = initial.address

@@ -142,6 +142,11 @@ def linear(*paths: str) -> Ref:
     return Ref(paths)
 
 
+def vector(path: str, name: str) -> Ref:
+    """Describe a small parameter or buffer of the module at `path`."""
+    return Ref((path,), parameter=name, bias=False)
+
+
 def interleaved_qkv(path: str, kv_heads: int, head_size: int, group: int = 1) -> Ref:
     """Describe a module that holds the first KV head's `group` of queries, its key and its value, then the second's."""
     starts, keys = range(0, kv_heads * (group + 2) * head_size, (group + 2) * head_size), group * head_size
@@ -183,6 +188,12 @@ def is_sliding(kind: str) -> bool:
     return kind == "sliding_attention"
 
 
+def is_linear_attention(kind: str) -> bool:
+    if kind not in ("full_attention", "linear_attention"):
+        raise UnsupportedModel(f"layer_types has {kind!r}; only full_attention and linear_attention are supported")
+    return kind == "linear_attention"
+
+
 def window(config: Any, field: str) -> int:
     """Read the size of a sliding window that some layer uses."""
     if (size := getattr(config, field)) is None or size < 1:
@@ -206,6 +217,13 @@ def activation(config: Any, field: str) -> Activation:
     if not isinstance(name, str) or name not in _ACTIVATIONS:
         raise UnsupportedModel(f"{field}={name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def require_silu(config: Any, field: str) -> None:
+    if activation(config, field) != "silu":
+        raise UnsupportedModel(
+            f"{field}={getattr(config, field)!r} is not supported for {config.model_type}, only 'silu'"
+        )
 
 
 def require(config: Any, **expected: Any) -> None:

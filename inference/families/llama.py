@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, MoeSpec, NormSpec, QkNorm, RopeSpec, StackSpec
+from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, MoeSpec, NormSpec, Op, QkNorm, RopeSpec, StackSpec
 from . import rope
 from .family import Family, activation, linear, pre_norm
 
@@ -32,7 +32,7 @@ def mlp(model: Any, layer: int, name: str = "mlp", act: str = "hidden_act") -> M
     return MlpSpec(up, down, config.intermediate_size, activation(config, act), gated=True)
 
 
-def serial(attention: AttentionSpec, mlp: MlpSpec | MoeSpec, norm: Callable[[str], NormSpec]) -> Layer:
+def serial(attention: Op, mlp: MlpSpec | MoeSpec, norm: Callable[[str], NormSpec]) -> Layer:
     """Build a block that runs attention and then the MLP. `norm` takes the name of a module in the layer."""
     return pre_norm(attention, mlp, [norm("input_layernorm"), norm("post_attention_layernorm")])
 
@@ -45,12 +45,12 @@ def describe(
     model: Any,
     *,
     norm: Norm = norm,
-    attention: Callable[[Any, int], AttentionSpec] = attention,
+    attention: Callable[[Any, int], Op] = attention,
     mlp: Callable[[Any, int], MlpSpec | MoeSpec] = mlp,
     block: Callable[..., Layer] = serial,
     final_norm: str = "norm",
     embedding_scale: float = 1.0,
-    ropes: tuple[RopeSpec, ...] = (),
+    ropes: tuple[RopeSpec, ...] | None = None,
     depth: int | None = None,
     causal: bool = True,
     **conventions: Any,
@@ -66,7 +66,7 @@ def describe(
         EmbeddingSpec("embed_tokens", scale=embedding_scale),
         tuple(map(layer, range(depth or min(config.num_hidden_layers, len(model.layers))))),
         causal,
-        ropes=ropes or (rope.from_module(model.rotary_emb, config),),
+        ropes=(rope.from_module(model.rotary_emb, config),) if ropes is None else ropes,
         final_norm=norm(model, final_norm),
     )
     return Family(stack, **conventions)

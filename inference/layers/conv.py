@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from ..cache.layout import ModelStates
-from ..ops.plan.conv import ShortConvOp
+from ..ops.plan.conv import Filters, ShortConvOp
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
 from ..runtime.target import Target
@@ -23,7 +23,8 @@ class ShortConv(SublayerOp):
         super().__init__()
         channels = store.ranks.shard_range(spec.channels)
         self._state_offset = states.add(layer, replace(spec, channels=len(channels)).state)
-        self._weights = store.tensors[f"{name}.filters.weight"][channels.start : channels.stop, 0].T.contiguous()
+        weights = store.tensors[f"{name}.filters.weight"][channels.start : channels.stop, 0]
+        self._filters = Filters(weights.T.contiguous(), gated=True)
         self.project, self.out = store.matrices[f"{name}.project"], RowParallelLinear(f"{name}.out", store, target)
         self.linear, self.conv = LinearOp(target), ShortConvOp(target)
         self._inputs, self._result = ("qkv", 3 * len(channels)), ("context", len(channels))  # Attention's memory.
@@ -31,7 +32,7 @@ class ShortConv(SublayerOp):
 
     def begin(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> None:
         self.linear(x, self.project, arena[self._inputs], step=arena.step, norm=norm)
-        self.conv(arena.step, arena[self._inputs], self._weights, self._state_offset, arena[self._result])
+        self.conv(arena.step, arena[self._inputs], self._filters, self._state_offset, arena[self._result])
 
     def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         self.out(arena.step, arena[self._result], residual, out)

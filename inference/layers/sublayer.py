@@ -6,7 +6,16 @@ from ..cache.layout import ModelStates
 from ..ops.plan.norm import Norm, NormOp
 from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
-from ..spec import AttentionSpec, CrossAttentionSpec, LayerInputMlpSpec, MlpSpec, NormSpec, ShortConvSpec, StackSpec
+from ..spec import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    LayerInputMlpSpec,
+    MlpSpec,
+    NormSpec,
+    ScanSpec,
+    ShortConvSpec,
+    StackSpec,
+)
 from ..weights.entries import sublayer_names
 from ..weights.store import WeightStore
 from .arena import Arena
@@ -16,6 +25,7 @@ from .layer_inputs import LayerInputMlp, LayerInputs
 from .mlp import Mlp
 from .moe import Moe
 from .op import SublayerOp
+from .scan import Scan
 
 
 def stored_norm(name: str, spec: NormSpec | None, store: WeightStore) -> Norm | None:
@@ -54,6 +64,8 @@ class Sublayer:
         elif isinstance(spec.op, LayerInputMlpSpec):
             assert layer_inputs is not None
             self.op = LayerInputMlp(spec.op, name, layer, layer_inputs, store, target)
+        elif isinstance(spec.op, ScanSpec):
+            self.op = Scan(spec.op, name, layer, states, store, target)
         elif isinstance(spec.op, MlpSpec):
             self.op = Mlp(spec.op, name, store, target)
         else:

@@ -14,7 +14,7 @@ TOKEN = np.dtype([(name, np.int64) for name in ("id", "type", "position", "row",
 Table = NDArray[np.void]
 """One `TOKEN` record for each token of a step."""
 CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity", "pages")])
-STATE_LINK = np.dtype([(name, np.int64) for name in ("previous", "is_padding", "state_in", "state_out")])
+STATE_LINK = np.dtype([(name, np.int64) for name in ("previous", "next", "is_padding", "state_in", "state_out")])
 PAGE_SLOTS = 64
 MAX_TOP_LOGPROBS = 20
 BIAS_PADDING = 16

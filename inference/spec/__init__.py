@@ -6,7 +6,7 @@ A spec is frozen, and holds only numbers and names. A family writes one; `weight
 from .attention import AttentionSpec, CrossAttentionSpec, Frequencies, QkNorm, RelativeBias, RopeSpec
 from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
-from .recurrent import ShortConvSpec
+from .recurrent import ScanShape, ScanSpec, ShortConvSpec
 from .stack import UNSCALED_LOGITS, EmbeddingSpec, Layer, LogitsSpec, ModelSpec, Op, StackSpec, Sublayer
 from .state import EncoderKV, PagedKV, Recurrent, SharedKV, State
 from .weights import NormSpec, Ref
@@ -33,6 +33,8 @@ __all__ = [
     "Ref",
     "RelativeBias",
     "RopeSpec",
+    "ScanShape",
+    "ScanSpec",
     "SharedKV",
     "ShortConvSpec",
     "StackSpec",

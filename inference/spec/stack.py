@@ -6,11 +6,11 @@ from ..cached import cached_property
 from .attention import AttentionSpec, CrossAttentionSpec, RopeSpec
 from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
-from .recurrent import ShortConvSpec
+from .recurrent import ScanSpec, ShortConvSpec
 from .state import EncoderKV, PagedKV, Recurrent
 from .weights import NormSpec, Ref
 
-Op = AttentionSpec | CrossAttentionSpec | ShortConvSpec | MlpSpec | MoeSpec | LayerInputMlpSpec
+Op = AttentionSpec | CrossAttentionSpec | ShortConvSpec | ScanSpec | MlpSpec | MoeSpec | LayerInputMlpSpec
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,9 @@ class Recurrent:
     """A state whose size does not depend on the number of tokens: fp32 tensors of these shapes."""
 
     shapes: tuple[tuple[int, ...], ...]
+    """A convolution's last inputs, `[taps, channels]`, and then any scan's `[heads, value size, key size]`."""
+    transposed_in_cache: bool = False
+    """A transformers cache keeps the scan's state as `[heads, key size, value size]`."""
 
 
 State = PagedKV | SharedKV | EncoderKV | Recurrent

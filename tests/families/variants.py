@@ -21,7 +21,10 @@ def every_expert(family):
     """
     if family not in tiny.MIXTURES:
         return {}
-    return {"num_local_experts" if family == "mixtral" else "num_experts": 3, "num_experts_per_tok": 3}
+    return {
+        "num_local_experts" if family in ("mixtral", "granitemoehybrid") else "num_experts": 3,
+        "num_experts_per_tok": 3,
+    }
 
 
 _BERT = {"hidden_act": "relu", "layer_norm_eps": 0.1, "type_vocab_size": 3}
@@ -51,6 +54,8 @@ SHARED_KV = {
     "use_double_wide_mlp": True,
 }
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
+_GRANITE_HYBRID = {"position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_d_conv": 3, "rms_norm_eps": 0.1}
+_DELTA = {"linear_conv_kernel_dim": 3, "linear_num_key_heads": 3, "linear_num_value_heads": 6, "rms_norm_eps": 0.1}
 
 # One for each family: it runs in every dtype, on every back end and over two ranks.
 CHANGED = {
@@ -65,6 +70,7 @@ CHANGED = {
     "llama": {**_LLAMA, **_BIASES, "head_dim": 20, **rope()},
     "mistral": {**_LLAMA, "head_dim": 8, "sliding_window": 3, **rope()},
     "nemotron": {**_BIASES, "norm_eps": 0.1, "head_dim": 16, **rope(partial_rotary_factor=0.25)},
+    "nemotron_h": {"layer_norm_epsilon": 0.1, "mlp_bias": True, "mlp_hidden_act": "gelu", "use_conv_bias": False},
     "opt": {"do_layer_norm_before": False, "word_embed_proj_dim": 32, "activation_function": "gelu"},
     "phi3": {**_LLAMA, "sliding_window": 5, **longrope(32, pairs=3, partial_rotary_factor=0.5)},
     "qwen2": {**_LLAMA, **rope("yarn", factor=4.0, original_max_position_embeddings=16)},
@@ -83,6 +89,7 @@ CHANGED = {
     "gemma4_unified_text": {**_GEMMA4, **_KEYS_AS_VALUES, **_TWO_ROPES, "tie_word_embeddings": False},
     "gpt_bigcode": {**_SIZES, "scale_attn_weights": False, "tie_word_embeddings": False},
     "granite": {**_LLAMA, **_BIASES, **_MULTIPLIERS, "logits_scaling": 0.7},
+    "granitemoehybrid": {**_MULTIPLIERS, **_GRANITE_HYBRID, "logits_scaling": 0.7, "attention_bias": True, **rope()},
     "lfm2": {"conv_L_cache": 4, "norm_eps": 0.1, "layer_types": ["full_attention", "conv"], **rope()},
     "lfm3": {
         **_TWO_ROPES,
@@ -106,6 +113,9 @@ CHANGED = {
     "olmoe": {**_LLAMA, "clip_qkv": 1.2, "attention_bias": True, "norm_topk_prob": True},
     "phi": {"qk_layernorm": True, "hidden_act": "relu", "layer_norm_eps": 0.1, **rope(partial_rotary_factor=1.0)},
     "qwen2_moe": {**_LLAMA, **_EARLY_WINDOW, "mlp_only_layers": [0], "qkv_bias": False},
+    "qwen3_5_moe_text": {"layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 4},
+    "qwen3_5_text": {**_DELTA, "tie_word_embeddings": True, "attention_bias": True, **rope(partial_rotary_factor=0.5)},
+    "qwen3_next": {**_DELTA, "norm_topk_prob": False, "mlp_only_layers": [1]},
     "qwen3_moe": {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 3},
     "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 3, "mlp_bias": True},
     "stablelm": {"qk_layernorm": True, "use_parallel_residual": True, "use_qkv_bias": True, "layer_norm_eps": 0.1},
@@ -113,6 +123,8 @@ CHANGED = {
 }
 
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_NEMOTRON_EXPERTS = {"layers_block_type": ["full_attention", "moe", "linear_attention", "moe"]}
+_NEMOTRON_EXPERTS |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 40}
 OTHERS = {
     "bert-decoder": ("bert", {"is_decoder": True}),
     "bloom-8-heads": ("bloom", {"n_head": 8, "slow_but_exact": True}),
@@ -124,6 +136,10 @@ OTHERS = {
     "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
     "gemma4-no-layer-inputs": ("gemma4_text", {**SHARED_KV, **_KEYS_AS_VALUES, "hidden_size_per_layer_input": 0}),
     "gpt_bigcode-all-heads": ("gpt_bigcode", {"multi_query": False}),
+    "granitemoehybrid-dense": ("granitemoehybrid", {"num_local_experts": 0, "mamba_conv_bias": False}),
+    "granitemoehybrid-no-mamba": ("granitemoehybrid", {"layer_types": ["full_attention"] * 2}),
+    "nemotron_h-experts": ("nemotron_h", _NEMOTRON_EXPERTS),
+    "nemotron_h-latent-experts": ("nemotron_h", {**_NEMOTRON_EXPERTS, "moe_latent_size": 24}),
     "lfm2-adjusted-mlp": ("lfm2", {"block_auto_adjust_ff_dim": True, "block_multiple_of": 32}),
     "lfm2-no-conv": ("lfm2", {"layer_types": ["full_attention"] * 2, "tie_word_embeddings": False}),
     "lfm3-bare": (

@@ -7,7 +7,7 @@ import torch
 
 from inference.batching.step import Step
 from inference.cache.recurrent import RecurrentState, StateLinks
-from inference.ops.plan.conv import ShortConvOp
+from inference.ops.plan.conv import Filters, ShortConvOp
 from inference.runtime.abi import TOKEN
 
 from .steps import target
@@ -23,13 +23,15 @@ def exact(inputs, weights, before, is_padding):
     return torch.stack(sums) * output_gate, gated
 
 
-def run(device, inputs, weights, links):
+def run(device, inputs, weights, links, **options):
     step, out = (
         Step(len(inputs), 0, device, recurrent=True),
         torch.full((len(inputs), weights.shape[1]), 7.0, device=device),
     )
     step.load(np.zeros(len(links.table), TOKEN), links=links)
-    ShortConvOp(target(device))(step, inputs.to(device), weights.to(device), OFFSET, out)
+    ShortConvOp(target(device))(
+        step, inputs.to(device), Filters(weights.to(device), **options or {"gated": True}), OFFSET, out
+    )
     return out.cpu()
 
 
@@ -57,11 +59,20 @@ def test_sequences_in_any_order_match_the_formula(taps, width, device):
             assert (memory[:OFFSET] == 7).all() and (memory[-3:] == 7).all()
 
 
+def test_an_ungated_convolution_with_a_bias_and_silu_matches_torch_in_float64(device):
+    inputs, weights, bias, links = torch.randn(6, 50), torch.randn(4, 37), torch.randn(37), StateLinks(6)
+    links.add_sequence(range(6), None, {})
+    x, filters = inputs[:, :37].T.double(), weights.T[:, None].double()
+    expected = torch.nn.functional.silu(torch.conv1d(x, filters, bias.double(), padding=3, groups=37))[:, :6].T
+    out = run(device, inputs, weights, links, bias=bias.to(device), silu=True)
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-5)
+
+
 def test_one_token_at_a_time_gives_the_same_bits_as_one_chunk(device):
     inputs, weights, links = torch.randn(6, 3 * 70), torch.randn(3, 70), StateLinks(6)
     links.add_sequence(range(6), None, {})
     expected, state = run(device, inputs, weights, links), None
     for row, wanted in zip(inputs, expected, strict=True):
-        links, before, state = StateLinks(1), state, RecurrentState.empty(OFFSET + 3 * 70, device)
+        links, before, state = StateLinks(1), state, RecurrentState(torch.empty(OFFSET + 3 * 70, device=device))
         links.add_sequence([0], before, {1: state})
         assert torch.equal(run(device, row[None], weights, links)[0], wanted)

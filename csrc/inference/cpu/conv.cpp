@@ -1,7 +1,7 @@
 // The short causal convolution. Every token reads its own inputs, so the threads share out tokens and channels freely.
 #include "params/conv.h"
 
-#include "cpu/simd.h"
+#include "cpu/epilogue.h"
 #include "cpu/team.h"
 
 namespace fi {
@@ -23,9 +23,12 @@ void convolve_block(const ShortConvParams& p, int64_t t, int64_t channel, int64_
       store(out + i, load(out + i, n) + u * load(p.weights + offset + i, n), n);
     });
   }
-  const float* output_gate = p.inputs + (t * 3 + 1) * p.width + channel;
+  const float* output_gate = p.output_gate ? p.output_gate + t * p.stride + channel : nullptr;
   for_vectors(count, [&](int64_t i, int n) {
-    store(out + i, link.is_padding ? vf{} : load(out + i, n) * load(output_gate + i, n), n);
+    vf sum = p.bias ? load(out + i, n) + load(p.bias + channel + i, n) : load(out + i, n);
+    if (p.silu) sum = activate<kSilu>(sum);
+    if (output_gate) sum = link.is_padding ? vf{} : sum * load(output_gate + i, n);
+    store(out + i, sum, n);
   });
 }
 

@@ -20,7 +20,10 @@ __global__ void short_conv_kernel(ShortConvParams p) {
     if (link.state_out) link.state_out[p.state_offset + tap * p.width + channel] = u;
     sum += u * p.weights[tap * p.width + channel];
   }
-  p.out[t * p.width + channel] = link.is_padding ? 0 : sum * p.inputs[(t * 3 + 1) * p.width + channel];
+  if (p.bias) sum += p.bias[channel];
+  if (p.silu) sum /= 1 + expf(-sum);
+  if (p.output_gate) sum = link.is_padding ? 0 : sum * p.output_gate[t * p.stride + channel];
+  p.out[t * p.width + channel] = sum;
 }
 
 void short_conv(const ShortConvParams& p, Context& context) {

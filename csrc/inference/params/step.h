@@ -43,11 +43,12 @@ struct CacheLayer {
 // layers. A step never writes a state that it reads, so running it changes no sequence.
 struct StateLink {
   int64_t previous;       // The step's token that precedes this one in its sequence, or -1.
+  int64_t next;           // The one that follows it, or -1.
   int64_t is_padding;     // If set, the op takes zeros as this token's input.
   const float* state_in;  // If there is no previous token, the state before this one. Null stands for zeros.
   float* state_out;       // If not null, receives the state after this token.
 
-  FI_FIELDS(previous, is_padding, state_in, state_out)
+  FI_FIELDS(previous, next, is_padding, state_in, state_out)
 };
 
 }  // namespace fi

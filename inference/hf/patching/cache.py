@@ -16,7 +16,7 @@ from ...cache.dense import CacheBuffer, KVCache
 from ...cache.kv_format import decode
 from ...layers.transformer import Transformer
 from ..compat import DUMMY_LAYER
-from .conv_states import ConvStates
+from .recurrent_states import CachedRecurrentStates
 
 
 class BufferedLayer(DynamicLayer):
@@ -77,7 +77,7 @@ def needs_gradient(cache: Any) -> bool:
     parts = (cache.self_attention_cache, cache.cross_attention_cache) if type(cache) is EncoderDecoderCache else [cache]
     for layer in (layer for part in parts for layer in part.layers):
         if type(layer) is LinearAttentionLayer:
-            tensors = tuple(layer.conv_states.values())
+            tensors = (*layer.conv_states.values(), *layer.recurrent_states.values())
         elif type(layer) is BufferedLayer:
             tensors = layer.parts[0].buffer, layer.parts[1].buffer
         else:
@@ -117,7 +117,7 @@ def adopt(cache: Any, model: Transformer) -> KVCache:
             raise ValueError(
                 f"Layer {index} of the cache is a {found}, unlike the model's: use DynamicCache(config=model.config)"
             )
-    recurrent = ConvStates(cache, states, model.store.precision.module_dtype) if states.recurrent else None
+    recurrent = CachedRecurrentStates(cache, states, model.store.precision.module_dtype) if states.recurrent else None
     return KVCache(_adopt_layers(cache, states.kv), recurrent)
 
 

@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...batching.step import Step
-from ...cache.recurrent import RecurrentState, StateLinks
 from ...config import DTYPE_NAMES
-from ...runtime.abi import TOKEN
 from ...spec import LogitsSpec
 from ..layer_norm import LayerNormOp, RMSNormOp, layer_norm_and_sum, rms_norm_and_sum
 from ..mask import MaskOp, mask_attention
-from ..plan.conv import ShortConvOp
 from ..plan.norm import Norm
 from ..plan.residual import ResidualOp
 from ..plan.sample import SampleOp, ScaleLogitsOp
@@ -94,21 +90,6 @@ def _residual(kind: str, side: Side) -> list[Tensor]:
         side.step(2), x, residual, out, Norm(kind, side.normal(300), side.normal(300), 1e-5), 0.5, 3
     )
     return [out]
-
-
-def convolutions() -> Iterator[Probe]:
-    yield Probe("short_conv_fp32", "two sequences", _short_conv, TOLERANCES[torch.float32])
-
-
-def _short_conv(side: Side) -> list[Tensor]:
-    before, after = (RecurrentState(side.normal(7 + 3 * 300)) for _ in range(2))
-    links, step = StateLinks(5), Step(6, 0, side.device, recurrent=True)
-    links.add_sequence([2, 3, 0], before, {2: after})
-    links.add_sequence([1, 4], None, {})
-    step.load(np.zeros(5, TOKEN), links=links)
-    out = side.normal(6, 300)
-    ShortConvOp(side.target)(step, side.normal(6, 900), side.normal(3, 300), 7, out)
-    return [out, after.memory]
 
 
 def samplers() -> Iterator[Probe]:

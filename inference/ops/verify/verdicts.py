@@ -17,13 +17,14 @@ from pydantic import TypeAdapter
 from ...runtime import backend
 from ...runtime.target import Target
 from ..layer_norm import LayerNormOp, RMSNormOp
-from . import attention, layer_input, products, rows
+from . import attention, layer_input, products, recurrent, rows
 from .probe import Probe
 
 PROBES: dict[str, Callable[[], Iterator[Probe]]] = {
     "attention": attention.attentions,
-    "conv": rows.convolutions,
     "embedding": lambda: chain(products.embeddings(), layer_input.layer_inputs()),
+    "conv": recurrent.convolutions,
+    "scan": recurrent.scans,
     "layer_norm": partial(rows.norms, LayerNormOp),
     "linear": products.products,
     "mask": rows.masks,

@@ -5,6 +5,7 @@ Packed folders hold these names, so they must not change.
 
 from .attention import attention_entries, share_heads
 from .entry import EMBEDDING, HEAD, Entry
+from .recurrent import share_scan
 from .stack import LAYER_TABLE, is_mapped, model_entries, sublayer_names
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "is_mapped",
     "model_entries",
     "share_heads",
+    "share_scan",
     "sublayer_names",
 ]

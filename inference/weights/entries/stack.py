@@ -14,13 +14,14 @@ from ...spec import (
     ModelSpec,
     MoeSpec,
     Ref,
+    ScanSpec,
     ShortConvSpec,
     Sublayer,
 )
 from .attention import attention_entries, cross_attention_entries
 from .entry import EMBEDDING, HEAD, Entry, norm_entries
 from .mlp import mlp_entries, moe_entries
-from .recurrent import conv_entries
+from .recurrent import conv_entries, scan_entries
 
 LAYER_TABLE = "layer_inputs.table"
 
@@ -89,6 +90,8 @@ def _sublayer_entries(name: str, sublayer: Sublayer, width: int, ranks: Ranks) -
         yield from conv_entries(name, op, width, ranks)
     elif isinstance(op, LayerInputMlpSpec):
         yield from mlp_entries(name, op.mlp, width, Ranks())
+    elif isinstance(op, ScanSpec):
+        yield from scan_entries(name, op, width, ranks)
     elif isinstance(op, MoeSpec):
         yield from moe_entries(name, op, width, ranks)
     else:
