@@ -146,7 +146,9 @@ class Execution(_Frozen):
     max_out_tokens: int = Field(
         default=1024, ge=1, description="The most cache slots reserved ahead of need; never a limit"
     )
-    speculate: bool = Field(default=True, description="Draft from the text so far; it never changes the tokens")
+    speculate: bool = Field(
+        default=True, description="Draft from the text and a checkpoint's MTP head; the tokens stay the same"
+    )
     prefix_cache_mb: float = Field(
         default=512, ge=0, description="Memory for keys and values kept from earlier requests; 0 turns reuse off"
     )

@@ -23,6 +23,7 @@ import torch
 from ..runtime.abi import PAGE_SLOTS
 from ..system import budget, resident
 from .layout import CacheLayout
+from .mtp import MtpCache
 from .paged import LayerGroup, Page, PagedView, PageTable, pages_for
 from .prefix import Namespace, PrefixCache
 from .recurrent import RecurrentState
@@ -36,7 +37,7 @@ _NEVER_FITS = -1  # Below any count, so it wins the minimum over ranks, and all 
 
 @dataclass(eq=False)
 class SequenceCache:
-    """The manager's record of one sequence. The engine sets `namespace`; only the manager changes the rest."""
+    """The manager's record of one sequence. The engine sets `namespace` and fills `mtp`, but nothing else."""
 
     tokens: list[int]
     """The sequence's own list, which grows as it generates."""
@@ -61,6 +62,8 @@ class SequenceCache:
     branch_point: int = 0
     """The length of a prefix that matched a cached prompt, but had no state to resume from. The state is saved there,
     so that the next prompt with this prefix finds it."""
+    mtp: MtpCache = field(default_factory=MtpCache)
+    """What a multi-token prediction head keeps. Its size is bounded, and no memory is set aside for it."""
 
     def __post_init__(self) -> None:
         self.state = self.initial
@@ -123,6 +126,7 @@ class CacheManager:
         """Free everything that the sequence has computed. A preempted one is admitted again, and recomputes it."""
         self._set_state(cache, cache.initial)
         cache.reserved_length = cache.expected_fork_length = cache.branch_point = 0
+        cache.mtp = MtpCache()
         self._admitted.discard(cache)
         self._last_view, self._freed_since_trim = None, True
 

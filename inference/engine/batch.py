@@ -52,6 +52,9 @@ class ScheduledBatch:
         """After `wait`, one for each decode row."""
         self.logits: list[torch.Tensor] = []
         """Likewise, if any sequence has `return_logits`."""
+        self.hidden_states: list[tuple[Sequence, int, torch.Tensor]] = []
+        """After `run`, what `keep_hidden_states` asked for: a sequence, its first token's index, and the states."""
+        self._kept_rows: list[tuple[Sequence, int, slice]] = []
         self._pending: PendingSamples | None = None
 
     def __bool__(self) -> bool:
@@ -69,7 +72,7 @@ class ScheduledBatch:
     def prepare(self, runner: Runner, cache_manager: CacheManager) -> None:
         """Read all that `run` needs from the sequences, which other threads may then end."""
         cache_rows = {sequence: row for row, sequence in enumerate(self.requests)}
-        token_rows = self._build_table(cache_rows)
+        self._token_rows = token_rows = self._build_table(cache_rows)
         self._settings = [row for decode in self.decodes for row in self._sample_settings(decode, runner)]
         self._needs_logits = any(decode.sequence.params.return_logits for decode in self.decodes)
         self._allocate(cache_manager, token_rows, runner.model.stack.is_recurrent)
@@ -77,6 +80,16 @@ class ScheduledBatch:
         self._long_rope = next(iter(cache_rows)).long_rope
         inputs = [sequence.prompt.encoder_input for sequence in cache_rows if sequence.prompt.encoder_input]
         self._encoder = (EncoderKeys.of(inputs), self._table) if inputs else None
+
+    def keep_hidden_states(self, part: Decode | Prefill, first_token: int = 0) -> None:
+        """After `prepare`, ask for the last hidden states of a part's tokens, from the index `first_token` on."""
+        sequence, rows = part.sequence, self._token_rows[part.sequence]
+        if isinstance(part, Decode):
+            start, rows = len(sequence.tokens) - (self._previous is None), rows[-1 - len(part.draft) :]
+        else:
+            start, rows = sequence.num_computed, rows[: part.stop - sequence.num_computed]
+        if rows := rows[max(first_token - start, 0) :]:
+            self._kept_rows.append((sequence, max(first_token, start), slice(rows[0], rows[-1] + 1)))
 
     def _build_table(self, cache_rows: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Fill the token table. Return each sequence's rows in it, in the order of its tokens."""
@@ -133,11 +146,10 @@ class ScheduledBatch:
                 bucket.decode(sampler)
             else:
                 bucket.prefill(between_layers)
-                if not num_rows:
-                    return runner.synchronize()  # The pages may next be used on another stream.
-                for step in bucket.arena.steps:
-                    step.narrow(num_rows)
-                bucket.finish(sampler)
+                self._finish_prefill(runner, bucket)
+            self.hidden_states = [(seq, start, bucket.outputs[rows].clone()) for seq, start, rows in self._kept_rows]
+            if not num_rows:
+                return runner.synchronize()  # The pages may next be used on another stream.
             if self._needs_logits:
                 self.logits = list(sampler.logits[:num_rows].clone())
             if runner.launches_ahead:
@@ -146,6 +158,21 @@ class ScheduledBatch:
             self.samples = sampler.results()
             if not self.prefills:
                 runner.draft_costs.record(num_rows, time.perf_counter() - started)
+
+    def _finish_prefill(self, runner: Runner, bucket: Bucket) -> None:
+        """Run the end of the model on the rows that need logits, or on all if a prompt's hidden states are kept. That
+        happens about once for a request, so it has no recorded plan."""
+        num_rows = len(self._settings)
+        if finishes_all := any(rows.stop > num_rows for _, _, rows in self._kept_rows):
+            runner.model.finish(bucket.arena)
+        if not num_rows:
+            return
+        for step in bucket.arena.steps:
+            step.narrow(num_rows)
+        if finishes_all:
+            runner.sampler.record(bucket.outputs, bucket.arena.step)
+        else:
+            bucket.finish(runner.sampler)
 
     def _load(self, runner: Runner, bucket: Bucket) -> None:
         runner.model.load(

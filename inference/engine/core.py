@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..cache.manager import CacheManager
+from ..cache.mtp import MAX_UNREAD_STATES
 from ..cache.prefix import Namespace
 from ..ops.plan.sample_batch import Sample
 from .batch import Decode, ScheduledBatch
+from .mtp_drafter import MAX_SEQUENCES, MtpDrafter
 from .request import Request, Sequence
 from .runner import Runner
 from .sampler import NOT_FINITE
@@ -32,6 +34,7 @@ class EngineCore:
         self._runner, self._model = runner, runner.model
         self.cache_manager = CacheManager(runner.prefix_cache, runner.chunk_size, runner.ranks.all_min)
         self.scheduler = Scheduler(runner, self.cache_manager)
+        self._mtp = None if runner.mtp is None else MtpDrafter(runner, runner.mtp)
         self._launched_ahead: ScheduledBatch | None = None
         """The next step, if the GPU has it already. The GPU then works while Python handles the last step's tokens."""
         self._updating = False
@@ -107,7 +110,7 @@ class EngineCore:
         batch = launched or self.scheduler.schedule()
         if has_work := bool(batch):
             if launched is None and not batch.prefills:
-                add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows)
+                add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows, self._mtp)
             self._execute(batch, launched is not None, has_arrivals, unlocked)
         self._remove_finished()
         self._end_update()
@@ -156,6 +159,7 @@ class EngineCore:
         try:
             for step in to_launch:
                 step.prepare(self._runner, self.cache_manager)
+                self._keep_states_for_mtp(step)
             self._end_update()
             with unlocked:
                 for step in to_launch:
@@ -174,6 +178,22 @@ class EngineCore:
             self._commit(batch)
         else:
             self.drop_launched_step()
+
+    def _keep_states_for_mtp(self, batch: ScheduledBatch) -> None:
+        """Have the step keep the hidden states that the head can use. Those of decode rows are computed anyway. Those
+        of a prompt cost the rest of the last layer, so only its end gets them, and only while the head does well."""
+        if self._mtp is None or not self._runner.config.speculate:
+            return
+        if sum(len(request.running) for request in self.scheduler.requests) > MAX_SEQUENCES:
+            return
+        for prefill in batch.prefills:
+            sequence = prefill.sequence
+            will_draft = sequence.drafter is not None and sequence.params.max_new_tokens - sequence.num_generated > 2
+            if will_draft and self._mtp.is_promising(sequence):
+                batch.keep_hidden_states(prefill, first_token=len(sequence.tokens) - MAX_UNREAD_STATES)
+        for decode in batch.decodes:
+            if decode.sequence.drafter is not None:
+                batch.keep_hidden_states(decode)
 
     def _may_abandon(self, batch: ScheduledBatch) -> bool:
         """Only an unsharded CPU model can stop between layers. To make progress, two chunks in a row are never lost."""
@@ -200,10 +220,13 @@ class EngineCore:
                 return None
         decodes = [Decode(request, sequence, []) for request, sequence, _ in batch.decodes]
         if was_launched:  # Such a step has no drafts, so stop launching ahead when speculation would be faster.
-            add_drafts(decodes, self._runner, self.scheduler.max_decode_rows)
+            add_drafts(decodes, self._runner, self.scheduler.max_decode_rows, self._mtp)
         return None if any(decode.draft for decode in decodes) else ScheduledBatch(decodes, previous=batch)
 
     def _commit(self, batch: ScheduledBatch) -> None:
+        for sequence, start, hidden in batch.hidden_states:
+            if sequence.cache.reserved_length:  # Else another thread has ended it, and freed its memory.
+                sequence.cache.mtp.add(start, hidden)
         for request, sequence, stop in batch.prefills:
             if request.error is None and not sequence.aborted:
                 self.cache_manager.commit(sequence.cache, stop)

@@ -6,45 +6,75 @@ with arithmetic to spare, and most of a step on another.
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 MAX_DRAFT_ROWS = 16
 """The maximum number of rows in a step with drafts. Beyond it, every processor is bound by arithmetic."""
+ESTIMATE_DECAY = 0.95
+"""How much of an estimated acceptance rate remains after one more observation."""
 TIMING_LIFETIME_STEPS = 512  # Costs change with the lengths of the sequences and with the machine's load.
 MIN_SPEEDUP = 1.04  # A smaller expected gain is within the error of the probabilities and the timings.
 UNTIMED_COST_DISCOUNT = 0.9  # A step size that has not been timed is assumed to be a little cheap, so that it is tried.
 
 
+_Timings = dict[int, deque[tuple[int, float]]]
+"""For each number of rows, the last few times in seconds, each after the number of its step."""
+
+
+class Choice(NamedTuple):
+    num_tokens: int
+    """How many draft tokens to verify."""
+    rate: float
+    """The expected tokens for each unit of cost."""
+
+
 class DraftCosts:
+    """Costs are in seconds if steps are timed, and else in one-row steps."""
+
     def __init__(self, row_cost: float | None) -> None:
         """`row_cost` is the cost of a further row, as a share of a one-row step. If None, steps are timed."""
         self._row_cost, self._num_steps = row_cost, 0
-        self._timings: dict[int, deque[tuple[int, float]]] = {}
+        self._step_timings: _Timings = {}
+        self._pass_timings: _Timings = {}
 
     def record(self, rows: int, seconds: float) -> None:
         self._num_steps += 1
         if rows <= MAX_DRAFT_ROWS:
-            self._timings.setdefault(rows, deque(maxlen=3)).append((self._num_steps, seconds))
+            self._step_timings.setdefault(rows, deque(maxlen=3)).append((self._num_steps, seconds))
 
-    def best_count(self, rows: int, accept_probs: Sequence[float]) -> int:
+    def record_pass(self, rows: int, seconds: float) -> None:
+        """Record the time in which a multi-token prediction head has guessed one token for so many sequences."""
+        self._pass_timings.setdefault(rows, deque(maxlen=3)).append((self._num_steps, seconds))
+
+    def step_cost(self, rows: int) -> float | None:
+        """Return the cost of a decode step, or None if it has not been timed lately."""
+        if self._row_cost is not None:
+            return 1 + self._row_cost * (rows - 1)
+        return self._shortest(self._step_timings, rows)
+
+    def pass_cost(self, rows: int) -> float | None:
+        """Return the cost of a pass of the head, or None if it has not been timed lately, or if no clock is used."""
+        return self._shortest(self._pass_timings, rows) if self._row_cost is None else None
+
+    def best_choice(self, rows: int, accept_probs: Sequence[float], drafting_cost: float = 0.0) -> Choice:
         """Return how many draft tokens, added to a step of `rows`, give the most tokens a second.
 
-        `accept_probs` are those of the candidates, likeliest first."""
-        if (plain := self._cost(rows)) is None:
-            return 0
-        timed = {size - rows: cost for size in range(rows + 1, MAX_DRAFT_ROWS + 1) if (cost := self._cost(size))}
-        tokens, best, best_rate = float(rows), 0, MIN_SPEEDUP * rows / plain
+        `accept_probs` are those of the candidates, likeliest first. `drafting_cost` is that of guessing them."""
+        if (plain := self.step_cost(rows)) is None:
+            return Choice(0, 0.0)
+        timed = {size - rows: cost for size in range(rows + 1, MAX_DRAFT_ROWS + 1) if (cost := self.step_cost(size))}
+        tokens, best = float(rows), Choice(0, MIN_SPEEDUP * rows / (plain + drafting_cost))
         for count, accept_prob in enumerate(accept_probs, 1):
             tokens += accept_prob
             nearest = min(timed, key=lambda size: abs(size - count), default=0)
             row_cost = max(timed[nearest] - plain, 0) / nearest if nearest else 0.1 * plain / rows
-            if (rate := tokens / timed.get(count, plain + count * row_cost * UNTIMED_COST_DISCOUNT)) > best_rate:
-                best, best_rate = count, rate
+            cost = drafting_cost + timed.get(count, plain + count * row_cost * UNTIMED_COST_DISCOUNT)
+            if tokens / cost > best.rate:
+                best = Choice(count, tokens / cost)
         return best
 
-    def _cost(self, rows: int) -> float | None:
+    def _shortest(self, timings: _Timings, rows: int) -> float | None:
         """Return the shortest recent time: noise only adds time, as does recording a plan for a new size."""
-        if self._row_cost is not None:
-            return 1 + self._row_cost * (rows - 1)
-        timings = tuple(self._timings.get(rows, ()))
-        recent = [seconds for step, seconds in timings if self._num_steps - step < TIMING_LIFETIME_STEPS]
+        last = tuple(timings.get(rows, ()))
+        recent = [seconds for step, seconds in last if self._num_steps - step < TIMING_LIFETIME_STEPS]
         return min(recent) if len(recent) > 1 else None

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ..cache.state import CacheState
 from .core import EngineCore
+from .draft_costs import ESTIMATE_DECAY
 from .request import DraftToken, Request, Sequence
 from .runner import Runner
-from .speculative import ESTIMATE_DECAY
 
 
 class ModelDrafter:

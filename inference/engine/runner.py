@@ -20,6 +20,7 @@ from ..cached import cached_property
 from ..config import Execution
 from ..distributed.link import free_before_shutdown
 from ..layers.arena import scratch_cache
+from ..layers.mtp import MtpHead
 from ..layers.transformer import Transformer
 from ..layers.vocabulary import whole_projection
 from ..runtime.abi import TOKEN, Table
@@ -27,8 +28,8 @@ from ..runtime.graph import Graphs, StreamOrder
 from ..runtime.plan import GRAPH_ROWS, Scratch
 from ..system import budget, huge_pages, threads
 from .bucket import Bucket
-from .draft_costs import DraftCosts
-from .sampler import Sampler
+from .draft_costs import MAX_DRAFT_ROWS, DraftCosts
+from .sampler import MAX_LOGIT_ROWS, Sampler
 from .shared_passes import Pass, PassQueue
 
 
@@ -58,6 +59,8 @@ class Runner:
             free_before_shutdown(self.ranks.group, self.graphs)
         self.launches_ahead = on_cuda and self.ranks.size == 1  # Ranks meet before every step, which waits for the GPU.
         """Whether a scheduler may launch a step before it has read the last one's tokens."""
+        self.mtp = Runner(MtpHead(model), config) if MtpHead.is_in(model) else None
+        """The runner of the model's multi-token prediction head, if it has one."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
@@ -71,11 +74,13 @@ class Runner:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return Sampler(self.model)
+        return Sampler(self.model, MAX_DRAFT_ROWS if isinstance(self.model, MtpHead) else MAX_LOGIT_ROWS)
 
     def release(self) -> None:
         """Free the arenas, the plans and the kept prefixes. They are made again if needed."""
         self.prefix_cache.clear()
+        if self.mtp is not None:
+            self.mtp.release()
         with self._lock:
             self._streams.finish()
             self._buckets.clear()

@@ -28,8 +28,12 @@ def random_bits(seed: int, index: int) -> int:
     return bits ^ bits >> 31
 
 
-def sample_settings(sequence: Sequence, vocabulary: int, lookahead: abc.Sequence[int] = ()) -> SampleSettings:
-    """Return the settings for the sequence's next token, or for the one that would follow the `lookahead` tokens."""
+def sample_settings(
+    sequence: Sequence, vocabulary: int, lookahead: abc.Sequence[int] = (), is_guess: bool = False
+) -> SampleSettings:
+    """Return the settings for the sequence's next token, or for the one that would follow the `lookahead` tokens.
+
+    A guess for a draft has no logprobs, and no token mask, which is the caller's code and may be slow."""
     params, index = sequence.params, sequence.num_generated + len(lookahead)
     changes: dict[str, Any] = {}
     if params.temperature:
@@ -42,10 +46,10 @@ def sample_settings(sequence: Sequence, vocabulary: int, lookahead: abc.Sequence
         banned_ids = (*banned_ids, *params.stop_token_ids)
     if banned_ids:
         changes["banned_ids"] = banned_ids
-    if params.token_mask is not None:
+    if params.token_mask is not None and not is_guess:
         changes["mask"] = np.zeros(-(-vocabulary // 32), np.int32)
         params.token_mask([*sequence.tokens[sequence.prompt_length :], *lookahead], changes["mask"])
-    if params.logprobs is not None:
+    if params.logprobs is not None and not is_guess:
         changes["num_top_logprobs"] = min(params.logprobs, vocabulary)
     return params.fixed_settings._replace(**changes) if changes else params.fixed_settings
 
@@ -61,15 +65,15 @@ class Sampler:
 
     On a sharded model, every rank takes the tokens of rank 0."""
 
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Transformer, max_rows: int) -> None:
         assert model.head is not None
         self._model, self._op, device = model, SampleOp(model.target), model.target.device
         with torch.inference_mode(False):
-            self.logits = huge_pages.empty((MAX_LOGIT_ROWS, model.logits_size), torch.float32, device)
+            self.logits = huge_pages.empty((max_rows, model.logits_size), torch.float32, device)
             self._shard_logits = self.logits
             if model.store.ranks.size > 1:
-                self._shard_logits = huge_pages.empty((MAX_LOGIT_ROWS, model.head.outputs), torch.float32, device)
-            self.batch = SampleBatch(MAX_LOGIT_ROWS, device)
+                self._shard_logits = huge_pages.empty((max_rows, model.head.outputs), torch.float32, device)
+            self.batch = SampleBatch(max_rows, device)
         self._only_argmax = False
 
     @property
@@ -88,7 +92,7 @@ class Sampler:
 
     def record(self, hidden: torch.Tensor, step: Step) -> None:
         """Record the LM head and the sampler, on the step's last hidden states, in the plan that is being made."""
-        model, rows = self._model, min(len(hidden), MAX_LOGIT_ROWS)
+        model, rows = self._model, min(len(hidden), len(self.logits))
         model.linear(hidden[:rows], model.biased_head, self._shard_logits[:rows], step=step, greedy=self._only_argmax)
         if self._shard_logits is not self.logits:
             all_gather(model.store.ranks, step, self._shard_logits[:rows], self.logits[:rows])

@@ -4,13 +4,13 @@ A step samples after each drafted token as it would have anyway, and stops at th
 draft. So the tokens are those of plain decoding, greedy or sampled.
 """
 
+from ..system import budget
 from .batch import Decode
-from .draft_costs import MAX_DRAFT_ROWS
+from .draft_costs import ESTIMATE_DECAY, MAX_DRAFT_ROWS
+from .mtp_drafter import MtpDrafter
 from .request import DraftToken, Sequence
 from .runner import Runner
 
-ESTIMATE_DECAY = 0.95
-"""How much of an estimated acceptance rate remains after one more observation."""
 _NUM_CODE_POINTS = 0x110000
 # The probability that a match of 1, 2, 3, ... tokens goes on, over a mix of tasks. Each sequence starts from these.
 _INITIAL_MATCH_PROBS = (0.2, 0.45, 0.6, 0.7, 0.75, 0.8, 0.85, 0.93)
@@ -18,23 +18,39 @@ _MAX_SEARCHED_NGRAM = 4  # Longer matches are found by following shorter ones.
 _MIN_ACCEPT_PROB = 0.1
 
 
-def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int) -> None:
+def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDrafter | None) -> None:
     """Fill the spare rows of a memory-bound decode step with the likeliest draft tokens of any sequence."""
-    spare_rows = min(MAX_DRAFT_ROWS, max_rows) - len(decodes)
-    candidates = [(token, decode) for decode in decodes for token in _propose(decode.sequence, runner, spare_rows)]
-    if candidates:
+    if (spare_rows := min(MAX_DRAFT_ROWS, max_rows) - len(decodes)) <= 0:
+        return
+    limits = {sequence: min(spare_rows, _max_draft_length(sequence, runner)) for _, sequence, _ in decodes}
+    drafts = {sequence: _propose(sequence, runner, limit) for sequence, limit in limits.items()}
+    drafting_cost = 0.0 if mtp is None else mtp.improve(drafts, limits, spare_rows)
+    if candidates := [(token, decode) for decode in decodes for token in drafts[decode.sequence]]:
         candidates.sort(key=lambda candidate: -candidate[0].accept_prob)
         accept_probs = [token.accept_prob for token, _ in candidates[:spare_rows]]
-        for token, decode in candidates[: runner.draft_costs.best_count(len(decodes), accept_probs)]:
+        count = runner.draft_costs.best_choice(len(decodes), accept_probs, drafting_cost).num_tokens
+        for token, decode in candidates[: _count_that_fits(count, runner)]:
             decode.draft.append(token.token_id)
 
 
-def _propose(sequence: Sequence, runner: Runner, max_tokens: int) -> list[DraftToken]:
-    if sequence.drafter is None or max_tokens <= 0:
-        return []
+def _count_that_fits(count: int, runner: Runner) -> int:
+    """Each draft token of a recurrent model writes a whole state, for which no memory has been set aside."""
+    if not (count and runner.model.stack.is_recurrent):
+        return count
+    state_bytes = runner.model.cache_layout.recurrent_bytes
+    free = budget.available(count * state_bytes, runner.device)
+    return runner.ranks.all_min(count if count * state_bytes <= free else max(int(free // state_bytes), 0))
+
+
+def _max_draft_length(sequence: Sequence, runner: Runner) -> int:
+    if sequence.drafter is None:
+        return 0
     remaining = sequence.params.max_new_tokens - sequence.num_generated - 1
-    max_tokens = min(max_tokens, remaining, runner.model.positions_left(sequence.next_position))
-    draft = sequence.drafter.propose(sequence, max_tokens) if max_tokens > 0 else []
+    return min(remaining, runner.model.positions_left(sequence.next_position))
+
+
+def _propose(sequence: Sequence, runner: Runner, max_tokens: int) -> list[DraftToken]:
+    draft = sequence.drafter.propose(sequence, max_tokens) if sequence.drafter and max_tokens > 0 else []
     return draft if all(0 <= token.token_id < runner.model.vocabulary for token in draft) else []
 
 

@@ -17,8 +17,11 @@ from ...config import DTYPE_NAMES, DTYPES, InferenceConfig, load_config
 from ...distributed.ranks import Ranks
 from ...families.family import Family, UnsupportedModel
 from ...runtime.target import Target
+from ...spec import StackSpec
+from ...spec.mtp import mtp_stack
 from ...weights import file
 from ...weights.entries import EMBEDDING, HEAD, Entry
+from ...weights.entries.mtp import MTP, mtp_entries
 from ...weights.formats import WeightFormat
 from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
@@ -26,6 +29,7 @@ from ...weights.store import WeightStore, is_allowed_format, matrix_owners
 from ..conversion import audit, layers
 from ..conversion.check_inputs import Reference, Sample
 from ..conversion.handles import PackedPart, make_handles
+from ..conversion.mtp_head import expected_mtp_head
 from ..conversion.origin import Origin
 from ..conversion.source import family_entries, read_model
 from ..patching.parameter import PackedParameter
@@ -64,6 +68,8 @@ class _Part:
     entries: list[Entry]
     weights: TensorSource
     references: list[Reference]
+    mtp: TensorSource | None = None
+    """The weights of the multi-token prediction head, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -214,6 +220,7 @@ class PackedFolder(Pretrained):
     def _stack(self, path: str, family: Family, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
         model = self.skeleton.get_submodule(path)
         recorded = [_take_prefixed(tensors, stack_family.prefix + SELF_CHECK) for stack_family in family.stacks]
+        mtp = self._mtp_head(model, family, _take_prefixed(matrices, MTP), _take_prefixed(tensors, MTP))
         entries = family_entries(model, family)
         expected = read_model(model, entries)
         owners = matrix_owners(entries, expected)
@@ -231,7 +238,18 @@ class PackedFolder(Pretrained):
             for stack_family in family.stacks
         )
         references = [self._reference(_sample(*pair)) for pair in zip(recorded, widths, strict=True)]
-        return _Part(family, entries, TensorSource(matrices, tensors), references)
+        return _Part(family, entries, TensorSource(matrices, tensors), references, mtp)
+
+    def _mtp_head(
+        self, model: Any, family: Family, matrices: dict[str, Any], tensors: dict[str, Any]
+    ) -> TensorSource | None:
+        if not matrices and not tensors:
+            return None
+        if (stack := mtp_stack(family.stack)) is None:
+            raise ValueError("it holds a multi-token prediction head, but its config's model can have none")
+        entries = mtp_entries(stack, Precision(self._format, self.dtype))
+        self._check(entries, expected_mtp_head(model, stack, entries), matrices, tensors)
+        return TensorSource(matrices, tensors)
 
     def _linear(self, record: LinearRecord, matrices: dict[str, Any], tensors: dict[str, Any]) -> _Part:
         recorded = _take_prefixed(tensors, SELF_CHECK)
@@ -318,6 +336,9 @@ class _PackedFolderOrigin(LoadingOrigin):
         if not self.only_fused and len(entries) < len(self._part.entries):
             raise ValueError("In this dtype, transformers keeps some of the packed layers in fp32: leave dtype out")
         return self._part.weights
+
+    def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
+        return self._part.mtp
 
     def existing_format(self, entry: Entry) -> WeightFormat | None:
         return None if self.calibrates else cast(Any, self._part.weights.matrices[entry.name]).format.selected

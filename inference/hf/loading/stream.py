@@ -15,7 +15,11 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ... import families, terminal
 from ...config import InferenceConfig
 from ...families.family import Family
+from ...spec import StackSpec
+from ...weights.entries import Entry
 from ...weights.joined import LazyJoinMode
+from ...weights.source import TensorSource
+from ..conversion.mtp_head import read_mtp_head
 from ..conversion.origin import Origin
 from ..skeleton import building
 from .location import Location
@@ -48,7 +52,7 @@ class StockCheckpoint(Pretrained):
         skeleton = cache(lambda: self.new_skeleton(dtype))
         if model.dtype != dtype:
             _restore_buffers(model, skeleton())
-        return _StreamedOrigin(model, dtype, skeleton)
+        return _StreamedOrigin(model, dtype, skeleton, self._location)
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
@@ -95,10 +99,10 @@ class StockCheckpoint(Pretrained):
 
 
 class _StreamedOrigin(LoadingOrigin):
-    def __init__(self, model: Any, dtype: torch.dtype, skeleton: Callable[[], Any]) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, skeleton: Callable[[], Any], location: Location) -> None:
         """`skeleton` returns the model's skeleton in `dtype`, since some of a family's constants are rounded to it."""
         super().__init__(model)
-        self.dtype, self._skeleton = dtype, skeleton
+        self.dtype, self._skeleton, self._location = dtype, skeleton, location
 
     def family(self) -> Family:
         families.check_known(self.model.config.model_type)
@@ -107,10 +111,13 @@ class _StreamedOrigin(LoadingOrigin):
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
         def origin(path: str) -> Origin:
             return _StreamedOrigin(
-                self.model.get_submodule(path), self.dtype, lambda: self._skeleton().get_submodule(path)
+                self.model.get_submodule(path), self.dtype, lambda: self._skeleton().get_submodule(path), self._location
             )
 
         return {path: origin(path) for path in known}
+
+    def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
+        return read_mtp_head(self.model, stack, entries, self.dtype, self._location.find)
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
         return super().read(values).to(self.dtype)
