@@ -138,7 +138,7 @@ def relative_time(prompt, answer, row_cost):
     )
     while not sequence.finish_reason:
         draft = lookup.propose(sequence, 15)
-        draft = draft[: costs.best_count(1, [token.accept_prob for token in draft])]
+        draft = draft[: costs.best_choice(1, [token.accept_prob for token in draft]).num_tokens]
         costs.record(1 + len(draft), step := 1 + row_cost * len(draft))
         seconds += step
         for drafted in [token.token_id for token in draft] + [None]:
@@ -167,6 +167,6 @@ def test_a_draft_length_with_an_outlier_timing_is_tried_again():
         costs.record(rows, seconds)
     choices = []
     for _ in range(600):
-        choices.append(costs.best_count(1, [0.9]))
+        choices.append(costs.best_choice(1, [0.9]).num_tokens)
         costs.record(1 + choices[-1], 1.0)
     assert (choices[0], choices[-1]) == (0, 1)

@@ -22,6 +22,7 @@ from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
 from . import audit, self_check, tolerance
 from .handles import PackedPart, freeze_buffers, make_handles, refuse_shards
+from .mtp_head import add_mtp_head
 from .origin import Origin
 from .quantizing import FormatSelector
 from .source import family_entries, model_spec
@@ -63,6 +64,8 @@ class FusedConversion:
                 verdicts.require(target)
             entries, weights = quantizing.apply_measurements(origin, entries, weights, ranks)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
+            if settings.speculate and self._generates:
+                add_mtp_head(store, family.stack, target, origin.mtp_weights)
             self.part = PackedPart(model, entries, store, target)
             self.handles = make_handles(*self.part)
             self._forwards = [self._forward(stack, store, target) for stack in family.stacks]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ... import families
 from ...cached import cached_property
 from ...families.family import Family
 from ...runtime.target import Target
+from ...spec import StackSpec
 from ...system.resident import MappedPages
 from ...weights.entries import Entry
 from ...weights.formats import WeightFormat
@@ -21,6 +23,7 @@ from . import layers
 from .casting import native_dtype
 from .check_inputs import Reference
 from .handles import PackedPart
+from .mtp_head import find_on_disk, read_mtp_head
 from .source import read_model
 
 
@@ -43,6 +46,10 @@ class Origin:
 
     def weights(self, entries: Sequence[Entry]) -> TensorSource:
         return read_model(self.model, entries, self.read)
+
+    def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
+        """Return the weights of the multi-token prediction head, if the model's checkpoint is on disk and has one."""
+        return read_mtp_head(self.model, stack, entries, self.dtype, partial(find_on_disk, self.model.name_or_path))
 
     def recorded_references(self) -> list[Reference]:
         """Return the results that a packed folder has saved for the self-check: one for each stack of a fused model,
