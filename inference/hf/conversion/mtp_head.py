@@ -29,7 +29,7 @@ from ...weights.entries.mtp import MTP, MTP_INPUTS, mtp_entries
 from ...weights.joined import Joined
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, check_memory, pack
-from .source import module_at, read_model
+from .source import ROOT, module_at, read_model
 
 FindFile = Callable[[str], Path | None]
 """Returns the path of one of a checkpoint's files, or None if it has no such file."""
@@ -174,7 +174,7 @@ def _head_modules(
     for name, half in zip(MTP_INPUTS, halves, strict=True):
         modules[f"{name}_input.project"] = SimpleNamespace(weight=half)
 
-    renamed = [replace(entry, ref=Ref((entry.name,))) if entry.name in modules else entry for entry in entries]
+    refs = [Ref((entry.name,)) if entry.name in modules else entry.ref for entry in entries]
     paths = {path for entry in entries if entry.name not in modules for path in entry.ref.paths}
     levels = zip(*(path.split(".") for path in paths), strict=False)
     layer_depth = next(depth for depth, names in enumerate(levels) if len(set(names)) > 1)
@@ -183,7 +183,9 @@ def _head_modules(
         shapes = {name: tensor.shape for name, tensor in module.state_dict(keep_vars=True).items() if "." not in name}
         tensors = {name: fetch(naming.layer + local_path + name, shape) for name, shape in shapes.items()}
         modules[path] = SimpleNamespace(**tensors)
-    return SimpleNamespace(base_model=SimpleNamespace(get_submodule=modules.__getitem__)), renamed
+    rooted = (replace(ref, paths=tuple(ROOT + path for path in ref.paths)) for ref in refs)
+    stand_in = SimpleNamespace(get_submodule=modules.__getitem__)
+    return stand_in, [replace(entry, ref=ref) for entry, ref in zip(entries, rooted, strict=True)]
 
 
 def _join_experts(fetch: _Fetch, name: str, shape: torch.Size) -> torch.Tensor:
