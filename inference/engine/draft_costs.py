@@ -37,6 +37,10 @@ class DraftCosts:
         self._step_timings: _Timings = {}
         self._pass_timings: _Timings = {}
 
+    @property
+    def uses_clock(self) -> bool:
+        return self._row_cost is None
+
     def record(self, rows: int, seconds: float) -> None:
         self._num_steps += 1
         if rows <= MAX_DRAFT_ROWS:
@@ -54,7 +58,7 @@ class DraftCosts:
 
     def pass_cost(self, rows: int) -> float | None:
         """Return the cost of a pass of the head, or None if it has not been timed lately, or if no clock is used."""
-        return self._shortest(self._pass_timings, rows) if self._row_cost is None else None
+        return self._shortest(self._pass_timings, rows) if self.uses_clock else None
 
     def best_choice(self, rows: int, accept_probs: Sequence[float], drafting_cost: float = 0.0) -> Choice:
         """Return how many draft tokens, added to a step of `rows`, give the most tokens a second.

@@ -23,6 +23,7 @@ PROBE_SHARE = 0.005
 """The share of the decoding time that probes may take."""
 _PROBE_WEIGHT = 0.25  # Probes are far apart, so each says more than the old estimate does.
 _MIN_ACCEPT_PROB = 0.25  # Below this the head pays on no processor, so its costs need not be weighed.
+_UNTIMED_DISCOUNT = 0.5  # A head that has not been timed is assumed to be cheap, so that it is tried.
 _HOST_COST = 0.05  # The assumed cost of preparing a pass and waiting for it, as a share of a step.
 
 
@@ -71,10 +72,13 @@ class MtpDrafter:
         costs = self._runner.draft_costs
         if not ready or (step_cost := costs.step_cost(len(drafts))) is None:
             return 0.0
-        pass_cost = costs.pass_cost(len(ready)) or self._assumed_cost * step_cost
+        timed_cost = costs.pass_cost(len(ready))
+        pass_cost = probe_cost = timed_cost or self._assumed_cost * step_cost
+        if timed_cost is None and costs.uses_clock:
+            pass_cost *= _UNTIMED_DISCOUNT
         depth = self._best_depth(drafts, {seq: limits[seq] for seq in ready}, spare_rows, pass_cost)
         self._idle_steps += 1
-        self._probed = not depth and self._idle_steps * step_cost * PROBE_SHARE >= pass_cost
+        self._probed = not depth and self._idle_steps * step_cost * PROBE_SHARE >= probe_cost
         if not (depth := depth or int(self._probed)):
             return 0.0
 

@@ -18,14 +18,16 @@ _DEEPSEEK_NAMES = {
 
 
 class Head(nn.Module):
-    """A head with random weights and Qwen's names. Its layer is of the kind of the model's last."""
+    """A head with random weights and Qwen's names. Its layer is of the kind of the model's last with attention."""
 
     def __init__(self, model):
         super().__init__()
         body = model.get_decoder()
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (copy.deepcopy(body.norm) for _ in range(3))
         self.fc = nn.Linear(2 * body.config.hidden_size, body.config.hidden_size, bias=False)
-        self.layers = nn.ModuleList([copy.deepcopy(body.layers[-1])])
+        self.layers = nn.ModuleList(
+            [copy.deepcopy([layer for layer in body.layers if hasattr(layer, "self_attn")][-1])]
+        )
         tiny.randomized(self)
 
     def forward(self, model, hidden, next_ids, positions):
@@ -72,7 +74,7 @@ def save(folder, model, head, naming="qwen", split_experts=False, edit=lambda te
     return folder
 
 
-def checkpoint(folder, family="qwen3", predictable=True, options=(), **saving):
+def checkpoint(folder, family="qwen3_5_text", predictable=True, options=(), **saving):
     """Write a checkpoint, and return its stock model and its head."""
     model = tiny.model(family, **LONG | dict(options))
     head = Head(model)

@@ -13,6 +13,7 @@ from inference.engine.core import EngineCore
 from inference.engine.draft_costs import DraftCosts
 from inference.engine.request import DraftToken
 from inference.engine.speculative import NgramDrafter
+from inference.system import budget
 
 from .. import tiny
 from .mtp_checkpoints import checkpoint
@@ -73,7 +74,8 @@ def test_the_heads_logits_are_those_of_its_formula(tmp_path, device, monkeypatch
 @pytest.mark.parametrize(
     ("family", "saving"),
     [
-        ("qwen2_moe", {"split_experts": True}),
+        ("qwen3_5_moe_text", {}),
+        ("qwen3_next", {"split_experts": True}),
         ("qwen3_moe", {"naming": "deepseek"}),
     ],
 )
@@ -153,6 +155,17 @@ def test_a_good_head_is_only_probed_where_its_rows_or_its_passes_cost_too_much(
     assert 0 < sum(passes) * pass_cost <= mtp_drafter.PROBE_SHARE * 210
 
 
+@pytest.mark.parametrize(("pass_seconds", "pays"), [(0.1, True), (3.0, False)])
+def test_the_time_of_the_heads_passes_decides_whether_it_drafts(pass_seconds, pays, tmp_path, monkeypatch):
+    checkpoint(tmp_path)
+    runner, passes = opened(tmp_path)._runner, count_passes(monkeypatch)
+    costs = runner.draft_costs = DraftCosts(None)
+    costs.record = lambda rows, seconds: DraftCosts.record(costs, rows, 0.9 + 0.1 * rows)
+    costs.record_pass = lambda rows, seconds: DraftCosts.record_pass(costs, rows, pass_seconds)
+    run_alone(runner, [5], 100, drafter=NoDrafter())
+    assert runner.decode_steps < 50 if pays else len(passes) == 2
+
+
 def test_the_likelier_of_the_head_and_prompt_lookup_is_taken():
     def draft(*pairs):
         return [DraftToken(*pair) for pair in pairs]
@@ -163,7 +176,9 @@ def test_the_likelier_of_the_head_and_prompt_lookup_is_taken():
     assert mtp_drafter._likelier(draft((1, 0.6), (2, 0.5), (3, 0.4)), guessed) == draft((1, 0.7), (2, 0.5), (3, 0.4))
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("qwen3", "int8")])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("qwen3_5_text", "int8"), pytest.param("qwen3_next", "int4", marks=pytest.mark.slow)]
+)
 def test_random_schedules_with_a_head_give_the_bits_of_plain_decoding(family, dtype, tmp_path, monkeypatch):
     checkpoint(tmp_path, family)
     runner, passes = opened(tmp_path, 0.01, 0.01, dtype=dtype, prefix_cache_mb=0)._runner, count_passes(monkeypatch)
@@ -189,6 +204,19 @@ def test_the_head_drafts_after_a_reused_prompt(tmp_path):
     first, _ = run_alone(runner, text(40), 30)
     assert run_alone(runner, text(40), 30, drafter=NoDrafter())[0] == first
     assert runner.decode_steps < 30 + 18
+
+
+def test_drafts_are_cut_to_the_memory_that_is_free_for_their_states(tmp_path, monkeypatch):
+    checkpoint(tmp_path)
+    runner, rows = opened(tmp_path, 0.01, 0.01, prefix_cache_mb=0)._runner, []
+    runner.draft_costs.record = lambda count, seconds: rows.append(count)
+    core = EngineCore(runner)
+    core.add(request := request_of(runner, [5], 30, drafter=NoDrafter()))
+    core.step()
+    monkeypatch.setattr(budget, "available", lambda *_: 2.5 * runner.model.cache_layout.recurrent_bytes)
+    while not request.finished:
+        core.step()
+    assert max(rows) == 1 + 2
 
 
 def test_the_heads_cache_is_bounded_and_is_freed_with_its_sequence(tmp_path, monkeypatch):
