@@ -47,7 +47,7 @@ class CacheLayout:
 
     def __init__(self, states: ModelStates, dtype: torch.dtype) -> None:
         self.states, self.dtype, self.device = states, dtype, states.device
-        self.kv_shapes = [CacheShape(kv.kv_heads, kv.head_size, dtype, self.device) for kv in states.kv.values()]
+        self.kv_shapes = [CacheShape.of(kv, dtype, self.device) for kv in states.kv.values()]
         self.encoder_shapes = [
             CacheShape(kv.kv_heads, kv.head_size, dtype, self.device) for kv in states.encoder_kv.values()
         ]

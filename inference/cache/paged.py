@@ -26,16 +26,17 @@ def pages_for(slots: int) -> int:
 
 
 class LayerGroup:
-    """The layers that share pages. Each lies in a page as `[2, kv_heads, PAGE_SLOTS, slot size]`: keys, then values."""
+    """The layers that share pages. Each lies in a page as `[2, kv_heads, PAGE_SLOTS, slot size]`: keys, then values.
+    A layer whose keys are also its values has 1 in place of that 2."""
 
     def __init__(self, layers: list[int], shapes: Sequence[CacheShape], window: int) -> None:
         self.layers, self.window = layers, window
         self.dtype, self.device = shapes[0].dtype, shapes[0].device
-        self.sizes = [shape.size(2, PAGE_SLOTS) for shape in shapes]
-        halves = [math.prod(size[1:]) for size in self.sizes for _ in range(2)]
-        *starts, self.page_elements = accumulate(halves, initial=0)
+        self.sizes = [shape.size(shape.parts, PAGE_SLOTS) for shape in shapes]
+        *starts, self.page_elements = accumulate(map(math.prod, self.sizes), initial=0)
+        last_parts = [(parts - 1) * math.prod(rest) for parts, *rest in self.sizes]
         self.page_bytes = self.page_elements * self.dtype.itemsize
-        self.offsets = np.reshape(starts, (-1, 2)) * self.dtype.itemsize
+        self.offsets = np.stack([starts, np.add(starts, last_parts)], 1) * self.dtype.itemsize
         """For each layer, the byte offsets of its keys and its values."""
 
     def first_page_needed(self, length: int) -> int:
@@ -144,7 +145,8 @@ class PagedView(CacheView):
         joined = torch.cat([page.layers[layer] for page in chosen], 2).unflatten(2, (len(tables), -1)).transpose(1, 2)
         if shift := first * PAGE_SLOTS:
             slots = slice(slots.start - shift, slots.stop - shift) if isinstance(slots, slice) else slots - shift
-        return [decode(part[rows, heads, slots]) for part in joined]
+        parts = [decode(part[rows, heads, slots]) for part in joined]
+        return [parts[0], parts[-1]]
 
     def locate(self, table: Table) -> list[tuple[int, int, slice, slice]]:
         """Return each run of tokens that fills successive slots of one page, as (row, page, slots, tokens)."""
@@ -164,4 +166,5 @@ class PagedView(CacheView):
         new = encode(new, self.dtype).permute(1, 2, 0, 3)
         for row, page, slots, tokens in places:
             num_evicted, pages = self.rows[row][self.layout.group_of_layer[layer]]
-            pages[page - num_evicted].layers[layer][:, :, slots] = new[:, :, tokens]
+            parts = pages[page - num_evicted].layers[layer]
+            parts[:, :, slots] = new[: len(parts), :, tokens]

@@ -1,6 +1,7 @@
 """How one step addresses a KV cache, whatever its memory layout."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,30 +34,34 @@ class CacheView(ABC):
 
     @abstractmethod
     def write(self, layer: int, places: Any, new: torch.Tensor) -> None:
-        """Store the tokens' keys and values, given as `[tokens, 2, kv_heads, head size]`."""
+        """Store the tokens' keys and values, given as `[tokens, 2, kv_heads, head size]`. A layer whose keys are
+        also its values stores only the keys."""
 
 
 class DenseView(CacheView):
-    """The key and value buffers of every layer, each `[rows, kv_heads, capacity, slot size]`."""
+    """The key and value buffers of every layer, each `[rows, kv_heads, capacity, slot size]`. A layer whose keys are
+    also its values has one buffer."""
 
-    def __init__(self, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def __init__(self, layers: Sequence[tuple[torch.Tensor, ...]]) -> None:
         self.layers = layers
         self.dtype = layers[0][0].dtype if layers else torch.float32
-        self._addresses = np.array([(k.data_ptr(), v.data_ptr(), k.shape[2], 0) for k, v in layers], CACHE_LAYER)
+        addresses = [(parts[0].data_ptr(), parts[-1].data_ptr(), parts[0].shape[2], 0) for parts in layers]
+        self._addresses = np.array(addresses, CACHE_LAYER)
 
     @property
     def addresses(self) -> NDArray[np.void]:
         return self._addresses
 
     def read(self, layer: int, rows: Index, slots: Index, heads: Index = slice(None)) -> list[torch.Tensor]:
-        return [decode(part[rows, heads, slots]) for part in self.layers[layer]]
+        parts = [decode(part[rows, heads, slots]) for part in self.layers[layer]]
+        return [parts[0], parts[-1]]
 
     def locate(self, table: Table) -> torch.Tensor:
         return torch.from_numpy(np.stack([table["row"], table["slot"]])).to(self.layers[0][0].device)
 
     def write(self, layer: int, places: torch.Tensor, new: torch.Tensor) -> None:
         rows, slots = places
-        for part, values in zip(self.layers[layer], encode(new, self.dtype).unbind(1), strict=True):
+        for part, values in zip(self.layers[layer], encode(new, self.dtype).unbind(1), strict=False):
             part[rows, :, slots] = values
 
     def clear(self, rows: Index, slots: Index) -> None:

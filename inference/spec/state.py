@@ -10,6 +10,9 @@ class PagedKV:
     kv_heads: int
     head_size: int
     window: int = 0
+    latent_size: int = 0
+    """If above 0, this is the state of latent attention, whose keys are also its values and are stored once. Each key
+    is its rotated channels, and then a latent of this size."""
 
 
 @dataclass(frozen=True)

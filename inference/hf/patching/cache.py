@@ -12,22 +12,28 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from ...cache.dense import CacheBuffer, KVCache
+from ...cache.dense import KVCache, LayerBuffers
 from ...cache.kv_format import decode
 from ...layers.transformer import Transformer
 from ..compat import DUMMY_LAYER
 from .recurrent_states import CachedRecurrentStates
 
 
-class BufferedLayer(DynamicLayer):
+def _part_property(index: int) -> Any:
+    return property(
+        lambda self: self.keys_and_values()[index].get(), lambda self, value: self.keys_and_values()[index].set(value)
+    )
+
+
+class BufferedLayer(DynamicLayer, LayerBuffers):
     """A cache layer on our buffers. It keeps every slot even under a sliding window, which attention applies."""
 
     def __init__(self) -> None:
-        self.parts = CacheBuffer(), CacheBuffer()
-        super().__init__()
+        LayerBuffers.__init__(self)
+        DynamicLayer.__init__(self)
 
-    keys = property(lambda self: self.parts[0].get(), lambda self, value: self.parts[0].set(value))
-    values = property(lambda self: self.parts[1].get(), lambda self, value: self.parts[1].set(value))
+    keys = _part_property(0)
+    values = _part_property(1)
     is_initialized = property(lambda self: self.parts[0].buffer is not None, lambda self, value: None)
     dtype = property(lambda self: decode(self.parts[0].buffer[:0]).dtype)
     device = property(lambda self: self.parts[0].buffer.device)
@@ -79,7 +85,7 @@ def needs_gradient(cache: Any) -> bool:
         if type(layer) is LinearAttentionLayer:
             tensors = (*layer.conv_states.values(), *layer.recurrent_states.values())
         elif type(layer) is BufferedLayer:
-            tensors = layer.parts[0].buffer, layer.parts[1].buffer
+            tensors = tuple(part.buffer for part in layer.parts)
         else:
             tensors = layer.keys, layer.values
         if any(tensor is not None and tensor.requires_grad for tensor in tensors):
@@ -128,8 +134,8 @@ def adopt_cross(cache: EncoderDecoderCache, num_layers: int) -> KVCache:
     return KVCache(_adopt_layers(cross, range(num_layers)))
 
 
-def _adopt_layers(cache: Any, indices: Iterable[int]) -> list[tuple[CacheBuffer, CacheBuffer]]:
+def _adopt_layers(cache: Any, indices: Iterable[int]) -> list[LayerBuffers]:
     for index, layer in enumerate(cache.layers):
         if type(layer) not in (BufferedLayer, LinearAttentionLayer, DUMMY_LAYER):
             cache.layers[index] = _buffered(layer)
-    return [cache.layers[index].parts for index in indices]
+    return [cache.layers[index] for index in indices]
