@@ -7,8 +7,8 @@ from pathlib import Path
 import platformdirs
 
 OPS = (
-    "all_reduce", "attention", "conv", "embedding", "layer_norm", "linear", "mask", "moe", "residual", "rms_norm",
-    "rope", "sample", "scan", "softmax",
+    "all_reduce", "attention", "conv", "embedding", "latent_attention", "layer_norm", "linear", "mask", "moe",
+    "residual", "rms_norm", "rope", "sample", "scan", "softmax",
 )  # fmt: skip
 ISAS = ("avx512", "avx2", "neon", "portable")
 _TRUE = ("true", "1", "yes", "on")

@@ -17,6 +17,8 @@ _MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3}
 _GEMMA4 = {**_GROUPED, **_MIXED_LAYERS, "head_dim": 8, "global_head_dim": 16, "sliding_window": 4}
 _LAYER_TABLE = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
+_LATENT = {"kv_lora_rank": 20, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10}
+_LATENT |= {**_DENSE, "num_key_value_heads": 4, "n_routed_experts": 6, "moe_intermediate_size": 20, "topk_group": 1}
 _LEARNED_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 _LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"]}
 _DELTA = {**_GROUPED, **_LINEAR_ATTENTION, "head_dim": 16, "linear_key_head_dim": 10, "linear_value_head_dim": 6}
@@ -54,6 +56,7 @@ CONFIGS = {
     "albert": {**_DENSE, "embedding_size": 40},
     "camembert": _DENSE,
     "cohere": _GROUPED,
+    "deepseek_v3": {**_LATENT, "first_k_dense_replace": 1, "n_group": 2, "num_experts_per_tok": 2},
     "electra": {**_DENSE, "embedding_size": 48},
     "exaone4": {**_GROUPED, "sliding_window": None, "layer_types": ["full_attention"] * 2},
     "falcon": {**_SIZES, "ffn_hidden_size": 72},
@@ -61,6 +64,7 @@ CONFIGS = {
     "gemma3_text": {**_GROUPED, **_MIXED_LAYERS, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16},
     "gemma4_text": {**_GEMMA4, **_LAYER_TABLE},
     "gemma4_unified_text": _GEMMA4,
+    "glm4_moe_lite": {**_LATENT, "v_head_dim": 20},
     "gpt_bigcode": _SIZES,
     "granite": _GROUPED,
     "granitemoehybrid": {**_GROUPED, **_LINEAR_ATTENTION, **_GRANITE_MAMBA, "shared_intermediate_size": 40},
@@ -88,6 +92,7 @@ ENCODERS = ["albert", "bert", "camembert", "distilbert", "electra", "modernbert"
 ENCODERS += ["gte", "nomic_bert"]
 MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
 MIXTURES += ["granitemoehybrid", "qwen3_5_moe_text", "qwen3_next"]
+MIXTURES += ["deepseek_v3", "glm4_moe_lite"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 

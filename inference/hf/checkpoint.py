@@ -17,6 +17,7 @@ from ..cached import cached_property
 from ..config import InferenceConfig
 from ..engine import InferenceEngine
 from ..families.family import UnsupportedModel
+from ..spec import PagedKV
 from ..system import budget
 from ..weights.formats import BLOCK
 from . import sentence_models
@@ -143,10 +144,8 @@ class Checkpoint:
         token_bytes = getattr(self.config, "hidden_size", 0) * precision.dtype.itemsize
         with suppress(UnsupportedModel):  # The cache size of an unknown family cannot be estimated.
             stack = families.describe(self.skeleton.base_model).stack
-            shapes = [
-                CacheShape(attention.kv_heads, attention.head_size, precision.internal_cache_dtype, device)
-                for attention in stack.attentions
-            ]
+            states = (op.state for op in stack.ops if isinstance(op.state, PagedKV))
+            shapes = [CacheShape.of(state, precision.internal_cache_dtype, device) for state in states]
             token_bytes += stack.causal * sum(shape.slot_bytes for shape in shapes)
         block_bytes = precision.weights.row_size(8 * BLOCK) * precision.weights.dtype.itemsize // 8
         needed = self.skeleton.num_parameters() // BLOCK * block_bytes + rows * length * token_bytes

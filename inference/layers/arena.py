@@ -56,7 +56,8 @@ def scratch_cache(layout: CacheLayout, rows: int, slots: int) -> DenseView:
             view.zero_()
         return views
 
-    return DenseView(list(zip(buffers(), buffers(), strict=True)))
+    layers = zip(layout.kv_shapes, buffers(), buffers(), strict=True)
+    return DenseView([(keys, values)[: shape.parts] for shape, keys, values in layers])
 
 
 def _step(

@@ -44,15 +44,13 @@ class _AttentionBase(SublayerOp):
         self.linear, self.rope_and_cache = LinearOp(target), RopeAndCacheOp(target)
         self.softmax, self.out = SoftmaxOp(_target=target), RowParallelLinear(f"{name}.out", store, target)
 
-    def _attend(
-        self, arena: Arena, step: Step, qkv: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
+    def _attend(self, arena: Arena, step: Step, qkv: torch.Tensor) -> torch.Tensor:
         context = arena[self._context]
         if step.dense is None:
             self.attention(step, self.cache_index, self.heads, qkv, self._precision, self.rules, context)
         else:
             context[: step.count] = self._attend_densely(step, qkv[: step.count], step.dense)
-        self.out(step, context, residual, out)
+        return context
 
     def _attend_densely(self, step: Step, qkv: torch.Tensor, dense: DenseMask) -> torch.Tensor:
         """Take the general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
@@ -131,7 +129,7 @@ class Attention(_AttentionBase):
         self.rope_and_cache(step, self.cache_index, self._projected_heads, qkv, self.rotary, squares)
 
     def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
-        self._attend(arena, arena.step, arena[self._qkv], residual, out)
+        self.out(arena.step, self._attend(arena, arena.step, arena[self._qkv]), residual, out)
 
 
 class CrossAttention(_AttentionBase):
@@ -157,7 +155,7 @@ class CrossAttention(_AttentionBase):
 
     def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         assert arena.cross_step is not None
-        self._attend(arena, arena.cross_step, arena[self._queries], residual, out)
+        self.out(arena.cross_step, self._attend(arena, arena.cross_step, arena[self._queries]), residual, out)
 
 
 def _head_norm(spec: AttentionSpec, name: str, store: WeightStore, device: torch.device) -> Norm | None:

@@ -9,6 +9,7 @@ from ..runtime.target import Target
 from ..spec import (
     AttentionSpec,
     CrossAttentionSpec,
+    LatentAttentionSpec,
     LayerInputMlpSpec,
     MlpSpec,
     NormSpec,
@@ -21,6 +22,7 @@ from ..weights.store import WeightStore
 from .arena import Arena
 from .attention import Attention, CrossAttention
 from .conv import ShortConv
+from .latent_attention import LatentAttention
 from .layer_inputs import LayerInputMlp, LayerInputs
 from .mlp import Mlp
 from .moe import Moe
@@ -55,7 +57,9 @@ class Sublayer:
         spec, name = stack.layers[layer][index], sublayer_names(layer, stack.layers[layer])[index]
         self.spec, self.begins_layer, self._ends_layer = spec, index == 0, index == len(stack.layers[layer]) - 1
         self.op: SublayerOp
-        if isinstance(spec.op, AttentionSpec):
+        if isinstance(spec.op, LatentAttentionSpec):
+            self.op = LatentAttention(spec.op, name, layer, states, store, target, stack.ropes)
+        elif isinstance(spec.op, AttentionSpec):
             self.op = Attention(spec.op, name, layer, states, store, target, stack.ropes)
         elif isinstance(spec.op, CrossAttentionSpec):
             self.op = CrossAttention(spec.op, name, layer, states, store, target)

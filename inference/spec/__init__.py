@@ -4,6 +4,7 @@ A spec is frozen, and holds only numbers and names. A family writes one; `weight
 """
 
 from .attention import AttentionSpec, CrossAttentionSpec, Frequencies, QkNorm, RelativeBias, RopeSpec
+from .latent_attention import LatentAttentionSpec
 from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
 from .recurrent import ScanShape, ScanSpec, ShortConvSpec
@@ -18,6 +19,7 @@ __all__ = [
     "EmbeddingSpec",
     "EncoderKV",
     "Frequencies",
+    "LatentAttentionSpec",
     "Layer",
     "LayerInputMlpSpec",
     "LayerInputsSpec",

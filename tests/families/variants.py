@@ -21,6 +21,8 @@ def every_expert(family):
     """
     if family not in tiny.MIXTURES:
         return {}
+    if "n_routed_experts" in tiny.CONFIGS[family]:
+        return {"n_routed_experts": 3, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1}
     return {
         "num_local_experts" if family in ("mixtral", "granitemoehybrid") else "num_experts": 3,
         "num_experts_per_tok": 3,
@@ -56,6 +58,8 @@ SHARED_KV = {
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6}
 _GRANITE_HYBRID = {"position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_d_conv": 3, "rms_norm_eps": 0.1}
 _DELTA = {"linear_conv_kernel_dim": 3, "linear_num_key_heads": 3, "linear_num_value_heads": 6, "rms_norm_eps": 0.1}
+_MSCALE = rope("yarn", factor=4.0, original_max_position_embeddings=16, mscale=0.7, mscale_all_dim=1.3)
+_ROUTING = {"norm_topk_prob": False, "routed_scaling_factor": 1.3, "n_shared_experts": 2}
 
 # One for each family: it runs in every dtype, on every back end and over two ranks.
 CHANGED = {
@@ -80,6 +84,7 @@ CHANGED = {
     "albert": {**_BERT, "num_hidden_layers": 3, "num_hidden_groups": 2, "embedding_size": 56},
     "camembert": _BERT,
     "cohere": {"use_qk_norm": True, "logit_scale": 0.3, "layer_norm_eps": 0.1, "attention_bias": True, **rope()},
+    "deepseek_v3": {**_LLAMA, **_MSCALE, **_ROUTING, "attention_bias": True},
     "electra": {**_BERT, "embedding_size": 32},
     "exaone4": {**_LLAMA, **_EARLY_WINDOW, "head_dim": 8, **rope()},
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True, "activation": "relu", **rope()},
@@ -87,6 +92,7 @@ CHANGED = {
     "gemma3_text": {**_GEMMA, **_TWO_ROPES},
     "gemma4_text": {**_GEMMA4, **SHARED_KV, "hidden_size_per_layer_input": 36},
     "gemma4_unified_text": {**_GEMMA4, **_KEYS_AS_VALUES, **_TWO_ROPES, "tie_word_embeddings": False},
+    "glm4_moe_lite": {**_ROUTING, "q_lora_rank": None, "rope_interleave": False, "kv_lora_rank": 34, **rope()},
     "gpt_bigcode": {**_SIZES, "scale_attn_weights": False, "tie_word_embeddings": False},
     "granite": {**_LLAMA, **_BIASES, **_MULTIPLIERS, "logits_scaling": 0.7},
     "granitemoehybrid": {**_MULTIPLIERS, **_GRANITE_HYBRID, "logits_scaling": 0.7, "attention_bias": True, **rope()},

@@ -53,7 +53,7 @@ def test_fault_in_the_cache_is_caught(monkeypatch):
 
     def forgetful(cache, *rest):
         commit(cache, *rest)
-        cache.layers[0][1].buffer.zero_()
+        cache.layers[0].parts[1].buffer.zero_()
 
     monkeypatch.setattr(KVCache, "commit", forgetful)
     assert_refused(tiny.model("llama"), "cached decode step", SelfCheckError)

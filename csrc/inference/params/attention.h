@@ -45,8 +45,10 @@ struct RopeAndCacheParams : CacheParams {
   float epsilon;
   float clip;  // If above 0, the bound on queries, keys and values.
 
-  int64_t values_from_keys;  // There are no value heads: each key head, as it is given, is also the value.
-  int64_t norms_values;      // The values have an RMSNorm without a gain.
+  // There are no value heads: each key head, as it is given, is also the value. The thread that writes a channel of the
+  // value then writes that of the key, so a cache whose values lie where its keys do is left with the keys.
+  int64_t values_from_keys;
+  int64_t norms_values;  // The values have an RMSNorm without a gain.
   float value_epsilon;
   float growth;  // See `query_factor`.
   int64_t growth_period;

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from ...runtime import backend
 from ...runtime.target import Target
 from ..layer_norm import LayerNormOp, RMSNormOp
-from . import attention, layer_input, products, recurrent, rows
+from . import attention, latent_attention, layer_input, products, recurrent, rows
 from .probe import Probe
 
 PROBES: dict[str, Callable[[], Iterator[Probe]]] = {
@@ -25,6 +25,7 @@ PROBES: dict[str, Callable[[], Iterator[Probe]]] = {
     "embedding": lambda: chain(products.embeddings(), layer_input.layer_inputs()),
     "conv": recurrent.convolutions,
     "scan": recurrent.scans,
+    "latent_attention": latent_attention.probes,
     "layer_norm": partial(rows.norms, LayerNormOp),
     "linear": products.products,
     "mask": rows.masks,

@@ -8,6 +8,7 @@ from ...distributed.ranks import Ranks
 from ...spec import (
     AttentionSpec,
     CrossAttentionSpec,
+    LatentAttentionSpec,
     Layer,
     LayerInputMlpSpec,
     LayerInputsSpec,
@@ -20,6 +21,7 @@ from ...spec import (
 )
 from .attention import attention_entries, cross_attention_entries
 from .entry import EMBEDDING, HEAD, Entry, norm_entries
+from .latent_attention import latent_attention_entries
 from .mlp import mlp_entries, moe_entries
 from .recurrent import conv_entries, scan_entries
 
@@ -82,7 +84,9 @@ def _sublayer_entries(name: str, sublayer: Sublayer, width: int, ranks: Ranks) -
         yield from norm_entries(f"{name}.{part}", getattr(sublayer, part), width)
     if sublayer.output_scale is not None:
         yield Entry(f"{name}.output_scale", "layer scalar", "vector", sublayer.output_scale, (1,))
-    if isinstance(op := sublayer.op, AttentionSpec):
+    if isinstance(op := sublayer.op, LatentAttentionSpec):
+        yield from latent_attention_entries(name, op, width, ranks)
+    elif isinstance(op, AttentionSpec):
         yield from attention_entries(name, op, width, ranks)
     elif isinstance(op, CrossAttentionSpec):
         yield from cross_attention_entries(name, op, width, ranks)
