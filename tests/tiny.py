@@ -106,9 +106,12 @@ def model(family, task=None, **options):
 def randomized(built):
     built.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
-    for parameter in built.parameters():
+    for name, parameter in built.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.copy_(noise * 0.15 if parameter.dim() > 1 else parameter + noise * 0.2)
+        if name.endswith(("A_log", "dt_bias")):  # With their own values, a state is forgotten within a token or two.
+            parameter.copy_(noise - 1.5)
+        else:
+            parameter.copy_(noise * 0.15 if parameter.dim() > 1 else parameter + noise * 0.2)
     for name, buffer in built.named_buffers():
         if name.endswith(_LEARNED_BUFFERS):
             buffer.add_(torch.randn(buffer.shape, generator=generator) * 0.2)

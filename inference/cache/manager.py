@@ -26,7 +26,7 @@ from .layout import CacheLayout
 from .mtp import MtpCache
 from .paged import LayerGroup, Page, PagedView, PageTable, pages_for
 from .prefix import Namespace, PrefixCache
-from .recurrent import RecurrentState
+from .recurrent import RecurrentState, StatePool
 from .state import CacheState
 
 GENERATION_PROMPT_TOKENS = 16
@@ -87,6 +87,7 @@ class CacheManager:
         self._prefix_cache, self._chunk_size, self._min_over_ranks = prefix_cache, chunk_size, min_over_ranks
         self._admitted: set[SequenceCache] = set()
         self._last_view: PagedView | None = None
+        self._state_pool = StatePool()
         self._freed_since_trim = False
 
     # Memory
@@ -128,6 +129,7 @@ class CacheManager:
         cache.reserved_length = cache.expected_fork_length = cache.branch_point = 0
         cache.mtp = MtpCache()
         self._admitted.discard(cache)
+        self._state_pool.clear()
         self._last_view, self._freed_since_trim = None, True
 
     def _missing_bytes(self, cache: SequenceCache, length: int) -> int:
@@ -151,9 +153,10 @@ class CacheManager:
     def _free_bytes(self, wanted: int, device: torch.device) -> float:
         """Return the free memory. If that is less than is `wanted`, first empty the prefix cache and trim the heap."""
         free = budget.available(wanted, device)  # It skips the lookup if little is wanted.
-        if wanted <= free or not (self._prefix_cache.nbytes or self._freed_since_trim):
+        if wanted <= free or not (self._prefix_cache.nbytes or self._state_pool or self._freed_since_trim):
             return free
         self._prefix_cache.clear()
+        self._state_pool.clear()
         resident.trim_heap()
         self._freed_since_trim = False
         return budget.available(wanted, device)
@@ -213,7 +216,7 @@ class CacheManager:
         if start == cache.state.length:
             cache.uncommitted = {}
         lengths = {*commit_lengths, *self._snapshot_lengths(cache, start, stop)}
-        outputs = {at: RecurrentState.empty(layout.states.recurrent_size, layout.device) for at in lengths}
+        outputs = {at: self._state_pool.take(layout.states.recurrent_size, layout.device) for at in lengths}
         cache.uncommitted |= outputs
         return RecurrentIO(cache.uncommitted.get(start, cache.state.recurrent), outputs)
 

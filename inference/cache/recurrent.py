@@ -4,12 +4,16 @@ A state is written once, by the step that makes it. Forks, snapshots and drafts 
 never copy them.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from ..runtime.abi import STATE_LINK
+from ..system import huge_pages
+
+_MIN_POOLED_BYTES = 1 << 20
 
 
 class RecurrentState:
@@ -20,7 +24,33 @@ class RecurrentState:
     @classmethod
     def empty(cls, size: int, device: torch.device) -> "RecurrentState":
         with torch.inference_mode(False):  # Any caller's thread may run the step that writes it.
-            return cls(torch.empty(size, dtype=torch.float32, device=device))
+            return cls(huge_pages.empty((size,), torch.float32, device))
+
+
+class StatePool:
+    """Reuses the host memory of states that nothing holds any more. Every decode step writes a new state, and for a
+    large one the page faults of a fresh allocation would take longer than the writing."""
+
+    def __init__(self) -> None:
+        self._lent: list[tuple[weakref.ref[RecurrentState], torch.Tensor]] = []
+
+    def __len__(self) -> int:
+        return len(self._lent)
+
+    def take(self, size: int, device: torch.device) -> RecurrentState:
+        for index, (holder, memory) in enumerate(self._lent):
+            if holder() is None and len(memory) == size:
+                state = RecurrentState(memory)
+                self._lent[index] = weakref.ref(state), memory
+                return state
+        state = RecurrentState.empty(size, device)
+        if device.type == "cpu" and state.nbytes >= _MIN_POOLED_BYTES:  # Otherwise the allocator reuses it.
+            self._lent.append((weakref.ref(state), state.memory))
+        return state
+
+    def clear(self) -> None:
+        """Let go of all memory. States that are in use keep theirs."""
+        self._lent = []
 
 
 class StateLinks:

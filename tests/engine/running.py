@@ -19,6 +19,9 @@ from .. import tiny
 
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "max_position_embeddings": 1024}
 HYBRID = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_SCANS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRIDS = {"lfm2": HYBRID, "qwen3_5_text": _SCANS, "granitemoehybrid": _SCANS | {"num_local_experts": 0}}
+"""A family for each recurrent op: the convolution, the gated delta rule and Mamba-2."""
 
 
 def runner_of(family="llama", device="cpu", chunk_size=64, options=(), **config):

@@ -5,13 +5,14 @@ import random
 import pytest
 import torch
 
+from inference.cache.recurrent import RecurrentState, StatePool
 from inference.engine.core import EngineCore
 from inference.engine.draft_model import ModelDrafter
 from inference.engine.request import Prompt
 from inference.layers.transformer import Transformer
 
 from .. import tiny
-from .running import HYBRID, Memory, request_of, run_alone, runner_of
+from .running import HYBRID, HYBRIDS, Memory, request_of, run_alone, runner_of
 from .test_schedules import FlawedDrafter
 
 SMALL = {"hidden_size": 48, "intermediate_size": 72}
@@ -93,7 +94,7 @@ def test_a_prefix_is_reused_only_where_its_window_is_still_cached(family, device
 
 
 def test_a_recurrent_model_resumes_at_its_snapshots(device, reused):
-    runner, plain = with_and_without_reuse("lfm2", device, HYBRID)
+    runner, plain = with_and_without_reuse("qwen3_5_text", device, HYBRIDS["qwen3_5_text"])
     first = text(250)
     answered = run_alone(plain, first, 4)[0]
     assert reused(runner, plain, first) == 0
@@ -121,3 +122,14 @@ def test_snapshots_count_against_the_prefix_caches_limit(monkeypatch):
 def test_prompts_with_different_salts_share_nothing(reused):
     runner, plain = with_and_without_reuse("llama", "cpu", {})
     assert [reused(runner, plain, Prompt(text(30), cache_salt=salt)) for salt in "aba"] == [0, 0, 29]
+
+
+def test_decode_steps_reuse_the_memory_of_large_states(monkeypatch):
+    options = HYBRIDS["qwen3_5_text"] | {"linear_key_head_dim": 256, "linear_value_head_dim": 128}
+    runner, allocate, allocated = runner_of("qwen3_5_text", options=options), RecurrentState.empty, []
+    monkeypatch.setattr(RecurrentState, "empty", lambda *args: allocated.append(args) or allocate(*args))
+    tokens, logits = run_alone(runner, [5, 6, 7], 20, return_logits=True)
+    assert len(allocated) <= 3
+    monkeypatch.setattr(StatePool, "take", lambda pool, *args: allocate(*args))
+    expected_tokens, expected = run_alone(runner, [5, 6, 7], 20, return_logits=True)
+    assert tokens == expected_tokens and all(map(torch.equal, logits, expected))

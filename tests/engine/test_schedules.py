@@ -13,7 +13,7 @@ from inference.ops.plan.sample_batch import LogitBias
 from .. import tiny
 from ..conftest import ISAS, select_backend
 from ..ops.exact import threads
-from .running import HYBRID, interrupting, request_of, run, run_alone, runner_of
+from .running import HYBRIDS, interrupting, request_of, run, run_alone, runner_of
 
 
 class FlawedDrafter:
@@ -82,14 +82,15 @@ def check_schedule(runner, seed, longest=150, exact=True):
 
 FORMATS = {name: {"dtype": name} for name in ("fp32", "fp16", "bf16", "int8", "int4")}
 FORMATS["int8 cache"] = {"dtype": "int8", "kv_dtype": "int8"}
-FAMILIES = {"llama": {}, "lfm2": HYBRID, "gemma2": {"sliding_window": 20}}
+FAMILIES = {"llama": {}, "gemma2": {"sliding_window": 20}, **HYBRIDS}
 
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_schedules_give_the_same_bits(name, isa, monkeypatch):
     device = select_backend(isa, monkeypatch)
-    for seed, (family, options) in enumerate(FAMILIES.items()):
+    # Recurrent ops compute in fp32 whatever the format.
+    for seed, (family, options) in enumerate(list(FAMILIES.items())[: None if name == "fp32" else 3]):
         with threads(1 + seed % 2):
             check_schedule(runner_of(family, device, options=options, **FORMATS[name]), seed)
 
@@ -116,10 +117,10 @@ def test_many_schedules_with_long_prompts_and_whole_chunks_give_the_same_bits(na
     ]
     for seed in range(30):
         with threads(1 + seed // 10):
-            check_schedule(runners[seed % 3], seed, longest=900)
+            check_schedule(runners[seed % len(runners)], seed, longest=900)
 
 
-@pytest.mark.parametrize("family", ["lfm2", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma2"])
 def test_every_back_end_gives_the_same_tokens(family, device):
     options = FAMILIES[family] | {"hidden_size": 48, "intermediate_size": 72}
     check_schedule(runner_of(family, device, options=options), 0, 90, exact=False)

@@ -1,4 +1,4 @@
-"""LFM2's convolution state, in a caller's cache and in the engine, against stock transformers."""
+"""Recurrent state, in a caller's cache and in the engine, against stock transformers."""
 
 import copy
 from contextlib import suppress
@@ -11,21 +11,25 @@ import transformers
 from inference import families, from_pretrained, init_inference
 
 from .. import tiny
-from ..engine.running import HYBRID
+from ..cases import cases
+from ..engine.running import HYBRIDS
 from ..hf.compare import CACHE, assert_same, cache_of, ids
 from ..hf.test_generate import ENDS, SCORES, StopAtMultiple, in_loop
+from .backends import on_main_backends
 
-LONG = HYBRID | {"max_position_embeddings": 32_000}
-
-
-def pair(device="cpu", **options):
-    return tiny.pair("lfm2", device, **LONG | options)
+LONG = {family: options | {"max_position_embeddings": 32_000} for family, options in HYBRIDS.items()}
+each_kind = pytest.mark.parametrize("family", LONG)
 
 
-def assert_same_conv_states(actual, expected):
+def pair(family="lfm2", device="cpu", **options):
+    return tiny.pair(family, device, **LONG[family] | options)
+
+
+def assert_same_states(actual, expected):
     assert int(actual.get_seq_length()) == int(expected.get_seq_length())
     for index in 0, 2:
-        assert_same(actual.layers[index].conv_states[0], expected.layers[index].conv_states[0])
+        for kind in "conv_states", "recurrent_states":
+            assert_same(getattr(actual.layers[index], kind)[0], getattr(expected.layers[index], kind)[0])
 
 
 MASKS = {
@@ -36,10 +40,13 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("skip_padding", [False, True])
-@pytest.mark.parametrize("name", MASKS)
-def test_a_forward_continues_its_cache_across_chunks_and_padding(name, skip_padding, device):
-    stock = tiny.model("lfm2", **LONG).to(device)
+@on_main_backends
+@pytest.mark.parametrize(
+    ("family", "name", "skip_padding"),
+    cases(LONG, MASKS, [False, True], quick=lambda family, name, skips: skips == (name in ("left", "holes"))),
+)
+def test_a_forward_continues_its_cache_across_chunks_and_padding(family, name, skip_padding, device):
+    stock = tiny.model(family, **LONG[family]).to(device)
     engine = init_inference(copy.deepcopy(stock), skip_padding=skip_padding)
     engine._runner.chunk_size = 4
     tokens, mask, caches = ids(2, 9).to(device), torch.tensor(MASKS[name], device=device), [None, None]
@@ -48,19 +55,21 @@ def test_a_forward_continues_its_cache_across_chunks_and_padding(name, skip_padd
         ours, theirs = (model(**call, **{CACHE: cache}) for model, cache in zip((engine, stock), caches, strict=True))
         caches = [cache_of(ours), cache_of(theirs)]
         assert_same(ours.logits, theirs.logits, mask[:, start:stop].bool())
-        assert_same_conv_states(*caches)
+        assert_same_states(*caches)
 
 
-def test_a_forward_without_a_cache_keeps_rows_apart_and_packed_sequences_as_stock_does(device):
-    stock, engine = pair(device)
+@each_kind
+def test_a_forward_without_a_cache_keeps_rows_apart_and_packed_sequences_as_stock_does(family):
+    stock, engine = pair(family)
     engine._runner.chunk_size = 4
-    tokens, restarting = ids(3, 9).to(device), (torch.arange(9, device=device) % 3).expand(3, -1)
+    tokens, restarting = ids(3, 9), (torch.arange(9) % 3).expand(3, -1)
     for options in {}, {"position_ids": restarting}, {"output_attentions": True, "output_hidden_states": True}:
         assert_same(engine(tokens, use_cache=False, **options), stock(tokens, use_cache=False, **options))
 
 
-def test_a_cache_passes_between_stock_and_ours():
-    stock, engine = pair()
+@each_kind
+def test_a_cache_passes_between_stock_and_ours(family):
+    stock, engine = pair(family)
     tokens, cache = ids(2, 12), transformers.DynamicCache(config=stock.config)
     turns = [(stock, 0, 1), (engine, 1, 3), (stock, 3, 4), (engine, 4, 5), (stock, 5, 9), (engine, 9, 12)]
     logits = [model(tokens[:, start:stop], **{CACHE: cache}).logits for model, start, stop in turns]
@@ -72,16 +81,19 @@ def test_a_cache_passes_between_stock_and_ours():
     [{}, ENDS, {"stopping_criteria": [StopAtMultiple()]}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 4}],
     ids=["plain", "end tokens", "criterion", "beams", "drafts"],
 )
-@pytest.mark.parametrize("lengths", [[1], [2], [2, 7, 70]], ids=str)
-def test_generate_returns_a_cache_that_it_can_continue(lengths, options):
-    stock, engine = pair()
+@pytest.mark.parametrize(
+    ("family", "lengths"),
+    cases(LONG, [(1,), (2,), (2, 7, 70)], quick=lambda family, lengths: family == "qwen3_5_text" or len(lengths) > 1),
+)
+def test_generate_returns_a_cache_that_it_can_continue(family, lengths, options):
+    stock, engine = pair(family)
     reference = {name: value for name, value in options.items() if name != "prompt_lookup_num_tokens"}
     options = reference if len(lengths) > 1 else options
     request = tiny.padded(lengths, "left") | {"max_new_tokens": 9, "return_dict_in_generate": True}
     with in_loop("ours", engine.module):
         ours, theirs = engine.generate(**request, **options), stock.generate(**request, **reference)
     assert_same(ours.sequences, theirs.sequences)
-    assert_same_conv_states(cache_of(ours), cache_of(theirs))
+    assert_same_states(cache_of(ours), cache_of(theirs))
     if "num_beams" not in options:
         longer = torch.cat([theirs.sequences, ids(len(lengths), 3)], 1)
         mask = torch.nn.functional.pad(request["attention_mask"], (0, longer.shape[1] - max(lengths)), value=1)
@@ -106,7 +118,7 @@ def test_sequence_boundaries_for_the_convolution_go_to_the_stock_forward():
 
 def test_a_folder_from_before_the_family_was_fused_opens_and_says_so(tmp_path):
     with mock.patch.dict(families.FAMILIES, clear=True), pytest.warns(UserWarning, match="no fused path"):
-        engine = init_inference(tiny.model("lfm2", **LONG), dtype="int8")
+        engine = init_inference(tiny.model("lfm2", **LONG["lfm2"]), dtype="int8")
         engine.save_packed(tmp_path / "packed")
     with pytest.warns(UserWarning, match="pack the original model again"):
         reopened = from_pretrained(tmp_path / "packed")
@@ -120,9 +132,11 @@ def test_biased_convolutions_keep_the_stock_forward():
     assert_same(engine(**batch).logits, stock(**batch).logits, batch["attention_mask"].bool())
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "int4"])
-def test_a_packed_folder_generates_the_same_bits(dtype, tmp_path):
-    engine = init_inference(tiny.model("lfm2", **LONG), dtype=dtype)
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("lfm2", "bf16"), ("qwen3_5_text", "int4"), ("granitemoehybrid", "int8")]
+)
+def test_a_packed_folder_generates_the_same_bits(family, dtype, tmp_path):
+    engine = init_inference(tiny.model(family, **LONG[family]), dtype=dtype)
     engine.save_packed(tmp_path / "packed")
     request = tiny.padded([2, 70], "left") | SCORES | {"max_new_tokens": 5}
     reopened = from_pretrained(tmp_path / "packed")
@@ -131,8 +145,13 @@ def test_a_packed_folder_generates_the_same_bits(dtype, tmp_path):
 
 
 @pytest.mark.slow
-def test_twenty_thousand_tokens_do_not_drift_from_stock():
-    stock, engine = pair()
+@each_kind
+def test_twenty_thousand_tokens_do_not_drift_from_stock(family):
+    stock = tiny.model(family, **LONG[family])
+    for name, parameter in stock.named_parameters():
+        if name.endswith("A_log"):  # The heads' decays run from nearly 1 to nearly 0.
+            parameter.copy_(torch.tensor([-14.0, -7.0, 0.0, 3.0]))
+    engine = init_inference(copy.deepcopy(stock))
     stock.set_attn_implementation("sdpa")
     request = SCORES | {"input_ids": ids(1, 20_000), "max_new_tokens": 8, "min_new_tokens": 8}
     ours, theirs = engine.generate(**request), stock.generate(**request)
