@@ -76,7 +76,8 @@ def test_the_heads_logits_are_those_of_its_formula(tmp_path, device, monkeypatch
     [
         ("qwen3_5_moe_text", {}),
         ("qwen3_next", {"split_experts": True}),
-        ("qwen3_moe", {"naming": "deepseek"}),
+        ("deepseek_v3", {"naming": "deepseek", "split_experts": True}),
+        pytest.param("glm4_moe_lite", {"naming": "deepseek", "split_experts": True}, marks=pytest.mark.slow),
     ],
 )
 def test_the_logits_are_right_in_other_families_and_namings(family, saving, tmp_path, monkeypatch):

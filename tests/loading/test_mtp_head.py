@@ -28,7 +28,10 @@ def assert_same_head(engine, other):
     torch.testing.assert_close(head_weights(engine), head_weights(other), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("qwen3_5_text", "fp32"), ("qwen3_next", "int4")])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("qwen3_5_text", "fp32"), ("qwen3_next", "int4"), pytest.param("deepseek_v3", "int4", marks=pytest.mark.slow)],
+)
 def test_a_packed_folder_and_a_pickle_keep_the_head(family, dtype, tmp_path):
     checkpoint(tmp_path / "stock", family, split_experts=True)
     engine = from_pretrained(tmp_path / "stock", dtype=dtype, **QUICK)
