@@ -13,6 +13,10 @@ from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
 from ..spec import MoeSpec, NormSpec
 from ..spec.mlp import BranchNorms
+from ..weights.entries import Entry
+from ..weights.entries.mlp import expert_entries
+from ..weights.packed import PackedWeight
+from ..weights.source import take_runs
 from ..weights.store import WeightStore
 from .arena import Arena
 from .op import SublayerOp
@@ -26,7 +30,8 @@ class Moe(SublayerOp):
         self.route, self.combine = RouteOp(target), CombineOp(target)
         self._matrices, self._rule = own.matrices, _routing_rule(spec, own)
         self._norms = None if spec.norms is None else _BranchNorms(spec.norms, own, target)
-        router, up, down = (own.matrices[part] for part in ("router", "up", "down"))
+        router, entries = own.matrices["router"], expert_entries(spec, own.matrices["up"].inputs, store.ranks)
+        up, down = (_with_biases(entry, own) for entry in entries)
         self.up = Experts(up, spec.experts, down.inputs, self.linear)
         self.down = Experts(down, spec.experts, up.inputs, self.linear)
         self._logits = "router", router.outputs
@@ -50,7 +55,7 @@ class Moe(SublayerOp):
         if spec.latent is not None:
             tokens, experts_norm = arena[self._routed], None
             self.linear(x, self._matrices["latent_in"], tokens, step=step, norm=norm)
-        activation = spec.expert.activation
+        activation = spec.swiglu or spec.expert.activation
         self.grouped_linear(tokens, self.up, routing, inner, from_tokens=True, norm=experts_norm, activation=activation)
         self.grouped_linear(inner, self.down, routing, self._results_in(arena), from_tokens=False)
         if spec.shared is not None:
@@ -89,6 +94,14 @@ class Moe(SublayerOp):
 
     def _results_in(self, arena: Arena) -> torch.Tensor:
         return arena[self._results].view(-1, self.down.outputs)
+
+
+def _with_biases(entry: Entry, store: WeightStore) -> PackedWeight:
+    """Return the experts' matrix with this rank's part of their biases, which the store has as the checkpoint does."""
+    weight, biases = store.matrices[entry.name], store.tensors.get(f"{entry.name}_bias.weight")
+    if biases is None or (entry.columns is not None and store.ranks.rank):
+        return weight
+    return weight.with_bias(take_runs(take_runs(biases.flatten(), entry.ref.order), entry.rows))
 
 
 def _routing_rule(spec: MoeSpec, store: WeightStore) -> RoutingRule:

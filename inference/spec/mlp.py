@@ -26,6 +26,18 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """`(up + 1) * gate * sigmoid(alpha * gate)`, with the gate at most `limit`, and up within that of zero."""
+
+    alpha: float
+    limit: float
+
+    def __post_init__(self) -> None:
+        if not self.limit > 0:
+            raise ValueError(f"swiglu_limit={self.limit} must be above 0")
+
+
+@dataclass(frozen=True)
 class SigmoidRouting:
     """Each expert's score is the sigmoid of its own logit, as in DeepSeek-V3."""
 
@@ -87,6 +99,12 @@ class MoeSpec:
     """A vector with a further factor for each expert's weight."""
     norms: BranchNorms | None = None
     latent: LatentSpec | None = None
+    interleaved: bool = False
+    """A checkpoint has each gate row of an expert right before the row that it multiplies."""
+    biases: tuple[Ref, Ref] | None = None
+    """The `[experts, rows]` biases of the experts' up and down matrices."""
+    swiglu: ClampedSwiglu | None = None
+    """Takes the place of gated experts' activation."""
 
     def __post_init__(self) -> None:
         eligible = self.experts

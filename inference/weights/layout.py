@@ -16,6 +16,7 @@ from .formats import WeightFormat
 
 PANEL = 32
 _HALF = PANEL // 2
+_TRANSPOSED_COLUMNS = 32
 _CHUNK = 1 << 18  # Elements converted at a time: they stay in cache, and no full-size temporary is made.
 
 
@@ -63,9 +64,9 @@ class Layout:
         """Return the rows of `matrix` that belong in the chunk `rows` of the stored rows."""
         count = rows.stop - rows.start
         if not (self.gated and self.panels):
-            return _pad_rows(matrix[rows.start : min(rows.stop, self.rows)], count)
+            return _pad_rows(_row_major(matrix[rows.start : min(rows.stop, self.rows)]), count)
         start, stop = rows.start // 2, min(rows.stop // 2, self.outputs)
-        halves = [_pad_rows(matrix[base + start : base + stop], count // 2) for base in (0, self.outputs)]
+        halves = [_pad_rows(_row_major(matrix[base + start : base + stop]), count // 2) for base in (0, self.outputs)]
         return torch.stack([half.unflatten(0, (-1, _HALF)) for half in halves], 1).flatten(0, 2)
 
     def layer_order(self, values: Tensor) -> Tensor:
@@ -107,6 +108,14 @@ class Layout:
 def _lane_view(panels: Tensor) -> Tensor:
     """View the panels as `[panels, lanes, 32]`. Copying whole lanes is several times faster than copying codes."""
     return (panels.view(torch.int32) if panels.shape[3] > 1 else panels)[..., 0]
+
+
+def _row_major(values: Tensor) -> Tensor:
+    """Copy rows of a transposed matrix a few columns at a time. A plain copy touches another page for each value."""
+    if values.dim() != 2 or values.stride(1) == 1 or values.shape[1] % _TRANSPOSED_COLUMNS or not values.is_cpu:
+        return values
+    tiles = values.unflatten(1, (-1, _TRANSPOSED_COLUMNS)).transpose(0, 1).contiguous()
+    return tiles.transpose(0, 1).flatten(1)
 
 
 def _pad_rows(values: Tensor, count: int) -> Tensor:

@@ -36,10 +36,11 @@ class Stacked:
         for index in range(bisect_right(self._starts, wanted.start) - 1, bisect_right(self._starts, wanted.stop - 1)):
             (matrix, rows), offset = self._runs[index], self._starts[index]
             inside = rows[max(wanted.start - offset, 0) : wanted.stop - offset]
-            pieces.append(matrix[inside.start : inside.stop][:, self._columns.start : self._columns.stop])
+            covering = matrix[inside.start : inside.stop - inside.step + 1]
+            pieces.append(covering[:: inside.step, self._columns.start : self._columns.stop])
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def take_runs(values: Tensor, runs: Sequence[range] | None) -> Tensor:
     """Concatenate the row ranges `runs` of a small tensor, like an eager `Stacked`. None takes all rows."""
-    return values if runs is None else torch.cat([values[run.start : run.stop] for run in runs])
+    return values if runs is None else torch.cat([values[run.start : run.stop : run.step] for run in runs])

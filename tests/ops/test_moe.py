@@ -12,6 +12,7 @@ from inference.ops.plan.linear import LinearOp
 from inference.ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing, RoutingRule
 from inference.ops.plan.norm import Norm
 from inference.runtime.plan import GRAPH_ROWS
+from inference.spec.mlp import ClampedSwiglu
 from inference.weights.layout import PANEL
 
 from .exact import norm64, threads
@@ -28,34 +29,43 @@ def route(device, logits, experts, active, normalize, spare=2, **rule):
     return step, padded, routing
 
 
-def stacked(matrices, dtype, device):
+def stacked(matrices, dtype, device, biases=None):
     """Pack `[1, or 2 if gated, experts, outputs, inputs]` as `Experts`. Also return the matrices to compare with."""
     halves, count, outputs, _ = matrices.shape
     rows = F.pad(matrices, (0, 0, 0, -outputs % PANEL)).flatten(0, 2)
-    weight = packed(rows, None, dtype, device, gated=halves == 2)
+    biases = None if biases is None else F.pad(biases, (0, -outputs % PANEL)).flatten()
+    weight = packed(rows, biases, dtype, device, gated=halves == 2)
     matrices = held(rows, weight).unflatten(0, (halves, count, -1))[:, :, :outputs]
     return Experts(weight, count, outputs, LinearOp(target(device))), matrices
 
 
-def check(device, dtype, logits, active, width=40, inner=20, normalize=False, shared=False):
+def check(device, dtype, logits, active, width=40, inner=20, normalize=False, shared=False, biased=False, swiglu=None):
     """Compare the mixture of experts with float64. The last column of `logits` gates the shared expert."""
     tokens, experts = len(logits), logits.shape[1] - 1
     x, residual, common = torch.randn(3, tokens + 2, width)
     up, down = torch.randn(2, experts, inner, width) / math.sqrt(width), torch.randn(1, experts, width, inner)
     up, down = (matrices.to(dtype).float() if dtype.is_floating_point else matrices for matrices in (up, down))
-    (packed_up, up), (packed_down, down) = stacked(up, dtype, device), stacked(down, dtype, device)
+    up_bias, down_bias = (torch.randn(part.shape[:3]) if biased else None for part in (up, down))
+    packed_up, up = stacked(up, dtype, device, up_bias)
+    packed_down, down = stacked(down, dtype, device, down_bias)
     gain = torch.randn(width)
 
     weights, chosen = logits[:, :-1].double().softmax(1).topk(active)
     weights = weights / weights.sum(1, keepdim=True) if normalize else weights
-    gates, values = torch.einsum("htaiw,tw->htai", up[:, chosen].double(), norm64(x[:tokens], gain, centred=False))
-    expected = torch.einsum("ta,tawi,tai->tw", weights, down[0, chosen].double(), gates * gates.sigmoid() * values)
+    products = torch.einsum("htaiw,tw->htai", up[:, chosen].double(), norm64(x[:tokens], gain, centred=False))
+    gates, values = products + up_bias[:, chosen] if biased else products
+    if swiglu:
+        gates, values = gates.clamp(max=swiglu.limit), values.clamp(-swiglu.limit, swiglu.limit) + 1
+    gated = gates * (gates * (swiglu.alpha if swiglu else 1)).sigmoid() * values
+    expected = torch.einsum("ta,tawi,tai->tw", weights, down[0, chosen].double(), gated)
+    if biased:
+        expected += torch.einsum("ta,taw->tw", weights, down_bias[0, chosen].double())
     expected += logits[:, -1:].double().sigmoid() * common[:tokens] * shared
 
     step, logits, routing = route(device, logits, experts, active, normalize)
     middle, results = (torch.full((len(x) * active, size), torch.nan, device=device) for size in (inner, width))
     grouped, norm = GroupedLinearOp(target(device)), Norm("rms_norm", gain.to(device), None, 1e-5)
-    grouped(x.to(device), packed_up, routing, middle, from_tokens=True, norm=norm, activation="silu")
+    grouped(x.to(device), packed_up, routing, middle, from_tokens=True, norm=norm, activation=swiglu or "silu")
     grouped(middle, packed_down, routing, results, from_tokens=False)
     out = residual.to(device, copy=True)
     CombineOp(target(device))(step, results, routing, (common.to(device), logits) if shared else None, out, out)
@@ -73,6 +83,7 @@ CASES = {
     "experts with no tokens": (9, [-50, 0, -50, -50, 0, 0, -50], 2, {}),
     "all tokens on one": (27, [0, 0, 50, 0], 1, {"width": 70, "inner": 50}),
     "a shared expert": (4, [0] * 5, 2, {"shared": True}),
+    "biases and a clamp": (5, [0] * 4, 2, {"biased": True, "swiglu": ClampedSwiglu(1.3, 0.8)}),
     "more experts than a warp": (3, [0] * 70, 8, {"width": 16, "inner": 8}),
     "no tokens": (0, [0] * 3, 2, {}),
     "more tokens than a graph": (GRAPH_ROWS + 3, [0] * 3, 2, {"width": 16, "inner": 8}),
@@ -92,6 +103,27 @@ def test_matches_float64(case, dtype, device):
 def test_threads_share_the_experts(tokens, dtype, device):
     with threads(3):
         check(device, dtype, torch.randn(tokens, 6), 2, width=520, inner=200)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [FORMATS[0], FORMATS[-1]], ids=str)
+def test_a_tokens_result_depends_on_neither_the_threads_nor_the_other_tokens(dtype, device):
+    """The first expert has enough rows for several bands, and the rows are long enough for several slices."""
+    if device.type != "cpu" or target(device).on_torch("linear"):
+        pytest.skip("only the CPU kernels promise this")
+    x, logits = torch.randn(130, 4200), torch.randn(130, 7) + torch.tensor([9, 0, 0, -50, -2, -2, 0])
+    experts = stacked(torch.randn(2, 7, 150, 4200) / 64, dtype, device, torch.randn(2, 7, 150))[0]
+
+    def products(tokens, count):
+        routing = route(device, logits[tokens], 7, 2, False, spare=0)[2]
+        out = torch.full((len(routing.sources), 150), torch.nan)
+        with threads(count):
+            GroupedLinearOp(target(device))(x[tokens], experts, routing, out, from_tokens=True, activation="silu")
+        return out[routing.places]
+
+    together = products(slice(None), 3)
+    assert torch.equal(together, torch.cat([products(slice(t, t + 1), 1) for t in range(len(x))]))
+    assert torch.equal(together[5:9], products(slice(5, 9), 5))
 
 
 @given(

@@ -32,9 +32,14 @@ FI_INLINE vf activate(vf x) {
   return x;
 }
 
+FI_INLINE vf clamped_swiglu(vf gate, vf up, float alpha, float limit) {
+  gate = vmin(splat(limit), gate), up = vmax(splat(-limit), vmin(splat(limit), up));
+  return over_one_plus_exp2(gate, gate * (alpha * -kLog2E)) * (up + 1.0f);
+}
+
 // Applies the epilogue to `count` rows of c[][kPanel], the first of which is row `row`. `mean_terms`, if not null, has
 // each row's x . mean, which is added to the outputs of mean-centered weight rows.
-template <Activation A>
+template <Activation A, bool kClampedSwiglu = false>
 void apply_epilogue(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel,
                     const float* mean_terms) {
   const int width = p.gated ? kPanel / 2 : kPanel;
@@ -52,18 +57,21 @@ void apply_epilogue(const LinearParams& p, const float* c, int64_t row, int coun
     for (int64_t r = 0, at = row * stride + panel * width + i; r < count; ++r, at += stride) {
       const float mean_term = mean_terms ? mean_terms[row + r] : 0;
       vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + mean_term * centred));
-      if (up_column != i) y *= load(c + r * kPanel + up_column) * up_scale + (up_bias + mean_term * up_centred);
+      if (up_column != i) {
+        const vf up = load(c + r * kPanel + up_column) * up_scale + (up_bias + mean_term * up_centred);
+        y = kClampedSwiglu ? clamped_swiglu(y, up, p.swiglu_alpha, p.swiglu_limit) : y * up;
+      }
       if (residual) y += load(residual + at, n);
       store(out + at, y, n);
     }
   }
 }
 
-inline auto select_epilogue(int64_t activation) {
+inline auto select_epilogue(const LinearParams& p) {
   constexpr decltype(&apply_epilogue<kNone>) kByActivation[] = {
       apply_epilogue<kNone>,  apply_epilogue<kGelu>, apply_epilogue<kGeluTanh>, apply_epilogue<kRelu>,
       apply_epilogue<kRelu2>, apply_epilogue<kSilu>, apply_epilogue<kQuickGelu>};
-  return kByActivation[activation];
+  return p.swiglu_limit > 0 ? apply_epilogue<kNone, true> : kByActivation[p.activation];
 }
 
 // Prefetches the operands of `apply_epilogue`. They are scattered, so each line would otherwise be a separate miss.

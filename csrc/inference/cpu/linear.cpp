@@ -1,4 +1,5 @@
 // Linear layers on floating-point weights.
+#include "cpu/grouped_product.h"
 #include "cpu/product.h"
 
 namespace fi {

@@ -1,6 +1,7 @@
 // Linear layers on quantized weights, and the LM head of a greedy step, which reads little more than half its weights.
 #include <cmath>
 
+#include "cpu/grouped_product.h"
 #include "cpu/nibbles.h"
 #include "cpu/product.h"
 

@@ -1,4 +1,4 @@
-// Routes tokens to experts, and sums the experts' outputs. The experts' GEMMs are in linear.cpp.
+// Routes tokens to experts, and sums the experts' outputs. The experts' GEMMs are in grouped_product.h.
 #include "params/moe.h"
 
 #include <utility>
@@ -93,15 +93,21 @@ void route(const RouteParams& p, Context& context) {
   if (context.thread == 0) sort_pairs(p);
 }
 
-void combine(const CombineParams& p, Context& context) {
-  const Range my_tokens = context.share(p.step->count);
-  for (int64_t t = my_tokens.begin; t < my_tokens.end; ++t) {
+// The threads share runs of columns, so that a single token's sum is not left to one of them.
+void combine(const CombineParams& params, Context& context) {
+  constexpr int64_t kRun = 256;
+  const CombineParams p = params;  // A local copy, so that the compiler knows that the stores below do not alias it.
+  const int64_t runs = ceil_div(p.width, kRun);
+  const Range my_runs = context.share(p.step->count * runs);
+  for (int64_t run = my_runs.begin; run < my_runs.end; ++run) {
+    const int64_t t = run / runs, start = run % runs * kRun;
     const float gate = p.shared ? 1 / (1 + std::exp(-p.gates[t * p.gate_stride])) : 0;
-    for_vectors(p.width, [&](int64_t i, int n) {
-      vf sum = p.shared ? load(p.shared + t * p.width + i, n) * gate : vf{};
+    for_vectors(std::min(kRun, p.width - start), [&](int64_t offset, int n) {
+      const int64_t i = start + offset, at = t * p.width + i;
+      vf sum = p.shared ? load(p.shared + at, n) * gate : vf{};
       for (int64_t pair = t * p.active; pair < (t + 1) * p.active; ++pair)
         sum += load(p.results + p.places[pair] * p.width + i, n) * p.weights[pair];
-      store(p.out + t * p.width + i, p.residual ? sum + load(p.residual + t * p.width + i, n) : sum, n);
+      store(p.out + at, p.residual ? sum + load(p.residual + at, n) : sum, n);
     });
   }
 }

@@ -77,14 +77,11 @@ class Gemm {
   Gemm(const LinearParams& p, int64_t rows, int threads, const int32_t* sources = nullptr)
       : p_(p), rows_(rows), blocking_(choose_blocking<F>(p, rows, threads)), sources_(sources) {}
 
-  // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
-  bool shares_rows() const { return rows_ > 2; }
-
-  // Returns false if memory ran out.
+  // Multiplies with the whole team. Returns false if memory ran out.
   bool run(Context& context) {
-    const size_t encoded = blocking_.bands * blocking_.tiles * blocking_.height * blocking_.blocks * sizeof(Block);
-    const size_t bytes = encoded + rows_ * sizeof(float);
-    const bool private_rows = !shares_rows();
+    const size_t encoded = encoded_bytes(), bytes = encoded + rows_ * sizeof(float);
+    // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
+    const bool private_rows = streams();
     char* memory = static_cast<char*>(private_rows ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
     const Range my_items = context.share(blocking_.bands * blocking_.panels);
     const Range my_rows = private_rows ? Range{0, rows_} : context.share(rows_);
@@ -101,22 +98,47 @@ class Gemm {
     // So few rows are memory-bound, and every thread gets the same bandwidth, so a static split is enough.
     if (private_rows) return stream(my_items), true;
 
-    const int64_t sums =
-        blocking_.slice < blocking_.blocks ? kGroupPanels * blocking_.tiles * blocking_.height * kPanel : 0;
-    const int64_t widened = blocking_.widens ? panel_bytes<F>(blocking_.slice) * 2 / F::kPlanes : 0;
-    float* workspace = sums || widened ? context.scratch<float>(sums + widened / sizeof(float)) : nullptr;
-    if ((sums || widened) && !workspace) return false;
-    float* partial = sums ? workspace : nullptr;
-    widened_ = reinterpret_cast<char*>(workspace + sums);
+    if (const size_t size = workspace_bytes(); size && !use_workspace(context.scratch_bytes(size))) return false;
     for (Range items;
          items = context.claim(blocking_.bands * blocking_.panels, kGroupPanels), items.begin < items.end;) {
       for (int64_t item = items.begin, count; item < items.end; item += count) {
         const int64_t panel = item % blocking_.panels;
         count = std::min(blocking_.panels - panel, items.end - item);
-        multiply(item / blocking_.panels, {panel, panel + count}, partial);
+        multiply(item / blocking_.panels, {panel, panel + count}, (panel + count) % blocking_.panels);
       }
     }
     return true;
+  }
+
+  // Encodes the rows of x one after another into `out`, for `prepare_alone` to copy.
+  void encode_rows(Range rows, Block* out) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      Block* blocks = out + row * blocking_.blocks;
+      encode(input(row), blocks, 1, blocks + blocking_.blocks);
+    }
+  }
+
+  // Lays out the rows in this thread's own memory, for `multiply_alone`. `encoded`, if not null, has the rows of x from
+  // `encode_rows`. Returns false if memory ran out.
+  bool prepare_alone(Context& context, int64_t first_panel, const Block* encoded) {
+    const size_t size = round_up(encoded_bytes(), 64);
+    char* memory = static_cast<char*>(context.scratch_bytes(size + workspace_bytes()));
+    if (!memory) return false;
+    prefetch(weights(first_panel, 0), kNearPrefetchBytes);
+    a_ = reinterpret_cast<Block*>(memory);
+    use_workspace(memory + size);
+    for (int64_t row = 0; row < rows_; ++row) encode(row, encoded);
+    return true;
+  }
+
+  // Multiplies every row by `panels`. The weights that lie behind them are prefetched.
+  void multiply_alone(Range panels) const {
+    if (streams()) return stream(panels);
+    for (int64_t band = 0; band < blocking_.bands; ++band)
+      for (int64_t begin = panels.begin, end; begin < panels.end; begin = end) {
+        end = std::min(begin + kGroupPanels, panels.end);
+        multiply(band, {begin, end}, end == panels.end && band + 1 < blocking_.bands ? panels.begin : end);
+      }
   }
 
   // GEMV on `panels`. This and the next two methods are only for one or two rows that `run` has already encoded.
@@ -144,6 +166,26 @@ class Gemm {
     Block* a;
   };
 
+  bool streams() const { return rows_ <= 2; }
+
+  size_t encoded_bytes() const {
+    return blocking_.bands * blocking_.tiles * blocking_.height * blocking_.blocks * sizeof(Block);
+  }
+
+  // A thread's workspace has the sums that wait for the next slice, and then a widened slice of a panel.
+  int64_t partial_sums() const {
+    return blocking_.slice < blocking_.blocks ? kGroupPanels * blocking_.tiles * blocking_.height * kPanel : 0;
+  }
+  size_t workspace_bytes() const {
+    return partial_sums() * sizeof(float) + (blocking_.widens ? panel_bytes<F>(blocking_.slice) * 2 / F::kPlanes : 0);
+  }
+  bool use_workspace(void* memory) {
+    if (!memory) return false;
+    partial_ = partial_sums() ? static_cast<float*>(memory) : nullptr;
+    widened_ = static_cast<char*>(memory) + partial_sums() * sizeof(float);
+    return true;
+  }
+
   Tile tile(int64_t band, int64_t index) const {
     const int64_t row = band * blocking_.band_rows + index * blocking_.height;
     const int count = int(std::min<int64_t>(blocking_.height, std::min(rows_, (band + 1) * blocking_.band_rows) - row));
@@ -151,21 +193,36 @@ class Gemm {
             a_ + (band * blocking_.tiles + index) * blocking_.height * blocking_.blocks};
   }
 
-  const float* input(int64_t row) const { return p_.x + (sources_ ? sources_[row] : row) * p_.inputs; }
+  int64_t source(int64_t row) const { return sources_ ? sources_[row] : row; }
+  const float* input(int64_t row) const { return p_.x + source(row) * p_.inputs; }
 
   const char* weights(int64_t panel, int64_t block) const {
     return static_cast<const char*>(p_.weight) + panel * panel_bytes<F>(blocking_.blocks) + block * kBlockBytes<F>;
   }
 
-  void encode(int64_t row) const {
-    const LinearParams p = p_;  // A local copy, so that the compiler knows that the stores below do not alias it.
+  // Puts a row into its tile, by a copy from `encoded` if that is given.
+  void encode(int64_t row, const Block* encoded = nullptr) const {
     const Tile row_tile = tile(row / blocking_.band_rows, row % blocking_.band_rows / blocking_.height);
-    const float* x = input(row);
+    const int64_t blocks = blocking_.blocks, index = row - row_tile.row;
+    Block* out = row_tile.a + index;
+    if (encoded) {
+      const Block* from = encoded + source(row) * blocks;
+      for (int64_t block = 0; block < blocks; ++block) out[block * row_tile.height] = from[block];
+    } else {
+      const float mean_term = encode(input(row), out, row_tile.height, row_tile.a + (blocking_.height + index) * blocks);
+      if (mean_terms_) mean_terms_[row] = mean_term;
+    }
+    if (index == row_tile.count - 1 && row_tile.count < row_tile.height)
+      for (int64_t block = 0; block < blocks; ++block)
+        std::fill_n(out + block * row_tile.height + 1, row_tile.height - row_tile.count, Block{});
+  }
+
+  // Normalises and encodes `x` into blocks that are `stride` apart, and prefetches as many from `upcoming`. Returns
+  // x . mean.
+  float encode(const float* x, Block* out, int stride, const Block* upcoming) const {
+    const LinearParams p = p_;  // A local copy, so that the compiler knows that the stores below do not alias it.
     const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
     vf mean_term{};
-    Block* out = row_tile.a + (row - row_tile.row);
-    const char* upcoming =
-        reinterpret_cast<const char*>(row_tile.a + (blocking_.height + row - row_tile.row) * blocking_.blocks);
     const auto read = [&](int64_t i, int n) __attribute__((always_inline)) {
       __builtin_prefetch(x + p.inputs + i, 0, 2);
       vf v = load(x + i, n);
@@ -181,7 +238,7 @@ class Gemm {
       FloatBlock values[kLanes];
       for (int b = 0; b < count; ++b) {  // Rotating each block as it is read overlaps with the wait for memory.
         const int64_t start = (block + b) * kBlock;
-        prefetch(upcoming + (block + b) * sizeof(Block), sizeof(Block));
+        prefetch(reinterpret_cast<const char*>(upcoming + block + b), sizeof(Block));
         FloatBlock v;
         if (start + kBlock <= p.inputs) {
           FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) v[i] = read(start + i * kLanes, kLanes);
@@ -195,12 +252,9 @@ class Gemm {
         F::rotate(v);
         FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) values[b][i] = v[i];
       }
-      F::encode(values, count, out + block * row_tile.height, row_tile.height);
+      F::encode(values, count, out + block * stride, stride);
     }
-    if (row == row_tile.row + row_tile.count - 1 && row_tile.count < row_tile.height)
-      for (int64_t block = 0; block < blocking_.blocks; ++block)
-        std::fill_n(out + block * row_tile.height + 1, row_tile.height - row_tile.count, Block{});
-    if (mean_terms_) mean_terms_[row] = reduce_add(mean_term);
+    return reduce_add(mean_term);
   }
 
   // Cuts the panels into S runs and reads them side by side. The remainder is read in fewer runs.
@@ -212,13 +266,15 @@ class Gemm {
       for (int s = 0; s < S; ++s) prefetch_epilogue(p_, 0, R, panel + s * run_length);
       multiply_tile<F, R, S>(a_, weights(panel, 0), blocking_.blocks, c[0], false, {},
                              run_length * panel_bytes<F>(blocking_.blocks));
-      for (int s = 0; s < S; ++s) select_epilogue(p_.activation)(p_, c[s], 0, R, panel + s * run_length, mean_terms_);
+      for (int s = 0; s < S; ++s) select_epilogue(p_)(p_, c[s], 0, R, panel + s * run_length, mean_terms_);
     }
     if constexpr (S > 1) stream<R, S / 2>({panels.begin + S * run_length, panels.end});
   }
 
-  void multiply(int64_t band, Range panels, float* partial) const {
-    const auto epilogue = select_epilogue(p_.activation);
+  // `next_panel` is the one that this thread will probably read afterwards.
+  void multiply(int64_t band, Range panels, int64_t next_panel) const {
+    float* const partial = partial_;
+    const auto epilogue = select_epilogue(p_);
     // Cache lines to prefetch in a round.
     const int round_lines = kRoundBytes / 64 * F::kPlanes / (1 + blocking_.widens);
     const int lines_per_tile = int(ceil_div(round_lines, blocking_.tiles));
@@ -230,7 +286,7 @@ class Gemm {
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
         const char* next = one_pass                 ? weights(panel, block) + kStreamPrefetchBytes
                            : panel + 1 < panels.end ? weights(panel + 1, block)
-                           : last                   ? weights(panels.end % blocking_.panels, 0)
+                           : last                   ? weights(next_panel, 0)
                                                     : weights(panels.begin, block + count);
         const char* w = weights(panel, block);
         auto kernel_of = tile_kernel<F>;
@@ -262,6 +318,7 @@ class Gemm {
   const int32_t* sources_;
   Block* a_ = nullptr;
   float* mean_terms_ = nullptr;
+  float* partial_ = nullptr;
   char* widened_ = nullptr;
 };
 
@@ -273,29 +330,6 @@ void linear(const LinearParams& p, Context& context) {
   if (rows == 0) return;
   if (p.exact) Gemm<Exact>(p, rows, context.threads).run(context);
   else Gemm<F>(p, rows, context.threads).run(context);
-}
-
-// The whole team takes each expert in turn, so the work is even however the tokens are spread.
-template <class F, class Exact = F>
-void grouped_linear(const GroupedParams& p, Context& context) {
-  const int64_t stored_rows = p.stride * (1 + p.gated);
-  const int64_t bytes = stored_rows / kPanel * panel_bytes<F>(ceil_div(p.inputs, kBlock));
-  for (int64_t expert = 0; expert < p.experts; ++expert) {
-    const int64_t first = p.offsets[expert], rows = p.offsets[expert + 1] - first;
-    if (rows == 0) continue;
-    LinearParams expert_params = p;
-    expert_params.weight = static_cast<const char*>(p.weight) + expert * bytes;
-    expert_params.out += first * p.outputs;
-    if (p.scales) expert_params.scales += expert * stored_rows;
-    if (!p.sources) expert_params.x += first * p.inputs;
-    const int32_t* sources = p.sources ? p.sources + first : nullptr;
-    const auto run = [&](auto gemm) {
-      gemm.run(context);
-      if (gemm.shares_rows()) context.barrier();  // The next expert's rows reuse the same memory.
-    };
-    if (p.exact) run(Gemm<Exact>(expert_params, rows, context.threads, sources));
-    else run(Gemm<F>(expert_params, rows, context.threads, sources));
-  }
 }
 
 }  // namespace

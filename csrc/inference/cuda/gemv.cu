@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
     });
     const float value = scale_and_bias(total, scale, mean_terms[token], bias);
     const float up = p.gated ? exchange(value, kLanesPerSum) : 1;
-    if (writes) p.out[out_index] = activate(value, p.activation) * up + residual;
+    if (writes) p.out[out_index] = activate_and_gate(p, value, up) + residual;
   };
 
   if constexpr (kSliced) {

@@ -92,4 +92,12 @@ FI_DEVICE float activate(float x, int64_t activation) {
   }
 }
 
+// Returns the output for a row's value `x`. If the product is gated `x` is the gate; if not, `up` must be 1.
+FI_DEVICE float activate_and_gate(const LinearParams& p, float x, float up) {
+  const float limit = p.swiglu_limit;
+  if (limit == 0) return activate(x, p.activation) * up;
+  x = x > limit ? limit : x, up = up > limit ? limit : up < -limit ? -limit : up;  // Comparisons keep a NaN.
+  return x / (1 + expf(-p.swiglu_alpha * x)) * (up + 1);
+}
+
 }  // namespace fi

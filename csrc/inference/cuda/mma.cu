@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
     FI_UNROLL
     for (int half = 0; half < 2; ++half)
       v[half] = scale_and_bias(v[half] * terms.scale, scale[half], terms.mean, bias[half]);
-    p.out[out_index] = activate(v[0], p.activation) * (p.gated ? v[1] : 1) + residual[0];
+    p.out[out_index] = activate_and_gate(p, v[0], p.gated ? v[1] : 1) + residual[0];
     if (count == 2) p.out[out_index + 1] = activate(v[1], p.activation) + residual[1];
   }
 }

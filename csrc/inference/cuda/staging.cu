@@ -59,7 +59,7 @@ __global__ void epilogue_kernel(StagedParams p) {
   apply_scales(v, at);
   if (p.gated) apply_scales(up, p.outputs + at);
   FI_UNROLL
-  for (int i = 0; i < 4; ++i) v[i] = activate(v[i], p.activation) * up[i] + residual[i];
+  for (int i = 0; i < 4; ++i) v[i] = activate_and_gate(p, v[i], up[i]) + residual[i];
   write(p.out + row * p.outputs + at, v, remaining);
 }
 

@@ -37,22 +37,25 @@ struct LinearParams {
   const float* columns;  // Quantized: [inputs], multiplies x before the rotation. May be null.
   const float* mean;     // Mean-centered int8: [inputs]; outputs with a scale above 0 add x . mean. Else null.
   int64_t activation, gated;
+  // With a limit above 0, a gated output is instead (up + 1) * gate * sigmoid(alpha * gate), after the gate has been
+  // clamped to at most the limit, and up to within it.
+  float swiglu_alpha, swiglu_limit;
   int64_t exact;  // x must not be rounded to the weight's format.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, activation, gated, exact)
+            mean, activation, gated, swiglu_alpha, swiglu_limit, exact)
 };
 
 // Grouped GEMM for MoE: one linear layer for each expert, on that expert's rows of `out`. The experts' weights are
 // stacked in one matrix, `stride` outputs apart, which is a multiple of 32. `outputs` is one expert's output count, and
-// `rows` is the capacity of `out`. `step`, `residual` and `bias` are null.
+// `rows` is the capacity of `out`. `step`, `residual` and `mean` are null.
 struct GroupedParams : LinearParams {
   int64_t experts, stride;
   const int32_t* offsets;  // [experts + 1]: where each expert's rows begin.
   const int32_t* sources;  // [rows]: the row of x for each row of `out`. Null means the same row.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, activation, gated, exact, experts, stride, offsets, sources)
+            mean, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride, offsets, sources)
 };
 
 }  // namespace fi

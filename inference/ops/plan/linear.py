@@ -15,6 +15,7 @@ from ...config import Activation
 from ...runtime import abi
 from ...runtime.backend import Backend
 from ...runtime.plan import bind, submit_python
+from ...spec.mlp import ClampedSwiglu
 from ...weights.packed import PackedWeight
 from ...weights.quantized import INT4, SPLIT_INT8
 from . import gpu_product
@@ -162,16 +163,19 @@ def _prepare_mma(kernels: Backend, weight: PackedWeight, fields: dict[str, Any])
     return product
 
 
-def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activation) -> dict[str, Any]:
+def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activation | ClampedSwiglu) -> dict[str, Any]:
     """Return the fields of the kernel's params that do not depend on the input rows."""
+    swiglu = activation if isinstance(activation, ClampedSwiglu) else None
     return dict(
         inputs=weight.inputs,
         outputs=weight.outputs,
         **norm_fields(norm),
         **weight.kernel_fields(),
         bias=weight.bias,
-        activation=abi.ACTIVATIONS.index(activation),
+        activation=abi.ACTIVATIONS.index("none" if swiglu else activation),
         gated=weight.layout.gated,
+        swiglu_alpha=swiglu.alpha if swiglu else 0.0,
+        swiglu_limit=swiglu.limit if swiglu else 0.0,
         exact=weight.format.exact,
     )
 
@@ -183,7 +187,10 @@ def reference(x: torch.Tensor, weight: PackedWeight, activation: Activation) -> 
     return activate(weight.layout.layer_order(result), activation, weight.layout.gated)
 
 
-def activate(products: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
+def activate(products: torch.Tensor, activation: Activation | ClampedSwiglu, gated: bool) -> torch.Tensor:
+    if isinstance(activation, ClampedSwiglu):
+        gate, up = products.clamp(max=activation.limit).chunk(2, -1)
+        return (up.clamp(min=-activation.limit) + 1) * gate * torch.sigmoid(activation.alpha * gate)
     if not gated:
         return _ACTIVATIONS[activation](products)
     gate, up = products.chunk(2, -1)

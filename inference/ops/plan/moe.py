@@ -14,6 +14,7 @@ from ...batching.step import Step
 from ...cached import cached_property
 from ...config import Activation
 from ...runtime.plan import submit_python
+from ...spec.mlp import ClampedSwiglu
 from ...weights.packed import PackedWeight
 from . import gpu_product
 from .base import PlanOp, check_rows
@@ -149,15 +150,17 @@ class GroupedLinearOp(PlanOp):
         *,
         from_tokens: bool,
         norm: Norm | None = None,
-        activation: Activation = "none",
+        activation: Activation | ClampedSwiglu = "none",
     ) -> None:
-        """Compute `out = activation(norm(x) W')`, with one row per sorted pair and that pair's expert as W. `x` also
-        has one row per pair or, with `from_tokens`, one per token."""
+        """Compute `out = activation(norm(x) W' + bias)`, with one row per sorted pair and that pair's expert as W. `x`
+        also has one row per pair or, with `from_tokens`, one per token."""
         weight, tokens, pairs = experts.weight, len(routing.weights), len(routing.sources)
         check_rows(weight.data.device, tokens if from_tokens else pairs, x=(x, weight.inputs))
         check_rows(x.device, pairs, out=(out, experts.outputs))
         if routing.experts != experts.count or experts.outputs > experts.stride:
             raise ValueError(f"The routing is for {routing.experts} experts, and the matrix does not hold them")
+        if "mean" in weight.parts:
+            raise ValueError("The experts' matrix must not be mean-centered")
         backend_name, sources = self._backend(x.device), routing.sources if from_tokens else None
         method = (
             gpu_product.experts_method(weight.format, tokens, pairs / experts.count) if backend_name == "cuda" else None
@@ -165,7 +168,7 @@ class GroupedLinearOp(PlanOp):
         if backend_name == "torch" or method == "cublas":
             submit_python(partial(_loop_over_experts, x, experts, routing.offsets, sources, out, norm, activation))
             return
-        fields = product_fields(weight, norm, activation) | {"step": None, "residual": None, "bias": None}
+        fields = product_fields(weight, norm, activation) | {"step": None, "residual": None}
         fields |= {"rows": pairs, "outputs": experts.outputs, "x": x, "out": out, "sources": sources}
         fields |= {"experts": experts.count, "stride": experts.stride, "offsets": routing.offsets}
         if method == "mma":
@@ -182,12 +185,13 @@ def _loop_over_experts(
     sources: Tensor | None,
     out: Tensor,
     norm: Norm | None,
-    activation: Activation,
+    activation: Activation | ClampedSwiglu,
 ) -> None:
     for expert, (start, stop) in zip(experts.projections, pairwise(offsets.tolist()), strict=True):
         if start < stop:
             rows = x[start:stop] if sources is None else x.index_select(0, sources[start:stop])
-            products = expert(rows if norm is None else norm(rows), torch.float32)
+            rows = rows if norm is None else norm(rows)
+            products = expert(rows, torch.float32, packed_bias=experts.weight.bias is not None)
             out[start:stop] = activate(products, activation, experts.weight.layout.gated)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...batching.step import Step
 from ...runtime.abi import ACTIVATIONS, TOKEN
 from ...runtime.target import Target
+from ...spec.mlp import ClampedSwiglu
 from ...weights.formats import BF16, FP16, FP32, WeightFormat
 from ...weights.packed import PackedWeight, Packer
 from ...weights.quantized import INT4, INT8
@@ -100,9 +101,10 @@ def _routed_by_torch(side: Side, tokens: int) -> Routing:
 
 def _expert_product(format: WeightFormat, tokens: int, side: Side) -> list[Tensor]:
     weight = _packed(side, "linear", side.on_host(2 * 32 * _EXPERTS, 100) / 10, format, gated=True)
+    weight, activation = weight.with_bias(side.normal(weight.layout.rows)), ClampedSwiglu(1.702, 1.5)
     experts, out = Experts(weight, _EXPERTS, 20, LinearOp(side.target)), side.normal(tokens * _ACTIVE, 20)
-    routing = _routed_by_torch(side, tokens)
-    GroupedLinearOp(side.target)(side.normal(tokens, 100), experts, routing, out, from_tokens=True, activation="silu")
+    routing, x = _routed_by_torch(side, tokens), side.normal(tokens, 100)
+    GroupedLinearOp(side.target)(x, experts, routing, out, from_tokens=True, activation=activation)
     return [out]
 
 

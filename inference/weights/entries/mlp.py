@@ -25,7 +25,12 @@ def mlp_entries(name: str, op: MlpSpec, width: int, ranks: Ranks) -> Iterator[En
 
 def moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
     yield Entry(f"{name}.router", "router", "router", op.router, (op.experts + op.has_shared_gate, width))
-    yield from _expert_entries(name, op, width if op.latent is None else op.latent.size, ranks)
+    expert_width = width if op.latent is None else op.latent.size
+    yield from (replace(entry, name=f"{name}.{entry.name}") for entry in expert_entries(op, expert_width, ranks))
+    if op.biases is not None:
+        up_rows = op.expert.intermediate_size * (1 + op.expert.gated)
+        for part, ref, rows in zip(("up", "down"), op.biases, (up_rows, expert_width), strict=True):
+            yield Entry(f"{name}.{part}_bias", "experts' bias", "vector", ref, (op.experts, rows))
     if op.shared is not None:
         yield from mlp_entries(f"{name}.shared", op.shared, width, ranks)
     if op.sigmoid is not None and op.sigmoid.selection_bias is not None:
@@ -42,20 +47,21 @@ def moe_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[En
         yield replace(out, columns=range(latent.size) if ranks.size > 1 else None)
 
 
-def _expert_entries(name: str, op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
-    """The experts' matrices are the outputs of one, so that packing and saving need know nothing of them. Each has
-    whole panels. Gated, all the experts' gate rows come first."""
-    inner, halves = op.expert.intermediate_size, range(1 + op.expert.gated)
-    starts = [(expert * len(halves) + half) * inner for half in halves for expert in range(op.experts)]
-    up = replace(op.expert.up, order=_in_whole_panels(starts, range(inner)))
+def expert_entries(op: MoeSpec, width: int, ranks: Ranks) -> Iterator[Entry]:
+    """List "up" and "down". The experts' matrices are the outputs of one, so that packing and saving need know nothing
+    of them. Each has whole panels. Gated, all the experts' gate rows come first."""
+    inner, halves = op.expert.intermediate_size, 1 + op.expert.gated
+    half_offset, step = (1, halves) if op.interleaved else (inner, 1)
+    starts = [expert * halves * inner + half * half_offset for half in range(halves) for expert in range(op.experts)]
+    up = replace(op.expert.up, order=_in_whole_panels(starts, range(0, inner * step, step)))
     down = replace(op.expert.down, order=_in_whole_panels(range(0, op.experts * width, width), range(width)))
     stride, rows, columns = inner + -inner % PANEL, None, None
     if ranks.size > 1:
         columns = ranks.shard_range(inner)
         rows = _in_whole_panels(range(0, len(starts) * stride, stride), columns)
     shapes = (len(starts) * stride, width), (op.experts * (width + -width % PANEL), inner)
-    yield Entry(f"{name}.up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)
-    yield Entry(f"{name}.down", "experts' output", "experts", down, shapes[1], columns=columns)
+    yield Entry("up", "experts' input", "experts", up, shapes[0], gated=op.expert.gated, rows=rows)
+    yield Entry("down", "experts' output", "experts", down, shapes[1], columns=columns)
 
 
 def _in_whole_panels(starts: Iterable[int], rows: range) -> tuple[range, ...]:
@@ -64,4 +70,4 @@ def _in_whole_panels(starts: Iterable[int], rows: range) -> tuple[range, ...]:
         raise ValueError("mp_size is more than an expert's inner width")
     again, rest = divmod(-len(rows) % PANEL, len(rows))
     runs = [run for run in (*[rows] * (1 + again), rows[:rest]) if run]
-    return tuple(range(start + run.start, start + run.stop) for start in starts for run in runs)
+    return tuple(range(start + run[0], start + run[-1] + 1, run.step) for start in starts for run in runs)
