@@ -8,7 +8,7 @@ from ..batching.step import Step
 from ..ops.plan.collectives import all_reduce
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing, RoutingRule
-from ..ops.plan.norm import Norm, NormOp
+from ..ops.plan.norm import Norm
 from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
 from ..spec import MoeSpec, NormSpec
@@ -124,14 +124,12 @@ class _BranchNorms:
         assert router.gain is not None
         self.before = replace(router, gain=router.gain * spec.router_scale), stored("before_experts")
         """The norms of the router's input and of the experts'."""
-        self._after_experts, self._after_shared = stored("after_experts"), NormOp(target, stored("after_shared"))
+        self._after_experts, self._after_shared = stored("after_experts"), stored("after_shared")
         self._add = ResidualOp(target)
 
     def add(
         self, step: Step, shared: torch.Tensor, routed: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        """Write the sum of the normed branches and the residual to `out`. `shared` is overwritten."""
-        self._after_shared(step, shared)
-        if residual is not None:
-            self._add(step, residual, shared, shared, None, 1.0)
-        self._add(step, routed, shared, out, self._after_experts, 1.0)
+        """Write the sum of the normed branches and the residual to `out`."""
+        self._add(step, shared, residual, out, self._after_shared, 1.0)
+        self._add(step, routed, out, out, self._after_experts, 1.0)
