@@ -66,11 +66,19 @@ CONFIGS = {
     "gemma4_unified_text": _GEMMA4,
     "glm4_moe_lite": {**_LATENT, "v_head_dim": 20},
     "gpt_bigcode": _SIZES,
+    "gpt_oss": {**_GROUPED, **_EXPERTS, "intermediate_size": 40, "head_dim": 16, "sliding_window": 4},
     "granite": _GROUPED,
     "granitemoehybrid": {**_GROUPED, **_LINEAR_ATTENTION, **_GRANITE_MAMBA, "shared_intermediate_size": 40},
     "lfm2": {**_GROUPED, "block_auto_adjust_ff_dim": False, "layer_types": ["conv", "full_attention"]},
     "lfm3": {**_GROUPED, "head_dim": 16, "sliding_window": 4, "layer_types": ["conv", "sliding_attention"]},
     "ministral3": {**_GROUPED, "head_dim": 16},
+    "lfm2_moe": {
+        **_GROUPED,
+        **_EXPERTS,
+        "moe_intermediate_size": 32,
+        "num_dense_layers": 1,
+        "layer_types": ["conv", "full_attention"],
+    },
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "modernbert": {**_DENSE, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     "mpnet": _DENSE,
@@ -93,6 +101,7 @@ ENCODERS += ["gte", "nomic_bert"]
 MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
 MIXTURES += ["granitemoehybrid", "qwen3_5_moe_text", "qwen3_next"]
 MIXTURES += ["deepseek_v3", "glm4_moe_lite"]
+MIXTURES += ["gpt_oss", "lfm2_moe"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 

@@ -1,18 +1,25 @@
 """LFM2: most layers mix their tokens with a short gated convolution, and the rest with grouped-query attention."""
 
+from collections.abc import Callable
 from typing import Any
 
-from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, ShortConvSpec, StackSpec
+from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, MoeSpec, NormSpec, ShortConvSpec, StackSpec
 from . import llama, rope
 from .family import Family, UnsupportedModel, linear, pre_norm, require
 
 MODEL_TYPES = ("lfm2",)
 
 
-def describe(model: Any) -> Family:
+def mlp(model: Any, index: int) -> MlpSpec:
+    path = f"layers.{index}.feed_forward"
+    up, down = linear(f"{path}.w1", f"{path}.w3"), linear(f"{path}.w2")
+    return MlpSpec(up, down, model.layers[index].feed_forward.w2.in_features, "silu", gated=True)
+
+
+def describe(model: Any, mlp: Callable[[Any, int], MlpSpec | MoeSpec] = mlp) -> Family:
     config = model.config
     require(config, conv_bias=False)  # With biases, stock's results depend on how much padding a prompt has.
-    layers = tuple(_layer(model, index) for index in range(min(config.num_hidden_layers, len(model.layers))))
+    layers = tuple(_layer(model, i, mlp(model, i)) for i in range(min(config.num_hidden_layers, len(model.layers))))
     return Family(
         StackSpec(
             config.hidden_size,
@@ -24,18 +31,12 @@ def describe(model: Any) -> Family:
     )
 
 
-def _layer(model: Any, index: int) -> Layer:
+def _layer(model: Any, index: int, mlp: MlpSpec | MoeSpec) -> Layer:
     path, kind = f"layers.{index}", model.config.layer_types[index]
     if kind not in ("conv", "full_attention"):
         raise UnsupportedModel(f"layer_types has {kind!r}; only conv and full_attention are supported")
     mixer = conv(model, f"{path}.conv") if kind == "conv" else _attention(model, index)
-    return pre_norm(mixer, mlp(model, index), [_norm(model, f"{path}.operator_norm"), _norm(model, f"{path}.ffn_norm")])
-
-
-def mlp(model: Any, index: int) -> MlpSpec:
-    path = f"layers.{index}.feed_forward"
-    up, down = linear(f"{path}.w1", f"{path}.w3"), linear(f"{path}.w2")
-    return MlpSpec(up, down, model.layers[index].feed_forward.w2.in_features, "silu", gated=True)
+    return pre_norm(mixer, mlp, [_norm(model, f"{path}.operator_norm"), _norm(model, f"{path}.ffn_norm")])
 
 
 def conv(model: Any, path: str) -> ShortConvSpec:

@@ -46,7 +46,7 @@ class NarrowArithmetic(TorchDispatchMode):
 @pytest.mark.parametrize(("model_dtype", "dtype"), [(BF16, None), (BF16, "int8"), (torch.float16, "int4")], ids=str)
 @pytest.mark.parametrize("kind", ["lfm2_moe", "mamba"])
 def test_torch_computes_in_fp32_and_the_outputs_keep_their_dtypes(kind, model_dtype, dtype):
-    stock = model(kind).to(model_dtype)
+    stock = model(kind, **({"conv_bias": True} if kind == "lfm2_moe" else {})).to(model_dtype)  # That is not fused.
     engine, request = converted(stock, dtype=dtype), {"labels": TOKENS, "output_hidden_states": True}
     with NarrowArithmetic() as recorder:
         ours = engine(TOKENS, **request)

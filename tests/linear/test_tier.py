@@ -39,8 +39,9 @@ def test_every_dtype_matches_stock_without_unpacking(dtype, device, monkeypatch)
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
 def test_expert_tensors_run_on_the_kernels(kind, implementation, device, monkeypatch):
-    """gpt-oss stores its expert tensors transposed, and with biases."""
-    stock = model(kind, **TWO_LAYERS, **({"layer_types": None} if kind == "gpt_oss" else {}))
+    """gpt-oss stores its expert tensors transposed, and with biases. Dynamic RoPE keeps it from being fused."""
+    unfused = {"layer_types": None, "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
+    stock = model(kind, **TWO_LAYERS, **(unfused if kind == "gpt_oss" else {}))
     stock.set_experts_implementation(implementation)
     engine, unpacked = converted(stock), record_unpacking(monkeypatch)
     assert "model.layers.1.mlp.experts.down_proj" in packed_names(engine)

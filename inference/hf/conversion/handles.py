@@ -126,7 +126,7 @@ def _handles(
 @lru_cache(maxsize=8)
 def _inverse_order(order: tuple[range, ...]) -> Tensor:
     """Return, for each of the modules' stacked rows, the first packed row that holds it."""
-    sources = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in order])
+    sources = torch.cat([torch.arange(run.start, run.stop, run.step, device="cpu") for run in order])
     inverse = sources.new_full((int(sources.max()) + 1,), len(sources))
     return inverse.scatter_reduce_(0, sources, torch.arange(len(sources), device="cpu"), "amin")
 
