@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
+from ..families import multimodal
 from ..layers.moe import Moe
 from ..weights.quantized import SPLIT_INT8
 
@@ -92,9 +94,10 @@ def weight_size(engine: Any) -> float | None:
 
 
 def streamed_parameters(model: Any) -> list[tuple[torch.Tensor, float]]:
-    """Return each parameter outside the embedding tables, with the fraction of it that one token reads."""
+    """Return each parameter outside the embedding tables and towers, with the fraction of it that one token reads."""
     active = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
-    modules = [module for module in model.modules() if not isinstance(module, torch.nn.Embedding)]
+    in_towers = {module for tower in multimodal.towers(model).values() for module in tower.modules()}
+    modules = [module for module in model.modules() if not (isinstance(module, nn.Embedding) or module in in_towers)]
     return [
         (weight, active / len(weight) if active and weight.dim() == 3 and "Experts" in type(module).__name__ else 1.0)
         for module in modules

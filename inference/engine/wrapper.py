@@ -63,6 +63,7 @@ class InferenceEngine(nn.Module):
     _runners: tuple[Runner, ...]
     _timer: _Timer
     _linear: tuple[LinearTier, ...] = ()
+    _towers: tuple[str, ...] = ()
     _save: SaveFn | None = None
     _change: FindChangeFn | None = None
 
@@ -72,17 +73,19 @@ class InferenceEngine(nn.Module):
         config: InferenceConfig,
         *runners: Runner | None,
         linear: Sequence[LinearTier] = (),
+        towers: Sequence[str] = (),
         save: SaveFn | None = None,
         change: FindChangeFn | None = None,
     ) -> None:
-        """Take one runner per fused stack in `module`, and one `linear` item per model that is not fused. `save` writes
-        `module` as a packed folder. `change` describes any change that now keeps a stack from running fused."""
+        """Take one runner per fused stack in `module`, and one `linear` item per model that is not fused. `towers` are
+        the paths of the modules that only images and sounds reach. `save` writes `module` as a packed folder. `change`
+        describes any change that now keeps a stack from running fused."""
         super().__init__()
         self.module = module
         timer = _Timer()
         methods = {name: _Timed(module, name, timer) for name in ("forward", "generate") if hasattr(module, name)}
         vars(self).update(methods, inference_config=config, _runners=tuple(filter(None, runners)), _timer=timer)
-        vars(self).update(_linear=tuple(linear), _save=save, _change=change)
+        vars(self).update(_linear=tuple(linear), _towers=tuple(towers), _save=save, _change=change)
         if linear and linear[0].store.precision.widened and hasattr(module, "dtype"):
             vars(self).update(dtype=linear[0].store.precision.dtype)  # The outputs' dtype; the model reports fp32.
         self.training = getattr(module, "training", False)
@@ -116,7 +119,8 @@ class InferenceEngine(nn.Module):
     @property
     def coverage(self) -> str:
         """The model's tier: "fused" if the blocks run as our plans, "linear" if the stock forward runs on our packed
-        linear layers, and "stock" if the kernels are switched off. A model whose parts differ is "linear"."""
+        linear layers, and "stock" if the kernels are switched off. A model whose parts differ is "linear", except
+        that a multimodal one is "fused" if all that text reaches is."""
         return "stock" if not self._packed else "linear" if self._why_not_fused() else "fused"
 
     @property
@@ -175,6 +179,8 @@ class InferenceEngine(nn.Module):
             parts.append(f"on torch: {'/'.join(sorted(on_torch))}")
         if store.ranks.size > 1:
             parts.append(f"rank {store.ranks.rank} of {store.ranks.size}")
+        if self._towers:
+            parts.append(f"towers not fused, and loaded on first use: {'/'.join(self._towers)}")
         if reason:
             parts += ["coverage=linear", *(f"{path} is fused" for tier in self._linear for path in tier.fused)]
         return f"InferenceEngine({', '.join(parts)}{reason})"

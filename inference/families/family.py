@@ -4,7 +4,7 @@ Paths are relative to the base model. A family reads the model and never changes
 without weights will do; but it may read modules, since those are what transformers follows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +46,23 @@ class Stem:
     """Maps the body and its arguments to `[batch, length, width]` embeddings."""
     blocks: str
     """The path of the list of blocks, from the body."""
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """What a multimodal base model adds to the text model inside it."""
+
+    arguments: frozenset[str]
+    """The arguments of its forward that the text model lacks, such as images and their token types."""
+    ignores: tuple[str, ...]
+    """Those of the `arguments` that have no effect on text."""
+    placeholders: frozenset[int]
+    """The tokens that it does not embed as the text model does."""
+    position_offsets: str
+    """The name of an attribute that it may add to the positions of the tokens after a cache."""
+
+    def find_placeholder(self, token_ids: Iterable[int]) -> int | None:
+        return min(self.placeholders.intersection(token_ids), default=None)
 
 
 def _pooler(body: Any, hidden: torch.Tensor, given: Arguments) -> torch.Tensor | None:
@@ -100,6 +117,13 @@ class Family:
     """The model's further stacks, such as a decoder's encoder, or the vision tower beside a text tower."""
     name: str = ""
     """The name of a further stack, which packed folders store. The main stack has none."""
+    wrapper: Wrapper | None = None
+    """Set if the base model is multimodal. `body` is then its text model, and the spec's paths start from there."""
+
+    @property
+    def unwrapped(self) -> "Family":
+        """The family with paths that start where the spec's do."""
+        return self if self.wrapper is None else replace(self, body="", wrapper=None)
 
     @property
     def stacks(self) -> tuple["Family", ...]:

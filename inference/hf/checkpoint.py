@@ -16,6 +16,7 @@ from ..cache.dense import CacheShape
 from ..cached import cached_property
 from ..config import InferenceConfig
 from ..engine import InferenceEngine
+from ..families import multimodal
 from ..families.family import UnsupportedModel
 from ..spec import PagedKV
 from ..system import budget
@@ -148,7 +149,8 @@ class Checkpoint:
             shapes = [CacheShape.of(state, precision.internal_cache_dtype, device) for state in states]
             token_bytes += stack.causal * sum(shape.slot_bytes for shape in shapes)
         block_bytes = precision.weights.row_size(8 * BLOCK) * precision.weights.dtype.itemsize // 8
-        needed = self.skeleton.num_parameters() // BLOCK * block_bytes + rows * length * token_bytes
+        unread = sum(x.numel() for tower in multimodal.towers(self.skeleton).values() for x in tower.parameters())
+        needed = (self.skeleton.num_parameters() - unread) // BLOCK * block_bytes + rows * length * token_bytes
         description = f"{self.name} with {rows:,} x {length:,} tokens"
         budget.require(needed // settings.mp_size + extra, device, description, "less text or a narrower dtype")
 

@@ -28,6 +28,7 @@ class Served:
         self.engine = checkpoint.engine(config.model_copy(update={"skip_padding": skips}))
         model = self.engine.module
         self.token_ids = range(model.get_input_embeddings().num_embeddings)
+        self._generate = Generate.of(model)
         ranks = Ranks() if self.engine._runner is None else self.engine._runner.ranks
         services: dict[type, Service] = {}
         if self.completes:
@@ -41,8 +42,8 @@ class Served:
         self.worker = Worker(services, ranks)
 
     def _decoding(self, model: Any, ranks: Ranks) -> Service:
-        if (ours := Generate.of(model)) and not ours.fallback_reason():
-            return EngineDecoding(ours)
+        if self._generate and not self._generate.fallback_reason():
+            return EngineDecoding(self._generate)
         return StockLoopDecoding(model, Target.resolve(self.engine.inference_config), first_rank=not ranks.rank)
 
     def chat_prompt(self, messages: list[Message]) -> list[int]:
@@ -76,6 +77,11 @@ class Served:
         if len(ids) >= self.positions:
             raise too_long(field, f"{len(ids):,} tokens", self.positions - 1)
         self.check_ids(field, ids)
+        if self._generate is not None:
+            try:
+                self._generate.check_is_text(ids, f"'{field}'")
+            except ValueError as error:
+                raise RequestError(400, str(error), field) from None
         return ids
 
     def check_ids(self, field: str, ids: list[int]) -> None:

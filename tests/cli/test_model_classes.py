@@ -9,6 +9,8 @@ from inference import InferenceConfig, from_pretrained
 from inference.hf.checkpoint import ALL_KINDS, Checkpoint
 from tests import tiny
 from tests.cli import saved
+from tests.multimodal import models as multimodal
+from tests.multimodal.models import quick
 
 SMALL = ("--samples", 2, "--length", 16)
 POOLED = '[{"type": "sentence_transformers.models.Pooling"}]'
@@ -24,6 +26,7 @@ POOLED = '[{"type": "sentence_transformers.models.Pooling"}]'
         ("gpt2", "GPT2LMHeadModel", True, "GPT2LMHeadModel", "decoder"),
         ("qwen3", "Qwen3ForSequenceClassification", False, "Qwen3ForSequenceClassification", "encoder"),
         ("qwen3_5", "Qwen3_5ForConditionalGeneration", False, "Qwen3_5ForConditionalGeneration", "decoder"),
+        ("gemma3", "Gemma3Model", False, "Gemma3Model", "encoder"),
         ("bert", None, False, "BertModel", "encoder"),
         ("bert", "BertForPreTraining", True, "BertModel", "encoder"),
         ("t5", "T5ForConditionalGeneration", False, "T5ForConditionalGeneration", "text-to-text"),
@@ -47,19 +50,9 @@ def test_a_decoder_without_an_lm_head_is_measured_as_an_encoder(task, cli, tmp_p
     assert cli("bench", "--model", folder, "--repeats", 1, "--no-stock", "--json").json()["kind"] == "encoder"
 
 
-@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
-def test_the_commands_take_a_vision_language_model_and_its_packed_folder(cli, tmp_path):
-    heads = {
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-    }
-    text = tiny.CONFIGS["qwen3"] | heads | {"vocab_size": tiny.VOCABULARY}
-    text["layer_types"] = ["linear_attention", "full_attention"]
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 48}
-    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
-    stock, folder = tiny.randomized(transformers.Qwen3_5ForConditionalGeneration(config)), tmp_path / "model"
+@quick(["gemma4", "qwen3_5"], "qwen3_5")
+def test_the_commands_take_a_vision_language_model_and_its_packed_folder(kind, cli, tmp_path):
+    stock, folder = multimodal.model(kind), tmp_path / "model"
     stock.save_pretrained(folder)
     saved.tokenizer().save_pretrained(folder)
     ids = saved.tokenizer()("Hi", return_tensors="pt").input_ids

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from inference import from_pretrained
+from inference import families, from_pretrained
 
 from .. import tiny
 from ..families.backends import TOLERANCE
@@ -15,6 +15,12 @@ from .compare import NEW_TOKENS, converted, packed_names
 IMAGE, FUSED = 90, "and a fused model.language_model"
 _VISION = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {"llava": "llama", "gemma3": "gemma3_text"}
+
+
+@pytest.fixture(autouse=True)
+def unknown_wrapper(monkeypatch):
+    """Gemma 3 stands for the unknown models that give their language model a dict of masks."""
+    monkeypatch.delitem(families.FAMILIES, "gemma3")
 
 
 def vision_language(kind, **text):

@@ -13,6 +13,7 @@ from ...config import DTYPE_NAMES, Execution, InferenceConfig
 from ...distributed import groups
 from ...engine.linear_tier import LinearTier
 from ...engine.runner import Runner
+from ...families import multimodal
 from ...families.family import UnsupportedModel
 from ...runtime import backend
 from ...runtime.target import Target
@@ -26,6 +27,7 @@ from .fused import FusedConversion
 from .handles import install_handles
 from .origin import Origin
 from .quantizing import FormatSelector, check_patterns
+from .towers import Towers
 
 
 class Converted(NamedTuple):
@@ -33,6 +35,8 @@ class Converted(NamedTuple):
     """The resolved settings of the first model."""
     runners: list[Runner]
     linear: list[LinearTier]
+    towers: list[str]
+    """The paths of the towers of the fused multimodal models."""
 
 
 def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> Converted:
@@ -57,7 +61,8 @@ def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, f
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()
-    return Converted(first.settings, runners, list(tiers.values()))
+    towers = [path for conversion in conversions if conversion.towers for path in conversion.towers.modules]
+    return Converted(first.settings, runners, list(tiers.values()), towers)
 
 
 class _Conversion:
@@ -68,6 +73,7 @@ class _Conversion:
         self.fused: dict[str, FusedConversion] = {}
         """The fused models by path: the model itself, at "", or models inside it."""
         self.linear: linear.LinearConversion | None = None
+        self.towers: Towers | None = None
         self.device = groups.local_device(requested, self.model.device)
         _check_device(self.model.device, self.device)
         precision = resolve_precision(requested, origin.dtype, self.device)
@@ -88,9 +94,12 @@ class _Conversion:
 
     def _pack(self, origin: Origin, precision: Precision, target: Target) -> None:
         quantizing = FormatSelector(origin, self.settings, precision, target)
+        is_multimodal = multimodal.is_multimodal(self.model.config)
         try:
             self.fused[""] = FusedConversion(origin, self.settings, precision, target, quantizing)
             self.settings = self.fused[""].settings
+            if is_multimodal:
+                self.towers = Towers(origin, precision, target, quantizing)
             return
         except UnsupportedModel as error:
             if origin.only_fused:
@@ -99,21 +108,22 @@ class _Conversion:
         linear.check_packable(self.model)
         self._precision = precision = replace(precision, widened=layers.computes_in_fp32(precision, target))
         execution = InferenceConfig(**{name: getattr(self.settings, name) for name in Execution.model_fields})
-        is_composite = self.model.config.model_type not in families.FAMILIES
+        is_composite = is_multimodal or self.model.config.model_type not in families.FAMILIES
         for path, inner in origin.inside(linear.find_known_models(self.model) if is_composite else ()).items():
             try:
                 self.fused[path] = FusedConversion(inner, execution, precision, target, quantizing)
             except UnsupportedModel as error:
                 if inner.only_fused:
                     raise
-                reason += f" In {path}: {str(error).rstrip('.')}."
+                if (cause := str(error).rstrip(".")) not in reason:
+                    reason += f" In {path}: {cause}."
         if self.settings.kv_dtype is not None and not self.fused:
             raise UnsupportedModel(f"{reason} Only a fused model has our cache: leave kv_dtype out.")
         self.linear = linear.LinearConversion(origin, reason, self.fused, self.settings, precision, target, quantizing)
 
     def install(self) -> None:
         model = self.model
-        parts = [conversion.handles for conversion in (*self.fused.values(), self.linear) if conversion is not None]
+        parts = [part.handles for part in (*self.fused.values(), self.linear, self.towers) if part is not None]
         casting = Casting(model, self._original_dtype, self._precision, self.device)
         with self._plain_torch():
             if handles := {old: new for part in parts for old, new in part.items()}:
@@ -123,6 +133,8 @@ class _Conversion:
             if parts:
                 model.requires_grad_(False)
                 _drop_training_hooks(model)
+            if self.towers is not None:
+                self.towers.install()
             for stack in self.fused.values():
                 stack.install()
         if self._precision.widened:

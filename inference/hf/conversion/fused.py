@@ -8,6 +8,7 @@ from ...distributed import groups
 from ...distributed.ranks import Ranks
 from ...engine.runner import Runner
 from ...families.family import Family, UnsupportedModel
+from ...families.multimodal import text_model
 from ...layers.transformer import Transformer
 from ...ops.verify import verdicts
 from ...runtime.target import Target
@@ -20,6 +21,7 @@ from ..generation.sharded import ShardedGenerate
 from ..generation.step_inputs import StepInputs
 from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
+from ..patching.wrapper import WrapperForward
 from . import audit, self_check, tolerance
 from .handles import PackedPart, freeze_buffers, make_handles, refuse_shards
 from .mtp_head import add_mtp_head
@@ -55,7 +57,7 @@ class FusedConversion:
                 check_shapes(entries, weights)
             except ValueError as error:  # As after heads were pruned.
                 raise UnsupportedModel(str(error)) from error
-            audit.check_against_config(model.base_model, family, entries)
+            audit.check_against_config(text_model(model.base_model), family.unwrapped, entries)
             _check_same_model(ranks, settings, weights)
             entries = quantizing.apply_keep_precision(origin, entries)
             check_memory(entries, weights, precision, ranks, target)
@@ -73,6 +75,8 @@ class FusedConversion:
             """The first has the LM head, if there is one."""
             has_task = model is not model.base_model and not family.others
             self._task = TaskForward(model, self.runners[0], family) if has_task else None
+            wrapper = family.wrapper
+            self._wrapper = WrapperForward(model.base_model, self.runners[0], wrapper) if wrapper else None
             if settings.self_check:
                 tolerance.check_matrices(self.part, weights)
                 origin.release_pages()
@@ -100,10 +104,8 @@ class FusedConversion:
         model, family, runner = self.model, self._family, self.runners[0]
         fused = [module for path, module in model.base_model.named_modules() if family.fuses(path)]
         freeze_buffers([*fused, model] if hasattr(model, family.logits_bias) else fused, runner.device)
-        for forward in self._forwards:
+        for forward in filter(None, (*self._forwards, self._wrapper, self._task)):
             forward.install()
-        if self._task is not None:
-            self._task.install()
         if self._generates:
             Generate(model, family, runner, self.runners[1] if family.stack.reads_encoder else None).install()
         if self._generates and not family.others:

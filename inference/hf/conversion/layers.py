@@ -71,6 +71,12 @@ def table_entries(model: Any, min_elements: float) -> dict[nn.Parameter, Entry]:
     return entries
 
 
+def own_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield the parameters of the module at `path` with their names, except for those of adapters."""
+    for inner_path, inner in _outside_adapters(module, path):
+        yield from inner.named_parameters(inner_path, recurse=False)
+
+
 def entry(name: str, transposed: bool, mean_centered: bool) -> Entry:
     """Return the entry for the parameter with this name."""
     path, _, parameter = name.rpartition(".")

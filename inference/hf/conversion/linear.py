@@ -11,6 +11,7 @@ from ... import families
 from ...config import InferenceConfig
 from ...distributed.ranks import Ranks
 from ...engine.linear_tier import LinearTier
+from ...families import multimodal
 from ...families.family import UnsupportedModel
 from ...runtime.target import Target
 from ...weights.precision import Precision
@@ -77,7 +78,7 @@ def find_known_models(module: torch.nn.Module, path: str = "") -> Iterator[str]:
     for name, child in module.named_children():
         inner = f"{path}.{name}".lstrip(".")
         model_type = child.config.model_type if isinstance(child, PreTrainedModel) else None
-        if model_type not in families.FAMILIES:
+        if model_type not in families.FAMILIES or model_type in multimodal.MODEL_TYPES:
             yield from find_known_models(child, inner)
         elif type(child.base_model).__name__ == MODEL_MAPPING_NAMES.get(model_type):  # Other classes borrow configs.
             yield inner

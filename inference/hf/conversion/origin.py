@@ -35,6 +35,8 @@ class Origin:
     """Whether the weights are packed for a fused model, and so cannot be used by the linear tier."""
     calibrates = True
     """Whether the weights can be calibrated, which means that they are not quantized yet."""
+    owns_weights = False
+    """Whether we loaded the model, so that nobody has changed its weights and they may stay in their mapped files."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

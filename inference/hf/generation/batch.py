@@ -93,14 +93,17 @@ def _checked(owner: Generate, prompt: Any, index: int) -> list[int]:
         raise ValueError(f"inputs[{index}] must be a list of at least one token id")
     owner.runner.check_ids(ids)
     owner.runner.model.check_token(int(ids[-1]), owner.first_position + len(ids) - 1)
-    return ids.tolist()
+    owner.check_is_text(token_ids := ids.tolist(), f"inputs[{index}]")
+    return token_ids
 
 
 def _settings(
     owner: Generate, config: Any, token_ids: list[int], with_logprobs: bool
 ) -> tuple[SamplingParams, TorchProcessors]:
     model, runner, length, config = owner.module, owner.runner, len(token_ids), copy.copy(config)
-    max_length = config.max_length or getattr(model.config, "max_position_embeddings", 0) or sys.maxsize
+    max_length = (
+        config.max_length or getattr(model.config.get_text_config(), "max_position_embeddings", 0) or sys.maxsize
+    )
     if not config.max_new_tokens and length >= max_length:
         limit = f"max_length={max_length}" if config.max_length else f"the model's {max_length:,} positions"
         raise ValueError(f"A prompt of {length:,} tokens leaves no room for a new one within {limit}")

@@ -11,6 +11,7 @@ from ...engine.request import Prompt, SamplingParams, Sequence
 from ...engine.runner import Runner
 from ...engine.shared import SharedEngine
 from ...engine.speculative import NgramDrafter
+from ...families import multimodal
 from ...families.family import Family
 from .. import compat
 from ..patching import stems
@@ -19,6 +20,7 @@ from ..patching.conventions import pack_for
 from ..patching.padding import call_skipping_padding
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
+from ..patching.wrapper import find_media
 from .loop import Loop
 from .stock_loop import NeedsStockLoop
 
@@ -33,9 +35,10 @@ class Generate(Replacement):
         super().__init__(module, runner, "generate")
         self.family, self.engine, self._encoder = family, SharedEngine(runner), encoder
         self.first_position = int(pack_for(family, _ONE_TOKEN, torch.device("cpu")).table["position"][0])
-        self._watch = Watch(module, "generate")
-        bodies = [family.body] if encoder is None else [family.body, ""]  # T5's stacks have copies of its config.
-        self._config_watches = {path: ConfigWatch(module.base_model.get_submodule(path), path) for path in bodies}
+        self._watch = Watch(module, "generate", exclude=tuple(multimodal.towers(module)))
+        base, body = multimodal.text_model(module.base_model), family.unwrapped.body
+        bodies = [body] if encoder is None else [body, ""]  # T5's stacks have copies of its config.
+        self._config_watches = {path: ConfigWatch(base.get_submodule(path), path) for path in bodies}
 
     @staticmethod
     def of(model: Any) -> "Generate | None":
@@ -49,11 +52,19 @@ class Generate(Replacement):
         prompt, speculate = Prompt(token_ids, self.first_position), self.runner.config.speculate
         return [Sequence(prompt, params, seed, NgramDrafter() if speculate else None) for seed in seeds]
 
+    def check_is_text(self, token_ids: list[int], name: str) -> None:
+        """Refuse a prompt for `sequences` that has a token which stands for an image, a video or a sound."""
+        if self.family.wrapper and (token := self.family.wrapper.find_placeholder(token_ids)) is not None:
+            raise ValueError(f"{name} has the token {token}, a placeholder for an image or a sound, but must be text")
+
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         try:
             if len(args) > 4:
                 raise NeedsStockLoop("more than four positional arguments")
             if reason := next(filter(kwargs.get, _STOCK_LOOP_ARGUMENTS), None) or self.fallback_reason():
+                raise NeedsStockLoop(reason)
+            # transformers runs the towers before it calls a loop, and would run them again for its own.
+            if self.family.wrapper and (reason := find_media(self.family.wrapper, kwargs)):
                 raise NeedsStockLoop(reason)
             assistant = self._assistant(kwargs.get("assistant_model"))
             loop = Loop(
@@ -76,12 +87,13 @@ class Generate(Replacement):
             return "training mode"
         if model._forward_hooks or model._forward_pre_hooks:
             return "forward hooks on the model"
-        if getattr(model.config, "is_causal", True) is False:
+        if reason := self._watch.fallback_reason(model):
+            return reason
+        base = multimodal.text_model(model.base_model)
+        if any(getattr(owner.config, "is_causal", True) is False for owner in (model, base)):
             return "is_causal=False"
-        configs = (
-            watch.fallback_reason(model.base_model.get_submodule(path)) for path, watch in self._config_watches.items()
-        )
-        return self._watch.fallback_reason(model) or next(filter(None, configs), None)
+        configs = (watch.fallback_reason(base.get_submodule(path)) for path, watch in self._config_watches.items())
+        return next(filter(None, configs), None)
 
     def _assistant(self, model: Any) -> Runner | None:
         if model is None:

@@ -19,6 +19,7 @@ from ...system import budget
 from .. import compat
 from ..patching import cache, multi_axis
 from ..patching.conventions import may_switch_frequencies, pack_for
+from ..patching.wrapper import find_media, text_arguments
 from .encoder_inputs import EncoderInputs
 from .stock_loop import NeedsStockLoop
 
@@ -131,6 +132,10 @@ class Prompts:
 def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, Any], config: Any, past: int) -> Batch:
     """Check and pack the tokens after the `past` cached ones."""
     mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
+    if family.wrapper is not None:
+        if reason := find_media(family.wrapper, inputs, ids[..., past:]):
+            raise NeedsStockLoop(reason)
+        inputs = text_arguments(family.wrapper, inputs)
     if others := {name for name, value in inputs.items() if value is not None} - {"logits_to_keep", "use_cache"}:
         raise NeedsStockLoop(", ".join(sorted(others)))
     if ids.dim() != 2 or not ids.numel():

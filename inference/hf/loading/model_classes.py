@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ... import families
+from ...families import multimodal
 from .location import Location
 
 Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision", "other"]
@@ -57,9 +58,17 @@ def resolve(name: str, config: Any, saved_class: str | None, wanted: Any) -> Any
         raise TypeError(f"model_class must be a transformers model class or auto class, not {wanted!r}")
     # Some families have a config of their own, and borrow the classes of another.
     borrowed = getattr(transformers.MODEL_MAPPING.get(config_class, None), "config_class", config_class)
-    if getattr(wanted, "config_class", None) not in (config_class, borrowed):
+    if getattr(wanted, "config_class", None) not in (config_class, borrowed, type(config_for(wanted, config))):
         raise ValueError(f"{wanted.__name__} cannot load {name}, a {config.model_type!r} model")
     return wanted
+
+
+def config_for(model_class: Any, config: Any) -> Any:
+    """Return the text config if the class is only the text model of a multimodal checkpoint, as Qwen3.5's causal
+    language model is. transformers renames the weights for the classes that its auto class loads in this way."""
+    is_causal_lm = model_class is transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_text_model = is_causal_lm and model_class.config_class is config.sub_configs.get("text_config")
+    return config.get_text_config() if is_text_model else config
 
 
 def kind_of(model_class: Any, config: Any) -> Kind:
@@ -72,6 +81,8 @@ def kind_of(model_class: Any, config: Any) -> Kind:
         return "encoder"
     if generates:
         return "decoder" if reads_text else "other"
+    if multimodal.is_multimodal(config):
+        return "encoder"
     if config.model_type in families.FAMILIES and "pixel_values" in inspect.signature(model_class.forward).parameters:
         return "vision"
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder

@@ -36,7 +36,7 @@ def install(model: Any, dtype: torch.dtype, fused: Collection[str], fp32_modules
     `fp32_modules` are those whose weights transformers keeps in fp32."""
     owner, inside_fused = object(), tuple(f"{path}." for path in fused)
     for path, module in model.named_modules():
-        if isinstance(module, PreTrainedModel):
+        if isinstance(module, PreTrainedModel) or module is model:
             _IgnoreCast(module, "_apply", dtype).install()
         if isinstance(module, PreTrainedModel) and not f"{path}.".startswith(inside_fused):
             fp32_logits = ("logits",) if _has_fp32_logits(module, fp32_modules) else ()

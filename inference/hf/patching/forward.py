@@ -31,26 +31,34 @@ class ForwardResult(NamedTuple):
     cross_attentions: Sequence[torch.Tensor] = ()
 
 
-class BodyForward(Replacement):
+class Forward(Replacement):
+    def __init__(self, module: Any, runner: Runner) -> None:
+        super().__init__(module, runner)
+        parameters = self.__signature__.parameters.values()
+        self._positional = [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD]
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
+            self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
+        return dict(zip(self._positional, args, strict=False)) | kwargs
+
+
+class BodyForward(Forward):
     collective = True
 
     def __init__(self, module: Any, runner: Runner, family: Family) -> None:
         super().__init__(module, runner)
         self.family = family
         self._recorded = getattr(module, "_can_record_outputs", None) or {}
-        parameters = self.__signature__.parameters.values()
-        self._positional = [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD]
 
     def install(self) -> None:
         """Replace the forward. Call this after the parameters have been replaced."""
         self._watch = Watch(self.module, exclude=self.family.kept)
-        self._config_watch = ConfigWatch(self.module, self.family.body)
+        self._config_watch = ConfigWatch(self.module, self.family.unwrapped.body)
         super().install()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
-            self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
-        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
+        arguments = self._by_name(args, kwargs)
         for name in self.family.ignores:
             arguments.pop(name, None)
         kv_cache = compat.pop_cache(arguments)

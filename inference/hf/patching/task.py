@@ -52,7 +52,7 @@ class TaskForward(Replacement):
     def __init__(self, module: Any, runner: Runner, family: Family) -> None:
         super().__init__(module, runner)
         name, encoder = stock_class_name(module), not runner.model.stack.causal
-        self._per_token = name.endswith(_PER_TOKEN)
+        self._per_token = name.endswith(_PER_TOKEN) or bool(family.wrapper and module.can_generate())
         self._from_first_token = encoder and name.endswith(_FROM_FIRST_TOKEN) and _has_stock_head(module, family)
         self._argument_names = list(self.__signature__.parameters)
 

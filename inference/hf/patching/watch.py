@@ -22,7 +22,8 @@ from .replacement import InstanceMethod
 HARMLESS_ATTRIBUTES = re.compile(
     r"^_|^p$|drop|^training$|^inplace$|^(in|out)_features$|^(embedding_dim|num_embeddings)$"
     r"|^(scale_grad_by_freq|sparse|elementwise_affine|chunk_size_feed_forward|seq_len_dim)$"
-    r"|^(generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type)$|tied_weights"
+    r"|^(generation_config|gradient_checkpointing|name_or_path|warnings_issued|loss_type|rope_deltas)$"
+    r"|tied_weights"
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _SAME_IN_TRAINING = (nn.Linear, nn.LayerNorm, nn.Embedding)  # These compute the same in training mode.
