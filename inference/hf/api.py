@@ -67,5 +67,7 @@ def from_pretrained(
 
 
 def make_engine(model: Any, origins: Sequence[Origin], config: InferenceConfig, flags: env.Flags) -> InferenceEngine:
-    settings, runners, linear = convert(model, origins, config, flags)
-    return InferenceEngine(model, settings, *runners, linear=linear, save=save_packed, change=holders.change)
+    settings, runners, linear, towers = convert(model, origins, config, flags)
+    return InferenceEngine(
+        model, settings, *runners, linear=linear, towers=towers, save=save_packed, change=holders.change
+    )

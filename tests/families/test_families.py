@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from inference import families, init_inference
+from inference.families import multimodal
 
 from .. import tiny
 from ..cases import cases
@@ -48,6 +49,7 @@ def check_generation(stock, engine, device, loops=("ours", "stock")):
 
 def test_the_tables_cover_every_family():
     others = {model.config_class.model_type for model, _ in MODELS.values()} | {"embedding_gemma2_text"}
+    others |= set(multimodal.MODEL_TYPES)
     assert set(families.FAMILIES) - others == set(tiny.CONFIGS) == set(CHANGED)
 
 

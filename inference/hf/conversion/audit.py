@@ -33,7 +33,7 @@ _ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl
 
 def check_code(model: Any, family: Family) -> None:
     fused = [module for path, module in model.base_model.named_modules(remove_duplicate=False) if family.fuses(path)]
-    skipped = {*fused, model.get_output_embeddings()}
+    skipped = {*fused, model.get_output_embeddings(), model.base_model if family.wrapper else None}
     configs = (vars(module)["config"] for module in fused if "config" in vars(module))
     if function := next(filter(None, map(stock_code.foreign_function, configs)), None):
         raise UnsupportedModel(f"Our kernels would skip {function}. Load the model with one of transformers' own.")

@@ -55,7 +55,7 @@ def padded_batch(body: BodyForward) -> dict[str, Tensor]:
     if not model.vocabulary:
         return {"inputs_embeds": states, "attention_mask": mask}
     mask[1, 0 if model.stack.causal else -1] = 0
-    inputs = {"input_ids": random_ids(model.vocabulary, *shape), "attention_mask": mask}
+    inputs = {"input_ids": _text_ids(body, *shape), "attention_mask": mask}
     return inputs | ({ENCODER_STATES: states * _ENCODER_STATE_SCALE} if model.stack.reads_encoder else {})
 
 
@@ -65,7 +65,7 @@ def long_row(body: BodyForward) -> dict[str, Tensor] | None:
     if not model.vocabulary:
         return None
     length = min(_LONG_LENGTH, num_positions)
-    ids, position_ids = random_ids(model.vocabulary, 1, length), torch.arange(length, device="cpu")
+    ids, position_ids = _text_ids(body, 1, length), torch.arange(length, device="cpu")
     # Learned positions follow no rule, and after a jump in them GPT-Neo magnifies any rounding.
     if model.positions is None:
         # Under longrope the last position picks the frequencies for all, so a part of the row would get other ones.
@@ -74,6 +74,14 @@ def long_row(body: BodyForward) -> dict[str, Tensor] | None:
     inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     takes_positions = "position_ids" in inspect.signature(type(body.module).forward).parameters
     return inputs | ({"position_ids": position_ids[None]} if takes_positions else {})
+
+
+def _text_ids(body: BodyForward, rows: int, length: int) -> Tensor:
+    """Draw token ids, none of which stands for an image or a sound."""
+    ids, wrapper = random_ids(body.runner.model.vocabulary, rows, length), body.family.wrapper
+    placeholders = wrapper.placeholders if wrapper else frozenset()
+    ordinary = min(set(range(len(placeholders) + 1)) - placeholders)
+    return ids.apply_(lambda token: ordinary if token in placeholders else token)
 
 
 def tail(length: int) -> slice:
@@ -107,8 +115,11 @@ def run_stock(
         if family.stem is not None:
             return Sample(inputs, _run_blocks(model, family, family.stem.blocks, kwargs["inputs_embeds"]).cpu())
         kwargs |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
-        if getattr(model.config, "output_router_logits", False):  # transformers would need its hooks for them.
+        if getattr(body.config, "output_router_logits", False):  # transformers would need its hooks for them.
             kwargs["output_router_logits"] = False
+        if family.wrapper is not None:  # We skip the wrapper for text, so its results are the ones to match.
+            body, types = model.base_model, (x for x in family.wrapper.arguments if x.endswith("token_type_ids"))
+            kwargs |= dict.fromkeys(types, torch.zeros_like(kwargs["input_ids"]))
         if logits_of != "model":
             hidden = body(**kwargs)[0]
             logits = head(fit_width(hidden, head.weight.shape[1])).cpu() if logits_of and head is not None else None

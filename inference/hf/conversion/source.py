@@ -8,6 +8,7 @@ import torch
 
 from ...distributed.ranks import Ranks
 from ...families.family import Family, UnsupportedModel
+from ...families.multimodal import text_model
 from ...spec import ModelSpec, Ref
 from ...weights.entries import Entry, model_entries
 from ...weights.joined import Joined, pieces
@@ -38,7 +39,7 @@ def module_at(model: Any, path: str) -> Any:
     try:
         if path.startswith(ROOT):
             return model.get_submodule(path.removeprefix(ROOT))
-        return model.get_output_embeddings() if path == LM_HEAD else model.base_model.get_submodule(path)
+        return model.get_output_embeddings() if path == LM_HEAD else text_model(model.base_model).get_submodule(path)
     except AttributeError:
         raise UnsupportedModel(f"The model has no module {path}, so it is not its family's stock model") from None
 

@@ -152,10 +152,12 @@ class PackedFolder(Pretrained):
             options["add_pooling_layer"] = any(name.startswith("pooler.") for name in chain(contents.stock, packed))
         with self._as_bad_folder(), building(), no_loading_bar():
             state = {name: values(handle) for name, handle in self._handles(dtype)}
+            # A conversion copies what it needs, and leaves a multimodal model's towers in the file.
+            state |= {name: x.clone() if values is PackedParameter.unpack else x for name, x in contents.stock.items()}
             model, loading_info = self.model_class.from_pretrained(
                 None,
                 config=self.config,
-                state_dict={name: tensor.clone() for name, tensor in contents.stock.items()} | state,
+                state_dict=state,
                 dtype=dtype,
                 ignore_mismatched_sizes=True,  # They are named below.
                 output_loading_info=True,

@@ -36,6 +36,7 @@ class Pretrained:
     def use_class(self, model_class: Any) -> None:
         """Load the model as this model class or auto class, instead of its default one."""
         self._model_class = model_classes.resolve(self.name, self.config, self.saved_class, model_class)
+        self.config = model_classes.config_for(self._model_class, self.config)
 
     @property
     def model_class(self) -> Any:
@@ -77,6 +78,8 @@ class Pretrained:
 
 
 class LoadingOrigin(Origin):
+    owns_weights = True
+
     def progress(self, entries: Sequence[Entry]) -> Iterable[Entry]:
         return terminal.progress(entries, "Packing")
 

@@ -16,7 +16,7 @@ from ...engine.linear_tier import LinearTier
 from ...families.family import Family
 from ...weights import file
 from ...weights.entries import HEAD
-from ..conversion import audit, linear, linear_check, self_check
+from ..conversion import audit, linear, linear_check, self_check, towers
 from ..patching.forward import BodyForward
 from ..patching.parameter import PackedParameter
 from ..patching.task import in_task_head
@@ -182,6 +182,7 @@ def _write_model(model: Any, bodies: _FusedForwards, stage: Path) -> Manifest:
 def _stock_tensors(model: Any) -> dict[str, torch.Tensor]:
     """Return the entries of the model's state dict that the store does not hold."""
     tensors = {name: weight for name, weight in model.named_parameters() if not isinstance(weight, PackedParameter)}
+    tensors |= towers.stored_weights(model)
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
