@@ -15,6 +15,18 @@ ARCHITECTURES = {
     "latent": ("deepseek_v3", {"num_hidden_layers": 4}, [(4 * TOKENS, 512 + 64)], 0),
     "grouped-query": ("llama", {"num_hidden_layers": 4, "num_key_value_heads": 8}, [(4 * TOKENS * 2 * 8, 128)], 0),
     "window": ("gemma2", {"num_hidden_layers": 4}, [(2 * TOKENS * 2 * 4, 256), (2 * 4096 * 2 * 4, 256)], 0),
+    "shared KV": (
+        "gemma4_text",
+        {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "num_key_value_heads": 1},
+        [(TOKENS * 2, 512), (5 * 512 * 2, 256)],
+        0,
+    ),
+    "recurrent": (
+        "qwen3_5_text",
+        {"num_hidden_layers": 4},
+        [(TOKENS * 2 * 4, 256)],
+        3 * (4 * (16 + 16 + 32) * 128 + 32 * 128 * 128),
+    ),
 }
 
 

@@ -10,6 +10,8 @@ import transformers
 from inference import families, from_pretrained, init_inference
 
 from .. import tiny
+from ..engine.mtp_checkpoints import checkpoint
+from ..engine.test_mtp import check_logits
 from ..hf.compare import CACHE, assert_same, cache_of, ids
 from ..hf.conftest import no_silent_detour  # noqa: F401
 from ..hf.test_cache import branch_by_cropping, branch_by_restoring, cache_tensors, edit_in_place
@@ -118,6 +120,13 @@ def test_real_head_sizes_match_stock_past_a_chunk(device):
     real = batch["attention_mask"].bool()
     assert tiny.relative_error(engine(**batch).logits[real], stock(**batch).logits[real]) < TOLERANCE["fp32"]
     assert torch.equal(engine.generate(**batch, **GREEDY), stock.generate(**batch, **GREEDY))
+
+
+@pytest.mark.slow
+@on_main_backends
+def test_an_mtp_head_with_latent_attention_matches_its_formula(device, tmp_path, monkeypatch):
+    stock, head = checkpoint(tmp_path, FAMILY, predictable=False, naming="deepseek", split_experts=True)
+    check_logits(tmp_path, stock, head, monkeypatch, device)
 
 
 def test_the_spec_refuses_a_field_that_absorption_cannot_follow():
