@@ -54,7 +54,9 @@ def test_grouped_heads_with_biases_match_stock(heads, kv, size, ranks):
 
 
 @pytest.mark.parametrize("size", [3, 4])
-@pytest.mark.parametrize("family", ["cohere", "mpnet", "olmoe", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "family", ["cohere", "mpnet", "olmoe", "qwen2_moe", pytest.param("deepseek_v3", marks=pytest.mark.slow)]
+)
 def test_per_head_weights_and_uneven_experts_match_stock(family, size, ranks):
     """OLMoE's norms span all heads, and ranks share its KV heads."""
     check_against_stock(ranks(size), family, CHANGED[family])
@@ -85,7 +87,7 @@ def general_path(rank, device, family):
     return max(tiny.relative_error(ours[..., 3:, :], theirs[..., 3:, :]) for ours, theirs in pairs)
 
 
-@pytest.mark.parametrize("family", ["bloom", "llama"])
+@pytest.mark.parametrize("family", ["bloom", "llama", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
 def test_attention_weights_and_masks_cover_all_heads(family, ranks):
     assert max(ranks(4).run(general_path, family)) < TOLERANCE["fp32"]
 
