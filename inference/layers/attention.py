@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
 from ..batching.step import DenseMask, Step
 from ..cache.layout import ModelStates
 from ..ops import SoftmaxOp
 from ..ops.plan.attention import AttentionOp, QueryOnlyAttentionOp
 from ..ops.plan.collectives import all_reduce
-from ..ops.plan.heads import AttentionParams, DistanceBiases, Heads
+from ..ops.plan.heads import AttentionParams, DistanceBiases, Heads, PositionVectors
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.norm import Norm
+from ..ops.plan.padding import FillPaddingOp, is_padding
 from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from ..runtime.target import Target
 from ..spec import AttentionSpec, CrossAttentionSpec, PagedKV, RopeSpec, SharedKV
 from ..weights.entries import share_heads
+from ..weights.entries.attention import POSITION_TABLE
 from ..weights.store import WeightStore
 from .arena import Arena
 from .op import SublayerOp
@@ -33,6 +36,7 @@ class _AttentionBase(SublayerOp):
     attention: AttentionOp
     cache_index: int
     """Which of a step's KV caches it reads."""
+    _masks_padded_queries = False
 
     def __init__(self, name: str, spec: AttentionSpec | CrossAttentionSpec, store: WeightStore, target: Target) -> None:
         super().__init__()
@@ -42,12 +46,15 @@ class _AttentionBase(SublayerOp):
         self.heads = Heads(len(own), len(kv), spec.head_size, group, own.start % group)
         self._context = "context", len(own) * spec.head_size
         self.linear, self.rope_and_cache = LinearOp(target), RopeAndCacheOp(target)
+        self.fill_padding = FillPaddingOp(target)
         self.softmax, self.out = SoftmaxOp(_target=target), RowParallelLinear(f"{name}.out", store, target)
 
     def _attend(self, arena: Arena, step: Step, qkv: torch.Tensor) -> torch.Tensor:
         context = arena[self._context]
         if step.dense is None:
             self.attention(step, self.cache_index, self.heads, qkv, self._precision, self.rules, context)
+            if self._masks_padded_queries:
+                self.fill_padding(step, context, qkv[:, -context.shape[1] :])
         else:
             context[: step.count] = self._attend_densely(step, qkv[: step.count], step.dense)
         return context
@@ -58,7 +65,10 @@ class _AttentionBase(SublayerOp):
         keys, values = (self.heads.per_query(part.float()) for part in cached)
         queries = self.heads.queries_of(qkv).unflatten(0, (len(keys), -1)).transpose(1, 2)
         bias = self._own_bias(dense.local_bias if self.rules.window and dense.local_bias is not None else dense.bias)
-        weights = self.rules.dense_weights(self.softmax, queries @ keys.mT, dense, bias, step.two_sided)
+        weights = self.rules.dense_weights(self.softmax, queries, keys, dense, bias, step.two_sided)
+        if self._masks_padded_queries:
+            padding = torch.from_numpy(is_padding(step.table)).to(weights.device)
+            weights.masked_fill_(padding.view(len(keys), 1, -1, 1), 1 / weights.shape[-1])
         if dense.probabilities is not None:
             dense.probabilities.append(self._gather_heads(weights).to(self._precision.dtype))
         context = (weights @ values).transpose(1, 2).flatten(0, 1).flatten(1)
@@ -109,9 +119,9 @@ class Attention(_AttentionBase):
         self.rotary = Rotary(spec.rope, interleaved, norm, spec.clip, spec.value_norm_epsilon, spec.query_growth)
         slopes = alibi_slopes(spec.heads)[own.start : own.stop].to(target.device, copy=True) if spec.alibi else None
         sinks = None if spec.sinks is None else store.tensors[f"{name}.sinks.weight"][own.start : own.stop]
-        self.rules = AttentionParams(
-            spec.scale, slopes, spec.window, _distance_biases(spec, name, store), spec.soft_cap, sinks
-        )
+        biases, positions = _distance_biases(spec, name, store), _position_vectors(spec, name, store, self.heads)
+        self.rules = AttentionParams(spec.scale, slopes, spec.window, biases, spec.soft_cap, sinks, positions)
+        self._masks_padded_queries = spec.masks_padded_queries
 
         self.qkv = store.matrices[f"{name}.qkv"]
         self.attention, self.mean_squares = (
@@ -182,3 +192,20 @@ def _distance_biases(spec: AttentionSpec, name: str, store: WeightStore) -> Dist
         return None
     table, own = store.tensors[f"{name}.relative_bias.weight"], share_heads(spec, store.ranks)[0]
     return DistanceBiases.of(bias.path, table[list(bias.buckets), own.start : own.stop].T)
+
+
+def _position_vectors(spec: AttentionSpec, name: str, store: WeightStore, heads: Heads) -> PositionVectors | None:
+    """Project the relative position embeddings for this rank's heads. They do not depend on the input."""
+    if (positions := spec.disentangled) is None:
+        return None
+    table, norm = store.tensors[f"{POSITION_TABLE}.weight"], positions.norm
+    if max(positions.buckets) >= len(table):
+        raise ValueError(f"{positions.path} has {len(table)} rows, but needs {max(positions.buckets) + 1}")
+    if norm is not None:
+        table = Norm(norm.kind, *store.gain_and_shift(f"{POSITION_TABLE}_norm", norm), norm.epsilon)(table)
+    matrix = store.matrices[f"{name}.qkv" if positions.projection is None else f"{name}.positions"]
+    rows = 2 * heads.queries * heads.size
+    with torch.autocast(table.device.type, enabled=False):
+        projected = F.linear(table, matrix[0:rows], None if matrix.bias is None else matrix.bias[:rows])
+    queries, keys = projected.view(len(table), 2, heads.queries, heads.size).permute(1, 2, 0, 3)
+    return PositionVectors.of(keys, queries, positions.buckets)

@@ -69,6 +69,20 @@ class RelativeBias:
 
 
 @dataclass(frozen=True)
+class DisentangledPositions:
+    """Relative position embeddings, of `[buckets, width]`, that are projected to position queries and keys. The product
+    of a query and a key gains that of the query and the position key, and that of the key and the position query."""
+
+    path: str
+    norm: NormSpec | None
+    """The norm of the embeddings."""
+    buckets: tuple[int, ...]
+    """As in `RelativeBias`, and never rising."""
+    projection: Ref | None = None
+    """All position query heads, then all position key heads. If None, the layer's `qkv` projects the embeddings."""
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     name: ClassVar[str] = "attention"
 
@@ -103,6 +117,10 @@ class AttentionSpec:
     """The values are the key projection, taken before the keys' norm and rotation."""
     query_growth: tuple[float, int] | None = None
     """With `(beta, period)`, a query at position p is multiplied by `1 + beta * log(1 + p // period)`."""
+    disentangled: DisentangledPositions | None = None
+    """Only for an encoder, whose steps hold whole sequences."""
+    masks_padded_queries: bool = False
+    """A padded token weighs all the values of its row equally, those of padding too. Only for an encoder."""
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_size) < 1 or self.heads % self.kv_heads:
@@ -111,6 +129,10 @@ class AttentionSpec:
             raise ValueError("A layer with keys of its own must norm them if it norms its queries")
         if self.sinks is not None and self.alibi:
             raise ValueError("Attention sinks cannot be combined with ALiBi")
+        if (self.disentangled or self.masks_padded_queries) and self.heads != self.kv_heads:
+            raise ValueError("Disentangled attention and masked queries need a KV head for each query head")
+        if self.disentangled and self.relative_bias:
+            raise ValueError("Disentangled attention cannot be combined with a relative bias")
 
     @property
     def gate_size(self) -> int:

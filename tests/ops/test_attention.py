@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from inference import InferenceConfig
 from inference.cache.kv_format import encode
 from inference.ops.plan.attention import AttentionOp, QueryOnlyAttentionOp
-from inference.ops.plan.heads import AttentionParams, DistanceBiases, Heads
+from inference.ops.plan.heads import AttentionParams, DistanceBiases, Heads, PositionVectors
+from inference.ops.plan.padding import FillPaddingOp
 from inference.weights.formats import FP16, FP32
 from inference.weights.precision import Precision
 from inference.weights.quantized import INT8
@@ -203,6 +204,42 @@ def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
                     step, 0, heads, qkv[rows], Precision(INT8, torch.float32), AttentionParams(0.3), out[rows]
                 )
     assert [int((out != outs[0]).any(1).sum()) for out in outs] == [0] * 4
+
+
+# Each sequence is (padding before, tokens, padding after).
+@pytest.mark.parametrize("weights", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("size", "sequences"),
+    [
+        (20, [(0, 1, 0), (0, 3, 2), (4, 70, 1), (0, 0, 3)]),
+        pytest.param(64, [(0, 330, 0), (40, 100, 30)], marks=pytest.mark.large),
+    ],
+)
+def test_disentangled_attention_matches_float64(size, sequences, weights, device):
+    heads, buckets = Heads(2, 2, size, 1), [11, 11, 11, 10, 10, 9, 7, 6, 5, 4, 3, 2, 2, 1, 1, 1, 0]
+    positions, cache = torch.randn(2, 2, 12, size), torch.full((2, len(sequences), 2, 330, size), torch.nan)
+    tokens, inputs, expected = [], [], []
+    for row, (before, count, after) in enumerate(sequences):
+        slots, real = torch.arange(before + count + after), slice(before, before + count)
+        tokens += [(0, 0, 0, row, slot, real.start, real.stop) for slot in slots.tolist()]
+        inputs.append(torch.randn(len(slots), 3, 2, size))
+        cache[:, row, :, : len(slots)] = inputs[-1][:, 1:].permute(1, 2, 0, 3)
+        queries, keys, values = inputs[-1].double().unbind(1)
+        by_pair = positions[:, :, torch.tensor(buckets)[(slots - slots[:, None]).clamp(-8, 8) + 8]].double()
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) + torch.einsum("qhd,hqkd->hqk", queries, by_pair[0])
+        scores += torch.einsum("khd,hqkd->hqk", keys, by_pair[1])
+        expected.append(values.mean(0).repeat(len(slots), 1, 1))
+        expected[-1][real] = torch.einsum("hqk,khd->qhd", (0.1 * scores[:, real, real]).softmax(2), values[real])
+
+    qkv, out = torch.cat(inputs).flatten(1).to(device), torch.zeros(len(tokens), 2 * size, device=device)
+    step = step_of(tokens, device, cache=tuple(cache.to(device)), two_sided=True)
+    params = AttentionParams(0.1, positions=PositionVectors.of(*positions.to(device), buckets))
+    with threads(1):
+        precision = Precision(INT8 if weights == "int8" else FP32, torch.float32)
+        AttentionOp(target(device))(step, 0, heads, qkv, precision, params, out)
+    with threads(2):
+        FillPaddingOp(target(device))(step, out, qkv[:, 4 * size :])
+    assert error(out, torch.cat(expected).flatten(1)) < TOLERANCE[torch.int8 if weights == "int8" else torch.float32]
 
 
 def cross_attend(device, heads, cache, tokens, queries, decoded):

@@ -41,7 +41,8 @@ void for_sequences(const AttentionParams& p, Prefill prefill, Decode decode) {
     const Token& first_token = p.tokens[start];
     const int64_t limit = start < decoded ? decoded : p.step->count;
     while (end < limit && p.tokens[end].row == first_token.row && p.tokens[end].first == first_token.first) ++end;
-    if (decoded >= 0 ? start >= decoded : end - start > 1 && (end - start) * p.group > kQueries / 4) {
+    const bool is_prompt = decoded >= 0 ? start >= decoded : end - start > 1 && (end - start) * p.group > kQueries / 4;
+    if (is_prompt || p.buckets) {  // Only tiles have the terms of disentangled attention.
       prefill(Range{start, end});
       continue;
     }

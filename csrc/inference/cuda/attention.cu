@@ -22,7 +22,7 @@ struct Merged {
   FI_DEVICE float result() const { return total == 0 ? 0 : value / total; }
 };
 
-// A soft cap and a relative bias take registers, so only the kernels with kScoreMod have them.
+// A soft cap and relative positions take registers, so only the kernels with kScoreMod have them.
 template <class T, int kHeads, bool kScoreMod>
 __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2)
     attention_kernel(PiecewiseParams p, int lanes) {
@@ -99,6 +99,7 @@ __global__ void __launch_bounds__(kThreads, kHeads == 1 && sizeof(T) < 4 ? 4 : 2
         const int j = first_key + k * per_warp;
         float scaled = scores[h][k] * p.scale;
         if constexpr (kScoreMod) {
+          if (p.buckets && h < heads) scaled += position_products(p, head + h, int(row), distance + j) * p.scale;
           scaled = soft_capped(scaled, p.soft_cap);
           if (p.biases && h < heads) scaled += *relative_bias(p, head + h, distance + j);
         }
@@ -165,7 +166,7 @@ void attention(const PiecewiseParams& p, Context& context) {
   while (lanes * kChannels < p.head_size) lanes *= 2;
   const int heads = p.group == 1 ? 1 : 4;
   const Grid grid{p.most_pieces, p.kv_heads * ceil_div(p.group, heads)};
-  const bool has_score_mod = p.soft_cap > 0 || p.biases;
+  const bool has_score_mod = p.soft_cap > 0 || p.biases || p.buckets;
   const auto kernel = heads == 1 ? (has_score_mod ? attention_kernel<T, 1, true> : attention_kernel<T, 1, false>)
                                  : (has_score_mod ? attention_kernel<T, 4, true> : attention_kernel<T, 4, false>);
   launch(kernel, grid, kThreads, 0, context, p, lanes);

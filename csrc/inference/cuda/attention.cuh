@@ -33,7 +33,8 @@ struct PiecewiseParams : AttentionParams {
   unsigned* arrivals;
 
   FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv_width, group, group_offset, qkv, gate_size, out,
-            slopes, sinks, biases, reach, scale, soft_cap, window, pieces, most_pieces, partials, arrivals)
+            slopes, sinks, biases, buckets, bucket_count, positions, reach, scale, soft_cap, window, pieces,
+            most_pieces, partials, arrivals)
 };
 
 // Returns whether this block is the last of `splits` to have written its partial results. All its threads must call it.
@@ -53,6 +54,14 @@ FI_DEVICE bool arrives_last(unsigned* count, int splits) {
 
 // A score below every real one, and finite, so that a split with no keys has the weight 0 and never NaN.
 constexpr float kNoScore = -3e38f;
+
+// What disentangled attention adds to the product of token t's query with the key `distance` slots after it. For a key
+// that the token does not see, the result means nothing.
+FI_DEVICE float position_products(const AttentionParams& p, int head, int t, int distance) {
+  const int rows = int(p.rows), key = least(most(t + distance, 0), rows - 1);
+  const float* of_queries = p.positions + head * p.rows * p.bucket_count + bucket_of(p, distance);
+  return of_queries[t * p.bucket_count] + of_queries[(p.heads * rows + key) * p.bucket_count];
+}
 
 // The factor on one channel of a result, from the gate that `gate_of` has found.
 FI_DEVICE float gate_factor(const AttentionParams& p, const float* gate, int channel) {

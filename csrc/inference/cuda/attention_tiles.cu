@@ -124,6 +124,10 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2
         FI_UNROLL
         for (int n = 0; n < kKeys / 4; ++n) use(scores[n / 2][2 * r + n % 2], base + key_at(n / 2, n % 2));
       };
+      if (p.buckets) {
+        const int t = int(token_row(my_token + 8 * r)), slot = int(p.tokens[t].slot);
+        for_scores([&](float& score, int key) { score += position_products(p, head, t, key - slot); });
+      }
       for_scores([&](float& score, int) { score *= p.scale; });
       if (p.soft_cap > 0) for_scores([&](float& score, int) { score = soft_capped(score, p.soft_cap); });
       if (p.biases || p.slopes) {

@@ -75,6 +75,14 @@ struct AttentionParams : CacheParams {
   // [heads, 2 * reach + 1] or null: a bias for each distance, from `reach` down to -reach. It levels out: the outer
   // kLevelBiases on each side are equal.
   const float* biases;
+  // Disentangled attention, if not null: [2 * reach + 1], the bucket of each distance from `reach` down to -reach, in
+  // rising order. A product q . k then gains q . position_key[bucket] + k . position_query[bucket]. Each head has its
+  // own KV head, and the step has every token that a query sees.
+  const int32_t* buckets;
+  int64_t bucket_count;
+  // On the CPU, the position keys and then the position queries: [2, heads, bucket_count, head_size]. On CUDA, their
+  // products with the step's queries and then with its keys: [2, heads, rows, bucket_count].
+  const float* positions;
   int64_t reach;
   float scale;
   float soft_cap;  // If above 0, a scaled product s becomes soft_cap * tanh(s / soft_cap).
@@ -82,7 +90,7 @@ struct AttentionParams : CacheParams {
   int64_t exact;   // On the CPU: the products' operands must not be rounded to 16 bits.
 
   FI_FIELDS(step, tokens, cache, rows, heads, kv_heads, head_size, qkv_width, group, group_offset, qkv, gate_size, out,
-            slopes, sinks, biases, reach, scale, soft_cap, window, exact)
+            slopes, sinks, biases, buckets, bucket_count, positions, reach, scale, soft_cap, window, exact)
 };
 
 constexpr int64_t kLevelBiases = 16;
@@ -146,6 +154,10 @@ FI_SHARED KeyRange visible_keys(const AttentionParams& p, const Token& token) {
 FI_SHARED const float* relative_bias(const AttentionParams& p, int64_t head, int64_t distance, int64_t run = 1) {
   const int64_t size = 2 * p.reach + 1, at = p.reach - distance;
   return p.biases + head * size + (at < 0 ? 0 : at > size - run ? size - run : at);
+}
+
+FI_SHARED int64_t bucket_of(const AttentionParams& p, int64_t distance) {
+  return p.buckets[distance > p.reach ? 0 : distance < -p.reach ? 2 * p.reach : p.reach - distance];
 }
 
 // For a float or a vector of them. `scaled` is scale * q . k, soft-capped and with any relative bias.

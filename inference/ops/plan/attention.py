@@ -16,7 +16,7 @@ from ...runtime.plan import scratch, submit_python
 from ...weights.precision import Precision
 from . import sdpa
 from .base import PlanOp, check_rows
-from .heads import AttentionParams, Heads
+from .heads import AttentionParams, Heads, PositionVectors
 
 _MAX_CUDA_HEAD_SIZE = 256  # A warp's 32 lanes hold 8 channels each.
 
@@ -52,6 +52,8 @@ class AttentionOp(PlanOp):
         if backend_name == "cpu":
             self._launch("attention", dtype, qkv.device, **fields, exact=precision.exact_attention)
             return
+        if rules.positions is not None:
+            fields["positions"] = _position_products(step, heads, qkv, rules.positions)
 
         def launch(kernel: str, max_pieces: int, max_split: int, floats_per_head: int) -> None:
             """Launch `kernel` on up to `max_pieces` pieces. The first `max_split` may write partial results."""
@@ -80,6 +82,20 @@ class QueryOnlyAttentionOp(AttentionOp):
         return heads.queries * heads.size + heads.gates_width
 
 
+def _position_products(step: Step, heads: Heads, qkv: torch.Tensor, positions: PositionVectors) -> torch.Tensor:
+    """Have cuBLAS multiply the step's queries by the position keys, and its keys by the position queries. Return the
+    buffer of the results, `[2 * heads, rows, buckets]`."""
+    vectors = positions.values.flatten(0, 1)
+    content = qkv[:, : 2 * heads.queries * heads.size].unflatten(1, (-1, heads.size)).transpose(0, 1)
+    products = scratch(len(qkv) * vectors.shape[:2].numel(), torch.float32, qkv.device).view(len(vectors), len(qkv), -1)
+
+    def run() -> None:
+        torch.bmm(content[:, : step.rounded_count], vectors.mT, out=products[:, : step.rounded_count])
+
+    submit_python(run, capturable=True)
+    return products
+
+
 class _SdpaBatch(NamedTuple):
     """Sequences in adjacent cache rows whose tokens see the same slots, and so share one SDPA call."""
 
@@ -87,6 +103,8 @@ class _SdpaBatch(NamedTuple):
     rows: slice
     keys: slice
     mask: torch.Tensor | None
+    slots: torch.Tensor | None
+    """Beside a mask, each query's own slot, counted from the first of `keys`."""
 
 
 def _sdpa_batches(step: Step, rules: AttentionParams, device: torch.device) -> Iterator[_SdpaBatch]:
@@ -102,13 +120,14 @@ def _sdpa_batches(step: Step, rules: AttentionParams, device: torch.device) -> I
         first, last = rules.visible_keys(sequence, step.two_sided)
         low = int(first.min())
         high = max(int(last.max()), low)
-        mask = None
+        mask = slots = None
         if not rules.is_plain or first.max() > low or last.min() < high:
-            bounds = torch.from_numpy(np.stack([first, last, sequence["slot"]])).to(device)
-            mask = rules.mask(torch.arange(low, high, device=device), *bounds[:, None, None, :, None])
+            bounds = torch.from_numpy(np.stack([first, last, sequence["slot"]])[:, None, None, :, None] - low)
+            bounds = bounds.to(device)
+            mask, slots = rules.mask(torch.arange(high - low, device=device), *bounds), bounds[2]
         row, rows = int(sequence["row"][0]), 1 + len(others)
         stop = start + rows * len(sequence)
-        yield _SdpaBatch(slice(start, stop), slice(row, row + rows), slice(low, high), mask)
+        yield _SdpaBatch(slice(start, stop), slice(row, row + rows), slice(low, high), mask, slots)
         start = stop
 
 
@@ -128,7 +147,8 @@ def _attend(step: Step, layer: int, heads: Heads, qkv: torch.Tensor, rules: Atte
         shape = (len(keys), -1, heads.queries, heads.size)
         queries = qkv[batch.tokens, : heads.queries * heads.size].view(shape).transpose(1, 2)
         if not rules.fits_sdpa:
-            result = rules.attend_explicitly(queries, keys, values, batch.mask)
+            assert batch.mask is not None and batch.slots is not None
+            result = rules.attend_explicitly(queries, keys, values, batch.mask, batch.slots)
         else:
             result = F.scaled_dot_product_attention(
                 queries, keys, values, batch.mask, scale=rules.scale, enable_gqa=True

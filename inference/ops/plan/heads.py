@@ -3,6 +3,7 @@
 The rules are written once for torch, here, and once for the kernels, in csrc/inference/params/attention.h.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +93,34 @@ class DistanceBiases:
 
 
 @dataclass(frozen=True)
+class PositionVectors:
+    """Disentangled attention's position keys and position queries, for this rank's heads."""
+
+    values: torch.Tensor
+    """fp32 `[2, heads, buckets, size]`: the position keys, then the position queries."""
+    buckets: torch.Tensor
+    """int32 `[2 * reach + 1]`: the bucket of each distance, from `reach` down to `-reach`."""
+
+    @classmethod
+    def of(cls, keys: torch.Tensor, queries: torch.Tensor, by_distance: Sequence[int]) -> "PositionVectors":
+        """`by_distance` has the buckets of the distances from -n to n."""
+        buckets = list(reversed(by_distance))
+        if buckets != sorted(buckets) or not 0 <= buckets[0] <= buckets[-1] < keys.shape[1]:
+            raise ValueError(f"The buckets must be rows of the {keys.shape[1]} positions, and fall as distances rise")
+        return cls(torch.stack([keys, queries]), torch.tensor(buckets, dtype=torch.int32, device=keys.device))
+
+    @property
+    def reach(self) -> int:
+        return len(self.buckets) // 2
+
+    def products(self, queries: torch.Tensor, keys: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+        """Return what the positions add to the `[B, heads, Q, K]` products, given `[B or 1, 1, Q, K]` distances."""
+        buckets = self.buckets[(self.reach - distances).clamp(0, 2 * self.reach)].long().expand(*queries.shape[:-1], -1)
+        of_queries, of_keys = queries @ self.values[0].mT, self.values[1] @ keys.mT
+        return of_queries.gather(-1, buckets) + of_keys.gather(-2, buckets)
+
+
+@dataclass(frozen=True)
 class AttentionParams:
     """How attention scores and masks keys. With d the key's slot minus the query's, a score is `soft_capped(scale * q .
     k) + biases[h, d] + slopes[h] * d`. A `window` above 0 is a sliding window."""
@@ -104,11 +133,13 @@ class AttentionParams:
     soft_cap: float = 0.0
     sinks: torch.Tensor | None = None
     """For each of this rank's heads, the score of one more key, whose value is zero."""
+    positions: PositionVectors | None = None
+    """If given, `q . k` has their two further terms."""
 
     @property
     def fits_sdpa(self) -> bool:
         """Whether torch's SDPA can compute the result. If not, `attend_explicitly` does."""
-        return not self.soft_cap and self.sinks is None
+        return not self.soft_cap and self.sinks is None and self.positions is None
 
     @property
     def is_plain(self) -> bool:
@@ -122,7 +153,11 @@ class AttentionParams:
 
     def kernel_fields(self) -> dict[str, Any]:
         biases, reach = (None, 0) if self.biases is None else (self.biases.values, self.biases.reach)
-        return vars(self) | {"biases": biases, "reach": reach}
+        fields = vars(self) | {"biases": biases, "reach": reach, "buckets": None, "bucket_count": 0}
+        if (positions := self.positions) is not None:
+            fields |= {"positions": positions.values, "reach": positions.reach}
+            fields |= {"buckets": positions.buckets, "bucket_count": positions.values.shape[2]}
+        return fields
 
     def visible_keys(self, table: Table, two_sided: bool) -> tuple[Integers, Integers]:
         """Return `(first, last)`: each token attends to the cache slots in `[first, last)`."""
@@ -145,26 +180,33 @@ class AttentionParams:
         return torch.where(visible, bias, -torch.inf)
 
     def attend_explicitly(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor | None
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, slots: torch.Tensor
     ) -> torch.Tensor:
-        """Attend with all scores in memory. The inputs are `[B, heads, length, size]`; the result is fp32."""
-        assert mask is not None
-        scores = self._scale_and_cap(queries.float() @ keys.float().mT).add_(mask)
+        """Attend with all scores in memory. The inputs are `[B, heads, length, size]`; the result is fp32. `slots` has
+        each query's own slot, counted from the first of `keys`, as `[B or 1, 1, Q, 1]`."""
+        scores = self._scale_and_cap(self._products(queries.float(), keys.float(), slots)).add_(mask)
         weights = scores.softmax(-1)
         if self.sinks is not None:
             weights *= (scores.logsumexp(-1, keepdim=True) - self.sinks[:, None, None]).sigmoid()
         return weights.masked_fill_(mask.isneginf(), 0) @ values.float()  # A query that sees no key gets zeros.
 
     def dense_weights(
-        self, softmax: SoftmaxOp, products: torch.Tensor, dense: DenseMask, bias: torch.Tensor, two_sided: bool
+        self,
+        softmax: SoftmaxOp,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        dense: DenseMask,
+        bias: torch.Tensor,
+        two_sided: bool,
     ) -> torch.Tensor:
-        """Turn the `[B, heads, Q, K]` products into attention weights, in place. `bias` is the mask for these heads."""
-        alibi, (queries, keys), windowed = None, products.shape[-2:], dense.windowed and self.window > 0
+        """Return the `[B, heads, Q, K]` attention weights. `bias` is the mask for these heads."""
+        key_slots = torch.arange(keys.shape[2], device=keys.device)
+        slots = key_slots[None, None, len(key_slots) - queries.shape[2] :, None]
+        products, alibi, windowed = self._products(queries, keys, slots), None, dense.windowed and self.window > 0
         if self.slopes is not None:
-            alibi = (self.slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, keys)
+            alibi = (self.slopes[:, None] * dense.key_positions[:, None]).view(-1, 1, len(key_slots))
         if self.biases is not None or (windowed and two_sided):
-            slots = torch.arange(keys, device=products.device)
-            distances = (slots - slots[keys - queries :, None])[None, None]
+            distances = key_slots - slots
             if self.biases is not None:
                 bias = bias + self.biases.at(distances)
             if windowed and two_sided:
@@ -185,6 +227,12 @@ class AttentionParams:
             log_totals = scores.masked_fill_(weights == 0, -torch.inf).logsumexp(-1, keepdim=True)
             weights *= (log_totals - self.sinks[:, None, None]).sigmoid()
         return weights
+
+    def _products(self, queries: torch.Tensor, keys: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        products = queries @ keys.mT
+        if self.positions is not None:
+            products += self.positions.products(queries, keys, torch.arange(keys.shape[2], device=keys.device) - slots)
+        return products
 
     def _scale_and_cap(self, products: torch.Tensor) -> torch.Tensor:
         """Apply the scale and then any soft cap, in place."""

@@ -17,7 +17,7 @@ from .heads import AttentionParams, Heads
 
 _MAX_MASKED_QUERIES = 512  # A masked run is cut into pieces, which bounds the mask and skips hidden keys.
 _MAX_KEYS_PER_CALL = 1 << 16  # Bounds the copy of the cache that one call gathers.
-_MAX_EXPLICIT_KEYS = 1 << 12  # With a soft cap or sinks, a call also holds all its scores.
+_MAX_EXPLICIT_KEYS = 1 << 12  # Where SDPA does not fit, a call also holds all its scores.
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ def _attend_group(
         mask = mask if rules.is_plain else mask.to(keys.dtype)
     query = queries[group.tokens].to(keys.dtype).transpose(1, 2)
     if not rules.fits_sdpa:
-        result = rules.attend_explicitly(query, keys, values, mask)
+        assert mask is not None and group.bounds is not None
+        result = rules.attend_explicitly(query, keys, values, mask, group.bounds[2])
     else:
         result = _sdpa_without_cudnn(query, keys, values, mask, group.causal, rules.scale)
     tokens, result = group.tokens.flatten(), result.transpose(1, 2).flatten(0, 1)

@@ -18,8 +18,9 @@ from ...runtime.abi import TOKEN
 from ...weights.formats import FP32
 from ...weights.precision import Precision
 from ..plan.attention import AttentionOp
-from ..plan.heads import AttentionParams, DistanceBiases, Heads
+from ..plan.heads import AttentionParams, DistanceBiases, Heads, PositionVectors
 from ..plan.norm import Norm
+from ..plan.padding import FillPaddingOp
 from ..plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from .probe import TOLERANCES, Probe, Side
 
@@ -57,6 +58,9 @@ def attentions() -> Iterator[Probe]:
             TOLERANCES.get(dtype, TOLERANCES[torch.float16]),
         )
         yield Probe(f"{kernel}_{DTYPE_NAMES[dtype]}", f"heads of {heads.size}", call, tolerance)
+    for kernel, length in ("attention", 5), ("attention_tiles", 70):
+        yield Probe(f"{kernel}_fp32", "disentangled", partial(_disentangled, length), TOLERANCES[torch.float32])
+    yield Probe("fill_padding_fp32", "2 sequences", _fill_padding, TOLERANCES[torch.float32])
 
 
 def _attention(
@@ -69,6 +73,25 @@ def _attention(
         rules = AttentionParams(rules.scale, slopes, 40 * heads.group**2, biases, 2.0, sinks)
     qkv, out = side.normal(len(step.tokens), heads.qkv_width), side.normal(len(step.tokens), heads.queries * heads.size)
     AttentionOp(side.target)(step, 0, heads, qkv, Precision(FP32, torch.float32), rules, out)
+    return [out]
+
+
+def _disentangled(length: int, side: Side) -> list[Tensor]:
+    heads, step = Heads(2, 2, 24, 1), Step(length, 1, side.device)
+    cache = DenseView([(side.normal(1, 2, length, 24), side.normal(1, 2, length, 24))])
+    step.load(np.array([(0, 0, 0, 0, slot, 0, length) for slot in range(length)], TOKEN), cache, two_sided=True)
+    qkv, out = side.normal(length, heads.qkv_width), side.normal(length, 48)
+    positions = PositionVectors.of(side.normal(2, 6, 24), side.normal(2, 6, 24), [5, 4, 4, 3, 2, 1, 1, 1, 0])
+    RopeAndCacheOp(side.target)(step, 0, heads, qkv, Rotary())
+    rules = AttentionParams(0.1, positions=positions)
+    AttentionOp(side.target)(step, 0, heads, qkv, Precision(FP32, torch.float32), rules, out)
+    return [out]
+
+
+def _fill_padding(side: Side) -> list[Tensor]:
+    step, out = Step(9, 1, side.device), side.normal(9, 150)
+    step.load(np.array([(0, 0, 0, row, slot, row, 3) for row in range(2) for slot in range(4)], TOKEN))
+    FillPaddingOp(side.target)(step, out, side.normal(9, 160)[:, 10:])
     return [out]
 
 

@@ -10,6 +10,9 @@ from ...spec import (
 )
 from .entry import Entry, head_rows, norm_entries
 
+POSITION_TABLE = "relative_positions"
+"""The embeddings of disentangled attention. All layers of a stack list them under this name, so they are kept once."""
+
 
 def share_heads(attention: AttentionSpec | CrossAttentionSpec, ranks: Ranks) -> tuple[range, range]:
     """Return this rank's query heads, and the KV heads that they read. Ranks that share a KV head each keep a copy."""
@@ -41,6 +44,12 @@ def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) ->
         )
     if op.sinks is not None:
         yield Entry(f"{name}.sinks", "attention sinks", "vector", op.sinks, (op.heads,))
+    if (positions := op.disentangled) is not None:
+        yield Entry(POSITION_TABLE, "relative positions", "table", Ref((positions.path,)), (None, width))
+        yield from norm_entries(f"{POSITION_TABLE}_norm", positions.norm, width)
+        if positions.projection is not None:
+            shape, own = (2 * op.heads * size, width), rows and rows[:2]
+            yield Entry(f"{name}.positions", "position projection", "linear", positions.projection, shape, rows=own)
     if op.relative_bias is not None:
         yield Entry(f"{name}.relative_bias", "relative bias", "table", Ref((op.relative_bias.path,)), (None, op.heads))
 
