@@ -27,6 +27,14 @@ _SHARED_EXPERT = {**_EXPERTS, "moe_intermediate_size": 20, "shared_expert_interm
 _GRANITE_MAMBA = {"mamba_n_heads": 4, "mamba_expand": 1, "mamba_d_state": 10, "mamba_chunk_size": 8}
 _NEMOTRON_H = {"mamba_num_heads": 4, "mamba_head_dim": 6, "ssm_state_size": 10, "n_groups": 2, "chunk_size": 8}
 _NEMOTRON_H |= {"layers_block_type": ["linear_attention", "mlp", "full_attention"], "head_dim": 8}
+_DEBERTA_V3 = {
+    "relative_attention": True,
+    "position_buckets": 8,
+    "share_att_key": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
 CONFIGS = {
     "gpt2": _SIZES,
     "llama": _GROUPED,
@@ -57,6 +65,7 @@ CONFIGS = {
     "camembert": _DENSE,
     "cohere": _GROUPED,
     "deepseek_v3": {**_LATENT, "first_k_dense_replace": 1, "n_group": 2, "num_experts_per_tok": 2},
+    "deberta-v2": {**_DENSE, **_DEBERTA_V3},
     "electra": {**_DENSE, "embedding_size": 48},
     "exaone4": {**_GROUPED, "sliding_window": None, "layer_types": ["full_attention"] * 2},
     "falcon": {**_SIZES, "ffn_hidden_size": 72},
@@ -97,7 +106,7 @@ CONFIGS = {
     "starcoder2": _GROUPED,
 }
 ENCODERS = ["albert", "bert", "camembert", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"]
-ENCODERS += ["gte", "nomic_bert"]
+ENCODERS += ["deberta-v2", "gte", "nomic_bert"]
 MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
 MIXTURES += ["granitemoehybrid", "qwen3_5_moe_text", "qwen3_next"]
 MIXTURES += ["deepseek_v3", "glm4_moe_lite"]

@@ -15,6 +15,7 @@ from ..cache.view import CacheView
 from ..ops.plan.collectives import all_reduce
 from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
+from ..ops.plan.padding import FillPaddingOp
 from ..ops.plan.sample import ScaleLogitsOp
 from ..runtime.abi import TOKEN, Table
 from ..runtime.target import Target
@@ -61,7 +62,7 @@ class Transformer(nn.Module):
         ]
         self.final_norm = norm_op("final_norm", self.stack.final_norm, store, target)
         self.embedding, self.linear = EmbeddingOp(target), LinearOp(target)
-        self.scale_logits = ScaleLogitsOp(target)
+        self.scale_logits, self.fill_padding = ScaleLogitsOp(target), FillPaddingOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
         self._long_after = min((rope.long_after or sys.maxsize for rope in self.stack.ropes), default=sys.maxsize)
         self.input_size = self.stack.hidden_size if self.embed_tokens is None else self.embed_tokens.inputs
@@ -191,6 +192,8 @@ class Transformer(nn.Module):
             self.embedding(step, summed, None, self.positions, self.types)
         if self.embedding_norm is not None:
             self.embedding_norm(step, summed)
+        if spec.zeroes_padding:
+            self.fill_padding(step, summed)
         if summed is not arena.hidden:
             self.linear(summed, self.project_in, arena.hidden, step=step)
 

@@ -3,7 +3,15 @@
 A spec is frozen, and holds only numbers and names. A family writes one; `weights` packs by it and `layers` runs it.
 """
 
-from .attention import AttentionSpec, CrossAttentionSpec, Frequencies, QkNorm, RelativeBias, RopeSpec
+from .attention import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    DisentangledPositions,
+    Frequencies,
+    QkNorm,
+    RelativeBias,
+    RopeSpec,
+)
 from .latent_attention import LatentAttentionSpec
 from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
@@ -16,6 +24,7 @@ __all__ = [
     "UNSCALED_LOGITS",
     "AttentionSpec",
     "CrossAttentionSpec",
+    "DisentangledPositions",
     "EmbeddingSpec",
     "EncoderKV",
     "Frequencies",

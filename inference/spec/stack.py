@@ -47,6 +47,8 @@ class EmbeddingSpec:
     """The projection to the stack's width, if the token embeddings have another."""
     width: int = 0
     """If above 0, the tokens, positions, types and norm all have this width, and the projection comes last."""
+    zeroes_padding: bool = False
+    """The result is zero at padding."""
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def test_inputs_embeds_token_types_and_positions_match_stock(family, device):
 
 
 @on_torch
-@pytest.mark.parametrize("family", [family for family in CHANGED if family != "bloom"])  # Stock BLOOM takes none.
+@pytest.mark.parametrize("family", sorted(CHANGED.keys() - {"bloom", "deberta-v2"}))  # Their stock models take none.
 def test_a_4d_mask_matches_stock(family, device):
     stock, engine = base_model_pair(family, device)
     hidden = (torch.rand(2, 1, 8, 8) < 0.3) & ~torch.eye(8, dtype=torch.bool)

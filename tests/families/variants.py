@@ -85,6 +85,7 @@ CHANGED = {
     "camembert": _BERT,
     "cohere": {"use_qk_norm": True, "logit_scale": 0.3, "layer_norm_eps": 0.1, "attention_bias": True, **rope()},
     "deepseek_v3": {**_LLAMA, **_MSCALE, **_ROUTING, "attention_bias": True},
+    "deberta-v2": {**_BERT, "share_att_key": False, "position_biased_input": True, "max_relative_positions": 7},
     "electra": {**_BERT, "embedding_size": 32},
     "exaone4": {**_LLAMA, **_EARLY_WINDOW, "head_dim": 8, **rope()},
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True, "activation": "relu", **rope()},

@@ -30,6 +30,9 @@ def pack_for(family: Family, inputs: Inputs, device: torch.device) -> Batch:
             batch = padded
     if family.always_causal and batch.dense is not None:
         batch = replace(batch, dense=replace(batch.dense, causal=True, windowed=True))
+    if stack.embedding.zeroes_padding and batch.dense is not None and batch.key_mask is not None:
+        # No range fits a mask with holes. Here the ranges only mark the padding, which does not see its own key.
+        batch.table["first"], batch.table["last"] = 0, batch.key_mask.ravel() * batch.length
     return batch
 
 

@@ -123,6 +123,8 @@ class BodyForward(Forward):
             return "cross-attention"
         if isinstance(masks := arguments.get("attention_mask"), dict) and not self._follows(masks, arguments):
             return "this dict of attention masks"
+        if self.family.stack.embedding.zeroes_padding and getattr(masks, "ndim", 2) != 2:
+            return "an attention_mask that is not 2-D in this family"
         positions: Any = arguments.get("position_ids")
         if multi_axis.has_axes(self.family, positions) and (reason := multi_axis.fallback_reason(positions)):
             return reason

@@ -21,6 +21,8 @@ _MASKED = -(2.0**100)
 
 def averages_masked_rows(family: Family, config: Any) -> bool:
     """Tell whether the stock model averages the values, rather than giving zeros, where a query sees no key."""
+    if any(attention.masks_padded_queries or attention.sinks for attention in family.stack.attentions[:1]):
+        return False  # The kernels already average for the former, and a sink takes all the weight.
     has_bias = any(attention.relative_bias is not None for attention in family.stack.attentions[:1])
     return has_bias or config._attn_implementation in (None, "eager")
 
