@@ -31,7 +31,7 @@ def describe(model: Any) -> Family:
     config = model.config
     inputs = _layer_inputs_with_table(model) if getattr(config, "hidden_size_per_layer_input", 0) else None
     return Family(
-        stack(model, inputs, causal=config.use_bidirectional_attention != "all"),
+        stack(model, inputs, causal=model.layers[0].self_attn.is_causal),
         output=_OUTPUTS[config.model_type],
         logits=LogitsSpec(soft_cap=positive(config, "final_logit_softcapping")),
         always_caches=True,
