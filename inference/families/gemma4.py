@@ -2,6 +2,7 @@
 layer. Heads differ by the kind of layer, late layers may share an earlier one's KV, and some sizes have per-layer
 embeddings or experts."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -30,12 +31,14 @@ MODEL_TYPES = tuple(_OUTPUTS)
 def describe(model: Any) -> Family:
     config = model.config
     inputs = _layer_inputs_with_table(model) if getattr(config, "hidden_size_per_layer_input", 0) else None
+    keeps_last_tokens = "logits_to_keep" in inspect.signature(type(model).forward).parameters  # Not in older releases.
     return Family(
         stack(model, inputs, causal=model.layers[0].self_attn.is_causal),
         output=_OUTPUTS[config.model_type],
         logits=LogitsSpec(soft_cap=positive(config, "final_logit_softcapping")),
         always_caches=True,
         may_see_ahead=False,
+        ignores=() if keeps_last_tokens else ("logits_to_keep",),
     )
 
 
