@@ -10,8 +10,6 @@ import transformers
 from inference import families, from_pretrained, init_inference
 
 from .. import tiny
-from ..engine.mtp_checkpoints import checkpoint
-from ..engine.test_mtp import check_logits
 from ..hf.compare import CACHE, assert_same, cache_of, ids
 from ..hf.conftest import no_silent_detour  # noqa: F401
 from ..hf.test_cache import branch_by_cropping, branch_by_restoring, cache_tensors, edit_in_place
@@ -124,9 +122,21 @@ def test_real_head_sizes_match_stock_past_a_chunk(device):
 
 @pytest.mark.slow
 @on_main_backends
-def test_an_mtp_head_with_latent_attention_matches_its_formula(device, tmp_path, monkeypatch):
-    stock, head = checkpoint(tmp_path, FAMILY, predictable=False, naming="deepseek", split_experts=True)
-    check_logits(tmp_path, stock, head, monkeypatch, device)
+def test_beams_drafts_and_a_reused_prefix_give_stocks_tokens(device):
+    stock, engine = tiny.pair(FAMILY, device, max_position_embeddings=256)
+    repetitive = ids(1, 10).repeat(1, 9).to(device)
+    calls = [
+        tiny.padded([62, 5], "left", device) | {"num_beams": 3},
+        {"input_ids": repetitive, "prompt_lookup_num_tokens": 4},
+        {"input_ids": torch.cat([repetitive[:, :75], ids(1, 4).to(device)], 1)},
+    ]
+    for call in calls:
+        assert torch.equal(engine.generate(**call, **GREEDY), stock.generate(**call, **GREEDY))
+
+
+def test_fewer_kv_heads_than_heads_are_refused():
+    with pytest.raises(ValueError, match="num_key_value_heads=2"):
+        init_inference(tiny.model(FAMILY, num_key_value_heads=2), allow_linear=False)
 
 
 def test_the_spec_refuses_a_field_that_absorption_cannot_follow():
