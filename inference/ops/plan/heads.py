@@ -50,6 +50,8 @@ class Heads:
 
     def per_query(self, cached: torch.Tensor) -> torch.Tensor:
         """Repeat the KV heads for their query heads: `[B, kv, K, size]` to `[B, queries, K, size]`."""
+        if self.kv == 1:  # A copy for each head would undo the compression of latent attention's cache.
+            return cached.expand(-1, self.queries, -1, -1)
         repeated = cached if self.group == 1 else cached.repeat_interleave(self.group, 1)
         return repeated[:, self.group_offset : self.group_offset + self.queries]
 

@@ -93,7 +93,8 @@ def attend(step: Step, layer: int, heads: Heads, qkv: Tensor, rules: AttentionPa
     kv_heads, groups = step.derived[key]
     queries, results = heads.queries_of(qkv), out[: step.count].zero_().unflatten(1, (-1, heads.size))
     for group in groups:
-        keys, values = step.cache.read(layer, group.rows, group.slots, kv_heads)
+        cached = step.cache.read(layer, group.rows, group.slots, kv_heads[:1] if heads.kv == 1 else kv_heads)
+        keys, values = (part.expand(-1, heads.queries, -1, -1) for part in cached)
         _attend_group(group, queries, keys, values, rules, results)
 
 
