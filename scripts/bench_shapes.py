@@ -62,7 +62,11 @@ def set_vocab(self):
     self.gguf_writer.add_tokenizer_model("none")
     self.gguf_writer.add_vocab_size(config["vocab_size"])
 conversion.get_model_class(config["architectures"][0]).set_vocab = set_vocab
+# Gemma's converter cuts the embedding to the size of this file's vocabulary.
+tokenizer = pathlib.Path(sys.argv[1], "tokenizer.json")
+tokenizer.write_text(json.dumps({"model": {"vocab": list(range(config["vocab_size"]))}, "added_tokens": []}))
 convert_hf_to_gguf.main()
+tokenizer.unlink()
 """
 
 
@@ -85,7 +89,8 @@ def write_files(shape: str, folder: Path, source: Path, binaries: Path) -> None:
     """Save the checkpoint in bf16, and a GGUF file of it in each format."""
     fields = dict(SHAPES[shape])
     config = transformers.AutoConfig.for_model(fields.pop("model_type"), **fields)
-    random_model.build(config, torch.bfloat16).save_pretrained(folder, max_shard_size="1GB")
+    if not (folder / "config.json").exists():
+        random_model.build(config, torch.bfloat16).save_pretrained(folder, max_shard_size="1GB")
     if config.model_type == "lfm2":  # The converter reads this older name.
         saved = json.loads((folder / "config.json").read_text()) | {"block_ff_dim": config.intermediate_size}
         (folder / "config.json").write_text(json.dumps(saved))
