@@ -99,8 +99,9 @@ def linear() -> None:
     show(rows)
 
 
+@mock.patch.dict(families.FAMILIES, clear=True)
 def hybrids() -> None:
-    """Time hybrid models that are not fused. Each is saved in bf16, and then loaded as users do."""
+    """Time hybrid models with their families taken away. Each is saved in bf16, and then loaded as users do."""
     rows = []
     for name, config in HYBRIDS.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -98,7 +98,7 @@ def write_files(shape: str, folder: Path, source: Path, binaries: Path) -> None:
     options = ["--outtype=bf16", f"--outfile={unquantized}", *["--no-mtp"] * config.model_type.startswith("qwen3_5")]
     subprocess.run([sys.executable, "-c", CONVERT, source, folder, *options], check=True, stdout=sys.stderr)
     for name in FORMATS.values():
-        quantize = [binaries / "llama-quantize", unquantized, folder / f"{name}.gguf", name]
+        quantize: list[Path | str] = [binaries / "llama-quantize", unquantized, folder / f"{name}.gguf", name]
         subprocess.run(quantize, check=True, stdout=sys.stderr)
     unquantized.unlink()
 
@@ -107,7 +107,7 @@ def llama_cpp_rates(binaries: Path, file: Path, work: Work) -> list[float]:
     """Return tokens a second in prefill and in decode."""
     options = {"-m": file, "-t": torch.get_num_threads(), "-c": work.rows * (work.prompt + 256), "-npl": work.rows}
     options |= {"-npp": work.prompt, "-ntg": work.decode, "--output-format": "jsonl"}
-    command = [binaries / "llama-batched-bench", *(str(word) for pair in options.items() for word in pair)]
+    command = [str(binaries / "llama-batched-bench"), *(str(word) for pair in options.items() for word in pair)]
     output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     return [result["speed_pp"], result["speed_tg"]]

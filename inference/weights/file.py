@@ -103,25 +103,23 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     text = struct.pack("<Q", len(text)) + text
     with path.open("wb") as file:
         file.write(text)
-        checksums = {name: _write_tensor(file, tensors[name], is_mapped(name)) for name in order}
+        checksums = {name: _xxh3(name, tensors[name], file) for name in order}
     return {_HEADER: xxhash.xxh3_128_hexdigest(text)} | checksums
 
 
-def _write_tensor(file: BinaryIO, values: Tensor, mapped: bool) -> str:
-    """Write a tensor in chunks and return its checksum. A `mapped` one's pages are released as they are written."""
-    checksum, pages = xxhash.xxh3_128(), MappedPages([values] if mapped else [])
+def _xxh3(name: str, values: Tensor, file: BinaryIO | None = None) -> str:
+    """Return a tensor's checksum, and write it to `file` if given. A mapped table's pages are released on the way."""
+    checksum, pages = xxhash.xxh3_128(), MappedPages([values] if is_mapped(name) else [])
     for chunk in values.detach().reshape(-1).split(_CHUNK_BYTES // values.itemsize):
-        data = _bytes(chunk).data
-        file.write(data)
-        checksum.update(data)
+        checksum.update(data := _bytes(chunk).data)
+        if file is not None:
+            file.write(data)
         pages.release()
     return checksum.hexdigest()
 
 
 def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> dict[str, Tensor]:
-    """Map the file's tensors and verify every byte, except in a mapped table, most of which is never read.
-
-    `page_sums` selects the checksum of format versions 1 to 4."""
+    """Map the file's tensors and verify every byte. `page_sums` selects the checksum of format versions 1 to 4."""
     try:
         tensors = load_file(path)
     except (SafetensorError, RuntimeError) as error:
@@ -132,9 +130,10 @@ def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> d
         raise ValueError(
             f"{path.name} {'has an unlisted' if mismatched[0] in tensors else 'lacks the'} tensor {mismatched[0]}"
         )
-    checksum = _page_sums if page_sums else _xxh3
     for name, values in tensors.items():
-        if not is_mapped(name) and checksum(on_huge_pages(values)) != checksums[name]:
+        if not is_mapped(name):  # Its rows are read one at a time.
+            on_huge_pages(values)
+        if (_page_sums(values) if page_sums else _xxh3(name, values)) != checksums[name]:
             raise ValueError(f"{name} in {path.name} does not match its checksum")
     return tensors
 
@@ -144,10 +143,6 @@ def _read_header(path: Path) -> bytes:
     with path.open("rb") as file:
         length = file.read(8)
         return length + file.read(int.from_bytes(length, "little"))
-
-
-def _xxh3(values: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(_bytes(values).data)
 
 
 def _page_sums(values: Tensor) -> str:

@@ -175,10 +175,8 @@ class PackedFolder(Pretrained):
             if self._manifest.generation_config and model.can_generate():
                 fields = read_json(self._file(GENERATION_CONFIG))
                 model.generation_config = transformers.GenerationConfig.from_dict(fields)
-        for (
-            name,
-            buffer,
-        ) in model.named_buffers():  # transformers loads some in fp32, even from a model cast as a whole.
+        # transformers loads some buffers in fp32, even from a model that was cast as a whole.
+        for name, buffer in model.named_buffers():
             if name in contents.stock and contents.stock[name].dtype == dtype:
                 buffer.data = buffer.to(dtype)
         model.name_or_path = model.config.name_or_path = self.name
