@@ -209,7 +209,8 @@ class Gemm {
       const Block* from = encoded + source(row) * blocks;
       for (int64_t block = 0; block < blocks; ++block) out[block * row_tile.height] = from[block];
     } else {
-      const float mean_term = encode(input(row), out, row_tile.height, row_tile.a + (blocking_.height + index) * blocks);
+      const Block* upcoming = row_tile.a + (blocking_.height + index) * blocks;
+      const float mean_term = encode(input(row), out, row_tile.height, upcoming);
       if (mean_terms_) mean_terms_[row] = mean_term;
     }
     if (index == row_tile.count - 1 && row_tile.count < row_tile.height)
