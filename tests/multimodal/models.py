@@ -21,13 +21,14 @@ _QWEN = {
 _GEMMA_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO}
 _GEMMA_VIT = {"num_key_value_heads": 2, "head_dim": 16, "pooling_kernel_size": 2, "position_embedding_size": 4}
 _GEMMA = _GEMMA_TOKENS | {"vision_config": _VIT | _GEMMA_VIT | {"model_type": "gemma4_vision"}}
+_CONFORMER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
 _PATCHES = {"patch_size": 8, "pooling_kernel_size": 1, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 4}
 _SQUARE = {"vision_config": _VIT | {"image_size": 16}, "image_token_index": IMAGE}
 _EMBEDDER = tiny.CONFIGS["gemma4_unified_text"] | {"hidden_size_per_layer_input": 8, "embedding_dim": 24}
 KINDS = {
     "embedding_gemma2": ("embedding_gemma2_text", _GEMMA),
     "gemma3": ("gemma3_text", _SQUARE | {"mm_tokens_per_image": 4}),
-    "gemma4": ("gemma4_text", _GEMMA),
+    "gemma4": ("gemma4_text", _GEMMA | {"audio_config": _CONFORMER | {"subsampling_conv_channels": [16, 8]}}),
     "gemma4_unified": ("gemma4_unified_text", _GEMMA_TOKENS | {"vision_config": _PATCHES}),
     "mistral3": ("mistral", _SQUARE | {"spatial_merge_size": 1}),
     "qwen3_5": ("qwen3_5_text", _QWEN),

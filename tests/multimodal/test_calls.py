@@ -126,6 +126,13 @@ def test_quantized_text_has_the_bits_of_the_text_only_class(kind):
     assert torch.equal(ours(**batch).logits, expected(batch["input_ids"], batch["attention_mask"]).logits)
 
 
+def test_a_sound_matches_stock():
+    stock, engine = pair("gemma4")
+    sound = {"input_features": torch.randn(1, 16, 16), "input_features_mask": torch.ones(1, 16, dtype=torch.bool)}
+    ids = torch.tensor([[5, *[models.AUDIO] * 4, 7]])
+    assert_same(engine(ids, **sound).logits, stock(ids, **sound).logits)
+
+
 @on_torch
 def test_ministral_3_is_fused_in_its_wrapper(device):
     (stock, engine), batch = pair("mistral3", text_family="ministral3"), models.text("mistral3")

@@ -23,7 +23,10 @@ from .models import DECODERS, KINDS, NEW_TOKENS, quick
 @pytest.mark.parametrize("dtype", [pytest.param("fp32", marks=pytest.mark.slow), "int4"])
 @quick(KINDS, "gemma4")
 def test_a_bf16_checkpoint_is_loaded_and_saved_packed_without_reading_its_towers(kind, dtype, tmp_path, monkeypatch):
-    models.model(kind, tied=dtype == "int4", **models.no_routing(kind)).bfloat16().save_pretrained(tmp_path / "stock")
+    original = models.model(kind, tied=dtype == "int4", **models.no_routing(kind)).bfloat16()
+    for config in filter(None, map(vars(original.config).get, original.config.sub_configs)):
+        config.dtype = torch.bfloat16  # As in real checkpoints. transformers then builds each part in that dtype.
+    original.save_pretrained(tmp_path / "stock")
     engine = from_pretrained(tmp_path / "stock", dtype=dtype)
     engine.save_packed(tmp_path / "packed")
     # The reference of a quantized model has its dequantized weights.
