@@ -32,7 +32,9 @@ def building() -> Iterator[None]:
 
 
 def without_weights(model_class: Any, config: Any) -> Any:
-    """Build a model whose weights are on the meta device."""
+    """Build a model whose weights are on the meta device, and whose buffers are computed in fp32. It keeps `config`."""
+    for part in filter(None, map(vars(config).get, config.sub_configs)):
+        part.dtype = torch.float32  # transformers builds each part of a composite model in its own config's dtype.
     with building(), torch.random.fork_rng(devices=[]), _NoWeights():
         return model_class(config)
 

@@ -22,7 +22,7 @@ from ..skeleton import EDIT_ADVICE, rebuild_from_config, stock_class
 from .source import module_at
 
 # The families read these from the modules themselves. Under eager attention `is_causal` is unused.
-_READ_FROM_MODULES = re.compile(r"inv_freq|attention_scaling|embed_scale|padding_idx|is_causal")
+_READ_FROM_MODULES = re.compile(r"inv_freq|inv_timescales|attention_scaling|embed_scale|padding_idx|is_causal")
 # Counts, limits and choices between equivalent computations. They go stale when layers or tables are truncated.
 _NO_EFFECT = re.compile(
     r"vocab_size|layer_id|n_layers|max_(seq_len|\w*positions)|upcast_attn|pretraining_tp|slow_but_exact"
