@@ -20,12 +20,13 @@ def describe(model: Any, mlp: Callable[[Any, int], MlpSpec | MoeSpec] = mlp) -> 
     config = model.config
     require(config, conv_bias=False)  # With biases, stock's results depend on how much padding a prompt has.
     layers = tuple(_layer(model, i, mlp(model, i)) for i in range(min(config.num_hidden_layers, len(model.layers))))
+    rotary = getattr(model, "pos_emb", None) or model.rotary_emb  # The first is LFM2-MoE's in transformers 5.17.
     return Family(
         StackSpec(
             config.hidden_size,
             EmbeddingSpec("embed_tokens"),
             layers,
-            ropes=(rope.from_module(model.rotary_emb, config),),
+            ropes=(rope.from_module(rotary, config),),
             final_norm=_norm(model, "embedding_norm"),  # Despite its name, it follows the last layer.
         )
     )
