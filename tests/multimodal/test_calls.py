@@ -171,7 +171,7 @@ def test_a_text_model_that_cannot_be_fused_says_why(recwarn):
     assert_same(engine(**batch).logits, stock(**batch).logits, batch["attention_mask"].bool())
 
 
-@quick(KINDS, "gemma3")
+@quick(KINDS, "gemma3", "gemma4")
 def test_a_16_bit_model_keeps_its_dtype_and_packs_its_towers_on_first_use(kind, monkeypatch):
     stock, batch = models.model(kind, **models.no_routing(kind)).bfloat16(), models.with_images(kind)
     dtype = "int8" if kind == "gemma3" else "bf16"

@@ -71,13 +71,17 @@ def test_a_qwen_checkpoint_opens_with_its_mtp_head_as_either_class(kind, model_c
 
 
 def answers(model, kind):
-    batches = models.text(kind), models.with_images(kind)
+    batches = [models.text(kind)] + [models.with_images(kind)] * ("qwen" not in kind)
     outputs = [model(**batch)[0][batch["attention_mask"].bool()] for batch in batches]
     return outputs + [model.generate(**batch, **NEW_TOKENS) for batch in batches if kind in DECODERS]
 
 
 def sharded_answers(rank, device, kind):
-    return answers(init_inference(models.model(kind), mp_size=2), kind)
+    engine = init_inference(models.model(kind), mp_size=2)
+    if "qwen" in kind:
+        with pytest.raises(RuntimeError, match=r"as those of images and video do.*mp_size=1"):
+            engine(**models.with_images(kind))
+    return answers(engine, kind)
 
 
 @pytest.mark.slow

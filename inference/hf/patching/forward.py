@@ -76,6 +76,14 @@ class BodyForward(Forward):
             return self._fall_back_to_stock("a gradient through the embeddings", *args, **kwargs)
         return self._output(arguments, done)
 
+    def _fall_back_to_stock(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self.runner.ranks.size > 1:
+            raise RuntimeError(
+                f"fused-inference cannot fuse {reason}, and the stock forward cannot run on a rank that holds only its "
+                "shard of the weights: use mp_size=1"
+            )
+        return super()._fall_back_to_stock(reason, *args, **kwargs)
+
     def _run_on_stem(self, stem: Stem, arguments: dict[str, Any]) -> ForwardResult | None:
         plain = not any(self._option(arguments, name) for name in ("output_hidden_states", "output_attentions"))
         last = stems.EncoderOutputCache.of(self.runner) if plain else None
