@@ -21,10 +21,12 @@ def whole_projection(shard: PackedWeight, op: LinearOp, ranks: Ranks, vocabulary
     return Projection(shard, op) if ranks.size == 1 else Gathered(Projection(shard, op), ranks, vocabulary)
 
 
-def mapped_projection(table: Tensor, target: Target) -> Projection:
-    """Return a view of a mapped table. Its rows are not padded as the linear kernels need, so torch multiplies it."""
-    weight = PackedWeight(BY_DTYPE[table.dtype], Layout(len(table), table.shape[1], False, False), table, {})
-    return Projection(weight, LinearOp(replace(target, flags=target.flags.without_kernels())))
+class MappedProjection(Projection):
+    """A view of a mapped table. Its rows are not padded as the linear kernels need, so torch multiplies it."""
+
+    def __init__(self, table: Tensor, target: Target) -> None:
+        weight = PackedWeight(BY_DTYPE[table.dtype], Layout(len(table), table.shape[1], False, False), table, {})
+        super().__init__(weight, LinearOp(replace(target, flags=target.flags.without_kernels())))
 
 
 class Gathered:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ...families import rope
-from ...layers.vocabulary import Gathered, mapped_projection, whole_projection
+from ...layers.vocabulary import Gathered, MappedProjection, whole_projection
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import GateUpCache, Projection
 from ...runtime.target import Target
@@ -100,7 +100,7 @@ def _handles(
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
             if entry.kind == "mapped":
-                matrices = [mapped_projection(store.tensors[f"{entry.name}.weight"], target)]
+                matrices = [MappedProjection(store.tensors[f"{entry.name}.weight"], target)]
             elif entry.is_whole:
                 parts = (
                     partial(_packed_rows, ref.order, rows[at : at + outputs]) for at in range(0, len(rows), outputs)

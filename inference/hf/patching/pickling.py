@@ -32,6 +32,7 @@ from ...engine.shared import SharedEngine
 from ...engine.wrapper import without_calibration_batches
 from ...families.family import Family
 from ...layers.transformer import Transformer
+from ...layers.vocabulary import MappedProjection
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import GateUpCache, Projection
 from ...runtime import backend
@@ -131,6 +132,9 @@ class _Receiver:
 
     def projection(self, weight: PackedWeight, *arguments: Any) -> Projection:
         return Projection(weight, self._packer_and_op_on(weight.data.device)[1], *arguments)
+
+    def mapped_projection(self, table: Tensor) -> MappedProjection:
+        return MappedProjection(table, self._target(table.device))
 
     @torch.inference_mode(False)
     def runner(
@@ -247,6 +251,7 @@ def _format_by_name(name: str) -> WeightFormat:
 _REDUCERS: dict[type, Callable[[Any], _Reduced]] = {
     Values: _reduce_values,
     Projection: _reduce_projection,
+    MappedProjection: lambda mapped: (_Receiver.mapped_projection, (_SENDER, _stand_in(mapped.weight.data))),
     GateUpCache: lambda _: (GateUpCache, ()),
     Runner: _reduce_runner,
     SharedEngine: lambda engine: (SharedEngine, (engine.runner,)),
