@@ -129,7 +129,7 @@ class CacheManager:
         cache.reserved_length = cache.expected_fork_length = cache.branch_point = 0
         cache.mtp = MtpCache()
         self._admitted.discard(cache)
-        self._state_pool.clear()
+        self._state_pool.trim(num_spare=len(self._admitted))
         self._last_view, self._freed_since_trim = None, True
 
     def _missing_bytes(self, cache: SequenceCache, length: int) -> int:
@@ -156,7 +156,7 @@ class CacheManager:
         if wanted <= free or not (self._prefix_cache.nbytes or self._state_pool or self._freed_since_trim):
             return free
         self._prefix_cache.clear()
-        self._state_pool.clear()
+        self._state_pool.trim()
         resident.trim_heap()
         self._freed_since_trim = False
         return budget.available(wanted, device)

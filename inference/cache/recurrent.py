@@ -48,9 +48,11 @@ class StatePool:
             self._lent.append((weakref.ref(state), state.memory))
         return state
 
-    def clear(self) -> None:
-        """Let go of all memory. States that are in use keep theirs."""
-        self._lent = []
+    def trim(self, num_spare: int = 0) -> None:
+        """Free all but `num_spare` of the unused buffers. With none to spare, also forget those in use."""
+        spare = [(holder, memory) for holder, memory in self._lent if holder() is None]
+        in_use = [(holder, memory) for holder, memory in self._lent if holder() is not None]
+        self._lent = spare[:num_spare] + in_use if num_spare else []
 
 
 class StateLinks:

@@ -15,7 +15,7 @@ from .request import Request, Sequence
 from .runner import Runner
 from .sampler import NOT_FINITE
 from .scheduler import Scheduler
-from .speculative import add_drafts
+from .speculative import add_drafts, would_draft
 
 _NO_LOCK = nullcontext()
 
@@ -218,10 +218,10 @@ class EngineCore:
             )
             if needs_token_on_host or ends or not has_room or sequence.num_computed + 1 < len(sequence.tokens):
                 return None
-        decodes = [Decode(request, sequence, []) for request, sequence, _ in batch.decodes]
-        if was_launched:  # Such a step has no drafts, so stop launching ahead when speculation would be faster.
-            add_drafts(decodes, self._runner, self.scheduler.max_decode_rows, self._mtp)
-        return None if any(decode.draft for decode in decodes) else ScheduledBatch(decodes, previous=batch)
+        # Such a step has no drafts, so stop launching ahead when speculation would be faster.
+        if was_launched and would_draft(batch.decodes, self._runner, self.scheduler.max_decode_rows, self._mtp):
+            return None
+        return ScheduledBatch([Decode(request, sequence, []) for request, sequence, _ in batch.decodes], previous=batch)
 
     def _commit(self, batch: ScheduledBatch) -> None:
         for sequence, start, hidden in batch.hidden_states:

@@ -9,7 +9,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
+from typing import NamedTuple
 
+import torch
+
+from ..cache.mtp import MtpCache
 from .draft_costs import ESTIMATE_DECAY, MAX_DRAFT_ROWS
 from .mtp_passes import guess_tokens
 from .request import DraftToken, Sequence
@@ -46,6 +50,14 @@ class _Acceptance:
         return [self.first * self.later**ahead for ahead in range(depth)]
 
 
+class Passes(NamedTuple):
+    """The passes of the head before one step."""
+
+    sequences: list[Sequence]
+    depth: int
+    cost_each: float
+
+
 class MtpDrafter:
     """Serves all the sequences of an engine, so a new request starts from what earlier ones have shown."""
 
@@ -66,12 +78,32 @@ class MtpDrafter:
 
         `drafts` has every sequence of the step, and `limits` the most tokens that each may draft. Return the cost of
         the head's passes, in the units of `DraftCosts`."""
+        ready, depth, pass_cost = self.plan(drafts, limits, spare_rows)
+        if not depth:
+            return 0.0
+        self._idle_steps, started = 0, time.perf_counter()
+        try:
+            num_rows = guess_tokens(self._head, ready, depth)
+        except (MemoryError, torch.OutOfMemoryError):  # None is set aside for the head, and no result depends on it.
+            for sequence in ready:
+                sequence.cache.mtp = MtpCache()
+            return 0.0
+        if num_rows <= MAX_DRAFT_ROWS:  # Catching up on more is not the usual cost.
+            self._runner.draft_costs.record_pass(len(ready), (time.perf_counter() - started) / depth)
+        for sequence in ready:
+            guess = takewhile(range(self._runner.model.vocabulary).__contains__, sequence.cache.mtp.guess)
+            probs = self._acceptance(sequence).probs(min(depth, limits[sequence]))
+            drafts[sequence] = _likelier(drafts[sequence], list(map(DraftToken, guess, probs)))
+        return depth * pass_cost
+
+    def plan(self, drafts: dict[Sequence, list[DraftToken]], limits: dict[Sequence, int], spare_rows: int) -> Passes:
+        """Decide whether the head should run in this step, because that pays or to probe it."""
         for sequence in drafts:
             self._score_last_guess(sequence)
         ready = [seq for seq in drafts if limits[seq] > 0 and seq.cache.mtp.reaches(len(seq.tokens) - 1)]
         costs = self._runner.draft_costs
         if not ready or (step_cost := costs.step_cost(len(drafts))) is None:
-            return 0.0
+            return Passes([], 0, 0.0)
         timed_cost = costs.pass_cost(len(ready))
         pass_cost = probe_cost = timed_cost or self._assumed_cost * step_cost
         if timed_cost is None and costs.uses_clock:
@@ -79,17 +111,7 @@ class MtpDrafter:
         depth = self._best_depth(drafts, {seq: limits[seq] for seq in ready}, spare_rows, pass_cost)
         self._idle_steps += 1
         self._probed = not depth and self._idle_steps * step_cost * PROBE_SHARE >= probe_cost
-        if not (depth := depth or int(self._probed)):
-            return 0.0
-
-        self._idle_steps, started = 0, time.perf_counter()
-        if guess_tokens(self._head, ready, depth) <= MAX_DRAFT_ROWS:  # Catching up on more is not the usual cost.
-            costs.record_pass(len(ready), (time.perf_counter() - started) / depth)
-        for sequence in ready:
-            guess = takewhile(range(self._runner.model.vocabulary).__contains__, sequence.cache.mtp.guess)
-            probs = self._acceptance(sequence).probs(min(depth, limits[sequence]))
-            drafts[sequence] = _likelier(drafts[sequence], list(map(DraftToken, guess, probs)))
-        return depth * pass_cost
+        return Passes(ready, depth or int(self._probed), pass_cost)
 
     def _acceptance(self, sequence: Sequence) -> _Acceptance:
         return self._sampled if sequence.params.temperature else self._greedy

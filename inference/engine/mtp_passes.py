@@ -26,7 +26,7 @@ def guess_tokens(runner: Runner, sequences: list[Sequence], depth: int) -> int:
         unread = cache.take_unread()
         tables.append(cache.allocate(layout.groups[0], len(unread) + depth - 1))
         *earlier, last = (
-            (_record(sequence.tokens[index + 1], index + 1, cache_row, slot), hidden)
+            (_token_record(sequence.tokens[index + 1], index + 1, cache_row, slot), hidden)
             for slot, (index, hidden) in enumerate(unread, cache.length)
         )
         earlier_rows += earlier
@@ -40,11 +40,11 @@ def guess_tokens(runner: Runner, sequences: list[Sequence], depth: int) -> int:
         for cache_row, (sequence, (token_id, hidden)) in enumerate(zip(sequences, outputs, strict=True)):
             cache = sequence.cache.mtp
             cache.guess.append(token_id)
-            rows.append((_record(token_id, cache.guess_start + ahead, cache_row, cache.length + ahead), hidden))
+            rows.append((_token_record(token_id, cache.guess_start + ahead, cache_row, cache.length + ahead), hidden))
     return len(last_rows) + len(earlier_rows)
 
 
-def _record(token_id: int, position: int, cache_row: int, slot: int) -> tuple[int, ...]:
+def _token_record(token_id: int, position: int, cache_row: int, slot: int) -> tuple[int, ...]:
     """Positions count from the sequence's start, since attention only depends on their differences."""
     return max(token_id, 0), 0, position, cache_row, slot, 0, slot + 1
 

@@ -135,11 +135,11 @@ class Runner:
         states: list[torch.Tensor] | None = None,
         encoder: EncoderKeys | None = None,
         layer_inputs: torch.Tensor | None = None,
-        kept: int = 0,
+        last_tokens: int = 0,
     ) -> torch.Tensor:
         """Return the last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list
         `states`, if given, receives each layer's input and the last one's output. `layer_inputs` has a row for each
-        of the `embeddings`. If `kept` is above 0, only so many of each row's last results need be valid."""
+        of the `embeddings`. If `last_tokens` is above 0, only the results of so many at each row's end are valid."""
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
         view = self._scratch_view(batch) if cache is None else self._reserve(batch, cache)
@@ -157,9 +157,9 @@ class Runner:
             kind = batch.causal, self.model.uses_long_rope(_length(batch.table)), stream
             self._passes.run(Pass(batch, result, kind), self.chunk_size, self._run_together)
         else:
-            if kept and cache is not None and batch.causal and batch.dense is None and not recurrent:
-                is_kept = batch.table["slot"] >= batch.past + batch.length - kept
-                prompts, batch = replace(batch, table=batch.table[~is_kept]), replace(batch, table=batch.table[is_kept])
+            if last_tokens and cache is not None and batch.causal and batch.dense is None and not recurrent:
+                is_last = batch.table["slot"] >= batch.past + batch.length - last_tokens
+                prompts, batch = replace(batch, table=batch.table[~is_last]), replace(batch, table=batch.table[is_last])
                 self._run(prompts, view, None, embeddings, None, encoder, recurrent, layer_inputs)
             self._run(batch, view, result, embeddings, states, encoder, recurrent, layer_inputs)
         if cache is not None and view is not None:

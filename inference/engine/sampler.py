@@ -91,7 +91,7 @@ class Sampler:
         )
 
     def record(self, hidden: torch.Tensor, step: Step) -> None:
-        """Record the LM head and the sampler, on the step's last hidden states, in the plan that is being made."""
+        """Run the LM head and the sampler on the step's last hidden states, or record them if a plan is being made."""
         model, rows = self._model, min(len(hidden), len(self.logits))
         model.linear(hidden[:rows], model.biased_head, self._shard_logits[:rows], step=step, greedy=self._only_argmax)
         if self._shard_logits is not self.logits:

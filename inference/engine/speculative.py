@@ -22,7 +22,7 @@ def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDra
     """Fill the spare rows of a memory-bound decode step with the likeliest draft tokens of any sequence."""
     if (spare_rows := min(MAX_DRAFT_ROWS, max_rows) - len(decodes)) <= 0:
         return
-    limits = {sequence: min(spare_rows, _max_draft_length(sequence, runner)) for _, sequence, _ in decodes}
+    limits = _draft_limits(decodes, runner, spare_rows)
     drafts = {sequence: _propose(sequence, runner, limit) for sequence, limit in limits.items()}
     drafting_cost = 0.0 if mtp is None else mtp.improve(drafts, limits, spare_rows)
     if candidates := [(token, decode) for decode in decodes for token in drafts[decode.sequence]]:
@@ -31,6 +31,21 @@ def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDra
         count = runner.draft_costs.best_choice(len(decodes), accept_probs, drafting_cost).num_tokens
         for token, decode in candidates[: _count_that_fits(count, runner)]:
             decode.draft.append(token.token_id)
+
+
+def would_draft(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDrafter | None) -> bool:
+    """Tell whether a step with these sequences should have drafts, without running a prediction head."""
+    trial = [Decode(request, sequence, []) for request, sequence, _ in decodes]
+    add_drafts(trial, runner, max_rows, None)
+    if (has_drafts := any(decode.draft for decode in trial)) or mtp is None:
+        return has_drafts
+    spare_rows = min(MAX_DRAFT_ROWS, max_rows) - len(decodes)
+    limits = _draft_limits(decodes, runner, spare_rows)
+    return mtp.plan({sequence: [] for sequence in limits}, limits, spare_rows).depth > 0
+
+
+def _draft_limits(decodes: list[Decode], runner: Runner, spare_rows: int) -> dict[Sequence, int]:
+    return {sequence: min(spare_rows, _max_draft_length(sequence, runner)) for _, sequence, _ in decodes}
 
 
 def _count_that_fits(count: int, runner: Runner) -> int:

@@ -202,7 +202,7 @@ def _position_vectors(spec: AttentionSpec, name: str, store: WeightStore, heads:
     if max(positions.buckets) >= len(table):
         raise ValueError(f"{positions.path} has {len(table)} rows, but needs {max(positions.buckets) + 1}")
     if norm is not None:
-        table = Norm(norm.kind, *store.gain_and_shift(f"{POSITION_TABLE}_norm", norm), norm.epsilon)(table)
+        table = Norm.stored(f"{POSITION_TABLE}_norm", norm, store)(table)
     matrix = store.matrices[f"{name}.qkv" if positions.projection is None else f"{name}.positions"]
     rows = 2 * heads.queries * heads.size
     with torch.autocast(table.device.type, enabled=False):

@@ -11,7 +11,7 @@ from ..ops.plan.latent_attention import LatentHeadsOp, RegroupHeadsOp
 from ..ops.plan.moe import Experts, GroupedLinearOp, Routing
 from ..ops.plan.norm import Norm
 from ..runtime.target import Target
-from ..spec import LatentAttentionSpec, NormSpec, RopeSpec
+from ..spec import LatentAttentionSpec, RopeSpec
 from ..weights.layout import PANEL
 from ..weights.packed import PackedWeight, Packer
 from ..weights.quantized import INT8
@@ -40,12 +40,9 @@ class LatentAttention(Attention):
         self._interleaved, self.rotary = self.rotary.interleaved, replace(self.rotary, interleaved=False)
         self._rotary_size, heads = spec.rotary_size, self.heads.queries
 
-        def stored_norm(part: str, norm: NormSpec) -> Norm:
-            return Norm(norm.kind, *store.gain_and_shift(f"{name}.{part}", norm), norm.epsilon)
-
-        self._latent_norm = stored_norm("latent_norm", spec.latent_norm)
+        self._latent_norm = Norm.stored(f"{name}.latent_norm", spec.latent_norm, store)
         self.low_rank, self.queries = store.matrices.get(f"{name}.low_rank"), store.matrices[f"{name}.queries"]
-        self._low_rank_norm = None if spec.low_rank is None else stored_norm("low_rank_norm", spec.low_rank.norm)
+        self._low_rank_norm = spec.low_rank and Norm.stored(f"{name}.low_rank_norm", spec.low_rank.norm, store)
         expand = store.matrices[f"{name}.expand"]
         self.to_latent = Experts(_transposed_keys(expand, spec, heads, target), heads, spec.latent_size, self.linear)
         self.to_values = Experts(expand, heads, spec.value_size, self.linear)
@@ -53,6 +50,8 @@ class LatentAttention(Attention):
         self.latent_heads = LatentHeadsOp(target)
 
         # Buffers of one name share their memory, and each is dead by the time that the next of its name is written.
+        # "qkv" holds in turn the low-rank queries, their unrotated parts, attention's input and the values by head;
+        # "context" the queries, attention's result and the values by token.
         self._compressed, self._low_rank = ("compressed", spec.head_size), ("qkv", self.queries.inputs)
         self._queries, self._unrotated = ("context", self.queries.outputs), ("qkv", heads * spec.unrotated_size)
         self._latents, self._routing = (

@@ -30,7 +30,7 @@ class LayerInputs:
         self._late_start = split - split % PANEL  # A panel cannot be cut.
         self._early = _rows_of(weight, 0, split) if split else None
         self._late = _rows_of(weight, self._late_start, weight.outputs)
-        self._norm = Norm(spec.norm.kind, *store.gain_and_shift("layer_inputs.norm", spec.norm), spec.norm.epsilon)
+        self._norm = Norm.stored("layer_inputs.norm", spec.norm, store)
         self._table = store.tensors.get(f"{LAYER_TABLE}.weight")
         self.given: Buffer = "given_layer_inputs", weight.outputs
         """The buffer that stands for the table's scaled rows, for tokens that come as embeddings."""

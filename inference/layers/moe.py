@@ -11,7 +11,7 @@ from ..ops.plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing
 from ..ops.plan.norm import Norm
 from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
-from ..spec import MoeSpec, NormSpec
+from ..spec import MoeSpec
 from ..spec.mlp import BranchNorms
 from ..weights.entries import Entry
 from ..weights.entries.mlp import expert_entries
@@ -117,8 +117,7 @@ def _routing_rule(spec: MoeSpec, store: WeightStore) -> RoutingRule:
 class _BranchNorms:
     def __init__(self, spec: BranchNorms, store: WeightStore, target: Target) -> None:
         def stored(name: str) -> Norm:
-            norm: NormSpec = getattr(spec, name)
-            return Norm(norm.kind, *store.gain_and_shift(name, norm), norm.epsilon)
+            return Norm.stored(name, getattr(spec, name), store)
 
         router = stored("before_router")
         assert router.gain is not None

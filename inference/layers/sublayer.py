@@ -31,7 +31,7 @@ from .scan import Scan
 
 
 def stored_norm(name: str, spec: NormSpec | None, store: WeightStore) -> Norm | None:
-    return None if spec is None else Norm(spec.kind, *store.gain_and_shift(name, spec), spec.epsilon)
+    return None if spec is None else Norm.stored(name, spec, store)
 
 
 def norm_op(name: str, spec: NormSpec | None, store: WeightStore, target: Target) -> NormOp | None:

@@ -12,7 +12,7 @@ from inference.engine.request import Prompt
 from inference.layers.transformer import Transformer
 
 from .. import tiny
-from .running import HYBRID, HYBRIDS, Memory, request_of, run_alone, runner_of
+from .running import HYBRID, HYBRIDS, Memory, request_of, run, run_alone, runner_of
 from .test_schedules import FlawedDrafter
 
 SMALL = {"hidden_size": 48, "intermediate_size": 72}
@@ -130,6 +130,10 @@ def test_decode_steps_reuse_the_memory_of_large_states(monkeypatch):
     monkeypatch.setattr(RecurrentState, "empty", lambda *args: allocated.append(args) or allocate(*args))
     tokens, logits = run_alone(runner, [5, 6, 7], 20, return_logits=True)
     assert len(allocated) <= 3
+    allocated.clear()
+    arrivals = [(0, request_of(runner, [5], 40)), *((step, request_of(runner, [6], 2)) for step in range(0, 36, 4))]
+    run(runner, arrivals)
+    assert len(allocated) <= 2 + 2 * 9  # The end of a short request costs the long one nothing.
     monkeypatch.setattr(StatePool, "take", lambda pool, *args: allocate(*args))
     expected_tokens, expected = run_alone(runner, [5, 6, 7], 20, return_logits=True)
     assert tokens == expected_tokens and all(map(torch.equal, logits, expected))

@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -205,6 +206,14 @@ def test_the_head_drafts_after_a_reused_prompt(tmp_path):
     first, _ = run_alone(runner, text(40), 30)
     assert run_alone(runner, text(40), 30, drafter=NoDrafter())[0] == first
     assert runner.decode_steps < 30 + 18
+
+
+def test_a_head_that_runs_out_of_memory_fails_no_request(tmp_path, monkeypatch):
+    checkpoint(tmp_path)
+    runner = opened(tmp_path, prefix_cache_mb=0)._runner
+    expected, _ = run_alone(runner, text(9), 12)
+    monkeypatch.setattr(runner.mtp, "bucket", bucket := mock.Mock(side_effect=MemoryError))
+    assert run_alone(runner, text(9), 12, drafter=NoDrafter())[0] == expected and bucket.called
 
 
 def test_drafts_are_cut_to_the_memory_that_is_free_for_their_states(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ REFUSED = [
     ("bert", {"is_decoder": True, "add_cross_attention": True}, "add_cross_attention"),
     ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
     ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact"),
+    ("deepseek_v3", {"num_experts_per_tok": 4}, "num_experts_per_tok"),
+    ("gpt_oss", {"swiglu_limit": 0.0}, "swiglu_limit"),
     ("deberta-v2", {"conv_kernel_size": 3}, "conv_kernel_size"),
     ("deberta-v2", {"pos_att_type": ["c2p"]}, "pos_att_type"),
     ("distilbert", {"activation": "mish"}, "activation='mish'"),

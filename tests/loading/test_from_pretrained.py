@@ -231,3 +231,15 @@ def test_a_sentence_embedder_that_names_a_head_it_lacks_loads_as_its_base_model(
     config_with(architectures=["MPNetForMaskedLM"])(tmp_path)
     (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
     assert type(from_pretrained(tmp_path).module) is type(model)
+
+
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_a_routers_bias_keeps_the_digits_that_transformers_keeps(dtype, tmp_path):
+    """Real biases have a large common offset, so in bf16 they would all be equal."""
+    model = tiny.model("glm4_moe_lite").bfloat16()
+    bias = model.model.layers[1].mlp.gate.e_score_correction_bias = 40 + 0.01 * torch.arange(6)
+    model.save_pretrained(tmp_path / "stock")
+    engine = from_pretrained(tmp_path / "stock", dtype=dtype)
+    engine.save_packed(tmp_path / "packed")
+    for opened in engine, from_pretrained(tmp_path / "packed"):
+        assert torch.equal(opened._runner.model.store.tensors["layers.1.moe.selection_bias.weight"], bias)

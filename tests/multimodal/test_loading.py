@@ -1,5 +1,6 @@
 """Multimodal checkpoints, packed folders and shards."""
 
+import json
 from unittest import mock
 
 import pytest
@@ -90,3 +91,11 @@ def test_text_and_images_match_stock_on_two_ranks():
         for kind in (kind for kind in KINDS if kind in transformers.CONFIG_MAPPING):
             for result in group.run(sharded_answers, kind):
                 assert_same(result, answers(models.model(kind), kind))
+
+
+def test_a_dtype_that_only_the_text_config_names_is_the_checkpoints(tmp_path):
+    models.model("qwen3_5").bfloat16().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["dtype"] = config.pop("dtype")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Checkpoint(str(tmp_path)).native_dtype() == from_pretrained(tmp_path).dtype == torch.bfloat16

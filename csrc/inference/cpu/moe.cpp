@@ -49,7 +49,7 @@ void choose_experts(const RouteParams& p, int64_t t, float* keys) {
   }();
   for_vectors(p.experts, [&](int64_t i, int n) {
     const vf logit = load(x + i, n);
-    const vf score = p.sigmoid ? 1.0f / (1.0f + vexp(vmin(splat(87.0f), -logit))) : vexp(logit - largest);
+    const vf score = p.sigmoid ? sigmoid(logit) : vexp(logit - largest);
     store(x + i, score, n);
     store(keys + i, vmax(p.selection_bias ? score + load(p.selection_bias + i, n) : score, splat(kLowestScore)), n);
   });

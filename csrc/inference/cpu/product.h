@@ -114,7 +114,7 @@ class Gemm {
   void encode_rows(Range rows, Block* out) const {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       Block* blocks = out + row * blocking_.blocks;
-      encode(input(row), blocks, 1, blocks + blocking_.blocks);
+      encode_values(input(row), blocks, 1, blocks + blocking_.blocks);
     }
   }
 
@@ -141,7 +141,7 @@ class Gemm {
       }
   }
 
-  // GEMV on `panels`. This and the next two methods are only for one or two rows that `run` has already encoded.
+  // GEMV on `panels`. This and the next two methods are only for one or two rows that are already encoded.
   void stream(Range panels) const { rows_ == 1 ? stream<1>(panels) : stream<2>(panels); }
 
   template <class Other>
@@ -210,7 +210,7 @@ class Gemm {
       for (int64_t block = 0; block < blocks; ++block) out[block * row_tile.height] = from[block];
     } else {
       const Block* upcoming = row_tile.a + (blocking_.height + index) * blocks;
-      const float mean_term = encode(input(row), out, row_tile.height, upcoming);
+      const float mean_term = encode_values(input(row), out, row_tile.height, upcoming);
       if (mean_terms_) mean_terms_[row] = mean_term;
     }
     if (index == row_tile.count - 1 && row_tile.count < row_tile.height)
@@ -220,7 +220,7 @@ class Gemm {
 
   // Normalises and encodes `x` into blocks that are `stride` apart, and prefetches as many from `upcoming`. Returns
   // x . mean.
-  float encode(const float* x, Block* out, int stride, const Block* upcoming) const {
+  float encode_values(const float* x, Block* out, int stride, const Block* upcoming) const {
     const LinearParams p = p_;  // A local copy, so that the compiler knows that the stores below do not alias it.
     const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
     vf mean_term{};

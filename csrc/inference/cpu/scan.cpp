@@ -38,8 +38,8 @@ FI_INLINE void update_rows(const BlockUpdate& b, int64_t row, int64_t size) {
     for (int r = 0; r < kRows; ++r) {
       const vf state = load(before + r * size + i, n) * b.decay + updates[r] * key;
       store(after + r * size + i, state, n);
-      outputs[r] += state * query;
-      if constexpr (kDeltaRule) recalled[r] += state * next_key;
+      multiply_add(outputs[r], state, query);
+      if constexpr (kDeltaRule) multiply_add(recalled[r], state, next_key);
     }
   });
   for (int r = 0; r < kRows; ++r) {
@@ -59,11 +59,12 @@ __attribute__((noinline)) void update_block(const BlockUpdate block, int64_t row
   for (; row < rows; ++row) update_rows<1, kDeltaRule>(block, row, size);
 }
 
-// Multiplies each row by `key`, and sums in the order of `update_rows`.
+// Multiplies each row by `key`, with the order and the rounding of `update_rows`.
 void recall(const float* state, const float* key, int64_t rows, int64_t size, float* recalled) {
   for (int64_t row = 0; row < rows; ++row) {
     vf sum{};
-    for_vectors(size, [&](int64_t i, int n) { sum += load(state + row * size + i, n) * load(key + i, n); });
+    const float* values = state + row * size;
+    for_vectors(size, [&](int64_t i, int n) { multiply_add(sum, load(values + i, n), load(key + i, n)); });
     recalled[row] = reduce_add(sum);
   }
 }

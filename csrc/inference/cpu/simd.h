@@ -146,6 +146,8 @@ FI_INLINE vf vexp(vf x) {
   return x < -87.0f ? vf{} : p * (vf)(((vu)shifted + 127) << 23);
 }
 
+FI_INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + vexp(vmin(splat(87.0f), -x))); }
+
 constexpr float kLog2E = 1.44269504f;
 
 // 2^x within 2e-7, for x up to 127, and exactly 0 below -126. It has half the multiplications of vexp, for callers that

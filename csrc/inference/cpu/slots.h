@@ -11,7 +11,6 @@ constexpr float kLowest = -3e38f;  // The start of a running maximum. It is fini
 
 // Multiplies a finished result by its gate, while it is still in L1. Query q is head q % heads of token q / heads.
 inline void apply_gate(const AttentionParams& p, int64_t query) {
-  const auto sigmoid = [](vf x) { return 1.0f / (1.0f + vexp(vmin(splat(87.0f), -x))); };
   const float* gate = gate_of(p, query / p.heads, query % p.heads);
   const vf of_head = sigmoid(splat(*gate));
   float* out = p.out + query * p.head_size;

@@ -12,12 +12,12 @@ from ..patching.parameter import PackedParameter, replace_parameters
 
 def native_dtype(model: Any) -> torch.dtype:
     """Return `model.dtype`, but look past the weights that transformers keeps in fp32, which may come first."""
-    in_fp32 = _kept_in_fp32(model, torch.float16)
+    in_fp32 = kept_in_fp32(model, torch.float16)
     floating = ((name, weight) for name, weight in model.named_parameters() if weight.is_floating_point())
     return next((weight.dtype for name, weight in floating if not in_fp32.search(name)), model.dtype)
 
 
-def _kept_in_fp32(model: Any, dtype: torch.dtype) -> re.Pattern[str]:
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> re.Pattern[str]:
     """Match the names of the weights that stay in fp32 when transformers loads the model in `dtype`."""
     patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
     return re.compile("|".join(patterns) or "(?!)")
@@ -32,7 +32,7 @@ class Casting:
         self._dtype = dtype = precision.dtype
         self._device, self._widened = device, precision.widened
         self._unchanged = model.dtype == model_dtype == dtype
-        self._in_fp32 = _kept_in_fp32(model, dtype)
+        self._in_fp32 = kept_in_fp32(model, dtype)
 
     def fp32_modules(self, model: Any) -> set[torch.nn.Module]:
         """Return the modules whose weight transformers keeps in fp32."""

@@ -2,7 +2,7 @@
 conversion then reads each tensor a piece at a time, and unmaps the pages (system/resident.py)."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -19,8 +19,10 @@ from ...spec import StackSpec
 from ...weights.entries import Entry
 from ...weights.joined import LazyJoinMode
 from ...weights.source import TensorSource
+from ..conversion.casting import kept_in_fp32
 from ..conversion.mtp_head import read_mtp_head
 from ..conversion.origin import Origin
+from ..conversion.source import read_model
 from ..skeleton import building
 from .location import Location
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
@@ -36,7 +38,7 @@ class StockCheckpoint(Pretrained):
 
     def __init__(self, location: Location) -> None:
         config = transformers.AutoConfig.from_pretrained(location.name, trust_remote_code=False, **location.options)
-        super().__init__(location.name, config, config.dtype or torch.float32)
+        super().__init__(location.name, config, _named_dtype(config) or torch.float32)
         self._location = location
 
     def origin(self, requested: InferenceConfig) -> Origin:
@@ -44,7 +46,7 @@ class StockCheckpoint(Pretrained):
         and else in the config's. A cast while loading would hold the whole model, so each piece is cast as it is
         read."""
         floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
-        dtype = floating or self.config.dtype
+        dtype = floating or _named_dtype(self.config)
         stored = self._stored_dtypes()
         with LazyJoinMode():
             model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
@@ -98,6 +100,11 @@ class StockCheckpoint(Pretrained):
         return []
 
 
+def _named_dtype(config: Any) -> torch.dtype | None:
+    """Return the dtype that a config names. Some multimodal checkpoints name it only for their text model."""
+    return config.dtype or config.get_text_config().dtype
+
+
 class _StreamedOrigin(LoadingOrigin):
     def __init__(self, model: Any, dtype: torch.dtype, skeleton: Callable[[], Any], location: Location) -> None:
         """`skeleton` returns the model's skeleton in `dtype`, since some of a family's constants are rounded to it."""
@@ -115,6 +122,14 @@ class _StreamedOrigin(LoadingOrigin):
             )
 
         return {path: origin(path) for path in known}
+
+    def weights(self, entries: Sequence[Entry]) -> TensorSource:
+        """What transformers keeps in fp32 is not cast. Routers' biases differ by less than a step of bf16."""
+        in_fp32 = kept_in_fp32(self.model, self.dtype)
+        small = (entry for entry in entries if entry.kind in ("router", "vector"))
+        kept = [entry for entry in small if in_fp32.search(f"{entry.ref.paths[0]}.{entry.ref.parameter}")]
+        cast, exact = super().weights(entries), read_model(self.model, kept)
+        return TensorSource({**cast.matrices, **exact.matrices}, {**cast.tensors, **exact.tensors})
 
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
         return read_mtp_head(self.model, stack, entries, self.dtype, self._location.find)

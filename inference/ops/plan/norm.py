@@ -10,6 +10,8 @@ from ...batching.step import Step
 from ...runtime.abi import ELEMENT_TYPES, NORM_KINDS
 from ...runtime.plan import submit_python
 from ...runtime.target import Target
+from ...spec import NormSpec
+from ...weights.store import WeightStore
 from .. import layer_norm
 from .base import PlanOp, check_rows
 
@@ -22,6 +24,10 @@ class Norm:
     gain: torch.Tensor | None
     shift: torch.Tensor | None
     epsilon: float
+
+    @classmethod
+    def stored(cls, name: str, spec: NormSpec, store: WeightStore) -> "Norm":
+        return cls(spec.kind, *store.gain_and_shift(name, spec), spec.epsilon)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """Apply the norm in torch, as the reference for a kernel's prologue."""
