@@ -212,6 +212,7 @@ def test_a_tokens_bits_do_not_depend_on_its_step(decodes, dtype, device):
     ("size", "sequences"),
     [
         (20, [(0, 1, 0), (0, 3, 2), (4, 70, 1), (0, 0, 3)]),
+        (72, [(2, 9, 0), (0, 12, 1)]),  # Too wide for the CUDA kernels.
         pytest.param(64, [(0, 330, 0), (40, 100, 30)], marks=pytest.mark.large),
     ],
 )

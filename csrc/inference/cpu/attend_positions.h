@@ -97,7 +97,7 @@ class PositionScores {
  private:
   static constexpr int64_t kTileFloats = sizeof(Tile) / sizeof(float);
 
-  int64_t bucket(int64_t offset) const { return bucket_of(p_, -offset); }
+  int64_t bucket(int64_t offset) const { return bucket_of(p_, int(-offset)); }
   Range buckets_of(int64_t slot, int64_t queries) const {
     return {bucket(slot - (keys_.end - 1)), bucket(slot + queries - 1 - keys_.begin) + 1};
   }

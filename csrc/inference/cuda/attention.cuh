@@ -58,9 +58,11 @@ constexpr float kNoScore = -3e38f;
 // What disentangled attention adds to the product of token t's query with the key `distance` slots after it. For a key
 // that the token does not see, the result means nothing.
 FI_DEVICE float position_products(const AttentionParams& p, int head, int t, int distance) {
-  const int rows = int(p.rows), key = least(most(t + distance, 0), rows - 1);
-  const float* of_queries = p.positions + head * p.rows * p.bucket_count + bucket_of(p, distance);
-  return of_queries[t * p.bucket_count] + of_queries[(p.heads * rows + key) * p.bucket_count];
+  const int key = least(most(t + distance, 0), int(p.rows) - 1), bucket = bucket_of(p, distance);
+  const auto product = [&](int64_t part, int token) {
+    return (p.positions + (part * p.heads + head) * p.rows * p.bucket_count)[token * int(p.bucket_count) + bucket];
+  };
+  return product(0, t) + product(1, key);
 }
 
 // The factor on one channel of a result, from the gate that `gate_of` has found.

@@ -67,9 +67,25 @@ FI_DEVICE bool merge_splits(const PiecewiseParams& p, Piece piece, float (&sums)
   return true;
 }
 
-// The grid is (heads, pieces): the heads that share their keys run side by side.
-template <class T, int kSize, template <class, int> class Method>
-__global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2) tile_kernel(PiecewiseParams p) {
+// Multiplies the results that this lane has just written by their gates. It finds its piece again, so that nothing more
+// has to stay in registers during the walk over the keys.
+template <int kSize>
+FI_DEVICE void apply_gate(const PiecewiseParams& p) {
+  const Piece piece = p.pieces->tile(blockIdx.y);
+  FI_ROLLED
+  for (int n = 0; n < kSize / 2; ++n) {
+    const int token = threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4 + n % 2 * 8, c = key_at(n / 4, n / 2 % 2);
+    const int64_t t = piece.first + token;
+    if (token < piece.count && c < p.head_size)
+      p.out[(t * p.heads + blockIdx.x) * p.head_size + c] *= gate_factor(p, gate_of(p, t, blockIdx.x), c);
+  }
+}
+
+// The grid is (heads, pieces): the heads that share their keys run side by side. The terms of disentangled attention
+// take registers that the other kernels cannot spare.
+template <class T, int kSize, template <class, int> class Method, bool kDisentangled = false>
+__global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 && !kDisentangled ? 3 : 2)
+    tile_kernel(PiecewiseParams p) {
   using M = Method<T, kSize>;
   constexpr int kKeys = M::kKeys, kPerKey = kSize / kChannels, kLoads = kKeys * kPerKey / kThreads;
   static_assert(kPageSlots % kKeys == 0);  // A tile of keys lies in one page.
@@ -124,9 +140,16 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2
         FI_UNROLL
         for (int n = 0; n < kKeys / 4; ++n) use(scores[n / 2][2 * r + n % 2], base + key_at(n / 2, n % 2));
       };
-      if (p.buckets) {
+      if constexpr (kDisentangled) {
         const int t = int(token_row(my_token + 8 * r)), slot = int(p.tokens[t].slot);
-        for_scores([&](float& score, int key) { score += position_products(p, head, t, key - slot); });
+        FI_ROLLED  // Unrolled, it has more loads in flight than there are registers.
+        for (int column = 0; column < 2; ++column) {
+          FI_UNROLL
+          for (int n = 0; n < kKeys / 8; ++n) {
+            const float terms = position_products(p, head, t, base + key_at(n, column) - slot);
+            scores[n][2 * r] += column ? 0 : terms, scores[n][2 * r + 1] += column ? terms : 0;
+          }
+        }
       }
       for_scores([&](float& score, int) { score *= p.scale; });
       if (p.soft_cap > 0) for_scores([&](float& score, int) { score = soft_capped(score, p.soft_cap); });
@@ -163,12 +186,8 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 ? 3 : 2
     FI_UNROLL
     for (int n = 0; n < kSize / 4; ++n)
       if (const int c = n / 2 * 8 + n % 2; c < remaining) out[c] = sum == 0 ? 0 : sums[n / 2][2 * r + n % 2] * factor;
-    if (!p.gate_size) continue;
-    const float* gate = gate_of(p, token_row(my_token + 8 * r), head);
-    FI_ROLLED
-    for (int n = 0; n < kSize / 4; ++n)
-      if (const int c = n / 2 * 8 + n % 2; c < remaining) out[c] *= gate_factor(p, gate, 2 * quad + c);
   }
+  if (p.gate_size) apply_gate<kSize>(p);
 }
 
 template <class T, template <class, int> class Method, int kSize = 64>
@@ -177,12 +196,14 @@ void launch_tiles(const PiecewiseParams& p, Context& context) {
     if (p.head_size > kSize) return launch_tiles<T, Method, 2 * kSize>(p, context);
   using M = Method<T, kSize>;
   const size_t shared = sizeof(typename M::Staged) * M::kRows * M::kPitch;
-  launch(tile_kernel<T, kSize, Method>, {p.heads, p.most_pieces}, kThreads, shared, context, p);
+  const auto kernel = p.buckets ? tile_kernel<T, kSize, Method, kSize == 64> : tile_kernel<T, kSize, Method>;
+  launch(kernel, {p.heads, p.most_pieces}, kThreads, shared, context, p);
 }
 
 template <class T>
 void attention_tiles(const PiecewiseParams& p, Context& context) {
   if (p.head_size > kMaxChannels) throw std::runtime_error("the head size is above 256");
+  if (p.buckets && p.head_size > 64) throw std::runtime_error("the head size of disentangled attention is above 64");
   if constexpr (sizeof(T) < 4)
     if (context.has_mma<Operand<T>>()) return launch_tiles<T, TensorCores>(p, context);
   launch_tiles<T, PlainArithmetic>(p, context);

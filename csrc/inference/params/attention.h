@@ -156,8 +156,9 @@ FI_SHARED const float* relative_bias(const AttentionParams& p, int64_t head, int
   return p.biases + head * size + (at < 0 ? 0 : at > size - run ? size - run : at);
 }
 
-FI_SHARED int64_t bucket_of(const AttentionParams& p, int64_t distance) {
-  return p.buckets[distance > p.reach ? 0 : distance < -p.reach ? 2 * p.reach : p.reach - distance];
+FI_SHARED int bucket_of(const AttentionParams& p, int distance) {
+  const int last = 2 * int(p.reach), at = int(p.reach) - distance, from_first = at < 0 ? 0 : at;
+  return p.buckets[from_first > last ? last : from_first];
 }
 
 // For a float or a vector of them. `scaled` is scale * q . k, soft-capped and with any relative bias.

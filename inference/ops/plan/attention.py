@@ -19,6 +19,7 @@ from .base import PlanOp, check_rows
 from .heads import AttentionParams, Heads, PositionVectors
 
 _MAX_CUDA_HEAD_SIZE = 256  # A warp's 32 lanes hold 8 channels each.
+_MAX_CUDA_DISENTANGLED_HEAD_SIZE = 64  # Wider tiles have no registers to spare.
 
 
 class AttentionOp(PlanOp):
@@ -38,7 +39,8 @@ class AttentionOp(PlanOp):
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, self._input_width(heads)))
         check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
         backend_name, dtype = self._backend(qkv.device), step.cache.dtype
-        if backend_name == "torch" or (backend_name == "cuda" and heads.size > _MAX_CUDA_HEAD_SIZE):
+        max_cuda_size = _MAX_CUDA_HEAD_SIZE if rules.positions is None else _MAX_CUDA_DISENTANGLED_HEAD_SIZE
+        if backend_name == "torch" or (backend_name == "cuda" and heads.size > max_cuda_size):
             attend = sdpa.attend if backend.kind(qkv.device) == "cuda" else _attend
 
             def run() -> None:
