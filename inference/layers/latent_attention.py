@@ -42,7 +42,9 @@ class LatentAttention(Attention):
 
         self._latent_norm = Norm.stored(f"{name}.latent_norm", spec.latent_norm, store)
         self.low_rank, self.queries = store.matrices.get(f"{name}.low_rank"), store.matrices[f"{name}.queries"]
-        self._low_rank_norm = spec.low_rank and Norm.stored(f"{name}.low_rank_norm", spec.low_rank.norm, store)
+        self._low_rank_norm = (
+            None if spec.low_rank is None else Norm.stored(f"{name}.low_rank_norm", spec.low_rank.norm, store)
+        )
         expand = store.matrices[f"{name}.expand"]
         self.to_latent = Experts(_transposed_keys(expand, spec, heads, target), heads, spec.latent_size, self.linear)
         self.to_values = Experts(expand, heads, spec.value_size, self.linear)

@@ -108,7 +108,7 @@ def test_threads_share_the_experts(tokens, dtype, device):
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [FORMATS[0], FORMATS[-1]], ids=str)
 def test_a_tokens_result_depends_on_neither_the_threads_nor_the_other_tokens(dtype, device):
-    """The first expert has enough rows for several groups and bands, and the rows are long enough for several slices."""
+    """The first expert has enough rows for several groups and bands, and they are long enough for several slices."""
     if device.type != "cpu" or target(device).on_torch("linear"):
         pytest.skip("only the CPU kernels promise this")
     x, logits = torch.randn(270, 4200), torch.randn(270, 7) + torch.tensor([9, 0, 0, -50, -2, -2, 0])
