@@ -45,7 +45,7 @@ def quick(kinds, *chosen):
 
 
 def model(kind, task=None, text_family=None, tied=True, **text):
-    family, options = KINDS[kind]
+    family, options = copy.deepcopy(KINDS[kind])  # Some configs write to the dicts of their parts.
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {kind}")
     family = text_family or family

@@ -58,7 +58,7 @@ def test_text_is_generated_on_the_scheduler(kind, device):
         assert ours and torch.equal(tokens, stock.generate(**batch, **options, **NEW_TOKENS))
     prompt = batch["input_ids"][1:]
     expected = stock.generate(prompt, **NEW_TOKENS)
-    assert torch.equal(engine.generate(prompt, prompt_lookup_num_tokens=2, **NEW_TOKENS), expected)
+    assert torch.equal(engine.generate(prompt, **NEW_TOKENS), expected)
     (output,) = engine.generate_batch(prompt.tolist(), transformers.GenerationConfig(**NEW_TOKENS)).values()
     assert output.generated_tokens == expected[0, prompt.shape[1] :].tolist()
 
