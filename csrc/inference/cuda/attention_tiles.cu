@@ -67,20 +67,6 @@ FI_DEVICE bool merge_splits(const PiecewiseParams& p, Piece piece, float (&sums)
   return true;
 }
 
-// Multiplies the results that this lane has just written by their gates. It finds its piece again, so that nothing more
-// has to stay in registers during the walk over the keys.
-template <int kSize>
-FI_DEVICE void apply_gate(const PiecewiseParams& p) {
-  const Piece piece = p.pieces->tile(blockIdx.y);
-  FI_ROLLED
-  for (int n = 0; n < kSize / 2; ++n) {
-    const int token = threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4 + n % 2 * 8, c = key_at(n / 4, n / 2 % 2);
-    const int64_t t = piece.first + token;
-    if (token < piece.count && c < p.head_size)
-      p.out[(t * p.heads + blockIdx.x) * p.head_size + c] *= gate_factor(p, gate_of(p, t, blockIdx.x), c);
-  }
-}
-
 // The grid is (heads, pieces): the heads that share their keys run side by side. The terms of disentangled attention
 // take registers that the other kernels cannot spare.
 template <class T, int kSize, template <class, int> class Method, bool kDisentangled = false>
@@ -182,12 +168,13 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 && sizeof(T) > 1 && !kDi
     const float sum = reduce_lanes(total[r], Sum(), 4) + (p.sinks ? __expf(p.sinks[head] - largest[r]) : 0);
     const float factor = 1 / sum;
     float* out = p.out + (token_row(my_token + 8 * r) * p.heads + head) * size + 2 * quad;
+    const float* gate = gate_of(p, token_row(my_token + 8 * r), head);
     const int remaining = my_token + 8 * r < piece.count ? size - 2 * quad : 0;
     FI_UNROLL
     for (int n = 0; n < kSize / 4; ++n)
-      if (const int c = n / 2 * 8 + n % 2; c < remaining) out[c] = sum == 0 ? 0 : sums[n / 2][2 * r + n % 2] * factor;
+      if (const int c = n / 2 * 8 + n % 2; c < remaining)
+        out[c] = sum == 0 ? 0 : sums[n / 2][2 * r + n % 2] * factor * gate_factor(p, gate, 2 * quad + c);
   }
-  if (p.gate_size) apply_gate<kSize>(p);
 }
 
 template <class T, template <class, int> class Method, int kSize = 64>
