@@ -58,8 +58,9 @@ def attentions() -> Iterator[Probe]:
             TOLERANCES.get(dtype, TOLERANCES[torch.float16]),
         )
         yield Probe(f"{kernel}_{DTYPE_NAMES[dtype]}", f"heads of {heads.size}", call, tolerance)
-    for kernel, length in ("attention", 5), ("attention_tiles", 70):
-        yield Probe(f"{kernel}_fp32", "disentangled", partial(_disentangled, length), TOLERANCES[torch.float32])
+    for dtype, (kernel, length) in product(_DTYPES, [("attention", 5), ("attention_tiles", 70)]):
+        call, tolerance = partial(_disentangled, dtype, length), TOLERANCES.get(dtype, TOLERANCES[torch.float16])
+        yield Probe(f"{kernel}_{DTYPE_NAMES[dtype]}", "disentangled", call, tolerance)
     yield Probe("fill_padding_fp32", "2 sequences", _fill_padding, TOLERANCES[torch.float32])
 
 
@@ -76,13 +77,13 @@ def _attention(
     return [out]
 
 
-def _disentangled(length: int, side: Side) -> list[Tensor]:
+def _disentangled(dtype: torch.dtype, length: int, side: Side) -> list[Tensor]:
     heads, step = Heads(2, 2, 24, 1), Step(length, 1, side.device)
-    cache = DenseView([(side.normal(1, 2, length, 24), side.normal(1, 2, length, 24))])
-    step.load(np.array([(0, 0, 0, 0, slot, 0, length) for slot in range(length)], TOKEN), cache, two_sided=True)
     qkv, out = side.normal(length, heads.qkv_width), side.normal(length, 48)
+    keys, values = encode(qkv[:, 48:].view(length, 2, 1, 2, 24).movedim(0, 3).contiguous(), dtype)
+    cache = DenseView([(keys, values)])
+    step.load(np.array([(0, 0, 0, 0, slot, 0, length) for slot in range(length)], TOKEN), cache, two_sided=True)
     positions = PositionVectors.of(side.normal(2, 6, 24), side.normal(2, 6, 24), [5, 4, 4, 3, 2, 1, 1, 1, 0])
-    RopeAndCacheOp(side.target)(step, 0, heads, qkv, Rotary())
     rules = AttentionParams(0.1, positions=positions)
     AttentionOp(side.target)(step, 0, heads, qkv, Precision(FP32, torch.float32), rules, out)
     return [out]
