@@ -16,7 +16,8 @@ def norm(model: Any, path: str) -> NormSpec:
 
 
 def attention(model: Any, layer: int) -> AttentionSpec:
-    config, path, size = model.config, f"layers.{layer}.self_attn", model.layers[layer].self_attn.head_dim
+    config, path = model.config, f"layers.{layer}.self_attn"
+    size = next(block.self_attn for block in model.layers if getattr(block, "self_attn", None)).head_dim
     qkv, out = linear(*(f"{path}.{part}_proj" for part in "qkv")), linear(f"{path}.o_proj")
     return AttentionSpec(qkv, out, config.num_attention_heads, config.num_key_value_heads, size, size**-0.5, rope=0)
 
