@@ -74,14 +74,15 @@ class Work(NamedTuple):
     rows: int
     prompt: int
     decode: int
+    rounds: int
     labels: tuple[str | None, str]
     """The names of its prefill and of its decode in the table."""
 
 
 WORKS = {
-    "short": Work(1, 512, 64, ("Prefill of 512", "Decode after 512")),
-    "long": Work(1, 4096, 64, ("Prefill of 4,096", "Decode after 4,096")),
-    "batch": Work(8, 16, 32, (None, "Decode, batch of 8")),
+    "short": Work(1, 512, 64, 3, ("Prefill of 512", "Decode after 512")),
+    "long": Work(1, 4096, 64, 1, ("Prefill of 4,096", "Decode after 4,096")),
+    "batch": Work(8, 16, 16, 3, (None, "Decode, batch of 8")),
 }
 
 
@@ -120,9 +121,9 @@ def our_rates(engine: Any, work: Work) -> list[float]:
     return [prompts.numel() / timed.first, work.rows / timed.step]
 
 
-def compare(engine: Any, binaries: Path, file: Path, work: Work, rounds: int) -> list[dict[str, Any]]:
+def compare(engine: Any, binaries: Path, file: Path, work: Work) -> list[dict[str, Any]]:
     bandwidth, readings = limits.bandwidth(torch.device("cpu")), []
-    for _ in range(rounds):
+    for _ in range(work.rounds):
         readings.append((our_rates(engine, work), bandwidth.read(1), llama_cpp_rates(binaries, file, work)))
     rows = []
     for index, label in enumerate(work.labels):
@@ -141,7 +142,6 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES), metavar="shape", help=", ".join(SHAPES))
     parser.add_argument("--works", nargs="+", default=list(WORKS), choices=WORKS)
-    parser.add_argument("--rounds", type=int, default=3)
     args, rows = parser.parse_args(), []
     for shape in args.shapes:
         if not (folder := args.folder / shape).joinpath("Q4_0.gguf").exists():
@@ -150,7 +150,7 @@ def main() -> None:
             engine = from_pretrained(folder, dtype=dtype, **speed.TIMING_CONFIG)
             our_rates(engine, WORKS["short"])
             for work in args.works:
-                results = compare(engine, args.binaries, folder / f"{gguf_type}.gguf", WORKS[work], args.rounds)
+                results = compare(engine, args.binaries, folder / f"{gguf_type}.gguf", WORKS[work])
                 rows += [{"shape": shape, "format": f"{dtype} / {gguf_type}"} | row for row in results]
                 print(*rows[-len(results) :], sep="\n", file=sys.stderr)
             del engine

@@ -39,7 +39,7 @@ def test_sdpa_matches_float64(on_sdpa, case):
 
 @pytest.mark.emulated
 def test_a_token_with_no_key_gets_zeros(on_sdpa):
-    test_attention.test_a_token_with_no_key_gets_zeros(20, on_sdpa)
+    test_attention.test_a_token_with_no_key_gets_zeros(20, True, on_sdpa)
 
 
 class FakeHopper(TorchDispatchMode):

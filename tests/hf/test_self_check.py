@@ -1,5 +1,6 @@
 import copy
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -144,5 +145,5 @@ def test_change_in_transformers_is_caught_unless_switched_off(monkeypatch):
 
 def test_a_fault_in_the_experts_is_caught(monkeypatch):
     route = moe.RouteOp.forward
-    monkeypatch.setattr(moe.RouteOp, "forward", lambda *args: route(*args[:-1], not args[-1]))
+    monkeypatch.setattr(moe.RouteOp, "forward", lambda *args: route(*args[:-1], replace(args[-1], normalize=True)))
     assert_refused(tiny.model("olmoe"), "the prefill", SelfCheckError)

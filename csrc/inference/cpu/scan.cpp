@@ -30,19 +30,19 @@ template <int kRows, bool kDeltaRule>
 FI_INLINE void update_rows(const BlockUpdate& b, int64_t row, int64_t size) {
   const float* before = b.before + row * size;
   float* after = b.after + row * size;
-  vf updates[kRows], outputs[kRows] = {}, recalled[kRows] = {};
-  for (int r = 0; r < kRows; ++r) updates[r] = splat(b.updates[row + r]);
+  vf updates[kRows], outputs[kRows], recalled[kRows];
+  FI_UNROLL for (int r = 0; r < kRows; ++r) updates[r] = splat(b.updates[row + r]), outputs[r] = recalled[r] = vf{};
   for_vectors(size, [&](int64_t i, int n) __attribute__((always_inline)) {
     const vf key = load(b.key + i, n), query = load(b.query + i, n);
     const vf next_key = kDeltaRule ? load(b.next_key + i, n) : vf{};
-    for (int r = 0; r < kRows; ++r) {
+    FI_UNROLL for (int r = 0; r < kRows; ++r) {
       const vf state = load(before + r * size + i, n) * b.decay + updates[r] * key;
       store(after + r * size + i, state, n);
       multiply_add(outputs[r], state, query);
       if constexpr (kDeltaRule) multiply_add(recalled[r], state, next_key);
     }
   });
-  for (int r = 0; r < kRows; ++r) {
+  FI_UNROLL for (int r = 0; r < kRows; ++r) {
     b.outputs[row + r] = reduce_add(outputs[r]);
     if constexpr (kDeltaRule) b.recalled[row + r] = reduce_add(recalled[r]);
   }
