@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -107,15 +108,15 @@ CONFIGS = {
 }
 ENCODERS = ["albert", "bert", "camembert", "distilbert", "electra", "modernbert", "mpnet", "roberta", "xlm-roberta"]
 ENCODERS += ["deberta-v2", "gte", "nomic_bert"]
-MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
-MIXTURES += ["granitemoehybrid", "qwen3_5_moe_text", "qwen3_next"]
-MIXTURES += ["deepseek_v3", "glm4_moe_lite"]
-MIXTURES += ["gpt_oss", "lfm2_moe"]
+MIXTURES = ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid"]
+MIXTURES += ["deepseek_v3", "glm4_moe_lite", "gpt_oss", "lfm2_moe"]
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 
 def model(family, task=None, **options):
     """Return a stock model with eager attention. `task` is an Auto class, by default the family's language model."""
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
     task = task or (transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SPECIAL | CONFIGS[family] | options))
     return randomized(task.from_config(config, attn_implementation="eager"))

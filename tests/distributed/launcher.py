@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from .. import tiny
 from ..conftest import select_backend
@@ -17,7 +18,7 @@ from ..families.backends import MAIN
 
 # Importing takes many seconds, so the ranks are forked from one process that has done it.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_FAMILIES = [family.replace("-", "_") for family in tiny.CONFIGS]
+_FAMILIES = [model_type_to_module_name(family) for family in tiny.CONFIGS]
 _FAMILIES += ["t5", "mt5", "bart", "mbart", "marian", "whisper", "vit", "dinov2", "clip", "siglip"]
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES]
 _CONTEXT.set_forkserver_preload(

@@ -15,15 +15,23 @@ namespace {
 constexpr int kBlockRows = 32;
 constexpr int kRowsAtOnce = kRegisters / 8;  // They share the loads of q and k, and hide the latency of the sums.
 
+// The weights will push a state out of the caches before it is read again, so it is written past them.
+FI_INLINE void write_state(float* to, const float* from, int64_t count) {
+  int64_t i = 0;
+  if (reinterpret_cast<uintptr_t>(to) % sizeof(vf) == 0)
+    for (; i + kLanes <= count; i += kLanes) stream(to + i, load(from + i));
+  for_vectors(count - i, [&](int64_t j, int n) { store(to + i + j, load(from + i + j, n), n); });
+}
+
 // What one token does to a block of a state's rows.
 struct BlockUpdate {
   const float* before;
-  float* after;
+  float *after, *state_out;  // `after` is scratch. `state_out`, if not null, receives a copy.
   const float *query, *key, *next_key;
   float decay;
-  const float* updates;     // For each row, the factor on `key`.
+  const float* updates;       // For each row, the factor on `key`.
   float *outputs, *recalled;  // For each row, its products with `query` and `next_key` after the update.
-  int64_t prefetch_distance;
+  int64_t prefetch_distance;  // From `before` to the block that this thread takes next, or 0.
 };
 
 template <int kRows, bool kDeltaRule>
@@ -46,6 +54,8 @@ FI_INLINE void update_rows(const BlockUpdate& b, int64_t row, int64_t size) {
     b.outputs[row + r] = reduce_add(outputs[r]);
     if constexpr (kDeltaRule) b.recalled[row + r] = reduce_add(recalled[r]);
   }
+  // Writing a few rows at a time overlaps with the arithmetic, and with the prefetches of the next block.
+  if (b.state_out) write_state(b.state_out + row * size, after, kRows * size);
 }
 
 // There is one copy of this code, so a token's rounding is the same wherever in a step it stands.
@@ -67,14 +77,6 @@ void recall(const float* state, const float* key, int64_t rows, int64_t size, fl
     for_vectors(size, [&](int64_t i, int n) { multiply_add(sum, load(values + i, n), load(key + i, n)); });
     recalled[row] = reduce_add(sum);
   }
-}
-
-// The weights will push a state out of the caches before it is read again, so it is written past them.
-void write_state(float* to, const float* from, int64_t count) {
-  int64_t i = 0;
-  if (reinterpret_cast<uintptr_t>(to) % sizeof(vf) == 0)
-    for (; i + kLanes <= count; i += kLanes) stream(to + i, load(from + i));
-  std::copy(from + i, from + count, to + i);
 }
 
 // Runs the sequence that begins at token t on the rows of one head's state from `first_row` on. `block` is scratch.
@@ -102,13 +104,14 @@ void scan_block(const ScanParams& p, const ScanGates* gates, int64_t t, int64_t 
     const ScanGates gate = gates[head * p.step->count + t];
     for (int64_t i = 0; i < rows; i += kLanes)
       store(updates + i, gate.update(load(values + i, int(std::min<int64_t>(kLanes, rows - i))), load(recalled + i)));
-    update_block<kDeltaRule>({before, block, p.queries + at + key_at, p.keys + at + key_at, p.keys + next + key_at,
-                              gate.decay, updates, outputs, recalled, before == block ? 0 : rows * size},
+    float* const state_out = p.links[t].state_out ? p.links[t].state_out + state_at : nullptr;
+    update_block<kDeltaRule>({before, block, state_out, p.queries + at + key_at, p.keys + at + key_at,
+                              p.keys + next + key_at, gate.decay, updates, outputs, recalled,
+                              before == block ? 0 : rows * size},
                              rows, size);
     for_vectors(rows, [&](int64_t i, int n) {
       store(out + i, load(outputs + i) * gate.query_scale + load(values + i, n) * skip, n);
     });
-    if (p.links[t].state_out) write_state(p.links[t].state_out + state_at, block, rows * size);
   }
 }
 
