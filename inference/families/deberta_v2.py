@@ -58,7 +58,7 @@ def describe(model: Any) -> Family:
 
 def _buckets(encoder: Any) -> tuple[int, ...]:
     """Return the table's row for each key slot less query slot, out to where the rows stop changing."""
-    reach, middle = encoder.max_relative_positions, encoder.rel_embeddings.num_embeddings // 2
+    reach, middle = encoder.max_relative_positions, encoder.rel_embeddings.weight.shape[0] // 2
     keys, query = (torch.empty(length, 0, device="cpu") for length in (reach + 1, 1))
     ahead = encoder.get_rel_pos(keys, query).flatten()
     rows = (middle + torch.cat([-ahead[1:].flip(0), ahead])).clamp(0, 2 * middle - 1).tolist()

@@ -21,11 +21,12 @@ def describe(model: Any) -> Family:
 def _layer(model: Any, index: int) -> Layer:
     config, path = model.config, f"layers.{index}"
     mixer = lfm2.conv(model, f"{path}.conv") if config.layer_types[index] == "conv" else _attention(model, index)
+    has_out_norms = hasattr(model.layers[index].post_ffn_norm, "weight")  # Without `use_sandwich_norm`, an Identity.
     return tuple(
         Sublayer(
             op,
             pre_norm=llama.norm(model, f"{path}.{name}_norm"),
-            out_norm=llama.norm(model, f"{path}.post_{name}_norm") if config.use_sandwich_norm else None,
+            out_norm=llama.norm(model, f"{path}.post_{name}_norm") if has_out_norms else None,
         )
         for op, name in ((mixer, "operator"), (lfm2.mlp(model, index), "ffn"))
     )
@@ -39,6 +40,6 @@ def _attention(model: Any, index: int) -> AttentionSpec:
         rope=rope.index(config, kind),
         qk_norm=llama.qk_norm(model, index),
     )
-    if not config.use_attention_gate:
+    if model.layers[index].self_attn.g_proj is None:
         return spec
     return replace(spec, qkv=linear(*spec.qkv.paths, f"layers.{index}.self_attn.g_proj"), output_gate="head")

@@ -30,7 +30,7 @@ def test_attention_weights_under_a_mask_with_holes_match_stock(device):
     [
         ("SequenceClassification", {"position_buckets": 256, "max_position_embeddings": 512}),
         ("TokenClassification", {"position_buckets": -1, "max_relative_positions": 5, "norm_rel_ebd": "none"}),
-        ("QuestionAnswering", {"relative_attention": False, "position_biased_input": True, "pos_att_type": None}),
+        ("QuestionAnswering", {"relative_attention": False, "norm_rel_ebd": "none", "pos_att_type": None}),
         ("MaskedLM", {"legacy": False}),
     ],
     ids=str,

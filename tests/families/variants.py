@@ -122,7 +122,7 @@ CHANGED = {
     "olmoe": {**_LLAMA, "clip_qkv": 1.2, "attention_bias": True, "norm_topk_prob": True},
     "phi": {"qk_layernorm": True, "hidden_act": "relu", "layer_norm_eps": 0.1, **rope(partial_rotary_factor=1.0)},
     "qwen2_moe": {**_LLAMA, **_EARLY_WINDOW, "mlp_only_layers": [0], "qkv_bias": False},
-    "qwen3_5_moe_text": {"layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 4},
+    "qwen3_5_moe_text": {**_DELTA, "layer_types": ["full_attention", "linear_attention"], "linear_num_key_heads": 6},
     "qwen3_5_text": {**_DELTA, "tie_word_embeddings": True, "attention_bias": True, **rope(partial_rotary_factor=0.5)},
     "qwen3_next": {**_DELTA, "norm_topk_prob": False, "mlp_only_layers": [1]},
     "qwen3_moe": {"norm_topk_prob": True, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 3},
