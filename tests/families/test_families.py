@@ -18,6 +18,8 @@ from .backends import MAIN, TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED, OTHERS, every_expert, longrope
 
 NEW_TOKENS = {"max_new_tokens": 8, "min_new_tokens": 8}
+WITH_OPS_OF_THEIR_OWN = {"bloom", "deberta-v2", "deepseek_v3", "gemma2", "gemma4_text", "gpt_oss", "lfm3", "mpnet"}
+WITH_OPS_OF_THEIR_OWN |= {"granitemoehybrid", "ministral3", "qwen3_5_text"}
 # The head is more than one matrix, or the RoPE frequencies change during generation.
 ONLY_STOCK_LOOP = {"bert-decoder", "electra-decoder", "roberta-decoder", "llama-longrope"}
 ONLY_STOCK_LOOP |= {f"phi3-switch-{when}" for when in ("in-prompt", "after-prompt", "on-the-way")}
@@ -55,7 +57,11 @@ def test_the_tables_cover_every_family():
 
 def is_quick_case(family, dtype, backend):
     """Return whether a case is among the quick tests. Few are, as a format's kernels are the same in every family."""
-    return family in ("gpt2", "llama", "bert", "olmoe") or dtype == "fp32" or (dtype, backend) == ("int8", MAIN[0])
+    if family in ("gpt2", "llama", "bert", "olmoe"):
+        return True
+    if backend == "emulated":  # It is slow, so these stand for the families that share their ops.
+        return dtype == "fp32" and family in WITH_OPS_OF_THEIR_OWN
+    return dtype == "fp32" or (dtype, backend) == ("int8", MAIN[0])
 
 
 @pytest.mark.parametrize(
