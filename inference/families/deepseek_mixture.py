@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..spec import MlpSpec, MoeSpec, Ref
+from ..spec import MlpSpec, MoeSpec
 from ..spec.mlp import LatentSpec, SigmoidRouting
 from . import mixtral
-from .family import UnsupportedModel, activation, linear
+from .family import UnsupportedModel, activation, linear, vector
 
 
 def mixture(model: Any, path: str, act: str = "hidden_act") -> MoeSpec:
@@ -23,7 +23,7 @@ def mixture(model: Any, path: str, act: str = "hidden_act") -> MoeSpec:
         latent = LatentSpec(
             linear(f"{path}.fc1_latent_proj"), linear(f"{path}.fc2_latent_proj"), config.moe_latent_size
         )
-    bias = Ref((f"{path}.gate",), parameter="e_score_correction_bias", bias=False)
+    bias = vector(f"{path}.gate", "e_score_correction_bias")
     return MoeSpec(
         linear(f"{path}.gate"),
         mixtral.expert(f"{path}.experts", config.moe_intermediate_size, function, gated),

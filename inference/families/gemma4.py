@@ -14,12 +14,11 @@ from ..spec import (
     LayerInputsSpec,
     LogitsSpec,
     MlpSpec,
-    Ref,
     StackSpec,
     Sublayer,
 )
 from . import gemma, gemma2, gemma4_mixture, llama, rope
-from .family import Family, UnsupportedModel, activation, is_sliding, linear, positive, window
+from .family import Family, UnsupportedModel, activation, is_sliding, linear, positive, vector, window
 
 _OUTPUTS = {
     "gemma4_text": "models.gemma4.modeling_gemma4:Gemma4TextModelOutputWithPast",
@@ -80,7 +79,7 @@ def _layer(model: Any, index: int, inputs: LayerInputsSpec | None, inputs_block:
     sublayers = gemma2.block(_attention(model, index), op, lambda name: llama.norm(model, f"{path}.{name}"))
     if inputs is not None:
         sublayers += (_layer_input_sublayer(model, f"{path}.{inputs_block}", inputs.width),)
-    scalar = Ref((path,), parameter="layer_scalar", bias=False)
+    scalar = vector(path, "layer_scalar")
     return *sublayers[:-1], replace(sublayers[-1], output_scale=scalar)
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..spec import MlpSpec, MoeSpec, NormSpec, Ref
+from ..spec import MlpSpec, MoeSpec, NormSpec
 from ..spec.mlp import BranchNorms
 from . import mixtral
-from .family import linear
+from .family import linear, vector
 
 
 def mixture(config: Any, path: str, dense: MlpSpec) -> MoeSpec:
@@ -32,6 +32,6 @@ def mixture(config: Any, path: str, dense: MlpSpec) -> MoeSpec:
         normalize=True,
         shared=dense,
         gates_shared=False,
-        expert_scales=Ref((f"{path}.router",), parameter="per_expert_scale", bias=False),
+        expert_scales=vector(f"{path}.router", "per_expert_scale"),
         norms=norms,
     )

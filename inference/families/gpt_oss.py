@@ -6,7 +6,7 @@ from typing import Any
 from ..spec import AttentionSpec, MlpSpec, MoeSpec, Ref
 from ..spec.mlp import ClampedSwiglu
 from . import llama
-from .family import Family, is_sliding, linear, window
+from .family import Family, is_sliding, linear, vector, window
 
 MODEL_TYPES = ("gpt_oss",)
 
@@ -17,7 +17,7 @@ def describe(model: Any) -> Family:
 
 def _attention(model: Any, layer: int) -> AttentionSpec:
     size = window(model.config, "sliding_window") if is_sliding(model.config.layer_types[layer]) else 0
-    sinks = Ref((f"layers.{layer}.self_attn",), parameter="sinks", bias=False)
+    sinks = vector(f"layers.{layer}.self_attn", "sinks")
     return replace(llama.attention(model, layer), window=size, sinks=sinks)
 
 

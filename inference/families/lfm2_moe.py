@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from ..spec import MlpSpec, MoeSpec, Ref
+from ..spec import MlpSpec, MoeSpec
 from ..spec.mlp import SigmoidRouting
 from . import lfm2, mixtral
-from .family import Family, linear
+from .family import Family, linear, vector
 
 MODEL_TYPES = ("lfm2_moe",)
 
@@ -19,7 +19,7 @@ def _mlp(model: Any, index: int) -> MlpSpec | MoeSpec:
     config, path = model.config, f"layers.{index}.feed_forward"
     if not hasattr(model.layers[index].feed_forward, "experts"):
         return lfm2.mlp(model, index)
-    bias = Ref((path,), parameter="expert_bias", bias=False) if config.use_expert_bias else None
+    bias = vector(path, "expert_bias") if config.use_expert_bias else None
     return MoeSpec(
         linear(f"{path}.gate"),
         mixtral.expert(f"{path}.experts", config.moe_intermediate_size, "silu"),
