@@ -44,6 +44,8 @@ class MatrixRecord(BaseModel):
     """Whether the matrix has both `columns` and a `mean`."""
     balanced: bool = False
     """Whether the matrix has `columns` but no `mean`."""
+    reordered: bool = False
+    """Whether the matrix has an `order`."""
 
 
 def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[str, Tensor]]:
@@ -56,6 +58,7 @@ def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[
         gated=weight.layout.gated,
         conditioned="mean" in weight.parts,
         balanced="columns" in weight.parts and "mean" not in weight.parts,
+        reordered="order" in weight.parts,
     )
     return record, {f"{name}.{part}": values for part, values in {"data": weight.data, **weight.parts}.items()}
 
@@ -77,6 +80,10 @@ def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> 
     column_parts = ("columns", "mean") if record.conditioned else ("columns",) * record.balanced
     sizes |= dict.fromkeys(column_parts if format.quantized else (), layout.inputs)
     parts = {part: take(part, torch.float32, (size,)) for part, size in sizes.items()}
+    if record.reordered:
+        parts["order"] = order = take("order", torch.int32, (layout.inputs,))
+        if not torch.equal(order.sort().values, torch.arange(layout.inputs, dtype=torch.int32, device="cpu")):
+            raise ValueError(f"{name}.order is not a permutation of its inputs")
     return PackedWeight(format, layout, take("data", format.dtype, layout.shape(format)), parts)
 
 

@@ -15,7 +15,7 @@ BLOCK = 64
 """Stored rows are zero-padded to a multiple of this many inputs. It is also the size of the Hadamard rotation."""
 
 Parts = dict[str, Tensor]
-"""The fp32 vectors that a format stores beside the codes, such as scales. They are named as in the kernels' params."""
+"""The vectors that a format stores beside the codes, such as scales. They are named as in the kernels' params."""
 
 
 class Chunks(Protocol):
@@ -42,7 +42,7 @@ class WeightFormat:
     exact: bool = False
     """Whether the codes represent fp32 values, so that activations must not be rounded to `dtype`."""
     quantized: bool = False
-    """Whether the format has a scale per stored row, and a CPU kernel that does `encode` straight into panels."""
+    """Whether the codes are integers, with a scale per stored row."""
 
     @property
     def selected(self) -> "WeightFormat":
@@ -53,6 +53,11 @@ class WeightFormat:
     def kernel(self) -> str:
         """The suffix of this format's kernel names."""
         return self.name if self.quantized else DTYPE_NAMES[self.dtype]
+
+    @property
+    def variant(self) -> int:
+        """Tells apart the formats that share their kernels' names."""
+        return 0
 
     @property
     def row_parts(self) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from .lazy import LazyMatrix
+
 aten = torch.ops.aten
 
 
@@ -18,24 +20,28 @@ class Joined(Tensor):
 
     experts: Sequence[Sequence[Tensor]]
     """For each expert, the matrices whose rows it concatenates."""
+    transposed: bool
+    """Whether the tensor is `[experts, columns, rows]` instead, as gpt-oss's are."""
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, experts: Sequence[Sequence[Tensor]]) -> Any:
+    def __new__(cls, experts: Sequence[Sequence[Tensor]], transposed: bool = False) -> Any:
         first = experts[0]
-        shape = len(experts), sum(map(len, first)), first[0].shape[1]
+        shape = len(experts), *(sum(map(len, first)), first[0].shape[1])[:: -1 if transposed else 1]
         joined: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=first[0].dtype, device=first[0].device)
-        joined.experts = experts
+        joined.experts, joined.transposed = experts, transposed
         return joined
 
     def materialize(self) -> Tensor:
-        return torch.cat(pieces(self)).view(self.shape)
+        values = torch.cat(pieces(self)).unflatten(0, (len(self), -1))
+        return values.mT.contiguous() if self.transposed else values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is aten.detach.default:
-            return cls(args[0].experts)
+            return cls(args[0].experts, args[0].transposed)
         if func is aten.select.int and args[1] == 0:
-            return torch.cat(args[0].experts[args[2]])
+            expert = torch.cat(args[0].experts[args[2]])
+            return expert.T if args[0].transposed else expert
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"{func} would change experts that are still in their files: use init_inference")
         args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs or {}))
@@ -49,14 +55,18 @@ def pieces(weight: Tensor) -> list[Tensor]:
 
 def is_plain(weight: Any) -> bool:
     """Return whether `weight` is a floating parameter with no custom arithmetic, such as a quantizer would add."""
-    return type(weight) in (torch.nn.Parameter, Joined) and weight.is_floating_point()
+    return type(weight) in (torch.nn.Parameter, Joined, LazyMatrix) and weight.is_floating_point()
+
+
+def _kind(tensor: Tensor) -> type:
+    return Tensor if isinstance(tensor, LazyMatrix) else type(tensor)
 
 
 class LazyJoinMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.stack, torch.cat) and len(args) == 1:
-            kinds = {(type(tensor), tensor.shape, tensor.dtype, tensor.device.type) for tensor in args[0]}
+            kinds = {(_kind(tensor), tensor.shape, tensor.dtype, tensor.device.type) for tensor in args[0]}
             if len(kinds) == 1:
                 kind, shape, _, device = kinds.pop()
                 if (func, kwargs, kind, len(shape), device) == (torch.stack, {"dim": 0}, Tensor, 2, "cpu"):

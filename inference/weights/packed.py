@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from ..system.huge_pages import Slabs
 from .formats import FP32, FP32_AS_BF16, Parts, WeightFormat
 from .layout import PANEL, Layout, Matrix, row_chunks
 
-NO_WEIGHT: dict[str, Tensor | None] = dict.fromkeys(["weight", "scales", "columns", "mean"])
-"""The params fields through which a kernel takes a matrix of any format, all set to None."""
+_ENCODED_CHUNKS = 4  # Codes are bytes, so this many chunks take the cache of one chunk of floats.
+NO_WEIGHT: dict[str, Any] = dict.fromkeys(["weight", "scales", "columns", "mean"]) | {"variant": 0}
+"""The params fields through which a kernel takes a matrix of any format, set for no matrix."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class PackedWeight:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.data, self.bias, *self.parts.values()) if tensor is not None)
 
-    def kernel_fields(self) -> dict[str, Tensor | None]:
-        return {**NO_WEIGHT, "weight": self.data, **self.parts}
+    def kernel_fields(self) -> dict[str, Any]:
+        parts = {name: self.parts.get(name) for name in NO_WEIGHT}
+        return parts | {"weight": self.data, "variant": self.format.variant}
 
     def widened(self, stored_rows: slice, inputs: int, dtype: torch.dtype) -> Tensor:
         return self.format.widen(self.codes(stored_rows), inputs, dtype)
@@ -116,6 +119,22 @@ class Packer:
             self._encode(weight, rows, layout.stored_order(matrix, rows).to(self._device))
         return weight
 
+    def pack_encoded(
+        self, encoded: Matrix, format: WeightFormat, inputs: int, gated: bool, order: Tensor | None = None
+    ) -> PackedWeight:
+        """Lay out rows that are already in `format`. Each row of `encoded` has its bytes, and then the four of its
+        scale. `order` has the input of each column, if they are reordered."""
+        layout = Layout(encoded.shape[0] // (1 + gated), inputs, gated, self._panels)
+        data = self._new(layout, format)
+        parts = {"scales": torch.empty(layout.stored_rows, dtype=torch.float32, device=self._device)}
+        for rows in layout.chunks(torch.device("cpu"), _ENCODED_CHUNKS):
+            stored = layout.stored_order(encoded, rows).to(self._device)
+            layout.write(data, format, rows, stored[:, :-4].view(format.dtype))
+            parts["scales"][rows] = stored[:, -4:].flatten().view(torch.float32)
+        if order is not None:
+            parts["order"] = order.to(self._device, torch.int32, copy=True)
+        return PackedWeight(format, layout, data, parts)
+
     def adopt(self, weight: PackedWeight) -> PackedWeight:
         """Return `weight` in this packer's layout and on its device, without a bias. Share its memory if both match."""
         old, format = weight.layout, weight.format
@@ -147,6 +166,7 @@ class Packer:
         x = (values if values.dtype in DTYPE_NAMES else values.float()).contiguous()
         fields = weight.kernel_fields() | {name: weight.parts[name][rows] for name in format.row_parts}
         fields |= {"weight": weight.data[rows.start // PANEL :], "x": x}
+        del fields["variant"]
         kernel = f"quantize_{format.kernel}_{DTYPE_NAMES[x.dtype]}"
         submit_native(self._kernels, self._device, kernel, {**fields, "rows": len(x), "inputs": x.shape[1]}, x.numel())
 

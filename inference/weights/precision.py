@@ -6,9 +6,12 @@ import torch
 
 from ..config import INT4_DTYPE, floating_dtype
 from .formats import BF16, FP16, FP32, FP32_AS_BF16, WeightFormat
+from .groupwise import GROUPWISE, VARIANTS
 from .quantized import INT4, INT8, SPLIT_INT8
 
-FORMATS = {format.name: format for format in (FP32, FP16, BF16, FP32_AS_BF16, INT8, SPLIT_INT8, INT4)}
+FORMATS = {
+    format.name: format for format in (FP32, FP16, BF16, FP32_AS_BF16, INT8, SPLIT_INT8, INT4, GROUPWISE, *VARIANTS)
+}
 BY_DTYPE = {format.dtype: format for format in (FP32, FP16, BF16, INT8)} | {INT4_DTYPE: INT4}
 """The weight format that each value of the config's `dtype` selects."""
 

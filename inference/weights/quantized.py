@@ -72,10 +72,10 @@ class _SplitInt8(_Int8):
 
     def to_panel(self, codes: Tensor) -> Tensor:
         unsigned = (codes ^ -128).view(torch.uint8)
-        return torch.cat([_pack_nibbles(unsigned >> 4), _pack_nibbles(unsigned & 15)], 1).view(self.dtype)
+        return torch.cat([pack_nibbles(unsigned >> 4), pack_nibbles(unsigned & 15)], 1).view(self.dtype)
 
     def from_panel(self, panel_codes: Tensor) -> Tensor:
-        high, low = map(_unpack_nibbles, panel_codes.view(torch.uint8).chunk(2, 1))
+        high, low = map(unpack_nibbles, panel_codes.view(torch.uint8).chunk(2, 1))
         return (high << 4 | low).view(self.dtype) ^ -128
 
 
@@ -108,11 +108,11 @@ class _Int4(_Int8):
         ]
         best = candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
         header = F.pad((signs * best)[..., 0].to(torch.int8), (0, -x.shape[1] % 8)).view(self.dtype)
-        return torch.cat([header, _pack_nibbles(look_up(nearest_index, best).flatten(1))], 1), {"scales": scales}
+        return torch.cat([header, pack_nibbles(look_up(nearest_index, best).flatten(1))], 1), {"scales": scales}
 
     def widen(self, codes: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
         """Decode the levels and apply the block scales. `inputs` must be a multiple of `BLOCK`."""
-        indices = _unpack_nibbles(codes[:, -inputs // 2 :]).int().flatten()
+        indices = unpack_nibbles(codes[:, -inputs // 2 :]).int().flatten()
         levels = _levels(codes.device).index_select(0, indices).view(len(codes), inputs // BLOCK, BLOCK)
         return levels.mul_(codes[:, : inputs // BLOCK, None].view(torch.int8)).flatten(1).to(dtype)
 
@@ -158,13 +158,13 @@ def _relative(sizes: Tensor) -> Tensor:
     return (sizes / sizes.mean()).nan_to_num(1).clamp(min=_MIN_RELATIVE_SIZE)
 
 
-def _pack_nibbles(values: Tensor) -> Tensor:
+def pack_nibbles(values: Tensor) -> Tensor:
     """Pack each 8 values into 4 bytes, the first four in the low nibbles, so one mask extracts a dot product's lane."""
     low, high = values.unflatten(1, (-1, 2, 4)).unbind(2)
     return (low | high << 4).flatten(1)
 
 
-def _unpack_nibbles(packed: Tensor) -> Tensor:
+def unpack_nibbles(packed: Tensor) -> Tensor:
     lanes = packed.contiguous().view(torch.int32)
     return torch.stack([lanes, lanes >> 4], 2).bitwise_and_(0x0F0F0F0F).view(torch.uint8).flatten(1)
 

@@ -1,7 +1,7 @@
 """A model's unsharded weights on their way into the store, from either a live model or a packed folder."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -30,6 +30,16 @@ class Stacked:
         self._runs, self._columns = runs, range(runs[0][0].shape[1]) if columns is None else columns
         self._starts = [0, *accumulate(len(rows) for _, rows in runs)]
         self.shape = self._starts.pop(), len(self._columns)
+
+    @property
+    def parts(self) -> list[Matrix]:
+        """The distinct matrices that the rows come from."""
+        return list({id(matrix): matrix for matrix, _ in self._runs}.values())
+
+    def map(self, function: Callable[[Matrix], Matrix]) -> "Stacked":
+        """Return the same rows, with all their columns, of the matrices that `function` makes from the parts."""
+        mapped = {id(matrix): function(matrix) for matrix in self.parts}
+        return Stacked([(mapped[id(matrix)], rows) for matrix, rows in self._runs])
 
     def __getitem__(self, wanted: slice) -> Tensor:
         pieces = []

@@ -11,8 +11,10 @@ from ..distributed.ranks import Ranks
 from ..runtime.target import Target
 from ..spec import NormSpec
 from ..system import budget
+from . import regrouping
 from .entries import HEAD, Entry, is_mapped
 from .formats import FP16, FP32, FP32_AS_BF16, WeightFormat
+from .groupwise import GROUPWISE, VARIANTS, GroupwiseFormat
 from .layout import Matrix
 from .packed import PackedWeight, Packer
 from .precision import BY_DTYPE, Precision
@@ -172,6 +174,8 @@ def is_allowed_format(entry: Entry, format: WeightFormat, precision: Precision) 
     """Return whether a stored matrix may have `format`. Which ones a quantized model keeps in more bits varies."""
     if format is SPLIT_INT8 and not entry.mean_centered:
         return False
+    if precision.weights is GROUPWISE and entry.kind != "router":
+        return format.selected in (*VARIANTS, INT8, BY_DTYPE[precision.dtype])
     choices = [format_of(entry, precision).selected]
     if precision.weights.quantized and entry.kind != "router":
         choices += [BY_DTYPE[precision.dtype], INT8, INT8 if entry.mean_centered else precision.weights]
@@ -202,12 +206,15 @@ def _pack_matrix(
 ) -> PackedWeight:
     if _is_packed(matrix, entry, precision):
         return packer.adopt(matrix)
+    if isinstance(format := format_of(entry, precision), GroupwiseFormat):
+        shard = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]])
+        return regrouping.regroup(shard, format, packer, entry.gated, entry.columns or range(matrix.shape[1]))
     columns = matrix.parts.get("columns") if isinstance(matrix, PackedWeight) and not entry.mean_centered else None
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)
     local_columns = None if entry.columns is None else [entry.columns]
     by_input = (None if vector is None else take_runs(vector, local_columns) for vector in (input_sizes, columns))
-    return packer.pack(matrix, format_of(entry, precision), entry.gated, entry.mean_centered, *by_input)
+    return packer.pack(matrix, format, entry.gated, entry.mean_centered, *by_input)
 
 
 def _head_input_sizes(entries: Sequence[Entry], store: WeightStore) -> Tensor | None:

@@ -17,11 +17,13 @@ struct EmbeddingParams {
   const float* scales;
   const float* columns;
   const float* mean;
+  int64_t variant;
   float scale;
   const float* positions;  // [any, width] or null.
   const float* types;      // [any, width] or null.
 
-  FI_FIELDS(step, tokens, rows, width, out, first_id, ids, weight, scales, columns, mean, scale, positions, types)
+  FI_FIELDS(step, tokens, rows, width, out, first_id, ids, weight, scales, columns, mean, variant, scale, positions,
+            types)
 
   FI_SHARED bool holds(int64_t id) const { return weight && id >= first_id && id - first_id < ids; }
   FI_SHARED bool keeps_out(int64_t id) const { return !weight || (id < 0 && first_id == 0); }

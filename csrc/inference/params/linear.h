@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernel.h"
+#include "params/groupwise.h"
 #include "params/step.h"
 
 namespace fi {
@@ -36,6 +37,8 @@ struct LinearParams {
   const float* scales;   // Quantized: one for each stored row.
   const float* columns;  // Quantized: [inputs], multiplies x before the rotation. May be null.
   const float* mean;     // Mean-centered int8: [inputs]; outputs with a scale above 0 add x . mean. Else null.
+  int64_t variant;       // Groupwise: the argument of groupwise_format().
+  const int32_t* order;  // Groupwise: [inputs]; column j of the weights multiplies input order[j]. May be null.
   int64_t activation, gated;
   // With a limit above 0, a gated output is instead (up + 1) * gate * sigmoid(alpha * gate), after the gate has been
   // clamped to at most the limit, and up to within it.
@@ -43,7 +46,7 @@ struct LinearParams {
   int64_t exact;  // x must not be rounded to the weight's format.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, activation, gated, swiglu_alpha, swiglu_limit, exact)
+            mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact)
 };
 
 // Grouped GEMM for MoE: one linear layer for each expert, on that expert's rows of `out`. The experts' weights are
@@ -55,7 +58,8 @@ struct GroupedParams : LinearParams {
   const int32_t* sources;  // [rows]: the row of x for each row of `out`. Null means the same row.
 
   FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride, offsets, sources)
+            mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride, offsets,
+            sources)
 };
 
 }  // namespace fi

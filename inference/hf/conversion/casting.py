@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...weights.joined import Joined
+from ...weights.lazy import LazyMatrix
 from ...weights.precision import Precision
 from ..patching.parameter import PackedParameter, replace_parameters
 
@@ -58,7 +59,7 @@ class Casting:
     def apply(self, model: Any, buffers_keep_dtype: bool) -> None:
         joined = {}
         for name, parameter in model.named_parameters():
-            if isinstance(parameter, Joined):
+            if isinstance(parameter, Joined | LazyMatrix):
                 joined[parameter] = torch.nn.Parameter(self.copy(name, parameter), parameter.requires_grad)
             elif not isinstance(parameter, PackedParameter):
                 parameter.data = self.copy(name, parameter)

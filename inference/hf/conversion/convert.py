@@ -77,6 +77,8 @@ class _Conversion:
         self.device = groups.local_device(requested, self.model.device)
         _check_device(self.model.device, self.device)
         precision = resolve_precision(requested, origin.dtype, self.device)
+        if requested.dtype is None and origin.weights_format is not None:
+            precision = replace(precision, weights=origin.weights_format)
         self.dtype, self._original_dtype, self._precision = precision.dtype, origin.dtype, precision
         if requested.replace_with_kernel_inject or requested.mp_size > 1:
             target = Target.resolve(requested, backend.indexed(self.device), flags)

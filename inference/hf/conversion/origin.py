@@ -35,6 +35,8 @@ class Origin:
     """Whether the weights are packed for a fused model, and so cannot be used by the linear tier."""
     calibrates = True
     """Whether the weights can be calibrated, which means that they are not quantized yet."""
+    weights_format: WeightFormat | None = None
+    """The format that the model takes if no `dtype` is requested, in place of that of its floating dtype."""
     owns_weights = False
     """Whether we loaded the model, so that nobody has changed its weights and they may stay in their mapped files."""
 

@@ -13,6 +13,8 @@ from ...spec import ModelSpec, Ref
 from ...weights.entries import Entry, model_entries
 from ...weights.joined import Joined, pieces
 from ...weights.layout import Matrix
+from ...weights.lazy import LazyMatrix
+from ...weights.prequantized import Groups, QuantizedMatrix
 from ...weights.source import Stacked, TensorSource, take_runs
 
 LM_HEAD = "lm_head"
@@ -56,6 +58,8 @@ def read_model(
         ref, modules = entry.ref, [module_at(model, path) for path in entry.ref.paths]
         weights = [getattr(module, ref.parameter, None) for module in modules]
         bias = _bias(ref, modules)
+        if not entry.is_matrix:
+            weights = [weight.materialize() if isinstance(weight, LazyMatrix) else weight for weight in weights]
         if entry.is_matrix:
             # The embedding uses no bias, so a tied head's bias does not stop them from sharing a matrix.
             biases = () if entry.mean_centered else (id(getattr(module, "bias", None)) for module in modules)
@@ -85,26 +89,45 @@ class _Parameter:
         return self.read(self.values[rows])
 
 
+class _QuantizedParameter(QuantizedMatrix):
+    """One module's weight in a quantized checkpoint."""
+
+    def __init__(self, matrix: QuantizedMatrix, read: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__(matrix.scheme, matrix.shape, matrix.order)
+        self._matrix, self._read = matrix, read
+
+    def groups(self, rows: slice) -> Groups:
+        groups = self._matrix.groups(rows)
+        return groups._replace(codes=self._read(groups.codes))
+
+    def __getitem__(self, rows: slice) -> torch.Tensor:
+        return self._read(self._matrix[rows])
+
+
+def _as_matrix(weight: torch.Tensor, read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
+    if isinstance(weight, LazyMatrix) and isinstance(weight.matrix, QuantizedMatrix) and not weight.transposed:
+        return _QuantizedParameter(weight.matrix, read)
+    return _Parameter(weight, read)
+
+
 def _matrix(ref: Ref, parameters: list[Any], read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
     weights = [part for parameter in parameters for part in _parts(parameter.detach(), ref.transposed)]
-    if any(
-        weight.dim() != 2 or weight.shape[not ref.transposed] != weights[0].shape[not ref.transposed]
-        for weight in weights
-    ):
+    if any(weight.dim() != 2 or weight.shape[1] != weights[0].shape[1] for weight in weights):
         raise ValueError(
             f"{', '.join(ref.paths)} have the shapes {[list(parameter.shape) for parameter in parameters]}"
         )
-    weights = [weight.T for weight in weights] if ref.transposed else weights
-    joined = Stacked([(_Parameter(weight, read), range(len(weight))) for weight in weights])
+    joined = Stacked([(_as_matrix(weight, read), range(len(weight))) for weight in weights])
     if ref.order is None or max(run.stop for run in ref.order) != joined.shape[0]:  # The store refuses the shape.
         return joined
     return Stacked([(joined, rows) for rows in ref.order])
 
 
 def _parts(weight: torch.Tensor, transposed: bool) -> Sequence[torch.Tensor]:
-    if isinstance(weight, Joined) and not transposed:
+    """Return the `[outputs, inputs]` matrices that `weight` stacks."""
+    if isinstance(weight, Joined) and weight.transposed == transposed:
         return pieces(weight)
-    return weight.unbind() if weight.dim() == 3 else [weight]
+    parts = weight.unbind() if weight.dim() == 3 else [weight]
+    return [part.t() if transposed and part.dim() == 2 else part for part in parts]
 
 
 def _bias(ref: Ref, modules: list[Any]) -> torch.Tensor | None:
@@ -113,7 +136,9 @@ def _bias(ref: Ref, modules: list[Any]) -> torch.Tensor | None:
     if not ref.bias or all(bias is None for bias in biases):
         return None
     filled = [
-        module.weight.new_zeros(module.weight.shape[ref.transposed]) if bias is None else bias.detach()
+        torch.zeros(module.weight.shape[ref.transposed], dtype=module.weight.dtype, device=module.weight.device)
+        if bias is None
+        else bias.detach()
         for module, bias in zip(modules, biases, strict=True)
     ]
     return take_runs(torch.cat(filled), ref.order)

@@ -14,11 +14,11 @@ from .check_inputs import Reference
 from .fp32_model import Noise
 from .handles import PackedPart
 
-LIMITS = {"fp32": 0.0005, "fp16": 0.005, "bf16": 0.03, "int8": 0.05, "int4": 0.05}
+LIMITS = {"fp32": 0.0005, "fp16": 0.005, "bf16": 0.03, "int8": 0.05, "int4": 0.05, "groupwise": 0.05}
 """Relative errors that always pass, by the format of the weights or of the cache. A wrong result is near 1."""
 
 # The relative error of rounding one activation, key or value; and that of rounding one weight.
-_ACTIVATION_ROUNDING = {"fp32": 1e-6, "fp16": 3e-4, "bf16": 2e-3, "int8": 0.012, "int4": 0.012}
+_ACTIVATION_ROUNDING = {"fp32": 1e-6, "fp16": 3e-4, "bf16": 2e-3} | dict.fromkeys(["int8", "int4", "groupwise"], 0.012)
 _WEIGHT_ROUNDING = _ACTIVATION_ROUNDING | {"int4": 0.1}
 _NOISY_RUNS, _MARGIN = 3, 3.0
 _CHECKED_ROWS, _MATRIX_LIMIT = 32, 0.25

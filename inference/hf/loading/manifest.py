@@ -98,7 +98,7 @@ class Manifest(_Record):
     format: str = FORMAT
     version: int = VERSION
     model_class: str
-    weights: Literal["fp32", "fp16", "bf16", "int8", "int4"]
+    weights: Literal["fp32", "fp16", "bf16", "int8", "int4", "groupwise"]
     dtype: Literal["fp32", "fp16", "bf16"]
     stacks: dict[str, StackRecord]
     """The fused models, by path: the model itself under "", or those inside it."""

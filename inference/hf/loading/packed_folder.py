@@ -19,10 +19,12 @@ from ...families.family import Family, UnsupportedModel
 from ...runtime.target import Target
 from ...spec import StackSpec
 from ...spec.mtp import mtp_stack
-from ...weights import file
+from ...weights import file, regrouping
 from ...weights.entries import EMBEDDING, HEAD, Entry
 from ...weights.entries.mtp import MTP, mtp_entries
 from ...weights.formats import WeightFormat
+from ...weights.groupwise import GROUPWISE
+from ...weights.packed import PackedWeight
 from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, is_allowed_format, matrix_owners
@@ -91,7 +93,8 @@ class PackedFolder(Pretrained):
                 config._attn_implementation = "eager"
         super().__init__(location.name, config, FORMATS[manifest.dtype].dtype)
         self._format = FORMATS[manifest.weights]
-        self.weights_dtype = DTYPES[manifest.weights]
+        self.weights_dtype = DTYPES.get(manifest.weights)
+        self.quantization = self._format.name if self._format is GROUPWISE else None
 
     @property
     def saved_class(self) -> str:
@@ -318,6 +321,7 @@ class _PackedFolderOrigin(LoadingOrigin):
         super().__init__(model.get_submodule(path))
         self._part, self._parts, self._linear_reason = parts[path], parts, linear_reason
         self._precision, self.calibrates = precision, not precision.weights.quantized
+        self.weights_format = precision.weights
         self.only_fused = self._part.family is not None
 
     def family(self) -> Family:
@@ -347,7 +351,10 @@ class _PackedFolderOrigin(LoadingOrigin):
         return self._part.mtp
 
     def existing_format(self, entry: Entry) -> WeightFormat | None:
-        return None if self.calibrates else cast(Any, self._part.weights.matrices[entry.name]).format.selected
+        if self.calibrates:
+            return None
+        weight = cast(PackedWeight, self._part.weights.matrices[entry.name])
+        return (entry.columns and regrouping.format_for(weight, entry.columns)) or weight.format.selected
 
     def recorded_references(self) -> list[Reference]:
         return self._part.references

@@ -22,6 +22,8 @@ from . import model_classes
 class Pretrained:
     weights_dtype: torch.dtype | None = None
     """The weight format, if the weights are already packed."""
+    quantization: str | None = None
+    """The name of another program's quantization, such as "GGUF Q4_K_M" or "AWQ", if the weights have one."""
 
     def __init__(self, name: str, config: Any, dtype: torch.dtype) -> None:
         if getattr(config, "quantization_config", None):

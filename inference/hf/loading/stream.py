@@ -54,7 +54,7 @@ class StockCheckpoint(Pretrained):
         skeleton = cache(lambda: self.new_skeleton(dtype))
         if model.dtype != dtype:
             _restore_buffers(model, skeleton())
-        return _StreamedOrigin(model, dtype, skeleton, self._location)
+        return StreamedOrigin(model, dtype, skeleton, self._location)
 
     def stock_model(self, dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or "auto", "use_safetensors": None if self.allows_pickles else True}
@@ -105,7 +105,7 @@ def _named_dtype(config: Any) -> torch.dtype | None:
     return config.dtype or config.get_text_config().dtype
 
 
-class _StreamedOrigin(LoadingOrigin):
+class StreamedOrigin(LoadingOrigin):
     def __init__(self, model: Any, dtype: torch.dtype, skeleton: Callable[[], Any], location: Location) -> None:
         """`skeleton` returns the model's skeleton in `dtype`, since some of a family's constants are rounded to it."""
         super().__init__(model)
@@ -117,11 +117,12 @@ class _StreamedOrigin(LoadingOrigin):
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
         def origin(path: str) -> Origin:
-            return _StreamedOrigin(
-                self.model.get_submodule(path), self.dtype, lambda: self._skeleton().get_submodule(path), self._location
-            )
+            return self._inner(path, lambda: self._skeleton().get_submodule(path))
 
         return {path: origin(path) for path in known}
+
+    def _inner(self, path: str, skeleton: Callable[[], Any]) -> "StreamedOrigin":
+        return StreamedOrigin(self.model.get_submodule(path), self.dtype, skeleton, self._location)
 
     def weights(self, entries: Sequence[Entry]) -> TensorSource:
         """What transformers keeps in fp32 is not cast. Routers' biases differ by less than a step of bf16."""
@@ -135,7 +136,7 @@ class _StreamedOrigin(LoadingOrigin):
         return read_mtp_head(self.model, stack, entries, self.dtype, self._location.find)
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
-        return super().read(values).to(self.dtype)
+        return super().read(values).to(self.dtype if values.is_floating_point() else values.dtype)
 
     def progress_bar(self, label: str, total: int) -> AbstractContextManager[Callable[[int], object]]:
         return terminal.progress_bar(label, total)

@@ -17,7 +17,7 @@ from ...runtime.backend import Backend
 from ...runtime.plan import bind, submit_python
 from ...spec.mlp import ClampedSwiglu
 from ...weights.packed import PackedWeight
-from ...weights.quantized import INT4, SPLIT_INT8
+from ...weights.quantized import SPLIT_INT8
 from . import gpu_product
 from .base import PlanOp, check_rows
 from .gpu_product import NO_EXPERTS, Method, staging_fields
@@ -171,6 +171,7 @@ def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activati
         outputs=weight.outputs,
         **norm_fields(norm),
         **weight.kernel_fields(),
+        order=weight.parts.get("order"),
         bias=weight.bias,
         activation=abi.ACTIVATIONS.index("none" if swiglu else activation),
         gated=weight.layout.gated,
@@ -201,7 +202,7 @@ def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
     """Multiply fp32 `x` by the codes. Cast `x` down where that is faster; otherwise widen the codes chunk by chunk."""
     if x.is_cuda:
         return gpu_product.reference_product(x, weight)
-    if not weight.layout.panels and weight.format is not INT4:
+    if not weight.layout.panels and weight.data.dtype != torch.uint8:  # Those codes must be decoded first.
         matrix = weight.data if weight.data.shape[1] == x.shape[1] else weight.data[:, : x.shape[1]]
         if matrix.dtype == torch.float32:
             return torch_linear(x, matrix)
