@@ -1,7 +1,7 @@
 // Gathers token embeddings out of the panels that a tied head multiplies by, and adds the position and type rows.
 #include "params/embedding.h"
 
-#include "cpu/formats.h"
+#include "cpu/groupwise.h"
 #include "cpu/team.h"
 
 namespace fi {
@@ -35,7 +35,19 @@ void embedding_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&o
   }
 }
 
-template <class W, int G>
+// The tile's own code unpacks the row, together with its neighbours in the panel.
+void groupwise_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&out)[kBlockVectors]) {
+  float values[kBlock];
+  with_groupwise(p.variant, [&](auto format) {
+    using F = decltype(format);
+    const char* panel = static_cast<const char*>(p.weight) + id / kPanel * panel_bytes<F>(ceil_div(p.width, kBlock));
+    const char* block = panel + start / kBlock * kBlockBytes<F> + id % kPanel / kLanes * sizeof(vi);
+    for (int line = 0; line < F::kLines; ++line) F::decode(block, line, id % kLanes, values + line * kBlock / F::kLines);
+  });
+  for (int i = 0; i < kBlockVectors; ++i) out[i] = load(values + i * kLanes) * p.scales[id];
+}
+
+template <auto read_block>
 void embedding(const EmbeddingParams& p, Context& context) {
   const int64_t blocks = ceil_div(p.width, kBlock);
   const Range my_range = context.share(p.step->count * blocks);
@@ -46,7 +58,7 @@ void embedding(const EmbeddingParams& p, Context& context) {
     const int64_t id = token.id - p.first_id;
     float* out = p.out + item / blocks * p.width;
     vf embedded[kBlockVectors];
-    if (looked_up) embedding_block<W, G>(p, id, start, embedded);
+    if (looked_up) read_block(p, id, start, embedded);
     for_vectors(std::min(kBlock, p.width - start), [&](int64_t offset, int n) {
       const int64_t i = start + offset;
       vf v = looked_up ? embedded[offset / kLanes] : p.keeps_out(token.id) ? load(out + i, n) : vf{};
@@ -60,11 +72,12 @@ void embedding(const EmbeddingParams& p, Context& context) {
   }
 }
 
-FI_KERNEL(embedding_fp32, EmbeddingParams, embedding<float, 1>);
-FI_KERNEL(embedding_fp16, EmbeddingParams, embedding<fp16, 1>);
-FI_KERNEL(embedding_bf16, EmbeddingParams, embedding<bf16, 2>);
-FI_KERNEL(embedding_int8, EmbeddingParams, embedding<uint8_t, 4>);
-FI_KERNEL(embedding_int8_split, EmbeddingParams, embedding<uint8_t, 8>);
+FI_KERNEL(embedding_fp32, EmbeddingParams, embedding<embedding_block<float, 1>>);
+FI_KERNEL(embedding_fp16, EmbeddingParams, embedding<embedding_block<fp16, 1>>);
+FI_KERNEL(embedding_bf16, EmbeddingParams, embedding<embedding_block<bf16, 2>>);
+FI_KERNEL(embedding_int8, EmbeddingParams, embedding<embedding_block<uint8_t, 4>>);
+FI_KERNEL(embedding_int8_split, EmbeddingParams, embedding<embedding_block<uint8_t, 8>>);
+FI_KERNEL(embedding_groupwise, EmbeddingParams, embedding<groupwise_block>);
 
 }  // namespace
 }  // namespace fi

@@ -20,6 +20,8 @@ struct BaseFormat {
   using Wide = void;                       // If not void, the format that this one is unpacked to for many rows.
   static constexpr bool kGrouped = false;  // If true, a panel begins with lines of scales, four blocks' in each lane.
   static constexpr int kPlanes = 1, kPlanesRead = 1;  // A panel has all the lines of one plane, then those of the next.
+  static constexpr bool kTotalsInMemory = false;      // If true, the registers do not limit a tile's size.
+  static constexpr bool kReorders = false;            // If true, the params' `order` is followed.
 
   static FI_INLINE void rotate(FloatBlock&) {}
 };
@@ -109,6 +111,17 @@ struct DotBf16 : DotProduct<DotBf16> {
 };
 #endif
 
+// Returns, for each activation, the size that must map to at most 127.
+template <bool kEightBitWeights>
+FI_INLINE vf int8_bound(vf v) {
+#if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__) && !defined(FI_NEON)
+  // Without VNNI, neighbouring products are added in 16 bits. 255 * 128 fits, so the scale also keeps the sum of two
+  // neighbours within 127 before rounding. That costs half a bit, where 7-bit activations would cost one.
+  if constexpr (kEightBitWeights) return vmax(vabs(v), vabs(v + swap_lanes<1>(v)));
+#endif
+  return vabs(v);
+}
+
 // Each Block is rotated and has a scale of its own, so an outlier costs precision in one block only.
 struct Int8 : DotProduct<Int8> {
   using Sum = vi;
@@ -127,14 +140,7 @@ struct Int8 : DotProduct<Int8> {
     FI_UNROLL for (vf& v : per_block) v = vf{};
     for (int b = 0; b < count; ++b) {
       vf largest{};
-      FI_UNROLL for (const vf v : x[b]) {
-        largest = vmax(largest, vabs(v));
-#if !defined(__AVX512VNNI__) && !defined(__AVXVNNI__) && !defined(FI_NEON)
-        // Without VNNI, neighbouring products are added in 16 bits. 255 * 128 fits, so the scale also keeps the sum
-        // of two neighbours within 127 before rounding. That costs half a bit, where 7-bit activations would cost one.
-        largest = vmax(largest, vabs(v + swap_lanes<1>(v)));
-#endif
-      }
+      FI_UNROLL for (const vf v : x[b]) largest = vmax(largest, int8_bound<true>(v));
       per_block[b] = largest;
     }
     const vf bounds = max_each(per_block), factors = bounds > 1e-30f ? 127.0f / bounds : vf{};

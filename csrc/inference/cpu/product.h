@@ -38,6 +38,13 @@ struct Blocking {
 // Returns the size of the fewest equal parts, each at most `limit`, that cover `total`.
 inline int64_t even_part(int64_t total, int64_t limit) { return ceil_div(total, ceil_div(total, limit)); }
 
+// Returns values[indices[i]] in the first n lanes, and zeros in the others.
+__attribute__((noinline)) inline vf gather(const float* values, const int32_t* indices, int n) {
+  vf found{};
+  for (int i = 0; i < n; ++i) found[i] = values[indices[i]];
+  return found;
+}
+
 template <class F>
 constexpr bool kWidens = !std::is_void_v<typename F::Wide>;
 
@@ -226,10 +233,14 @@ class Gemm {
     vf mean_term{};
     const auto read = [&](int64_t i, int n) __attribute__((always_inline)) {
       __builtin_prefetch(x + p.inputs + i, 0, 2);
-      vf v = load(x + i, n);
+      const auto in_order = [&](const float* values) __attribute__((always_inline)) {
+        if (!F::kReorders || !p.order) return load(values + i, n);
+        return gather(values, p.order + i, n);
+      };
+      vf v = in_order(x);
       if (p.norm) v = (v - norm.mean) * norm.scale;
-      if (p.gain) v *= load(p.gain + i, n);
-      if (p.shift) v += load(p.shift + i, n);
+      if (p.gain) v *= in_order(p.gain);
+      if (p.shift) v += in_order(p.shift);
       if (p.mean) mean_term += v * load(p.mean + i, n);
       if (p.columns) v *= load(p.columns + i, n);
       return pin(v), v;  // Not fused with the rotation, so that every format gets the same codes.
@@ -277,9 +288,9 @@ class Gemm {
     float* const partial = partial_;
     const auto epilogue = select_epilogue(p_);
     // Cache lines to prefetch in a round.
-    const int round_lines = kRoundBytes / 64 * F::kPlanes / (1 + blocking_.widens);
+    const int round_lines = kRoundBytes<F> / 64 * F::kPlanes / (1 + blocking_.widens);
     const int lines_per_tile = int(ceil_div(round_lines, blocking_.tiles));
-    const bool one_pass = blocking_.tiles == 1 && pass_vectors<kTileRows>() * kLanes == kPanel && F::kPlanes == 1;
+    const bool one_pass = blocking_.tiles == 1 && pass_vectors<F, kTileRows>() * kLanes == kPanel && F::kPlanes == 1;
     alignas(64) float tile_sums[kTileRows * kPanel];
     for (int64_t block = 0; block < blocking_.blocks; block += blocking_.slice) {
       const int64_t count = std::min(blocking_.slice, blocking_.blocks - block);

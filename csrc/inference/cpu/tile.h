@@ -14,7 +14,10 @@ constexpr bool kTotalsFitRegisters = kRegisters >= 32;
 
 // Three quarters of the registers hold sums and any totals. With few registers, integer formats use only half for them.
 template <class F>
-constexpr int kMaxTileRows = std::is_same_v<typename F::Sum, vf> ? kRegisters * 3 / 8 : kTotalsFitRegisters ? 6 : 4;
+constexpr int kMaxTileRows = F::kTotalsInMemory                    ? 12
+                             : std::is_same_v<typename F::Sum, vf> ? kRegisters * 3 / 8
+                             : kTotalsFitRegisters                 ? 6
+                                                                   : 4;
 
 // Rounds a row count up to a tile height. Few heights are instantiated, to keep the build quick.
 constexpr int tile_height(int rows) { return rows <= 2 ? rows : rows <= 8 ? rows + rows % 2 : 12; }
@@ -24,12 +27,13 @@ struct WeightPrefetch {
   const char* next;
   int count;
 };
-constexpr int kRoundBytes = 512;
+template <class F>
+constexpr int kRoundBytes = std::max(512, F::kLineBytes);
 
-template <int R>
+template <class F, int R>
 constexpr int pass_vectors() {
   int vectors = kPanel / kLanes;
-  while (vectors * R > kRegisters * 3 / 4) vectors /= 2;
+  while (!F::kTotalsInMemory && vectors * R > kRegisters * 3 / 4) vectors /= 2;
   return vectors;
 }
 
@@ -52,7 +56,8 @@ FI_INLINE vf group_scales(const char* lanes, int64_t block) {
 template <class F, int R, int S = 1>
 __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const char* panel, int64_t blocks, float* c,
                                              bool add, WeightPrefetch ahead, int64_t panel_stride) {
-  constexpr int V = pass_vectors<R>(), kSums = S * R * V, kRoundLines = kRoundBytes / F::kLineBytes / S;
+  constexpr int V = pass_vectors<F, R>(), kSums = S * R * V;
+  constexpr int kRoundLines = std::max(kRoundBytes<F> / F::kLineBytes / S, 1);
   constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
   const int64_t plane = blocks * kBlockBytes<F>;

@@ -69,6 +69,16 @@ FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) {
 #endif
 }
 
+FI_INLINE vi dot16(const vi (&u5)[4], const vi (&s8)[4]) {
+#if defined(__AVXVNNI__)
+  return dot8(dot8(vi{}, u5[0], s8[0], u5[1], s8[1]), u5[2], s8[2], u5[3], s8[3]);
+#else
+  const auto pairs = [&](int i) { return _mm256_maddubs_epi16((__m256i)u5[i], (__m256i)s8[i]); };
+  const __m256i sums = _mm256_add_epi16(_mm256_add_epi16(pairs(0), pairs(1)), _mm256_add_epi16(pairs(2), pairs(3)));
+  return (vi)_mm256_madd_epi16(sums, _mm256_set1_epi16(1));
+#endif
+}
+
 FI_INLINE vi repeat_table(const void* p) { return (vi)_mm256_broadcastsi128_si256(load_bits<__m128i>(p)); }
 FI_INLINE vi look_up(vi table, vi v) { return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)v); }
 
