@@ -79,8 +79,19 @@ struct Groupwise : BaseFormat {
           FI_UNROLL for (int g = 0; g < kLineGroups; ++g)
             multiply_add(w[v].offsets[g], w[v].scales[g], splat(-kUncancelledZero));
       }
-      _Pragma("GCC unroll 2") for (int r = 0; r < R; ++r)
-        FI_UNROLL for (int v = 0; v < kAtOnce; ++v) add_row(totals[r][first + v], w[v], rows[r], line);
+      // Each sum is scaled kLag sums after it was begun. In plain order the processor could not look far enough ahead.
+      constexpr int kLag = R > 1 ? 2 : 0;
+      vi sums[2 * R][kAtOnce];
+      vf partial[kAtOnce];
+      FI_UNROLL for (int i = 0; i < 2 * R + kLag; ++i) {
+        FI_UNROLL for (int v = 0; v < kAtOnce; ++v) {
+          if (i < 2 * R) sums[i][v] = dot(w[v].codes[i % 2], rows[i / 2].lanes + 8 * line + i % 2 * 4);
+          if (R > 1 && i < 2 * R) pin(sums[i][v]);
+          if (const int j = i - kLag; j >= 0)
+            add_sum(totals[j / 2][first + v], partial[v], sums[j][v], w[v], rows[j / 2], line, j % 2);
+        }
+        if constexpr (R > 1) asm volatile("" ::: "memory");
+      }
     }
   }
 
@@ -140,33 +151,27 @@ struct Groupwise : BaseFormat {
     return (vf)((vu)(bits >> 3) & 0x8fffe000) * 0x1p112f;
   }
 
-  static FI_INLINE vf dot(const vi (&codes)[4], const int32_t* lanes) {
+  static FI_INLINE vi dot(const vi (&codes)[4], const int32_t* lanes) {
     const vi x[4] = {splat(lanes[0]), splat(lanes[1]), splat(lanes[2]), splat(lanes[3])};
     vi sum{};
     if constexpr (kBits <= 5) sum = dot16(codes, x);
     else if constexpr (kBits == 6) sum = dot8(dot8(sum, codes[0], x[0], codes[1], x[1]), codes[2], x[2], codes[3], x[3]);
     else FI_UNROLL for (int i = 0; i < 4; ++i) sum = dot4(sum, codes[i], x[i]), pin(sum);
-    return to_floats(sum);
+    return sum;
   }
 
   // The FMAs are explicit, so that all tiles round alike however they are compiled.
-  static FI_INLINE void add_row(vf& total, const Line& w, const Block& x, int line) {
-    vf sum = total;
-    FI_UNROLL for (int g = 0; g < kLineGroups; ++g) {
-      const int first = 2 * line + g;
-      vf products = dot(w.codes[g], x.lanes + 4 * first);
-      if constexpr (kFormat.has_offsets) {
-        products *= splat(x.scales[first]);
-        multiply_add(sum, w.offsets[g], splat(x.sums[first]));
-      } else {
-        const vf unscaled = std::exchange(products, splat(x.sums[first]));
-        multiply_add(products, unscaled, splat(x.scales[first]));
-      }
-      if constexpr (kLineGroups == 1)
-        multiply_add(products, dot(w.codes[1], x.lanes + 4 * first + 4), splat(x.scales[first + 1]));
-      multiply_add(sum, products, w.scales[g]);
-    }
-    total = sum;
+  static FI_INLINE void add_sum(vf& total, vf& partial, vi sum, const Line& w, const Block& x, int line, int half) {
+    const int index = 2 * line + half, group = half % kLineGroups;
+    const vf products = to_floats(sum), scale = splat(x.scales[index]);
+    if (group != half) multiply_add(partial, products, scale);
+    else if (kFormat.has_offsets) partial = products * scale;
+    else multiply_add(partial = splat(x.sums[index]), products, scale);
+    if (kLineGroups == 1 && half == 0) return;
+    vf result = total;
+    if (kFormat.has_offsets) multiply_add(result, w.offsets[group], splat(x.sums[index]));
+    multiply_add(result, partial, w.scales[group]);
+    total = result;
   }
 };
 

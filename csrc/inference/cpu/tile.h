@@ -65,12 +65,15 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
     const int fetches = int(ceil_div(ahead.count, (kPanel - column) / (V * kLanes)));  // Every pass takes its share.
     ahead.count -= fetches;
     const char *start = panel + column / kLanes * kVectorBytes, *w = start + header_bytes<F>(blocks);
-    typename F::Sum sums[S][R][V];
+    using Sums = typename F::Sum[S][R][V];
+    Sums local;
+    Sums& sums = F::kTotalsInMemory ? *reinterpret_cast<Sums*>(c) : local;
     constexpr bool kTotalsInRegisters = kInteger && 2 * kSums <= kRegisters * 3 / 4;
     [[maybe_unused]] vf totals[kSums];
     const auto sum = [&](int i) -> auto& { return sums[i / V / R][i / V % R][i % V]; };
     const auto out = [&](int i) { return c + i / V * kPanel + column + i % V * kLanes; };
-    FI_UNROLL for (int i = 0; i < kSums; ++i) {
+    if (F::kTotalsInMemory && !add) std::fill_n(c, S * R * kPanel, 0.0f);
+    FI_UNROLL for (int i = 0; i < kSums * !F::kTotalsInMemory; ++i) {
       if constexpr (!kInteger) sum(i) = add ? load(out(i)) : vf{};
       else if constexpr (kTotalsInRegisters) totals[i] = add ? load(out(i)) : vf{};
       else if (!add) store(out(i), vf{});
@@ -113,7 +116,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
         }
       }
     }
-    if constexpr (!kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
+    if constexpr (!kInteger && !F::kTotalsInMemory) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), sum(i));
     if constexpr (kTotalsInRegisters) FI_UNROLL for (int i = 0; i < kSums; ++i) store(out(i), totals[i]);
   }
 }
