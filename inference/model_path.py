@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -10,27 +11,34 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "packed.safetensors
 
 
 def check(name: str) -> None:
-    """Reject a file, a missing folder, or a folder with only GGUF files or a PEFT adapter. A Hub id is accepted."""
+    """Reject a missing path, a file that is not GGUF, or a folder with only a PEFT adapter. A Hub id is accepted."""
     path = Path(name)
-    if name.lower().endswith(".gguf") and not os.path.isdir(name):
-        raise gguf_error(name)
-    if os.path.isfile(name):
-        raise NotADirectoryError(f"{name} is a file: give the folder that holds config.json and the weights")
-    if not os.path.isdir(name):
+    if is_gguf(name):
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"There is no file {name}. For one on the Hub, give its repository, and gguf_file or --gguf-file"
+            )
+    elif os.path.isfile(name):
+        raise NotADirectoryError(
+            f"{name} is a file: give the folder that holds config.json and the weights, or a .gguf file"
+        )
+    elif not os.path.isdir(name):
         if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
             raise FileNotFoundError(f"There is no model folder {name}")
-    elif not ((path / "config.json").is_file() and any(any(path.glob(pattern)) for pattern in _WEIGHT_FILES)):
-        if (path / ADAPTER_CONFIG).is_file():
-            raise adapter_error(name, path / ADAPTER_CONFIG)
-        if any(path.glob("*.gguf")):
-            raise gguf_error(name)
+    elif (path / ADAPTER_CONFIG).is_file() and not (
+        (path / "config.json").is_file() and any(map(is_weight_file, os.listdir(path)))
+    ):
+        raise adapter_error(name, path / ADAPTER_CONFIG)
 
 
-def gguf_error(name: str) -> ValueError:
-    return ValueError(
-        f"{name} is in the GGUF format, which is not supported: give the Hugging Face model that it was made from, "
-        "and quantize that with the dtype int8 or int4"
-    )
+def is_gguf(name: str) -> bool:
+    """Return whether `name` is that of a GGUF file, rather than of a folder or a repository."""
+    return name.lower().endswith(".gguf") and not os.path.isdir(name)
+
+
+def is_weight_file(name: str) -> bool:
+    """Return whether a folder's file of this name holds the weights of a checkpoint or of a packed model."""
+    return any(fnmatch(name, pattern) for pattern in _WEIGHT_FILES)
 
 
 def adapter_error(name: str, config_file: Path) -> ValueError:

@@ -11,7 +11,7 @@ from .. import __version__
 BACKENDS = ("stock", "native", "fallback")
 WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode", "greedy", "beams")
 DEFAULT_PROMPT = "Why is the sky blue?"
-_MODEL_HELP = "a Hugging Face model id, a folder written by save_pretrained, or a packed folder"
+_MODEL_HELP = "a Hugging Face model id, a folder written by save_pretrained, a packed folder, or a .gguf file"
 _DTYPES_HELP = "fp32, fp16, bf16, int8 or int4"
 
 
@@ -99,6 +99,7 @@ def _add_json_option(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_engine_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gguf-file", metavar="NAME", help="which GGUF file of --model's repository or folder to open")
     parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON config; the other options override it")
     parser.add_argument(
         "--calibrate", action=argparse.BooleanOptionalAction, help="measure activations before quantizing (default)"

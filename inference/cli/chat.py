@@ -24,7 +24,7 @@ def run(args: Namespace) -> int:
     from ..hf.detokenize import Vocabulary
     from .printer import Printer
 
-    checkpoint = Checkpoint(args.model)
+    checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
     if checkpoint.is_encoder or not checkpoint.tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template: choose an instruction-tuned model, or use generate")
     template, vocabulary = ChatTemplate(checkpoint.tokenizer), Vocabulary(checkpoint.tokenizer)

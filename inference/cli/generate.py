@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
 
     from ..hf.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(args.model)
+    checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
     if checkpoint.is_encoder:
         raise ValueError(f"{args.model} is an encoder, which writes no text: accuracy and bench take it")
     chat = bool(checkpoint.tokenizer.chat_template) and not args.raw

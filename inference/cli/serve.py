@@ -23,7 +23,7 @@ def run(args: Namespace) -> int:
         from ..serve.served import Served
         from ..serve.server import Server, on_signals, short_gil_pauses
 
-        served = Served(Checkpoint(args.model), config, args.name or args.model)
+        served = Served(Checkpoint(args.model, gguf_file=args.gguf_file), config, args.name or args.model)
         if listener is None:
             with on_signals(lambda number, frame: None):  # A launcher signals every rank. The first says when to stop.
                 served.worker.run()

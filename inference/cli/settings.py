@@ -24,6 +24,8 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
     env.read()
     if args.model is not None:
         _check_folder(args.model)
+    elif args.gguf_file is not None:
+        raise ValueError("--gguf-file needs --model, the repository or folder that holds the file")
     options = {name: getattr(args, name) for name in ("device", "calibrate", "keep_precision", "kv_dtype")}
     options["dtype"] = dtype
     config = load_config(args.config, **{name: value for name, value in options.items() if value is not None})
@@ -52,5 +54,7 @@ def _check_folder(name: str) -> None:
     if not name.strip():
         raise ValueError("--model is empty")
     model_path.check(name)
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ValueError(f"{name} holds no config.json: --model takes a folder written by save_pretrained")
+    if path.is_dir() and not any(any(path.glob(file)) for file in ("config.json", "*.gguf", "*/*.gguf")):
+        raise ValueError(
+            f"{name} holds no config.json: --model takes a folder written by save_pretrained, or a .gguf file"
+        )

@@ -1,17 +1,17 @@
-"""`init_inference` and `from_pretrained`."""
+"""`init_inference`, `from_pretrained` and `load_tokenizer`."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from .. import env, model_path
+from .. import env
 from ..config import ConfigSource, InferenceConfig, load_config
 from ..engine import InferenceEngine
 from . import sentence_models
 from .conversion import holders
 from .conversion.convert import convert
 from .conversion.origin import Origin
-from .loading import open_pretrained
+from .loading import open_pretrained, open_tokenizer
 from .loading.location import HUB_OPTIONS, Location
 from .loading.save import save_packed
 from .loading.sentence_files import SentenceFiles
@@ -28,9 +28,15 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], config: ConfigSource = None, *, model_class: Any = None, **kwargs: Any
+    name_or_path: str | os.PathLike[str],
+    config: ConfigSource = None,
+    *,
+    model_class: Any = None,
+    gguf_file: str | None = None,
+    **kwargs: Any,
 ) -> InferenceEngine:
-    """Return an engine for a Hugging Face model id, a folder written by `save_pretrained`, or a packed folder.
+    """Return an engine for a Hugging Face model id, a folder written by `save_pretrained`, a packed folder or a GGUF
+    file. `gguf_file` chooses among the GGUF files of a repository or a folder.
 
     The result is that of transformers' `from_pretrained` and then `init_inference`, but the unpacked model is never in
     memory. `model_class` is a transformers class or auto class; by default the one that the model was saved as. With
@@ -45,12 +51,10 @@ def from_pretrained(
         raise ValueError(
             "from_pretrained runs no remote code: load the model with transformers and call init_inference"
         )
-    if gguf_file := kwargs.pop("gguf_file", None):
-        raise model_path.gguf_error(gguf_file)
     hub_options = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
     requested, flags = load_config(config, **kwargs), env.read()
     location = Location(os.fspath(name_or_path), hub_options)
-    pretrained, holder = open_pretrained(location), None
+    pretrained, holder = open_pretrained(location, gguf_file), None
     if class_name := sentence_models.class_name_of(model_class):
         holder = sentence_models.build(class_name, pretrained, SentenceFiles(location))
     elif model_class is not None:
@@ -64,6 +68,19 @@ def from_pretrained(
     engine = make_engine(holder, [origin], requested, flags)
     holders.follow(holder, origin.model.device, origin.model.config.dtype)
     return engine
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str], *, gguf_file: str | None = None, **hub_options: Any) -> Any:
+    """Return the tokenizer of the model that `from_pretrained` opens for these arguments, with its chat template.
+
+    For a GGUF file it gives llama.cpp's token ids, which `AutoTokenizer` does not always do. For any other model it is
+    `AutoTokenizer`'s."""
+    if unknown := sorted(hub_options.keys() - set(HUB_OPTIONS)):
+        raise TypeError(f"load_tokenizer does not take {', '.join(unknown)}")
+    location = Location(os.fspath(name_or_path), hub_options)
+    if (tokenizer := open_tokenizer(location, gguf_file)) is None:
+        raise ValueError(f"{location.name} has no tokenizer")
+    return tokenizer
 
 
 def make_engine(model: Any, origins: Sequence[Origin], config: InferenceConfig, flags: env.Flags) -> InferenceEngine:

@@ -11,7 +11,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from .. import env, families, terminal
+from .. import env, families, model_path, terminal
 from ..cache.dense import CacheShape
 from ..cached import cached_property
 from ..config import InferenceConfig
@@ -24,7 +24,7 @@ from ..weights.formats import BLOCK
 from . import sentence_models
 from .api import make_engine
 from .conversion.convert import resolve_precision
-from .loading import open_pretrained
+from .loading import open_pretrained, open_tokenizer
 from .loading.location import Location
 from .loading.model_classes import Kind
 from .loading.packed_folder import BadFolder
@@ -47,11 +47,14 @@ MEASURED_KINDS: tuple[Kind, ...] = (*TEXT_KINDS, "text-to-text", "speech", "visi
 
 
 class Checkpoint:
-    def __init__(self, source: str | Pretrained, kinds: Collection[Kind] = TEXT_KINDS) -> None:
+    def __init__(
+        self, source: str | Pretrained, kinds: Collection[Kind] = TEXT_KINDS, gguf_file: str | None = None
+    ) -> None:
         """Open the model as the class that `from_pretrained` would. Refuse it unless it is of one of these kinds."""
         _silence_libraries()
-        self._pretrained = pretrained = _open(source) if isinstance(source, str) else source
+        self._pretrained = pretrained = _open(source, gguf_file) if isinstance(source, str) else source
         self.name, self.config = pretrained.name, pretrained.config.get_text_config()
+        self._source = source if isinstance(source, str) else self.name, gguf_file
         self.kind = pretrained.kind
         self.generates, self.is_encoder = self.kind == "decoder", self.kind == "encoder"
         if self.kind not in kinds:
@@ -68,8 +71,11 @@ class Checkpoint:
 
     @cached_property
     def tokenizer_if_any(self) -> Any:
+        name, gguf_file = self._source
+        if model_path.is_gguf(self.name):
+            return open_tokenizer(Location(name), gguf_file)
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             if not any(map(Location(self.name).find, _TOKENIZER_FILES)):
                 return None
@@ -172,9 +178,9 @@ def reset_generation_config(model: Any) -> Any:
     return model
 
 
-def _open(name: str) -> Pretrained:
+def _open(name: str, gguf_file: str | None) -> Pretrained:
     try:
-        pretrained = open_pretrained(Location(name))
+        pretrained = open_pretrained(Location(name), gguf_file)
     except BadFolder:
         raise
     except (OSError, ValueError) as error:

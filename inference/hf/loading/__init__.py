@@ -1,20 +1,29 @@
 """Loads a checkpoint or a packed folder as a model to convert, and saves a converted model as a packed folder."""
 
+from typing import Any
+
+import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ... import model_path
 from . import atomic, model_classes
+from .gguf import locate
 from .location import Location
 from .manifest import CONFIG, MANIFEST, TENSORS
 from .packed_folder import BadFolder, PackedFolder
+from .pretrained import Pretrained
 from .sentence_files import SentenceFiles
 from .stream import StockCheckpoint
 
 
-def open_pretrained(location: Location) -> StockCheckpoint | PackedFolder:
-    """Open a checkpoint or a packed folder. This reads the config, but no weights."""
+def open_pretrained(location: Location, gguf_file: str | None = None) -> Pretrained:
+    """Open a checkpoint, a GGUF file or a packed folder. This reads the config, but no weights."""
     name, folder = location.name, location.folder
     model_path.check(str(folder or name))
+    if chosen := locate.choose(location, gguf_file):
+        from .gguf.checkpoint import GgufCheckpoint
+
+        return GgufCheckpoint(*chosen)
     if not location.find(MANIFEST) and not (folder and atomic.current(folder, TENSORS).exists()):
         return _open_checkpoint(location)
     if folder and (location.find(SAFE_WEIGHTS_NAME) or location.find(SAFE_WEIGHTS_INDEX_NAME)):
@@ -22,12 +31,21 @@ def open_pretrained(location: Location) -> StockCheckpoint | PackedFolder:
     return PackedFolder(location)
 
 
+def open_tokenizer(location: Location, gguf_file: str | None = None) -> Any:
+    """Load a model's tokenizer. Return None for a GGUF file without a vocabulary."""
+    model_path.check(str(location.folder or location.name))
+    if not (chosen := locate.choose(location, gguf_file)):
+        return transformers.AutoTokenizer.from_pretrained(location.name, trust_remote_code=False, **location.options)
+    from .gguf.file import GgufFile
+    from .gguf.tokenizer import read_tokenizer
+
+    return read_tokenizer(GgufFile(locate.fetch(*chosen)))
+
+
 def _open_checkpoint(location: Location) -> StockCheckpoint:
-    if location.folder is None and not location.find(CONFIG):
-        if adapter_config := location.find(model_path.ADAPTER_CONFIG):
-            raise model_path.adapter_error(location.name, adapter_config)
-        if "gguf" in location.name.lower():  # The convention for such repositories.
-            raise model_path.gguf_error(location.name)
+    lacks_config = location.folder is None and not location.find(CONFIG)
+    if lacks_config and (adapter_config := location.find(model_path.ADAPTER_CONFIG)):
+        raise model_path.adapter_error(location.name, adapter_config)
     checkpoint = StockCheckpoint(location)
     if SentenceFiles(location).pools:
         checkpoint.use_class(model_classes.embedder_class(location, checkpoint.config, checkpoint.saved_class))

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from ... import model_path
 from . import atomic
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -30,6 +31,8 @@ class Location:
         if (folder := self.folder) is not None:
             path = atomic.current(folder, file)
             return path if path.is_file() else None
+        if model_path.is_gguf(self.name):  # It is a single file, and its neighbours may be of other models.
+            return None
         if file not in self._fetched:
             quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
             found = cached_file(self.name, file, **self.options, **quiet)

@@ -1,0 +1,1 @@
+"""Opens llama.cpp's GGUF files. Only `locate` may be imported before one is opened: the rest imports `gguf`."""
