@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .config import DeepSpeedInferenceConfig, InferenceConfig
     from .engine import InferenceEngine
     from .families.family import UnsupportedModel
-    from .hf import from_pretrained, init_inference
+    from .hf import from_pretrained, init_inference, load_tokenizer
 
 __all__ = [
     "DeepSpeedInferenceConfig",
@@ -16,6 +16,7 @@ __all__ = [
     "UnsupportedModel",
     "from_pretrained",
     "init_inference",
+    "load_tokenizer",
 ]
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ _LAZY_MODULES = {
     "UnsupportedModel": ".families.family",
     "from_pretrained": ".hf",
     "init_inference": ".hf",
+    "load_tokenizer": ".hf",
 }
 
 

@@ -76,7 +76,7 @@ def measure(args: Namespace) -> dict[str, Any]:
     from ..evaluate.scorer import Scorer
     from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
-    checkpoint = Checkpoint(args.model, MEASURED_KINDS)
+    checkpoint = Checkpoint(args.model, MEASURED_KINDS, args.gguf_file)
     configs = [
         load_config(config, dtype=config.dtype or checkpoint.packed_dtype or torch.float32) for config in configs
     ]

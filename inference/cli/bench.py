@@ -57,7 +57,7 @@ def run(args: Namespace) -> int:
     from ..bench.random_model import random_llama
     from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
-    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, MEASURED_KINDS)
+    checkpoint = random_llama() if args.random_1b else Checkpoint(args.model, MEASURED_KINDS, args.gguf_file)
     settings.check_media(args, checkpoint.kind, required=False)
     if args.text and checkpoint.kind != "text-to-text":
         raise ValueError(

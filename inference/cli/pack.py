@@ -15,7 +15,7 @@ def run(args: Namespace) -> int:
     from ..hf.loading.save import check_destination, save_packed
 
     check_destination(args.out)
-    checkpoint = Checkpoint(args.model, ALL_KINDS)
+    checkpoint = Checkpoint(args.model, ALL_KINDS, args.gguf_file)
     checkpoint.sentence_files.check()
     tokenizer = checkpoint.tokenizer_if_any
     checkpoint.check_request(config, 1, 1)

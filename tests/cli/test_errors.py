@@ -36,7 +36,7 @@ WITHOUT_TRANSFORMERS = [
     ("generate --model ./absent", "no model folder ./absent"),
     ("generate --model .", "holds no config.json"),
     ("generate --model empty", "is a file"),
-    ("chat --model model.gguf", "in the GGUF format, which is not supported"),
+    ("chat --model model.gguf", "There is no file model.gguf"),
     ("accuracy --model m --text empty", "empty is empty"),
     ("accuracy --model m --text .", "Is a directory"),
     ("accuracy --model m --lambada broken.jsonl", "broken.jsonl, line 1"),

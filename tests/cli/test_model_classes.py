@@ -78,17 +78,6 @@ def test_accuracy_scores_the_engine_that_from_pretrained_gives(cli, tmp_path):
     assert report["results"][-1]["engine"] == repr(engine)
 
 
-def test_a_gguf_model_is_named_as_such(cli, tmp_path):
-    (tmp_path / "model.Q4_0.gguf").write_bytes(b"GGUF")
-    for path in tmp_path / "model.Q4_0.gguf", tmp_path:
-        assert "in the GGUF format" in cli("generate", "--model", path).error()
-        with pytest.raises(ValueError, match="in the GGUF format"):
-            from_pretrained(path)
-    assert "in the GGUF format" in cli("pack", "--model", "nobody/Model-GGUF", "--out", tmp_path / "out").error()
-    with pytest.raises(ValueError, match="in the GGUF format"):
-        from_pretrained("nobody/model", gguf_file="model.gguf")
-
-
 def test_the_advice_for_an_adapter_works(cli, gpt2, tmp_path):
     base, adapter = transformers.AutoModelForCausalLM.from_pretrained(gpt2), tmp_path / "adapter"
     lora = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True))

@@ -58,7 +58,9 @@ def read_model(
         ref, modules = entry.ref, [module_at(model, path) for path in entry.ref.paths]
         weights = [getattr(module, ref.parameter, None) for module in modules]
         bias = _bias(ref, modules)
-        if not entry.is_matrix:
+        if entry.kind == "mapped" and isinstance(table := getattr(weights[0], "matrix", None), torch.Tensor):
+            weights = [table]  # It stays in its file, in the dtype that it has there.
+        elif not entry.is_matrix:
             weights = [weight.materialize() if isinstance(weight, LazyMatrix) else weight for weight in weights]
         if entry.is_matrix:
             # The embedding uses no bias, so a tied head's bias does not stop them from sharing a matrix.
