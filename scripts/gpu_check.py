@@ -53,7 +53,8 @@ def stages(rehearse: bool) -> list[list[Step]]:
     build = Step("build", [sys.executable, "-m", "inference", "build", "--device", "cuda"], 240 if rehearse else 120)
     machine = Step("machine", [sys.executable, "-m", "inference", "report"], 60)
     first = [[build, machine], timing("kernels", 45), timing("prompts", 45), timing("decode", 90)]
-    return [*first, _checks(rehearse), timing("thresholds", 90), timing("ops", 70), timing("stock", 120)]
+    last = [timing("thresholds", 90), timing("ops", 70), timing("stock", 120)]
+    return [*first, timing("formats", 25), _checks(rehearse), *last]
 
 
 def _checks(rehearse: bool) -> list[Step]:
@@ -66,7 +67,8 @@ def _checks(rehearse: bool) -> list[Step]:
     checks = [Step("tests", [*PYTEST, "-m", "gpu and not slow", "-n", str(workers), *TESTS], 150, one_thread)]
     cuda_home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
     sanitizer = shutil.which("compute-sanitizer") or str(Path(cuda_home, "bin", "compute-sanitizer"))
-    for tool, extra_tests in ("memcheck", ["tests/cuda/test_kernels.py"]), ("racecheck", []), ("synccheck", []):
+    edge_cases = ["tests/cuda/test_groupwise.py", "tests/cuda/test_kernels.py"]
+    for tool, extra_tests in ("memcheck", edge_cases), ("racecheck", []), ("synccheck", []):
         # Our kernels are those in the namespace fi. Without torch's pool, each tensor has bounds of its own.
         options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=_ZN2fi", "--print-limit", "20"]
         command = [sanitizer, *options, *PYTEST, "-m", "gpu", *sanitized, *extra_tests]

@@ -23,8 +23,14 @@ from inference.bench import limits, ops, random_model, speed
 from inference.engine import runner
 from inference.ops import SoftmaxOp
 from inference.ops.plan import gpu_product
+from inference.ops.plan.linear import LinearOp
 from inference.ops.verify import verdicts
 from inference.runtime.target import Target
+from inference.weights.formats import BF16
+from inference.weights.groupwise import VARIANTS
+from inference.weights.layout import Layout
+from inference.weights.packed import PackedWeight
+from inference.weights.quantized import INT4, INT8
 
 GPU_CHECK_CACHE = Path(__file__).resolve().parent.parent / "build" / "gpu-cache"  # As in gpu_check.py.
 _TINY = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -142,6 +148,28 @@ def decode(device: torch.device) -> None:
     print(f"bf16 without overlapping launches: {step_ms(models.engine('bf16', DS_KI_CUDA_OVERLAP='0')):.3f} ms")
 
 
+def formats(device: torch.device) -> None:
+    """Time one product in every weight format, by each method. The matrix has the shape of the model's LM head, which
+    is larger than the second-level cache. Its bytes are arbitrary, since their values do not affect the time."""
+    shape, repeats = (random_model.SHAPE, 10) if device.type == "cuda" else (_TINY, 1)
+    layout = Layout(shape["vocab_size"], shape["hidden_size"], gated=False, panels=False)
+    target, bandwidth = Target.resolve(InferenceConfig(), device), limits.bandwidth(device).read()
+    if target.name != "cuda":
+        return print("It runs among the tests.")
+
+    def seconds(weight: PackedWeight, rows: int) -> float:
+        x, out = torch.randn(rows, layout.inputs, device=device), torch.empty(rows, layout.outputs, device=device)
+        product = LinearOp(target).prepare(weight)
+        return 1 / limits.Gauge(repeats, [lambda: [product(rows, x, None, out) for _ in range(repeats)]], device).read()
+
+    for format in BF16, INT8, INT4, *VARIANTS:
+        data = torch.randint(64, layout.shape(format), dtype=torch.uint8, device=device).to(format.dtype)
+        parts = {name: torch.ones(layout.rows, device=device) for name in format.row_parts}
+        times = {rows: seconds(PackedWeight(format, layout, data, parts), rows) for rows in (1, 8, 32, 512)}
+        print(f"{format.name}, ms by rows:", ", ".join(f"{rows}: {1e3 * time:.3f}" for rows, time in times.items()))
+        verdict(f"{format.name}, one row, share of the copy's bandwidth", data.nbytes / times[1] / bandwidth, 0.7)
+
+
 def sweep(
     label: str, engine: Any, owner: Any, name: str, values: tuple[int, ...], measure: Callable[[Any], float]
 ) -> None:
@@ -210,7 +238,8 @@ def stock(device: torch.device) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (kernels, prompts, decode, thresholds, stock)} | {"ops": standalone_ops}
+    parts = {part.__name__: part for part in (kernels, prompts, decode, formats, thresholds, stock)}
+    parts["ops"] = standalone_ops
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes on the CPU, whose figures mean nothing")

@@ -38,6 +38,10 @@ void await_inputs();
 float4* dynamic_shared();
 inline uint4 load_once(const uint4* from) { return *from; }
 inline uint2 load_once(const uint2* from) { return *from; }
+template <class T>
+uint32_t load_streaming(const T* from) { return *from; }
+template <class T>
+T* opaque(T* pointer) { return pointer; }
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
 template <class T>
@@ -79,6 +83,12 @@ inline void __syncwarp() {}  // The kernels use it only to order their loads.
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const auto byte = [&](int i) { return unsigned((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255); };
   return byte(0) | byte(1) << 8 | byte(2) << 16 | byte(3) << 24;
+}
+
+// A double holds the product of two halves exactly, so the sum is in effect rounded once, as on a GPU.
+inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+  const auto one = [](float a, float b, float c) { return __double2half(double(a) * b + c); };
+  return {one(a.x, b.x, c.x), one(a.y, b.y, c.y)};
 }
 
 template <class T>

@@ -19,7 +19,13 @@ pytestmark = pytest.mark.emulated
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("part", "last"), [("prompts", "worst"), ("decode", "without overlapping"), ("thresholds", "MAX_EXPERT_MMA_ROWS")]
+    ("part", "last"),
+    [
+        ("prompts", "worst"),
+        ("decode", "without overlapping"),
+        ("formats", "q8_g16_offset"),
+        ("thresholds", "MAX_EXPERT_MMA_ROWS"),
+    ],
 )
 def test_the_timings_run_to_their_end(emulated, part, last, capsys, monkeypatch):
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1, "head_dim": 16}

@@ -54,7 +54,7 @@ import functools, os, pathlib, sys, pytest
 from tests.cuda import emulator
 build, options = emulator.build, ["-qxs", "-p", "no:cacheprovider", "-k", "shuffled or probes_pass_and"]
 emulator.build = functools.partial(build, emulator.SANITIZERS)
-files = [f"tests/cuda/test_{name}.py" for name in ("kernels", "engine", "verify")]
+files = [f"tests/cuda/test_{name}.py" for name in ("kernels", "groupwise", "engine", "verify")]
 print(f"unchanged sources: {int(pytest.main([*options, *files]))}", flush=True)
 for mutant, test in zip(sys.argv[1::2], sys.argv[2::2]):
     if not os.fork():

@@ -11,6 +11,7 @@ from inference.ops import SoftmaxOp
 from inference.ops.verify import verdicts
 from inference.runtime import backend
 from inference.runtime.target import Target
+from inference.weights.groupwise import VARIANTS
 
 from .. import tiny
 from . import emulator
@@ -37,6 +38,12 @@ def probe_only(monkeypatch, *ops):
 
 def test_every_op_with_a_cuda_kernel_has_probes():
     assert {*verdicts.PROBES, "all_reduce"} == set(env.OPS)
+
+
+def test_every_groupwise_format_has_a_probe_for_each_kernel():
+    names = "\n".join(str(probe) for op in ("linear", "embedding") for probe in verdicts.PROBES[op]())
+    for kernel in "linear", "mma_linear", "linear_prologue", "embedding":
+        assert all(f"\n{kernel}_groupwise ({format.name}," in names for format in VARIANTS)
 
 
 @pytest.mark.emulated
@@ -119,6 +126,7 @@ FAULTS = {
     "mma_linear_int8": ("linear", "staging.cu", "at % 64 / 16 * 8", "(at % 64 / 16 ^ 1) * 8"),
     "linear_prologue_int8": ("linear", "staging.cu", "operands(w, i + 3)", "operands(w, i + 2)"),
     "linear_prologue_fp16": ("linear", "staging.cu", "values[i] * terms.scale", "values[i] * 1"),
+    "linear_groupwise": ("linear", "gemv.cu", "+= x.x + x.y + x.z + x.w;", "+= x.x + x.y + x.z;"),
     "sample_fp32": ("sample", "sample.cu", "kept += sum_of_bins(row.bins.masses, bin)", "kept += 0"),
     "softmax_fp32": ("softmax", "softmax.cu", "k * gap + i >= end ?", "k * gap + i > end ?"),
 }

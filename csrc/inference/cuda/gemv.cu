@@ -9,8 +9,8 @@ namespace fi {
 namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
-constexpr int kDepth = 4;  // Loads in flight for each row and lane: 32 KB a block.
-constexpr int kStretch = kDepth * kWarp;
+template <class W>
+constexpr int kStretch = kDepth<W> * kWarp;
 constexpr int kCacheLine = 128;
 
 __host__ FI_DEVICE constexpr int lanes_per_sum(int tokens) { return kWarp / (2 * tokens); }
@@ -50,14 +50,13 @@ FI_DEVICE float stage_slice(const LinearParams& p, const Team& team, Get x, Mome
     v[0] = stored.x, v[1] = stored.y, v[2] = stored.z, v[3] = stored.w;
   };
   for_quads<kPacks>(team, begin, end, x, put);
-  constexpr bool kQuantized = sizeof(W) == 1;
-  if (!kQuantized && p.norm == kNoNorm) return 0;
-  return prologue<kQuantized>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
+  if (!kRotated<W> && p.norm == kNoNorm) return 0;
+  return prologue<W>(p, team, kSliced ? m : row_moments<1>(p, team, get), begin, end, get, put);
 }
 
 // The grid is (tiles of kTokens rows, blocks of a tile): tiles that read the same weights run side by side.
 template <class W, int kTokens, bool kSliced>
-__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int slice) {
+__global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int slice, RowFormat<W> format) {
   constexpr int kQuads = kPerPack<W> / 4, kLanesPerSum = lanes_per_sum(kTokens);
   __shared__ float mean_terms[kTokens];
   const int lane = threadIdx.x % kWarp, padded = padded_inputs(p), packs = padded / kPerPack<W>;
@@ -66,24 +65,28 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
   const int first = tile.first, tokens = tile.tokens;
   if (p.experts && tokens <= 0) return;
   const auto row_of = [&](int pair, int half) {
-    return WeightRow<W>(p.weight, tile.stored_row(p, pair, half), padded);
+    return WeightRow<W>(p.weight, tile.stored_row(p, pair, half), padded, format);
   };
-  Pack<W> next[2][kDepth] = {};
+  Pack<W> next[2][kDepth<W>] = {};
   const auto fetch = [&](int pair, int from) {
     FI_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const WeightRow<W> row = row_of(pair, half);
+      const WeightRow<W> row = row_of(kGroupwise<W> ? least(pair, pairs - 1) : pair, half);
       FI_UNROLL
-      for (int k = 0; k < kDepth; ++k)
-        if (const int pack = from + lane + k * kWarp; pair < pairs && pack < packs) next[half][k] = row.fetch(pack);
+      for (int k = 0; k < kDepth<W>; ++k) {
+        const int pack = from + lane + k * kWarp;
+        // A groupwise pack takes several loads. Repeating the last valid ones is cheaper than a branch around them.
+        if constexpr (kGroupwise<W>) next[half][k] = row.fetch(least(pack, packs - 1));
+        else if (pair < pairs && pack < packs) next[half][k] = row.fetch(pack);
+      }
     }
   };
 
   // The weights do not depend on the previous kernel, so their loads start while it finishes.
   const int first_pair = blockIdx.y * kWarps + threadIdx.x / kWarp;
   fetch(first_pair, 0);
-  if (const int at = kStretch + lane * (kCacheLine / 16); first_pair < pairs && at < packs)
-    prefetch(row_of(first_pair, 0).packs + at), prefetch(row_of(first_pair, 1).packs + at);
+  if (const int at = kStretch<W> + lane * (kCacheLine / 16); first_pair < pairs && at < packs)
+    prefetch(row_of(first_pair, 0).address(at)), prefetch(row_of(first_pair, 1).address(at));
   if (const int at = (blockIdx.y * kThreads + threadIdx.x) * (kCacheLine / 4); at < p.inputs) {
     if (p.gain) prefetch(p.gain + at);
     if (p.shift) prefetch(p.shift + at);
@@ -95,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
   const Team team(kThreads / kTokens);
   const float* x = p.x + tile.source(p, team.index) * p.inputs;
   const int inputs = team.index < tokens ? int(p.inputs) : 0, width = kSliced ? slice : padded;
-  const auto get = [&](float (&v)[4], int at) { read(v, x + at, inputs - at); };
+  const auto get = [&](float (&v)[4], int at) { read_columns<W>(v, p, x, at, inputs - at); };
   const auto prepare = [&](Moments m, int begin, int end) {
     const float mean_term =
         stage_slice<W, kSliced>(p, team, get, m, begin, end, staged + team.index * (width / 4));
@@ -108,29 +111,37 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
   const auto multiply = [&](int pair, int start, int stop, int next_pair, int next_start, auto after_fetch) {
     float sums[2 * kTokens] = {};
     FI_ROLLED
-    for (int from = start; from < stop; from += kStretch) {
-      Pack<W> weights[2][kDepth];
+    for (int from = start; from < stop; from += kStretch<W>) {
+      Pack<W> weights[2][kDepth<W>];
       FI_UNROLL
-      for (int k = 0; k < kDepth; ++k) weights[0][k] = next[0][k], weights[1][k] = next[1][k];
-      const bool more = from + kStretch < stop;
-      fetch(more ? pair : next_pair, more ? from + kStretch : next_start);
+      for (int k = 0; k < kDepth<W>; ++k) weights[0][k] = next[0][k], weights[1][k] = next[1][k];
+      const bool more = from + kStretch<W> < stop;
+      fetch(more ? pair : next_pair, more ? from + kStretch<W> : next_start);
       if (!more) after_fetch();
       FI_UNROLL
-      for (int k = 0; k < kDepth; ++k) {
+      for (int k = 0; k < kDepth<W>; ++k) {
         const int pack = from + lane + k * kWarp;
         if (pack >= packs) continue;
+        // A group's scale and offset are applied once, to the sums over a pack.
+        float level_sums[2 * kTokens] = {}, x_sums[kTokens] = {};
         FI_UNROLL
         for (int q = 0; q < kQuads; ++q) {
           FI_UNROLL
           for (int t = 0; t < kTokens; ++t) {
             const float4 x = staged[t * (width / 4) + swizzle<W>((pack - start) * kQuads + q)];
+            x_sums[t] += x.x + x.y + x.z + x.w;
             FI_UNROLL
             for (int h = 0; h < 2; ++h) {
-              const Pack<W>& w = weights[h][k];
-              float& sum = sums[2 * t + h];
+              const auto& w = format.unpack(weights[h][k]);
+              float& sum = (kGroupwise<W> ? level_sums : sums)[2 * t + h];
               sum += w[4 * q] * x.x, sum += w[4 * q + 1] * x.y, sum += w[4 * q + 2] * x.z, sum += w[4 * q + 3] * x.w;
             }
           }
+        }
+        if constexpr (kGroupwise<W>) {
+          FI_UNROLL
+          for (int n = 0; n < 2 * kTokens; ++n)
+            sums[n] += format.unpack(weights[n % 2][k]).apply_group(level_sums[n], x_sums[n / 2]);
         }
       }
     }
@@ -182,14 +193,23 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
 template <class W>
 void linear(const LinearParams& p, Context& context) { gemv<W>({p}, context); }
 
+void groupwise_gemv(const GroupedParams& p, Context& context) {
+  with_groupwise_tag(p.variant, [&](auto tag) { gemv<decltype(tag)>(p, context); });
+}
+
+void groupwise_linear(const LinearParams& p, Context& context) { groupwise_gemv({p}, context); }
+
 }  // namespace
 
 template <class W>
 void gemv(const GroupedParams& p, Context& context) {
   if (p.rows == 0) return;
+  // In a narrow format, only GPUs without tensor cores bring several rows here. The groupwise formats spare the build
+  // those kernels, and take a tile for each row.
+  constexpr int kMaxTokens = kGroupwise<W> ? 1 : 4;
   // Until the experts have a row each on average, most tiles of four rows would be nearly empty.
-  const int tokens = p.rows <= std::max<int64_t>(p.experts, 1) ? 1 : 4;
-  const int bytes = sizeof(float) * tokens, stretch = kStretch * kPerPack<W>;
+  const int tokens = p.rows <= std::max<int64_t>(p.experts, 1) ? 1 : kMaxTokens;
+  const int bytes = sizeof(float) * tokens, stretch = kStretch<W> * kPerPack<W>;
   // If they can, slices leave shared memory for a second block, which multiplies while this one stages.
   const int half_limit = context.shared_limit / 2 - 2048;
   const bool sliced = padded_inputs(p) > (context.shared_limit - kStaticShared) / bytes;
@@ -199,15 +219,19 @@ void gemv(const GroupedParams& p, Context& context) {
   const int resident = context.multiprocessors * (bytes * width <= half_limit ? 2 : 1);
   int rounds = int(ceil_div(groups, int(std::max<int64_t>(resident / tiles, 1))));
   if (sliced) rounds = std::min(rounds, lanes_per_sum(tokens));  // A warp can carry no more pairs.
-  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<W, 1, true> : gemv_kernel<W, 4, true>)
-                             : (tokens == 1 ? gemv_kernel<W, 1, false> : gemv_kernel<W, 4, false>);
-  launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, bytes * width, context, p, width);
+  const auto kernel = sliced ? (tokens == 1 ? gemv_kernel<W, 1, true> : gemv_kernel<W, kMaxTokens, true>)
+                             : (tokens == 1 ? gemv_kernel<W, 1, false> : gemv_kernel<W, kMaxTokens, false>);
+  launch(kernel, {tiles, ceil_div(groups, std::max(rounds, 1))}, kThreads, bytes * width, context, p, width,
+         RowFormat<W>(p.variant));
 }
 
 template void gemv<fp16>(const GroupedParams&, Context&);
 template void gemv<bf16>(const GroupedParams&, Context&);
 template void gemv<int8_t>(const GroupedParams&, Context&);
 template void gemv<Nibble>(const GroupedParams&, Context&);
+template void gemv<Groupwise<kNibbleCodes>>(const GroupedParams&, Context&);
+template void gemv<Groupwise<kTableCodes>>(const GroupedParams&, Context&);
+template void gemv<Groupwise<kWideCodes>>(const GroupedParams&, Context&);
 
 namespace {
 
@@ -215,9 +239,11 @@ FI_FLOAT_KERNELS(linear, LinearParams, linear);
 FI_KERNEL(linear_int8, LinearParams, linear<int8_t>);
 FI_KERNEL(linear_int8_split, LinearParams, linear<int8_t>);  // Only panels are split.
 FI_KERNEL(linear_int4, LinearParams, linear<Nibble>);
+FI_KERNEL(linear_groupwise, LinearParams, groupwise_linear);
 FI_FLOAT_KERNELS(grouped_linear, GroupedParams, gemv);
 FI_KERNEL(grouped_linear_int8, GroupedParams, gemv<int8_t>);
 FI_KERNEL(grouped_linear_int4, GroupedParams, gemv<Nibble>);
+FI_KERNEL(grouped_linear_groupwise, GroupedParams, groupwise_gemv);
 
 }  // namespace
 }  // namespace fi

@@ -2,12 +2,24 @@
 #pragma once
 
 #include "cuda/moments.cuh"
-#include "cuda/pack.cuh"
-#include "params/linear.h"
+#include "cuda/weight_rows.cuh"
 
 namespace fi {
 
 __host__ FI_DEVICE int padded_inputs(const LinearParams& p) { return ceil_div(int(p.inputs), kBlock) * kBlock; }
+
+// Whether the inputs of a format take column scales and the Hadamard rotation.
+template <class W>
+constexpr bool kRotated = sizeof(W) == 1 && !kGroupwise<W>;
+
+// Reads what a vector with a value for each input has for the 4 columns of weights from `at`. `count` is as for `read`.
+template <class W>
+FI_DEVICE void read_columns(float (&v)[4], const LinearParams& p, const float* vector, int at, int count) {
+  if (!kGroupwise<W> || !p.order) return read(v, vector + at, count);
+  const Pack<int32_t> order = load<4>(p.order + at, count);
+  FI_UNROLL
+  for (int i = 0; i < 4; ++i) v[i] = i < count ? vector[order.words[i]] : 0;
+}
 
 // Calls `use(v, at)` on this thread's share of inputs [begin, end), 4 at a time, with kAhead `get`s in flight.
 template <int kAhead, class Get, class Use>
@@ -38,11 +50,11 @@ FI_DEVICE Moments row_moments(const LinearParams& p, const Team& team, Get get) 
   });
 }
 
-// Normalises inputs [begin, end) of one row and, if quantized, applies the column scales and the Hadamard rotation.
+// Normalises inputs [begin, end) of one row and, if kRotated, applies the column scales and the Hadamard rotation.
 // Returns their part of x . mean, which is added to the outputs of mean-centered weight rows. `get(v, at)` and `put(v,
-// at)` move the 4 inputs from `at`, which are zeros past the row's end; each `at` belongs to one thread. Teams are
-// whole warps, and every thread of the block must call this.
-template <bool kQuantized, class Get, class Put>
+// at)` move the 4 inputs from `at`, which are in the order of `read_columns`, and zeros past the row's end; each `at`
+// belongs to one thread. Teams are whole warps, and every thread of the block must call this.
+template <class W, class Get, class Put>
 FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int begin, int end, Get get, Put put) {
   const int inputs = int(p.inputs);
   float v[4], term[4], mean_term = 0;
@@ -52,7 +64,7 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int
     if (at - 4 * int(threadIdx.x % kWarp) >= end) break;  // The rotation needs all lanes, so a warp exits as one.
     const auto apply_vector = [&](const float* vector, auto combine) {
       if (!vector) return;
-      read(term, vector + at, remaining);
+      read_columns<W>(term, p, vector, at, remaining);
       FI_UNROLL
       for (int i = 0; i < 4; ++i) combine(v[i], term[i]);
     };
@@ -64,14 +76,14 @@ FI_DEVICE float prologue(const LinearParams& p, const Team& team, Moments m, int
       apply_vector(p.gain, [](float& x, float gain) { x *= gain; });
       apply_vector(p.shift, [](float& x, float shift) { x += shift; });
     }
-    if constexpr (kQuantized) {
+    if constexpr (kRotated<W>) {
       apply_vector(p.mean, [&](float& x, float mean) { mean_term += x * mean; });
       apply_vector(p.columns, [](float& x, float column) { x *= column; });
       hadamard(v);
     }
     if (at < end) put(v, at);
   }
-  return kQuantized && p.mean ? team.reduce(mean_term, Sum()) : 0;
+  return kRotated<W> && p.mean ? team.reduce(mean_term, Sum()) : 0;
 }
 
 // Turns the sum over a stored row's codes into that row's output, before the activation.

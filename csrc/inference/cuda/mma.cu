@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
 constexpr int kPairs = 8, kTokens = 8;  // One `mma`'s shape: the pairs' halves are its rows, and tokens its columns.
-constexpr int kDepth = 4;               // Loads in flight for each row and lane: 32 KB a block.
 
 // Returns how many blocks fit in the registers of a multiprocessor.
 template <class W>
@@ -19,7 +18,8 @@ __host__ FI_DEVICE constexpr int resident_blocks(int parts) { return parts <= in
 
 // The grid is (tiles of kParts * kTokens rows, blocks of a tile): tiles that read the same weights run side by side.
 template <class W, int kParts>
-__global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kernel(StagedParams p, int splits) {
+__global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts))
+    mma_kernel(StagedParams p, int splits, RowFormat<W> format) {
   using T = Operand<W>;
   // Chunks of x for each turn. In one turn, each of a weight row's 4 lanes takes one pack.
   constexpr int kChunks = kPerPack<W> / kPerPack<T>;
@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
   const int block_pairs = kWarps / splits * kPairs, first_pair = blockIdx.y * block_pairs;
   const Tile tile(p, kParts * kTokens);
   const int warp_pair = first_pair + warp / splits * kPairs, my_pair = least(warp_pair + group, pairs - 1);
-  const int first_turn = warp_pair < pairs && tile.tokens > 0 ? warp % splits * kDepth : turns;
-  const WeightRow<W> rows[2] = {{p.weight, tile.stored_row(p, my_pair, 0), padded},
-                                {p.weight, tile.stored_row(p, my_pair, 1), padded}};
-  Pack<W> next[kDepth][2];
+  const int first_turn = warp_pair < pairs && tile.tokens > 0 ? warp % splits * kDepth<W> : turns;
+  const WeightRow<W> rows[2] = {{p.weight, tile.stored_row(p, my_pair, 0), padded, format},
+                                {p.weight, tile.stored_row(p, my_pair, 1), padded, format}};
+  Pack<W> next[kDepth<W>][2];
   const auto fetch = [&](int from) {
     FI_UNROLL
-    for (int n = 0; n < 2 * kDepth; ++n)
+    for (int n = 0; n < 2 * kDepth<W>; ++n)
       next[n / 2][n % 2] = from + n / 2 < turns ? rows[n % 2].fetch(4 * (from + n / 2) + quad) : Pack<W>{};
   };
   fetch(first_turn);  // Overlaps with the prologue kernel.
@@ -47,14 +47,14 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
   for (int part = 0; part < kParts; ++part) x_offsets[part] = 4 * tile.source(p, part * kTokens + group) + quad;
   float sums[kParts][4] = {};
   FI_ROLLED
-  for (int from = first_turn; from < turns; from += splits * kDepth) {
-    Pack<W> weights[kDepth][2];
+  for (int from = first_turn; from < turns; from += splits * kDepth<W>) {
+    Pack<W> weights[kDepth<W>][2];
     FI_UNROLL
-    for (int k = 0; k < kDepth; ++k) weights[k][0] = next[k][0], weights[k][1] = next[k][1];
-    fetch(from + splits * kDepth);
+    for (int k = 0; k < kDepth<W>; ++k) weights[k][0] = next[k][0], weights[k][1] = next[k][1];
+    fetch(from + splits * kDepth<W>);
     __syncwarp();  // The compiler moves no load across this, so the fetch above stays early.
     FI_UNROLL
-    for (int n = 0; n < kDepth * kChunks; ++n) {
+    for (int n = 0; n < kDepth<W> * kChunks; ++n) {
       // The loads of x between two branches are issued together. Past the last turn the weights are zeros.
       if (n && n * kParts % kBatchedLoads == 0 && from + n / kChunks >= turns) break;
       const int chunk = least(from + n / kChunks, turns - 1) * kChunks + n % kChunks;
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts)) mma_kern
       const Pack<W>(&w)[2] = weights[n / kChunks];
       uint32_t a[2][4];
       FI_UNROLL
-      for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = operands(w[i % 2], n % kChunks * 4 + i / 2);
+      for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = operands(format.unpack(w[i % 2]), n % kChunks * 4 + i / 2);
       FI_UNROLL
       for (int part = 0; part < kParts; ++part) {
         const Pack<T> x = inputs[x_offsets[part]];
@@ -118,14 +118,19 @@ void mma_linear(const StagedParams& p, Context& context) {
   const int64_t max_resident = context.multiprocessors * resident_blocks<W>(parts);
   int splits = 1;
   const auto blocks = [&] { return ceil_div(pair_count(p), kWarps / splits * kPairs); };
-  while (splits < kWarps && splits * kDepth * 4 * kPerPack<W> < p.inputs && 4 * tiles * blocks() < 3 * max_resident)
+  while (splits < kWarps && splits * kDepth<W> * 4 * kPerPack<W> < p.inputs && 4 * tiles * blocks() < 3 * max_resident)
     splits *= 2;
   const auto kernel = parts == 1   ? mma_kernel<W, 1>
                       : parts == 2 ? mma_kernel<W, 2>
                       : parts == 4 ? mma_kernel<W, 4>
                                    : mma_kernel<W, 8>;
   stage<W>(p, true, context);
-  launch(kernel, {tiles, blocks()}, kThreads, sizeof(float2) * kWarps * parts * kTokens * kPairs, context, p, splits);
+  launch(kernel, {tiles, blocks()}, kThreads, sizeof(float2) * kWarps * parts * kTokens * kPairs, context, p, splits,
+         RowFormat<W>(p.variant));
+}
+
+void groupwise_mma_linear(const StagedParams& p, Context& context) {
+  with_groupwise_tag(p.variant, [&](auto tag) { mma_linear<decltype(tag)>(p, context); });
 }
 
 FI_KERNEL(mma_linear_fp16, StagedParams, mma_linear<fp16>);
@@ -133,6 +138,7 @@ FI_KERNEL(mma_linear_bf16, StagedParams, mma_linear<bf16>);
 FI_KERNEL(mma_linear_int8, StagedParams, mma_linear<int8_t>);
 FI_KERNEL(mma_linear_int8_split, StagedParams, mma_linear<int8_t>);
 FI_KERNEL(mma_linear_int4, StagedParams, mma_linear<Nibble>);
+FI_KERNEL(mma_linear_groupwise, StagedParams, groupwise_mma_linear);
 
 }  // namespace
 }  // namespace fi

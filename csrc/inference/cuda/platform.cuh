@@ -65,6 +65,24 @@ FI_DEVICE uint2 load_once(const uint2* from) {
   return v;
 }
 
+// Loads a word or half a word of weights whose cache line the next few loads need too. It is the first to leave L1.
+template <class T>
+FI_DEVICE uint32_t load_streaming(const T* from) {
+  uint32_t v;
+  if constexpr (sizeof(T) == 4)
+    asm volatile("ld.global.L1::evict_first.u32 %0, [%1];" : "=r"(v) : "l"(__cvta_generic_to_global(from)));
+  else
+    asm volatile("ld.global.L1::evict_first.u16 %0, [%1];" : "=r"(v) : "l"(__cvta_generic_to_global(from)));
+  return v;
+}
+
+// Returns `pointer`, and hides how it was computed. The compiler would otherwise redo those sums at each use.
+template <class T>
+FI_DEVICE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 FI_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }

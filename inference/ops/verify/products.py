@@ -13,7 +13,11 @@ from ...runtime.abi import ACTIVATIONS, TOKEN
 from ...runtime.target import Target
 from ...spec.mlp import ClampedSwiglu
 from ...weights.formats import BF16, FP16, FP32, WeightFormat
+from ...weights.groupwise import VARIANTS, GroupwiseFormat
+from ...weights.layout import Layout
 from ...weights.packed import PackedWeight, Packer
+from ...weights.precision import FORMATS
+from ...weights.prequantized import Groups
 from ...weights.quantized import INT4, INT8
 from ..plan import gpu_product
 from ..plan.embedding import EmbeddingOp
@@ -35,49 +39,87 @@ class _Shape:
     outputs: int
     gated: bool = False
     norm: str = "rms_norm"
+    reordered: bool = False
+    """Whether a groupwise matrix has its columns in an order of their own."""
 
 
 # These cover every tile height. The widest exceed any GPU's shared memory.
 _SHAPES = (
     _Shape(1, 2100, 9, gated=True),
     _Shape(1, 60, 9001, norm="no_norm"),
-    _Shape(1, 60000, 3, norm="layer_norm"),
+    _Shape(1, 60000, 3, norm="layer_norm", reordered=True),
     _Shape(3, 2100, 21, norm="layer_norm"),
     _Shape(3, 15000, 3, gated=True),
     _Shape(11, 100, 139),
-    _Shape(20, 1100, 13, gated=True),
+    _Shape(20, 1100, 13, gated=True, reordered=True),
     _Shape(50, 600, 19, norm="no_norm"),
     _Shape(gpu_product.MAX_QUANTIZED_MMA_ROWS + 1, 100, 21, gated=True, norm="layer_norm"),
 )
+# The groupwise formats share three sets of kernels. One format of each set takes all the shapes, and the others take
+# one shape for each method.
+_GROUPWISE_FORMATS = FORMATS["q4_g32_offset"], FORMATS["fp4_g32"], FORMATS["q6_g16"]
+_METHOD_SHAPES = (
+    _Shape(1, 150, 9, reordered=True),
+    _Shape(3, 150, 9),
+    _Shape(gpu_product.MAX_QUANTIZED_MMA_ROWS + 1, 100, 5, norm="no_norm", reordered=True),
+)
 
 
-def _packed(side: Side, op: str, matrix: Tensor, format: WeightFormat, gated: bool = False) -> PackedWeight:
+def _packed(
+    side: Side, op: str, matrix: Tensor, format: WeightFormat, gated: bool = False, reordered: bool = False
+) -> PackedWeight:
     """Pack `matrix` for one side. The reference side gets the dequantized values in fp32."""
     packer, sizes = Packer(_HOST, panels=False), side.on_host(matrix.shape[1]).abs() + 0.5
-    weight = packer.pack(matrix, format, gated, mean_centered=format is INT8 and not gated, input_sizes=sizes)
+    if isinstance(format, GroupwiseFormat):
+        weight = _random_codes(side, matrix, format, gated, sizes.argsort() if reordered else None)
+    else:
+        weight = packer.pack(matrix, format, gated, mean_centered=format is INT8 and not gated, input_sizes=sizes)
     if side.target.on_torch(op):
         return packer.pack(weight.unpack(torch.float32), FP32, gated)
     return Packer(side.device, panels=False).adopt(weight)
 
 
+def _random_codes(side: Side, like: Tensor, format: GroupwiseFormat, gated: bool, order: Tensor | None) -> PackedWeight:
+    """Return a groupwise matrix with the shape of `like`, and weights of about the same size."""
+    (rows, inputs), scheme = like.shape, format.scheme
+    codes = side.on_host(rows, inputs).mul_(1e4).long().remainder_(1 << scheme.bits).byte()
+    scales, offsets = side.on_host(2, rows, -(-inputs // scheme.group)) * like.std()
+    groups = Groups(codes, scales / scheme.level_range[1], offsets / 2 if scheme.has_offsets else None)
+    data, row_scales = format.encode_groups(groups, scheme, range(inputs))
+    parts = {"scales": row_scales} | ({} if order is None else {"order": order.int()})
+    return PackedWeight(format, Layout(rows // (1 + gated), inputs, gated, panels=False), data, parts)
+
+
+def _probe(kernel: str, format: WeightFormat, case: str, call: partial[list[Tensor]], rounded: torch.dtype) -> Probe:
+    """Return a probe whose name tells apart the formats that share a kernel."""
+    case = case if format.name == format.kernel else f"{format.name}, {case}"
+    return Probe(f"{kernel}_{format.kernel}", case, call, TOLERANCES[rounded])
+
+
+def _product_probes(format: WeightFormat, shapes: tuple[_Shape, ...]) -> Iterator[Probe]:
+    for index, shape in enumerate(shapes):
+        method = gpu_product.method(format, shape.rows)
+        # cuBLAS may have been told to round fp32 operands to as many bits as fp16 has.
+        rounded = torch.float16 if format.exact and method == "cublas" else format.operand
+        case = f"{shape.rows} x {shape.inputs} x {shape.outputs}"
+        yield _probe(_KERNELS[method], format, case, partial(_product, format, shape, index), rounded)
+
+
 def products() -> Iterator[Probe]:
-    for format in _FORMATS:
-        for index, shape in enumerate(_SHAPES):
-            method = gpu_product.method(format, shape.rows)
-            # cuBLAS may have been told to round fp32 operands to as many bits as fp16 has.
-            rounded = torch.float16 if format.exact and method == "cublas" else format.operand
-            call = partial(_product, format, shape, index)
-            case = f"{shape.rows} x {shape.inputs} x {shape.outputs}"
-            yield Probe(f"{_KERNELS[method]}_{format.kernel}", case, call, TOLERANCES[rounded])
+    for format in *_FORMATS, *_GROUPWISE_FORMATS:
+        yield from _product_probes(format, _SHAPES)
         for tokens in 1, 30:
             kernel = "mma_linear" if gpu_product.experts_method(format, tokens, 1) == "mma" else "grouped_linear"
             call = partial(_expert_product, format, tokens)
-            yield Probe(f"{kernel}_{format.kernel}", f"experts of {tokens} tokens", call, TOLERANCES[format.operand])
+            yield _probe(kernel, format, f"experts of {tokens} tokens", call, format.operand)
+    for format in VARIANTS:
+        if format not in _GROUPWISE_FORMATS:
+            yield from _product_probes(format, _METHOD_SHAPES)
 
 
 def _product(format: WeightFormat, shape: _Shape, index: int, side: Side) -> list[Tensor]:
     stored, inputs = shape.outputs * (1 + shape.gated), shape.inputs
-    weight = _packed(side, "linear", side.on_host(stored, inputs) / inputs**0.5, format, shape.gated)
+    weight = _packed(side, "linear", side.on_host(stored, inputs) / inputs**0.5, format, shape.gated, shape.reordered)
     norm = None if shape.norm == "no_norm" else Norm(shape.norm, side.normal(inputs), side.normal(inputs) / 4, 1e-5)
     x, out = side.normal(shape.rows, inputs) + 0.3, side.normal(shape.rows, shape.outputs)
     options = {"norm": norm, "activation": ACTIVATIONS[index % len(ACTIVATIONS)], "residual": out}
@@ -129,8 +171,8 @@ def _combine(side: Side) -> list[Tensor]:
 
 
 def embeddings() -> Iterator[Probe]:
-    for format in FP32, FP16, BF16, INT8:
-        yield Probe(f"embedding_{format.kernel}", "width 150", partial(_embedding, format), TOLERANCES[torch.float32])
+    for format in FP32, FP16, BF16, INT8, *VARIANTS:
+        yield _probe("embedding", format, "width 150", partial(_embedding, format), torch.float32)
 
 
 def _embedding(format: WeightFormat, side: Side) -> list[Tensor]:
