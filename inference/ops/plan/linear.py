@@ -136,7 +136,9 @@ class LinearOp(PlanOp):
             if not format.quantized:
                 return codes
             wide = codes.new_empty(len(codes), width, dtype=format.operand)
-            self._launch("widen", format, device, rows=len(codes), width=width, weight=codes, out=wide)
+            self._launch(
+                "widen", format, device, rows=len(codes), width=width, weight=codes, variant=format.variant, out=wide
+            )
             return wide
 
         staged = torch.empty(rows, width, dtype=format.operand, device=device)
