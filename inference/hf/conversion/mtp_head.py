@@ -7,7 +7,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -96,11 +96,7 @@ def read_mtp_head(
     model: Any, stack: StackSpec, entries: list[Entry], dtype: torch.dtype, find: FindFile
 ) -> TensorSource | None:
     """Return the weights of the head in a checkpoint's files, which stay mapped. Return None if it has no head."""
-    files = _files_by_tensor(find)
-    if (found := _find_head(files)) is None:
-        return None
-    naming, prefix = found
-    mapped: list[torch.Tensor] = []
+    files, mapped = _files_by_tensor(find), []
 
     @cache
     def opened(file: str) -> Any:
@@ -108,23 +104,43 @@ def read_mtp_head(
             raise ValueError(f"its file {file} is missing")
         return safe_open(path, "pt")
 
-    def fetch(name: str, shape: torch.Size) -> torch.Tensor:
-        if prefix + name not in files and len(shape) == 3:
-            return _join_experts(fetch, name, shape)
-        if (name := prefix + name) not in files:
-            raise ValueError(f"{name} is missing")
+    def get_tensor(name: str) -> torch.Tensor:
         mapped.append(tensor := opened(files[name]).get_tensor(name))
+        return tensor
+
+    def read(values: torch.Tensor) -> torch.Tensor:
+        pages().reading(values.nbytes)
+        return values.to(dtype)
+
+    pages = cache(lambda: MappedPages(mapped))  # All tensors have been mapped before the first is read.
+    return mtp_head_among(model, stack, entries, files, get_tensor, read)
+
+
+def mtp_head_among(
+    model: Any,
+    stack: StackSpec,
+    entries: list[Entry],
+    names: Collection[str],
+    get_tensor: Callable[[str], torch.Tensor],
+    read: Callable[[torch.Tensor], torch.Tensor],
+) -> TensorSource | None:
+    """Return the weights of the head among the tensors with these `names`, or None if they include no head. Every piece
+    that is taken from them passes through `read`."""
+    if (found := _find_head(names)) is None:
+        return None
+    naming, prefix = found
+
+    def fetch(name: str, shape: torch.Size) -> torch.Tensor:
+        if prefix + name not in names and len(shape) == 3:
+            return _join_experts(fetch, name, shape)
+        if (name := prefix + name) not in names:
+            raise ValueError(f"{name} is missing")
+        tensor = get_tensor(name)
         if tensor.shape != shape or tensor.dtype not in _FLOATS:
             raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, not floating {list(shape)}")
         return tensor
 
-    def read(values: torch.Tensor) -> torch.Tensor:
-        pages.reading(values.nbytes)
-        return values.to(dtype)
-
-    modules, entries = _head_modules(model, stack, entries, naming, fetch)
-    pages = MappedPages(mapped)
-    return read_model(modules, entries, read)
+    return read_model(*_head_modules(model, stack, entries, naming, fetch), read)
 
 
 def expected_mtp_head(model: Any, stack: StackSpec, entries: list[Entry]) -> TensorSource:
@@ -146,11 +162,11 @@ def _files_by_tensor(find: FindFile) -> dict[str, str]:
     return {}
 
 
-def _find_head(files: dict[str, str]) -> tuple[_Naming, str] | None:
+def _find_head(names: Collection[str]) -> tuple[_Naming, str] | None:
     """Return the naming and the prefix of the checkpoint's first head. One tensor of its input is evidence enough."""
     for naming in _NAMINGS:
         inputs = "|".join((naming.embedding_norm, naming.hidden_norm, naming.project))
-        matches = filter(None, map(re.compile(rf"({naming.prefix})(?:{inputs})\.weight").fullmatch, files))
+        matches = filter(None, map(re.compile(rf"({naming.prefix})(?:{inputs})\.weight").fullmatch, names))
         if prefixes := {match[1] for match in matches}:
             return naming, min(prefixes, key=lambda prefix: (len(prefix), prefix))
     return None

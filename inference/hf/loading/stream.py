@@ -1,20 +1,17 @@
 """Streams an ordinary checkpoint. transformers resolves its names and maps its files, which takes no memory; the
 conversion then reads each tensor a piece at a time, and unmaps the pages (system/resident.py)."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError, safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ... import families, terminal
 from ...config import InferenceConfig
-from ...families.family import Family
+from ...families.family import Family, UnsupportedModel
 from ...spec import StackSpec
 from ...weights.entries import Entry
 from ...weights.joined import LazyJoinMode
@@ -26,8 +23,11 @@ from ..conversion.source import read_model
 from ..skeleton import building
 from .location import Location
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
+from .shards import open_shard, shard_names
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_QUANTIZED_SUFFIXES = ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"
+"""transformers would ignore tensors with these names, and leave their layers random or unscaled."""
 
 
 class StockCheckpoint(Pretrained):
@@ -36,9 +36,8 @@ class StockCheckpoint(Pretrained):
     allows_missing = True
     """Whether weights that the files lack may be random, with transformers' warning."""
 
-    def __init__(self, location: Location) -> None:
-        config = transformers.AutoConfig.from_pretrained(location.name, trust_remote_code=False, **location.options)
-        super().__init__(location.name, config, _named_dtype(config) or torch.float32)
+    def __init__(self, location: Location, config: Any) -> None:
+        super().__init__(location.name, config, named_dtype(config) or torch.float32)
         self._location = location
 
     def origin(self, requested: InferenceConfig) -> Origin:
@@ -46,7 +45,7 @@ class StockCheckpoint(Pretrained):
         and else in the config's. A cast while loading would hold the whole model, so each piece is cast as it is
         read."""
         floating = requested.dtype if requested.dtype is not None and requested.dtype.is_floating_point else None
-        dtype = floating or _named_dtype(self.config)
+        dtype = floating or named_dtype(self.config)
         stored = self._stored_dtypes()
         with LazyJoinMode():
             model = self.stock_model(next(iter(stored)) if len(stored) == 1 else dtype)
@@ -73,34 +72,22 @@ class StockCheckpoint(Pretrained):
 
     def _stored_dtypes(self) -> set[torch.dtype]:
         """Return the dtypes of the checkpoint's floating-point tensors. This downloads the files."""
-        dtypes = set()
-        for name in self._file_names():
-            if (path := self._location.find(name)) is None:
-                raise FileNotFoundError(f"{self.name} lacks its file {name}")
-            try:
-                with safe_open(path, "pt") as file:
-                    dtypes |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-            except SafetensorError as error:
-                raise ValueError(f"{name} of {self.name} is truncated or is not a safetensors file: {error}") from error
-        return {dtype for name, dtype in _FLOATS.items() if name in dtypes}
-
-    def _file_names(self) -> list[str]:
-        if self._location.find(SAFE_WEIGHTS_NAME):
-            return [SAFE_WEIGHTS_NAME]
-        if index := self._location.find(SAFE_WEIGHTS_INDEX_NAME):
-            try:
-                return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                raise ValueError(f"{index.name} of {self.name} is not an index of shards: {error!r}") from error
-        if not self.allows_pickles:
+        names, dtypes = shard_names(self._location), set()
+        if not names and not self.allows_pickles:
             raise FileNotFoundError(
                 f"Found no {SAFE_WEIGHTS_NAME} of {self.name}, whole or in shards. If it has only .bin files, which "
                 "are pickles, load it with transformers and call init_inference."
             )
-        return []
+        for name in names:
+            with open_shard(self._location, name) as file:
+                keys = file.keys()
+                dtypes |= {file.get_slice(key).get_dtype() for key in keys}
+            if found := next((key for key in keys if key.endswith(_QUANTIZED_SUFFIXES)), None):
+                raise UnsupportedModel(f"{self.name} is quantized (it has {found}), but has no quantization_config")
+        return {dtype for name, dtype in _FLOATS.items() if name in dtypes}
 
 
-def _named_dtype(config: Any) -> torch.dtype | None:
+def named_dtype(config: Any) -> torch.dtype | None:
     """Return the dtype that a config names. Some multimodal checkpoints name it only for their text model."""
     return config.dtype or config.get_text_config().dtype
 
