@@ -1,4 +1,4 @@
-"""`accuracy`: stock transformers in fp32 against our native and fallback paths."""
+"""`accuracy`: stock transformers in fp32 against our native and fallback paths, or against a quantized copy."""
 
 import importlib.util
 from argparse import Namespace
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import env, terminal
-from ..config import load_config
+from ..config import InferenceConfig, load_config
 from ..evaluate import layer_errors, texts
 from ..evaluate.agreement import DecoderAgreement, EncoderAgreement, ScoreAgreement
 from ..evaluate.lambada import Lambada
@@ -24,8 +24,10 @@ _THRESHOLDS = {
     "vision": ("min_cosine",),
 }
 COLUMNS = {
+    "weights": ("Weights", ""),
     "backend": ("Back end", ""),
     "dtype": ("dtype", ""),
+    "megabytes": ("MB", ",.1f"),
     "perplexity": ("Perplexity", ".3f"),
     "kl": ("Mean KL", ".2g"),
     "top1": ("Top-1", ".1%"),
@@ -49,14 +51,16 @@ def run(args: Namespace) -> int:
         terminal.print_json(report)
     else:
         lambada = f"; {report['lambada_passages']:,} LAMBADA passages" if args.lambada else ""
-        terminal.say(f"{args.model} against stock fp32, on {report['sample']} of {report['text']}{lambada}")
-        if report["packed"]:
-            terminal.say("Stock runs on this folder's own weights. For the error of packing, give the original model.")
+        reference = f"{args.original} in stock fp32" if args.original else "stock fp32"
+        terminal.say(f"{args.model} against {reference}, on {report['sample']} of {report['text']}{lambada}")
+        if (report["packed"] or report["quantization"]) and not args.original:
+            holder = "folder" if Path(args.model).is_dir() else "download"
+            terminal.say(f"Stock runs on this {holder}'s own weights. For the error of their rounding, add --original.")
         terminal.table(COLUMNS, results)
         layer_errors.show(results)
         for row in results:
             if row.get("failure"):
-                terminal.say(f"FAIL: {row['backend']} {row['dtype']}: {row['failure']}")
+                terminal.say(f"FAIL: {layer_errors.label(row)}: {row['failure']}")
     if args.plot and terminal.is_first_rank():
         layer_errors.plot(results, args.model, args.plot)
     return 0 if report["passed"] else 1
@@ -66,6 +70,8 @@ def measure(args: Namespace) -> dict[str, Any]:
     """Return the report that `--json` prints."""
     if args.limit and not args.lambada:
         raise ValueError("--limit counts the passages of --lambada; --samples sets how much of --text is used")
+    if args.original is not None and not args.original.strip():
+        raise ValueError("--original is empty")
     if args.plot:
         _check_plot(args.plot)
     passages = texts.passages(args.text or texts.BUILT_IN_TEXT)
@@ -73,13 +79,14 @@ def measure(args: Namespace) -> dict[str, Any]:
     configs = [settings.resolve(args, dtype) for dtype in args.dtype or [None]]
     backends = _backends(args.backends)
 
+    from ..evaluate.original import check_original
     from ..evaluate.scorer import Scorer
     from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
-    checkpoint = Checkpoint(args.model, MEASURED_KINDS, args.gguf_file)
-    configs = [
-        load_config(config, dtype=config.dtype or checkpoint.packed_dtype or torch.float32) for config in configs
-    ]
+    checkpoint = model = Checkpoint(args.model, MEASURED_KINDS, args.gguf_file)
+    if args.original is not None:
+        checkpoint = Checkpoint(args.original, MEASURED_KINDS)
+        check_original(model, checkpoint)
     _check_options(args, checkpoint.kind)
     agreement, threshold, max_tokens = _agreement(args, checkpoint, passages)
     reference = load_config(configs[0], dtype=torch.float32, mp_size=1)
@@ -89,19 +96,39 @@ def measure(args: Namespace) -> dict[str, Any]:
 
     scorer = Scorer(checkpoint, agreement, lambada, bool(args.layers or args.plot), threshold)
     results = [scorer.row("stock", reference, with_lambada="stock" in backends)]
-    for dtype, config in {config.dtype: config for config in configs}.items():
+    if args.original is not None:
+        results += _derived_rows(scorer, model, configs[0], backends)
+        configs = [config for config in configs if config.dtype]
+    by_dtype = {config.dtype or _own_dtype(checkpoint): config for config in configs}
+    for dtype, config in by_dtype.items():
         for backend in backends:
             if backend != "stock" or dtype in (torch.float16, torch.bfloat16):
-                results.append(scorer.row(backend, config))
+                results.append(scorer.row(backend, load_config(config, dtype=dtype)))
+    if args.original is not None:
+        results = [{"weights": "original"} | row for row in results]
     return {
         "model": args.model,
+        "original": args.original,
+        "quantization": model.quantization,
         "text": ", ".join(map(str, args.audio or args.images or [args.text or "the built-in text"])),
         "sample": agreement.summary,
         "lambada_passages": len(pairs),
-        "packed": checkpoint.packed_dtype is not None,
+        "packed": model.packed_dtype is not None,
         "results": results,
         "passed": not any(row.get("failure") for row in results),
     }
+
+
+def _own_dtype(checkpoint: Any) -> torch.dtype | None:
+    """Return the dtype that leaves a model's weights as they are, which is None for a quantized checkpoint."""
+    return checkpoint.packed_dtype or (None if checkpoint.quantization else torch.float32)
+
+
+def _derived_rows(scorer: Any, model: Any, config: InferenceConfig, backends: list[str]) -> list[dict[str, Any]]:
+    """Score `--model` as it is against its original, to which the options for quantizing belong. The stock row runs
+    the dequantized weights in fp32, and so has their error alone."""
+    config = config.model_copy(update={"dtype": _own_dtype(model), "calibrate": None, "keep_precision": ()})
+    return [scorer.row(backend, config, derived=model) for backend in backends]
 
 
 def _check_options(args: Namespace, kind: str) -> None:

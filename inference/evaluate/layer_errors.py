@@ -47,11 +47,16 @@ def by_layer(module_errors: Mapping[str, float], layers: int) -> list[float]:
     return sums
 
 
+def label(result: Mapping[str, Any]) -> str:
+    """Name a row of the results. Beside an original's rows, the model's own say so."""
+    return f"{result['backend']} {result['dtype']}" + (" (--model)" if result.get("weights") == "model" else "")
+
+
 def show(results: Results) -> None:
     columns = {"layer": ("Layer", ""), "error": ("State's error", ".2e"), "added": ("Adds", ".2e")}
     columns |= {"share": ("Share", ".1%"), "bar": ("", "")}
     for result in (result for result in results if result.get("layers")):
-        errors, label = result["layers"], f"{result['backend']} {result['dtype']}"
+        errors = result["layers"]
         names = ["embeddings", *(f"layer {index}" for index in range(len(errors) - 1)), "head"]
         rows = [{"layer": name, "error": error} for name, error in zip_longest(names, errors)]
         added = by_layer(result.get("module_errors", {}), len(errors) - 1)
@@ -66,7 +71,7 @@ def show(results: Results) -> None:
             if not result.get("failure") or _matrices_explain_error(result, sum(added)):
                 worst = max(rows, key=lambda row: row["added"])
                 where = f"the most error enters at {worst['layer']}, {worst['share']:.0%}"
-        terminal.say(f"{label}: {where}")
+        terminal.say(f"{label(result)}: {where}")
         terminal.table(columns, rows)
         if advice := result.get("suggestion"):
             gain = f"{advice['more_bytes'] / 1e6:,.1f} MB more, about {advice['error_left']:.0%} of the error is left"
@@ -85,7 +90,7 @@ def plot(results: Results, title: str, path: Path) -> None:
     axes, lower = figure.subplots(2, sharex=True)
     for result in results:
         if errors := result.get("layers"):
-            axes.plot(range(len(errors)), errors, marker="o", label=f"{result['backend']} {result['dtype']}")
+            axes.plot(range(len(errors)), errors, marker="o", label=label(result))
             lower.plot(by_layer(result.get("module_errors", {}), len(errors) - 1), marker="o")
     axes.set_yscale("log", nonpositive="mask")
     axes.set(ylabel="Relative error against stock fp32")
