@@ -170,7 +170,8 @@ def _add_media_options(parser: argparse.ArgumentParser) -> None:
 def _add_accuracy_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="ID", help=_MODEL_HELP)
-    add("--dtype", nargs="+", help=f"one or more of {_DTYPES_HELP} (default: fp32)")
+    add("--original", metavar="ID", help="score --model against the model that it was made from, and --dtype of that")
+    add("--dtype", nargs="+", help=f"one or more of {_DTYPES_HELP} (default: fp32, or a quantized model's own)")
     add("--backends", nargs="+", type=str.lower, choices=BACKENDS, help="what to score (default: all three)")
     add("--text", type=Path, metavar="FILE", help="text or JSON lines to compare on (default: a built-in text)")
     _add_media_options(parser)

@@ -126,6 +126,11 @@ class Checkpoint:
         """The weight format of a packed folder, or None for an ordinary checkpoint."""
         return self._pretrained.weights_dtype
 
+    @property
+    def quantization(self) -> str | None:
+        """The name of another program's quantization, if the weights have one."""
+        return self._pretrained.quantization
+
     def native_dtype(self) -> torch.dtype:
         return self.packed_dtype or self._pretrained.dtype
 

@@ -37,7 +37,7 @@ class Joined(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is aten.detach.default:
+        if func in (aten.detach.default, aten.alias.default):
             return cls(args[0].experts, args[0].transposed)
         if func is aten.select.int and args[1] == 0:
             expert = torch.cat(args[0].experts[args[2]])

@@ -194,7 +194,7 @@ def config_with(**fields):
         ),
         (config_with(model_type="umt5"), {"allow_linear": False}, UnsupportedModel, "'umt5' family"),
         (config_with(activation_function="mish"), {"allow_linear": False}, UnsupportedModel, "mish"),
-        (config_with(quantization_config={"quant_method": "gptq"}), {}, UnsupportedModel, "already quantized"),
+        (config_with(quantization_config={"quant_method": "hqq"}), {}, UnsupportedModel, "method is hqq"),
         (config_with(architectures=["MyOwnHead"]), {}, ValueError, "MyOwnHead.*pass model_class"),
         (config_with(), {"model_class": transformers.BertModel}, ValueError, "BertModel cannot load"),
         (config_with(), {"model_class": transformers.AutoModelForMaskedLM}, ValueError, "no class for the 'gpt2'"),

@@ -66,7 +66,9 @@ class LinearConversion:
 def check_packable(model: Any) -> None:
     """Refuse a model that even the linear tier cannot run: one that is already quantized, or not on one device."""
     if getattr(model.config, "quantization_config", None):
-        raise UnsupportedModel("The model is already quantized (quantization_config): load its unquantized original")
+        raise UnsupportedModel(
+            "The model is already quantized (quantization_config): give its name or folder to inference.from_pretrained"
+        )
     for name, weight in model.named_parameters():
         if weight.device != model.device:
             where = "has no values: it is on the meta device" if weight.is_meta else f"is on {weight.device}"

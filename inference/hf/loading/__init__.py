@@ -12,8 +12,8 @@ from .location import Location
 from .manifest import CONFIG, MANIFEST, TENSORS
 from .packed_folder import BadFolder, PackedFolder
 from .pretrained import Pretrained
+from .quantized_safetensors import open_safetensors
 from .sentence_files import SentenceFiles
-from .stream import StockCheckpoint
 
 
 def open_pretrained(location: Location, gguf_file: str | None = None) -> Pretrained:
@@ -42,11 +42,11 @@ def open_tokenizer(location: Location, gguf_file: str | None = None) -> Any:
     return read_tokenizer(GgufFile(locate.fetch(*chosen)))
 
 
-def _open_checkpoint(location: Location) -> StockCheckpoint:
+def _open_checkpoint(location: Location) -> Pretrained:
     lacks_config = location.folder is None and not location.find(CONFIG)
     if lacks_config and (adapter_config := location.find(model_path.ADAPTER_CONFIG)):
         raise model_path.adapter_error(location.name, adapter_config)
-    checkpoint = StockCheckpoint(location)
+    checkpoint = open_safetensors(location)
     if SentenceFiles(location).pools:
         checkpoint.use_class(model_classes.embedder_class(location, checkpoint.config, checkpoint.saved_class))
     return checkpoint

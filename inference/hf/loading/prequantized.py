@@ -5,7 +5,7 @@ as in any model that it loads.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from ...weights.joined import Joined, LazyJoinMode
 from ...weights.lazy import LazyMatrix
 from ...weights.precision import BY_DTYPE
 from ...weights.source import TensorSource
+from ..conversion.mtp_head import mtp_head_among
 from ..conversion.origin import Origin
 from ..conversion.source import read_model
 from ..skeleton import building
@@ -71,9 +72,9 @@ class PrequantizedCheckpoint(Pretrained):
             return Origin(self.stock_model(dtype))
         weights = self.read_weights(dtype)
         with LazyJoinMode():
-            model = self._model(weights.state, dtype)
+            model = self._model(dict(weights.state), dtype)
         origin = _FileOrigin(model, dtype, cache(lambda: self.new_skeleton(dtype)), self._location)
-        origin.mapped = weights.mapped
+        origin.state, origin.mapped = weights
         if self.quantization is not None and requested.dtype is None:
             origin.weights_format, origin.calibrates = GROUPWISE, False
         return origin
@@ -106,6 +107,7 @@ class PrequantizedCheckpoint(Pretrained):
 
 
 class _FileOrigin(StreamedOrigin):
+    state: Mapping[str, Tensor] = {}
     mapped: Sequence[Tensor] = ()
 
     def existing_format(self, entry: Entry) -> WeightFormat | None:
@@ -115,7 +117,7 @@ class _FileOrigin(StreamedOrigin):
         return regrouping.format_for(matrix, entry.columns) or BY_DTYPE[self.dtype]
 
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
-        return None
+        return mtp_head_among(self.model, stack, entries, self.state, self.state.__getitem__, self.read)
 
     def _inner(self, path: str, skeleton: Callable[[], Any]) -> StreamedOrigin:
         inner = _FileOrigin(self.model.get_submodule(path), self.dtype, skeleton, self._location)

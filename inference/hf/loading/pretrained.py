@@ -26,8 +26,6 @@ class Pretrained:
     """The name of another program's quantization, such as "GGUF Q4_K_M" or "AWQ", if the weights have one."""
 
     def __init__(self, name: str, config: Any, dtype: torch.dtype) -> None:
-        if getattr(config, "quantization_config", None):
-            raise UnsupportedModel(f"{name} is already quantized (quantization_config): load its unquantized original")
         self.name, self.config, self.dtype = name, config, dtype
         self._model_class: Any = None
 
