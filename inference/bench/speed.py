@@ -10,6 +10,7 @@ from torch import nn
 
 from ..families import multimodal
 from ..layers.moe import Moe
+from ..weights.packed import MixedWeight
 from ..weights.quantized import SPLIT_INT8
 
 TIMING_CONFIG: dict[str, Any] = {"speculate": False, "prefix_cache_mb": 0}
@@ -110,4 +111,6 @@ def _stored_bytes(weight: Any) -> int:
     if operand is None:
         return weight.nbytes
     packed = operand.matrices[0].weight
+    if isinstance(packed, MixedWeight):  # The modules that it stacks are counted together.
+        return weight.numel() * packed.nbytes // math.prod(packed.shape)
     return weight.numel() // packed.inputs * packed.format.row_size(packed.inputs) * packed.data.itemsize

@@ -12,7 +12,9 @@ from torch import nn
 
 from ..config import DTYPE_NAMES, Batches, Execution, InferenceConfig
 from ..runtime.target import Target
+from ..weights.groupwise import GROUPWISE
 from ..weights.store import WeightStore
+from ..weights.summary import format_lines
 from .linear_tier import LinearTier
 from .runner import Runner
 
@@ -183,7 +185,8 @@ class InferenceEngine(nn.Module):
             parts.append(f"towers not fused, and loaded on first use: {'/'.join(self._towers)}")
         if reason:
             parts += ["coverage=linear", *(f"{path} is fused" for tier in self._linear for path in tier.fused)]
-        return f"InferenceEngine({', '.join(parts)}{reason})"
+        formats = format_lines(stores) if store.precision.weights is GROUPWISE else []
+        return "\n  ".join([f"InferenceEngine({', '.join(parts)}{reason})", *formats])
 
 
 def without_calibration_batches(config: Execution) -> Execution:

@@ -18,8 +18,9 @@ from torch import Tensor
 from ..system.huge_pages import on_huge_pages
 from ..system.resident import MappedPages
 from .entries import is_mapped
+from .groupwise import GROUPWISE
 from .layout import Layout
-from .packed import PackedWeight, Packer
+from .packed import MixedWeight, PackedWeight, Packer
 from .precision import FORMATS
 
 _PAGE = 4096
@@ -46,11 +47,16 @@ class MatrixRecord(BaseModel):
     """Whether the matrix has `columns` but no `mean`."""
     reordered: bool = False
     """Whether the matrix has an `order`."""
+    source_type: str = ""
+    pieces: "list[MatrixRecord]" = []
+    """For a matrix whose rows have several formats. The tensors of piece i are named as for a matrix "<name>.<i>"."""
 
 
 def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[str, Tensor]]:
     """Return a matrix's record and its tensors, on the CPU. The bias is not included."""
     weight = Packer(torch.device("cpu"), panels=True).adopt(weight)
+    pieces = weight.pieces if isinstance(weight, MixedWeight) else ()
+    saved_pieces = [matrix_tensors(f"{name}.{index}", piece) for index, piece in enumerate(pieces)]
     record = MatrixRecord(
         format=weight.format.name,
         outputs=weight.outputs,
@@ -59,13 +65,22 @@ def matrix_tensors(name: str, weight: PackedWeight) -> tuple[MatrixRecord, dict[
         conditioned="mean" in weight.parts,
         balanced="columns" in weight.parts and "mean" not in weight.parts,
         reordered="order" in weight.parts,
+        source_type=weight.source_type,
+        pieces=[piece for piece, _ in saved_pieces],
     )
+    if saved_pieces:
+        return record, {key: values for _, tensors in saved_pieces for key, values in tensors.items()}
     return record, {f"{name}.{part}": values for part, values in {"data": weight.data, **weight.parts}.items()}
 
 
 def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> PackedWeight:
     """Pop a matrix's tensors from `tensors` and rebuild it. Each must have exactly the size that a kernel reads."""
-    if (format := FORMATS.get(record.format)) is None:
+    if record.pieces:
+        pieces = [take_matrix(f"{name}.{index}", piece, tensors) for index, piece in enumerate(record.pieces)]
+        if any(piece.gated or piece.pieces or piece.inputs != record.inputs for piece in record.pieces):
+            raise ValueError(f"the pieces of {name} do not make up one matrix")
+        return MixedWeight.of(pieces)
+    if (format := FORMATS.get(record.format)) is None or format is GROUPWISE:
         raise ValueError(f"{name} has the unknown format {record.format!r}")
     layout = Layout(record.outputs, record.inputs, record.gated, panels=True)
 
@@ -84,7 +99,9 @@ def take_matrix(name: str, record: MatrixRecord, tensors: dict[str, Tensor]) -> 
         parts["order"] = order = take("order", torch.int32, (layout.inputs,))
         if not torch.equal(order.sort().values, torch.arange(layout.inputs, dtype=torch.int32, device="cpu")):
             raise ValueError(f"{name}.order is not a permutation of its inputs")
-    return PackedWeight(format, layout, take("data", format.dtype, layout.shape(format)), parts)
+    return PackedWeight(
+        format, layout, take("data", format.dtype, layout.shape(format)), parts, source_type=record.source_type
+    )
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:

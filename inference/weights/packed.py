@@ -1,7 +1,8 @@
 """One matrix in its weight format and layout, and packing it a chunk of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..runtime.target import Target
 from ..system import threads
 from ..system.huge_pages import Slabs
 from .formats import FP32, FP32_AS_BF16, Parts, WeightFormat
+from .groupwise import GROUPWISE
 from .layout import PANEL, Layout, Matrix, row_chunks
 
 _ENCODED_CHUNKS = 4  # Codes are bytes, so this many chunks take the cache of one chunk of floats.
@@ -31,6 +33,8 @@ class PackedWeight:
     parts: Parts
     bias: Tensor | None = None
     """The fp32 bias, in the order of the stored rows."""
+    source_type: str = ""
+    """The type that the matrix had in a quantized checkpoint, such as "Q4_K"."""
 
     @property
     def outputs(self) -> int:
@@ -80,6 +84,42 @@ class PackedWeight:
         """Return this weight with `bias` attached. `bias` is fp32, in the layer's order."""
         all_rows = slice(0, self.layout.stored_rows)
         return replace(self, bias=None if bias is None else self.layout.stored_order(bias, all_rows))
+
+
+@dataclass(frozen=True)
+class MixedWeight(PackedWeight):
+    """A matrix whose consecutive rows have different formats. Only its pieces have codes, and each is multiplied by
+    itself. It is never gated."""
+
+    pieces: tuple[PackedWeight, ...] = ()
+
+    @classmethod
+    def of(cls, pieces: Sequence[PackedWeight]) -> "MixedWeight":
+        layout = replace(pieces[0].layout, outputs=sum(piece.outputs for piece in pieces))
+        return cls(GROUPWISE, layout, pieces[0].data.new_empty(0), {}, pieces=tuple(pieces))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
+
+    def with_rows(self) -> Iterator[tuple[PackedWeight, slice]]:
+        """Yield each piece with its rows of the whole."""
+        for piece, stop in zip(self.pieces, accumulate(piece.outputs for piece in self.pieces), strict=True):
+            yield piece, slice(stop - piece.outputs, stop)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        values = rows.new_empty(len(rows), self.inputs, dtype=torch.float32)
+        for piece, own in self.with_rows():
+            if (inside := (rows >= own.start) & (rows < own.stop)).any():
+                values[inside] = piece.gather(rows[inside] - own.start)
+        return values
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        return torch.cat([piece.unpack(dtype) for piece in self.pieces])
+
+    def with_bias(self, bias: Tensor | None) -> PackedWeight:
+        pieces = tuple(piece.with_bias(None if bias is None else bias[rows]) for piece, rows in self.with_rows())
+        return replace(self, bias=super().with_bias(bias).bias, pieces=pieces)
 
 
 class Packer:
@@ -137,6 +177,8 @@ class Packer:
 
     def adopt(self, weight: PackedWeight) -> PackedWeight:
         """Return `weight` in this packer's layout and on its device, without a bias. Share its memory if both match."""
+        if isinstance(weight, MixedWeight):
+            return MixedWeight.of([self.adopt(piece) for piece in weight.pieces])
         old, format = weight.layout, weight.format
         if old.panels == self._panels and weight.data.device == self._device:
             return replace(weight, bias=None)
@@ -148,7 +190,7 @@ class Packer:
             layout.write(data, format, rows, layout.stored_order(_Codes(weight), rows).to(self._device))
         for name in format.row_parts:
             parts[name] = layout.stored_order(old.layer_order(parts[name]), slice(0, layout.stored_rows))
-        return PackedWeight(format, layout, data, parts)
+        return PackedWeight(format, layout, data, parts, source_type=weight.source_type)
 
     def _new(self, layout: Layout, format: WeightFormat) -> Tensor:
         if self._panels:

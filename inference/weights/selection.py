@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .layout import PANEL, Layout
-from .packed import PackedWeight
+from .packed import MixedWeight, PackedWeight
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Selection:
     @classmethod
     def of(cls, weight: PackedWeight, rows: Tensor) -> "Selection":
         """Select `rows` of `weight`. The indices are on the CPU, and follow the layer's order."""
+        if isinstance(weight, MixedWeight):
+            for piece, own in weight.with_rows():
+                if own.start <= rows.min() and rows.max() < own.stop:
+                    return cls.of(piece, rows - own.start)
+            return cls(weight.pieces, rows.to(weight.data.device))
         stored, unit = weight.layout.stored_index(rows), PANEL if weight.layout.panels else 1
         ordered = stored.sort().values
         cuts = [0, *((ordered.diff() > 2 * PANEL).nonzero()[:, 0] + 1).tolist(), len(ordered)]

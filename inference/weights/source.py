@@ -1,7 +1,7 @@
 """A model's unsharded weights on their way into the store, from either a live model or a packed folder."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from .layout import Matrix
+
+Run = tuple[Matrix, range]
+"""Some rows of a matrix."""
 
 
 @dataclass(frozen=True)
@@ -26,28 +29,24 @@ class Stacked:
     """A lazy concatenation of row ranges from other matrices, optionally limited to some columns. Nothing is copied
     until a chunk is read, so joining, reordering and sharding take no memory."""
 
-    def __init__(self, runs: Sequence[tuple[Matrix, range]], columns: range | None = None) -> None:
+    def __init__(self, runs: Sequence[Run], columns: range | None = None) -> None:
         self._runs, self._columns = runs, range(runs[0][0].shape[1]) if columns is None else columns
         self._starts = [0, *accumulate(len(rows) for _, rows in runs)]
         self.shape = self._starts.pop(), len(self._columns)
 
-    @property
-    def parts(self) -> list[Matrix]:
-        """The distinct matrices that the rows come from."""
-        return list({id(matrix): matrix for matrix, _ in self._runs}.values())
-
-    def map(self, function: Callable[[Matrix], Matrix]) -> "Stacked":
-        """Return the same rows, with all their columns, of the matrices that `function` makes from the parts."""
-        mapped = {id(matrix): function(matrix) for matrix in self.parts}
-        return Stacked([(mapped[id(matrix)], rows) for matrix, rows in self._runs])
+    def runs_of(self, wanted: range) -> Iterator[Run]:
+        """Yield the rows of the other matrices that make up the `wanted` rows."""
+        for index in range(bisect_right(self._starts, wanted[0]) - 1, bisect_right(self._starts, wanted[-1])):
+            (matrix, rows), offset = self._runs[index], self._starts[index]
+            first = wanted.start - offset if wanted.start >= offset else (wanted.start - offset) % wanted.step
+            if inside := rows[first : wanted.stop - offset : wanted.step]:
+                yield matrix, inside
 
     def __getitem__(self, wanted: slice) -> Tensor:
-        pieces = []
-        for index in range(bisect_right(self._starts, wanted.start) - 1, bisect_right(self._starts, wanted.stop - 1)):
-            (matrix, rows), offset = self._runs[index], self._starts[index]
-            inside = rows[max(wanted.start - offset, 0) : wanted.stop - offset]
-            covering = matrix[inside.start : inside.stop - inside.step + 1]
-            pieces.append(covering[:: inside.step, self._columns.start : self._columns.stop])
+        pieces = [
+            matrix[rows[0] : rows[-1] + 1][:: rows.step, self._columns.start : self._columns.stop]
+            for matrix, rows in self.runs_of(range(wanted.start, wanted.stop))
+        ]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 

@@ -14,7 +14,7 @@ from ..system import budget
 from . import regrouping
 from .entries import HEAD, Entry, is_mapped
 from .formats import FP16, FP32, FP32_AS_BF16, WeightFormat
-from .groupwise import GROUPWISE, VARIANTS, GroupwiseFormat
+from .groupwise import GROUPWISE, VARIANTS
 from .layout import Matrix
 from .packed import PackedWeight, Packer
 from .precision import BY_DTYPE, Precision
@@ -175,7 +175,8 @@ def is_allowed_format(entry: Entry, format: WeightFormat, precision: Precision) 
     if format is SPLIT_INT8 and not entry.mean_centered:
         return False
     if precision.weights is GROUPWISE and entry.kind != "router":
-        return format.selected in (*VARIANTS, INT8, BY_DTYPE[precision.dtype])
+        mixed = [GROUPWISE] * _can_be_mixed(entry)
+        return format.selected in (*VARIANTS, *mixed, INT8, BY_DTYPE[precision.dtype])
     choices = [format_of(entry, precision).selected]
     if precision.weights.quantized and entry.kind != "router":
         choices += [BY_DTYPE[precision.dtype], INT8, INT8 if entry.mean_centered else precision.weights]
@@ -190,13 +191,26 @@ def _distinct_matrices(entries: Sequence[Entry], source: TensorSource) -> list[E
 def _is_packed(matrix: Matrix, entry: Entry, precision: Precision) -> TypeGuard[PackedWeight]:
     """Return whether the source already has this rank's part in the wanted format."""
     wanted = format_of(entry, precision).selected
-    return entry.is_whole and isinstance(matrix, PackedWeight) and matrix.format.selected == wanted
+    return entry.is_whole and isinstance(matrix, PackedWeight) and wanted in (matrix.format.selected, GROUPWISE)
+
+
+def _pieces(entry: Entry, matrix: Matrix, precision: Precision) -> list[regrouping.Piece]:
+    shard = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]])
+    return regrouping.choose_pieces(shard, entry.columns, BY_DTYPE[precision.dtype], _can_be_mixed(entry))
+
+
+def _can_be_mixed(entry: Entry) -> bool:
+    return entry.kind == "linear" and not entry.gated
 
 
 def _min_packed_bytes(entry: Entry, matrix: Matrix, precision: Precision, ranks: Ranks) -> int:
     if _is_packed(matrix, entry, precision):
         return 0  # It stays in its file.
     (rows, inputs), format = matrix.shape, format_of(entry, precision)
+    if format is GROUPWISE:
+        inputs = len(entry.columns or range(inputs))
+        pieces = _pieces(entry, matrix, precision)
+        return sum(len(rows) * format.row_size(inputs) for runs, format in pieces for _, rows in runs)
     itemsize = min(format.dtype.itemsize, FP32_AS_BF16.dtype.itemsize)
     return rows * format.row_size(inputs) * itemsize // (1 if entry.is_whole else ranks.size)
 
@@ -206,9 +220,8 @@ def _pack_matrix(
 ) -> PackedWeight:
     if _is_packed(matrix, entry, precision):
         return packer.adopt(matrix)
-    if isinstance(format := format_of(entry, precision), GroupwiseFormat):
-        shard = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]])
-        return regrouping.regroup(shard, format, packer, entry.gated, entry.columns or range(matrix.shape[1]))
+    if (format := format_of(entry, precision)) is GROUPWISE:
+        return regrouping.pack_pieces(_pieces(entry, matrix, precision), entry.columns, packer, entry.gated)
     columns = matrix.parts.get("columns") if isinstance(matrix, PackedWeight) and not entry.mean_centered else None
     if not entry.is_whole:
         matrix = Stacked([(matrix, rows) for rows in entry.rows or [range(matrix.shape[0])]], entry.columns)

@@ -13,6 +13,7 @@ from inference.weights.packed import Packer
 from inference.weights.precision import FORMATS
 
 from ..weights.random_codes import RandomCodes, regrouped
+from ..weights.test_groupwise import mixed_matrix
 from .exact import threads
 from .steps import error, step_of, step_with, target
 
@@ -64,6 +65,15 @@ def test_a_norm_a_bias_and_a_gate_are_fused(rows, reordered, device):
     norm = Norm("layer_norm", gain.to(device), shift.to(device), 1e-5)
     out = product(x, weight.with_bias(bias.to(device)), device, norm=norm, activation="silu")
     assert error(out, F.silu(gate) * up) < 1.5 * TOLERANCE  # The errors of two products.
+
+
+@pytest.mark.parametrize("rows", [1, 5, 70])
+def test_a_matrix_of_several_formats_matches_float64(rows, device):
+    (matrix, weights), x, bias = mixed_matrix(), torch.randn(rows, 128), torch.randn(62)
+    weight = regrouped(matrix, Packer.for_target(target(device)), can_split=True).with_bias(bias.to(device))
+    out, expected = product(x, weight, device), x.double() @ weights.T + bias
+    assert error(out[:, :59], expected[:, :59]) < TOLERANCE
+    assert error(out[:, 59:], expected[:, 59:]) < 1e-6
 
 
 @pytest.mark.large

@@ -5,7 +5,9 @@ import math
 import torch
 
 from inference.weights import regrouping
+from inference.weights.formats import FP32
 from inference.weights.prequantized import Groups, QuantizedMatrix
+from inference.weights.source import Stacked
 
 
 class RandomCodes(QuantizedMatrix):
@@ -28,6 +30,9 @@ class RandomCodes(QuantizedMatrix):
         return Groups(*(part if part is None else part[rows] for part in self.stored))
 
 
-def regrouped(matrix, packer, gated=False, columns=None):
-    format = regrouping.format_for(matrix, columns)
-    return regrouping.regroup(matrix, format, packer, gated, columns or range(matrix.shape[1]))
+def stacked(*matrices):
+    return Stacked([(matrix, range(matrix.shape[0])) for matrix in matrices])
+
+
+def regrouped(matrix, packer, gated=False, columns=None, can_split=False):
+    return regrouping.pack_pieces(regrouping.choose_pieces(matrix, columns, FP32, can_split), columns, packer, gated)

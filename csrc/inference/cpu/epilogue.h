@@ -43,7 +43,7 @@ template <Activation A, bool kClampedSwiglu = false>
 void apply_epilogue(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel,
                     const float* mean_terms) {
   const int width = p.gated ? kPanel / 2 : kPanel;
-  const int64_t stride = p.outputs, columns = std::min<int64_t>(width, stride - panel * width);
+  const int64_t stride = p.out_stride, columns = std::min<int64_t>(width, p.outputs - panel * width);
   const auto load_or = [&](const float* values, int i, float fallback) {
     return values ? load(values + panel * kPanel + i) : splat(fallback);
   };
@@ -79,7 +79,7 @@ inline void prefetch_epilogue(const LinearParams& p, int64_t row, int count, int
   if (p.scales) prefetch(p.scales + panel * kPanel, kPanel);
   if (p.bias) prefetch(p.bias + panel * kPanel, kPanel);
   for (int64_t r = row; r < row + count; ++r) {
-    const int64_t at = r * p.outputs + panel * (p.gated ? kPanel / 2 : kPanel);
+    const int64_t at = r * p.out_stride + panel * (p.gated ? kPanel / 2 : kPanel);
     prefetch(p.out + at, p.gated ? kPanel / 2 : kPanel);
     if (p.residual) prefetch(p.residual + at, p.gated ? kPanel / 2 : kPanel);
   }

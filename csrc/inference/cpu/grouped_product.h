@@ -91,7 +91,7 @@ class GroupedGemm {
     const int64_t skipped_bytes = first_output / kPanel * panel_bytes<F>(ceil_div(p_.inputs, kBlock));
     expert_params_ = p_;
     expert_params_.weight = static_cast<const char*>(p_.weight) + skipped_bytes;
-    expert_params_.out += first_row * p_.outputs;
+    expert_params_.out += first_row * p_.out_stride;
     if (p_.scales) expert_params_.scales += first_output;
     if (p_.bias) expert_params_.bias += first_output;
     if (!p_.sources) expert_params_.x += first_row * p_.inputs;

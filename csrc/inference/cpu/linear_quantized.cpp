@@ -36,7 +36,7 @@ void screened_linear(const LinearParams& p, Context& context) {
   exact.use_rows_of(estimate);
   const Range my_panels = context.share(ceil_div(p.outputs, kPanel));
   for (int64_t row = 0; row < rows; ++row) {
-    const float* out = p.out + row * p.outputs;
+    const float* out = p.out + row * p.out_stride;
     float& top = maxima[row * context.threads + context.thread] = -kInfinity;
     int64_t best = -1;
     for (int64_t panel = my_panels.begin; panel < my_panels.end; ++panel)
@@ -50,7 +50,7 @@ void screened_linear(const LinearParams& p, Context& context) {
     const float top = *std::max_element(maxima + row * context.threads, maxima + (row + 1) * context.threads);
     const float margin = kMarginStddevs * kLowNibbleStddev * estimate.encoded_norm(row);
     for (int64_t panel = my_panels.begin; panel < my_panels.end; ++panel)
-      if (panel_max(p, p.out + row * p.outputs, panel, margin) >= top) exact.stream({panel, panel + 1});
+      if (panel_max(p, p.out + row * p.out_stride, panel, margin) >= top) exact.stream({panel, panel + 1});
   }
 }
 

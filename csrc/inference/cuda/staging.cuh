@@ -18,9 +18,9 @@ struct StagedParams : GroupedParams {
   void* staged;     // [x_rows, padded inputs] operands. For the epilogue, fp32 [rows, stored rows] sums.
   RowTerms* terms;  // [x_rows]
 
-  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride, offsets,
-            sources, x_rows, staged, terms)
+  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, out_stride, norm, gain, shift, epsilon, weight, bias, scales,
+            columns, mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride,
+            offsets, sources, x_rows, staged, terms)
 };
 
 // In mma.cu, 4 lanes take 8 inputs each of a row, and a warp takes 8 rows. The staged rows are stored in chunks of this

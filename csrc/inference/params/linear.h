@@ -26,6 +26,7 @@ struct LinearParams {
   const float* x;         // [rows, inputs]
   float* out;             // [rows, outputs]; may be the residual, never x.
   const float* residual;  // [rows, outputs] or null.
+  int64_t out_stride;     // The distance between the rows of `out`, and of `residual`.
 
   int64_t norm;
   const float* gain;   // [inputs] or null.
@@ -45,8 +46,8 @@ struct LinearParams {
   float swiglu_alpha, swiglu_limit;
   int64_t exact;  // x must not be rounded to the weight's format.
 
-  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact)
+  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, out_stride, norm, gain, shift, epsilon, weight, bias, scales,
+            columns, mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact)
 };
 
 // Grouped GEMM for MoE: one linear layer for each expert, on that expert's rows of `out`. The experts' weights are
@@ -57,9 +58,9 @@ struct GroupedParams : LinearParams {
   const int32_t* offsets;  // [experts + 1]: where each expert's rows begin.
   const int32_t* sources;  // [rows]: the row of x for each row of `out`. Null means the same row.
 
-  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, norm, gain, shift, epsilon, weight, bias, scales, columns,
-            mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride, offsets,
-            sources)
+  FI_FIELDS(step, rows, inputs, outputs, x, out, residual, out_stride, norm, gain, shift, epsilon, weight, bias, scales,
+            columns, mean, variant, order, activation, gated, swiglu_alpha, swiglu_limit, exact, experts, stride,
+            offsets, sources)
 };
 
 }  // namespace fi

@@ -354,7 +354,7 @@ class _PackedFolderOrigin(LoadingOrigin):
         if self.calibrates:
             return None
         weight = cast(PackedWeight, self._part.weights.matrices[entry.name])
-        return (entry.columns and regrouping.format_for(weight, entry.columns)) or weight.format.selected
+        return GROUPWISE if regrouping.is_quantized(weight) else weight.format.selected
 
     def recorded_references(self) -> list[Reference]:
         return self._part.references

@@ -114,7 +114,7 @@ class _FileOrigin(StreamedOrigin):
         if self.weights_format is None:
             return None
         matrix = read_model(self.model, [entry]).matrices[entry.name]
-        return regrouping.format_for(matrix, entry.columns) or BY_DTYPE[self.dtype]
+        return GROUPWISE if regrouping.is_quantized(matrix) else BY_DTYPE[self.dtype]
 
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
         return mtp_head_among(self.model, stack, entries, self.state, self.state.__getitem__, self.read)

@@ -41,7 +41,7 @@ from ...spec import ModelSpec, StackSpec
 from ...system import threads
 from ...system.huge_pages import Slabs
 from ...weights.formats import WeightFormat
-from ...weights.packed import PackedWeight, Packer
+from ...weights.packed import MixedWeight, PackedWeight, Packer
 from ...weights.precision import FORMATS
 from ...weights.store import WeightStore
 from .parameter import PackedParameter, Values
@@ -126,7 +126,7 @@ class _Receiver:
     @torch.inference_mode(False)
     def matrix(self, fields: dict[str, Any]) -> PackedWeight:
         """Rebuild a packed matrix, in the layout that this process's back end reads."""
-        sent = PackedWeight(**fields)
+        sent = (MixedWeight if "pieces" in fields else PackedWeight)(**fields)
         weight = self._packer_and_op_on(sent.data.device)[0].adopt(sent)
         return weight.with_bias(None if sent.bias is None else sent.layout.layer_order(sent.bias))
 
@@ -174,7 +174,8 @@ class _StandIn:
             arguments = value._lazy_values, value.shape, value.dtype, value.device, value._is_param
             return _Receiver.handle, (_SENDER, arguments, value.operand, value.bias_of)
         if isinstance(value, PackedWeight):
-            return _Receiver.matrix, (_SENDER, _stand_ins(_fields(value)))
+            pieces = {"pieces": tuple(map(_stand_in, value.pieces))} if isinstance(value, MixedWeight) else {}
+            return _Receiver.matrix, (_SENDER, _stand_ins(_fields(value)) | pieces)
         array = _bytes(value).numpy(force=True)
         # Protocol 2, which `torch.save` uses, would encode an array's bytes as text. This tensor holds only them.
         sent = torch.from_numpy(array) if int(protocol) < 3 else array

@@ -16,7 +16,7 @@ from ...runtime import abi
 from ...runtime.backend import Backend
 from ...runtime.plan import bind, submit_python
 from ...spec.mlp import ClampedSwiglu
-from ...weights.packed import PackedWeight
+from ...weights.packed import MixedWeight, PackedWeight
 from ...weights.quantized import SPLIT_INT8
 from . import gpu_product
 from .base import PlanOp, check_rows
@@ -62,6 +62,22 @@ class LinearOp(PlanOp):
         """
         check_rows(weight.data.device, len(x), x=(x, weight.inputs), out=(out, weight.outputs))
         check_rows(x.device, len(x), residual=(residual, weight.outputs))
+        pieces = weight.with_rows() if isinstance(weight, MixedWeight) else [(weight, slice(None))]
+        for piece, outputs in pieces:
+            piece_residual = None if residual is None else residual[:, outputs]
+            self._multiply(x, piece, out[:, outputs], step, norm, activation, piece_residual, greedy)
+
+    def _multiply(
+        self,
+        x: torch.Tensor,
+        weight: PackedWeight,
+        out: torch.Tensor,
+        step: Step | None,
+        norm: Norm | None,
+        activation: Activation,
+        residual: torch.Tensor | None,
+        greedy: bool,
+    ) -> None:
         if self._backend(x.device) == "torch":
 
             def run() -> None:
@@ -80,6 +96,7 @@ class LinearOp(PlanOp):
             return
         fields = product_fields(weight, norm, activation)
         fields |= {"step": step and step.header, "rows": len(x), "x": x, "out": out, "residual": residual}
+        fields["out_stride"] = out.stride(0)
         method = gpu_product.method(weight.format, len(x)) if self._backend(x.device) == "cuda" else None
         if method == "cublas":
             submit_python(partial(self._through_cublas, weight, step, fields), capturable=True)
@@ -171,6 +188,7 @@ def product_fields(weight: PackedWeight, norm: Norm | None, activation: Activati
     return dict(
         inputs=weight.inputs,
         outputs=weight.outputs,
+        out_stride=weight.outputs,
         **norm_fields(norm),
         **weight.kernel_fields(),
         order=weight.parts.get("order"),

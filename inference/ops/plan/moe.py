@@ -170,6 +170,7 @@ class GroupedLinearOp(PlanOp):
             return
         fields = product_fields(weight, norm, activation) | {"step": None, "residual": None}
         fields |= {"rows": pairs, "outputs": experts.outputs, "x": x, "out": out, "sources": sources}
+        fields |= {"out_stride": experts.outputs}
         fields |= {"experts": experts.count, "stride": experts.stride, "offsets": routing.offsets}
         if method == "mma":
             self._launch("mma_linear", weight.format, x.device, **fields, **gpu_product.staging_fields(weight, len(x)))
