@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(GroupedParams p, int 
   const auto epilogue = [&](int pair, bool is_writer, auto sum) {
     const int token = lane / (2 * kLanesPerSum), half = lane / kLanesPerSum % 2;
     const int column = p.gated ? pair : 2 * pair + half;
-    const int64_t out_index = (first + token) * p.outputs + column;
+    const int64_t out_index = (first + token) * p.out_stride + column;
     const bool writes = is_writer && token < tokens && (p.gated ? half == 0 : column < outputs);
     float scale = 1, bias = 0, residual = 0;
     const float total = sum([&] {

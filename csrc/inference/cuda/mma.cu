@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks<W>(kParts))
   FI_ROLLED
   for (int token = threadIdx.x / block_pairs; token < least(tile.tokens, kParts * kTokens);
        token += kThreads / block_pairs) {
-    const int64_t out_index = (tile.first + token) * p.outputs + output;
+    const int64_t out_index = (tile.first + token) * p.out_stride + output;
     const RowTerms terms = p.terms[tile.source(p, token)];
     float v[2] = {}, residual[2] = {};
     if (p.residual) residual[0] = p.residual[out_index], residual[1] = p.residual[out_index + count - 1];

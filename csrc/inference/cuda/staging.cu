@@ -48,7 +48,7 @@ __global__ void epilogue_kernel(StagedParams p) {
   float v[4], up[4] = {1, 1, 1, 1}, residual[4] = {};
   read(v, products + at, remaining);
   if (p.gated) read(up, products + p.outputs + at, remaining);
-  if (p.residual) read(residual, p.residual + row * p.outputs + at, remaining);
+  if (p.residual) read(residual, p.residual + row * p.out_stride + at, remaining);
   const auto apply_scales = [&](float (&values)[4], int64_t stored) {
     float scale[4] = {1, 1, 1, 1}, bias[4] = {};
     if (p.scales) read(scale, p.scales + stored, remaining);
@@ -60,7 +60,7 @@ __global__ void epilogue_kernel(StagedParams p) {
   if (p.gated) apply_scales(up, p.outputs + at);
   FI_UNROLL
   for (int i = 0; i < 4; ++i) v[i] = activate_and_gate(p, v[i], up[i]) + residual[i];
-  write(p.out + row * p.outputs + at, v, remaining);
+  write(p.out + row * p.out_stride + at, v, remaining);
 }
 
 struct WidenParams {
