@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import huggingface_hub
 import pytest
@@ -94,6 +95,24 @@ def test_fused_families_follow_the_dequantized_model(family, streaming, tmp_path
     request = {"inputs": INPUT_IDS, "max_new_tokens": 6, "do_sample": False}
     assert torch.equal(exact.generate(**request), stock.generate(**request))
     assert_identical(assert_reopens(engine, tmp_path / "packed"), engine)
+
+
+@slow
+@pytest.mark.parametrize("family", [name for name in tiny.CONFIGS if name not in ("gpt2", "gte", "nomic_bert")])
+def test_fused_families_stream_their_quantized_layers(family, streaming, tmp_path):
+    """FP8 tools leave GPT-2's `Conv1D` alone. transformers splits the QKV matrix of GTE and Nomic, which widens it."""
+    tiny.model(family, **every_expert(family) if family in tiny.MIXTURES else {}).save_pretrained(
+        folder := tmp_path / "model"
+    )
+    tensors = load_file(folder / "model.safetensors").items()
+    layers = [
+        name for name, x in tensors if x.dim() == 2 and re.search(r"\.\d+\.(?!.*(gate|router)\.).*\.weight$", name)
+    ]
+    stock = quantize(folder, *fp8([16, 32]), "|".join(map(re.escape, layers)))
+    with streaming():
+        engine = from_pretrained(folder, allow_linear=False)
+    assert any(format in VARIANTS for format in formats(engine).values())
+    assert_close_to(engine, stock(INPUT_IDS).logits, 2 * ROUNDED_ACTIVATIONS)  # FP8's small values are rounded too.
 
 
 @slow

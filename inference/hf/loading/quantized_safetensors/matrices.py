@@ -84,18 +84,23 @@ class Fp8Matrix(QuantizedMatrix):
 
     def __init__(self, values: Tensor, scales: BlockGrid) -> None:
         super().__init__(Scheme("FP8", 8, ROUNDED_GROUP), scales.shape)
-        self._values, self._scales = values, scales
+        self._bytes, self._scales = values.view(torch.uint8), scales
+        self._table = torch.arange(256, dtype=torch.uint8, device="cpu").view(values.dtype).float()
 
     def groups(self, rows: slice) -> Groups:
         if self._scales.width % ROUNDED_GROUP and self._scales.width < self.shape[1]:
             return round_to_8_bits(self[rows], ROUNDED_GROUP)
-        codes, steps, _ = round_to_8_bits(self._values[rows].float(), ROUNDED_GROUP, power_of_two=True)
+        codes, steps, _ = round_to_8_bits(self._widened(rows), ROUNDED_GROUP, power_of_two=True)
         blocks = torch.arange(0, self.shape[1], ROUNDED_GROUP, device="cpu") // self._scales.width
         return Groups(codes, steps * self._scales[rows][:, blocks])
 
     def __getitem__(self, rows: slice) -> Tensor:
         scales = self._scales[rows].repeat_interleave(self._scales.width, 1)
-        return self._values[rows].float().mul_(scales[:, : self.shape[1]])
+        return self._widened(rows).mul_(scales[:, : self.shape[1]])
+
+    def _widened(self, rows: slice) -> Tensor:
+        """Return the values in fp32. A table is several times faster than torch's cast."""
+        return self._table.index_select(0, self._bytes[rows].flatten().int()).view(-1, self.shape[1])
 
 
 class Fp4Matrix(QuantizedMatrix):
