@@ -14,7 +14,7 @@ import transformers
 from .. import env, families, model_path, terminal
 from ..cache.dense import CacheShape
 from ..cached import cached_property
-from ..config import InferenceConfig
+from ..config import INT4_DTYPE, InferenceConfig
 from ..engine import InferenceEngine
 from ..families import multimodal
 from ..families.family import UnsupportedModel
@@ -151,7 +151,9 @@ class Checkpoint:
         if length > self.positions:
             raise ValueError(f"The request takes {length:,} positions, and {self.name} has {self.positions:,}")
         device = settings.device or torch.device("cpu")
-        effective = settings.model_copy(update={"dtype": settings.dtype or self.packed_dtype})
+        # A quantized file keeps its codes, which take at least as much as our own 4 bits.
+        own_format = INT4_DTYPE if self.quantization else self.packed_dtype
+        effective = settings.model_copy(update={"dtype": settings.dtype or own_format})
         precision = resolve_precision(effective, self._pretrained.dtype, device)
         token_bytes = getattr(self.config, "hidden_size", 0) * precision.dtype.itemsize
         with suppress(UnsupportedModel):  # The cache size of an unknown family cannot be estimated.

@@ -31,6 +31,8 @@ def read_config(file: GgufFile) -> Any:
         raise UnsupportedModel(f"{file.name} has rotated weights ({rotation}), which are not supported")
     if "token_embd.weight" not in file.tensors:
         raise ValueError(f"{file.name} has no token embeddings: it may be an adapter, or only a vocabulary")
+    if not 0 < file["block_count"] <= len(file.tensors):
+        raise ValueError(f"{file.name} claims {file['block_count']} layers, and has {len(file.tensors)} tensors")
     fields = {
         **{ours: file.metadata.get(f"tokenizer.ggml.{theirs}") for ours, theirs in _TOKEN_IDS.items()},
         **ARCHITECTURES[file.architecture](file),
@@ -46,7 +48,7 @@ def _decoder(file: GgufFile, model_type: str, **fields: Any) -> Fields:
     """Return the fields that Llama has, overridden by `fields`."""
     renamed = {ours: file.get(theirs) for theirs, ours in GGUF_CONFIG_MAPPING["llama"].items() if "rope" not in theirs}
     ropes = rope.parameters(file)
-    if (rotated := file.get("rope.dimension_count", _head_dim(file))) != _head_dim(file):
+    if (rotated := file.get("rope.dimension_count")) not in (None, fields.get("head_dim"), _head_dim(file)):
         if model_type != "phi3":
             raise UnsupportedModel(f"{file.name} applies RoPE to only {rotated} values of each head")
         ropes["partial_rotary_factor"] = rotated / _head_dim(file)
@@ -66,7 +68,7 @@ def _head_dim(file: GgufFile) -> int:
 
 
 def _biases(file: GgufFile) -> Fields:
-    return {"attention_bias": file.has("attn_q.bias"), "mlp_bias": file.has("ffn_up.bias")}
+    return {"attention_bias": file.has("attn_output.bias"), "mlp_bias": file.has("ffn_up.bias")}
 
 
 def _experts(file: GgufFile, count: str = "num_experts", width: str = "moe_intermediate_size") -> Fields:
@@ -96,16 +98,79 @@ def _mistral3(file: GgufFile) -> Fields:
     return _decoder(file, "ministral3", rope_parameters=rope.parameters(file) | {"llama_4_scaling_beta": beta})
 
 
-def _granite(file: GgufFile) -> Fields:
-    if file.get("rope.scaling.finetuned") is False:
-        raise UnsupportedModel(f"{file.name} is a Granite model without RoPE, which is not supported")
-    multipliers = {
+def _granite_multipliers(file: GgufFile) -> Fields:
+    return {
         "attention_multiplier": file.get("attention.scale") or _head_dim(file) ** -0.5,
         "embedding_multiplier": file.get("embedding_scale") or 1.0,
         "residual_multiplier": file.get("residual_scale") or 1.0,
-        "logits_scaling": file["logit_scale"],
+        "logits_scaling": file.get("logit_scale") or 1.0,
     }
-    return _decoder(file, "granite", **_biases(file), **multipliers)
+
+
+def _granite(file: GgufFile) -> Fields:
+    if file.get("rope.scaling.finetuned") is False:  # Granite's files use this key to turn RoPE off.
+        raise UnsupportedModel(f"{file.name} is a Granite model without RoPE, which is not supported")
+    return _decoder(file, "granite", **_biases(file), **_granite_multipliers(file))
+
+
+def _granite_hybrid(file: GgufFile) -> Fields:
+    kv_heads = file["attention.head_count_kv"]
+    return _decoder(
+        file,
+        "granitemoehybrid",
+        **_granite_multipliers(file),
+        num_key_value_heads=max(kv_heads),
+        layer_types=["full_attention" if heads else "linear_attention" for heads in kv_heads],
+        position_embedding_type="rope" if file.get("rope.scaling.finetuned", True) else "nope",
+        num_local_experts=file.get("expert_count", 0),
+        num_experts_per_tok=file.get("expert_used_count", 0),
+        shared_intermediate_size=file.get("expert_shared_feed_forward_length") or file["feed_forward_length"],
+        mamba_n_heads=file["ssm.time_step_rank"],
+        mamba_n_groups=file["ssm.group_count"],
+        mamba_d_state=file["ssm.state_size"],
+        mamba_d_conv=file["ssm.conv_kernel"],
+        mamba_expand=file["ssm.inner_size"] // file["embedding_length"],
+        mamba_conv_bias=file.has("ssm_conv1d.bias"),
+    )
+
+
+def _deepseek(file: GgufFile) -> Fields:
+    """DeepSeek-V3 and GLM-4.7-Flash compute the same. DeepSeek-V2 routes by a softmax, without a bias."""
+    if not file.has("exp_probs_b.bias") or file.get("attention.temperature_scale"):
+        raise UnsupportedModel(f"{file.name} is a deepseek2 model unlike DeepSeek-V3, which is not supported")
+    ropes, rotated = rope.parameters(file), file["rope.dimension_count"]
+    if "mscale_all_dim" in ropes:  # This converter stores a tenth of it.
+        ropes["mscale"] = ropes["mscale_all_dim"] = 10 * ropes["mscale_all_dim"]
+    return _decoder(
+        file,
+        "deepseek_v3",
+        **_experts(file, "n_routed_experts"),
+        head_dim=rotated,
+        rope_parameters=ropes,
+        num_hidden_layers=file["block_count"] - file.get("nextn_predict_layers", 0),
+        num_key_value_heads=file["attention.head_count"],
+        q_lora_rank=file.get("attention.q_lora_rank"),
+        kv_lora_rank=file["attention.kv_lora_rank"],
+        qk_rope_head_dim=rotated,
+        qk_nope_head_dim=file.get("attention.key_length_mla", file["attention.key_length"]) - rotated,
+        v_head_dim=file.get("attention.value_length_mla", file["attention.value_length"]),
+        first_k_dense_replace=sum(name.endswith(".ffn_gate.weight") for name in file.tensors),
+        n_shared_experts=file["expert_shared_count"],
+        n_group=file.get("expert_group_count", 1),
+        topk_group=file.get("expert_group_used_count", 1),
+        routed_scaling_factor=file.get("expert_weights_scale", 1.0),
+        norm_topk_prob=file.get("expert_weights_norm", False),
+    )
+
+
+def _gpt2(file: GgufFile) -> Fields:
+    sizes = {ours: file[theirs] for theirs, ours in GGUF_CONFIG_MAPPING["gpt2"].items()}
+    return {
+        "model_type": "gpt2",
+        "n_positions": sizes.pop("n_ctx"),
+        "n_inner": sizes.pop("feed_forward_length"),
+        **sizes,
+    }
 
 
 def _qwen2_moe(file: GgufFile) -> Fields:
@@ -229,14 +294,32 @@ def _lfm2(file: GgufFile) -> Fields:
     return _mapped_by_transformers(file)
 
 
+def _lfm2_moe(file: GgufFile) -> Fields:
+    kv_heads = file["attention.head_count_kv"]
+    return _decoder(
+        file,
+        "lfm2_moe",
+        **_experts(file),
+        num_key_value_heads=max(kv_heads),
+        layer_types=["full_attention" if heads else "conv" for heads in kv_heads],
+        norm_eps=file["attention.layer_norm_rms_epsilon"],
+        conv_L_cache=file["shortconv.l_cache"],
+        num_dense_layers=file.get("leading_dense_block_count", 0),
+    )
+
+
 ARCHITECTURES: dict[str, Callable[[GgufFile], Fields]] = {
+    "deepseek2": _deepseek,
     "gemma": lambda file: _decoder(file, "gemma"),
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gpt-oss": _gpt_oss,
+    "gpt2": _gpt2,
     "granite": _granite,
+    "granitehybrid": _granite_hybrid,
     "lfm2": _lfm2,
+    "lfm2moe": _lfm2_moe,
     "llama": _llama,
     "mistral3": _mistral3,
     "olmo2": _olmo2,
@@ -244,7 +327,7 @@ ARCHITECTURES: dict[str, Callable[[GgufFile], Fields]] = {
     "phi3": _phi3,
     "qwen2": lambda file: _decoder(file, "qwen2"),
     "qwen2moe": _qwen2_moe,
-    "qwen3": lambda file: _decoder(file, "qwen3", attention_bias=file.has("attn_q.bias")),
+    "qwen3": lambda file: _decoder(file, "qwen3", attention_bias=file.has("attn_output.bias")),
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
     "qwen3moe": lambda file: _decoder(file, "qwen3_moe", **_experts(file), norm_topk_prob=True),

@@ -1,5 +1,6 @@
 """Maps a GGUF file, or the shards of one, and checks that it is whole."""
 
+import re
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
@@ -140,8 +141,8 @@ def _open(path: Path) -> _Reader:
     try:
         return _Reader(path)
     except (ValueError, LookupError, OverflowError, struct.error) as error:
-        if "GGMLQuantizationType" in str(error):
-            raise UnsupportedModel(f"{path.name} has a tensor of an unknown type: {error}") from error
+        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
+            raise UnsupportedModel(f"{path.name} has a tensor of an unknown type: {unknown[1]}") from error
         raise ValueError(f"{path.name} is truncated or is not a GGUF file: {error}") from error
 
 
@@ -154,5 +155,7 @@ def _tensor(file_name: str, info: gguf.ReaderTensor, mapped: torch.Tensor) -> Fi
         )
     if not shape or not 0 < prod(shape) == info.n_elements:
         raise ValueError(f"{info.name} of {file_name} has the impossible shape {list(shape)}")
+    if info.data_offset % 4:
+        raise ValueError(f"{info.name} of {file_name} is misaligned, at byte {info.data_offset:,}")
     data = mapped[info.data_offset : info.data_offset + info.n_bytes]
     return FileTensor(type_name, shape, data.view(prod(shape[:-1]), -1))

@@ -1,5 +1,6 @@
 """A tensor in a GGUF file, whose rows can be selected and reordered while they are still bytes in the file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ....weights.layout import Matrix
 from ....weights.lazy import LazyMatrix
 from ....weights.prequantized import Groups, QuantizedMatrix
+from ....weights.source import Stacked
 from .blocks import BLOCK_TYPES, FLOAT_TYPES
 
 
@@ -20,25 +22,37 @@ class FileTensor:
     column_order: Tensor | None = None
     """Cuts each row into as many equal runs as it has elements, and gives the stored run that belongs in each place."""
 
-    def take_rows(self, index: Tensor | range) -> "FileTensor":
-        """Return the matrix of these rows. A range can be taken only from a tensor as the file has it."""
-        rows = self.rows[index.start : index.stop] if isinstance(index, range) else _Reordered(self.rows, index)
-        return replace(self, shape=(len(index), self.shape[-1]), rows=rows)
+    def split(self, sizes: Sequence[int]) -> list["FileTensor"]:
+        """Cut the rows, or a vector's values, into matrices with these numbers of rows."""
+        rows, columns = self.rows[0 : self.rows.shape[0]], self.shape[-1]
+        if len(self.shape) == 1:
+            rows, columns = rows.view(columns, -1), 1
+        return [replace(self, shape=(len(part), columns), rows=part) for part in rows.split_with_sizes(sizes)]
+
+    def reorder_rows(self, index: Tensor) -> "FileTensor":
+        return replace(self, rows=_Reordered(self.rows, index))
 
     def unbind(self) -> list["FileTensor"]:
         """Return each expert's matrix."""
         experts, outputs, _ = self.shape
-        return [self.take_rows(range(expert * outputs, (expert + 1) * outputs)) for expert in range(experts)]
+        return self.split([outputs] * experts)
 
     def interleave(self, other: "FileTensor") -> "FileTensor":
         """Return the matrix whose even rows are this one's, and whose odd rows are those of `other`."""
+        return self._joined(other, _Interleaved(self.rows, other.rows))
+
+    def concatenate(self, other: "FileTensor") -> "FileTensor":
+        return self._joined(other, Stacked([(part.rows, range(part.shape[0])) for part in (self, other)]))
+
+    def _joined(self, other: "FileTensor", rows: Matrix) -> "FileTensor":
         if (self.type_name, self.shape) != (other.type_name, other.shape):
             kinds = " and ".join(f"{part.type_name} {list(part.shape)}" for part in (self, other))
-            raise ValueError(f"The gate and up matrices of an expert must be alike, but they are {kinds}")
-        return replace(self, shape=(2 * self.shape[0], self.shape[1]), rows=_Interleaved(self.rows, other.rows))
+            raise ValueError(f"This model's gate and up matrices must be alike, but they are {kinds}")
+        return replace(self, shape=(2 * self.shape[0], self.shape[1]), rows=rows)
 
-    def lazy(self, dtype: torch.dtype) -> LazyMatrix:
-        return LazyMatrix(_FloatMatrix(self) if self.type_name in FLOAT_TYPES else _BlockMatrix(self), dtype)
+    def lazy(self, dtype: torch.dtype, transposed: bool = False) -> LazyMatrix:
+        matrix = _FloatMatrix(self) if self.type_name in FLOAT_TYPES else _BlockMatrix(self)
+        return LazyMatrix(matrix, dtype, transposed)
 
     def read(self) -> Tensor:
         """Return all the values of a small tensor, in fp32."""
@@ -73,8 +87,7 @@ class _BlockMatrix(QuantizedMatrix):
 
 class _Reordered:
     def __init__(self, rows: Matrix, index: Tensor) -> None:
-        assert isinstance(rows, Tensor)
-        self._rows, self._index, self.shape = rows, index, (len(index), rows.shape[1])
+        self._rows, self._index, self.shape = rows[0 : rows.shape[0]], index, rows.shape
 
     def __getitem__(self, rows: slice) -> Tensor:
         return self._rows.index_select(0, self._index[rows])

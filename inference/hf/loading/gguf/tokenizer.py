@@ -114,6 +114,8 @@ def _listed_merges(keys: Metadata, vocab: dict[str, int]) -> list[tuple[str, str
 def _byte_level(file: GgufFile, keys: Metadata, vocab: dict[str, int]) -> Tokenizer:
     name = keys.get("pre")
     patterns = getattr(gguf_tokenizer_mapping, "GGUF_PRE_TOKENIZER_SPLITS", {})  # Older releases have none.
+    if name in ("glm4", "glm5") and patterns:  # They differ only in adding no BOS.
+        name = "llama3"
     steps: list[Any]
     if name in _GPT2_WORDS or name in _GPT2_WORDS_AND_DIGITS:
         steps = [pre_tokenizers.Digits(individual_digits=True)] if name in _GPT2_WORDS_AND_DIGITS else []

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import gguf
@@ -17,12 +18,12 @@ from ....weights.joined import Joined
 from ....weights.layout import row_chunks
 from ....weights.lazy import LazyMatrix
 from ..prequantized import FileWeights
-from . import rope
+from . import latent, rope
 from .blocks import FLOAT_TYPES
 from .file import GgufFile
 from .tensors import FileTensor
 
-_PAIRED_ROPE = ("granite", "llama", "mistral3", "smollm3")
+_PAIRED_ROPE = ("granite", "granitehybrid", "llama", "mistral3", "smollm3")
 """The architectures whose queries and keys are reordered, so that RoPE turns neighbouring values together."""
 _NORMS_PLUS_ONE = ("gemma", "gemma2", "gemma3", "qwen35", "qwen35moe")
 
@@ -31,20 +32,36 @@ _LAYER_NAMES = {
     "experts.down_proj_bias": "ffn_down_exps.bias",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    "gate.e_score_correction_bias": "exp_probs_b.bias",
     "layer_scalar": "layer_output_scale.weight",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "mamba.dt_bias": "ssm_dt.bias",
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "router.scale": "ffn_gate_inp.scale",
     "self_attn.sinks": "attn_sinks.weight",
+    "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
+    "shared_mlp.output_linear.weight": "ffn_down_shexp.weight",
 }
 """The parameters that the `gguf` library has no name for, by the end of their path."""
+_MERGED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+"""The tensors that some converters make by stacking the rows of others."""
+_HALVES = {"ffn_gate_up": ("ffn_gate", "ffn_up"), "attn_kv_b": ("attn_k_b", "attn_v_b")}
+"""The parameters that a file may hold as two tensors."""
 _LAYER_TABLE = "per_layer_token_embd.weight"
 
 
 def read_weights(file: GgufFile, skeleton: Any, dtype: torch.dtype) -> FileWeights:
     """Return the state of `skeleton`, a causal language model. Weights that the file lacks are left out."""
+    shapes = {name: like.shape for name, like in skeleton.state_dict().items()}
     reader = _WeightReader(file, skeleton.config, dtype)
-    weights = {name: reader.read(name, like.shape) for name, like in skeleton.state_dict().items()}
+    reader.split_merged(shapes)
+    weights = {name: reader.read(name, shape) for name, shape in shapes.items()}
     if unused := sorted(name for name in reader.unused if not _is_harmless(name, file, skeleton.config)):
         raise UnsupportedModel(
             f"{file.name} has {len(unused)} tensors that {type(skeleton).__name__} has no place for: {unused[:3]}"
@@ -67,32 +84,53 @@ class _WeightReader:
         self._file, self._config, self._dtype = file, config, dtype
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == file.architecture)
         self._names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-        self.unused, self.mapped = set(file.tensors), list(file.mapped)
+        self.unused, self.mapped = dict(file.tensors), list(file.mapped)
+
+    def split_merged(self, shapes: dict[str, torch.Size]) -> None:
+        """Replace each merged tensor by its parts, if the parameters with these `shapes` are those parts."""
+        rows = {self._stored_name(name): shape[0] for name, shape in shapes.items() if shape}
+        for name, tensor in self._file.tensors.items():
+            kind = name.rpartition(".")[0].rpartition(".")[2]
+            parts = [name.replace(kind, part) for part in _MERGED.get(kind, ())]
+            sizes = [rows.get(part, 0) for part in parts]
+            if all(sizes) and sum(sizes) == tensor.shape[0]:
+                self.unused |= dict(zip(parts, self.unused.pop(name).split(sizes), strict=True))
 
     def read(self, name: str, shape: Sequence[int]) -> Tensor | None:
         """Return the parameter `name`. If it has another shape than `shape`, loading the model reports that."""
         stored_name = self._stored_name(name)
-        if stored_name not in self._file.tensors and "ffn_gate_up_exps" in stored_name:
-            parts = [self._take(stored_name.replace("gate_up", half)) for half in ("gate", "up")]
-        else:
-            parts = [self._take(stored_name)]
-        tensors = [part for part in parts if part is not None]
-        if len(tensors) < len(parts):
+        if not (tensors := self._take(stored_name)):
             return None
         if stored_name.endswith("_exps.weight"):
             return self._experts(stored_name, tensors)
-        if len(tensors) == 2:  # gpt-oss's biases alternate between gate and up.
+        if stored_name.endswith("gate_up_exps.bias"):  # gpt-oss's alternate between gate and up.
             return torch.stack([tensor.read() for tensor in tensors], -1).flatten(-2)
-        tensor = tensors[0]
-        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
-            return torch.zeros((), dtype=self._dtype, device="cpu").expand(tensor.shape)
+        if len(tensors) == 2 and "attn_kv_b" in stored_name:
+            return LazyMatrix(latent.join_halves(*tensors), self._dtype)
+        tensor = tensors[0] if len(tensors) == 1 else tensors[0].concatenate(tensors[1])
         if stored_name == _LAYER_TABLE:
             return LazyMatrix(self._float_table(tensor), self._dtype)
+        if re.search(r"\.c_(attn|fc|proj)\.weight", name):  # GPT-2's Conv1D.
+            return tensor.lazy(self._dtype, transposed=True)
+        return self._restored(name, tensor, shape)
+
+    def _take(self, stored_name: str) -> list[FileTensor]:
+        """Return a tensor, or the two halves that the file has in its place, or nothing."""
+        halves = [
+            stored_name.replace(whole, half) for whole in _HALVES if whole in stored_name for half in _HALVES[whole]
+        ]
+        names = [stored_name] if stored_name in self.unused else halves
+        return [self.unused.pop(name) for name in names] if all(name in self.unused for name in names) else []
+
+    def _restored(self, name: str, tensor: FileTensor, shape: Sequence[int]) -> Tensor:
+        is_matrix = len(shape) == 2 and shape[0] > 1
+        if tensor.shape != tuple(shape) if is_matrix else prod(tensor.shape) != prod(shape):
+            return torch.zeros((), dtype=self._dtype, device="cpu").expand(tensor.shape)
         order = self._row_order(name, shape[0])
-        if len(shape) == 2 and shape[0] > 1:
+        if is_matrix:
             if name.endswith("linear_attn.out_proj.weight"):
                 tensor = replace(tensor, column_order=self._value_head_order(1))
-            return (tensor if order is None else tensor.take_rows(order)).lazy(self._dtype)
+            return (tensor if order is None else tensor.reorder_rows(order)).lazy(self._dtype)
         values = self._original_values(name, tensor.read().view(*shape))
         return values if order is None else values[order]
 
@@ -100,12 +138,11 @@ class _WeightReader:
         if layer := re.search(r"layers\.(\d+)\.", name):
             for ending, stored in _LAYER_NAMES.items():
                 if name.endswith(f".{ending}"):
-                    return f"blk.{layer[1]}.{stored}"
+                    # Without other experts, Granite's shared MLP is stored as an ordinary one.
+                    return (
+                        f"blk.{layer[1]}.{stored if self._file.get('expert_count') else stored.replace('_shexp', '')}"
+                    )
         return self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name
-
-    def _take(self, stored_name: str) -> FileTensor | None:
-        self.unused.discard(stored_name)
-        return self._file.tensors.get(stored_name)
 
     def _experts(self, stored_name: str, stacks: list[FileTensor]) -> Tensor:
         """Join the experts of one tensor, or of a gate and an up tensor."""
