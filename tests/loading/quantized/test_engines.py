@@ -49,9 +49,7 @@ def assert_reopens(engine, folder):
     return reopened
 
 
-@pytest.mark.parametrize(
-    "name", some_quick(sorted(path.name for path in FIXTURES.iterdir()), "autogptq_desc_act", "autoawq_phi3")
-)
+@pytest.mark.parametrize("name", some_quick(sorted(path.name for path in FIXTURES.iterdir()), "autogptq_desc_act"))
 def test_gptq_and_awq_keep_their_codes(name, streaming, tmp_path):
     with streaming():
         engine = from_pretrained(FIXTURES / name, allow_linear=False)
@@ -126,7 +124,8 @@ def test_experts_that_the_file_stacks_keep_their_codes(streaming, tmp_path):
     assert_close_to(engine, stock(INPUT_IDS).logits)
 
 
-@pytest.mark.parametrize("quantizes_tower", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("quantizes_tower", [False, True])
 def test_a_multimodal_model_has_its_settings_in_its_text_config(quantizes_tower, streaming, tmp_path):
     multimodal.model("gemma3").save_pretrained(folder := tmp_path / "model")
     settings, quantizer = fp8()
@@ -155,9 +154,8 @@ def test_an_unknown_family_keeps_its_codes_in_the_linear_tier(streaming, tmp_pat
     assert engine.module._linear_tier.store.matrices["model.layers.0.mlp.up_proj.weight"].format in VARIANTS
 
 
-@pytest.mark.parametrize(
-    ("family", "naming"), [("qwen3_5_text", "qwen"), pytest.param("deepseek_v3", "deepseek", marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("family", "naming"), [("qwen3_5_text", "qwen"), ("deepseek_v3", "deepseek")])
 def test_a_quantized_mtp_head_is_read_with_its_scales(family, naming, tmp_path):
     mtp_checkpoints.checkpoint(folder := tmp_path / "model", family, naming=naming, split_experts=True)
     quantize(folder, *fp8([16, 32]))
