@@ -38,7 +38,7 @@ class Batches:
 
     def __init__(self, batches: Any) -> None:
         if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
-            raise ValueError(f"calibrate takes True, False or batches of model inputs, not {batches!r:.60}")
+            raise ValueError(f"calibrate takes True, False, 'thorough' or batches of model inputs, not {batches!r:.60}")
         self.inputs = [
             self._to_kwargs(batch) for batch in ([batches] if isinstance(batches, Mapping | torch.Tensor) else batches)
         ]
@@ -133,8 +133,8 @@ class Execution(_Frozen):
     """How to run the model."""
 
     dtype: torch.dtype | None = Field(default=None, description="The weight format; by default the model's own")
-    calibrate: bool | Batches | None = Field(
-        default=None, description="Measure activations before quantizing; on by default"
+    calibrate: bool | Literal["thorough"] | Batches | None = Field(
+        default=None, description="Measure activations before quantizing; on by default. 'thorough' adds error feedback"
     )
     keep_precision: tuple[str, ...] = Field(default=(), description="Globs of the modules that are not quantized")
     kv_dtype: torch.dtype | None = Field(default=None, description="The cache's format: a floating dtype or int8")
@@ -187,6 +187,8 @@ class Execution(_Frozen):
     @classmethod
     def _parse_calibrate(cls, value: Any) -> Any:
         if isinstance(value, str):
+            if value.strip().lower() == "thorough":
+                return "thorough"
             value = {"auto": None, "true": True, "false": False}.get(value.strip().lower(), value)
         return value if value is None or isinstance(value, int | Batches) else Batches(value)
 
@@ -209,8 +211,8 @@ class Execution(_Frozen):
             raise ValueError(f"{value!r} is not a torch device such as 'cpu' or 'cuda:0'") from error
 
     @field_serializer("calibrate", when_used="json-unless-none")
-    def _serialize_calibrate(self, value: bool | Batches) -> bool:
-        return bool(value)
+    def _serialize_calibrate(self, value: bool | str | Batches) -> bool | str:
+        return value if isinstance(value, str) else bool(value)
 
     @field_serializer("dtype", "kv_dtype", "device", when_used="json-unless-none")
     def _serialize_as_str(self, value: torch.dtype | torch.device) -> str:

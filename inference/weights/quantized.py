@@ -107,8 +107,7 @@ class _Int4(_Int8):
             look_up(nearest_level, scale).mul_(scale).sub_(x).square_().sum(2, keepdim=True) for scale in candidates
         ]
         best = candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
-        header = F.pad((signs * best)[..., 0].to(torch.int8), (0, -x.shape[1] % 8)).view(self.dtype)
-        return torch.cat([header, pack_nibbles(look_up(nearest_index, best).flatten(1))], 1), {"scales": scales}
+        return _int4_rows((signs * best)[..., 0], look_up(nearest_index, best).flatten(1)), {"scales": scales}
 
     def widen(self, codes: Tensor, inputs: int, dtype: torch.dtype) -> Tensor:
         """Decode the levels and apply the block scales. `inputs` must be a multiple of `BLOCK`."""
@@ -124,6 +123,18 @@ class _Int4(_Int8):
 INT8 = _Int8("int8", torch.int8, 4, torch.float16, quantized=True)
 SPLIT_INT8 = _SplitInt8("int8_split", torch.int8, 4, torch.float16, quantized=True)
 INT4 = _Int4("int4", torch.uint8, 4, torch.float16, quantized=True)
+
+
+def int4_codes(block_scales: Tensor, levels: Tensor) -> Tensor:
+    """Return the rows of codes for `[rows, blocks]` scales and `[rows, inputs]` values of `LEVELS`."""
+    nearest_index, _ = _nearest_level_tables(levels.device)
+    indices = nearest_index.index_select(0, levels.int().mul_(2).add_(128).flatten())
+    return _int4_rows(block_scales, indices.view(levels.shape))
+
+
+def _int4_rows(block_scales: Tensor, indices: Tensor) -> Tensor:
+    header = F.pad(block_scales.to(torch.int8), (0, -block_scales.shape[1] % 8)).view(torch.uint8)
+    return torch.cat([header, pack_nibbles(indices)], 1)
 
 
 def _scale_rows(values: Tensor, parts: Parts, largest: int) -> tuple[Tensor, Tensor]:

@@ -188,6 +188,57 @@ void to_split_int8(const QuantizeParams& p, Context& context) { quantize<ToSplit
 template <class T>
 void to_int4(const QuantizeParams& p, Context& context) { quantize<ToInt4, T>(p, context); }
 
+constexpr int kCandidates = 32, kCandidateVectors = kCandidates / kLanes;
+
+// Rounds one block of each row to int4 with error feedback, as `_search_in_torch` in weights/error_feedback.py does.
+struct SearchParams {
+  int64_t rows;
+  const float* x;           // [rows, kBlock]
+  const float* candidates;  // [rows, kCandidates]: the scales to try.
+  const float* feedback;    // [kBlock, kBlock]: row k has the share of each later value's error that value k takes on.
+  const float* costs;       // [kBlock]: the weight of each value's squared rounding error.
+  float* levels;            // [rows, kBlock]
+  float* scales;            // [rows]
+
+  FI_FIELDS(rows, x, candidates, feedback, costs, levels, scales)
+};
+
+FI_INLINE vf nearest_level(vf x) {
+  vf level = splat(float(kInt4Levels[0]));
+  FI_UNROLL for (int k = 1; k < 16; ++k)
+    level = x > (kInt4Levels[k - 1] + kInt4Levels[k]) * 0.5f ? splat(float(kInt4Levels[k])) : level;
+  return level;
+}
+
+// Each candidate has a lane, because the values of a block must be rounded one after another.
+void search_int4(const SearchParams& p, Context& context) {
+  const Range rows = context.share(p.rows);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float *x = p.x + row * kBlock, *candidates = p.candidates + row * kCandidates;
+    vf errors[kBlock][kCandidateVectors], inverses[kCandidateVectors];
+    float levels[kBlock][kCandidates], totals[kCandidates] = {};
+    FI_UNROLL for (int v = 0; v < kCandidateVectors; ++v) inverses[v] = 1.0f / load(candidates + v * kLanes);
+    for (int k = kBlock - 1; k >= 0; --k) {
+      vf wanted[kCandidateVectors];
+      FI_UNROLL for (vf& sum : wanted) sum = splat(x[k]);
+      // The newest error comes last, so that the other terms need not wait for it.
+      for (int j = kBlock - 1; j > k; --j)
+        FI_UNROLL for (int v = 0; v < kCandidateVectors; ++v) wanted[v] += p.feedback[k * kBlock + j] * errors[j][v];
+      FI_UNROLL for (int v = 0; v < kCandidateVectors; ++v) {
+        const vf level = nearest_level(wanted[v] * inverses[v]), rounded = level * load(candidates + v * kLanes);
+        const vf miss = wanted[v] - rounded;
+        errors[k][v] = x[k] - rounded;
+        store(levels[k] + v * kLanes, level);
+        store(totals + v * kLanes, load(totals + v * kLanes) + p.costs[k] * miss * miss);
+      }
+    }
+    const int64_t best = std::min_element(totals, totals + kCandidates) - totals;
+    for (int k = 0; k < kBlock; ++k) p.levels[row * kBlock + k] = levels[k][best];
+    p.scales[row] = candidates[best];
+  }
+}
+
+FI_KERNEL(search_int4, SearchParams, search_int4);
 FI_FLOAT_KERNELS(quantize_int8, QuantizeParams, to_int8);
 FI_FLOAT_KERNELS(quantize_int8_split, QuantizeParams, to_split_int8);
 FI_FLOAT_KERNELS(quantize_int4, QuantizeParams, to_int4);

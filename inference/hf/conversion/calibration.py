@@ -36,7 +36,7 @@ class Calibration:
         """For each parameter, the sum of each input's squares, and the count of rows."""
         self._token_mask: Tensor | None = None
         model, self.stock.hooks.observer = self.stock.module, self._observe
-        _prefer_sdpa(model)
+        prefer_sdpa(model)
         for index, inputs in enumerate(batches.inputs if batches else ()):
             try:
                 self._run(model, inputs)
@@ -59,7 +59,7 @@ class Calibration:
         means = {
             weight: total / count for weight, (total, count) in self._square_sums.items() if total.isfinite().all()
         }
-        return {weight: (mean + mean.median() * _SMOOTHING).sqrt().float().cpu() for weight, mean in means.items()}
+        return {weight: smoothed_sizes(mean).float().cpu() for weight, mean in means.items()}
 
     def _unreached_models(self) -> Iterator[Any]:
         """Yield the inner models that no input has reached so far, such as a vision tower after a run on text."""
@@ -99,7 +99,12 @@ class Calibration:
             raise _ReachedHead
 
 
-def _prefer_sdpa(model: Any) -> None:
+def smoothed_sizes(mean_squares: Tensor) -> Tensor:
+    """Return the size to assume for each input, given its measured mean square."""
+    return (mean_squares + mean_squares.median() * _SMOOTHING).sqrt()
+
+
+def prefer_sdpa(model: Any) -> None:
     """Select SDPA wherever it is supported. It takes fp32 and little memory, and makes the result independent of how
     the model was loaded."""
     for module in model.modules():

@@ -18,7 +18,7 @@ _COMMON_IDS = 100  # This many first ids are about equally likely.
 
 def candidates(model: Any) -> Iterator[dict[str, Tensor]]:
     """Yield keyword arguments that the model may accept, the best for calibration first."""
-    ids = _tokens(model)
+    ids = tokens(model)
     for probe in clone_model.probes(model):
         realistic = {}
         if "input_ids" in probe:
@@ -63,7 +63,7 @@ def _decoder_prompt(model: Any) -> list[int]:
     return [token for token in (*tokens, getattr(config, "no_timestamps_token_id", None)) if isinstance(token, int)]
 
 
-def _tokens(model: Any) -> Tensor:
+def tokens(model: Any, rows: int = _ROWS) -> Tensor:
     """Draw token ids with a Zipf distribution, like that of words. Real text calibrates little better.
 
     The special tokens matter: their activations are the largest. Half of the rows lack them, as some callers' do."""
@@ -71,7 +71,7 @@ def _tokens(model: Any) -> Tensor:
     vocab_size = getattr(config, "vocab_size", None) or 4
     trained = _trained_ids(model, vocab_size)
     length = max(min(_LENGTH, (getattr(config, "max_position_embeddings", None) or _LENGTH + 2) - 2), 2)
-    uniform = torch.rand(_ROWS, length, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float64)
+    uniform = torch.rand(rows, length, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float64)
     ranks = (_COMMON_IDS * (len(trained) / _COMMON_IDS + 1) ** uniform - _COMMON_IDS).long()
     ids = trained[ranks.clamp(max=len(trained) - 1)]
     for column, names, bert_id in (0, ("cls", "bos"), 101), (-1, ("sep", "eos"), 102):

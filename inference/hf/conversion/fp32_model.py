@@ -59,6 +59,8 @@ class Hooks:
 
     observer: Callable[[Tensor, Tensor], None] | None = None
     """Called with the original parameter and the input."""
+    product: Callable[[Tensor, int, Tensor, Tensor | None], Tensor | None] | None = None
+    """Called with the original parameter, the expert's index, the input and the bias. It may return the result."""
     noise: Noise | None = None
     advance: Callable[[int], object] | None = None
     """Called with the count of weights, for the progress bar."""
@@ -94,11 +96,13 @@ class Fp32Model:
     def running(self, label: str) -> Iterator[None]:
         """Wrap one forward pass of `module` in this. While a checkpoint loads, it shows a progress bar."""
         total = sum(handle.numel() for handle in self.originals)
-        with (
-            self._origin.progress_bar(label, total) as self.hooks.advance,
-            clone_model.running(self.device),
-            _without_slow_path_advice(),
-        ):
+        with self._origin.progress_bar(label, total) as self.hooks.advance, self.quietly():
+            yield
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """Like `running`, but with no progress bar."""
+        with clone_model.running(self.device), _without_slow_path_advice():
             yield
 
     def _dequantized(self, part: PackedPart) -> Iterator[tuple[Tensor, Tensor]]:
@@ -107,7 +111,8 @@ class Fp32Model:
             if handle.operand is None:
                 yield weight, nn.Parameter(handle.unpack(), requires_grad=False)
             else:
-                experts = [_HookedRows(_from_packed(rows), weight, self.hooks) for rows in handle.operand.matrices]
+                matrices = enumerate(map(_from_packed, handle.operand.matrices))
+                experts = [_HookedRows(rows, weight, index, self.hooks) for index, rows in matrices]
                 handle.operand = handle.operand._replace(matrices=experts)
                 yield weight, handle
 
@@ -124,11 +129,10 @@ class Fp32Model:
             return values
 
         experts = []
-        for start in range(0, matrix.shape[0], outputs):
+        for index, start in enumerate(range(0, matrix.shape[0], outputs)):
             expert = Stacked([(matrix, range(start, start + outputs))])
-            experts.append(
-                _HookedRows(_FloatingRows(expert.__getitem__, look_up, *expert.shape, device), weight, self.hooks)
-            )
+            rows = _FloatingRows(expert.__getitem__, look_up, *expert.shape, device)
+            experts.append(_HookedRows(rows, weight, index, self.hooks))
         handle = PackedParameter(Values(lambda: _widen(read(weight.detach()), device)), weight.shape, _FP32, device)
         handle.operand = Operand(experts, _FP32, weight.dim() == 3, transposed)
         return handle
@@ -161,8 +165,8 @@ def _widen(tensor: Tensor, device: torch.device) -> Tensor:
 class _HookedRows:
     """Runs the `hooks` around each product with `rows`, which belong to the parameter `weight`."""
 
-    def __init__(self, rows: Rows, weight: Tensor, hooks: Hooks) -> None:
-        self._rows, self._weight, self._hooks = rows, weight, hooks
+    def __init__(self, rows: Rows, weight: Tensor, expert: int, hooks: Hooks) -> None:
+        self._rows, self._weight, self._expert, self._hooks = rows, weight, expert, hooks
         self.inputs, self.outputs, self.device = rows.inputs, rows.outputs, rows.device
 
     def __call__(self, x: Tensor, dtype: torch.dtype, bias: Tensor | None = None, packed_bias: bool = False) -> Tensor:
@@ -171,6 +175,8 @@ class _HookedRows:
             hooks.advance(self.inputs * self.outputs)
         if hooks.observer is not None:
             hooks.observer(self._weight, x)
+        if hooks.product is not None and (result := hooks.product(self._weight, self._expert, x, bias)) is not None:
+            return result
         if (noise := hooks.noise) is None:
             return rows(x, _FP32, bias)
         # The kernels round a calibrated matrix's input after they have multiplied it by its column scales.

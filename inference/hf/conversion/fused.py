@@ -22,12 +22,13 @@ from ..generation.step_inputs import StepInputs
 from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
 from ..patching.wrapper import WrapperForward
-from . import audit, self_check, tolerance
+from . import audit, calibration_text, self_check, tolerance
 from .handles import PackedPart, freeze_buffers, make_handles, refuse_shards
 from .mtp_head import add_mtp_head
 from .origin import Origin
 from .quantizing import FormatSelector
 from .source import family_entries, model_spec
+from .thorough import Refinement
 
 
 class FusedConversion:
@@ -64,11 +65,15 @@ class FusedConversion:
             target.backend_of("linear")  # A build that fails should do so before the slow parts, as should its check.
             if target.name == "cuda":
                 verdicts.require(target)
-            entries, weights = quantizing.apply_measurements(origin, entries, weights, ranks)
+            writes_text = self._generates and not family.stack.reads_encoder
+            entries, weights = quantizing.apply_measurements(origin, entries, weights, ranks, writes_text)
             store = pack(entries, weights, precision, ranks, target, origin.progress)
+            self.part = PackedPart(model, entries, store, target)
+            if is_thorough := settings.calibrate == "thorough":
+                text = calibration_text.write(origin, self._forward(family, store, target).runner)
+                Refinement(origin, self.part, weights, family.stack).run(text)
             if settings.speculate and self._generates:
                 add_mtp_head(store, family.stack, target, origin.mtp_weights)
-            self.part = PackedPart(model, entries, store, target)
             self.handles = make_handles(*self.part)
             self._forwards = [self._forward(stack, store, target) for stack in family.stacks]
             self.runners = [forward.runner for forward in self._forwards]
@@ -78,7 +83,7 @@ class FusedConversion:
             wrapper = family.wrapper
             self._wrapper = WrapperForward(model.base_model, self.runners[0], wrapper) if wrapper else None
             if settings.self_check:
-                tolerance.check_matrices(self.part, weights)
+                tolerance.check_matrices(self.part, weights, is_thorough)
                 origin.release_pages()
                 self_check.check(origin, self.part, self._forwards, self._generates)
 

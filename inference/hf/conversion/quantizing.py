@@ -39,6 +39,8 @@ class FormatSelector:
 
     def __init__(self, origin: "Origin", settings: Execution, precision: Precision, target: Target) -> None:
         self._origin, self._settings, self._precision, self._target = origin, settings, precision, target
+        if settings.calibrate == "thorough":
+            _check_thorough(origin, settings, precision)
         modules = [module for pattern in settings.keep_precision for module in _matches(origin.model, pattern)]
         self._kept = {weight for module in modules for weight in module.parameters()}
 
@@ -47,7 +49,7 @@ class FormatSelector:
 
         def mark(entry: Entry) -> Entry:
             format = origin.existing_format(entry)
-            if not self._kept.isdisjoint(_weights(origin.model, entry)):
+            if not self._kept.isdisjoint(weights_of(origin.model, entry)):
                 if format is not None and format.quantized:
                     raise ValueError(f"keep_precision cannot restore {entry.name}: pack the original model again")
                 format = format or BY_DTYPE[self._precision.dtype]
@@ -56,9 +58,15 @@ class FormatSelector:
         return [mark(entry) if entry.is_matrix and self._precision.weights.quantized else entry for entry in entries]
 
     def apply_measurements(
-        self, origin: "Origin", entries: Sequence[Entry], weights: TensorSource, ranks: Ranks
+        self, origin: "Origin", entries: Sequence[Entry], weights: TensorSource, ranks: Ranks, writes_text: bool = False
     ) -> tuple[list[Entry], TensorSource]:
-        """Return the entries with the sensitive ones in int8, and the weights with their calibration."""
+        """Return the entries with the sensitive ones in int8, and the weights with their calibration. `writes_text`
+        says that they are those of a fused decoder, which can write the text for thorough calibration."""
+        if self._settings.calibrate == "thorough" and not writes_text:
+            raise ValueError(
+                "calibrate='thorough' needs a fused, decoder-only model that generates text, and "
+                f"{type(self._origin.model).__name__} does not run as one: use calibrate=True, or pass batches"
+            )
         if not (self._precision.weights.quantized and origin.calibrates and entries):
             return list(entries), weights
         # The stock model reads every weight, so the other ranks leave it to the first.
@@ -71,7 +79,7 @@ class FormatSelector:
     ) -> tuple[set[str], dict[str, Tensor]]:
         input_sizes, int4_errors = self._measurements
         resident.trim_heap()  # Free the stock model's working memory before the packed weights are allocated.
-        weights = {entry.name: _weights(model, entry) for entry in entries if entry.is_matrix}
+        weights = {entry.name: weights_of(model, entry) for entry in entries if entry.is_matrix}
         # Layers may share a matrix, as ALBERT's do. Its error is then counted once, under its first name.
         in_int4 = [entry for entry in entries if entry.is_matrix and format_of(entry, self._precision) is INT4]
         owners = matrix_owners(in_int4, source)
@@ -99,6 +107,17 @@ class FormatSelector:
         return _Measurements(input_sizes, errors)
 
 
+def _check_thorough(origin: "Origin", settings: Execution, precision: Precision) -> None:
+    if not origin.calibrates:
+        raise ValueError("calibrate='thorough' needs the original weights, and these are already quantized")
+    if not precision.weights.quantized:
+        raise ValueError(f"calibrate='thorough' needs dtype='int4' or 'int8', not {precision.weights.name}")
+    if settings.mp_size > 1:
+        raise ValueError(
+            "calibrate='thorough' needs mp_size=1, because each rank would round its shard again without feedback"
+        )
+
+
 def check_patterns(patterns: Iterable[str], models: Sequence[nn.Module]) -> None:
     for pattern in patterns:
         if not any(any(True for _ in _matches(model, pattern)) for model in models):
@@ -113,5 +132,5 @@ def _matches(model: nn.Module, pattern: str) -> Iterator[nn.Module]:
     return (module for name, module in model.named_modules(remove_duplicate=False) if fnmatchcase(name, pattern))
 
 
-def _weights(model: Any, entry: Entry) -> list[Tensor]:
+def weights_of(model: Any, entry: Entry) -> list[Tensor]:
     return [getattr(module_at(model, path), entry.ref.parameter) for path in entry.ref.paths]

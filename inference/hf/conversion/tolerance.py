@@ -22,6 +22,7 @@ _ACTIVATION_ROUNDING = {"fp32": 1e-6, "fp16": 3e-4, "bf16": 2e-3} | dict.fromkey
 _WEIGHT_ROUNDING = _ACTIVATION_ROUNDING | {"int4": 0.1}
 _NOISY_RUNS, _MARGIN = 3, 3.0
 _CHECKED_ROWS, _MATRIX_LIMIT = 32, 0.25
+_FEEDBACK_MATRIX_LIMIT = 0.5  # Error feedback moves the weights on purpose, and its correction alone may reach 0.25.
 
 
 class SelfCheckError(RuntimeError):
@@ -67,9 +68,10 @@ def require_close(
     raise refusal(model, store, f"{cause}, and the limit is {limit:.2g}", reference.advice)
 
 
-def check_matrices(part: PackedPart, source: TensorSource) -> None:
+def check_matrices(part: PackedPart, source: TensorSource, error_feedback: bool = False) -> None:
     """Compare some rows of each packed matrix with the original, which the check on dequantized weights cannot do."""
     model, entries, store, _ = part
+    limit = _FEEDBACK_MATRIX_LIMIT if error_feedback else _MATRIX_LIMIT
     for entry in (entry for entry in entries if entry.is_matrix):
         packed, original = store.matrices[entry.name], source.matrices[entry.name]
         if isinstance(original, PackedWeight) and original.data is packed.data:
@@ -83,7 +85,7 @@ def check_matrices(part: PackedPart, source: TensorSource) -> None:
         expected = (expected if packed.format.quantized else expected.to(packed.format.dtype)).float()
         scales = packed.parts.get("columns", 1)  # Calibration lets the columns of small inputs round coarsely.
         error = _relative_errors((packed[0:count] / scales).flatten(), (expected / scales).flatten()).item()
-        if expected.isfinite().all() and not error <= (_MATRIX_LIMIT if packed.format.quantized else 0):
+        if expected.isfinite().all() and not error <= (limit if packed.format.quantized else 0):
             raise refusal(model, store, f"{entry.name} differs from its own weights by a relative error of {error:.3g}")
 
 
