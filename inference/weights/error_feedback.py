@@ -84,7 +84,9 @@ def _rotated_hessian(sums: Statistics, input_sizes: Tensor, columns: Tensor) -> 
     closer the result is to rounding without feedback."""
     hessian, sums.hessian = sums.hessian.tril_(), sums.hessian.new_empty(0)
     hessian += hessian.tril(-1).T
-    hessian.diagonal().add_(input_sizes.square(), alpha=_DAMPING_PER_TOKEN * sums.tokens + _DAMPING_PER_INPUT * len(hessian))
+    hessian.diagonal().add_(
+        input_sizes.square(), alpha=_DAMPING_PER_TOKEN * sums.tokens + _DAMPING_PER_INPUT * len(hessian)
+    )
     hessian.mul_(columns).mul_(columns[:, None])
     inputs, padding = len(hessian), -len(hessian) % BLOCK
     if padding:  # The padded inputs are zero, which would make the Hessian singular.

@@ -96,6 +96,8 @@ def _openings(model: Any) -> list[list[int]]:
 
 def _tokenizer(model: Any) -> Any:
     """Return the tokenizer that lies beside the model's checkpoint, or None."""
+    if not model.name_or_path:
+        return None
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
     except Exception:  # Each kind of missing file fails in its own way.

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...weights.layout import Matrix
 from ...spec import MoeSpec, StackSpec
 from ...system import resident
 from ...weights.entries import Entry, sublayer_names
 from ...weights.error_feedback import Statistics, round_rows
+from ...weights.layout import Matrix
 from ...weights.packed import PackedWeight, Packer
 from ...weights.quantized import INT4, INT8
 from ...weights.source import Stacked, TensorSource, take_runs
