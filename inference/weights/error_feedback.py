@@ -24,6 +24,7 @@ _DAMPING_PER_TOKEN, _DAMPING_PER_INPUT = 0.05, 2.0
 # Only about half of a correction that is fitted to the calibration text holds on other text.
 _CORRECTION_SHARE = 0.5
 _MAX_CORRECTION = 0.25  # Relative to the norm of its row.
+_MIN_SQUARE = 1e-3  # Of a made-up token's input, relative to the mean.
 _HESSIAN_COLUMNS = 512
 _TORCH_ROWS = 2048
 
@@ -84,16 +85,18 @@ def _rotated_hessian(sums: Statistics, input_sizes: Tensor, columns: Tensor) -> 
     closer the result is to rounding without feedback."""
     hessian, sums.hessian = sums.hessian.tril_(), sums.hessian.new_empty(0)
     hessian += hessian.tril(-1).T
-    hessian.diagonal().add_(
-        input_sizes.square(), alpha=_DAMPING_PER_TOKEN * sums.tokens + _DAMPING_PER_INPUT * len(hessian)
-    )
+    squares = input_sizes.square()
+    squares.clamp_(min=squares.mean() * _MIN_SQUARE + 1e-20)  # After a ReLU, most inputs may never have been active.
+    hessian.diagonal().add_(squares, alpha=_DAMPING_PER_TOKEN * sums.tokens + _DAMPING_PER_INPUT * len(hessian))
     hessian.mul_(columns).mul_(columns[:, None])
     inputs, padding = len(hessian), -len(hessian) % BLOCK
     if padding:  # The padded inputs are zero, which would make the Hessian singular.
         smallest, hessian = hessian.diagonal().min(), F.pad(hessian, (0, padding, 0, padding))
         hessian.diagonal()[inputs:] = smallest
     hessian = rotate(hessian).T.contiguous()
-    return rotate(hessian)
+    hessian = rotate(hessian)
+    hessian.diagonal().mul_(1 + 1e-5)  # Beside a huge input, fp32's rounding could outweigh the damping.
+    return hessian
 
 
 def _rounding_order(diagonal: Tensor, values: Tensor) -> Tensor:

@@ -43,6 +43,15 @@ def test_a_matrix_without_tokens_is_rounded_as_well_as_without_feedback():
     assert with_feedback < 1.01 * plain
 
 
+@pytest.mark.parametrize("active", [0, 20])
+def test_inputs_that_are_huge_or_never_active_move_the_weights_little_more_than_balancing_does(active):
+    matrix, x = torch.randn(64, 128), torch.zeros(512, 128)
+    x[:, :active] = torch.randn(512, active)
+    x[:, 0] *= 1e4
+    plain, with_feedback = ((result - matrix).norm() for result in rounded(matrix, x, INT4))
+    assert with_feedback < 1.25 * plain
+
+
 def test_the_outputs_move_towards_what_they_lack_but_no_row_moves_far():
     matrix, x = torch.randn(64, 64), torch.randn(8192, 64)
     matrix[3] = 0
