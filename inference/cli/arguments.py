@@ -102,8 +102,13 @@ def _add_engine_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gguf-file", metavar="NAME", help="which GGUF file of --model's repository or folder to open")
     parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON config; the other options override it")
     parser.add_argument(
-        "--calibrate", action=argparse.BooleanOptionalAction, help="measure activations before quantizing (default)"
+        "--calibrate",
+        nargs="?",
+        const=True,
+        choices=["thorough"],
+        help="measure activations before quantizing (default); 'thorough' adds error feedback, and takes minutes",
     )
+    parser.add_argument("--no-calibrate", dest="calibrate", action="store_const", const=False, help="quantize at once")
     parser.add_argument("--keep-precision", nargs="+", metavar="GLOB", help="modules that are not to be quantized")
     parser.add_argument("--kv-dtype", help="the cache's format: fp32, fp16, bf16 or int8 (default: auto)")
     parser.add_argument("--device", help="a torch device such as cuda (default: cpu)")
