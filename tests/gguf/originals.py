@@ -193,7 +193,7 @@ def original(name):
     """Build a case's checkpoint. Its weights depend only on their names, and take few values, so that they compress."""
     model_type, options = CASES[name]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_SIZES | options))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for path, weight in sorted(model.state_dict().items()):
         generator = torch.Generator().manual_seed(zlib.crc32(path.encode()))
         levels = torch.randint(-2, 3, weight.shape, generator=generator)

@@ -1,9 +1,12 @@
 """Files that llama.cpp's tools made, against the checkpoints that they were made from."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.granitemoehybrid.modeling_granitemoehybrid import GraniteMoeHybridRMSNormGated
 
 from inference import from_pretrained
 from inference.hf.loading import open_pretrained
@@ -15,11 +18,16 @@ from .editing import needs_new_mappings, rewrite
 from .originals import CASES, VOCABULARY, original
 
 IDS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))
+needs_grouped_norm = pytest.mark.skipif(
+    "group_size" not in inspect.signature(GraniteMoeHybridRMSNormGated).parameters,
+    reason="older releases of transformers normalize all of Granite's Mamba groups together",
+)
 
 
 def cases(quick, without=()):
     def marks(name):
         newer = [needs_new_mappings] if name in ("qwen3.5-moe", "lfm2") else []
+        newer += [needs_grouped_norm] if name.startswith("granite-hybrid") else []
         return newer + ([] if name in quick else [pytest.mark.slow])
 
     return [pytest.param(name, marks=marks(name)) for name in CASES if name not in without]
@@ -57,13 +65,26 @@ def test_a_quantized_file_gives_the_logits_of_its_dequantized_weights(files, tmp
         assert relative_error(logits, expected) < 3e-3  # The groups' scales are rounded to fp16.
 
 
-def test_the_kernels_run_a_mix_of_types_and_a_packed_folder_keeps_it(files, tmp_path):
+def test_the_kernels_run_a_mix_of_types(files):
     path = files / "llama-k-quants-quantized.gguf"
-    engine = from_pretrained(path)
-    logits = engine(IDS).logits
-    assert relative_error(logits, stock(path)(IDS).logits) < 0.02
+    assert relative_error(from_pretrained(path)(IDS).logits, stock(path)(IDS).logits) < 0.02
+
+
+@pytest.mark.parametrize("name", cases(["llama-k-quants", "gemma4"]))
+def test_a_packed_folder_keeps_a_quantized_file(files, tmp_path, name):
+    engine = from_pretrained(files / f"{name}-quantized.gguf")
     engine.save_packed(tmp_path / "packed")
-    assert torch.equal(from_pretrained(tmp_path / "packed")(IDS).logits, logits)
+    packed = from_pretrained(tmp_path / "packed")
+    assert torch.equal(packed(IDS).logits, engine(IDS).logits)
+    assert torch.equal(*(model.generate(IDS[:1], max_new_tokens=4) for model in (packed, engine)))
+
+
+def test_a_dtype_converts_from_the_codes(files):
+    path = files / "llama-k-quants-quantized.gguf"
+    expected = stock(path)(IDS).logits
+    torch.testing.assert_close(from_pretrained(path, dtype="fp32")(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+    with pytest.warns(UserWarning, match="GGUF Q4_K_M.*twice"):
+        assert relative_error(from_pretrained(path, dtype="int8")(IDS).logits, expected) < 0.05
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-k-quants-quantized", "gemma4-quantized", "gpt-oss-quantized"])
