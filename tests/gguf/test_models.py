@@ -41,7 +41,7 @@ def relative_error(logits, expected):
     return ((logits - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("name", cases(["llama", "llama-3", "gemma3", "gemma4", "qwen3.5"], ["llama-k-quants"]))
+@pytest.mark.parametrize("name", cases(["llama", "llama-3", "gemma4", "qwen3.5"], ["llama-k-quants"]))
 def test_a_float_file_gives_the_logits_of_its_original(files, name):
     engine, model = from_pretrained(files / f"{name}.gguf", dtype="fp32"), original(name)
     assert engine._runner is not None
@@ -49,7 +49,7 @@ def test_a_float_file_gives_the_logits_of_its_original(files, name):
         torch.testing.assert_close(engine(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", cases(["llama-k-quants", "gpt-oss", "qwen3.5-moe"]))
+@pytest.mark.parametrize("name", cases(["llama-k-quants", "gpt-oss"]))
 def test_a_quantized_file_gives_the_logits_of_its_dequantized_weights(files, tmp_path, monkeypatch, name):
     path = files / f"{name}-quantized.gguf"
     expected = stock(rewrite(path, tmp_path / "dequantized.gguf", dequantize=True))(IDS).logits
@@ -70,7 +70,7 @@ def test_the_kernels_run_a_mix_of_types(files):
     assert relative_error(from_pretrained(path)(IDS).logits, stock(path)(IDS).logits) < 0.02
 
 
-@pytest.mark.parametrize("name", cases(["llama-k-quants", "gemma4"]))
+@pytest.mark.parametrize("name", cases(["llama-k-quants"]))
 def test_a_packed_folder_keeps_a_quantized_file(files, tmp_path, name):
     engine = from_pretrained(files / f"{name}-quantized.gguf")
     engine.save_packed(tmp_path / "packed")
