@@ -16,6 +16,7 @@ FILES = [
     "tests/nn/test_softmax.py",
     "tests/ops/test_attention.py",
     "tests/ops/test_embedding.py",
+    "tests/ops/test_groupwise.py",
     "tests/ops/test_layer_norm.py",
     "tests/ops/test_linear.py",
     "tests/ops/test_mask.py",

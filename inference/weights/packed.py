@@ -96,7 +96,8 @@ class MixedWeight(PackedWeight):
     @classmethod
     def of(cls, pieces: Sequence[PackedWeight]) -> "MixedWeight":
         layout = replace(pieces[0].layout, outputs=sum(piece.outputs for piece in pieces))
-        return cls(GROUPWISE, layout, pieces[0].data.new_empty(0), {}, pieces=tuple(pieces))
+        placeholder = pieces[0].data.new_zeros(1)  # Callers take a matrix's device from its data.
+        return cls(GROUPWISE, layout, placeholder, {}, pieces=tuple(pieces))
 
     @property
     def nbytes(self) -> int:

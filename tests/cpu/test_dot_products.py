@@ -10,9 +10,10 @@ import torch
 from inference import env
 from inference.build import builder, cpu_recipe
 from inference.runtime import backend
+from inference.weights.groupwise import VARIANTS
 
 from ..conftest import select_backend
-from ..ops import test_attention, test_linear
+from ..ops import test_attention, test_groupwise, test_linear
 from .test_spills import PRODUCTS
 
 
@@ -35,6 +36,8 @@ def test_the_paths_match_float64_with_the_instructions_emulated(monkeypatch):
         test_linear.test_every_tile_height_matches_float64(dtype, device)
         test_linear.test_several_cache_blocks_match_float64((14, 4200, 300), dtype, device)
         test_linear.test_a_nan_reaches_its_own_row_only(dtype, device)
+    for format in VARIANTS:
+        test_groupwise.test_every_tile_height_matches_float64(format, device)
     test_linear.test_integers_do_not_saturate(torch.int8, device)
     test_linear.test_a_split_int8_head_matches_float64(device)
     test_linear.test_fp32_weights_that_are_bf16_values_lose_nothing(device)

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x8
 
 AVX2 = {"avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-PRODUCTS = ["attention", "linear", "linear_quantized"]
+PRODUCTS = ["attention", "linear", "linear_groupwise", "linear_quantized"]
 KERNELS = [*PRODUCTS, "embedding", "norm", "quantize", "rope_and_cache", "sample", "scan", "softmax"]
 PROCESSORS = {
     "avx2": (AVX2, KERNELS),
-    "avx2-vnni": (AVX2 | {"avx_vnni"}, ["attention", "linear_quantized"]),
+    "avx2-vnni": (AVX2 | {"avx_vnni"}, ["attention", "linear_groupwise", "linear_quantized"]),
     "avx512": (AVX512, KERNELS),
     "avx512-vnni-bf16": (AVX512 | {"avx512_vnni", "avx512_bf16"}, PRODUCTS),
 }

@@ -24,6 +24,7 @@ from ..families.backends import MAIN, TOLERANCE
 from ..families.variants import CHANGED, every_expert
 from ..linear.test_composite import vision_language
 from ..tasks import models
+from .every_variant import EveryVariant
 
 ROOT = Path(__file__).with_name("versions")
 FOLDERS = sorted(path.parent for path in ROOT.glob("*/*/packed.json"))
@@ -55,15 +56,16 @@ def stock_logits(folder):
 )
 def test_a_folder_of_any_version_opens_and_gives_the_recorded_logits(folder, device):
     expected = torch.tensor(json.loads(folder.with_suffix(".json").read_text()))
-    logits = logits_of(from_pretrained(folder, device=device))
-    assert tiny.relative_error(logits, expected) < TOLERANCE[folder.name.rpartition("-")[2].replace("int4", "int8")]
+    logits, dtype = logits_of(from_pretrained(folder, device=device)), folder.name.rpartition("-")[2]
+    assert tiny.relative_error(logits, expected) < TOLERANCE[dtype if dtype in ("fp32", "fp16", "bf16") else "int8"]
     assert tiny.relative_error(stock_logits(folder), expected) < TOLERANCE["fp32"]
 
 
 def test_every_version_and_weight_format_has_a_folder():
     manifests = [json.loads((folder / "packed.json").read_text()) for folder in FOLDERS]
     assert {manifest["version"] for manifest in manifests} == set(range(1, VERSION + 1))
-    assert {matrix["format"] for manifest in manifests for matrix in manifest["matrices"].values()} == set(FORMATS)
+    matrices = [matrix for manifest in manifests for matrix in manifest["matrices"].values()]
+    assert {part["format"] for matrix in matrices for part in (matrix, *matrix.get("pieces", ()))} == set(FORMATS)
 
 
 def add_this_version():
@@ -96,10 +98,14 @@ def add_this_version():
     }
     (ROOT / f"v{VERSION}").mkdir(parents=True)
     for name, model in built.items():
-        folder = ROOT / f"v{VERSION}" / name
         kept = ["*.o_proj"] if name == "llama-int4" else []
-        init_inference(model, dtype=name.rpartition("-")[2], keep_precision=kept).save_packed(folder)
-        folder.with_suffix(".json").write_text(json.dumps(stock_logits(folder).tolist()) + "\n")
+        add_folder(name, init_inference(model, dtype=name.rpartition("-")[2], keep_precision=kept))
+    add_folder("llama-groupwise", EveryVariant().engine())
+
+
+def add_folder(name, engine):
+    engine.save_packed(folder := ROOT / f"v{VERSION}" / name)
+    folder.with_suffix(".json").write_text(json.dumps(stock_logits(folder).tolist()) + "\n")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ void groupwise_block(const EmbeddingParams& p, int64_t id, int64_t start, vf (&o
     using F = decltype(format);
     const char* panel = static_cast<const char*>(p.weight) + id / kPanel * panel_bytes<F>(ceil_div(p.width, kBlock));
     const char* block = panel + start / kBlock * kBlockBytes<F> + id % kPanel / kLanes * sizeof(vi);
-    for (int line = 0; line < F::kLines; ++line) F::decode(block, line, id % kLanes, values + line * kBlock / F::kLines);
+    F::decode(block, id % kLanes, values);
   });
   for (int i = 0; i < kBlockVectors; ++i) out[i] = load(values + i * kLanes) * p.scales[id];
 }

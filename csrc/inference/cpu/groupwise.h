@@ -1,7 +1,7 @@
 // The traits of the groupwise formats (params/groupwise.h). A line is half a block: 32 inputs of each output.
 //
 // These weights cannot be rotated, so nothing spreads the activations' outliers. Each 16 activations therefore get a
-// scale of their own. Integer sums then last only a few instructions, so the registers hold a line's unpacked weights
+// scale of their own. Integer sums then last only a few instructions, so the registers hold a run's unpacked weights
 // instead, and the rows' totals pass by them in L1.
 #pragma once
 
@@ -22,14 +22,14 @@ struct Groupwise : BaseFormat {
   static constexpr int kBits = kFormat.table == kIq4Table ? 8 : kFormat.table == kFp4Table ? 5 : kFormat.bits;
   static constexpr int kZero = 1 << (kBits - 1);
   static constexpr float kUncancelledZero = kBits == 8 && kDot4Centres ? 0 : kZero;
-  static constexpr int kLineGroups = kFormat.group == kScaleInputs ? 2 : 1;
+  static constexpr int kRunScales = kFormat.run_inputs() / kScaleInputs, kLineRuns = 2 / kRunScales;
 
   using Sum = vf;
   struct Block {
     int32_t lanes[kBlock / 4];
     float scales[kScales];
-    // The sum of the rounded activations of each group of weights in a line, at the index of its first scale. For a
-    // format without offsets it is multiplied by -kUncancelledZero.
+    // The sum of each run's rounded activations, at the index of its first scale. For a format without offsets it is
+    // multiplied by -kUncancelledZero.
     float sums[kScales];
   };
 
@@ -59,7 +59,7 @@ struct Groupwise : BaseFormat {
       }
       const vf scales = bounds * (1.0f / 127);
       vf sums = sum_each(each) * scales;  // A NaN or an infinity reaches the result through these.
-      if constexpr (kLineGroups == 1) sums += swap_lanes<1>(sums);
+      if constexpr (kRunScales == 2) sums += swap_lanes<1>(sums);
       if constexpr (!kFormat.has_offsets) sums *= -kUncancelledZero;
       for (int b = 0; b < blocks; ++b)
         FI_UNROLL for (int s = 0; s < kScales; ++s)
@@ -69,71 +69,82 @@ struct Groupwise : BaseFormat {
 
   template <int R, int V>
   static FI_INLINE void add_line(vf (&totals)[R][V], const char* weights, const Block* rows, int line, int64_t) {
-    constexpr int kAtOnce = kRegisters / 16;  // Vectors of outputs whose weights fit the registers.
     const char* block = weights - line * kLineBytes;
-    _Pragma("GCC unroll 1") for (int first = 0; first < V; first += kAtOnce) {
-      Line w[kAtOnce];
-      FI_UNROLL for (int v = 0; v < kAtOnce; ++v) {
-        w[v] = unpack(block + (first + v) * sizeof(vi), line);
-        if constexpr (kFormat.has_offsets)  // The offset also takes the zero off the codes.
-          FI_UNROLL for (int g = 0; g < kLineGroups; ++g)
-            multiply_add(w[v].offsets[g], w[v].scales[g], splat(-kUncancelledZero));
-      }
-      // Each sum is scaled kLag sums after it was begun. In plain order the processor could not look far enough ahead.
-      constexpr int kLag = R > 1 ? 2 : 0;
-      vi sums[2 * R][kAtOnce];
-      vf partial[kAtOnce];
-      FI_UNROLL for (int i = 0; i < 2 * R + kLag; ++i) {
-        FI_UNROLL for (int v = 0; v < kAtOnce; ++v) {
-          if (i < 2 * R) sums[i][v] = dot(w[v].codes[i % 2], rows[i / 2].lanes + 8 * line + i % 2 * 4);
-          if (R > 1 && i < 2 * R) pin(sums[i][v]);
-          if (const int j = i - kLag; j >= 0)
-            add_sum(totals[j / 2][first + v], partial[v], sums[j][v], w[v], rows[j / 2], line, j % 2);
-        }
-        if constexpr (R > 1) asm volatile("" ::: "memory");
-      }
-    }
+    _Pragma("GCC unroll 1") for (int first = 0; first < V; first += kAtOnce<R>)
+      FI_UNROLL for (int run = 0; run < kLineRuns; ++run) add_run(totals, first, block, rows, line, run);
   }
 
-  // Writes the 32 weights of a line that belong to one `lane` of the outputs.
-  static void decode(const char* block, int line, int lane, float* out) {
-    const Line w = unpack(block, line);
-    for (int i = 0; i < kBlock / kLines; ++i) {
-      const int code = w.codes[i / kScaleInputs][i / 4 % 4][lane] >> i % 4 * 8 & 0xff, g = i / kScaleInputs % kLineGroups;
-      out[i] = w.scales[g][lane] * float(code - kZero) + w.offsets[g][lane];
-    }
+  // Writes the 64 weights of a block that belong to one `lane` of the outputs.
+  static void decode(const char* block, int lane, float* out) {
+    for (int line = 0; line < kLines; ++line)
+      for (int run = 0; run < kLineRuns; ++run) {
+        const Run w = unpack(block, line, run);
+        for (int i = 0; i < kFormat.run_inputs(); ++i) {
+          const int code = w.codes[i / kScaleInputs][i / 4 % 4][lane] >> i % 4 * 8 & 0xff;
+          *out++ = w.scale[lane] * float(code - kZero) + w.offset[lane];
+        }
+      }
   }
 
  private:
-  // The weights of one line, for a vector of outputs: scale * (code - kZero) + offset.
-  struct Line {
-    vi codes[2][4];
-    vf scales[kLineGroups], offsets[kLineGroups];
+  // Vectors of outputs whose weights fit the registers. A single row uses each weight once, and so keeps none.
+  template <int R>
+  static constexpr int kAtOnce = R == 1 ? 2 : kRegisters / 16;
+
+  // The weights of one run, for a vector of outputs: scale * (code - kZero) + offset.
+  struct Run {
+    vi codes[kRunScales][4];
+    vf scale, offset;
   };
 
+  // Multiplies all rows by a run of the kAtOnce vectors of outputs from `first` on.
+  template <int R, int V>
+  static FI_INLINE void add_run(vf (&totals)[R][V], int first, const char* block, const Block* rows, int line,
+                                int run) {
+    Run w[kAtOnce<R>];
+    FI_UNROLL for (int v = 0; v < kAtOnce<R>; ++v) {
+      w[v] = unpack(block + (first + v) * sizeof(vi), line, run);
+      // The offset also takes the zero off the codes.
+      if constexpr (kFormat.has_offsets) multiply_add(w[v].offset, w[v].scale, splat(-kUncancelledZero));
+    }
+    // Each sum is scaled kLag sums after it was begun. In plain order the processor could not look far enough ahead.
+    constexpr int kLag = R == 1 ? 1 : 2, kSums = R * kRunScales;
+    const int first_scale = line * kScales / kLines + run;
+    vi sums[kSums][kAtOnce<R>];
+    vf partial[kAtOnce<R>];
+    FI_UNROLL for (int i = 0; i < kSums + kLag; ++i) {
+      FI_UNROLL for (int v = 0; v < kAtOnce<R>; ++v) {
+        if (const int part = i % kRunScales; i < kSums) {
+          sums[i][v] = dot(w[v].codes[part], rows[i / kRunScales].lanes + 4 * (first_scale + part));
+          if constexpr (R > 1) pin(sums[i][v]);
+        }
+        if (const int j = i - kLag, row = j / kRunScales; j >= 0)
+          add_sum(totals[row][first + v], partial[v], sums[j][v], w[v], rows[row], first_scale, j % kRunScales);
+      }
+      if constexpr (R > 1) asm volatile("" ::: "memory");
+    }
+  }
+
   // `block` points at the outputs' lanes in a block's first word.
-  static FI_INLINE Line unpack(const char* block, int line) {
-    Line w;
-    const char* codes = block + line * kFormat.bits * kWordBytes;
+  static FI_INLINE Run unpack(const char* block, int line, int run) {
+    constexpr int kHighBits = kFormat.bits - 4;
+    const char* codes = block + (line * kLineRuns + run) * kFormat.run_words() * kWordBytes;
     const auto word = [&](int index) { return load_bits<vi>(codes + index * kWordBytes); };
-    FI_UNROLL for (int quad = 0; quad < 8; ++quad) {
+    Run w;
+    FI_UNROLL for (int quad = 0; quad < 4 * kRunScales; ++quad) {
       vi& code = w.codes[quad / 4][quad % 4];
-      constexpr int kRunQuads = kFormat.run_inputs() / 4, kHighBits = kFormat.bits - 4;
-      const int run = quad / kRunQuads * kFormat.run_words(), in_run = quad % kRunQuads;
       if constexpr (kFormat.bits == 8) code = word(quad);
-      else code = quad % 2 ? high_nibbles(word(run + in_run / 2)) : low_nibbles(word(run + in_run / 2));
+      else code = quad % 2 ? high_nibbles(word(quad / 2)) : low_nibbles(word(quad / 2));
       if constexpr (kFormat.table != kNoTable) code = look_up(repeat_table(kTable.levels), code);
       if constexpr (kHighBits == 1 || kHighBits == 2) {
-        const vu high = (vu)word(run + kFormat.run_words() - 1);
-        const int shift = 4 - in_run * kHighBits;
+        const vu high = (vu)word(kFormat.run_words() - 1);
+        const int shift = 4 - quad * kHighBits;
         code |= (vi)((shift >= 0 ? high << shift : high >> -shift) & (0x10101010 * ((1 << kHighBits) - 1)));
       }
     }
-    FI_UNROLL for (int g = 0; g < kLineGroups; ++g) {
-      const int group = line * kFormat.block_groups() / 2 + g;
-      w.scales[g] = half(block, group);
-      w.offsets[g] = kFormat.has_offsets ? half(block, kFormat.block_groups() + group) : vf{};
-    }
+    const int group = line * kFormat.block_groups() / kLines + run;
+    w.scale = half(block, group);
+    w.offset = kFormat.has_offsets ? half(block, kFormat.block_groups() + group) : vf{};
     return w;
   }
 
@@ -151,26 +162,30 @@ struct Groupwise : BaseFormat {
     return (vf)((vu)(bits >> 3) & 0x8fffe000) * 0x1p112f;
   }
 
-  static FI_INLINE vi dot(const vi (&codes)[4], const int32_t* lanes) {
-    const vi x[4] = {splat(lanes[0]), splat(lanes[1]), splat(lanes[2]), splat(lanes[3])};
+  // Returns the sum of 16 products.
+  static FI_INLINE vi dot(const vi (&w)[4], const int32_t* lanes) {
+    const auto x = [&](int i) { return splat(lanes[i]); };
+    if constexpr (kBits <= 5) return dot16(w, lanes);
     vi sum{};
-    if constexpr (kBits <= 5) sum = dot16(codes, x);
-    else if constexpr (kBits == 6) sum = dot8(dot8(sum, codes[0], x[0], codes[1], x[1]), codes[2], x[2], codes[3], x[3]);
-    else FI_UNROLL for (int i = 0; i < 4; ++i) sum = dot4(sum, codes[i], x[i]), pin(sum);
+    FI_UNROLL for (int i = 0; i < 4; i += 2) {
+      if constexpr (kBits == 6) sum = dot8(sum, w[i], x(i), w[i + 1], x(i + 1));
+      else sum = dot4(sum, w[i], x(i)), pin(sum), sum = dot4(sum, w[i + 1], x(i + 1));
+      pin(sum);
+    }
     return sum;
   }
 
-  // The FMAs are explicit, so that all tiles round alike however they are compiled.
-  static FI_INLINE void add_sum(vf& total, vf& partial, vi sum, const Line& w, const Block& x, int line, int half) {
-    const int index = 2 * line + half, group = half % kLineGroups;
-    const vf products = to_floats(sum), scale = splat(x.scales[index]);
-    if (group != half) multiply_add(partial, products, scale);
+  // Scales the sum of one `part` of a run into `partial`, and after the last part adds that to the total. The FMAs are
+  // explicit, so that all tiles round alike however they are compiled.
+  static FI_INLINE void add_sum(vf& total, vf& partial, vi sum, const Run& w, const Block& x, int first, int part) {
+    const vf products = to_floats(sum), scale = splat(x.scales[first + part]);
+    if (part > 0) multiply_add(partial, products, scale);
     else if (kFormat.has_offsets) partial = products * scale;
-    else multiply_add(partial = splat(x.sums[index]), products, scale);
-    if (kLineGroups == 1 && half == 0) return;
+    else multiply_add(partial = splat(x.sums[first]), products, scale);
+    if (part + 1 < kRunScales) return;
     vf result = total;
-    if (kFormat.has_offsets) multiply_add(result, w.offsets[group], splat(x.sums[index]));
-    multiply_add(result, partial, w.scales[group]);
+    if (kFormat.has_offsets) multiply_add(result, w.offset, splat(x.sums[first]));
+    multiply_add(result, partial, w.scale);
     total = result;
   }
 };

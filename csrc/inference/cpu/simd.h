@@ -67,7 +67,7 @@ FI_INLINE vu bf16_bits(vf v) {
 //   vmax(a, b), vmin(a, b), which give b if either is NaN;
 //   swap_lanes<D>(v), lane i from lane i ^ D;  dot4(sum, u8, s8), sums of four byte products;  kRegisters;
 //   dot8(sum, a, x, b, y), two dot4s, for a and b below 128 (s8, x and y must each have all lanes equal);
-//   dot16(u5, s8), four dot4s from zero, for u5 below 32;
+//   dot16(u5, lanes), the sum of the dot4s of four u5, which are below 32, each with one of `lanes` in all its lanes;
 //   from AVX2 on, dot2(sum, s16, s16), sums of two 16-bit products;
 //   repeat_table(p), 16 bytes in the form that look_up(table, v) wants, which replaces each byte of v by its entry.
 // stream(p, v) is a non-temporal store, at an aligned p only; other threads see it after finish_streams().

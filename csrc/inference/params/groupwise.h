@@ -3,9 +3,9 @@
 // A stored row is a sequence of 32-bit words. Each block of 64 inputs has its runs of codes, then an fp16 scale for
 // each group, and then any fp16 offsets. A run has the codes of 16 or 32 inputs:
 //   8 bits        a byte for each;
-//   4 to 6 bits   a word for each 8 inputs, with the first four in its low nibbles and the others in its high ones. With
-//                 5 or 6 bits, one more word follows: its byte j has the high bits of inputs j, 4 + j, 8 + j and so on,
-//                 from its lowest bits up.
+//   4 to 6 bits   a word for each 8 inputs, with the first four in its low nibbles and the others in its high ones.
+//                 With 5 or 6 bits, one more word follows: its byte j has the high bits of inputs j, 4 + j, 8 + j and
+//                 so on, from its lowest bits up.
 // A code's level is looked up in a table, or is the code less half the range of codes.
 #pragma once
 

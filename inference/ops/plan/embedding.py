@@ -30,6 +30,8 @@ class EmbeddingOp(PlanOp):
         for table in positions, types:
             if table is not None:
                 check_rows(out.device, len(table), table=(table, out.shape[1]))
+        if weight is not None and "order" in weight.parts:
+            raise ValueError("An embedding table with reordered columns, as desc_act gives, is not supported")
         if self._backend(out.device) == "torch":
             submit_python(lambda: _reference(step, out[: step.count], weight, positions, types, scale, first_id))
             return

@@ -69,12 +69,16 @@ FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) {
 #endif
 }
 
-FI_INLINE vi dot16(const vi (&u5)[4], const vi (&s8)[4]) {
+FI_INLINE vi dot16(const vi (&u5)[4], const int32_t* lanes) {
 #if defined(__AVXVNNI__)
-  return dot8(dot8(vi{}, u5[0], s8[0], u5[1], s8[1]), u5[2], s8[2], u5[3], s8[3]);
+  const vi first = dot8(vi{}, u5[0], splat(lanes[0]), u5[1], splat(lanes[1]));
+  return dot8(first, u5[2], splat(lanes[2]), u5[3], splat(lanes[3]));
 #else
-  const auto pairs = [&](int i) { return _mm256_maddubs_epi16((__m256i)u5[i], (__m256i)s8[i]); };
-  const __m256i sums = _mm256_add_epi16(_mm256_add_epi16(pairs(0), pairs(1)), _mm256_add_epi16(pairs(2), pairs(3)));
+  __m256i sums{};
+  _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i) {
+    sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16((__m256i)u5[i], (__m256i)splat(lanes[i])));
+    asm("" : "+v"(sums));  // Keeps g++ from adding them as a tree, which takes more registers.
+  }
   return (vi)_mm256_madd_epi16(sums, _mm256_set1_epi16(1));
 #endif
 }

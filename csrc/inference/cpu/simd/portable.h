@@ -53,8 +53,9 @@ FI_INLINE vi dot4(vi sum, vi u8, vi s8) {
 }
 
 FI_INLINE vi dot8(vi sum, vi a, vi x, vi b, vi y) { return dot4(dot4(sum, a, x), b, y); }
-FI_INLINE vi dot16(const vi (&u5)[4], const vi (&s8)[4]) {
-  return dot8(dot8(vi{}, u5[0], s8[0], u5[1], s8[1]), u5[2], s8[2], u5[3], s8[3]);
+FI_INLINE vi dot16(const vi (&u5)[4], const int32_t* lanes) {
+  const vi first = dot8(vi{}, u5[0], splat(lanes[0]), u5[1], splat(lanes[1]));
+  return dot8(first, u5[2], splat(lanes[2]), u5[3], splat(lanes[3]));
 }
 
 FI_INLINE vi repeat_table(const void* p) { return load_bits<vi>(p); }
