@@ -22,6 +22,8 @@ from inference import from_pretrained, terminal
 from inference.bench import limits, random_model, speed
 
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+COLUMNS = {"work": ("Work", ""), "ours": ("Ours, tokens/s", ",.0f"), "theirs": ("llama.cpp", ",.0f")}
+COLUMNS |= {"ratio": ("Ratio", ".2f"), "bandwidth": ("Of the bandwidth", ".0%")}
 
 
 def _sizes(layers: int, width: int, heads: int, kv_heads: int, head_size: int, vocabulary: int) -> dict[str, Any]:
@@ -154,14 +156,7 @@ def main() -> None:
                 rows += [{"shape": shape, "format": f"{dtype} / {gguf_type}"} | row for row in results]
                 print(*rows[-len(results) :], sep="\n", file=sys.stderr)
             del engine
-    columns = {
-        "shape": ("Shape", ""),
-        "format": ("Formats", ""),
-        "work": ("Work", ""),
-        "ours": ("Ours, tokens/s", ",.0f"),
-    }
-    columns |= {"theirs": ("llama.cpp", ",.0f"), "ratio": ("Ratio", ".2f"), "bandwidth": ("Of the bandwidth", ".0%")}
-    print(terminal.markdown(columns, rows))
+    print(terminal.markdown({"shape": ("Shape", ""), "format": ("Formats", "")} | COLUMNS, rows))
 
 
 if __name__ == "__main__":

@@ -171,8 +171,8 @@ def _relative(sizes: Tensor) -> Tensor:
 
 def pack_nibbles(values: Tensor) -> Tensor:
     """Pack each 8 values into 4 bytes, the first four in the low nibbles, so one mask extracts a dot product's lane."""
-    low, high = values.unflatten(1, (-1, 2, 4)).unbind(2)
-    return (low | high << 4).flatten(1)
+    words = values.flatten().view(torch.int64)
+    return (words >> 28).bitwise_or_(words).to(torch.int32).view(torch.uint8).view(len(values), -1)
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:

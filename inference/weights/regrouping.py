@@ -5,6 +5,7 @@ one another, each keeps a format of its own. If they are interleaved, as a gate 
 they share the smallest format that holds them all.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -22,6 +23,10 @@ from .quantized import INT8
 from .source import Run, Stacked
 
 _MAX_PIECES = 4  # Each piece is a launch of its own.
+_ROUNDED_AGAIN = (
+    "Some matrices cannot keep their codes, and are rounded to int8, which may take more memory than their file: their "
+    "experts each reorder the inputs (desc_act), or mp_size cuts through their groups. print(engine) lists them."
+)
 _FLOAT = Scheme("float", 8, 32)
 
 
@@ -68,6 +73,8 @@ def _pack_piece(piece: Piece, columns: range | None, packer: Packer, gated: bool
         encoded = [(_Encoded(part, format, columns), rows) for part, (_, rows) in zip(parts, runs, strict=True)]
         weight = packer.pack_encoded(Stacked(encoded), format, len(columns), gated, parts[0].order)
     else:
+        if format is INT8 and any(isinstance(part, QuantizedMatrix) for part, _ in runs):
+            warnings.warn(_ROUNDED_AGAIN, stacklevel=1)
         weight = packer.pack(Stacked(runs, columns), format, gated)
     return replace(weight, source_type="+".join(dict.fromkeys(part.scheme.name for part in parts)))
 

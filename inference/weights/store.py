@@ -176,7 +176,7 @@ def is_allowed_format(entry: Entry, format: WeightFormat, precision: Precision) 
         return False
     if precision.weights is GROUPWISE and entry.kind != "router":
         mixed = [GROUPWISE] * _can_be_mixed(entry)
-        return format.selected in (*VARIANTS, *mixed, INT8, BY_DTYPE[precision.dtype])
+        return format.selected in (*VARIANTS, *mixed, INT8, FP16, BY_DTYPE[precision.dtype])
     choices = [format_of(entry, precision).selected]
     if precision.weights.quantized and entry.kind != "router":
         choices += [BY_DTYPE[precision.dtype], INT8, INT8 if entry.mean_centered else precision.weights]

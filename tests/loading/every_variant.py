@@ -24,16 +24,16 @@ class EveryVariant(PrequantizedCheckpoint):
         model.config.architectures = [type(model).__name__]
         super().__init__(Location(""), "every-variant", model.config, torch.float32)
         torch.manual_seed(0)
-        self._state, formats = model.state_dict(), iter(2 * VARIANTS)
-        for name, weight in self._state.items():
+        self.state, formats = model.state_dict(), iter(2 * VARIANTS)
+        for name, weight in self.state.items():
             if weight.dim() == 2 and "1.self_attn.k_proj" not in name:
                 if "up_proj" not in name:  # It shares a matrix with the gate.
                     scheme = next(formats).scheme
                 order = torch.randperm(weight.shape[1]) if "1.self_attn.o_proj" in name else None
-                self._state[name] = LazyMatrix(RandomCodes(scheme, *weight.shape, order), torch.float32)
+                self.state[name] = LazyMatrix(RandomCodes(scheme, *weight.shape, order), torch.float32)
 
     def read_weights(self, dtype):
-        return FileWeights(dict(self._state), [])
+        return FileWeights(dict(self.state), [])
 
     def engine(self, **settings):
         config = InferenceConfig(**settings)

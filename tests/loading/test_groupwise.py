@@ -33,6 +33,13 @@ def test_a_pickle_and_a_packed_folder_keep_the_formats_and_the_results(tmp_path)
         assert torch.equal(copy(TOKENS).logits, engine(TOKENS).logits)
 
 
+def test_an_unquantized_fp16_matrix_stays_in_16_bits(tmp_path):
+    checkpoint = EveryVariant()
+    checkpoint.state["lm_head.weight"] = torch.randn(32, 64).half().float()
+    checkpoint.engine().save_packed(tmp_path)
+    assert "float as fp16: head" in repr(from_pretrained(tmp_path))
+
+
 def test_keep_precision_cannot_restore_a_quantized_matrix():
     with pytest.raises(ValueError, match="keep_precision cannot restore"):
         EveryVariant().engine(keep_precision="*.down_proj")

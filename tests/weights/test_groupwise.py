@@ -80,9 +80,10 @@ def test_a_shard_of_the_columns_keeps_its_codes_also_from_a_packed_folder(column
 
 def test_what_no_variant_holds_is_rounded_to_int8():
     first, second = (RandomCodes(AWQ, 8, 256, torch.randperm(256)) for _ in range(2))
-    assert format_for(RandomCodes(AWQ, 8, 256), range(100, 200)) is INT8
-    assert format_for(first, range(128)) is INT8
-    assert format_for(stacked(first, second)) is INT8
+    cases = (RandomCodes(AWQ, 8, 256), range(100, 200)), (first, range(128)), (stacked(first, second), None)
+    for matrix, columns in cases:
+        with pytest.warns(UserWarning, match="cannot keep their codes"):
+            assert format_for(matrix, columns) is INT8
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30, 0])

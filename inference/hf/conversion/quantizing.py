@@ -51,7 +51,10 @@ class FormatSelector:
             format = origin.existing_format(entry)
             if not self._kept.isdisjoint(weights_of(origin.model, entry)):
                 if format is not None and format.quantized:
-                    raise ValueError(f"keep_precision cannot restore {entry.name}: pack the original model again")
+                    raise ValueError(
+                        f"keep_precision cannot restore {entry.name}, which is already quantized: leave it out, or "
+                        "quantize the original model"
+                    )
                 format = format or BY_DTYPE[self._precision.dtype]
             return replace(entry, format=format or entry.format)
 

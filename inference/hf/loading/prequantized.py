@@ -18,9 +18,10 @@ from ...spec import StackSpec
 from ...system.resident import MappedPages
 from ...weights import regrouping
 from ...weights.entries import Entry
-from ...weights.formats import WeightFormat
+from ...weights.formats import FP16, WeightFormat
 from ...weights.groupwise import GROUPWISE
 from ...weights.joined import Joined, LazyJoinMode
+from ...weights.layout import row_chunks
 from ...weights.lazy import LazyMatrix
 from ...weights.precision import BY_DTYPE
 from ...weights.source import TensorSource
@@ -113,8 +114,13 @@ class _FileOrigin(StreamedOrigin):
     def existing_format(self, entry: Entry) -> WeightFormat | None:
         if self.weights_format is None:
             return None
-        matrix = read_model(self.model, [entry]).matrices[entry.name]
-        return GROUPWISE if regrouping.is_quantized(matrix) else BY_DTYPE[self.dtype]
+        matrix = read_model(self.model, [entry], self.read).matrices[entry.name]
+        if regrouping.is_quantized(matrix):
+            return GROUPWISE
+        # A GGUF model counts as fp32, but the matrices that it leaves unquantized are often fp16.
+        chunks = (matrix[rows] for rows in row_chunks(matrix.shape[0], matrix.shape[1], torch.device("cpu")))
+        is_fp16 = self.dtype is torch.float32 and all(torch.equal(x, x.half().float()) for x in chunks)
+        return FP16 if is_fp16 else BY_DTYPE[self.dtype]
 
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
         return mtp_head_among(self.model, stack, entries, self.state, self.state.__getitem__, self.read)
