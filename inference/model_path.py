@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -23,6 +24,11 @@ def check(name: str) -> None:
             f"{name} is a file: give the folder that holds config.json and the weights, or a .gguf file"
         )
     elif not os.path.isdir(name):
+        if match := re.fullmatch(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/[\w.-]+):([\w.-]+)", name):
+            raise ValueError(
+                f"A model's name takes no tag: give the repository {match[1]}, and name its {match[2]} file with "
+                "gguf_file or --gguf-file"
+            )
         if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
             raise FileNotFoundError(f"There is no model folder {name}")
     elif (path / ADAPTER_CONFIG).is_file() and not (

@@ -9,7 +9,7 @@ import torch
 
 from .. import terminal
 from ..config import DTYPE_NAMES, InferenceConfig
-from ..hf.checkpoint import Checkpoint, reset_generation_config
+from ..hf.checkpoint import MEMORY_ADVICE, Checkpoint, reset_generation_config
 from ..runtime.target import Target
 from . import footprint, limits, speed
 from .stacks import Call
@@ -29,6 +29,7 @@ class ModelBench:
         self._target = Target.resolve(config)
         self._device = self._target.device
         self._dtype = config.dtype or checkpoint.native_dtype()
+        self._quantization = None if config.dtype else checkpoint.quantization
         float_dtype = torch.float32 if self._device.type == "cpu" else torch.float16  # Stock has no int8 or int4.
         self._stock_dtype = (self._dtype if self._dtype.is_floating_point else float_dtype) if with_stock else None
         stock_config = config.model_copy(update={"dtype": self._stock_dtype, "mp_size": 1})
@@ -37,12 +38,14 @@ class ModelBench:
             length = (
                 max(workload.length, decode_steps + 1) if isinstance(workload, Call) else workload.length + decode_steps
             )
-            # Stock holds a layer's activations for the whole batch at once: about 16 times the hidden states.
-            bytes_per_token = (
-                16 * checkpoint.config.hidden_size * self._stock_dtype.itemsize if self._stock_dtype else 0
-            )
-            activations = workload.rows * workload.length * bytes_per_token
-            checkpoint.check_request(stock_config if with_stock else config, workload.rows, length, activations)
+            checkpoint.check_request(config, workload.rows, length)
+            if self._stock_dtype is not None:
+                # Stock holds a layer's activations for the whole batch at once: about 16 times the hidden states.
+                bytes_per_token = 16 * checkpoint.config.hidden_size * self._stock_dtype.itemsize
+                activations = workload.rows * workload.length * bytes_per_token
+                checkpoint.check_request(
+                    stock_config, workload.rows, length, activations, f"--no-stock, {MEMORY_ADVICE}"
+                )
 
     def measure(self) -> dict[str, Any]:
         """Return the report that `bench --json` prints."""
@@ -111,7 +114,7 @@ class ModelBench:
             "model": self._checkpoint.name,
             "kind": self._checkpoint.kind,
             "engine": repr(engine),
-            "dtype": DTYPE_NAMES[self._dtype],
+            "dtype": self._quantization or DTYPE_NAMES[self._dtype],
             "threads": torch.get_num_threads(),
             "ranks": self._config.mp_size,
             "repeats": self._repeats,
@@ -157,4 +160,5 @@ class ModelBench:
         """Return the hardware gauges. They run our kernels, so the torch fallback, which compiles nothing, has none."""
         if self._target.name == "torch":
             return {}
-        return {"gb_per_s": limits.bandwidth(self._device), "gflop_per_s": limits.arithmetic(self._device, self._dtype)}
+        dtype = torch.int8 if self._quantization else self._dtype  # A file's codes are multiplied as our own are.
+        return {"gb_per_s": limits.bandwidth(self._device), "gflop_per_s": limits.arithmetic(self._device, dtype)}

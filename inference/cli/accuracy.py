@@ -79,7 +79,7 @@ def measure(args: Namespace) -> dict[str, Any]:
     configs = [settings.resolve(args, dtype) for dtype in args.dtype or [None]]
     backends = _backends(args.backends)
 
-    from ..evaluate.original import check_original
+    from ..evaluate.original import check_original, common_vocab_size
     from ..evaluate.scorer import Scorer
     from ..hf.checkpoint import MEASURED_KINDS, Checkpoint
 
@@ -88,11 +88,12 @@ def measure(args: Namespace) -> dict[str, Any]:
         checkpoint = Checkpoint(args.original, MEASURED_KINDS)
         check_original(model, checkpoint)
     _check_options(args, checkpoint.kind)
-    agreement, threshold, max_tokens = _agreement(args, checkpoint, passages)
+    vocab_size = common_vocab_size(model, checkpoint)
+    agreement, threshold, max_tokens = _agreement(args, checkpoint, passages, vocab_size)
     reference = load_config(configs[0], dtype=torch.float32, mp_size=1)
     stored_bytes = agreement.stored_bytes(getattr(checkpoint.config, "vocab_size", 0))
     checkpoint.check_request(reference, 1, max_tokens, stored_bytes)
-    lambada = Lambada(checkpoint.tokenizer, pairs, checkpoint.positions) if pairs else None
+    lambada = Lambada(checkpoint.tokenizer, pairs, checkpoint.positions, vocab_size) if pairs else None
 
     scorer = Scorer(checkpoint, agreement, lambada, bool(args.layers or args.plot), threshold)
     results = [scorer.row("stock", reference, with_lambada="stock" in backends)]
@@ -142,7 +143,9 @@ def _check_options(args: Namespace, kind: str) -> None:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {args.model}, {settings.KINDS[kind]}")
 
 
-def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[Any, float | None, int]:
+def _agreement(
+    args: Namespace, checkpoint: Any, passages: list[str], vocab_size: int | None
+) -> tuple[Any, float | None, int]:
     """Return the comparison for this kind of model, the user's threshold if any, and the longest text's tokens."""
     from ..evaluate import requests, tasks
 
@@ -162,18 +165,18 @@ def _agreement(args: Namespace, checkpoint: Any, passages: list[str]) -> tuple[A
         sources = requests.from_passages(checkpoint, passages[: args.samples or _DEFAULT_SAMPLES], length)
         agreement = tasks.OutputAgreement(sources, min(_NEW_TOKENS, checkpoint.positions - 1))
         return agreement, args.max_kl, max(source["input_ids"].numel() for source in sources)
-    text_agreement, threshold = _text_agreement(args, checkpoint, passages, length)
+    text_agreement, threshold = _text_agreement(args, checkpoint, passages, length, vocab_size)
     return text_agreement, threshold, max(map(len, text_agreement.rows))
 
 
 def _text_agreement(
-    args: Namespace, checkpoint: Any, passages: list[str], length: int
+    args: Namespace, checkpoint: Any, passages: list[str], length: int, vocab_size: int | None
 ) -> tuple[DecoderAgreement | EncoderAgreement, float | None]:
     """Choose the comparison for a decoder or a text encoder. With `--min-cosine` alone a reranker is compared by
     cosine, and with `--max-kl` an embedder that also generates is compared by KL divergence."""
     compare_as_embedder = checkpoint.sentence_files.pools and args.max_kl is None
     if checkpoint.generates and not compare_as_embedder:
-        return DecoderAgreement(checkpoint.tokenizer, passages, args.samples, length), args.max_kl
+        return DecoderAgreement(checkpoint.tokenizer, passages, args.samples, length, vocab_size), args.max_kl
     passages = passages if args.text else passages + texts.passages(texts.ENCODER_TEXT)
     inputs = checkpoint.tokenizer, passages, args.samples, length
     if ScoreAgreement.applies_to(checkpoint.skeleton) and (args.min_cosine is None or args.max_score_error is not None):

@@ -21,6 +21,6 @@ def run(args: Namespace) -> int:
     checkpoint.check_request(config, 1, 1)
     engine = checkpoint.engine(config)
     save_packed(engine.module, args.out, checkpoint.save_preprocessing)
-    without = ", without a tokenizer, as the model has none" if tokenizer is None else ""
+    without = ", without a tokenizer" if tokenizer is None else ""
     terminal.say(f"Packed {args.model} into {args.out}{without}\n{engine!r}")
     return 0

@@ -29,7 +29,11 @@ class DecoderAgreement:
     # Mean KL: several times the rounding error of each format on real models, and far below the error of a bug.
     thresholds: ClassVar = {"fp32": 1e-6, "fp16": 2e-3, "bf16": 5e-2, "int8": 2e-2, "int4": 0.3}
 
-    def __init__(self, tokenizer: Any, passages: list[str], samples: int | None, length: int) -> None:
+    def __init__(
+        self, tokenizer: Any, passages: list[str], samples: int | None, length: int, vocab_size: int | None = None
+    ) -> None:
+        """Only the first `vocab_size` logits count, since two models may pad their vocabulary differently."""
+        self._vocab_size = vocab_size
         if length < 2:
             raise ValueError("--length must be at least 2 for a decoder")
         samples = samples or 4
@@ -56,7 +60,8 @@ class DecoderAgreement:
         nll = divergence = top1_matches = 0.0
         for index, row in enumerate(terminal.progress(self.rows, label)):
             ids = torch.tensor(row)
-            logits = model(input_ids=ids[None].to(model.device), use_cache=False).logits[0].float().cpu()
+            logits = model(input_ids=ids[None].to(model.device), use_cache=False).logits
+            logits = logits[0, :, : self._vocab_size].float().cpu()
             nll += torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="sum").item()
             if is_reference:
                 self._logits.append(logits)
@@ -81,10 +86,12 @@ class DecoderAgreement:
         its own token there. Decoding uses other kernels than scoring does, and a mismatch at a near tie is no bug."""
         length = min(_GREEDY_PROMPT, len(self.rows[0]) // 2)
         prompts = [row[:length] for row in self.rows[:_GREEDY_ROWS] if len(row) >= length]
-        request = right_padded(prompts, model.device) | {"max_new_tokens": min(_GREEDY_STEPS, length)}
+        request: dict[str, Any] = right_padded(prompts, model.device) | {"max_new_tokens": min(_GREEDY_STEPS, length)}
+        if self._vocab_size and (padding := range(self._vocab_size, model.config.get_text_config().vocab_size)):
+            request["suppress_tokens"] = list(padding)
         if self._greedy_logits is None:
             steps = model.generate(**request, output_logits=True, return_dict_in_generate=True).logits
-            self._greedy_logits = torch.stack(steps, 1).cpu()
+            self._greedy_logits = torch.stack(steps, 1)[..., : self._vocab_size].cpu()
             return {}
         tokens = model.generate(**request)[:, length:].cpu()
         differs = tokens != self._greedy_logits.argmax(-1)

@@ -11,8 +11,12 @@ _BATCH_TOKENS = 2048
 
 
 class Lambada:
-    def __init__(self, tokenizer: Any, pairs: list[tuple[str, str]], positions: int) -> None:
-        """`pairs` are contexts with their targets. A passage longer than the model's `positions` keeps its end."""
+    def __init__(
+        self, tokenizer: Any, pairs: list[tuple[str, str]], positions: int, vocab_size: int | None = None
+    ) -> None:
+        """`pairs` are contexts with their targets. A passage longer than the model's `positions` keeps its end.
+        Only the first `vocab_size` logits count."""
+        self._vocab_size = vocab_size
         # A target tokenised alone would get a start-of-text space from SentencePiece, so it is cut from the passage.
         full_passages = tokenizer([context + target for context, target in pairs]).input_ids
         contexts = tokenizer([context for context, _ in pairs]).input_ids
@@ -44,7 +48,7 @@ class Lambada:
             kept = model(**inputs, use_cache=False, logits_to_keep=length - min(span.start for span in spans)).logits
             skipped = length - kept.shape[1]
             rows = [row[span.start - skipped : span.stop - skipped] for row, span in zip(kept, spans, strict=True)]
-            logits = torch.cat(rows).float().cpu()
+            logits = torch.cat(rows)[:, : self._vocab_size].float().cpu()
             targets = torch.tensor([token for tokens, n in batch for token in tokens[-n:]])
             nll += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
             correct += sum(bool(hits.all()) for hits in (logits.argmax(-1) == targets).split([n for _, n in batch]))

@@ -1,5 +1,7 @@
 """Checks that a model can be scored against the checkpoint that it is said to have been made from."""
 
+from torch import nn
+
 from ..families.multimodal import text_model
 from ..hf.checkpoint import Checkpoint
 
@@ -16,22 +18,34 @@ def check_original(model: Checkpoint, original: Checkpoint) -> None:
         raise ValueError(f"{original.name} is not the original of {model.name}: {difference}")
 
 
+def common_vocab_size(model: Checkpoint, original: Checkpoint) -> int | None:
+    """Return how many logits two decoders share, if one has padding that the other lacks, and otherwise None."""
+    sizes = {checkpoint.config.vocab_size for checkpoint in (model, original) if checkpoint.generates}
+    if len(sizes) < 2 or original.tokenizer_if_any is None:
+        return None
+    return min(sizes) if min(sizes) >= _MIN_SAME_TOKENS * len(original.tokenizer) else None
+
+
 def _kind_difference(model: Checkpoint, original: Checkpoint) -> str | None:
     return None if model.kind == original.kind else f"its kind is {original.kind}, not {model.kind}"
 
 
 def _shape_difference(model: Checkpoint, original: Checkpoint) -> str | None:
     """Only the text models are compared, since a GGUF file leaves out towers and poolers."""
-    ours, theirs = (
-        {
-            name: list(x.shape)
-            for name, x in text_model(checkpoint.skeleton.base_model).named_parameters()
-            if "pooler" not in name
-        }
-        for checkpoint in (model, original)
-    )
+    common = common_vocab_size(model, original)
+    ours, theirs = _shapes(model, common), _shapes(original, common)
     name = next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None)
     return name and f"its {name} is {theirs.get(name, 'missing')}, and the model's is {ours.get(name, 'missing')}"
+
+
+def _shapes(checkpoint: Checkpoint, common: int | None) -> dict[str, list[int]]:
+    """Return the text model's shapes, counting only the `common` rows of the token embeddings."""
+    body = text_model(checkpoint.skeleton.base_model)
+    shapes = {name: list(x.shape) for name, x in body.named_parameters() if "pooler" not in name}
+    for path, module in body.named_modules():
+        if common and isinstance(module, nn.Embedding) and module.num_embeddings == checkpoint.config.vocab_size:
+            shapes[f"{path}.weight"] = [common, module.embedding_dim]
+    return shapes
 
 
 def _token_difference(model: Checkpoint, original: Checkpoint) -> str | None:

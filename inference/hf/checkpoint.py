@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,13 +25,14 @@ from ..weights.formats import BLOCK
 from . import sentence_models
 from .api import make_engine
 from .conversion.convert import resolve_precision
-from .loading import open_pretrained, open_tokenizer
+from .loading import open_pretrained
 from .loading.location import Location
 from .loading.model_classes import Kind
 from .loading.packed_folder import BadFolder
 from .loading.pretrained import Pretrained
 from .loading.sentence_files import SentenceFiles
 from .loading.stream import StockCheckpoint
+from .loading.tokenizer import UnknownTokenizer, open_tokenizer
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _PROCESSOR_FILES = (
@@ -44,6 +46,7 @@ ALL_KINDS: tuple[Kind, ...] = get_args(Kind)
 TEXT_KINDS: tuple[Kind, ...] = ("decoder", "encoder")
 MEASURED_KINDS: tuple[Kind, ...] = (*TEXT_KINDS, "text-to-text", "speech", "vision")
 """The kinds of model that `accuracy` and `bench` can make inputs for."""
+MEMORY_ADVICE = "less text or a narrower dtype"
 
 
 class Checkpoint:
@@ -70,12 +73,12 @@ class Checkpoint:
             self.positions -= 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
 
     @cached_property
-    def tokenizer_if_any(self) -> Any:
+    def _tokenizer(self) -> Any:
         name, gguf_file = self._source
         if model_path.is_gguf(self.name):
             return open_tokenizer(Location(name), gguf_file)
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = open_tokenizer(Location(name))
         except (OSError, ValueError) as error:
             if not any(map(Location(self.name).find, _TOKENIZER_FILES)):
                 return None
@@ -83,11 +86,20 @@ class Checkpoint:
         # For some families, transformers makes an empty one if it finds no files.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
 
+    @cached_property
+    def tokenizer_if_any(self) -> Any:
+        """The tokenizer or None, for a command that can do without one."""
+        try:
+            return self._tokenizer
+        except UnknownTokenizer as error:
+            warnings.warn(f"Going on without a tokenizer: {error}", stacklevel=1)
+            return None
+
     @property
     def tokenizer(self) -> Any:
-        if self.tokenizer_if_any is None:
+        if self._tokenizer is None:
             raise ValueError(f"{self.name} has no tokenizer files: save the tokenizer beside the model")
-        return self.tokenizer_if_any
+        return self._tokenizer
 
     @cached_property
     def processor(self) -> Any:
@@ -146,7 +158,9 @@ class Checkpoint:
             origin = self._pretrained.origin(settings)
         return make_engine(origin.model, [origin], settings, flags or env.read())
 
-    def check_request(self, settings: InferenceConfig, rows: int, length: int, extra: int = 0) -> None:
+    def check_request(
+        self, settings: InferenceConfig, rows: int, length: int, extra: int = 0, advice: str = MEMORY_ADVICE
+    ) -> None:
         """Raise if `rows` sequences of `length` tokens, plus `extra` bytes, exceed the model's positions or memory."""
         if length > self.positions:
             raise ValueError(f"The request takes {length:,} positions, and {self.name} has {self.positions:,}")
@@ -165,7 +179,7 @@ class Checkpoint:
         unread = sum(x.numel() for tower in multimodal.towers(self.skeleton).values() for x in tower.parameters())
         needed = (self.skeleton.num_parameters() - unread) // BLOCK * block_bytes + rows * length * token_bytes
         description = f"{self.name} with {rows:,} x {length:,} tokens"
-        budget.require(needed // settings.mp_size + extra, device, description, "less text or a narrower dtype")
+        budget.require(needed // settings.mp_size + extra, device, description, advice)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

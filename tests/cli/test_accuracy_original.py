@@ -76,6 +76,19 @@ def test_a_packed_folder_is_scored_against_its_original(cli, models, tmp_path):
     assert folder["kl"] == fresh["kl"] == pytest.approx(unpacked["kl"], rel=0.1)
 
 
+def test_padding_of_the_vocabulary_is_left_out_of_the_scores(cli, models, tmp_path):
+    cut, *_ = models
+    padded = transformers.AutoModelForCausalLM.from_pretrained(cut).requires_grad_(False)
+    padded.resize_token_embeddings(padded.config.vocab_size + 30, mean_resizing=False)
+    padded.lm_head.weight[-30:] = 10 * padded.lm_head.weight[:30]  # These would win if they counted.
+    padded.save_pretrained(tmp_path)
+    saved.tokenizer().save_pretrained(tmp_path)
+    options = "--original", tmp_path, "--backends", "native", "--json"
+    stock, ours = cli("accuracy", "--model", cut, *options, *SMALL).json()["results"]
+    assert ours["kl"] < 1e-6 and ours["top1"] == ours["greedy_match"] == 1
+    assert ours["perplexity"] == pytest.approx(stock["perplexity"], rel=1e-4)
+
+
 def other_tokens(folder):
     tokenizer = saved.tokenizer()
     saved.save(folder, "llama", **SIZES)
@@ -90,7 +103,7 @@ def other_tokens(folder):
             lambda folder: saved.save(folder, "llama", **SIZES, num_hidden_layers=1),
             "layers.1.self_attn.q_proj.weight is missing",
         ),
-        (lambda folder: saved.save(folder, "llama", **SIZES, vocab_size=120), "embed_tokens.weight is [120, 64]"),
+        (lambda folder: saved.save(folder, "llama", **SIZES, vocab_size=90), "embed_tokens.weight is [90, 64]"),
         (lambda folder: saved.save(folder, "bert"), "its kind is encoder, not decoder"),
         (other_tokens, "10 of the 111 tokens of its vocabulary"),
     ],

@@ -32,7 +32,7 @@ K_QUANTS |= {"ffn_gate": "q3_k", "ffn_up": "q2_k", "ffn_down": "iq4_nl"}
 QUANTIZER_TYPES = {"gpt-oss": "MXFP4_MOE", "gemma2": "Q5_0", "qwen3": "Q8_0", "qwen3.5": "Q4_1", "phi3": "Q5_1"}
 # Each fixture's vocabulary among llama.cpp's, and the keys that are changed in it.
 VOCABULARIES = {name: (name, {}) for name in ("gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35")}
-VOCABULARIES |= {pre: ("llama-bpe", {"pre": pre}) for pre in ("smollm", "tekken", "gpt-4o", "glm4")}
+VOCABULARIES |= {pre: ("llama-bpe", {"pre": pre}) for pre in ("smollm", "tekken", "gpt-4o", "glm4", "deepseek-v3")}
 VOCABULARIES["spm-without-space"] = "llama-spm", {"add_space_prefix": False}
 
 

@@ -106,6 +106,18 @@ def test_bench_takes_a_file(cli, files):
     options = "--workloads", "decode", "--new-tokens", 4, "--repeats", 1, "--json"
     report = cli("bench", "--model", files, "--gguf-file", "llama-quantized.gguf", *options).json()
     assert report["model"] == str(files / "llama-quantized.gguf")
+    assert (report["dtype"], report["stock_dtype"]) == ("GGUF Q4_0", "fp32")
+
+
+def test_bench_names_no_stock_if_only_the_dequantized_model_is_too_large(cli, files, monkeypatch):
+    path = files / "llama-k-quants-quantized.gguf"
+    monkeypatch.setattr("inference.system.budget._ALWAYS_FITS", 0)
+    monkeypatch.setattr("inference.system.container.free_memory", lambda: 3 * path.stat().st_size)
+    assert "use --no-stock" in cli("bench", "--model", path, "--workloads", "decode", "--new-tokens", 2).error()
+
+
+def test_llama_cpps_tag_points_to_gguf_file(cli):
+    assert "Q4_K_M file with gguf_file or --gguf-file" in cli("generate", "--model", "someone/X-GGUF:Q4_K_M").error()
 
 
 @pytest.mark.slow

@@ -1,9 +1,9 @@
 """The text for thorough calibration, which the model writes itself."""
 
+import warnings
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from ...engine.core import EngineCore
@@ -61,7 +61,7 @@ def write(origin: Origin, runner: Runner) -> Tensor:
     ends = getattr(model.generation_config, "eos_token_id", None) or getattr(config, "eos_token_id", None) or ()
     # Left to end its text, an instruction-tuned model would soon turn every row into a chat.
     banned = frozenset(end for end in ([ends] if isinstance(ends, int) else ends) if end < config.vocab_size)
-    openings, sequences = _openings(model), []
+    openings, sequences = _openings(origin), []
     for row in range(_ROWS // 2 if model.num_parameters() > _LARGE_MODEL else _ROWS):
         ids = openings[row % len(openings)][: length - 1]
         count = length - len(ids)
@@ -79,9 +79,10 @@ def write(origin: Origin, runner: Runner) -> Tensor:
     return torch.tensor([sequence.tokens for sequence in sequences], device="cpu")
 
 
-def _openings(model: Any) -> list[list[int]]:
+def _openings(origin: Origin) -> list[list[int]]:
     """Return the starts of prose, code and chats. Without a tokenizer, return pairs of random tokens."""
-    if (tokenizer := _tokenizer(model)) is not None:
+    model = origin.model
+    if (tokenizer := _tokenizer(origin)) is not None:
         openings = [tokenizer(text).input_ids for text in (*_PROSE, *_CODE)]
         for question in _QUESTIONS:
             chat = [{"role": "user", "content": question}]
@@ -91,15 +92,17 @@ def _openings(model: Any) -> list[list[int]]:
                 openings.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
         if all(ids and max(ids) < model.config.get_text_config().vocab_size for ids in openings):
             return openings
+    if model.name_or_path:  # A model that was built in memory is not expected to have one.
+        warnings.warn(
+            f"{model.name_or_path} has no usable tokenizer, so its calibration text starts from random tokens",
+            stacklevel=1,
+        )
     return calibration_inputs.tokens(model, _ROWS)[:, :2].tolist()
 
 
-def _tokenizer(model: Any) -> Any:
-    """Return the tokenizer that lies beside the model's checkpoint, or None."""
-    if not model.name_or_path:
-        return None
+def _tokenizer(origin: Origin) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+        tokenizer = origin.tokenizer()
     except Exception:  # Each kind of missing file fails in its own way.
         return None
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+    return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) else None

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from ... import families
@@ -54,6 +55,11 @@ class Origin:
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
         """Return the weights of the multi-token prediction head, if the model's checkpoint is on disk and has one."""
         return read_mtp_head(self.model, stack, entries, self.dtype, partial(find_on_disk, self.model.name_or_path))
+
+    def tokenizer(self) -> Any:
+        """Load the tokenizer of the model's checkpoint. If there is none, this raises or returns None."""
+        name = self.model.name_or_path
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False) if name else None
 
     def recorded_references(self) -> list[Reference]:
         """Return the results that a packed folder has saved for the self-check: one for each stack of a fused model,

@@ -1,8 +1,5 @@
 """Loads a checkpoint or a packed folder as a model to convert, and saves a converted model as a packed folder."""
 
-from typing import Any
-
-import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ... import model_path
@@ -29,17 +26,6 @@ def open_pretrained(location: Location, gguf_file: str | None = None) -> Pretrai
     if folder and (location.find(SAFE_WEIGHTS_NAME) or location.find(SAFE_WEIGHTS_INDEX_NAME)):
         raise BadFolder(name, "it also holds an ordinary checkpoint, which may be of another model. Keep one of them.")
     return PackedFolder(location)
-
-
-def open_tokenizer(location: Location, gguf_file: str | None = None) -> Any:
-    """Load a model's tokenizer. Return None for a GGUF file without a vocabulary."""
-    model_path.check(str(location.folder or location.name))
-    if not (chosen := locate.choose(location, gguf_file)):
-        return transformers.AutoTokenizer.from_pretrained(location.name, trust_remote_code=False, **location.options)
-    from .gguf.file import GgufFile
-    from .gguf.tokenizer import read_tokenizer
-
-    return read_tokenizer(GgufFile(locate.fetch(*chosen)))
 
 
 def _open_checkpoint(location: Location) -> Pretrained:

@@ -54,6 +54,7 @@ from .manifest import (
 )
 from .packed_config import checked_config
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
+from .tokenizer import open_tokenizer
 
 
 class BadFolder(ValueError):
@@ -106,6 +107,8 @@ class PackedFolder(Pretrained):
                 f"{self.name} is packed in {self._format.name}, and dtype={DTYPE_NAMES[requested.dtype]!r} cannot "
                 "bring its precision back: leave dtype out, or pack the original again"
             )
+        if self.quantization is not None and requested.calibrate:
+            raise ValueError(f"{self.name} was packed from a file that was already quantized: leave calibrate out")
         calibrated = any(record.balanced for record in self._manifest.matrices.values())
         if self._format.quantized and requested.calibrate and not calibrated:
             raise ValueError(f"{self.name} was quantized without calibration: pack the original again with it")
@@ -126,6 +129,7 @@ class PackedFolder(Pretrained):
             self._contents.parts,
             self._manifest.linear.reason if self._manifest.linear else "",
             Precision(self._format, self.dtype),
+            self._location,
         )
 
     def _has_patched_code(self) -> bool:
@@ -316,13 +320,20 @@ class _PackedFolderOrigin(LoadingOrigin):
     reference results all come from the folder."""
 
     def __init__(
-        self, model: Any, path: str, parts: dict[str, _Part], linear_reason: str, precision: Precision
+        self,
+        model: Any,
+        path: str,
+        parts: dict[str, _Part],
+        linear_reason: str,
+        precision: Precision,
+        location: Location,
     ) -> None:
         super().__init__(model.get_submodule(path))
         self._part, self._parts, self._linear_reason = parts[path], parts, linear_reason
         self._precision, self.calibrates = precision, not precision.weights.quantized
         self.weights_format = precision.weights
         self.only_fused = self._part.family is not None
+        self._location = location
 
     def family(self) -> Family:
         if self._part.family is None:
@@ -334,7 +345,7 @@ class _PackedFolderOrigin(LoadingOrigin):
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:
         return {
-            path: _PackedFolderOrigin(self.model, path, self._parts, "", self._precision)
+            path: _PackedFolderOrigin(self.model, path, self._parts, "", self._precision, self._location)
             for path in self._parts
             if path
         }
@@ -349,6 +360,9 @@ class _PackedFolderOrigin(LoadingOrigin):
 
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
         return self._part.mtp
+
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self._location)
 
     def existing_format(self, entry: Entry) -> WeightFormat | None:
         if self.calibrates:

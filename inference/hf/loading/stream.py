@@ -24,6 +24,7 @@ from ..skeleton import building
 from .location import Location
 from .pretrained import LoadingOrigin, Pretrained, no_loading_bar
 from .shards import open_shard, shard_names
+from .tokenizer import open_tokenizer
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _QUANTIZED_SUFFIXES = ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv"
@@ -121,6 +122,9 @@ class StreamedOrigin(LoadingOrigin):
 
     def mtp_weights(self, stack: StackSpec, entries: list[Entry]) -> TensorSource | None:
         return read_mtp_head(self.model, stack, entries, self.dtype, self._location.find)
+
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self._location)
 
     def read(self, values: torch.Tensor) -> torch.Tensor:
         return super().read(values).to(self.dtype if values.is_floating_point() else values.dtype)

@@ -69,6 +69,7 @@ def with_settings(**fields):
         (changed(".qweight", lambda words: words[:-1]), f"{LAYER}.* are not GPTQ's"),
         (changed(".g_idx", lambda groups: groups + 1), "g_idx does not put 32 inputs in each group"),
         (changed(".rotation", lambda _: torch.eye(4)), f"{LAYER}.rotation"),
+        (changed(".bias", lambda _: torch.ones(64)), f"{LAYER}.bias, which is not zero"),
         (with_settings(checkpoint_format="gptq_v2"), "is its checkpoint_format right"),
         (with_settings(quant_method="awq"), "scales has the shape"),
         (with_settings(quant_method="fp8"), r"qweight \(torch.int32\), which .* does not explain"),
@@ -97,6 +98,23 @@ def test_fp8_values_are_never_used_without_their_scales(damage, cause, tmp_path)
     damage(folder)
     with pytest.raises((ValueError, UnsupportedModel), match=cause):
         from_pretrained(folder)
+
+
+@pytest.mark.parametrize("fixture", ["autogptq_desc_act", "gptqmodel_experts"])
+def test_autogptqs_biases_of_zero_are_dropped_quietly(fixture, tmp_path, monkeypatch):
+    def add_biases(tensors):
+        scales = {name: x for name, x in tensors.items() if name.endswith(".scales")}
+        tensors |= {name.removesuffix("scales") + "bias": torch.zeros_like(x[0]) for name, x in scales.items()}
+
+    edit_tensors(folder := copy_fixture(fixture, tmp_path), add_biases)
+    monkeypatch.setattr("transformers.modeling_utils.logger.warning", pytest.fail)
+    assert not any(name.endswith("proj.bias") for name, _ in from_pretrained(folder).named_parameters())
+
+
+def test_a_folder_packed_from_a_quantized_checkpoint_cannot_be_calibrated(tmp_path):
+    from_pretrained(copy_fixture("autogptq_desc_act", tmp_path)).save_packed(tmp_path / "packed")
+    with pytest.raises(ValueError, match="already quantized: leave calibrate out"):
+        from_pretrained(tmp_path / "packed", calibrate=True)
 
 
 def test_init_inference_points_a_quantized_model_to_from_pretrained():

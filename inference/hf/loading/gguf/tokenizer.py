@@ -14,13 +14,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.integrations.gguf import gguf_tokenizer_mapping
 from transformers.tokenization_utils_base import generate_merges
 
+from ..tokenizer import UnknownTokenizer
 from .file import GgufFile, Metadata
 
 _SPACE = "\u2581"
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _END_OF_TURN = {
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<end_of_utterance>"),
+    *("<|eot|>", "<EOT>", "[EOT]", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 }
 
 # The values of `tokenizer.ggml.pre` that split words as GPT-2 does, with or without first isolating each digit.
@@ -31,6 +33,12 @@ _LIKE_LLAMA3 = (
     *("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano", "lfm2"),
     *("tekken", "pixtral"),
 )
+# DeepSeek-V3 isolates runs of digits, then Chinese and Japanese, and then words.
+_DEEPSEEK_V3_SPLITS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
 
 def read_tokenizer(file: GgufFile) -> Any:
@@ -39,9 +47,11 @@ def read_tokenizer(file: GgufFile) -> Any:
     if "tokens" not in keys:
         return None
     tokens, kind = list(keys["tokens"]), keys["model"]
-    types = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    stored_types = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    # Some files give the end of a turn an ordinary type, so llama.cpp goes by its text.
+    types = [TokenType.CONTROL if token in _END_OF_TURN else stored_types[index] for index, token in enumerate(tokens)]
     if kind not in ("gpt2", "llama", "gemma4"):
-        raise ValueError(f"{file.name} has a tokenizer of the kind {kind!r}, which is not supported")
+        raise UnknownTokenizer(f"{file.name} has a tokenizer of the kind {kind!r}, which is not supported")
     named = {name: tokens[index] for name, index in _special_ids(keys).items()}
     vocab = {token: index for index, token in enumerate(tokens)}
     backend = _byte_level(file, keys, vocab) if kind == "gpt2" else _sentencepiece(keys, vocab, types, named)
@@ -68,11 +78,10 @@ def end_token_ids(file: GgufFile) -> list[int]:
     """Return the tokens that end generation. A file names one or two, and llama.cpp knows the others by their text."""
     keys = _vocabulary_keys(file)
     declared = [keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys]
-    added = (TokenType.CONTROL, TokenType.USER_DEFINED)
-    texts = {keys["tokens"][index]: index for index, kind in enumerate(keys.get("token_type", ())) if kind in added}
-    # In gpt-oss, <|end|> closes the reasoning, and the answer follows.
-    endings = _END_OF_TURN - {"<|end|>"} if "<|return|>" in texts else _END_OF_TURN
-    return list(dict.fromkeys([*declared, *(index for text, index in texts.items() if text in endings)]))
+    found = {text: index for index, text in enumerate(keys.get("tokens", ())) if text in _END_OF_TURN}
+    if "<|return|>" in found:  # In gpt-oss, <|end|> closes the reasoning, and the answer follows.
+        found.pop("<|end|>", None)
+    return list(dict.fromkeys([*declared, *found.values()]))
 
 
 def _vocabulary_keys(file: GgufFile) -> Metadata:
@@ -120,12 +129,15 @@ def _byte_level(file: GgufFile, keys: Metadata, vocab: dict[str, int]) -> Tokeni
     if name in _GPT2_WORDS or name in _GPT2_WORDS_AND_DIGITS:
         steps = [pre_tokenizers.Digits(individual_digits=True)] if name in _GPT2_WORDS_AND_DIGITS else []
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False))
-    elif name in patterns:
-        split = pre_tokenizers.Split(Regex(patterns[name]), "isolated")
-        steps = [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    elif name in patterns or name == "deepseek-v3":
+        splits = _DEEPSEEK_V3_SPLITS if name == "deepseek-v3" else [patterns[name]]
+        steps = [pre_tokenizers.Split(Regex(split), "isolated") for split in splits]
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     else:
-        advice = "use the original model's tokenizer" if patterns else "it may need transformers 5.27 or later"
-        raise ValueError(f"{file.name} has the pre-tokenizer {name!r} (tokenizer.ggml.pre), which is unknown: {advice}")
+        hint = "" if patterns else " but may be known to transformers 5.27 or later"
+        raise UnknownTokenizer(
+            f"{file.name} has the pre-tokenizer {name!r} (tokenizer.ggml.pre), which is unknown{hint}"
+        )
     backend = Tokenizer(models.BPE(vocab, _listed_merges(keys, vocab), ignore_merges=name in _LIKE_LLAMA3))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     return backend

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from ....families.family import UnsupportedModel
@@ -80,6 +82,7 @@ class Tensors:
         """Return the model's weights. Whatever is left of a quantized weight is refused, since transformers would take
         codes for numbers, and would ignore a tensor that changes the layer's result."""
         tables = {tuple(module.weight.shape) for module in self._skeleton.modules() if isinstance(module, nn.Embedding)}
+        self._drop_stray_biases()
         state = dict(self._lazy)
         for name, tensor in self._left.items():
             module, _, leaf = name.rpartition(".")
@@ -95,6 +98,23 @@ class Tensors:
             casts_table = tensor.dtype != self._dtype and tuple(tensor.shape) in tables
             state[name] = LazyMatrix(tensor, self._dtype) if casts_table else tensor
         return state
+
+    def _drop_stray_biases(self) -> None:
+        """AutoGPTQ saves a bias of zeros for each layer that has none. Any other would change the layer's result."""
+        places, prefix = self._skeleton.state_dict(), self._skeleton.base_model_prefix
+        rules = get_model_conversion_mapping(self._skeleton)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+
+        def has_place(name: str) -> bool:
+            return name in places or rename_source_key(name, renamings, converters, prefix, places)[0] in places
+
+        for module in self.prefixes(".bias"):
+            bias = f"{module}.bias"
+            if has_place(f"{module}.weight") and not has_place(bias) and self._left.pop(bias).any():
+                raise UnsupportedModel(
+                    f"{self._source} has {bias}, which is not zero, but its config's layer has no bias"
+                )
 
     def _scales_activations(self, name: str) -> bool:
         """Tell whether a tensor only serves to quantize activations or the KV cache. Ours are finer, and need none."""
