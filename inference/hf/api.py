@@ -11,10 +11,11 @@ from . import sentence_models
 from .conversion import holders
 from .conversion.convert import convert
 from .conversion.origin import Origin
-from .loading import open_pretrained, open_tokenizer
+from .loading import open_pretrained
 from .loading.location import HUB_OPTIONS, Location
 from .loading.save import save_packed
 from .loading.sentence_files import SentenceFiles
+from .loading.tokenizer import open_tokenizer
 
 
 def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
@@ -73,8 +74,8 @@ def from_pretrained(
 def load_tokenizer(name_or_path: str | os.PathLike[str], *, gguf_file: str | None = None, **hub_options: Any) -> Any:
     """Return the tokenizer of the model that `from_pretrained` opens for these arguments, with its chat template.
 
-    For a GGUF file it gives llama.cpp's token ids, which `AutoTokenizer` does not always do. For any other model it is
-    `AutoTokenizer`'s."""
+    For a GGUF file, and for a folder packed from one, it gives llama.cpp's token ids, which `AutoTokenizer` does not
+    always do. For any other model it is `AutoTokenizer`'s."""
     if unknown := sorted(hub_options.keys() - set(HUB_OPTIONS)):
         raise TypeError(f"load_tokenizer does not take {', '.join(unknown)}")
     location = Location(os.fspath(name_or_path), hub_options)

@@ -12,6 +12,7 @@ from inference import InferenceConfig, from_pretrained, init_inference
 from inference.cli import accuracy, pack
 from inference.cli.arguments import parse
 from inference.hf.conversion import calibration_text, thorough
+from inference.hf.conversion.origin import Origin
 
 from .. import tiny
 from ..families.backends import on_main_backends
@@ -98,11 +99,12 @@ def test_the_text_opens_with_prose_code_and_chat_if_there_is_a_tokenizer(tmp_pat
     tokenizer.save_pretrained(tmp_path)
     stock = tiny.model("llama", vocab_size=len(tokenizer))
     stock.name_or_path = str(tmp_path)
-    openings = [tokenizer.decode(ids) for ids in calibration_text._openings(stock)]
+    openings = [tokenizer.decode(ids) for ids in calibration_text._openings(Origin(stock))]
     assert all(any(text.startswith(start) for text in openings) for start in ("Chapter", "import os", "<user>"))
     smaller = tiny.model("llama")
     smaller.name_or_path = str(tmp_path)
-    assert max(map(max, calibration_text._openings(smaller))) < tiny.VOCABULARY
+    with pytest.warns(UserWarning, match="random tokens"):
+        assert max(map(max, calibration_text._openings(Origin(smaller)))) < tiny.VOCABULARY
 
 
 @pytest.mark.parametrize("failing", ["round_rows", "pause"], ids=["between the passes", "inside a pass"])
