@@ -44,6 +44,9 @@ constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, 4
 
 // How far ahead a tile prefetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
 constexpr int kNearPrefetchBytes = 1024;
+// A line of half a block is needed all at once, so it is fetched from further ahead.
+template <class F>
+constexpr int kLinePrefetchBytes = F::kLineBytes > 512 ? kNearPrefetchBytes * 3 / 2 : kNearPrefetchBytes;
 
 // Returns one block's group scales, for the outputs whose lanes in the panel's first line are at `lanes`.
 template <class F>
@@ -82,7 +85,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
     for (int64_t block = 0; block < blocks; ++block, rows += R) {
       if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(F::start(rows[i / V % R]));
       // At the end of a plane, the prefetch skips to the same plane of the next panel.
-      const int64_t near = kNearPrefetchBytes + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
+      const int64_t near = kLinePrefetchBytes<F> + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
       _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kRoundLines) {
         if constexpr (S == 1)
           for (int i = 0; i < fetches; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
