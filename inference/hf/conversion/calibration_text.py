@@ -57,7 +57,10 @@ _QUESTIONS = (
 def write(origin: Origin, runner: Runner) -> Tensor:
     """Sample `[rows, length]` token ids from `runner`, which runs the origin's model."""
     model, config = origin.model, origin.model.config.get_text_config()
+    # The stock forward reads the text too, and GPT-J's and OPT's end at the config's length.
     length = min(_LENGTH, runner.model.positions_left(0))
+    if 0 < (getattr(config, "max_position_embeddings", None) or 0) < length:
+        length = config.max_position_embeddings
     ends = getattr(model.generation_config, "eos_token_id", None) or getattr(config, "eos_token_id", None) or ()
     # Left to end its text, an instruction-tuned model would soon turn every row into a chat.
     banned = frozenset(end for end in ([ends] if isinstance(ends, int) else ends) if end < config.vocab_size)

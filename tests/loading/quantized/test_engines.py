@@ -54,7 +54,8 @@ def test_gptq_and_awq_keep_their_codes(name, streaming, tmp_path):
     with streaming():
         engine = from_pretrained(FIXTURES / name, allow_linear=False)
     assert {format for entry, format in formats(engine).items() if entry.endswith(("up", "down"))} <= set(VARIANTS)
-    assert sum(format in VARIANTS for format in formats(engine).values()) == 4
+    pieces = (getattr(matrix, "pieces", [matrix]) for matrix in engine._runner.model.store.matrices.values())
+    assert sum(all(piece.format in VARIANTS for piece in matrix) for matrix in pieces) == 4
     assert_close_to(engine, expected_logits(name))
     tokens = engine.generate(INPUT_IDS[:, :3], max_new_tokens=1, do_sample=False)
     assert expected_logits(name)[0, 2, tokens[0, -1]] > expected_logits(name)[0, 2].max() - 0.1
