@@ -161,15 +161,7 @@ class PackedFolder(Pretrained):
             state = {name: values(handle) for name, handle in self._handles(dtype)}
             # A conversion copies what it needs, and leaves a multimodal model's towers in the file.
             state |= {name: x.clone() if values is PackedParameter.unpack else x for name, x in contents.stock.items()}
-            model, loading_info = self.model_class.from_pretrained(
-                None,
-                config=self.config,
-                state_dict=state,
-                dtype=dtype,
-                ignore_mismatched_sizes=True,  # They are named below.
-                output_loading_info=True,
-                **options,
-            )
+            model, loading_info = self._load_state(state, dtype, **options)
             faults = {"has another shape than its config gives": [name for name, *_ in loading_info["mismatched_keys"]]}
             if same_class:  # Under another class these only cause a warning, as in transformers.
                 faults |= {

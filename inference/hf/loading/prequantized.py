@@ -88,14 +88,7 @@ class PrequantizedCheckpoint(Pretrained):
 
     def _model(self, state: dict[str, Tensor], dtype: torch.dtype) -> Any:
         with building(), no_loading_bar():
-            model, loading_info = self.model_class.from_pretrained(
-                None,
-                config=self.config,
-                state_dict=state,
-                dtype=dtype,
-                ignore_mismatched_sizes=True,  # They are named below.
-                output_loading_info=True,
-            )
+            model, loading_info = self._load_state(state, dtype)
         if mismatched := sorted(loading_info["mismatched_keys"]):
             name, found, wanted = mismatched[0]
             raise ValueError(f"{name} of {self.name} has the shape {list(found)}, but its config needs {list(wanted)}")

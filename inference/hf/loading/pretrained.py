@@ -59,6 +59,19 @@ class Pretrained:
                 parameter.data = parameter.data.to(dtype)
         return model
 
+    def _load_state(self, state: dict[str, torch.Tensor], dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
+        """Have transformers build the model from `state`. Return it with the loading info, from which the caller
+        reports missing tensors and wrong shapes. Call this under `building()`."""
+        return self.model_class.from_pretrained(
+            None,
+            config=self.config,
+            state_dict=state,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+
     def settings(self, requested: InferenceConfig) -> InferenceConfig:
         """Return `requested`, checked against the files and completed with the settings that they decide."""
         try:  # Before any weight is fetched.
