@@ -132,7 +132,7 @@ def compare(engine: Any, binaries: Path, file: Path, work: Work) -> list[dict[st
         pairs = [(ours[index], theirs[index], ours[index] / theirs[index]) for ours, _, theirs in readings]
         medians = map(statistics.median, zip(*pairs, strict=True))
         rows.append({"work": label, **dict(zip(("ours", "theirs", "ratio"), medians, strict=True))})
-    if work is WORKS["short"]:
+    if work.rows == 1 and work.prompt <= 512:  # Otherwise the weights are not all that a step waits for.
         size = speed.streamed_bytes(engine, screened=True)
         rows[1]["bandwidth"] = statistics.median(ours[1] * size / limit for ours, limit, _ in readings)
     return [row for row in rows if row["work"]]

@@ -21,6 +21,7 @@ struct BaseFormat {
   static constexpr bool kGrouped = false;  // If true, a panel begins with lines of scales, four blocks' in each lane.
   static constexpr int kPlanes = 1, kPlanesRead = 1;  // A panel has all the lines of one plane, then those of the next.
   static constexpr bool kTotalsInMemory = false;      // If true, the registers do not limit a tile's size.
+  static constexpr bool kUnpacks = false;             // If true, a line takes several instructions to unpack.
   static constexpr bool kReorders = false;            // If true, the params' `order` is followed.
 
   static FI_INLINE void rotate(FloatBlock&) {}

@@ -15,7 +15,7 @@ namespace fi {
 template <int kVariant>
 struct Groupwise : BaseFormat {
   static constexpr GroupwiseFormat kFormat = groupwise_format(kVariant);
-  static constexpr bool kTotalsInMemory = true, kReorders = true;
+  static constexpr bool kTotalsInMemory = true, kUnpacks = true, kReorders = true;
   static constexpr int kLines = 2, kWordBytes = kPanel * 4, kLineBytes = kFormat.block_words() * kWordBytes / kLines;
   static constexpr int kScaleInputs = 16, kScales = kBlock / kScaleInputs;
   // The dot products take a level plus kZero, which is an unsigned number of kBits.

@@ -16,6 +16,7 @@ FI_INLINE vi high_nibbles(vi v) { return (vi)((vu)v >> 4) & 0x0f0f0f0f; }
 // Format::bytes(at, plane, w) unpacks one vector of a line into two vectors of unsigned bytes.
 template <class Format>
 struct Nibbles : Int8 {
+  static constexpr bool kUnpacks = true;
   static constexpr int kLines = kBlock / 8;
 
   template <int R, int V>

@@ -19,7 +19,7 @@ constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait fo
 // With this many rows per thread, threads get separate bands and share no rows.
 constexpr int64_t kMinRowsPerThread = 128;
 // How far ahead a band prefetches if it reads each panel only once.
-constexpr int64_t kStreamPrefetchBytes = 4096;
+constexpr int64_t kStreamPrefetchBytes = 8192;
 // Up to this many tiles each unpack nibbles themselves; more tiles share one widened copy.
 constexpr int64_t kMaxUnpackingTiles = 4;
 
@@ -270,7 +270,7 @@ class Gemm {
   }
 
   // Cuts the panels into S runs and reads them side by side. The remainder is read in fewer runs.
-  template <int R, int S = kStreams<R>>
+  template <int R, int S = kStreams<F, R>>
   void stream(Range panels) const {
     const int64_t run_length = (panels.end - panels.begin) / S;
     alignas(64) float c[S][R * kPanel];

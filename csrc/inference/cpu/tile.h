@@ -39,14 +39,17 @@ constexpr int pass_vectors() {
 
 // How many panels GEMV reads side by side. The hardware prefetches each stream, and four streams get a tenth more
 // bandwidth than one.
-template <int R>
-constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, 4);
+template <class F, int R>
+constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, F::kUnpacks ? 2 : 4);
 
 // How far ahead a tile prefetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
+// Unpacking fills the reorder buffer, so the loads cannot run ahead. GEMV's prefetches must then cover all of the
+// memory's latency, and go into L1.
 constexpr int kNearPrefetchBytes = 1024;
-// A line of half a block is needed all at once, so it is fetched from further ahead.
-template <class F>
-constexpr int kLinePrefetchBytes = F::kLineBytes > 512 ? kNearPrefetchBytes * 3 / 2 : kNearPrefetchBytes;
+template <class F, int R>
+constexpr int kTilePrefetchBytes = F::kUnpacks && R <= 2 ? 4 * kNearPrefetchBytes
+                                   : F::kLineBytes > 512 ? kNearPrefetchBytes * 3 / 2
+                                                         : kNearPrefetchBytes;
 
 // Returns one block's group scales, for the outputs whose lanes in the panel's first line are at `lanes`.
 template <class F>
@@ -82,10 +85,14 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
       else if (!add) store(out(i), vf{});
     }
     const auto* rows = a;
+    int64_t near = kTilePrefetchBytes<F, R>, plane_left = plane - near;
     for (int64_t block = 0; block < blocks; ++block, rows += R) {
       if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(F::start(rows[i / V % R]));
       // At the end of a plane, the prefetch skips to the same plane of the next panel.
-      const int64_t near = kLinePrefetchBytes<F> + (F::kPlanes > 1 && block == blocks - 1 ? plane : 0);
+      if constexpr (F::kPlanes > 1) {
+        for (; plane_left <= 0; plane_left += plane) near += plane;
+        plane_left -= kBlockBytes<F>;
+      }
       _Pragma("GCC unroll 1") for (int line = 0; line < F::kLines; line += kRoundLines) {
         if constexpr (S == 1)
           for (int i = 0; i < fetches; ++i, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
@@ -98,7 +105,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
           FI_UNROLL for (int s = 0; s < S; ++s) {
             FI_UNROLL for (int j = 0; j < V * kVectorBytes; j += 64)
               FI_UNROLL for (int k = 0; k < F::kPlanesRead; ++k)
-                __builtin_prefetch(w + s * panel_stride + k * plane + near + j, 0, R > 2 ? 3 : 2);
+                __builtin_prefetch(w + s * panel_stride + k * plane + near + j, 0, R > 2 || F::kUnpacks ? 3 : 2);
             F::add_line(sums[s], w + s * panel_stride, rows, line + i, plane);
           }
         }
