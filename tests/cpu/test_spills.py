@@ -27,9 +27,6 @@ SPILL = re.compile(r"\bvmov\w+\s+%[yz]mm\d+,\s*-?\w*\(%r[sb]p\)")
 MIN_HOT_MULTIPLY_ADDS = 8  # A loop with fewer multiply-adds is memory-bound.
 # AVX2's bf16 tile is one register short, and stores one sum for every 96. Loading its weights twice instead is slower.
 MAX_SPILL_RATIO = 1 / 64
-KNOWN_SPILLS = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="some groupwise tiles are short of registers, mostly those with offsets"
-)
 
 
 def hot_loops(assembly):
@@ -67,12 +64,7 @@ def spills(source, features, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("processor", "kernel"),
-    [
-        pytest.param(name, kernel, marks=[KNOWN_SPILLS] if kernel == "linear_groupwise" else [])
-        for name in PROCESSORS
-        for kernel in PROCESSORS[name][1]
-    ],
+    ("processor", "kernel"), [(name, kernel) for name in PROCESSORS for kernel in PROCESSORS[name][1]]
 )
 def test_no_hot_loop_spills(processor, kernel, monkeypatch):
     count, spilling = spills(builder.SOURCES / "cpu" / f"{kernel}.cpp", PROCESSORS[processor][0], monkeypatch)

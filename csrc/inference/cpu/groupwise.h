@@ -78,7 +78,9 @@ struct Groupwise : BaseFormat {
   static void decode(const char* block, int lane, float* out) {
     for (int line = 0; line < kLines; ++line)
       for (int run = 0; run < kLineRuns; ++run) {
-        const Run w = unpack(block, line, run);
+        Run w;
+        unpack_terms(w, block, line, run);
+        for (int part = 0; part < kRunScales; ++part) unpack_codes(w.codes[part], block, line * kLineRuns + run, part);
         for (int i = 0; i < kFormat.run_inputs(); ++i) {
           const int code = w.codes[i / kScaleInputs][i / 4 % 4][lane] >> i % 4 * 8 & 0xff;
           *out++ = w.scale[lane] * float(code - kZero) + w.offset[lane];
@@ -97,55 +99,92 @@ struct Groupwise : BaseFormat {
     vf scale, offset;
   };
 
-  // Multiplies all rows by a run of the kAtOnce vectors of outputs from `first` on.
+  // Multiplies all rows by a run of the kAtOnce vectors of outputs from `first` on. Each sum is scaled two steps after
+  // it was begun, since in plain order the processor could not look far enough ahead. Weights are unpacked at their
+  // first use, and the compiler is kept from reordering the steps, so that the registers suffice.
   template <int R, int V>
   static FI_INLINE void add_run(vf (&totals)[R][V], int first, const char* block, const Block* rows, int line,
                                 int run) {
-    Run w[kAtOnce<R>];
-    FI_UNROLL for (int v = 0; v < kAtOnce<R>; ++v) {
-      w[v] = unpack(block + (first + v) * sizeof(vi), line, run);
-      // The offset also takes the zero off the codes.
-      if constexpr (kFormat.has_offsets) multiply_add(w[v].offset, w[v].scale, splat(-kUncancelledZero));
-    }
-    // Each sum is scaled kLag sums after it was begun. In plain order the processor could not look far enough ahead.
-    constexpr int kLag = R == 1 ? 1 : 2, kSums = R * kRunScales;
+    constexpr int kLag = 2, kSums = R * kRunScales;
     const int first_scale = line * kScales / kLines + run;
+    const auto lanes = [&](int v) { return block + (first + v) * sizeof(vi); };
+    Run w[kAtOnce<R>];
     vi sums[kSums][kAtOnce<R>];
     vf partial[kAtOnce<R>];
     FI_UNROLL for (int i = 0; i < kSums + kLag; ++i) {
-      FI_UNROLL for (int v = 0; v < kAtOnce<R>; ++v) {
-        if (const int part = i % kRunScales; i < kSums) {
-          sums[i][v] = dot(w[v].codes[part], rows[i / kRunScales].lanes + 4 * (first_scale + part));
-          if constexpr (R > 1) pin(sums[i][v]);
-        }
-        if (const int j = i - kLag, row = j / kRunScales; j >= 0)
+      if (const int j = i - kLag, row = j / kRunScales; j >= 0) {
+        FI_UNROLL for (int v = 0; v < kAtOnce<R>; ++v) {
+          if (j == kRunScales - 1) {
+            unpack_terms<(R > 2 || kRegisters < 32)>(w[v], lanes(v), line, run);
+            // The offset also takes the zero off the codes.
+            if constexpr (kFormat.has_offsets) multiply_add(w[v].offset, w[v].scale, splat(-kUncancelledZero));
+          }
           add_sum(totals[row][first + v], partial[v], sums[j][v], w[v], rows[row], first_scale, j % kRunScales);
+        }
+        if constexpr (R > 1 || kRegisters < 32) asm volatile("" ::: "memory");
       }
-      if constexpr (R > 1) asm volatile("" ::: "memory");
+      if (const int part = i % kRunScales; i < kSums) {
+        FI_UNROLL for (int v = 0; v < kAtOnce<R>; ++v) {
+          if (i == part) unpack_codes<(R > 2)>(w[v].codes[part], lanes(v), line * kLineRuns + run, part);
+          sums[i][v] = dot(w[v].codes[part], rows[i / kRunScales].lanes + 4 * (first_scale + part));
+          pin(sums[i][v]);
+        }
+        if constexpr (R > 1 || kRegisters < 32) asm volatile("" ::: "memory");
+      }
     }
   }
 
-  // `block` points at the outputs' lanes in a block's first word.
-  static FI_INLINE Run unpack(const char* block, int line, int run) {
+  // Returns a constant. With kReload it is loaded at each use, where g++ would give it a register for the whole tile.
+  // The load costs little only if several rows share it.
+  template <uint32_t kValue, bool kReload>
+  static FI_INLINE vi constant() {
+    static const vi value = vi{} + int32_t(kValue);
+    if constexpr (kReload) return *static_cast<const volatile vi*>(&value);
+    else return splat(int32_t(kValue));
+  }
+
+  // Unpacks the 16 codes that are one `part` of a `run`. `block` points at the outputs' lanes in a block's first word.
+  template <bool kReload = false>
+  static FI_INLINE void unpack_codes(vi (&codes)[4], const char* block, int run, int part) {
     constexpr int kHighBits = kFormat.bits - 4;
-    const char* codes = block + (line * kLineRuns + run) * kFormat.run_words() * kWordBytes;
-    const auto word = [&](int index) { return load_bits<vi>(codes + index * kWordBytes); };
-    Run w;
-    FI_UNROLL for (int quad = 0; quad < 4 * kRunScales; ++quad) {
-      vi& code = w.codes[quad / 4][quad % 4];
-      if constexpr (kFormat.bits == 8) code = word(quad);
-      else code = quad % 2 ? high_nibbles(word(quad / 2)) : low_nibbles(word(quad / 2));
-      if constexpr (kFormat.table != kNoTable) code = look_up(repeat_table(kTable.levels), code);
-      if constexpr (kHighBits == 1 || kHighBits == 2) {
-        const vu high = (vu)word(kFormat.run_words() - 1);
-        const int shift = 4 - quad * kHighBits;
-        code |= (vi)((shift >= 0 ? high << shift : high >> -shift) & (0x10101010 * ((1 << kHighBits) - 1)));
+    const char* words = block + run * kFormat.run_words() * kWordBytes;
+    const auto word = [&](int index) { return load_bits<vi>(words + index * kWordBytes); };
+    if constexpr (kFormat.bits == 8) {
+      FI_UNROLL for (int i = 0; i < 4; ++i) codes[i] = word(4 * part + i);
+      return;
+    }
+    const vi mask = constant<kNibbleMask, kReload>();
+    FI_UNROLL for (int i = 0; i < 4; ++i) {
+      const vi nibbles = word(2 * part + i / 2);
+      codes[i] = i % 2 ? high_nibbles(nibbles, mask) : low_nibbles(nibbles, mask);
+    }
+    if constexpr (kFormat.table != kNoTable) {
+      const uint8_t* levels = kTable.levels;
+      asm volatile("" : "+r"(levels));  // Reloads the table, like a `constant`.
+      FI_UNROLL for (vi& code : codes) code = look_up(repeat_table(levels), code);
+    }
+    if constexpr (kHighBits == 1 || kHighBits == 2) {
+      const vu high = (vu)word(kFormat.run_words() - 1);
+      const vi high_mask = constant<0x10101010 * ((1 << kHighBits) - 1), kReload>();
+      FI_UNROLL for (int i = 0; i < 4; ++i) {
+        const int shift = 4 - (4 * part + i) * kHighBits;
+        codes[i] |= (vi)(shift >= 0 ? high << shift : high >> -shift) & high_mask;
       }
     }
+  }
+
+  // Reads a run's fp16 scale and offset. A load puts one in the upper half of each lane, and the shift and mask then
+  // make it an fp32 number that is 2^112 times too small.
+  template <bool kReload = false>
+  static FI_INLINE void unpack_terms(Run& w, const char* block, int line, int run) {
+    const vi mask = constant<0x8fffe000, kReload>(), factor = constant<(127 + 112) << 23, kReload>();
+    const auto half = [&](int index) {
+      const vi bits = load_bits<vi>(block + (kFormat.code_words() + index / 2) * kWordBytes + index % 2 * 2 - 2);
+      return (vf)(bits >> 3 & mask) * (vf)factor;
+    };
     const int group = line * kFormat.block_groups() / kLines + run;
-    w.scale = half(block, group);
-    w.offset = kFormat.has_offsets ? half(block, kFormat.block_groups() + group) : vf{};
-    return w;
+    w.scale = half(group);
+    w.offset = kFormat.has_offsets ? half(kFormat.block_groups() + group) : vf{};
   }
 
   static constexpr struct Table {
@@ -154,13 +193,6 @@ struct Groupwise : BaseFormat {
       for (int code = 0; code < 16; ++code) levels[code] = uint8_t(table_level(kFormat.table, code) + kZero);
     }
   } kTable{};
-
-  // Reads a block's fp16 number `index`. The load puts it in the upper half of each lane, and the shift and mask then
-  // make it an fp32 number that is 2^112 times too small.
-  static FI_INLINE vf half(const char* block, int index) {
-    const vi bits = load_bits<vi>(block + (kFormat.code_words() + index / 2) * kWordBytes + index % 2 * 2 - 2);
-    return (vf)((vu)(bits >> 3) & 0x8fffe000) * 0x1p112f;
-  }
 
   // Returns the sum of 16 products.
   static FI_INLINE vi dot(const vi (&w)[4], const int32_t* lanes) {
@@ -180,7 +212,7 @@ struct Groupwise : BaseFormat {
   static FI_INLINE void add_sum(vf& total, vf& partial, vi sum, const Run& w, const Block& x, int first, int part) {
     const vf products = to_floats(sum), scale = splat(x.scales[first + part]);
     if (part > 0) multiply_add(partial, products, scale);
-    else if (kFormat.has_offsets) partial = products * scale;
+    else if (kFormat.has_offsets) partial = products * scale, pin(partial);
     else multiply_add(partial = splat(x.sums[first]), products, scale);
     if (part + 1 < kRunScales) return;
     vf result = total;

@@ -6,11 +6,13 @@
 
 namespace fi {
 
-FI_INLINE vi low_nibbles(vi v) { return v & 0x0f0f0f0f; }
+constexpr int32_t kNibbleMask = 0x0f0f0f0f;
+
+FI_INLINE vi low_nibbles(vi v, vi mask = splat(kNibbleMask)) { return v & mask; }
 #if defined(FI_NEON)
-FI_INLINE vi high_nibbles(vi v) { return (vi)((uint8x16_t)v >> 4); }  // x86 has no shift of bytes.
+FI_INLINE vi high_nibbles(vi v, vi = vi{}) { return (vi)((uint8x16_t)v >> 4); }  // x86 has no shift of bytes.
 #else
-FI_INLINE vi high_nibbles(vi v) { return (vi)((vu)v >> 4) & 0x0f0f0f0f; }
+FI_INLINE vi high_nibbles(vi v, vi mask = splat(kNibbleMask)) { return (vi)((vu)v >> 4) & mask; }
 #endif
 
 // Format::bytes(at, plane, w) unpacks one vector of a line into two vectors of unsigned bytes.
