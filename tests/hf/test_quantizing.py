@@ -83,11 +83,13 @@ def test_a_decoder_keeps_only_its_token_matrices_in_8_bits():
 @pytest.mark.parametrize("calibrate", [True, False])
 @pytest.mark.parametrize("sensitive", [0, 1])
 def test_an_encoder_keeps_its_sensitive_matrices_in_8_bits(sensitive, calibrate):
-    """The other block adds almost nothing to the residual stream, wherever it stands."""
+    """In 4 bits, one block's QKV matrix alone would exceed the budget. The other block adds almost nothing to the
+    residual stream, wherever it stands."""
     stock = tiny.model("bert", transformers.AutoModel)
     quiet = stock.encoder.layer[1 - sensitive]
     for layer in quiet.attention.output.dense, quiet.output.dense:
         layer.weight *= 0.01
+    stock.encoder.layer[sensitive].attention.self.query.weight *= 3
     stock.encoder.layer[sensitive].attention.self.value.weight *= 10
     stock.encoder.layer[sensitive].attention.output.dense.weight *= 3
     engine = converted(stock, calibrate=calibrate)
