@@ -43,7 +43,9 @@ FI_INLINE vi signed_dot4(vi sum, vi a, vi b) {
   const int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
   // Activations stay within 127, so two products sum within 16 bits and the result is SDOT's.
   const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
-  return (vi)vpadalq_s16((int32x4_t)sum, pairs);
+  // Volatile, or g++ would begin several products at once, and their temporaries would not fit the registers.
+  asm volatile("sadalp %0.4s, %1.8h" : "+w"(sum) : "w"(pairs));
+  return sum;
 #endif
 }
 
