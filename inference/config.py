@@ -34,27 +34,21 @@ def floating_dtype(requested: torch.dtype | None, model_dtype: torch.dtype, devi
 
 
 class Batches:
-    """The user's inputs for calibration: the keyword arguments of each call. A config compares them by identity."""
+    """The user's inputs for calibration: a dict of keyword arguments, a tuple of positional ones, or one tensor for
+    each call. A config compares them by identity."""
 
     def __init__(self, batches: Any) -> None:
         if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
             raise ValueError(f"calibrate takes True, False, 'thorough' or batches of model inputs, not {batches!r:.60}")
-        self.inputs = [
-            self._to_kwargs(batch) for batch in ([batches] if isinstance(batches, Mapping | torch.Tensor) else batches)
-        ]
+        self.inputs = list([batches] if isinstance(batches, Mapping | torch.Tensor) else batches)
         if not self.inputs:
             raise ValueError("calibrate was given no batches. A generator is used up by the first config that reads it")
-
-    @staticmethod
-    def _to_kwargs(batch: Any) -> dict[str, Any]:
-        if isinstance(batch, torch.Tensor) and not batch.is_floating_point():
-            return {"input_ids": torch.atleast_2d(batch)}
-        if not isinstance(batch, Mapping):
-            raise ValueError(
-                "A batch for calibrate is a dict of the model's inputs, as from tokenizer(text, return_tensors='pt'), "
-                f"or a tensor of token ids; not a {type(batch).__name__}"
-            )
-        return dict(batch)
+        for batch in self.inputs:
+            if not isinstance(batch, Mapping | tuple | torch.Tensor):
+                raise ValueError(
+                    "A batch for calibrate is a dict of the model's inputs, as from tokenizer(text, "
+                    f"return_tensors='pt'), a tuple of its arguments or one tensor; not a {type(batch).__name__}"
+                )
 
     def __repr__(self) -> str:
         return f"<{len(self.inputs)} batches>"

@@ -116,7 +116,7 @@ def test_models_inside_a_plain_module_are_converted():
     bert, llama = (tiny.model(family, transformers.AutoModel) for family in ("bert", "llama"))
     t5 = transformers.UMT5Model(transformers.UMT5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=2))
     assert_refused(Towers(bert, t5), "'umt5' family")
-    assert_refused(Towers(), "holds such models, not Towers")
+    assert_refused(Towers(), "Only transformers models have a fused path")
     towers, tokens = Towers(bert, llama, bert), ids(2, 5)
     expected = towers(tokens)
     engine = init_inference(towers, dtype="fp16")

@@ -9,6 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...config import Batches
+from ...families.family import UnsupportedModel
+from .. import traits
+from ..inputs import call, copied, from_batch
+from ..patching.parameter import ReadOnlyError
 from . import calibration_inputs, clone_model
 from .fp32_model import Fp32Model
 
@@ -27,30 +31,35 @@ class _ReachedHead(Exception):
 
 class Calibration:
     def __init__(self, origin: "Origin", batches: Batches | None) -> None:
-        """Run the model on `batches`. If there are none, or they are very small, also run it on synthetic inputs."""
+        """Run the model on `batches`. If there are none, or they are very small, also run a transformers model on
+        synthetic inputs."""
         self.stock = Fp32Model(origin)
         self.calls: list[tuple[Any, dict[str, Any]]] = []
         """The calls that were measured: a model inside `stock`, and its keyword arguments."""
-        self._head = getattr(origin.model.get_output_embeddings(), "weight", None)
+        self._head = getattr(traits.lm_head(origin.model), "weight", None)
         self._square_sums: dict[Tensor, tuple[Tensor, int]] = {}
         """For each parameter, the sum of each input's squares, and the count of rows."""
         self._token_mask: Tensor | None = None
         model, self.stock.hooks.observer = self.stock.module, self._observe
         prefer_sdpa(model)
-        for index, inputs in enumerate(batches.inputs if batches else ()):
+        for index, batch in enumerate(batches.inputs if batches else ()):
             try:
-                self._run(model, inputs)
+                self._run(model, from_batch(batch, model))
             except MemoryError:
                 raise
+            except ReadOnlyError as error:
+                raise UnsupportedModel(f"The forward of {type(model).__name__} writes to its own weights") from error
             except Exception as error:
                 raise ValueError(
                     f"{type(model).__name__} does not take batch {index} of calibrate: {error!r}"
                 ) from error
-        if max((count for _, count in self._square_sums.values()), default=0) < _MIN_TOKENS:
+        if traits.is_plain_module(model):  # A matrix that only a few rows reached is better left without calibration.
+            self._square_sums = {weight: sums for weight, sums in self._square_sums.items() if sums[1] >= _MIN_TOKENS}
+        elif max((count for _, count in self._square_sums.values()), default=0) < _MIN_TOKENS:
             self._run_synthetic(model)
         for inner in self._unreached_models():
             self._run_synthetic(inner)
-        self.reached_base_model = any(called in (model, model.base_model) for called, _ in self.calls)
+        self.reached_base_model = any(called in (model, traits.base_model(model)) for called, _ in self.calls)
         """Whether the base model ran. A task head may refuse inputs that it takes, as BART's classifier does."""
         self.stock.hooks.observer = None
 
@@ -77,13 +86,15 @@ class Calibration:
             self._square_sums = dict(before)
 
     def _run(self, model: Any, inputs: dict[str, Any]) -> None:
-        kwargs = clone_model.without_cache(model) | {
-            name: _to_device(value, self.stock.device) for name, value in inputs.items()
-        }
+        if traits.is_plain_module(model):
+            kwargs = inputs
+        else:
+            kwargs = clone_model.without_cache(model) | {name: _as_tensor(value) for name, value in inputs.items()}
+        kwargs = copied(kwargs, self.stock.device, torch.float32)
         mask = kwargs.get("attention_mask")
         self._token_mask = mask.bool() if isinstance(mask, Tensor) and mask.dim() == 2 else None
         with self.stock.running("Calibrating"), suppress(_ReachedHead):
-            model(**kwargs)
+            call(model, kwargs)
         self.calls.append((model, kwargs))
 
     def _observe(self, weight: Tensor, x: Tensor) -> None:
@@ -112,9 +123,7 @@ def prefer_sdpa(model: Any) -> None:
             module.config._attn_implementation_internal = "sdpa"
 
 
-def _to_device(value: Any, device: torch.device) -> Any:
-    """Move an input to `device`. Lists and arrays of numbers become tensors, as a tokenizer would have made them."""
-    if isinstance(value, list) or hasattr(value, "__array__"):
-        value = value if isinstance(value, Tensor) else torch.atleast_2d(torch.as_tensor(value))
-        return value.to(device, torch.float32 if value.is_floating_point() else None)
-    return value
+def _as_tensor(value: Any) -> Any:
+    """Turn a list or an array of numbers into a tensor, as a tokenizer would have made it."""
+    is_numbers = not isinstance(value, Tensor) and (isinstance(value, list) or hasattr(value, "__array__"))
+    return torch.atleast_2d(torch.as_tensor(value)) if is_numbers else value

@@ -8,11 +8,14 @@ import torch
 from ...weights.joined import Joined
 from ...weights.lazy import LazyMatrix
 from ...weights.precision import Precision
+from .. import traits
 from ..patching.parameter import PackedParameter, replace_parameters
 
 
 def native_dtype(model: Any) -> torch.dtype:
     """Return `model.dtype`, but look past the weights that transformers keeps in fp32, which may come first."""
+    if traits.is_plain_module(model):
+        return traits.dtype(model)
     in_fp32 = kept_in_fp32(model, torch.float16)
     floating = ((name, weight) for name, weight in model.named_parameters() if weight.is_floating_point())
     return next((weight.dtype for name, weight in floating if not in_fp32.search(name)), model.dtype)
@@ -20,7 +23,8 @@ def native_dtype(model: Any) -> torch.dtype:
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> re.Pattern[str]:
     """Match the names of the weights that stay in fp32 when transformers loads the model in `dtype`."""
-    patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
+    plan = () if traits.is_plain_module(model) else model._get_dtype_plan(dtype)
+    patterns = (pattern.replace("*", ".*") for pattern in plan)
     return re.compile("|".join(patterns) or "(?!)")
 
 
@@ -32,8 +36,9 @@ class Casting:
         """`model_dtype` is the dtype that the model counts as having before the cast."""
         self._dtype = dtype = precision.dtype
         self._device, self._widened = device, precision.widened
-        self._unchanged = model.dtype == model_dtype == dtype
+        self._unchanged = traits.dtype(model) == model_dtype == dtype
         self._in_fp32 = kept_in_fp32(model, dtype)
+        self._shares_memory = traits.is_plain_module(model)
 
     def fp32_modules(self, model: Any) -> set[torch.nn.Module]:
         """Return the modules whose weight transformers keeps in fp32."""
@@ -56,19 +61,26 @@ class Casting:
         rounded = tensor.detach().to(self._device, self.dtype_of(name, tensor), copy=True)
         return rounded.float() if self._widened and rounded.dtype in (torch.float16, torch.bfloat16) else rounded
 
+    def _stays(self, name: str, tensor: torch.Tensor) -> bool:
+        """Tell whether a plain module's tensor needs no change. It is then not copied, since it may be a view of
+        another, or be state that several modules share."""
+        widens = self._widened and tensor.dtype in (torch.float16, torch.bfloat16)
+        is_right = tensor.device == self._device and tensor.dtype == self.dtype_of(name, tensor) and not widens
+        return self._shares_memory and is_right
+
     def apply(self, model: Any, buffers_keep_dtype: bool) -> None:
         joined = {}
         for name, parameter in model.named_parameters():
             if isinstance(parameter, Joined | LazyMatrix):
                 joined[parameter] = torch.nn.Parameter(self.copy(name, parameter), parameter.requires_grad)
-            elif not isinstance(parameter, PackedParameter):
+            elif not isinstance(parameter, PackedParameter) and not self._stays(name, parameter):
                 parameter.data = self.copy(name, parameter)
         replace_parameters(model, joined)
         for path, module in model.named_modules():
             for name, buffer in module._buffers.items():
-                if buffer is not None:
+                if buffer is not None and not self._stays(f"{path}.{name}", buffer):
                     moved = buffer.to(self._device) if buffers_keep_dtype else self.copy(f"{path}.{name}", buffer)
                     module._buffers[name] = moved
         for module in model.modules():
-            if hasattr(module, "_get_dtype_plan"):  # A transformers model.
+            if not traits.is_plain_module(module):
                 module.config.dtype = self._dtype

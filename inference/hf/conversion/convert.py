@@ -19,6 +19,7 @@ from ...runtime import backend
 from ...runtime.target import Target
 from ...system import resident
 from ...weights.precision import Precision
+from .. import traits
 from ..patching import dtype_boundary
 from ..patching.pickling import install_tables
 from . import holders, layers, linear
@@ -40,16 +41,17 @@ class Converted(NamedTuple):
 
 
 def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> Converted:
-    """Convert each transformers model that `model` is or holds. `origins` has one origin for each of them."""
+    """Convert the models that `holders.held_models` finds in `model`. `origins` has one origin for each of them."""
     check_patterns(requested.keep_precision, [origin.model for origin in origins])
     conversions = [_Conversion(origin, requested, flags) for origin in origins]
     tiers = {conversion.model: conversion.linear.tier for conversion in conversions if conversion.linear is not None}
     for held, tier in tiers.items():
         # Warn before anything has changed, since a warning may be raised as an error.
-        warnings.warn(_linear_tier_warning(held, tier), stacklevel=4)
+        warnings.warn(_linear_tier_warning(held, tier, requested), stacklevel=4)
     first = conversions[0]
-    new_dtypes = [conversion.dtype for conversion in conversions if conversion.dtype != conversion.model.dtype]
-    if new_dtypes or any(conversion.device != conversion.model.device for conversion in conversions):
+    new_dtypes = [conversion.dtype for conversion in conversions if conversion.dtype != traits.dtype(conversion.model)]
+    moves = any(conversion.device != traits.device(conversion.model) for conversion in conversions)
+    if model is not first.model and (new_dtypes or moves):
         holders.follow(model, first.device, new_dtypes[0] if new_dtypes else None)
     for conversion in conversions:
         conversion.install()
@@ -74,8 +76,8 @@ class _Conversion:
         """The fused models by path: the model itself, at "", or models inside it."""
         self.linear: linear.LinearConversion | None = None
         self.towers: Towers | None = None
-        self.device = groups.local_device(requested, self.model.device)
-        _check_device(self.model.device, self.device)
+        self.device = groups.local_device(requested, traits.device(self.model))
+        _check_device(traits.device(self.model), self.device)
         precision = resolve_precision(requested, origin.dtype, self.device)
         if requested.dtype is None and origin.weights_format is not None:
             precision = replace(precision, weights=origin.weights_format)
@@ -96,8 +98,11 @@ class _Conversion:
 
     def _pack(self, origin: Origin, precision: Precision, target: Target) -> None:
         quantizing = FormatSelector(origin, self.settings, precision, target)
-        is_multimodal = multimodal.is_multimodal(self.model.config)
+        is_plain = traits.is_plain_module(self.model)
+        is_multimodal = not is_plain and multimodal.is_multimodal(self.model.config)
         try:
+            if is_plain:
+                raise UnsupportedModel("Only transformers models have a fused path")
             self.fused[""] = FusedConversion(origin, self.settings, precision, target, quantizing)
             self.settings = self.fused[""].settings
             if is_multimodal:
@@ -110,7 +115,7 @@ class _Conversion:
         linear.check_packable(self.model)
         self._precision = precision = replace(precision, widened=layers.computes_in_fp32(precision, target))
         execution = InferenceConfig(**{name: getattr(self.settings, name) for name in Execution.model_fields})
-        is_composite = is_multimodal or self.model.config.model_type not in families.FAMILIES
+        is_composite = is_multimodal or not (is_plain or self.model.config.model_type in families.FAMILIES)
         for path, inner in origin.inside(linear.find_known_models(self.model) if is_composite else ()).items():
             try:
                 self.fused[path] = FusedConversion(inner, execution, precision, target, quantizing)
@@ -156,11 +161,14 @@ def refuse_or_explain(error: UnsupportedModel, settings: InferenceConfig) -> str
     return reason
 
 
-def _linear_tier_warning(model: Any, tier: LinearTier) -> str:
+def _linear_tier_warning(model: Any, tier: LinearTier, requested: InferenceConfig) -> str:
     parts = [f"{len(tier.entries)} packed linear layers"] if tier.entries else []
     parts += [f"a fused {path}" for path in tier.fused]
     gain = " and ".join(parts) or f"no linear layer that packing in {tier.store.precision.weights.name} would speed up"
-    return f"{type(model).__name__} keeps its stock forward, with {gain}. {tier.reason}"
+    message = f"{type(model).__name__} keeps its stock forward, with {gain}. {tier.reason}"
+    if tier.entries and requested.calibrates and requested.calibrate is None and traits.is_plain_module(model):
+        message += " It is quantized without calibration: for less error, pass a few of its inputs as calibrate=[...]."
+    return message
 
 
 def _check_device(current: torch.device, target: torch.device) -> None:

@@ -23,6 +23,7 @@ from ...weights.layout import row_chunks
 from ...weights.packed import PackedWeight
 from ...weights.precision import Precision
 from ...weights.source import Stacked
+from .. import traits
 from ..patching.parameter import PackedParameter, Values
 from ..patching.products import Operand, Rows
 from . import clone_model, layers
@@ -71,7 +72,7 @@ class Fp32Model:
         """Copy the origin's model. The weights of the `packed` parts are dequantized, and the copy is then on their
         device. All other weights are those of the origin's model."""
         self._origin, model, packed = origin, origin.model, packed or origin.packed_parts()
-        self.device, self.hooks = packed[0].target.device if packed else model.device, Hooks()
+        self.device, self.hooks = packed[0].target.device if packed else traits.device(model), Hooks()
         shared = {weight: values for part in packed for weight, values in self._dequantized(part)}
         for weight, entry in (layers.table_entries(model, 0) | layers.linear_entries(model, 0)).items():
             if weight not in shared:

@@ -15,6 +15,7 @@ from ...ops.plan.projection import GateUpCache, Projection
 from ...runtime.target import Target
 from ...weights.entries import Entry
 from ...weights.store import WeightStore
+from .. import traits
 from ..patching.parameter import (
     PackedParameter,
     RefuseCasting,
@@ -49,11 +50,12 @@ def make_handles(
 def install_handles(model: Any, handles: Handles) -> None:
     """Replace the model's parameters by their handles, so that it keeps no second copy of a weight."""
     replace_parameters(model, handles)
-    for owner in {model, model.base_model}:
+    for owner in {model, traits.base_model(model)}:
         _use_fixed_hook_id(owner.register_state_dict_post_hook(unpack_state))
     for module in model.modules():
         packed_flags = {isinstance(weight, PackedParameter) for weight in module.parameters()}
-        if module in (model, model.base_model) or len(packed_flags) > 1:  # A change would get halfway before it failed.
+        # In a module with both kinds of parameter, a change would get halfway before it failed.
+        if module in (model, traits.base_model(model)) or len(packed_flags) > 1:
             _use_fixed_hook_id(module.register_load_state_dict_pre_hook(refuse_loading))
             RefuseCasting(module, "_apply").install()
 

@@ -1,6 +1,7 @@
-"""Objects that hold Hugging Face models: pipelines, sentence-transformers' models and any other `nn.Module`."""
+"""Finds the models in what `init_inference` is given: a pipeline, a sentence-transformers model or any `nn.Module`."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,21 +23,44 @@ _AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
 
 
 def held_models(holder: Any) -> list[Any]:
-    """Return the outermost Hugging Face models in `holder`, which may itself be one."""
+    """Return the outermost Hugging Face models in `holder`, which may itself be one. A module that holds none is
+    itself the model."""
     root = holder.model if _is_pipeline(holder) else holder
-    if not isinstance(root, nn.Module) or not (found := list(dict.fromkeys(_outermost(root, models=True)))):
+    if not isinstance(root, nn.Module):
+        parts = [name for name, part in getattr(holder, "__dict__", {}).items() if isinstance(part, nn.Module)]
         raise UnsupportedModel(
-            f"init_inference takes a transformers model, a pipeline or a module that holds such models, "
-            f"not {type(holder).__name__}"
+            f"init_inference takes an nn.Module or a transformers pipeline, not {type(holder).__name__}"
+            + (f". Call it on each of the modules that you want converted: {', '.join(parts)}" if parts else "")
         )
     if any(isinstance(module, InferenceEngine) for module in root.modules()) or any(
         isinstance(weight, PackedParameter) for weight in root.parameters()
     ):
         raise UnsupportedModel("This model has already been converted by init_inference; load it again to change it")
+    if not (found := list(dict.fromkeys(_outermost(root, models=True)))):
+        _check_plain_module(root)
+        return [root]
     modules = [module for model in found for module in model.modules()]
     if len(set(modules)) < len(modules):
         raise UnsupportedModel(f"The models in this {type(holder).__name__} share modules: convert one of them alone")
     return found
+
+
+def _check_plain_module(model: nn.Module) -> None:
+    kind = type(model).__name__
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UnsupportedModel(
+                f"{path or 'The model'} is a TorchScript module, which cannot reach our kernels: pass the Python one"
+            )
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise UnsupportedModel(f"{name} of {kind} has no values yet: call the model once before init_inference")
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise UnsupportedModel(
+                f"{name} of {kind} is a {type(tensor).__name__}: pass the model before it is quantized or sharded"
+            )
+    if not any(weight.is_floating_point() for weight in model.parameters()):
+        raise UnsupportedModel(f"{kind} has no floating-point parameters, so there is nothing to convert")
 
 
 def change(holder: Any) -> str | None:

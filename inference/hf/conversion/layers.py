@@ -17,6 +17,7 @@ from ...weights.entries import Entry
 from ...weights.joined import is_plain
 from ...weights.layout import PANEL
 from ...weights.precision import BY_DTYPE, Precision
+from .. import traits
 from .source import ROOT
 
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # Rounding could change which of two near-equal experts wins.
@@ -45,19 +46,25 @@ def min_elements_to_pack(model: Any, precision: Precision, target: Target) -> fl
         return math.inf  # Outside a plan, we would only call the product that torch does.
     if not precision.weights.exact:
         return 0
-    return 1 << 19 if model.can_generate() else 1 << 16  # For one row, torch's fp32 product is as fast as the memory.
+    # For one row, torch's fp32 product is as fast as the memory.
+    return 1 << 19 if traits.can_generate(model) else 1 << 16
 
 
 def linear_entries(model: Any, min_elements: float) -> dict[nn.Parameter, Entry]:
     """Return the entries of the linear layers and experts that have at least `min_elements` elements."""
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    head = getattr(model.get_output_embeddings(), "weight", None)
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    tables = {module.weight for module in embeddings}
+    changing = {module.weight for module in embeddings if module.max_norm is not None}
+    head = getattr(traits.lm_head(model), "weight", None)
     entries: dict[nn.Parameter, Entry] = {}
     for path, module in _outside_adapters(model, ""):
         for name, weight in module.named_parameters(recurse=False):
-            transposed = None if _ROUTER.search(path) else _is_transposed(module, name, weight)
+            transposed = (
+                None if _is_router(path, weight) or weight in changing else _is_transposed(module, name, weight)
+            )
             if transposed is not None and is_plain(weight) and _is_large(weight, min_elements):
-                entries.setdefault(weight, entry(f"{path}.{name}", transposed, weight in tables or weight is head))
+                mean_centered = weight in tables or weight is head
+                entries.setdefault(weight, entry(f"{path}.{name}".lstrip("."), transposed, mean_centered))
     return entries
 
 
@@ -67,7 +74,7 @@ def table_entries(model: Any, min_elements: float) -> dict[nn.Parameter, Entry]:
     for path, module in _outside_adapters(model, ""):
         weight = module._parameters.get("weight") if isinstance(module, nn.Embedding) else None
         if weight is not None and module.max_norm is None and is_plain(weight) and _is_large(weight, min_elements):
-            entries.setdefault(weight, entry(f"{path}.weight", False, False))
+            entries.setdefault(weight, entry(f"{path}.weight".lstrip("."), False, False))
     return entries
 
 
@@ -84,6 +91,12 @@ def entry(name: str, transposed: bool, mean_centered: bool) -> Entry:
     return Entry(name, "linear layer", "linear", ref, (None, None), mean_centered=mean_centered)
 
 
+def _is_router(path: str, weight: nn.Parameter) -> bool:
+    """Tell a router from the `gate` of a gated MLP, which has more outputs than inputs."""
+    widens = path.rpartition(".")[2] == "gate" and weight.dim() == 2 and weight.shape[0] > weight.shape[1]
+    return bool(_ROUTER.search(path)) and not widens
+
+
 def _is_large(weight: nn.Parameter, min_elements: float) -> bool:
     """Tell whether a matrix is large enough to pack. One with less than a panel of rows or columns, such as a
     classifier, would gain nothing."""
@@ -94,6 +107,8 @@ def _is_transposed(module: nn.Module, name: str, weight: nn.Parameter) -> bool |
     """Tell whether the weight's last axes are `[inputs, outputs]`. Return None if it is not a layer's matrix."""
     if isinstance(module, nn.Linear | Conv1D):
         return isinstance(module, Conv1D) if name == "weight" and weight.dim() == 2 else None
+    if isinstance(module, nn.MultiheadAttention):
+        return False if name.endswith("proj_weight") else None
     if weight.dim() != 3 or not _EXPERTS.search(type(module).__name__):
         return None
     calls = getattr(getattr(module.forward, "__code__", None), "co_names", ())

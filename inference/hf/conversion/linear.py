@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from ... import families
-from ...config import InferenceConfig
+from ...config import Batches, InferenceConfig
 from ...distributed.ranks import Ranks
 from ...engine.linear_tier import LinearTier
 from ...families import multimodal
@@ -16,6 +16,7 @@ from ...families.family import UnsupportedModel
 from ...runtime.target import Target
 from ...weights.precision import Precision
 from ...weights.store import check_memory, pack
+from .. import traits
 from . import linear_check, tolerance
 from .casting import Casting
 from .fused import FusedConversion
@@ -58,19 +59,20 @@ class LinearConversion:
         self.handles = make_handles(*part)
         if settings.self_check:
             tolerance.check_matrices(part, weights)
-            linear_check.check(
-                origin, [*(inner.part for inner in fused.values()), part], fused_handles | self.handles, casting
-            )
+            parts = [*(inner.part for inner in fused.values()), part]
+            batches = settings.calibrate if isinstance(settings.calibrate, Batches) else None
+            linear_check.check(origin, parts, fused_handles | self.handles, casting, batches)
 
 
 def check_packable(model: Any) -> None:
     """Refuse a model that even the linear tier cannot run: one that is already quantized, or not on one device."""
-    if getattr(model.config, "quantization_config", None):
+    if not traits.is_plain_module(model) and getattr(model.config, "quantization_config", None):
         raise UnsupportedModel(
             "The model is already quantized (quantization_config): give its name or folder to inference.from_pretrained"
         )
+    device = traits.device(model)
     for name, weight in model.named_parameters():
-        if weight.device != model.device:
+        if weight.device != device:
             where = "has no values: it is on the meta device" if weight.is_meta else f"is on {weight.device}"
             raise UnsupportedModel(f"{name} {where}. Load the model on one device, without offloading.")
 

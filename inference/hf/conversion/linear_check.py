@@ -1,6 +1,6 @@
 """The linear tier's self-check: one small input through the converted model and through the stock model in fp32."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ...config import Batches
 from ...families.family import UnsupportedModel
 from ...ops.plan.linear import torch_linear
-from ..inputs import Request, moved
+from .. import traits
+from ..inputs import Request, call, from_batch, moved
 from ..patching.parameter import PackedParameter, ReadOnlyError
 from . import clone_model, tolerance
 from .casting import Casting
@@ -24,9 +26,11 @@ if TYPE_CHECKING:
 _SAMPLE_SIZE, _PRODUCT_ROWS = 256, 32
 
 
-def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casting: Casting) -> None:
+def check(
+    origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casting: Casting, batches: Batches | None
+) -> None:
     """Run the self-check. The last of `parts` is the linear tier's. If the stock model accepts none of our inputs,
-    nothing is compared."""
+    nothing is compared. We can make up none for a plain module, so it gets the first of the user's `batches`."""
     model, store = origin.model, parts[-1].store
     _check_products(parts[-1], handles)
     recorded = next(iter(origin.recorded_references()), None)
@@ -38,7 +42,11 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
         stock.hooks.noise = noise
         return run(stock.module, inputs)
 
-    for inputs in clone_model.probes(model) if recorded is None else [recorded.batch.inputs]:
+    if traits.is_plain_module(model):
+        candidates: Iterable[Request] = [from_batch(batches.inputs[0], model)] if batches else []
+    else:
+        candidates = clone_model.probes(model) if recorded is None else [recorded.batch.inputs]
+    for inputs in candidates:
         try:
             ours: torch.Tensor | Exception = run(clone_model.copy(model, handles, casting.copy), inputs)
         except ReadOnlyError as error:
@@ -49,6 +57,8 @@ def check(origin: "Origin", parts: Sequence[PackedPart], handles: Handles, casti
             ours = error
         if isinstance(ours, Exception):
             if recorded is None and not _stock_accepts(origin, handles, inputs):
+                if traits.is_plain_module(model):
+                    raise ValueError(f"{type(model).__name__} does not take batch 0 of calibrate: {ours!r}") from ours
                 continue
             raise tolerance.refusal(model, store, f"on packed linear layers, its forward raised {ours!r}") from ours
         break
@@ -106,9 +116,11 @@ def run(model: Any, inputs: Request) -> torch.Tensor:
     """Run the model and return a slice of its first output, on the host. A few logits would say little, so in that case
     return the base model's output."""
     base_outputs: list[Any] = []
-    model.base_model.register_forward_hook(lambda module, args, output: base_outputs.append(output))
-    with clone_model.running(model.device):
-        outputs = [*tree_leaves(model.eval()(**moved(inputs, model))), *tree_leaves(base_outputs)]
+    traits.base_model(model).register_forward_hook(lambda module, args, output: base_outputs.append(output))
+    with clone_model.running(traits.device(model)):
+        outputs = [*tree_leaves(call(model.eval(), moved(inputs, model))), *tree_leaves(base_outputs)]
     tensors = [output for output in outputs if isinstance(output, torch.Tensor) and output.is_floating_point()]
+    if not tensors:  # A plain module may return anything.
+        return torch.zeros(1, 1, dtype=torch.float32, device="cpu")
     chosen = next((tensor for tensor in tensors if tensor.numel() >= _SAMPLE_SIZE), tensors[0])
-    return chosen.reshape(-1, *chosen.shape[-1:])[:_SAMPLE_SIZE, :_SAMPLE_SIZE].float().cpu()
+    return torch.atleast_2d(chosen).flatten(0, -2)[:_SAMPLE_SIZE, :_SAMPLE_SIZE].float().cpu()

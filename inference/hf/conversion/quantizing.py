@@ -19,6 +19,7 @@ from ...weights.precision import BY_DTYPE, Precision
 from ...weights.quantized import INT4, INT8
 from ...weights.source import TensorSource
 from ...weights.store import format_of, matrix_owners
+from .. import traits
 from . import sensitivity
 from .calibration import Calibration
 from .source import module_at
@@ -41,6 +42,11 @@ class FormatSelector:
         self._origin, self._settings, self._precision, self._target = origin, settings, precision, target
         if settings.calibrate == "thorough":
             _check_thorough(origin, settings, precision)
+        if settings.calibrate is True and precision.weights.quantized and traits.is_plain_module(origin.model):
+            raise ValueError(
+                f"calibrate=True needs inputs, and we can make up none for {type(origin.model).__name__}: pass a few "
+                "batches as calibrate=[...], or leave calibrate out"
+            )
         modules = [module for pattern in settings.keep_precision for module in _matches(origin.model, pattern)]
         self._kept = {weight for module in modules for weight in module.parameters()}
 
@@ -68,7 +74,7 @@ class FormatSelector:
         if self._settings.calibrate == "thorough" and not writes_text:
             raise ValueError(
                 "calibrate='thorough' needs a fused, decoder-only model that generates text, and "
-                f"{type(self._origin.model).__name__} does not run as one: use calibrate=True, or pass batches"
+                f"{type(self._origin.model).__name__} does not run as one: leave calibrate out, or pass batches"
             )
         if not (self._precision.weights.quantized and origin.calibrates and entries):
             return list(entries), weights
@@ -95,9 +101,10 @@ class FormatSelector:
     def _measurements(self) -> _Measurements:
         model, calibrate, calibrates = self._origin.model, self._settings.calibrate, self._settings.calibrates
         measures_errors = self._precision.weights is INT4 and (calibrates or sensitivity.applies_to(model))
-        if not (calibrates or measures_errors):
+        batches = calibrate if isinstance(calibrate, Batches) else None
+        if not (calibrates or measures_errors) or (batches is None and traits.is_plain_module(model)):
             return _Measurements({}, {})
-        calibration = Calibration(self._origin, calibrate if isinstance(calibrate, Batches) else None)
+        calibration = Calibration(self._origin, batches)
         if calibrates and not calibration.reached_base_model:
             warnings.warn(
                 f"{type(model).__name__} takes none of the inputs that we can make up, so some or all of it is "
@@ -124,7 +131,7 @@ def _check_thorough(origin: "Origin", settings: Execution, precision: Precision)
 def check_patterns(patterns: Iterable[str], models: Sequence[nn.Module]) -> None:
     for pattern in patterns:
         if not any(any(True for _ in _matches(model, pattern)) for model in models):
-            names = [name for name, module in models[0].named_modules() if hasattr(module, "weight")]
+            names = [name for name, module in models[0].named_modules() if hasattr(module, "weight")] or [""]
             example = next((name for name in names if pattern.strip("*.") in name), names[len(names) // 2])
             raise ValueError(
                 f"keep_precision has {pattern!r}, which matches no module. Names are whole, like {example!r}"

@@ -24,6 +24,8 @@ from ...ops.plan.projection import Projection
 from ...runtime.target import Target
 from ...weights.packed import Packer
 from ...weights.quantized import INT4
+from .. import traits
+from ..inputs import call
 from . import calibration_inputs
 from .calibration import Calibration
 from .fp32_model import Fp32Model
@@ -37,7 +39,7 @@ divergence of the next token."""
 def applies_to(model: Any) -> bool:
     """Tell whether the model's sensitive matrices are kept in 8 bits. A decoder-only model generates at the speed of
     reading its weights, so all of its blocks stay in 4 bits."""
-    return not model.can_generate() or getattr(model.config, "is_encoder_decoder", False)
+    return not traits.can_generate(model) or getattr(model.config, "is_encoder_decoder", False)
 
 
 def choose(errors: Mapping[str, float], sizes: Mapping[str, int]) -> set[str]:
@@ -59,7 +61,11 @@ def measure(calibration: Calibration, input_sizes: Mapping[Tensor, Tensor], targ
         if applies_to(model):
             for weight, error in _Measurement(calibration.stock, input_sizes, target).run(model, inputs).items():
                 samples[weight].append(error)
-            if not short_errors and (short := calibration_inputs.shortened(inputs)):
+            if (
+                not short_errors
+                and not traits.is_plain_module(model)
+                and (short := calibration_inputs.shortened(inputs))
+            ):
                 short_errors = _Measurement(calibration.stock, input_sizes, target).run(model, short)
     return {weight: max(statistics.fmean(errors), short_errors.get(weight, 0)) for weight, errors in samples.items()}
 
@@ -74,9 +80,9 @@ class _Measurement:
     def run(self, model: Any, inputs: dict[str, Any]) -> dict[Tensor, float]:
         layers = [
             module
-            for module in model.base_model.modules()
+            for module in traits.base_model(model).modules()
             if isinstance(module, nn.Linear | Conv1D) and module._parameters.get("weight") in self._stock.originals
-            if module is not model.get_output_embeddings()
+            if module is not traits.lm_head(model)
         ]
         try:
             with ExitStack() as stack, self._stock.running("Measuring int4's error"), torch.enable_grad():
@@ -134,10 +140,10 @@ def _recomputing_blocks(model: nn.Module) -> Iterator[None]:
 
 def _objective(model: Any, inputs: dict[str, Any]) -> Tensor:
     """Run the model, and return a random scalar whose squared change is, on average, the error to be measured."""
-    if not model.can_generate():
+    if not traits.can_generate(model):
         return _random_projection(_base_model_output(model, inputs), inputs)
     # A decoder largely ignores a meaningless input, so the encoder's own error is counted too.
-    output = model(**inputs | {"return_dict": True})
+    output = call(model, inputs | {"return_dict": True})
     return _sampled_log_probability(output.logits) + _random_projection(output.get("encoder_last_hidden_state"), inputs)
 
 
@@ -150,8 +156,8 @@ def _base_model_output(model: Any, inputs: dict[str, Any]) -> Any:
         raise _BaseModelDone(output)
 
     try:
-        with model.base_model.register_forward_hook(stop):
-            return model(**inputs)
+        with traits.base_model(model).register_forward_hook(stop):
+            return call(model, inputs)
     except _BaseModelDone as done:
         return done.args[0]
 

@@ -10,6 +10,7 @@ from ...config import DTYPE_NAMES
 from ...weights.packed import PackedWeight
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore
+from .. import traits
 from .check_inputs import Reference
 from .fp32_model import Noise
 from .handles import PackedPart
@@ -91,7 +92,7 @@ def check_matrices(part: PackedPart, source: TensorSource, error_feedback: bool 
 
 def refusal(model: Any, store: WeightStore, cause: str, advice: str = Reference.advice) -> SelfCheckError:
     return SelfCheckError(
-        f"{type(model).__name__} {model.name_or_path!r} failed the self-check in {store.precision.weights.name}: "
+        f"{traits.label(model)} failed the self-check in {store.precision.weights.name}: "
         f"{cause}. The model is unchanged. {advice}; if DS_KI_FALLBACK=True passes, a kernel is at fault. "
         "self_check=False skips this check."
     )

@@ -17,13 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from ..traits import is_plain_module
 from .replacement import InstanceMethod
 
 _running: ContextVar[object | None] = ContextVar("running_model", default=None)
+_NARROW = torch.float16, torch.bfloat16
 _FP32_FIELDS_OF_GENERATE = ("scores", "logits", "sequences_scores", "token_timestamps")
 _INTERMEDIATE_FIELDS = ("hidden_states", "attentions")
 _MODEL_WIDENS_LOGITS = re.compile(r"^ {8}logits = .*\.float\(\)$|logits = logits\.float\(\) /", re.MULTILINE)
@@ -45,6 +47,8 @@ def install(model: Any, dtype: torch.dtype, fused: Collection[str], fp32_modules
                 _Boundary(module, name, dtype, owner, fp32_fields).install()
         elif _holds_tensors(module):  # Its `forward` is left alone, since fusing looks for its own there.
             _Boundary(module, "_call_impl", dtype, owner).install()
+            for name in _public_methods(module, with_forward=module is model) if is_plain_module(model) else ():
+                _Boundary(module, name, dtype, owner).install()
 
 
 def _holds_tensors(module: nn.Module) -> bool:
@@ -64,6 +68,18 @@ def _entry_points(model: Any) -> Iterator[str]:
         if not name.startswith(("_", "prepare_inputs"))
     }
     yield from sorted(names | {"forward"} | ({"generate"} if hasattr(model, "generate") else set()))
+
+
+def _public_methods(module: nn.Module, with_forward: bool) -> list[str]:
+    """Return the methods that a plain module adds to torch's, such as `forward_features` or `decode`. They may have no
+    annotations, so all count as entry points."""
+    own_classes = [cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.")]
+    names = {
+        name for cls in own_classes for name in vars(cls) if not (name.startswith("_") or hasattr(nn.Module, name))
+    }
+    names |= {"forward"} if with_forward else set()
+    methods = (name for name in sorted(names) if inspect.isfunction(inspect.getattr_static(type(module), name)))
+    return [name for name in methods if callable(getattr(module, name))]
 
 
 class _Wrapper(InstanceMethod):
@@ -101,12 +117,14 @@ class _Boundary(_Wrapper):
         method = self._patched or self.stock
         if _running.get() is self._owner:
             return method(*args, **kwargs)
-        args, kwargs = tree_map_only(Tensor, _widen, (args, kwargs))
+        inputs = _WidenedInputs()
+        args, kwargs = inputs.widen((args, kwargs))
         token = _running.set(self._owner)
         try:
             output = method(*args, **kwargs)
         finally:
             _running.reset(token)
+        inputs.write_back()
         if not isinstance(output, ModelOutput):
             return tree_map_only(Tensor, self._narrow, output)
         for name in output.keys() - self._fp32_fields:
@@ -120,8 +138,49 @@ class _Boundary(_Wrapper):
         return x.to(self._dtype) if x.dtype is torch.float32 and x.dim() else x  # transformers keeps a loss in fp32.
 
 
-def _widen(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+class _WidenedInputs:
+    """Widens the 16-bit tensors among a call's arguments. A model may change an argument, such as a list or a tensor
+    that it uses as a cache, so its changes to the copies are passed on to the originals."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        """Each original and its copy, by the original's id."""
+        self._containers: list[tuple[Any, Any, list[Any]]] = []
+        """Each original list or dict, its copy, and what the copy held before the call."""
+
+    def widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.dtype not in _NARROW:
+                return value
+            if id(value) not in self._tensors:
+                needs_grad = torch.is_grad_enabled()
+                with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+                    self._tensors[id(value)] = value, value.float()  # An inference tensor would count no changes.
+            return self._tensors[id(value)][1]
+        if not any(isinstance(leaf, Tensor) and leaf.dtype in _NARROW for leaf in tree_leaves(value)):
+            return value
+        copy = tree_map(self.widen, value, is_leaf=lambda inner: inner is not value)
+        if isinstance(value, list | dict):
+            self._containers.append((value, copy, _contents(copy)))
+        return copy
+
+    def write_back(self) -> None:
+        for tensor, copy in self._tensors.values():
+            if copy._version:
+                tensor.copy_(copy)
+        originals = {id(copy): original for original, copy, *_ in (*self._tensors.values(), *self._containers)}
+        for container, copy, before in self._containers:
+            if list(map(id, _contents(copy))) == list(map(id, before)):
+                continue
+            if isinstance(container, list):
+                container[:] = [originals.get(id(item), item) for item in copy]
+            else:
+                container.clear()
+                container.update({key: originals.get(id(item), item) for key, item in copy.items()})
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _has_fp32_logits(model: Any, fp32_modules: Collection[nn.Module]) -> bool:

@@ -17,9 +17,11 @@ from ...batching.packing import integers
 from ...batching.step import check_range
 from ...layers.vocabulary import Gathered
 from ...ops.checks import FLOATS
+from ...ops.plan.projection import Projection
 from ...system import budget
 
 aten = torch.ops.aten
+_SLICING = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -49,14 +51,34 @@ class Operand(NamedTuple):
     def viewed(self, func: Any, arguments: Sequence[Any]) -> "Operand | None":
         """Return the operand of a view of the handle, or None if the view does not consist of whole matrices."""
         axes = 2 + self.stacked
+        first = self.matrices[0] if self.matrices else None
+        shape = [first.outputs, first.inputs][:: -1 if self.transposed else 1] if first else []
         if func in (aten.detach.default, aten.alias.default):
             return self
+        # For an input that is not contiguous, torch's `linear` repeats the matrix, and calls `bmm`.
+        if func in (aten.expand.default, aten.view.default) and len(arguments[0]) == 3 and arguments[0][1:] == shape:
+            count = arguments[0][0]
+            if self.stacked:
+                return self if count == len(self.matrices) else None
+            return self._replace(matrices=[*self.matrices] * count, stacked=True) if count > 0 else None
         if func is aten.select.int and self.stacked and arguments[0] % axes == 0:
             return self._replace(matrices=[self.matrices[arguments[1]]], stacked=False)
         swaps = func is aten.t.default
         swaps |= func is aten.transpose.int and {axis % axes for axis in arguments} == {axes - 2, axes - 1}
         swaps |= func is aten.permute.default and [axis % axes for axis in arguments[0][-2:]] == [axes - 1, axes - 2]
         return self._replace(transposed=not self.transposed) if swaps else None
+
+    def sliced(self, func: Any, view: Tensor) -> "Operand | None":
+        """Return the operand of a run of whole rows, such as `nn.MultiheadAttention` takes for cross-attention, or None
+        for any other view. `view` is the result of `func` on a contiguous meta tensor of the handle's shape."""
+        if func not in _SLICING or self.stacked or self.transposed:
+            return None
+        if not isinstance(matrix := self.matrices[0], Projection):
+            return None
+        if not view.numel() or view.shape[1] != matrix.inputs or not view.is_contiguous():
+            return None
+        start = int(view.storage_offset()) // matrix.inputs
+        return self._replace(matrices=[matrix.part(range(start, start + len(view)))])
 
     def chosen(self, indices: Sequence[Any]) -> "Operand | None":
         """Return the operand of `handle[indices]`, or None unless the indices are one list of experts."""
@@ -106,8 +128,11 @@ def _bmm(input: Any, mat2: Any) -> Tensor | None:
     operand, x = (left, mat2) if left else (right, input)
     if operand is None or not _is_supported_input(x) or x.dim() != 3 or not 0 < len(x) == len(operand.matrices):
         return None
-    pairs = zip(operand.matrices, x.mT if left else x, strict=True)
-    result = torch.stack([matrix(rows, operand.dtype) for matrix, rows in pairs])
+    x, first = x.mT if left else x, operand.matrices[0]
+    if all(matrix is first for matrix in operand.matrices):
+        result = first(x, operand.dtype)
+    else:
+        result = torch.stack([matrix(rows, operand.dtype) for matrix, rows in zip(operand.matrices, x, strict=True)])
     return result.mT.contiguous() if left else result
 
 

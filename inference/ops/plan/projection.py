@@ -13,6 +13,7 @@ from .linear import Gemm, LinearOp, torch_linear
 
 _MAX_CHUNK_ELEMENTS = 1 << 25  # Outputs that need an fp32 temporary are computed in chunks of this many elements.
 _SMALL_OUTPUT = 1 << 20  # An output up to this size needs no free-memory check, and would not fill a huge page.
+_MAX_KEPT_PARTS = 8  # A model may cut its matrix elsewhere at every call.
 _FP32 = torch.float32
 
 
@@ -44,6 +45,16 @@ class Projection:
         """Cover all of the weight's rows by default, or else `outputs` rows, which `rows()` lists on first use."""
         self.weight, self.inputs, self.outputs = weight, weight.inputs, outputs or weight.layout.rows
         self._op, self._rows, self._neighbours, self.device = op, rows, neighbours, weight.data.device
+        self._parts: dict[range, Projection] = {}
+
+    def part(self, rows: range) -> "Projection":
+        """Return the projection on some of these rows. It is kept, since preparing one takes longer than a product."""
+        if (part := self._parts.get(rows)) is None:
+            own = torch.arange(self.outputs, device="cpu") if self._rows is None else self._rows()
+            part = Projection(self.weight, self._op, len(rows), own[rows.start : rows.stop].clone)
+            if len(self._parts) < _MAX_KEPT_PARTS:
+                self._parts[rows] = part
+        return part
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         with torch.autocast(self.device.type, enabled=False):
