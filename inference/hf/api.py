@@ -19,8 +19,9 @@ from .loading.tokenizer import open_tokenizer
 
 
 def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
-    """Convert a Hugging Face model in place to run on our kernels, and put it in eval mode. `model` may also hold such
-    models: a pipeline, a `SentenceTransformer`, a `CrossEncoder` or any other `nn.Module`.
+    """Convert a model in place to run on our kernels, and put it in eval mode. `model` is a transformers model, or
+    holds such models, as a pipeline, a `SentenceTransformer`, a `CrossEncoder` or a `PeftModel` does. Any other
+    `nn.Module` gets the linear tier.
 
     `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot be
     fused keeps its forward, on packed linear layers. One that cannot be run at all is refused and left as it was."""

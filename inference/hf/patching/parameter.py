@@ -176,9 +176,14 @@ class PackedParameter(torch.Tensor):
     def _view(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         shaped = func(torch.empty(self.shape, dtype=self.dtype, device="meta"), *args, **kwargs)
         view = partial(_apply, func, self._lazy_values, args, kwargs)
+
+        def derive(source: Source, like: torch.Tensor) -> PackedParameter:
+            operand = self.operand and (self.operand.viewed(func, args) or self.operand.sliced(func, like))
+            return self._derive(Values(source), like, operand)
+
         if isinstance(shaped, torch.Tensor):
-            return self._derive(Values(view), shaped, self.operand and self.operand.viewed(func, args))
-        return [self._derive(Values(partial(view, index)), part) for index, part in enumerate(shaped)]
+            return derive(view, shaped)
+        return [derive(partial(view, index), part) for index, part in enumerate(shaped)]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedParameter":
         clone = self._derive(self._lazy_values, self, self.operand)
