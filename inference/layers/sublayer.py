@@ -8,6 +8,7 @@ from ..ops.plan.residual import ResidualOp
 from ..runtime.target import Target
 from ..spec import (
     AttentionSpec,
+    ConformerConvSpec,
     CrossAttentionSpec,
     LatentAttentionSpec,
     LayerInputMlpSpec,
@@ -21,6 +22,7 @@ from ..weights.entries import sublayer_names
 from ..weights.store import WeightStore
 from .arena import Arena
 from .attention import Attention, CrossAttention
+from .conformer import ConformerConv
 from .conv import ShortConv
 from .latent_attention import LatentAttention
 from .layer_inputs import LayerInputMlp, LayerInputs
@@ -65,6 +67,8 @@ class Sublayer:
             self.op = CrossAttention(spec.op, name, layer, states, store, target)
         elif isinstance(spec.op, ShortConvSpec):
             self.op = ShortConv(spec.op, name, layer, states, store, target)
+        elif isinstance(spec.op, ConformerConvSpec):
+            self.op = ConformerConv(spec.op, name, store, target)
         elif isinstance(spec.op, LayerInputMlpSpec):
             assert layer_inputs is not None
             self.op = LayerInputMlp(spec.op, name, layer, layer_inputs, store, target)

@@ -12,6 +12,14 @@ from .attention import (
     RelativeBias,
     RopeSpec,
 )
+from .audio import (
+    AudioFrontendSpec,
+    BatchNormSpec,
+    ConformerConvSpec,
+    ConvolutionSpec,
+    PositionalConvolution,
+    SinusoidalPositions,
+)
 from .latent_attention import LatentAttentionSpec
 from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
@@ -23,6 +31,10 @@ from .weights import NormSpec, Ref
 __all__ = [
     "UNSCALED_LOGITS",
     "AttentionSpec",
+    "AudioFrontendSpec",
+    "BatchNormSpec",
+    "ConformerConvSpec",
+    "ConvolutionSpec",
     "CrossAttentionSpec",
     "DisentangledPositions",
     "EmbeddingSpec",
@@ -39,6 +51,7 @@ __all__ = [
     "NormSpec",
     "Op",
     "PagedKV",
+    "PositionalConvolution",
     "QkNorm",
     "Recurrent",
     "Ref",
@@ -48,6 +61,7 @@ __all__ = [
     "ScanSpec",
     "SharedKV",
     "ShortConvSpec",
+    "SinusoidalPositions",
     "StackSpec",
     "State",
     "Sublayer",

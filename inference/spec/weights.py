@@ -17,6 +17,8 @@ class Ref:
     """The name of the weight. If that has three axes, it holds a matrix for each expert, and those are stacked."""
     bias: bool = True
     """If false, any bias is left to the module."""
+    convolution: bool = False
+    """The weight is `[outputs, channels, *taps]`. Our rows have all channels of the first tap, then of the second."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from .groupwise import GROUPWISE, VARIANTS
 from .layout import Matrix
 from .packed import PackedWeight, Packer
 from .precision import BY_DTYPE, Precision
-from .quantized import INT8, SPLIT_INT8
+from .quantized import INT4, INT8, SPLIT_INT8
 from .source import Stacked, TensorSource, take_runs
 
 T = TypeVar("T")
@@ -158,13 +158,15 @@ def matrix_owners(entries: Sequence[Entry], source: TensorSource) -> dict[str, s
 
 def format_of(entry: Entry, precision: Precision) -> WeightFormat:
     """Return the format for an entry. Embeddings and LM heads stay in 8 bits: in 4, an LM head alone would add as much
-    error as all the blocks."""
+    error as all the blocks. So do convolutions, which have few weights and use each many times."""
     if entry.kind == "router":
         return FP32
     if entry.format is not None:
         return entry.format
     if entry.overflows_fp16 and precision.weights is FP16:
         return FP32
+    if entry.ref.convolution and precision.weights is INT4:
+        return INT8
     if not (precision.weights.quantized and entry.mean_centered):
         return precision.weights
     return SPLIT_INT8 if entry.name == HEAD else INT8

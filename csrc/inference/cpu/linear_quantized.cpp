@@ -1,6 +1,7 @@
 // Linear layers on quantized weights, and the LM head of a greedy step, which reads little more than half its weights.
 #include <cmath>
 
+#include "cpu/conv_product.h"
 #include "cpu/grouped_product.h"
 #include "cpu/nibbles.h"
 #include "cpu/product.h"
@@ -60,6 +61,7 @@ FI_KERNEL(linear_int4, LinearParams, linear<Int4>);
 FI_KERNEL(screened_linear_int8_split, LinearParams, screened_linear);
 FI_KERNEL(grouped_linear_int8, GroupedParams, grouped_linear<Int8>);
 FI_KERNEL(grouped_linear_int4, GroupedParams, grouped_linear<Int4>);
+FI_KERNEL(conv_product_int8, ConvProductParams, conv_product<Int8>);
 
 }  // namespace
 }  // namespace fi

@@ -17,7 +17,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .call_graph import FunctionRef, called_by, is_function
 
 _STOCK_PACKAGES = ("torch", "transformers", "kernels")  # The last is transformers' own source of hub kernels.
-_NEVER_IN_A_FORWARD = re.compile(r"is_\w+_available$|add_hook_to_module$")  # A model's file may import these.
+# A model's file may import these.
+_NEVER_IN_A_FORWARD = re.compile(r"is_\w+_available$|add_hook_to_module$|safe_load_file$")
 REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 

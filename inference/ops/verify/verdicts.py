@@ -17,13 +17,13 @@ from pydantic import TypeAdapter
 from ...runtime import backend
 from ...runtime.target import Target
 from ..layer_norm import LayerNormOp, RMSNormOp
-from . import attention, latent_attention, layer_input, products, recurrent, rows
+from . import attention, audio, latent_attention, layer_input, products, recurrent, rows
 from .probe import Probe
 
 PROBES: dict[str, Callable[[], Iterator[Probe]]] = {
     "attention": attention.attentions,
     "embedding": lambda: chain(products.embeddings(), layer_input.layer_inputs()),
-    "conv": recurrent.convolutions,
+    "conv": lambda: chain(recurrent.convolutions(), audio.convolutions()),
     "scan": recurrent.scans,
     "latent_attention": latent_attention.probes,
     "layer_norm": partial(rows.norms, LayerNormOp),

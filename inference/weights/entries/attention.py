@@ -7,6 +7,7 @@ from ...spec import (
     AttentionSpec,
     CrossAttentionSpec,
     Ref,
+    SinusoidalPositions,
 )
 from .entry import Entry, head_rows, norm_entries
 
@@ -44,7 +45,12 @@ def attention_entries(name: str, op: AttentionSpec, width: int, ranks: Ranks) ->
         )
     if op.sinks is not None:
         yield Entry(f"{name}.sinks", "attention sinks", "vector", op.sinks, (op.heads,))
-    if (positions := op.disentangled) is not None:
+    if isinstance(positions := op.disentangled, SinusoidalPositions):
+        shape, own = (op.heads * size, width), rows and rows[:1]
+        yield Entry(f"{name}.positions", "position projection", "linear", positions.projection, shape, rows=own)
+        for part in "content_bias", "position_bias":
+            yield Entry(f"{name}.{part}", "attention bias", "filters", getattr(positions, part), (op.heads, size))
+    elif positions is not None:
         yield Entry(POSITION_TABLE, "relative positions", "table", Ref((positions.path,)), (None, width))
         yield from norm_entries(f"{POSITION_TABLE}_norm", positions.norm, width)
         if positions.projection is not None:
