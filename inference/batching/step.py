@@ -140,6 +140,12 @@ class Step:
             buffer[: self.count] = values
         self._upload()
 
+    def set_rotation(self, rows: slice | torch.Tensor, cos_sin: torch.Tensor) -> None:
+        """After `load`, replace some tokens' cosines and sines of the first rotary embedding."""
+        torch.from_numpy(self._cos_sin[0])[rows] = cos_sin.to("cpu", torch.float32)
+        if self._on_device is not self._host:
+            upload(self._host, self._on_device)
+
     def narrow(self, count: int) -> None:
         """Keep only the first `count` tokens, which are all decode tokens."""
         self.count = self._decoded = self._header[0] = self._header[2] = count

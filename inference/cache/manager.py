@@ -37,7 +37,7 @@ _NEVER_FITS = -1  # Below any count, so it wins the minimum over ranks, and all 
 
 @dataclass(eq=False)
 class SequenceCache:
-    """The manager's record of one sequence. The engine sets `namespace` and fills `mtp`, but nothing else."""
+    """The manager's record of one sequence. The engine sets `namespace` and `media` and fills `mtp`, but no more."""
 
     tokens: list[int]
     """The sequence's own list, which grows as it generates."""
@@ -50,6 +50,8 @@ class SequenceCache:
     """Whether pages are dropped once they lie behind a sliding window."""
     namespace: Namespace | None = None
     """Where it belongs in the prefix cache. None keeps it out."""
+    media: dict[range, int] = field(default_factory=dict)
+    """The tokens of each image or sound, and its digest."""
     state: CacheState = field(init=False)
     owns_last_page: bool = False
     """Whether it may append to its last page. Other sequences that share a partly filled page copy it first."""
@@ -67,6 +69,13 @@ class SequenceCache:
 
     def __post_init__(self) -> None:
         self.state = self.initial
+
+    def prefix_key(self) -> list[int]:
+        """Return the tokens, with the first of each medium replaced by a negative number that its digest gives."""
+        key = self.tokens.copy()
+        for span, digest in self.media.items():
+            key[span.start] = -1 - digest
+        return key
 
 
 class RecurrentIO(NamedTuple):
@@ -167,7 +176,7 @@ class CacheManager:
         """Skip the tokens that the prefix cache has. The last token always runs, since its logits are needed."""
         if cache.namespace is None:
             return
-        found, longest_match = self._prefix_cache.find(cache.namespace, cache.tokens[:-1])
+        found, longest_match = self._prefix_cache.find(cache.namespace, cache.prefix_key()[:-1])
         state = found or cache.state
         # Ranks may have dropped different entries, so each may be able to resume at different lengths.
         length = self._min_over_ranks(state.length)
@@ -199,7 +208,7 @@ class CacheManager:
 
     def _save_prefix(self, cache: SequenceCache, state: CacheState) -> None:
         if cache.namespace is not None:
-            self._prefix_cache.insert(cache.namespace, cache.tokens, state)
+            self._prefix_cache.insert(cache.namespace, cache.prefix_key(), state)
 
     # Steps
 
@@ -274,7 +283,8 @@ class CacheManager:
             return []
         interval, prompt_end = _snapshot_interval(cache.state.layout), cache.prompt_length - 1
         regular = range(start - start % interval + interval, stop + 1, interval)
-        special = prompt_end, prompt_end - GENERATION_PROMPT_TOKENS, cache.branch_point
+        after_media = max((span.stop for span in cache.media), default=0)  # Another question may follow there.
+        special = prompt_end, prompt_end - GENERATION_PROMPT_TOKENS, cache.branch_point, after_media
         return [*regular, *(at for at in special if start < at <= stop)]
 
 

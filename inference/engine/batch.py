@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from ..batching.encoder_keys import EncoderKeys
+from ..batching.features import Features
+from ..batching.step import Integers
 from ..cache.manager import CacheManager
 from ..cache.recurrent import StateLinks
 from ..ops.plan.sample_batch import PendingSamples, Sample, SampleSettings
@@ -73,6 +75,7 @@ class ScheduledBatch:
         """Read all that `run` needs from the sequences, which other threads may then end."""
         cache_rows = {sequence: row for row, sequence in enumerate(self.requests)}
         self._token_rows = token_rows = self._build_table(cache_rows)
+        self._place_media(token_rows)
         self._settings = [row for decode in self.decodes for row in self._sample_settings(decode, runner)]
         self._needs_logits = any(decode.sequence.params.return_logits for decode in self.decodes)
         self._allocate(cache_manager, token_rows, runner.model.stack.is_recurrent)
@@ -100,7 +103,7 @@ class ScheduledBatch:
             first_slot = len(sequence.tokens) - (self._previous is None)
             for slot, token_id in enumerate([sequence.tokens[-1], *draft], first_slot):
                 records.append(
-                    (token_id, 0, sequence.prompt.first_position + slot, cache_rows[sequence], slot, 0, slot + 1)
+                    (token_id, 0, sequence.prompt.position_offset + slot, cache_rows[sequence], slot, 0, slot + 1)
                 )
         self._table, self._num_decode_tokens = np.array(records, TOKEN), len(records)
         if not self.prefills:
@@ -113,6 +116,29 @@ class ScheduledBatch:
             self._num_decode_tokens += len(part) * _recomputes_decodes(sequence)
         self._table = np.concatenate(parts, dtype=TOKEN)
         return token_rows
+
+    def _place_media(self, token_rows: dict[Sequence, list[int]]) -> None:
+        """Find the step's tokens that belong to images or sounds, and give them their features and key ranges."""
+        table = self._table
+        self._features: list[tuple[torch.Tensor, Features]] = []
+        self._windowed_last: Integers | None = None
+        for sequence, rows in token_rows.items():
+            for span in sequence.prompt.media:
+                first_slot = int(table["slot"][rows[0]])
+                start, stop = max(span.start, first_slot), min(span.stop, first_slot + len(rows))
+                if start >= stop:
+                    continue
+                span_rows = np.array(rows[start - first_slot : stop - first_slot])
+                table["id"][span_rows] = -1
+                self._features.append(
+                    (torch.from_numpy(span_rows), span.features[start - span.start : stop - span.start])
+                )
+                if span.bidirectional == "all":
+                    table["last"][span_rows] = span.stop
+                elif span.bidirectional == "windowed":
+                    if self._windowed_last is None:
+                        self._windowed_last = np.zeros(len(table), np.int64)
+                    self._windowed_last[span_rows] = span.stop
 
     def _sample_settings(self, decode: Decode, runner: Runner) -> list[SampleSettings]:
         """Return the settings of a decode's rows. If its token mask raises, only its own request fails."""
@@ -184,6 +210,12 @@ class ScheduledBatch:
             encoder=self._encoder,
             links=self._links,
         )
+        if self._windowed_last is not None:
+            table = self._table.copy()
+            table["last"] = np.maximum(table["last"], self._windowed_last)
+            bucket.arena.own_windowed_step().load(table, self._view, decoded=self._num_decode_tokens)
+        for rows, features in self._features:
+            runner.model.load_features(bucket.arena, rows, features)
         if self._settings:
             runner.sampler.load(self._settings, self._needs_logits)
             runner.decode_steps += 1
@@ -209,4 +241,6 @@ def _chunk_table(sequence: Sequence, cache_row: int, stop: int) -> Table:
     table, slots = np.zeros(stop - start, TOKEN), np.arange(start, stop)
     table["id"], table["position"] = sequence.tokens[start:stop], slots + sequence.prompt.first_position
     table["row"], table["slot"], table["last"] = cache_row, slots, slots + 1
+    for span in sequence.prompt.media:
+        table["position"][max(span.stop - start, 0) :] += span.position_shift
     return table

@@ -70,7 +70,7 @@ class Bucket:
     def _replay(self, name: object, body: Callable[[], None], step: Step | None = None) -> None:
         """A plan serves only steps of the kind, and caches of the dtype, that it was recorded with."""
         step = step or self.arena.step
-        key = name, step.cache.dtype, step.only_decodes
+        key = name, step.cache.dtype, step.only_decodes, self.arena.plan_key
         plan = self.plans.get(key) or self.plans.setdefault(key, Plan(body, self._scratch))
         if self._graphs is not None and plan.capturable:
             self._graphs.run(plan, step.rounded_count)

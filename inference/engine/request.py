@@ -16,6 +16,7 @@ from ..cache.state import CacheState
 from ..cached import cached_property
 from ..ops.plan.sample_batch import Int32s, LogitBias, SampleSettings, TokenLogprobs
 from ..runtime.abi import MAX_TOP_LOGPROBS
+from .media import MediaSpan
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -26,13 +27,28 @@ class Prompt:
 
     token_ids: list[int]
     first_position: int = 0
-    """The position of the first token. The others count up from it."""
+    """The position of the first token. The others count up from it, apart from the shifts of `media`."""
     encoder_input: EncodedInput | None = None
     """The encoder's keys and values, for a decoder with cross-attention."""
     past: CacheState | None = None
     """The state of its first tokens, if the caller has that already."""
     cache_salt: str = ""
     """Prompts share entries of the prefix cache only if their salts are equal."""
+    media: tuple[MediaSpan, ...] = ()
+    """Its images and sounds, in order. Their tokens' ids matter only to penalties and drafts. The last token of the
+    prompt must not lie in a bidirectional span."""
+
+    @cached_property
+    def position_offset(self) -> int:
+        """A generated token's position less its index."""
+        return self.first_position + sum(span.position_shift for span in self.media)
+
+    def chunk_stop(self, start: int, stop: int) -> int:
+        """Move the end of a prefill chunk out of any bidirectional span, whose tokens need each other's keys."""
+        for span in self.media:
+            if span.start < stop < span.stop and span.bidirectional != "none":
+                return span.start if span.start > start else span.stop
+        return stop
 
 
 class TokenMask(Protocol):
@@ -156,7 +172,7 @@ class Sequence:
 
     @property
     def next_position(self) -> int:
-        return self.prompt.first_position + len(self.tokens)
+        return self.prompt.position_offset + len(self.tokens)
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -210,6 +226,7 @@ class Request:
             initial = sequence.prompt.past or CacheState.empty(layout)
             sequence.index = index
             sequence.cache = SequenceCache(sequence.tokens, sequence.prompt_length, initial, keep_cache, evict_windows)
+            sequence.cache.media = {range(span.start, span.stop): span.digest for span in sequence.prompt.media}
         self.waiting = deque(self.sequences)
         """The sequences that have no memory: new ones, and those that were preempted."""
         self.running: list[Sequence] = []

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ..batching.encoder_keys import EncoderKeys
+from ..batching.features import Features
 from ..batching.packing import Batch, in_one_row, integers, link_states
 from ..batching.step import extremes
 from ..cache.dense import CacheShape, KVCache
@@ -109,8 +110,7 @@ class Runner:
                 with self.ranks.forward_pass():
                     yield bucket
             finally:
-                for step in bucket.arena.steps:
-                    step.release()
+                bucket.arena.release()
 
     def _no_autocast(self) -> AbstractContextManager[Any]:
         kind = self._device_type
@@ -131,15 +131,14 @@ class Runner:
         self,
         batch: Batch,
         cache: KVCache | None,
-        embeddings: torch.Tensor | None = None,
+        features: Features | None = None,
         states: list[torch.Tensor] | None = None,
         encoder: EncoderKeys | None = None,
-        layer_inputs: torch.Tensor | None = None,
         last_tokens: int = 0,
     ) -> torch.Tensor:
         """Return the last hidden states, `[rows, length, width]`, with zeros at skipped padding. The empty list
-        `states`, if given, receives each layer's input and the last one's output. `layer_inputs` has a row for each
-        of the `embeddings`. If `last_tokens` is above 0, only the results of so many at each row's end are valid."""
+        `states`, if given, receives each layer's input and the last one's output. `features` has a row for each
+        token of the flattened batch. If `last_tokens` is above 0, only so many results at each row's end are valid."""
         self.model.check_tables(batch.table)
         self._check_size(batch, cache, states is not None)
         view = self._scratch_view(batch) if cache is None else self._reserve(batch, cache)
@@ -151,7 +150,7 @@ class Runner:
         recurrent: list[RecurrentState | None] = []
         if self.model.stack.is_recurrent:
             recurrent = cache.recurrent.read(batch.rows) if cache and cache.recurrent else [None] * batch.rows
-        can_share_step = all(extra is None for extra in (view, embeddings, states, encoder)) and not recurrent
+        can_share_step = all(extra is None for extra in (view, features, states, encoder)) and not recurrent
         if can_share_step and self.ranks.size == 1 and 0 < len(batch.table) <= self.chunk_size:
             stream = None if self._device_type == "cpu" else torch.accelerator.current_stream(self.device)
             kind = batch.causal, self.model.uses_long_rope(_length(batch.table)), stream
@@ -160,8 +159,8 @@ class Runner:
             if last_tokens and cache is not None and batch.causal and batch.dense is None and not recurrent:
                 is_last = batch.table["slot"] >= batch.past + batch.length - last_tokens
                 prompts, batch = replace(batch, table=batch.table[~is_last]), replace(batch, table=batch.table[is_last])
-                self._run(prompts, view, None, embeddings, None, encoder, recurrent, layer_inputs)
-            self._run(batch, view, result, embeddings, states, encoder, recurrent, layer_inputs)
+                self._run(prompts, view, None, features, None, encoder, recurrent)
+            self._run(batch, view, result, features, states, encoder, recurrent)
         if cache is not None and view is not None:
             cache.commit(view, batch.past + batch.length, recurrent)
         return result
@@ -184,11 +183,10 @@ class Runner:
         batch: Batch,
         cache: DenseView | None,
         result: torch.Tensor | None,
-        embeddings: torch.Tensor | None,
+        features: Features | None,
         states: list[torch.Tensor] | None,
         encoder: EncoderKeys | None,
         recurrent: list[RecurrentState | None],
-        layer_inputs: torch.Tensor | None,
     ) -> None:
         """Run the batch chunk by chunk. `recurrent` has each row's state, if the model has any, and is updated. With no
         `result`, the tokens run only until they are cached."""
@@ -200,10 +198,8 @@ class Runner:
                 placed, view = (in_one_row(table), arena.scratch_cache) if cache is None else (table, cache)
                 links = link_states(batch, table, recurrent, new_state, keep=cache is not None) if recurrent else None
                 self.model.load(arena, placed, view, length, batch.dense, batch.causal, encoder=cross, links=links)
-                if embeddings is not None:
-                    bucket.inputs[: len(table)] = embeddings.flatten(0, 1)[batch.flat_indices(table)]
-                if layer_inputs is not None:
-                    self.model.given_layer_inputs(arena)[: len(table)] = layer_inputs[batch.flat_indices(table)]
+                if features is not None:
+                    self.model.load_features(arena, slice(len(table)), features[batch.flat_indices(table)])
                 if result is None:
                     bucket.prefill()
                     continue

@@ -193,6 +193,7 @@ class Scheduler:
                     break
                 self._reuse_prefix(request, sequence)  # Another request may have cached it since.
                 stop = min(sequence.prefill_stop, sequence.num_computed + budget)
+                stop = sequence.prompt.chunk_stop(sequence.num_computed, stop)
                 if stop > sequence.num_computed:
                     batch.prefills.append(Prefill(request, sequence, stop))
                     budget -= stop - sequence.num_computed

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from . import multimodal
 from .family import Family, UnsupportedModel
 
 
@@ -20,15 +21,16 @@ def no_fused_path(model_type: str) -> str:
     return f"The {model_type!r} family has no fused path"
 
 
-def check_known(model_type: str) -> None:
-    if model_type not in FAMILIES:
-        raise UnsupportedModel(no_fused_path(model_type))
+def check_known(config: Any) -> None:
+    if config.model_type not in FAMILIES and not multimodal.is_multimodal(config):
+        raise UnsupportedModel(no_fused_path(config.model_type))
 
 
 def describe(base_model: Any) -> Family:
-    check_known(name := base_model.config.model_type)
+    check_known(base_model.config)
+    name = base_model.config.model_type
     try:
-        family = FAMILIES[name](base_model)
+        family = FAMILIES.get(name, multimodal.describe)(base_model)
     except (AttributeError, LookupError, TypeError) as error:  # Remote code may reuse a family's name.
         raise UnsupportedModel(f"{type(base_model).__name__} is not a stock {name!r} model ({error})") from error
     except ValueError as error:

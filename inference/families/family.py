@@ -46,12 +46,16 @@ class Stem:
     """Maps the body and its arguments to `[batch, length, width]` embeddings."""
     blocks: str
     """The path of the list of blocks, from the body."""
+    cos_sin: Callable[[Arguments], torch.Tensor] | None = None
+    """Returns each token's cosines and then its sines, if the model makes those of its rotary embedding itself."""
 
 
 @dataclass(frozen=True)
 class Wrapper:
     """What a multimodal base model adds to the text model inside it."""
 
+    is_described: bool
+    """Whether it is known to leave text as it is. Otherwise its own forward prepares every input."""
     arguments: frozenset[str]
     """The arguments of its forward that the text model lacks, such as images and their token types."""
     ignores: tuple[str, ...]
@@ -60,6 +64,10 @@ class Wrapper:
     """The tokens that it does not embed as the text model does."""
     position_offsets: str
     """The name of an attribute that it may add to the positions of the tokens after a cache."""
+    config_arguments: tuple[str, ...]
+    """The arguments whose defaults come from its own config, and not from the text model's."""
+    split_images: Callable[[Arguments], Iterable[Arguments]] | None
+    """Splits the arguments of its `get_image_features` into those for each image."""
 
     def find_placeholder(self, token_ids: Iterable[int]) -> int | None:
         return min(self.placeholders.intersection(token_ids), default=None)
@@ -79,8 +87,6 @@ class Family:
     """The module whose forward is replaced, if not the base model itself."""
     positions: Callable[[Inputs], torch.Tensor] | None = None
     """Each token's row of the position table, where that is not `position_ids` or a count from 0. Its mask is 2-D."""
-    multi_axis_positions: bool = False
-    """`position_ids` may have a leading axis for time, height and width. Only text, equal on all three, is fused."""
     generates_past_padding: bool = False
     """An encoder-decoder's `generate` counts positions over the decoder's mask, as that of a decoder alone does."""
     types_are_tokens: bool = False
@@ -94,6 +100,8 @@ class Family:
     logits: LogitsSpec = UNSCALED_LOGITS
     scales_embeddings: bool = False
     """The forward applies the embedding's scale, and so to `inputs_embeds` too. Otherwise the table's module does."""
+    takes_deepstack: bool = False
+    """The forward adds `deepstack_visual_embeds` to the outputs of its first layers."""
     always_caches: bool = False
     """The forward follows `use_cache` even if the stack is not causal."""
     pool: Callable[[Any, torch.Tensor, Arguments], torch.Tensor | None] = _pooler
@@ -124,6 +132,11 @@ class Family:
     def unwrapped(self) -> "Family":
         """The family with paths that start where the spec's do."""
         return self if self.wrapper is None else replace(self, body="", wrapper=None)
+
+    @property
+    def multi_axis_positions(self) -> bool:
+        """Whether `position_ids` may have a leading axis for time, height and width."""
+        return any(rope.axes for rope in self.stack.ropes)
 
     @property
     def stacks(self) -> tuple["Family", ...]:

@@ -14,7 +14,7 @@ Projection = Callable[[str, ScanShape], Ref]
 
 
 def describe(model: Any) -> Family:
-    return hybrid(model, llama.mlp, multi_axis_positions=True)
+    return hybrid(model, llama.mlp)
 
 
 def _separate_projections(path: str, shape: ScanShape) -> Ref:

@@ -10,7 +10,7 @@ MODEL_TYPES = ("qwen3_5_moe_text",)
 
 
 def describe(model: Any) -> Family:
-    return qwen3_5.hybrid(model, mixture, output="MoeModelOutputWithPast", multi_axis_positions=True)
+    return qwen3_5.hybrid(model, mixture, output="MoeModelOutputWithPast")
 
 
 def mixture(model: Any, layer: int) -> MoeSpec:

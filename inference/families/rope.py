@@ -17,7 +17,9 @@ def from_module(rotary: Any, config: Any) -> RopeSpec:
     _check(rotary.rope_type, _ROPE_TYPES, rotary.inv_freq)
     theta = float(config.rope_parameters["rope_theta"])
     if rotary.rope_type != "longrope":
-        return RopeSpec(theta, _frequencies(rotary))
+        return RopeSpec(theta, _frequencies(rotary), axes=_axes(rotary))
+    if hasattr(rotary, "mrope_section"):
+        raise UnsupportedModel("rope_type='longrope' is not supported with multi-axis RoPE")
     switch = rotary.config.rope_parameters["original_max_position_embeddings"]
     return RopeSpec(
         theta, _frequencies_at(rotary, 0), long_after=switch, long_frequencies=_frequencies_at(rotary, switch)
@@ -56,6 +58,17 @@ def _check(kind: str, known: tuple[str, ...], frequencies: torch.Tensor) -> None
 def _frequencies(rotary: Any, prefix: str = "") -> Frequencies:
     angles, factor = getattr(rotary, f"{prefix}inv_freq"), getattr(rotary, f"{prefix}attention_scaling")
     return Frequencies(tuple(angles.float().tolist()), float(factor))
+
+
+def _axes(rotary: Any) -> tuple[int, ...] | None:
+    """Find which axis each frequency of multi-axis RoPE takes, by moving a token along one axis at a time."""
+    if not hasattr(rotary, "mrope_section"):
+        return None
+    probe = copy.copy(rotary)
+    probe._buffers = {"inv_freq": torch.ones(len(rotary.inv_freq), dtype=torch.float32, device="cpu")}
+    with torch.autocast("cpu", enabled=False):
+        _, sines = type(rotary).forward(probe, probe.inv_freq, torch.eye(3, dtype=torch.int64, device="cpu")[:, None])
+    return tuple(sines[0, :, : len(probe.inv_freq)].abs().argmax(0).tolist())
 
 
 def _frequencies_at(rotary: Any, position: int) -> Frequencies:

@@ -11,6 +11,7 @@ from ..batching.step import Step
 from ..cache.dense import CacheShape
 from ..cache.layout import CacheLayout
 from ..cache.view import DenseView
+from ..cached import cached_property
 from ..system import huge_pages
 
 Buffer = tuple[str, int]
@@ -27,7 +28,12 @@ class Arena:
         self.step = _step(capacity, layout.kv_shapes, device, rotary_dims, layout.recurrent_bytes > 0)
         self.cross_step = _step(capacity, layout.encoder_shapes, device) if layout.encoder_shapes else None
         """A step of the same tokens, whose cache is the encoder's keys and values."""
-        self.steps = [self.step] if self.cross_step is None else [self.step, self.cross_step]
+        self.windowed_step = self.step
+        """The step that attention reads in the layers with a window. It differs only after `own_windowed_step`."""
+        self.deepstack: torch.Tensor | None = None
+        """`[layers, capacity, width]`, if this step adds something to the outputs of its first layers."""
+        self._layout = layout
+        self._deepstacks: dict[int, torch.Tensor] = {}
         self.hidden = huge_pages.empty((capacity, width), torch.float32, device)
         self.middle = huge_pages.empty((capacity, width), torch.float32, device)
         """The residual stream between a block's sublayers."""
@@ -42,6 +48,40 @@ class Arena:
 
     def __getitem__(self, buffer: Buffer) -> torch.Tensor:
         return self._buffers[buffer]
+
+    @property
+    def steps(self) -> set[Step]:
+        return {self.step, self.windowed_step, self.cross_step or self.step}
+
+    @property
+    def plan_key(self) -> tuple[bool, int]:
+        """The optional inputs that this step has. A recorded plan serves only steps with the same ones."""
+        return self.windowed_step is not self.step, 0 if self.deepstack is None else len(self.deepstack)
+
+    def own_windowed_step(self) -> Step:
+        """Give the layers with a window their own key ranges until `release`. Return the step to load those into."""
+        self.windowed_step = self._spare_step
+        return self.windowed_step
+
+    def deepstack_of(self, layers: int) -> torch.Tensor:
+        """Return `deepstack`. The first call of a step fills it with zeros."""
+        if self.deepstack is None:
+            if layers not in self._deepstacks:
+                with torch.inference_mode(False):
+                    self._deepstacks[layers] = self.hidden.new_empty(layers, *self.hidden.shape)
+            self.deepstack = self._deepstacks[layers].zero_()
+        return self.deepstack
+
+    def release(self) -> None:
+        """End a step: drop its optional inputs, and the references to its caller's cache and mask."""
+        for step in self.steps:
+            step.release()
+        self.windowed_step, self.deepstack = self.step, None
+
+    @cached_property
+    def _spare_step(self) -> Step:
+        with torch.inference_mode(False):
+            return _step(self.capacity, self._layout.kv_shapes, self._layout.device)
 
 
 def scratch_cache(layout: CacheLayout, rows: int, slots: int) -> DenseView:

@@ -139,7 +139,8 @@ class Attention(_AttentionBase):
         self.rope_and_cache(step, self.cache_index, self._projected_heads, qkv, self.rotary, squares)
 
     def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
-        self.out(arena.step, self._attend(arena, arena.step, arena[self._qkv]), residual, out)
+        step = arena.windowed_step if self.rules.window else arena.step
+        self.out(arena.step, self._attend(arena, step, arena[self._qkv]), residual, out)
 
 
 class CrossAttention(_AttentionBase):

@@ -17,6 +17,7 @@ class RotaryEmbedding:
             (np.array(table.angles, np.float32), np.float32(table.factor))
             for table in (spec.frequencies, spec.long_frequencies or spec.frequencies)
         )
+        self._axes = spec.axes
         self._last_block: tuple[object, NDArray[np.float32]] = None, np.zeros(0, np.float32)
 
     def cos_sin(self, positions: Integers, length: int) -> NDArray[np.float32]:
@@ -32,10 +33,14 @@ class RotaryEmbedding:
             self._last_block = (block, is_long), values
         return values[offset : offset + 1]
 
+    def multi_axis_cos_sin(self, positions: Integers) -> NDArray[np.float32]:
+        """Return `[tokens, dim]` for positions of shape `[tokens, axes]`."""
+        return self._compute(positions[:, self._axes], is_long=False)
+
     def _compute(self, positions: Integers, is_long: bool) -> NDArray[np.float32]:
-        """The angles are fp32, as they were in training."""
+        """Take a position for each token, or for each of its pairs. The angles are fp32, as they were in training."""
         frequencies, factor = self._long if is_long else self._short
-        angles = positions.astype(np.float32)[:, None] * frequencies
+        angles = (positions if positions.ndim == 2 else positions[:, None]).astype(np.float32) * frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * factor
 
 

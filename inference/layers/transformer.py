@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..batching.encoder_keys import EncoderKeys
+from ..batching.features import Features
 from ..batching.step import DenseMask, Integers, check_range
 from ..cache.layout import CacheLayout, ModelStates
 from ..cache.recurrent import StateLinks
@@ -16,6 +17,7 @@ from ..ops.plan.collectives import all_reduce
 from ..ops.plan.embedding import EmbeddingOp
 from ..ops.plan.linear import LinearOp
 from ..ops.plan.padding import FillPaddingOp
+from ..ops.plan.residual import ResidualOp
 from ..ops.plan.sample import ScaleLogitsOp
 from ..runtime.abi import TOKEN, Table
 from ..runtime.target import Target
@@ -60,8 +62,10 @@ class Transformer(nn.Module):
             for layer, sublayers in enumerate(self.stack.layers)
             for index in range(len(sublayers))
         ]
+        layers = (layer for layer, sublayers in enumerate(self.stack.layers) for _ in sublayers)
+        self._layer_of = dict(zip(self.sublayers, layers, strict=True))
         self.final_norm = norm_op("final_norm", self.stack.final_norm, store, target)
-        self.embedding, self.linear = EmbeddingOp(target), LinearOp(target)
+        self.embedding, self.linear, self.residual = EmbeddingOp(target), LinearOp(target), ResidualOp(target)
         self.scale_logits, self.fill_padding = ScaleLogitsOp(target), FillPaddingOp(target)
         self.ropes = [RotaryEmbedding(rope) for rope in self.stack.ropes]
         self._long_after = min((rope.long_after or sys.maxsize for rope in self.stack.ropes), default=sys.maxsize)
@@ -89,11 +93,6 @@ class Transformer(nn.Module):
     def outputs(self, arena: Arena) -> torch.Tensor:
         """Return the buffer of the last hidden states."""
         return arena.hidden if self.project_out is None else arena[self._outputs]
-
-    def given_layer_inputs(self, arena: Arena) -> torch.Tensor:
-        """Return the buffer that stands for the per-layer table's scaled rows, for tokens that come as embeddings."""
-        assert self.layer_inputs is not None
-        return arena[self.layer_inputs.given]
 
     def check_ids(self, ids: Integers) -> None:
         check_range("input_ids", ids, self.vocabulary, "tokens in its vocabulary")
@@ -141,6 +140,22 @@ class Transformer(nn.Module):
             keys, tokens = encoder
             arena.cross_step.load(keys.table(tokens), keys.view, dense=keys.dense, decoded=decoded)
 
+    def load_features(self, arena: Arena, rows: slice | torch.Tensor, features: Features) -> None:
+        """After `load`, give some of the step's tokens their features."""
+
+        def write(buffer: torch.Tensor, values: torch.Tensor) -> None:
+            buffer[rows] = values if isinstance(rows, slice) else values.to(buffer)  # Only a slice converts.
+
+        if features.embeddings is not None:
+            write(self.inputs(arena), features.embeddings)
+        if features.layer_inputs is not None:
+            assert self.layer_inputs is not None
+            write(arena[self.layer_inputs.given], features.layer_inputs)
+        if features.deepstack is not None:
+            write(arena.deepstack_of(features.deepstack.shape[1]).transpose(0, 1), features.deepstack)
+        if features.cos_sin is not None:
+            arena.step.set_rotation(rows, features.cos_sin)
+
     def write_encoder_keys(self, arena: Arena) -> None:
         """Project an encoder's output in `arena.hidden` to every layer's keys and values, in `arena.cross_step`."""
         for sublayer in self.sublayers:
@@ -160,9 +175,9 @@ class Transformer(nn.Module):
             self.layer_inputs.project_early(arena)
         *earlier, last = self.sublayers[: self._last_state_writer + 1]
         for sublayer in earlier:
-            _begin(sublayer, arena, observe)
+            self._begin(sublayer, arena, observe)
             sublayer.end(arena)
-        _begin(last, arena, observe)
+        self._begin(last, arena, observe)
 
     def finish(self, arena: Arena, observe: Observer | None = None) -> None:
         """Run the rest of the stack after `prefill`, on the tokens that the step still has."""
@@ -171,14 +186,31 @@ class Transformer(nn.Module):
         if self.layer_inputs is not None:
             self.layer_inputs.project_late(arena)
         for sublayer in later:
-            _begin(sublayer, arena, observe)
+            self._begin(sublayer, arena, observe)
             sublayer.end(arena)
-        if observe is not None:
-            observe(arena.hidden)
+        self._before_layer(len(self.stack.layers), arena, observe)
         if self.final_norm is not None:
             self.final_norm(arena.step, arena.hidden)
         if self.project_out is not None:
             self.linear(arena.hidden, self.project_out, self.outputs(arena), step=arena.step)
+
+    def run_layer(self, layer: int, arena: Arena) -> None:
+        """Run one layer on `arena.hidden`, in place."""
+        for sublayer in self.sublayers:
+            if self._layer_of[sublayer] == layer:
+                sublayer.begin(arena)
+                sublayer.end(arena)
+
+    def _begin(self, sublayer: Sublayer, arena: Arena, observe: Observer | None) -> None:
+        if sublayer.begins_layer:
+            self._before_layer(self._layer_of[sublayer], arena, observe)
+        sublayer.begin(arena)
+
+    def _before_layer(self, layer: int, arena: Arena, observe: Observer | None) -> None:
+        if observe is not None:
+            observe(arena.hidden)
+        if arena.deepstack is not None and 0 < layer <= len(arena.deepstack):
+            self.residual(arena.step, arena.deepstack[layer - 1], arena.hidden, arena.hidden, None, 1.0)
 
     def _embed(self, arena: Arena) -> None:
         step, spec, summed = arena.step, self.stack.embedding, self.inputs(arena)
@@ -196,9 +228,3 @@ class Transformer(nn.Module):
             self.fill_padding(step, summed)
         if summed is not arena.hidden:
             self.linear(summed, self.project_in, arena.hidden, step=step)
-
-
-def _begin(sublayer: Sublayer, arena: Arena, observe: Observer | None) -> None:
-    if observe is not None and sublayer.begins_layer:
-        observe(arena.hidden)
-    sublayer.begin(arena)

@@ -28,6 +28,8 @@ class RopeSpec:
     long_after: int | None = None
     long_frequencies: Frequencies | None = None
     """The frequencies that longrope uses in a pass with more than `long_after` positions."""
+    axes: tuple[int, ...] | None = None
+    """For multi-axis RoPE, the axis of a token's position (time, height or width) that each pair of channels takes."""
 
     @classmethod
     def plain(cls, dim: int, theta: float, interleaved: bool = False) -> "RopeSpec":

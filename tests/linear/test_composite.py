@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from inference import families, from_pretrained
+from inference import from_pretrained
 
 from .. import tiny
 from ..families.backends import TOLERANCE
@@ -17,10 +17,7 @@ _VISION = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "
 TEXT = {"llava": "llama", "gemma3": "gemma3_text"}
 
 
-@pytest.fixture(autouse=True)
-def unknown_wrapper(monkeypatch):
-    """Gemma 3 stands for the unknown models that give their language model a dict of masks."""
-    monkeypatch.delitem(families.FAMILIES, "gemma3")
+pytestmark = pytest.mark.usefixtures("unknown_wrapper")
 
 
 def vision_language(kind, **text):

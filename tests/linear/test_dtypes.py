@@ -66,7 +66,7 @@ def test_the_result_is_that_of_the_model_in_fp32_rounded_once():
     assert torch.equal(engine.generate(TOKENS, **NEW_TOKENS), wide.generate(TOKENS, **NEW_TOKENS))
 
 
-def test_a_composite_model_takes_16_bit_images_in_each_entry_point():
+def test_a_composite_model_takes_16_bit_images_in_each_entry_point(unknown_wrapper):
     stock, request = test_composite.vision_language("llava").to(BF16), test_composite.request("llava")
     engine, pixels = converted(stock, "a fused"), request["pixel_values"].to(BF16)
     request |= {"pixel_values": pixels}
@@ -85,7 +85,7 @@ def test_the_parts_fit_together_when_they_are_called_one_by_one():
     assert tiny.relative_error(engine.lm_head(states[-1]), engine(TOKENS).logits) < 0.01
 
 
-def test_a_fused_part_returns_the_models_dtype_and_stays_fused(recwarn):
+def test_a_fused_part_returns_the_models_dtype_and_stays_fused(unknown_wrapper, recwarn):
     stock, pixels = test_composite.vision_language("llava").to(BF16), torch.randn(2, 3, 16, 16).to(BF16)
     body = converted(stock, "a fused").base_model
     features = body.vision_tower(pixels).last_hidden_state

@@ -1,4 +1,4 @@
-"""A multimodal model is fused for text, and stays right for images."""
+"""A multimodal model gives stock's results for text and for images."""
 
 import copy
 import pickle
@@ -65,14 +65,13 @@ def test_text_is_generated_on_the_scheduler(kind, device):
 
 @on_torch
 @quick(KINDS, "gemma4", "qwen3_5")
-def test_images_match_stock_and_text_is_still_fused_after_them(kind, device, recwarn):
+def test_images_match_stock_and_text_is_still_fused_after_them(kind, device):
     (stock, engine), batch = pair(kind), models.with_images(kind)
     assert_same(engine(**batch)[0], stock(**batch)[0], batch["attention_mask"].bool())
     if kind in DECODERS:
-        assert torch.equal(engine.generate(**batch, **NEW_TOKENS), stock.generate(**batch, **NEW_TOKENS))
-        assert any("rotary axes differ" in str(warning.message) for warning in recwarn) == kind.startswith("qwen")
-        tokens, ours = runs_our_loop(engine, **models.text(kind))
-        assert ours and torch.equal(tokens, stock.generate(**models.text(kind), **NEW_TOKENS))
+        for request in batch, models.text(kind):
+            tokens, ours = runs_our_loop(engine, **request)
+            assert ours and torch.equal(tokens, stock.generate(**request, **NEW_TOKENS))
     assert engine.coverage == "fused"
 
 
@@ -116,11 +115,11 @@ def test_the_soft_cap_is_applied_only_where_the_wrapper_applies_it(kind, device)
     assert_same(engine.generate(**batch, **details).logits, stock.generate(**batch, **details).logits)
 
 
-@quick(DECODERS, "gemma3")
+@quick([kind for kind in DECODERS if not kind.endswith("_vl")], "gemma3")
 def test_quantized_text_has_the_bits_of_the_text_only_class(kind):
     stock, batch = models.model(kind), models.text(kind)
     alone = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(stock.config.text_config))
-    alone.model.load_state_dict(stock.model.language_model.state_dict())
+    alone.model.load_state_dict(multimodal.text_model(stock.model).state_dict())
     # Calibration's random tokens include placeholders, which some wrappers embed as padding.
     ours, expected = (init_inference(model, dtype="int4", calibrate="gemma" not in kind) for model in (stock, alone))
     assert torch.equal(ours(**batch).logits, expected(batch["input_ids"], batch["attention_mask"]).logits)

@@ -47,7 +47,7 @@ def test_a_bf16_checkpoint_is_loaded_and_saved_packed_without_reading_its_towers
 
 def test_a_folder_from_before_the_wrapper_was_fused_still_opens(tmp_path, recwarn):
     stock, batch = models.model("gemma3"), models.with_images("gemma3")
-    with mock.patch.dict(families.FAMILIES), mock.patch.dict(multimodal._DESCRIPTIONS, clear=True):
+    with mock.patch.dict(families.FAMILIES), mock.patch.object(multimodal, "is_multimodal", return_value=False):
         del families.FAMILIES["gemma3"]
         engine = init_inference(stock, dtype="int8")
         engine.save_packed(tmp_path)
@@ -72,17 +72,13 @@ def test_a_qwen_checkpoint_opens_with_its_mtp_head_as_either_class(kind, model_c
 
 
 def answers(model, kind):
-    batches = [models.text(kind)] + [models.with_images(kind)] * ("qwen" not in kind)
+    batches = [models.text(kind), models.with_images(kind)]
     outputs = [model(**batch)[0][batch["attention_mask"].bool()] for batch in batches]
     return outputs + [model.generate(**batch, **NEW_TOKENS) for batch in batches if kind in DECODERS]
 
 
 def sharded_answers(rank, device, kind):
-    engine = init_inference(models.model(kind), mp_size=2)
-    if "qwen" in kind:
-        with pytest.raises(RuntimeError, match=r"as those of images and video do.*mp_size=1"):
-            engine(**models.with_images(kind))
-    return answers(engine, kind)
+    return answers(init_inference(models.model(kind), mp_size=2), kind)
 
 
 @pytest.mark.slow

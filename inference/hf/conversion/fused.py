@@ -1,12 +1,19 @@
 """Fuses a model of a known family: checks it, packs its stacks, and replaces their forwards and its `generate`."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
 import torch
+from transformers import GenerationMixin
 
 from ... import architecture
 from ...config import Architecture, InferenceConfig
 from ...distributed import groups
 from ...distributed.ranks import Ranks
 from ...engine.runner import Runner
+from ...families import no_fused_path
 from ...families.family import Family, UnsupportedModel
 from ...families.multimodal import text_model
 from ...layers.transformer import Transformer
@@ -17,6 +24,7 @@ from ...weights.source import TensorSource
 from ...weights.store import WeightStore, check_memory, check_shapes, pack
 from ..generation.batch import GenerateBatch
 from ..generation.generate import Generate
+from ..generation.image_cache import ImageCache
 from ..generation.sharded import ShardedGenerate
 from ..generation.step_inputs import StepInputs
 from ..patching.forward import BodyForward
@@ -29,6 +37,13 @@ from .origin import Origin
 from .quantizing import FormatSelector
 from .source import family_entries, model_spec
 from .thorough import Refinement
+
+_PROMPT_METHODS = (
+    "prepare_inputs_for_generation",
+    "_expand_inputs_for_generation",
+    "_expand_multimodal_outputs",
+    "_prepare_position_ids_for_generation",
+)
 
 
 class FusedConversion:
@@ -49,6 +64,9 @@ class FusedConversion:
         self.settings = settings = architecture.fill_in(settings, family.stack)
         audit.check_code(model, family)
         self._generates = self._can_generate()
+        is_unknown_wrapper = family.wrapper is not None and not family.wrapper.is_described
+        if is_unknown_wrapper and not (self._generates and _has_usual_loop(model)):
+            raise UnsupportedModel(no_fused_path(model.config.model_type))
         ranks = groups.join(settings, target)
         with ranks.call():
             entries = family_entries(model, family, ranks)
@@ -80,12 +98,14 @@ class FusedConversion:
             """The first has the LM head, if there is one."""
             has_task = model is not model.base_model and not family.others
             self._task = TaskForward(model, self.runners[0], family) if has_task else None
-            wrapper = family.wrapper
-            self._wrapper = WrapperForward(model.base_model, self.runners[0], wrapper) if wrapper else None
-            if settings.self_check:
+            self._wrapper = None
+            if family.wrapper is not None and family.wrapper.is_described:
+                self._wrapper = WrapperForward(model.base_model, self.runners[0], family.wrapper, family.body)
+            if settings.self_check or is_unknown_wrapper:
                 tolerance.check_matrices(self.part, weights, is_thorough)
                 origin.release_pages()
-                self_check.check(origin, self.part, self._forwards, self._generates)
+                with _refusing_unknown_wrapper(model) if is_unknown_wrapper else nullcontext():
+                    self_check.check(origin, self.part, self._forwards, self._generates)
 
     def _forward(self, family: Family, store: WeightStore, target: Target) -> BodyForward:
         model, bias = self.model, getattr(self.model, family.logits_bias, None)
@@ -111,6 +131,8 @@ class FusedConversion:
         freeze_buffers([*fused, model] if hasattr(model, family.logits_bias) else fused, runner.device)
         for forward in filter(None, (*self._forwards, self._wrapper, self._task)):
             forward.install()
+        if self._generates and family.wrapper and ImageCache.applies_to(model.base_model):
+            ImageCache(model.base_model, family.wrapper, self.settings.prefix_cache_mb).install()
         if self._generates:
             Generate(model, family, runner, self.runners[1] if family.stack.reads_encoder else None).install()
         if self._generates and not family.others:
@@ -121,6 +143,26 @@ class FusedConversion:
             ShardedGenerate(model, runner).install()
         for owner in {model, model.base_model} if self.settings.mp_size > 1 else ():
             owner.register_state_dict_pre_hook(refuse_shards)
+
+
+def _has_usual_loop(model: Any) -> bool:
+    """Tell whether the model changes no part of `generate` but how a prompt is prepared."""
+    methods = (name for name, method in vars(GenerationMixin).items() if inspect.isfunction(method))
+    return all(
+        getattr(type(model), name) is getattr(GenerationMixin, name) for name in methods if name not in _PROMPT_METHODS
+    )
+
+
+@contextmanager
+def _refusing_unknown_wrapper(model: Any) -> Iterator[None]:
+    """Only the self-check shows that an unknown wrapper leaves text as it is. One that fails takes the linear tier."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # It may need more than text.
+        cause = "on text alone it does not give its text model's results"
+        raise UnsupportedModel(f"{no_fused_path(model.config.model_type)}: {cause}") from error
 
 
 def _check_same_model(ranks: Ranks, settings: InferenceConfig, weights: TensorSource) -> None:

@@ -74,7 +74,7 @@ class Towers:
         """Call this after the handles have been installed, and before the forwards start to watch the model."""
         model, children = self._model, self._model.base_model._modules
         # transformers takes a model's dtype from its first parameter, which must not be a widened tower's.
-        for name in [name for name in children if name != multimodal.TEXT_MODEL]:
+        for name in [name for name in children if name != multimodal.text_model_name(model.base_model)]:
             children[name] = children.pop(name)
         for path, tower in self.modules.items():
             for name, module in tower.named_modules(prefix=path):

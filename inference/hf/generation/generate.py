@@ -20,7 +20,7 @@ from ..patching.conventions import pack_for
 from ..patching.padding import call_skipping_padding
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
-from ..patching.wrapper import find_media
+from . import image_cache
 from .loop import Loop
 from .stock_loop import NeedsStockLoop
 
@@ -63,15 +63,15 @@ class Generate(Replacement):
                 raise NeedsStockLoop("more than four positional arguments")
             if reason := next(filter(kwargs.get, _STOCK_LOOP_ARGUMENTS), None) or self.fallback_reason():
                 raise NeedsStockLoop(reason)
-            # transformers runs the towers before it calls a loop, and would run them again for its own.
-            if self.family.wrapper and (reason := find_media(self.family.wrapper, kwargs)):
-                raise NeedsStockLoop(reason)
             assistant = self._assistant(kwargs.get("assistant_model"))
             loop = Loop(
                 self.runner, self.family, self.engine, kwargs.get("streamer"), assistant, compat.has_cache(kwargs)
             )
             request = self._without_tokenizer(args, kwargs) | {"custom_generate": loop}
             request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}
+            if self.family.wrapper is not None:
+                with image_cache.in_use():
+                    return self.stock(*args, **request)
             if self._encoder is None:
                 return self.stock(*args, **request)
             with stems.EncoderOutputCache(self._encoder).kept():

@@ -51,7 +51,7 @@ class Loop:
         if mode in _BEAM_MODES and self.streamer is not None:
             raise ValueError("A streamer cannot be used with beam search: set num_beams to 1")
         try:  # The caller's callbacks may run the encoder, and read its padding.
-            return call_skipping_padding(None, self._run_on_engine, (*request, mode, dict(inputs)), {})
+            return call_skipping_padding(None, self._run_on_engine, (model, *request, mode, dict(inputs)), {})
         except NeedsStockLoop as reason:
             # To begin again would run an encoder twice, and Whisper would decode its earlier segments again.
             if not self.family.others or mode not in _MODES:
@@ -64,7 +64,14 @@ class Loop:
         return model._sample(*request, streamer=self.streamer, **inputs)
 
     def _run_on_engine(
-        self, ids: torch.Tensor, processors: Any, criteria: Any, config: Any, mode: str, inputs: dict[str, Any]
+        self,
+        model: Any,
+        ids: torch.Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+        mode: str,
+        inputs: dict[str, Any],
     ) -> Any:
         kv_cache = compat.pop_cache(inputs)
         if not self.caller_gave_cache and not config.return_dict_in_generate:
@@ -72,7 +79,7 @@ class Loop:
         if reason := _fallback_reason(self.runner, config, mode, kv_cache):
             raise NeedsStockLoop(reason)
         stop = StopRules(criteria, config.max_length)
-        prompts = Prompts(self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length)
+        prompts = Prompts(model, self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length)
         if mode in _BEAM_MODES:
             return beam_search(self.engine, prompts, processors, stop, config)
         return sample(self.engine, prompts, processors, stop, config, self.streamer, partial(self._drafter, config))

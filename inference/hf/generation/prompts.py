@@ -21,6 +21,7 @@ from ..patching import cache, multi_axis
 from ..patching.conventions import may_switch_frequencies, pack_for
 from ..patching.wrapper import find_media, text_arguments
 from .encoder_inputs import EncoderInputs
+from .media import Media
 from .stock_loop import NeedsStockLoop
 
 
@@ -29,6 +30,7 @@ class Prompts:
 
     def __init__(
         self,
+        model: Any,
         runner: Runner,
         family: Family,
         ids: torch.Tensor,
@@ -40,7 +42,14 @@ class Prompts:
         self.runner, self.ids, self.cache = runner, ids, kv_cache
         self._encoder = EncoderInputs(runner, family, len(ids), inputs, config) if family.stack.reads_encoder else None
         self._past = 0 if kv_cache is None else int(kv_cache.get_seq_length())
-        batch = _batch(runner, family, ids, inputs, config, self._past)
+        _check_shapes(ids, inputs.get("attention_mask"), config, self._past)
+        media, text_ids = None, ids
+        if family.wrapper is not None and find_media(family.wrapper, inputs, ids[..., self._past :]):
+            media = Media(model, runner, family, ids, inputs, kv_cache)
+            text_ids, inputs = media.text_ids, media.text_inputs(inputs.get("attention_mask"))
+        elif family.wrapper is not None:
+            inputs = text_arguments(family.wrapper, inputs)
+        batch = _batch(runner, family, text_ids, inputs, self._past)
         if may_switch_frequencies(family, batch, max_length - self._past):
             raise NeedsStockLoop("longrope's change of frequencies")
         table = batch.table[batch.table["slot"] >= batch.table["first"]]
@@ -52,6 +61,9 @@ class Prompts:
         self.padding: list[int] = last["first"].tolist()
         """The length of each row's left padding."""
         self._first_positions: list[int] = (shifts + last["first"]).tolist()
+        self._media = [media.spans(row, padding) if media else () for row, padding in enumerate(self.padding)]
+        if media is not None:
+            runner.ranks.agree("input", repr([[(span.start, span.stop) for span in row] for row in self._media]))
         self.max_new_tokens = max(max_length - ids.shape[1], 1)
 
     def request(
@@ -67,7 +79,7 @@ class Prompts:
         for row, prompt in enumerate(self._prompts(layout)):
             # The engine runs ahead of the criteria, which may yet stop a row in time. So reaching the model's last
             # position only ends the row, and `check_positions` raises later if its next token was wanted.
-            available = model.position_limit - prompt.first_position - len(prompt.token_ids) + 1
+            available = model.position_limit - prompt.position_offset - len(prompt.token_ids) + 1
             is_cut = not params.return_logits and available < params.max_new_tokens
             row_params = replace(params, max_new_tokens=available) if is_cut else params
             sequences.append(Sequence(prompt, row_params, random_bits(seed, row), new_drafter()))
@@ -83,8 +95,10 @@ class Prompts:
         distinct: dict[tuple[Any, ...], Prompt] = {}
         prompts = []
         for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self.padding, strict=True)):
-            prompt = Prompt(tokens[padding:], self._first_positions[row], encoder_inputs[row], pasts[row])
-            key = (row,) if self._past else (encoder_inputs[row], prompt.first_position, *prompt.token_ids)
+            media = self._media[row]
+            prompt = Prompt(tokens[padding:], self._first_positions[row], encoder_inputs[row], pasts[row], media=media)
+            digests = tuple((span.start, span.digest) for span in media)
+            key = (row,) if self._past else (encoder_inputs[row], digests, prompt.first_position, *prompt.token_ids)
             prompts.append(distinct.setdefault(key, prompt))
         return prompts
 
@@ -129,15 +143,7 @@ class Prompts:
         return compat.model_output(f"Generate{kind}{model}Output", self.cache, **fields)
 
 
-def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, Any], config: Any, past: int) -> Batch:
-    """Check and pack the tokens after the `past` cached ones."""
-    mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
-    if family.wrapper is not None:
-        if reason := find_media(family.wrapper, inputs, ids[..., past:]):
-            raise NeedsStockLoop(reason)
-        inputs = text_arguments(family.wrapper, inputs)
-    if others := {name for name, value in inputs.items() if value is not None} - {"logits_to_keep", "use_cache"}:
-        raise NeedsStockLoop(", ".join(sorted(others)))
+def _check_shapes(ids: torch.Tensor, mask: torch.Tensor | None, config: Any, past: int) -> None:
     if ids.dim() != 2 or not ids.numel():
         raise NeedsStockLoop(f"input_ids of shape {list(ids.shape)}")
     rows, length = ids.shape
@@ -146,11 +152,21 @@ def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, 
         raise NeedsStockLoop("input_ids that do not begin with the cached tokens")
     if covered not in (None, length):
         raise ValueError(f"attention_mask has shape {[rows, covered]}, but input_ids has {[rows, length]}")
+
+
+def _batch(runner: Runner, family: Family, ids: torch.Tensor, inputs: dict[str, Any], past: int) -> Batch:
+    """Check and pack the tokens after the `past` cached ones."""
+    mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
+    if others := {name for name, value in inputs.items() if value is not None} - {"logits_to_keep", "use_cache"}:
+        raise NeedsStockLoop(", ".join(sorted(others)))
+    rows, length = ids.shape
     if positions is not None:
         positions = positions[..., past - length :]
     if multi_axis.has_axes(family, positions):
         if reason := multi_axis.fallback_reason(positions):
             raise NeedsStockLoop(reason)
+        if multi_axis.axes_differ(positions).any():
+            raise NeedsStockLoop("position_ids whose rotary axes differ, in a prompt with no image")
         positions = positions[-1]
     runner.check_ids(ids[:, past:])
     batch = pack_for(family, Inputs(rows, length - past, ids[:, past:], mask, positions, past=past), runner.device)

@@ -81,7 +81,7 @@ def kind_of(model_class: Any, config: Any) -> Kind:
         return "encoder"
     if generates:
         return "decoder" if reads_text else "other"
-    if multimodal.is_multimodal(config):
+    if config.model_type in multimodal.MODEL_TYPES:
         return "encoder"
     if config.model_type in families.FAMILIES and "pixel_values" in inspect.signature(model_class.forward).parameters:
         return "vision"

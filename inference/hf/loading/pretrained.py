@@ -75,7 +75,7 @@ class Pretrained:
     def settings(self, requested: InferenceConfig) -> InferenceConfig:
         """Return `requested`, checked against the files and completed with the settings that they decide."""
         try:  # Before any weight is fetched.
-            families.check_known(self.config.model_type)
+            families.check_known(self.config)
         except UnsupportedModel as error:
             if requested.replace_with_kernel_inject or requested.mp_size > 1:
                 refuse_or_explain(error, requested)

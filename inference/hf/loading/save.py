@@ -73,6 +73,11 @@ def _tier(model: Any) -> LinearTier | None:
 
 def _fused_forwards(model: Any) -> _FusedForwards:
     """Return the forwards of each fused model, by its path. Raise if the model was changed after conversion."""
+    if not isinstance(model, PreTrainedModel) and isinstance(model, torch.nn.Module) and _tier(model):
+        raise TypeError(
+            f"save_packed saves a transformers model, and no config could rebuild this {type(model).__name__}: save "
+            "its weights before init_inference, and convert it again after loading them"
+        )
     if not isinstance(model, PreTrainedModel):
         advice = ": save the base model, and load the adapter on it" if hasattr(model, "peft_config") else ""
         raise TypeError(

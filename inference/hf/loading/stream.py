@@ -100,7 +100,7 @@ class StreamedOrigin(LoadingOrigin):
         self.dtype, self._skeleton, self._location = dtype, skeleton, location
 
     def family(self) -> Family:
-        families.check_known(self.model.config.model_type)
+        families.check_known(self.model.config)
         return families.describe(self._skeleton().base_model)
 
     def inside(self, known: Iterable[str]) -> dict[str, Origin]:

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
+from ...batching.features import Features
 from ...batching.packing import Inputs, integers_like
 from ...engine.runner import Runner
 from ...families.family import Family, Stem
 from ...runtime.tracing import transform
 from ...system import budget
 from .. import compat
-from . import cache, encoder_states, layer_inputs, masked_rows, multi_axis, sharded_inputs, shared_kv, stems
+from . import cache, encoder_states, features, masked_rows, multi_axis, sharded_inputs, shared_kv, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
+from .interception import Intercepted, intercepted_runner
 from .padding import unread_padding
 from .replacement import Replacement
 from .untracked import untracked
@@ -62,6 +64,8 @@ class BodyForward(Forward):
         for name in self.family.ignores:
             arguments.pop(name, None)
         kv_cache = compat.pop_cache(arguments)
+        if intercepted_runner.get() is self.runner:
+            raise Intercepted(arguments)
         if reason := self._fallback_reason(arguments, kv_cache):
             return self._fall_back_to_stock(reason, *args, **kwargs)
         if "past_key_values" in kwargs and "cache" in self._positional:
@@ -92,7 +96,10 @@ class BodyForward(Forward):
         embeddings = stems.embed(stem, self.module, arguments, self.runner.dtype)
         if embeddings.requires_grad and torch.is_grad_enabled():
             return None
-        done = self.run(arguments | {"input_ids": None, "position_ids": None, "inputs_embeds": embeddings}, None)
+        given = {"input_ids": None, "position_ids": None, "inputs_embeds": embeddings}
+        if stem.cos_sin is not None:
+            given[features.COS_SIN] = stem.cos_sin(arguments)
+        done = self.run(arguments | given, None)
         if last:
             last.keep(arguments[stem.argument], done.hidden)
         return done
@@ -121,7 +128,7 @@ class BodyForward(Forward):
             return reason
         if torch.is_grad_enabled():
             for name, value in arguments.items():
-                if getattr(value, "requires_grad", False):
+                if any(getattr(x, "requires_grad", False) for x in (value if type(value) is list else (value,))):
                     return f"a gradient through {name}"
             if kv_cache is not None and cache.needs_gradient(kv_cache):
                 return "a gradient through the cache"
@@ -186,22 +193,20 @@ class BodyForward(Forward):
         )
         marks_sequences = positions is not None
         if multi_axis.has_axes(self.family, positions):
-            marks_sequences, positions = multi_axis.marks_sequences(positions), positions[-1]
+            marks_sequences, positions = multi_axis.marks_sequences(positions), positions[0]
         ids = _as_rows(ids, leading)
         if ids is not None:
             self.runner.check_ids(ids)
         if embeddings is not None:
             self.runner.check_count(leading.numel())
-            embeddings = embeddings.reshape(*shape, -1)
-            if self.family.scales_embeddings:
-                embeddings = embeddings.float() * model.stack.embedding.scale
-        layer_rows = layer_inputs.given_rows(self.module, model.stack, arguments)
+        given = features.read(self.module, self.family, model, arguments, shape)
         if model.types is None and not self.family.types_are_tokens:
             types = None
         if types is not None and self.family.types_are_tokens:
             embed = self.module.get_input_embeddings()
             _check_token_types(types, shape, model.vocabulary)
-            ids, embeddings, types = None, (embed(ids) if embeddings is None else embeddings) + embed(types), None
+            summed = (embed(ids) if embeddings is None else embeddings.reshape(*shape, -1)) + embed(types)
+            ids, given, types = None, Features(summed.flatten(0, 1)), None
 
         decoder = model.stack.causal
         use_cache = (decoder or self.family.always_caches) and self._option(arguments, "use_cache")
@@ -232,8 +237,10 @@ class BodyForward(Forward):
             encoder_output = (
                 arguments.get("encoder_hidden_states") if past == 0 else None
             )  # Later, the cache has its keys.
-            activations = {"inputs_embeds": embeddings, "encoder_hidden_states": encoder_output}
-            activations |= {} if layer_rows is None else {"per_layer_inputs": layer_rows}
+            activations = {"inputs_embeds": given and given.embeddings, "encoder_hidden_states": encoder_output}
+            if given is not None:
+                others = {"per_layer_inputs": given.layer_inputs, "deepstack_visual_embeds": given.deepstack}
+                activations |= {name: values for name, values in others.items() if values is not None}
             sharded_inputs.check_tensors(self.runner.ranks, activations, (mask, local_mask))
         caches_padding = model.stack.is_recurrent and kv_cache is not None  # Padding shifts a convolution's state.
         inputs = Inputs(
@@ -253,7 +260,7 @@ class BodyForward(Forward):
         if averages and inputs.keep_padding and mask is not None and mask.dim() == 2:
             batch = masked_rows.for_self_attention(batch, mask, self.family, self.runner.device)
         kept = shared_kv.kept_tokens(model.stack, arguments) if states is None and attentions is None else 0
-        hidden = self.runner.forward(batch, buffers, embeddings, states, encoder, layer_rows, kept)
+        hidden = self.runner.forward(batch, buffers, given, states, encoder, kept)
         if encoder is not None and kv_cache is not None:
             encoder_states.commit(kv_cache, encoder.view, arguments["encoder_hidden_states"].shape[1])
         always_skips = self.runner.config.skip_padding is True and not self.family.pools_padding

@@ -12,7 +12,6 @@ from transformers.utils import ModelOutput
 
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel, Wrapper
-from ...families.multimodal import TEXT_MODEL
 from .. import compat
 from .forward import Forward
 from .watch import Watch
@@ -20,6 +19,8 @@ from .watch import Watch
 
 def find_media(wrapper: Wrapper, arguments: dict[str, Any], ids: Any = None) -> str | None:
     """Name what a call has beyond text, if it has anything: an argument of the wrapper, or a token among `ids`."""
+    if not wrapper.is_described:
+        return "an unknown wrapper"
     for name, value in arguments.items():
         if name in wrapper.arguments and name not in wrapper.ignores and not _is_absent(name, value):
             return name
@@ -40,9 +41,9 @@ def _is_absent(name: str, value: Any) -> bool:
 
 
 class WrapperForward(Forward):
-    def __init__(self, module: Any, runner: Runner, wrapper: Wrapper) -> None:
+    def __init__(self, module: Any, runner: Runner, wrapper: Wrapper, text_model: str) -> None:
         super().__init__(module, runner)
-        self._wrapper = wrapper
+        self._wrapper, self._text_model = wrapper, text_model
         self._output_class = _output_class(type(module))
 
     def install(self) -> None:
@@ -53,7 +54,11 @@ class WrapperForward(Forward):
         arguments, module = self._by_name(args, kwargs), self.module
         if not self._is_plain_text(arguments) or self._watch.fallback_reason(module):
             return self.stock(*args, **kwargs)
-        text_output = module._modules[TEXT_MODEL](**text_arguments(self._wrapper, arguments) | {"return_dict": True})
+        given = text_arguments(self._wrapper, arguments) | {"return_dict": True}
+        unset = (name for name in self._wrapper.config_arguments if given.get(name) is None)
+        text_output = module._modules[self._text_model](
+            **given | {name: getattr(module.config, name) for name in unset}
+        )
         output, return_dict = self._output_class(**text_output), arguments.get("return_dict")
         return output if (module.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
