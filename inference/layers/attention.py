@@ -17,7 +17,15 @@ from ..ops.plan.norm import Norm
 from ..ops.plan.padding import FillPaddingOp, is_padding
 from ..ops.plan.rope_and_cache import MeanSquaresOp, RopeAndCacheOp, Rotary
 from ..runtime.target import Target
-from ..spec import AttentionSpec, CrossAttentionSpec, PagedKV, RopeSpec, SharedKV
+from ..spec import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    DisentangledPositions,
+    PagedKV,
+    RopeSpec,
+    SharedKV,
+    SinusoidalPositions,
+)
 from ..weights.entries import share_heads
 from ..weights.entries.attention import POSITION_TABLE
 from ..weights.store import WeightStore
@@ -25,6 +33,7 @@ from .arena import Arena
 from .op import SublayerOp
 from .positions import alibi_slopes
 from .row_parallel import RowParallelLinear
+from .sinusoidal_positions import SinusoidalPositionKeys
 
 _MEAN_SQUARES = "mean_squares", 2
 
@@ -37,6 +46,7 @@ class _AttentionBase(SublayerOp):
     cache_index: int
     """Which of a step's KV caches it reads."""
     _masks_padded_queries = False
+    _position_keys: SinusoidalPositionKeys | None = None
 
     def __init__(self, name: str, spec: AttentionSpec | CrossAttentionSpec, store: WeightStore, target: Target) -> None:
         super().__init__()
@@ -50,22 +60,24 @@ class _AttentionBase(SublayerOp):
         self.softmax, self.out = SoftmaxOp(_target=target), RowParallelLinear(f"{name}.out", store, target)
 
     def _attend(self, arena: Arena, step: Step, qkv: torch.Tensor) -> torch.Tensor:
-        context = arena[self._context]
+        context, rules = arena[self._context], self.rules
+        if self._position_keys is not None:
+            rules = replace(rules, positions=self._position_keys.project(arena))
         if step.dense is None:
-            self.attention(step, self.cache_index, self.heads, qkv, self._precision, self.rules, context)
+            self.attention(step, self.cache_index, self.heads, qkv, self._precision, rules, context)
             if self._masks_padded_queries:
                 self.fill_padding(step, context, qkv[:, -context.shape[1] :])
         else:
-            context[: step.count] = self._attend_densely(step, qkv[: step.count], step.dense)
+            context[: step.count] = self._attend_densely(step, qkv[: step.count], step.dense, rules)
         return context
 
-    def _attend_densely(self, step: Step, qkv: torch.Tensor, dense: DenseMask) -> torch.Tensor:
+    def _attend_densely(self, step: Step, qkv: torch.Tensor, dense: DenseMask, rules: AttentionParams) -> torch.Tensor:
         """Take the general path, which holds all `[B, heads, Q, K]` scores. It is never recorded."""
         cached = step.cache.read(self.cache_index, slice(None), slice(dense.bias.shape[-1]))
         keys, values = (self.heads.per_query(part.float()) for part in cached)
         queries = self.heads.queries_of(qkv).unflatten(0, (len(keys), -1)).transpose(1, 2)
-        bias = self._own_bias(dense.local_bias if self.rules.window and dense.local_bias is not None else dense.bias)
-        weights = self.rules.dense_weights(self.softmax, queries, keys, dense, bias, step.two_sided)
+        bias = self._own_bias(dense.local_bias if rules.window and dense.local_bias is not None else dense.bias)
+        weights = rules.dense_weights(self.softmax, queries, keys, dense, bias, step.two_sided)
         if self._masks_padded_queries:
             padding = torch.from_numpy(is_padding(step.table)).to(weights.device)
             weights.masked_fill_(padding.view(len(keys), 1, -1, 1), 1 / weights.shape[-1])
@@ -124,6 +136,10 @@ class Attention(_AttentionBase):
         self._masks_padded_queries = spec.masks_padded_queries
 
         self.qkv = store.matrices[f"{name}.qkv"]
+        if isinstance(spec.disentangled, SinusoidalPositions):
+            self._position_keys = SinusoidalPositionKeys(spec.disentangled, name, store, target, self.heads, own)
+            self.qkv = self._position_keys.with_query_bias(self.qkv)
+            self.scratch += self._position_keys.scratch
         self.attention, self.mean_squares = (
             (QueryOnlyAttentionOp if shares_kv else AttentionOp)(target),
             MeanSquaresOp(target),
@@ -197,7 +213,7 @@ def _distance_biases(spec: AttentionSpec, name: str, store: WeightStore) -> Dist
 
 def _position_vectors(spec: AttentionSpec, name: str, store: WeightStore, heads: Heads) -> PositionVectors | None:
     """Project the relative position embeddings for this rank's heads. They do not depend on the input."""
-    if (positions := spec.disentangled) is None:
+    if not isinstance(positions := spec.disentangled, DisentangledPositions):
         return None
     table, norm = store.tensors[f"{POSITION_TABLE}.weight"], positions.norm
     if max(positions.buckets) >= len(table):

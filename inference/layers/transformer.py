@@ -27,6 +27,7 @@ from ..weights.source import take_runs
 from ..weights.store import WeightStore
 from .arena import Arena
 from .attention import CrossAttention
+from .frontend import AudioFrontend
 from .layer_inputs import LayerInputs
 from .positions import RotaryEmbedding
 from .sublayer import Sublayer, norm_op
@@ -52,6 +53,8 @@ class Transformer(nn.Module):
         self.positions, self.types = store.tensors.get("positions.weight"), store.tensors.get("types.weight")
         self.project_in, self.project_out = store.matrices.get("project_in"), store.matrices.get("project_out")
         self.embedding_norm = norm_op("embedding_norm", self.stack.embedding.norm, store, target)
+        frontend = self.stack.embedding.frontend
+        self.frontend = None if frontend is None else AudioFrontend(frontend, store, target)
         self.states = ModelStates(target.device)
         writers = (index for index, op in enumerate(self.stack.ops) if isinstance(op.state, PagedKV | Recurrent))
         self._last_state_writer = max(writers, default=0)

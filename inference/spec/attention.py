@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 import torch
 
+from .audio import SinusoidalPositions
 from .state import EncoderKV, PagedKV, SharedKV
 from .weights import NormSpec, Ref
 
@@ -119,7 +120,7 @@ class AttentionSpec:
     """The values are the key projection, taken before the keys' norm and rotation."""
     query_growth: tuple[float, int] | None = None
     """With `(beta, period)`, a query at position p is multiplied by `1 + beta * log(1 + p // period)`."""
-    disentangled: DisentangledPositions | None = None
+    disentangled: DisentangledPositions | SinusoidalPositions | None = None
     """Only for an encoder, whose steps hold whole sequences."""
     masks_padded_queries: bool = False
     """A padded token weighs all the values of its row equally, those of padding too. Only for an encoder."""

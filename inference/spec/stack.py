@@ -4,13 +4,23 @@ from dataclasses import dataclass
 
 from ..cached import cached_property
 from .attention import AttentionSpec, CrossAttentionSpec, RopeSpec
+from .audio import AudioFrontendSpec, ConformerConvSpec
 from .layer_inputs import LayerInputMlpSpec, LayerInputsSpec
 from .mlp import MlpSpec, MoeSpec
 from .recurrent import ScanSpec, ShortConvSpec
 from .state import EncoderKV, PagedKV, Recurrent
 from .weights import NormSpec, Ref
 
-Op = AttentionSpec | CrossAttentionSpec | ShortConvSpec | ScanSpec | MlpSpec | MoeSpec | LayerInputMlpSpec
+Op = (
+    AttentionSpec
+    | CrossAttentionSpec
+    | ShortConvSpec
+    | ConformerConvSpec
+    | ScanSpec
+    | MlpSpec
+    | MoeSpec
+    | LayerInputMlpSpec
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,8 @@ class EmbeddingSpec:
     """If above 0, the tokens, positions, types and norm all have this width, and the projection comes last."""
     zeroes_padding: bool = False
     """The result is zero at padding."""
+    frontend: AudioFrontendSpec | None = None
+    """What makes the embeddings of a speech encoder, in place of all the above."""
 
 
 @dataclass(frozen=True)

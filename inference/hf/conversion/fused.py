@@ -27,6 +27,7 @@ from ..generation.generate import Generate
 from ..generation.image_cache import ImageCache
 from ..generation.sharded import ShardedGenerate
 from ..generation.step_inputs import StepInputs
+from ..patching.audio import AudioForward
 from ..patching.forward import BodyForward
 from ..patching.task import TaskForward, stock_class_name
 from ..patching.wrapper import WrapperForward
@@ -112,7 +113,8 @@ class FusedConversion:
         if bias is not None:  # Zeros, as BART has, would only keep a greedy step from screening its head.
             bias = bias.to(store.precision.dtype).to(target.device, torch.float32).flatten() if bias.any() else None
         stack = Transformer(model_spec(model, family), store.part(family.prefix), target, bias)
-        return BodyForward(model.base_model.get_submodule(family.body), Runner(stack, self.settings), family)
+        forward_class = BodyForward if stack.frontend is None else AudioForward
+        return forward_class(model.base_model.get_submodule(family.body), Runner(stack, self.settings), family)
 
     def _can_generate(self) -> bool:
         """Tell whether our loop can run the model. It feeds the head straight from the last layer."""

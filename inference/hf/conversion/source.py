@@ -113,6 +113,8 @@ def _as_matrix(weight: torch.Tensor, read: Callable[[torch.Tensor], torch.Tensor
 
 
 def _matrix(ref: Ref, parameters: list[Any], read: Callable[[torch.Tensor], torch.Tensor]) -> Matrix:
+    if ref.convolution:
+        parameters = [parameter.detach().movedim(1, -1).flatten(1) for parameter in parameters]
     weights = [part for parameter in parameters for part in _parts(parameter.detach(), ref.transposed)]
     if any(weight.dim() != 2 or weight.shape[1] != weights[0].shape[1] for weight in weights):
         raise ValueError(
