@@ -37,7 +37,8 @@ class Media:
         self._past = past = 0 if cache is None else int(cache.get_seq_length())
         new_ids, body = ids[:, past:], multimodal.text_model(model.base_model)
         arguments = _text_model_arguments(model, runner, ids, inputs, cache if past else None, new_ids.shape[1])
-        shape, positions = (len(ids), new_ids.shape[1]), arguments.get("position_ids")
+        shape = len(ids), new_ids.shape[1]
+        positions: Any = arguments.get("position_ids")
         if arguments.get("inputs_embeds") is None:
             arguments["inputs_embeds"] = body.get_input_embeddings()(arguments.pop("input_ids"))
         if arguments["inputs_embeds"].shape[:2] != shape:
