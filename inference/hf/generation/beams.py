@@ -13,6 +13,7 @@ from .. import compat
 from .params import StopRules
 from .processors import TorchProcessors
 from .prompts import Prompts
+from .trace import Trace
 
 _RULED_OUT = -1e9  # transformers adds this to a score. It shows in the results of a search that finds too few.
 _RUN_LENGTH = 128
@@ -118,12 +119,15 @@ def _extended(ids: torch.Tensor, paths: list[Any]) -> torch.Tensor:
     return torch.cat([ids[beams], tokens[:, None]], 1)
 
 
-def beam_search(engine: SharedEngine, prompts: Prompts, processors: Any, stop: StopRules, config: Any) -> Any:
+def beam_search(
+    engine: SharedEngine, prompts: Prompts, processors: Any, stop: StopRules, config: Any, trace: Trace | None = None
+) -> Any:
     ids, search = prompts.ids.long(), _Search(len(prompts.ids), config.max_length - prompts.ids.shape[1], config)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     process = TorchProcessors(processors)
     request = prompts.request(SamplingParams(prompts.max_new_tokens, return_logits=True), lockstep=True)
+    first_beams: list[_Hypothesis] = []
     with engine.submit(request) as handle:
         for length in range(1, prompts.max_new_tokens + 1):
             logits = handle.next_logits().to(ids.device)
@@ -143,9 +147,12 @@ def beam_search(engine: SharedEngine, prompts: Prompts, processors: Any, stop: S
             if not goes_on:
                 break
             ids = _extended(ids, running)
+            first_beams.append(running[0])
             handle.append({seq: Sample(path.token) for seq, path in zip(request.sequences, running, strict=True)})
         prompts.fill_cache(handle, ids.shape[1], reordered=True)
 
+    if trace is not None:
+        trace.record(request, search.beams, lambda length: [step.token for step in _steps(first_beams[length - 1])])
     sequences, beam_indices = _results(search, prompts.ids.long(), config)
     if not config.return_dict_in_generate:
         return sequences

@@ -20,6 +20,7 @@ from .params import StopRules
 from .prompts import Prompts
 from .sampling import sample
 from .stock_loop import NeedsStockLoop
+from .trace import Trace
 
 _STOCK_LOOP_SETTINGS = ("assistant_early_exit", "use_mtp", "speculation_type", "low_memory")
 _BEAM_MODES = ("beam_search", "beam_sample")
@@ -36,6 +37,10 @@ class Loop:
     streamer: Any
     assistant: Runner | None
     caller_gave_cache: bool
+    trace: Trace | None = None
+    """Is filled at each call, for word timestamps. transformers' loop returns its attention weights instead."""
+    returns_cache: bool = True
+    """False if the cache in the output would not reach the caller."""
 
     def __call__(
         self,
@@ -57,6 +62,8 @@ class Loop:
             if not self.family.others or mode not in _MODES:
                 raise
             reason.report(self.runner)
+        if self.trace is not None:
+            generation_config.output_attentions = inputs["output_attentions"] = True
         if mode in _BEAM_MODES:
             return model._beam_search(*request, **inputs)
         if self.streamer is not None:
@@ -74,15 +81,16 @@ class Loop:
         inputs: dict[str, Any],
     ) -> Any:
         kv_cache = compat.pop_cache(inputs)
-        if not self.caller_gave_cache and not config.return_dict_in_generate:
+        if not self.caller_gave_cache and not (config.return_dict_in_generate and self.returns_cache):
             kv_cache = None  # Nobody will see the one that transformers made.
         if reason := _fallback_reason(self.runner, config, mode, kv_cache):
             raise NeedsStockLoop(reason)
         stop = StopRules(criteria, config.max_length)
         prompts = Prompts(model, self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length)
         if mode in _BEAM_MODES:
-            return beam_search(self.engine, prompts, processors, stop, config)
-        return sample(self.engine, prompts, processors, stop, config, self.streamer, partial(self._drafter, config))
+            return beam_search(self.engine, prompts, processors, stop, config, self.trace)
+        new_drafter = partial(self._drafter, config)
+        return sample(self.engine, prompts, processors, stop, config, self.streamer, new_drafter, self.trace)
 
     def _drafter(self, config: Any) -> Drafter | None:
         if self.assistant is not None:

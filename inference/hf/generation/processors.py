@@ -1,6 +1,6 @@
 """Runs transformers' logits processors in torch: for beam search, and where the native sampler has no counterpart."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ from ...ops.plan.sample_batch import Sample
 
 class TorchProcessors:
     def __init__(self, processors: Iterable[Any]) -> None:
-        self._steps = [
-            _fast_ban(processor) or transformers.LogitsProcessorList([processor]) for processor in processors
-        ]
+        self._steps = [_faster(processor) or transformers.LogitsProcessorList([processor]) for processor in processors]
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         for step in self._steps:
@@ -57,7 +55,44 @@ class _Ban:
         return scores.index_fill(1, self._valid_ids, -torch.inf)
 
 
-def _fast_ban(processor: Any) -> _Ban | None:
+class _TimestampRules:
+    """Stands for Whisper's timestamp processor, which makes several masks and a softmax over the whole vocabulary."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        rules, scores = self._processor, scores.clone()
+        first = rules.timestamp_begin
+        scores[:, rules.no_timestamps_token_id] = -torch.inf
+        for row, tokens in enumerate(ids[:, rules.begin_index :].tolist()):
+            for start, stop in self._banned(tokens):
+                scores[row, start:stop] = -torch.inf
+        if rules._detect_timestamp_from_logprob:  # If timestamps together outweigh each other token, one must follow.
+            for row, must in enumerate((scores[:, first:].logsumexp(1) > scores[:, :first].amax(1)).tolist()):
+                if must:
+                    scores[row, :first] = -torch.inf
+        return scores
+
+    def _banned(self, tokens: list[int]) -> Iterator[tuple[int, int | None]]:
+        """Yield the ranges of tokens that cannot follow. A segment is a time, some text and a later time."""
+        rules, first = self._processor, self._processor.timestamp_begin
+        if not tokens:
+            yield 0, first
+            if rules.max_initial_timestamp_index is not None:
+                yield first + rules.max_initial_timestamp_index + 1, None
+        elif tokens[-1] < first:
+            if latest := next((token for token in reversed(tokens) if token >= first), None):
+                yield first, latest + 1
+        elif len(tokens) == 1 or tokens[-2] >= first:
+            yield first, None
+        else:  # A segment has ended, and the next may begin at the same time.
+            yield from ((0, rules.eos_token_id), (first, tokens[-1]))
+
+
+def _faster(processor: Any) -> _Ban | _TimestampRules | None:
+    if type(processor) is transformers.WhisperTimeStampLogitsProcessor and type(processor.eos_token_id) is int:
+        return _TimestampRules(processor)
     if (minimum := minimum_length(processor)) is not None:
         return _Ban(processor.eos_token_id, lambda length: length < minimum)
     if type(processor) is transformers.SuppressTokensLogitsProcessor:

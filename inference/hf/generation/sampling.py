@@ -18,6 +18,7 @@ from ...ops.plan.sample_batch import Sample
 from .params import StopRules, split_processors
 from .processors import sample_scores
 from .prompts import Prompts
+from .trace import Trace
 
 
 def sample(
@@ -28,6 +29,7 @@ def sample(
     config: Any,
     streamer: Any,
     new_drafter: Callable[[], Drafter | None],
+    trace: Trace | None = None,
 ) -> Any:
     call = _Sampling(prompts, processors, stop, config, streamer)
     watched = call.params.return_logits or streamer is not None or bool(stop.criteria)
@@ -38,6 +40,8 @@ def sample(
     with engine.submit(request) as handle:
         sequences = call.follow(handle) if watched else call.wait_for_all(handle)
         prompts.fill_cache(handle, sequences.shape[1] - 1)
+    if trace is not None:
+        trace.record(request)
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:

@@ -1,0 +1,45 @@
+"""The weights of a few heads of cross-attention, for a sequence that has been generated. The attention kernel forms no
+weights, so one pass over the tokens finds these heads' queries, and torch multiplies them by the cached keys."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ..batching.encoder_keys import EncoderKeys
+from ..layers.attention import CrossAttention
+from ..runtime.abi import TOKEN
+from .request import Prompt
+from .runner import Runner
+
+
+def attention_weights(
+    runner: Runner, prompt: Prompt, new_tokens: list[int], heads: Sequence[Sequence[int]]
+) -> torch.Tensor:
+    """Return fp32 `[heads, new tokens, encoder positions]`. Each of `heads` is a layer and a head in it."""
+    model, encoded, tokens = runner.model, prompt.encoder_input, prompt.token_ids + new_tokens
+    assert encoded is not None
+    ops = [sublayer.op for sublayer in model.sublayers if isinstance(sublayer.op, CrossAttention)]
+    table, slots = np.zeros(len(tokens), TOKEN), np.arange(len(tokens))
+    table["id"], table["position"], table["slot"] = tokens, slots + prompt.first_position, slots
+    table["last"] = slots + 1
+    weights = torch.zeros(len(heads), len(new_tokens), encoded.length, dtype=torch.float32, device=runner.device)
+    finished_layers = iter(range(-1, len(ops)))
+
+    with runner.bucket(len(table)) as bucket:
+
+        def after_layer(hidden: torch.Tensor) -> None:
+            layer = next(finished_layers)
+            for index, (head_layer, head) in enumerate(heads):
+                if head_layer == layer and head in (op := ops[layer]).own_heads:
+                    own = head - op.own_heads.start
+                    projected = bucket.arena[op._queries][len(prompt.token_ids) : len(tokens)]
+                    queries = projected.unflatten(1, (-1, op.heads.size))[:, own] * op.rules.scale
+                    keys = encoded.view.read(op.cache_index, slice(1), slice(encoded.length), slice(own, own + 1))[0]
+                    torch.softmax(queries @ keys[0, 0].float().T, -1, out=weights[index])
+
+        length, encoder = prompt.first_position + len(tokens), (EncoderKeys.of([encoded]), table)
+        model.load(bucket.arena, table, bucket.arena.scratch_cache, length, encoder=encoder)
+        model(bucket.arena, after_layer)
+        runner.ranks.all_reduce(weights)
+    return weights
