@@ -98,7 +98,11 @@ def _handles(
     for module in (module_at(model, path) for path in ref.paths):
         weight, bias = getattr(module, ref.parameter, None), getattr(module, "bias", None) if ref.bias else None
         matrices: list[Projection | Gathered] = []
-        if (entry.is_matrix or entry.kind == "mapped") and weight is not None:
+        if ref.convolution and weight is not None:
+            rows, matrix = range(len(weight)), store.matrices[entry.name]
+            source = partial(_unpack_convolution, Projection(matrix, op), weight.shape, dtype)
+            yield weight, handle(weight, source if entry.is_whole else refuse_shards)
+        elif (entry.is_matrix or entry.kind == "mapped") and weight is not None:
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
             if entry.kind == "mapped":
@@ -141,6 +145,10 @@ def _packed_rows(order: tuple[range, ...] | None, rows: range) -> Tensor:
 
 def _read_tensor(values: Tensor, rows: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return values[rows()].view(shape).to(dtype)
+
+
+def _unpack_convolution(matrix: Projection, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return matrix.unpack(dtype).view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).contiguous()
 
 
 def _unpack(operand: Operand, projections: Sequence[Projection | Gathered]) -> Tensor:
