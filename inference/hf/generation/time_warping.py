@@ -16,7 +16,7 @@ def start_frames(weights: torch.Tensor, filter_width: int) -> list[int]:
         deviations = head - head.mean(0)
         spread = deviations.double().square().mean(0).sqrt().float()  # In fp32 the square of a small weight is 0.
         total += median_filter((deviations / spread).numpy(), filter_width)
-    return cheapest_path(total / -len(weights))
+    return cheapest_path(total / np.float32(-len(weights)))
 
 
 def median_filter(values: Floats, width: int) -> Floats:
