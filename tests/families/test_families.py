@@ -14,6 +14,7 @@ from .. import tiny
 from ..cases import cases
 from ..hf.test_generate import in_loop
 from ..multimodal.models import TEXT_MODELS
+from ..speech import models as speech
 from ..tasks.models import MODELS
 from .backends import MAIN, TOLERANCE, on_main_backends, on_torch
 from .variants import CHANGED, OTHERS, every_expert, longrope
@@ -51,8 +52,8 @@ def check_generation(stock, engine, device, loops=("ours", "stock")):
 
 
 def test_the_tables_cover_every_family():
-    others = {model.config_class.model_type for model, _ in MODELS.values()} | set(TEXT_MODELS)
-    others |= set(multimodal.MODEL_TYPES)
+    others = {model.config_class.model_type for model, _ in (MODELS | speech.MODELS).values()}
+    others |= {*TEXT_MODELS, *multimodal.MODEL_TYPES}
     assert set(families.FAMILIES) - others == set(tiny.CONFIGS) == set(CHANGED)
 
 

@@ -45,7 +45,7 @@ def test_layers_tied_by_hand_are_not_saved(tmp_path):
 
 
 def test_a_speech_model_with_a_weight_norm_is_saved_and_reopened(tmp_path):
-    stock, sound = model("wav2vec2", transformers.AutoModel, conv_dim=[32] * 7), torch.randn(1, 2000)
+    stock, sound = model("wavlm", transformers.AutoModel, conv_dim=[32] * 7), torch.randn(1, 2000)
     converted(stock).save_packed(tmp_path)
     assert_same(from_pretrained(tmp_path)(sound)[0], stock(sound)[0])
 

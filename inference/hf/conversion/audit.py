@@ -28,6 +28,7 @@ _NO_EFFECT = re.compile(
     r"vocab_size|layer_id|n_layers|max_(seq_len|\w*positions)|upcast_attn|pretraining_tp|slow_but_exact"
 )
 _STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
+_CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "padding_mode")
 _ACTIVATION_FIELDS = ("act", "act_fn", "activation", "activation_fn", "gelu_impl")
 
 
@@ -74,7 +75,7 @@ def _check_functions(module: nn.Module, description: str, function_refs: Sequenc
 def check_modules(model: Any, family: Family, entries: Sequence[Entry]) -> None:
     """Check that the modules match the spec, which comes from a config that may have been edited since loading."""
     for entry in entries:
-        linear_cls = Conv1D if entry.ref.transposed else nn.Linear
+        linear_cls = nn.Module if entry.ref.convolution else Conv1D if entry.ref.transposed else nn.Linear
         layer_cls = {"linear": linear_cls, "embedding": nn.Embedding, "table": nn.Embedding}.get(entry.kind, nn.Module)
         for path in entry.ref.paths:
             module = module_at(model, path)
@@ -143,12 +144,17 @@ def check_against_config(base: Any, family: Family, entries: Sequence[Entry]) ->
         f"{path}.{part}" for entry in entries for path in entry.ref.paths for part in (entry.ref.parameter, "bias")
     }
     for path, module in base.named_modules():
-        if (fresh := built.get(path)) is not None and type(fresh) is type(module):
+        fresh = built.get(path)
+        if isinstance(module, nn.Conv1d | nn.Conv2d) and fresh is not None and family.fuses(path):
+            for name in _CONVOLUTION_SETTINGS:
+                if (found := getattr(module, name)) != (expected := getattr(fresh, name, found)):
+                    raise UnsupportedModel(f"{path}.{name} is {found!r}, not the config's {expected!r}. {EDIT_ADVICE}")
+        if fresh is not None and type(fresh) is type(module):
             learned_buffers = {name for name in fresh._buffers if f"{path}.{name}" in in_spec}
             if edit := next(edited_settings(path, module, fresh, learned_buffers), None):
                 raise UnsupportedModel(f"{edit}. {EDIT_ADVICE}")
             for name, _ in fresh.named_parameters(path, recurse=False):
-                if name not in in_spec and family.fuses(path):
+                if name not in in_spec and family.fuses(name):
                     raise UnsupportedModel(f"Our kernels would skip the parameter {name}: its family does not read it")
 
 

@@ -1,5 +1,6 @@
 """The inputs that calibration uses when the user gives none. They are seeded, and need no tokenizer or processor."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ _COMMON_IDS = 100  # This many first ids are about equally likely.
 def candidates(model: Any) -> Iterator[dict[str, Tensor]]:
     """Yield keyword arguments that the model may accept, the best for calibration first."""
     ids = tokens(model)
+    yield from _audio(model)
     for probe in clone_model.probes(model):
         realistic = {}
         if "input_ids" in probe:
@@ -53,6 +55,21 @@ def _spectrogram(noise: Tensor) -> Tensor:
     features = (smooth * 3.5).clamp(min=_SILENCE)
     features[..., features.shape[-1] // 2 :] = _SILENCE
     return features
+
+
+def _audio(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield a few seconds of input for a model that reads a waveform, or a spectrogram with the time axis first."""
+    parameters, generator = inspect.signature(type(model).forward).parameters, torch.Generator().manual_seed(0)
+    config = getattr(model.config, "encoder_config", model.config)
+    if "input_values" in parameters and hasattr(config, "conv_stride"):
+        audio = {"input_values": torch.randn(1, 6 * 16000, generator=generator, device="cpu")}
+    elif "input_features" in parameters and hasattr(config, "subsampling_factor") and hasattr(config, "num_mel_bins"):
+        noise = torch.randn(1, 2400, config.num_mel_bins, generator=generator, device="cpu")
+        smooth = F.avg_pool2d(noise, 7, stride=1, padding=3)
+        audio = {"input_features": smooth / smooth.std()}  # Each of Parakeet's bins has a variance of 1.
+    else:
+        return
+    yield audio | ({"decoder_input_ids": tokens(model, 1)[:, :2]} if "decoder_input_ids" in parameters else {})
 
 
 def _decoder_prompt(model: Any) -> list[int]:

@@ -4,11 +4,14 @@ import inspect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...families.audio import AudioFamily
 from ...families.family import Family
+from ...layers.positions import RotaryEmbedding
 from ..patching.forward import BodyForward
 from .clone_model import random_ids
 
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     from .fp32_model import Fp32Model
 
 ENCODER_STATES = "encoder_hidden_states"
+AUDIO = "audio"
+"""The input of an audio frontend. The `attention_mask` beside it is that of the frames, and has no padding."""
 _SHORT_LENGTH, _LONG_LENGTH, _MAX_POSITIONS = 5, 96, 1 << 14
 _ENCODER_STATE_SCALE = 0.2  # T5 does not scale its scores, so larger states would make its attention all near ties.
 
@@ -51,6 +56,12 @@ def padded_batch(body: BodyForward) -> dict[str, Tensor]:
     shape, generator = (2, min(_SHORT_LENGTH, _num_positions(body))), torch.Generator().manual_seed(0)
     states = torch.randn(*shape, model.stack.hidden_size, generator=generator, dtype=torch.float32, device="cpu")
     mask = torch.ones(shape, dtype=torch.int64, device="cpu")
+    if (frontend := model.stack.embedding.frontend) is not None:
+        size = 2, frontend.min_length(shape[1]), *([frontend.bins] if frontend.bins else [])
+        return {
+            AUDIO: torch.randn(size, generator=generator, dtype=torch.float32, device="cpu"),
+            "attention_mask": mask,
+        }
     # An image or audio clip would make up to 1,500 embeddings, and take a large model a minute.
     if not model.vocabulary:
         return {"inputs_embeds": states, "attention_mask": mask}
@@ -112,6 +123,8 @@ def run_stock(
     body, head = model.base_model.get_submodule(family.body), None if family.name else model.get_output_embeddings()
     kwargs: dict[str, Any] = {name: x.to(stock.device) for name, x in inputs.items()}
     with stock.running("Running the self-check"):
+        if isinstance(family, AudioFamily):
+            return Sample(inputs, _run_on_audio(body, family, kwargs[AUDIO]).cpu())
         if family.stem is not None:
             return Sample(inputs, _run_blocks(model, family, family.stem.blocks, kwargs["inputs_embeds"]).cpu())
         kwargs |= {"use_cache": False, "output_hidden_states": False, "output_attentions": False, "return_dict": True}
@@ -133,10 +146,20 @@ def run_stock(
         return Sample(inputs, outputs[0].cpu(), logits.cpu(), scaled=True)
 
 
+def _run_on_audio(body: Any, family: AudioFamily, audio: Tensor) -> Tensor:
+    if family.adapter:  # It stays in torch, and shortens the rows. `body` is a copy.
+        setattr(body, family.adapter, None)
+    return body(audio, output_hidden_states=False, output_attentions=False, return_dict=True)[0]
+
+
 def _run_blocks(model: Any, family: Family, blocks: str, hidden: Tensor) -> Tensor:
+    options, length = {}, hidden.shape[1]
+    for rope in family.stack.ropes[:1]:
+        cos_sin = torch.from_numpy(RotaryEmbedding(rope).cos_sin(np.arange(length), length)).to(hidden.device)
+        options["position_embeddings"] = tuple(half.repeat(1, 2) for half in cos_sin.chunk(2, 1))
     for block in model.base_model.get_submodule(family.body).get_submodule(blocks):
         masked = "attention_mask" in inspect.signature(block.forward).parameters
-        hidden = block(hidden, None) if masked else block(hidden)
+        hidden = block(hidden, None, **options) if masked else block(hidden, **options)
     norm = family.stack.final_norm
     return hidden if norm is None else model.base_model.get_submodule(norm.path)(hidden)
 

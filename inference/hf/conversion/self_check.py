@@ -18,10 +18,11 @@ from ...engine import request as generation
 from ...engine.core import EngineCore
 from ...engine.runner import Runner
 from ...ops.plan.sample_batch import Sample as SampledToken
+from ..patching.audio import AudioForward
 from ..patching.conventions import pack_for
 from ..patching.forward import BodyForward
 from . import check_inputs, tolerance
-from .check_inputs import ENCODER_STATES, Reference, Sample, tail
+from .check_inputs import AUDIO, ENCODER_STATES, Reference, Sample, tail
 from .fp32_model import Fp32Model, Noise
 from .handles import PackedPart
 
@@ -46,7 +47,7 @@ def check(origin: "Origin", part: PackedPart, forwards: Sequence[BodyForward], g
 def record(body: BodyForward) -> Sample:
     """Return our own results, for a packed folder. They stand in for the stock model's when it is opened."""
     inputs = check_inputs.padded_batch(body)
-    hidden = torch.cat(_prefill_and_step(body, inputs), 1) if body.is_causal(inputs) else body.run(inputs, None).hidden
+    hidden = torch.cat(_prefill_and_step(body, inputs), 1) if body.is_causal(inputs) else _forward(body, inputs)
     logits = (
         None if body.runner.model.head is None else _logits(body.runner, hidden, False)[..., :_RECORDED_LOGITS].cpu()
     )
@@ -104,7 +105,7 @@ def _stages(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         yield "the prefill", _real_rows(prefill, real[:, :-1]), _real_rows(hidden[:, :-1], real[:, :-1])
         yield "a cached decode step", list(step), list(hidden[:, -1:])
     else:
-        yield "the forward", _real_rows(body.run(inputs, None).hidden, real), _real_rows(hidden, real)
+        yield "the forward", _real_rows(_forward(body, inputs), real), _real_rows(hidden, real)
     if reference.batch.logits is not None and runner.model.head is not None:
         ours, expected = _centered(_logits(runner, hidden[real], reference.batch.scaled), reference.batch.logits[real])
         yield "the LM head", [ours], [expected]
@@ -119,6 +120,12 @@ def _stages(body: BodyForward, reference: Reference, generates: bool) -> Iterato
         samples.append(row)
     if generates and body.is_causal(inputs):
         yield from _paged_stages(body, samples)
+
+
+def _forward(body: BodyForward, inputs: dict[str, Tensor]) -> Tensor:
+    if isinstance(body, AudioForward):
+        inputs = {"inputs_embeds": body.embed(inputs[AUDIO])[0].embeddings}
+    return body.run(inputs, None).hidden
 
 
 def _prefill_and_step(body: BodyForward, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

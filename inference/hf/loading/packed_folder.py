@@ -29,7 +29,7 @@ from ...weights.precision import FORMATS, Precision
 from ...weights.source import TensorSource
 from ...weights.store import WeightStore, is_allowed_format, matrix_owners
 from ..conversion import audit, layers
-from ..conversion.check_inputs import Reference, Sample
+from ..conversion.check_inputs import AUDIO, Reference, Sample
 from ..conversion.handles import PackedPart, make_handles
 from ..conversion.mtp_head import expected_mtp_head
 from ..conversion.origin import Origin
@@ -388,6 +388,7 @@ def _check_shapes(expected: Any, found: Any) -> None:
 def _sample(recorded: dict[str, torch.Tensor], width: int) -> Sample:
     hidden, logits = recorded.pop("hidden", None), recorded.pop("logits", None)
     inputs, mask = recorded.get("input_ids", recorded.get("inputs_embeds")), recorded.get("attention_mask")
+    inputs = mask if AUDIO in recorded else inputs  # The mask is that of the audio's frames.
     if (
         inputs is None
         or mask is None

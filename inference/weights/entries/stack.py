@@ -7,6 +7,7 @@ from functools import partial
 from ...distributed.ranks import Ranks
 from ...spec import (
     AttentionSpec,
+    ConformerConvSpec,
     CrossAttentionSpec,
     LatentAttentionSpec,
     Layer,
@@ -20,6 +21,7 @@ from ...spec import (
     Sublayer,
 )
 from .attention import attention_entries, cross_attention_entries
+from .audio import conformer_conv_entries, frontend_entries
 from .entry import EMBEDDING, HEAD, Entry, norm_entries
 from .latent_attention import latent_attention_entries
 from .mlp import mlp_entries, moe_entries
@@ -54,6 +56,8 @@ def _model_entries(spec: ModelSpec, ranks: Ranks) -> Iterator[Entry]:
     of_tokens = partial(Entry, shape=(None, outer), mean_centered=True, by_vocabulary=ranks.size > 1)
     if embedding.tokens is not None:
         yield of_tokens(EMBEDDING, "token embedding", "embedding", Ref((embedding.tokens,)))
+    if embedding.frontend is not None:
+        yield from frontend_entries(embedding.frontend, width)
     if spec.head is not None:
         yield of_tokens(HEAD, "LM head", "linear", spec.head)
     for name, path in ("positions", embedding.positions), ("types", embedding.types):
@@ -92,6 +96,8 @@ def _sublayer_entries(name: str, sublayer: Sublayer, width: int, ranks: Ranks) -
         yield from cross_attention_entries(name, op, width, ranks)
     elif isinstance(op, ShortConvSpec):
         yield from conv_entries(name, op, width, ranks)
+    elif isinstance(op, ConformerConvSpec):
+        yield from conformer_conv_entries(name, op, width, ranks)
     elif isinstance(op, LayerInputMlpSpec):
         yield from mlp_entries(name, op.mlp, width, Ranks())
     elif isinstance(op, ScanSpec):
