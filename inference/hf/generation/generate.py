@@ -20,7 +20,7 @@ from ..patching.conventions import pack_for
 from ..patching.padding import call_skipping_padding
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
-from . import image_cache
+from . import image_cache, whisper
 from .loop import Loop
 from .stock_loop import NeedsStockLoop
 
@@ -75,7 +75,7 @@ class Generate(Replacement):
             if self._encoder is None:
                 return self.stock(*args, **request)
             with stems.EncoderOutputCache(self._encoder).kept():
-                return call_skipping_padding(self._encoder, self.stock, args, request)
+                return call_skipping_padding(self._encoder, whisper.adapted(self.stock), args, request)
         except NeedsStockLoop as needs_stock_loop:
             needs_stock_loop.report(self.runner)
         return self.stock(*args, **kwargs)
