@@ -9,6 +9,7 @@ from inference import init_inference, terminal
 from inference.bench import speed
 from inference.cli import generate, guarded
 from inference.cli.arguments import DEFAULT_PROMPT, Parser, count
+from inference.cli.prompting import Prompter
 from inference.evaluate import texts
 from inference.hf.checkpoint import Checkpoint
 
@@ -25,7 +26,8 @@ def demo(args: argparse.Namespace) -> int:
     checkpoint = Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer
     prompt = texts.checked(args.prompt, "--prompt", "a byte of another encoding")
-    ids = generate.encode_prompt(tokenizer, prompt, [] if tokenizer.chat_template else None)
+    prompter, messages = Prompter(checkpoint), [{"role": "user", "content": prompt}]
+    inputs = prompter.chat(messages) if prompter.has_text_template else prompter.raw(prompt, [])
     terminal.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")
     rows, stock = [], None
     for name, dtype in {"stock fp32": None, "wrapped fp32": "fp32", "wrapped int8": "int8"}.items():
@@ -33,7 +35,7 @@ def demo(args: argparse.Namespace) -> int:
         if dtype is not None:
             model = init_inference(model, dtype=dtype, **speed.TIMING_CONFIG)
         terminal.say(f"\n--- {name}" + (f": {model!r}" if dtype else ""))
-        result = generate.stream(model, tokenizer, ids, args.max_new_tokens, echo=False)
+        result = generate.stream(model, tokenizer, inputs, args.max_new_tokens, echo=False)
         stock = stock or result
         if result.step is None or stock.step is None:
             raise ValueError("The answer is one token long, which is too short to time")

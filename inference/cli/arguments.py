@@ -129,6 +129,7 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
 def _add_sampling_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system prompt")
+    add("--image", action="append", type=Path, default=[], metavar="FILE", help="an image to ask about; repeatable")
     add("--temperature", type=threshold, metavar="X", help="this or any of the next three samples (default: greedy)")
     add("--top-k", type=_int_below(1 << 31), metavar="N", help="sample among the N likeliest tokens; 0 for all")
     add("--top-p", type=share, metavar="X", help="sample among the likeliest tokens that make up this probability")

@@ -5,6 +5,7 @@ import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,15 +20,18 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
     system_turns = [] if args.system is None else [turn("system", args.system, "--system")]
 
-    from ..hf.chat import ChatTemplate
     from ..hf.checkpoint import Checkpoint
     from ..hf.detokenize import Vocabulary
+    from ..hf.image_chat import with_images
     from .printer import Printer
+    from .prompting import Prompter
 
     checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
-    if checkpoint.is_encoder or not checkpoint.tokenizer.chat_template:
+    prompter = Prompter(checkpoint)
+    first_images = prompter.read_images(args.image)
+    if checkpoint.is_encoder or not prompter.has_template(bool(first_images)):
         raise ValueError(f"{args.model} has no chat template: choose an instruction-tuned model, or use generate")
-    template, vocabulary = ChatTemplate(checkpoint.tokenizer), Vocabulary(checkpoint.tokenizer)
+    vocabulary = Vocabulary(checkpoint.tokenizer)
     checkpoint.check_request(config, 1, 1)
     engine = checkpoint.engine(config)
     ranks = Ranks() if engine._runner is None else engine._runner.ranks
@@ -38,25 +42,30 @@ def run(args: Namespace) -> int:
         with suppress(ImportError):
             importlib.import_module("readline")  # Importing it gives `input` line editing.
         terminal.say(f"{engine!r}\nCtrl-C cuts an answer short, /clear starts again and Ctrl-D leaves.")
+        if prompter.takes_images:
+            terminal.say("/image FILE adds an image to your next message.")
 
-    turns = system_turns
+    turns, images = system_turns, first_images
     while (line := ranks.compute_on_rank0(_read)) is not None:
         if line == "/clear":
-            turns = system_turns
+            turns, images = system_turns, first_images
             continue
         try:
-            with_question = [*turns, turn("user", line, "The message")]
-            ids = template.encode(with_question)
-            if (tokens_left := checkpoint.positions - len(ids)) < 1:
+            if line.startswith("/image ") and prompter.takes_images:
+                images = images + prompter.read_images([Path(line.removeprefix("/image ").strip()).expanduser()])
+                continue
+            with_question = [*turns, with_images(turn("user", line, "The message"), images)]
+            inputs = prompter.chat(with_question)
+            if (tokens_left := checkpoint.positions - inputs["input_ids"].shape[1]) < 1:
                 raise ValueError(f"The conversation exceeds the model's {checkpoint.positions:,} tokens: /clear it")
-        except ValueError as error:
+        except (OSError, ValueError) as error:
             if not sys.stdin.isatty():
                 raise
             terminal.say(str(error))
             continue
         printer = Printer(engine, checkpoint.tokenizer, vocabulary)
-        _answer(engine, printer, ids, max_new_tokens=min(args.max_new_tokens, tokens_left), **options)
-        turns = [*with_question, {"role": "assistant", "content": printer.text}]
+        _answer(engine, printer, inputs, max_new_tokens=min(args.max_new_tokens, tokens_left), **options)
+        turns, images = [*with_question, {"role": "assistant", "content": printer.text}], []
     return 0
 
 
@@ -69,14 +78,13 @@ def _read() -> str | None:
     return None
 
 
-def _answer(model: Any, printer: Any, prompt: list[int], **options: Any) -> None:
+def _answer(model: Any, printer: Any, inputs: dict[str, torch.Tensor], **options: Any) -> None:
     """Generate an answer into the printer. Ctrl-C ends the answer, and not the command."""
-    ids = torch.tensor([prompt], device=model.device)
+    inputs = {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
     previous_handler = signal.signal(signal.SIGINT, lambda number, frame: printer.interrupt())
     try:
         model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
+            **{name: tensor.to(model.device) for name, tensor in inputs.items()},
             streamer=printer,
             num_beams=1,
             num_return_sequences=1,

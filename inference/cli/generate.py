@@ -17,6 +17,7 @@ from ..evaluate import texts
 from . import settings
 from .arguments import DEFAULT_PROMPT
 
+IMAGE_PROMPT = "Describe what you see."
 _MAX_PIPED_CHARACTERS = 1 << 22
 
 
@@ -26,28 +27,36 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
 
     from ..hf.checkpoint import Checkpoint
+    from ..hf.image_chat import with_images
+    from .prompting import Prompter
 
     checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
     if checkpoint.is_encoder:
         raise ValueError(f"{args.model} is an encoder, which writes no text: accuracy and bench take it")
-    chat = bool(checkpoint.tokenizer.chat_template) and not args.raw
+    prompter = Prompter(checkpoint)
+    images = prompter.read_images(args.image)
+    chat = prompter.has_template(bool(images)) and not args.raw
     system = [] if args.system is None else [turn("system", args.system, "--system")]
     if system and not chat:
         raise ValueError("--system needs a model with a chat template, and no --raw")
 
-    ids = None
+    inputs = None
     if terminal.is_first_rank():  # The ranks share one standard input, so only the first reads it.
-        ids = encode_prompt(checkpoint.tokenizer, _prompt(args.prompt), system if chat else None)
-        checkpoint.check_request(config, 1, ids.shape[1] + args.max_new_tokens - 1)
+        text = _prompt(args.prompt, IMAGE_PROMPT if images else DEFAULT_PROMPT)
+        question = with_images({"role": "user", "content": text}, images)
+        inputs = prompter.chat([*system, question]) if chat else prompter.raw(text, images)
+        checkpoint.check_request(config, 1, inputs["input_ids"].shape[1] + args.max_new_tokens - 1)
     engine = checkpoint.engine(config)
     ranks = Ranks() if engine._runner is None else engine._runner.ranks
-    ids = ranks.compute_on_rank0(lambda: ids)
-    assert ids is not None
+    inputs = ranks.compute_on_rank0(lambda: inputs)
+    assert inputs is not None
     if args.seed is not None:
         torch.manual_seed(args.seed)
-    result = stream(engine, checkpoint.tokenizer, ids, args.max_new_tokens, not chat, **sampling_options(args))
+    result = stream(engine, checkpoint.tokenizer, inputs, args.max_new_tokens, not chat, **sampling_options(args))
 
-    summary = f"\n{ids.shape[1]} prompt tokens in {1000 * result.first:.0f} ms, {result.tokens.numel()} new"
+    summary = (
+        f"\n{inputs['input_ids'].shape[1]} prompt tokens in {1000 * result.first:.0f} ms, {result.tokens.numel()} new"
+    )
     if result.step is not None:
         tokens_per_step = (result.tokens.numel() - 1) / max(result.passes, 1)
         rate = speed.streamed_bytes(engine) / (result.step * tokens_per_step) / 1e9
@@ -58,20 +67,20 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _prompt(option: str | None) -> str:
+def _prompt(option: str | None, default: str) -> str:
     """Return `--prompt`, or else what is piped in, or else the default question."""
     if option is not None:
         if _has_piped_input():  # It is left unread, since a shell's `while read` loop shares it with its commands.
             warnings.warn("The piped input is not read, because --prompt is given", stacklevel=1)
         return texts.checked(option, "--prompt", "a byte of another encoding")
     if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
-        return DEFAULT_PROMPT
+        return default
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     text = sys.stdin.read(_MAX_PIPED_CHARACTERS + 1)
     if not text:  # Services and CI jobs have an empty standard input.
-        warnings.warn(f"Standard input is empty, so the prompt is {DEFAULT_PROMPT!r}", stacklevel=1)
-        return DEFAULT_PROMPT
+        warnings.warn(f"Standard input is empty, so the prompt is {default!r}", stacklevel=1)
+        return default
     if len(text) > _MAX_PIPED_CHARACTERS:
         raise ValueError(f"The piped prompt has more than {_MAX_PIPED_CHARACTERS:,} characters")
     if "\0" in text:
@@ -88,15 +97,6 @@ def _has_piped_input() -> bool:
         return False
 
 
-def encode_prompt(tokenizer: Any, prompt: str, history: list[dict[str, str]] | None) -> torch.Tensor:
-    """Return `[1, length]` token ids: of a user's turn after `history`, or of the raw text if that is None."""
-    from ..hf.chat import ChatTemplate
-
-    if history is None:
-        return tokenizer(prompt, return_tensors="pt").input_ids
-    return torch.tensor([ChatTemplate(tokenizer).encode([*history, {"role": "user", "content": prompt}])])
-
-
 def sampling_options(args: Namespace) -> dict[str, Any]:
     """Return the sampling arguments of `generate`. Decoding is greedy unless an option asks for sampling."""
     sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -110,15 +110,16 @@ def turn(role: str, text: str, name: str) -> dict[str, str]:
 
 
 def stream(
-    model: Any, tokenizer: Any, ids: torch.Tensor, new_tokens: int, echo: bool, **options: Any
+    model: Any, tokenizer: Any, inputs: dict[str, torch.Tensor], new_tokens: int, echo: bool, **options: Any
 ) -> speed.Generation:
     """Print the continuation as it is generated, after the prompt if `echo`, and return its timing."""
     from ..hf.detokenize import Vocabulary
     from .printer import Printer
 
+    ids, media = inputs["input_ids"], {name: x.to(model.device) for name, x in inputs.items() if name != "input_ids"}
     printer = Printer(model, tokenizer, Vocabulary(tokenizer), ids[0].tolist() if echo else ())
     options |= printer.options()
-    speed.timed_generate(model, ids[:, :1], 2, **options)  # Warm up, so that one-time costs are not timed.
+    speed.timed_generate(model, ids[:, -1:], 2, **options)  # Warm up, so that one-time costs are not timed.
     if echo and terminal.is_first_rank():
         print(tokenizer.decode(ids[0], skip_special_tokens=True), end="", flush=True)
-    return speed.timed_generate(model, ids, new_tokens, printer, **options)
+    return speed.timed_generate(model, ids, new_tokens, printer, **media, **options)

@@ -79,8 +79,8 @@ class InferenceEngine(nn.Module):
         save: SaveFn | None = None,
         change: FindChangeFn | None = None,
     ) -> None:
-        """Take one runner per fused stack in `module`, and one `linear` item per model that is not fused. `towers` are
-        the paths of the modules that only images and sounds reach. `save` writes `module` as a packed folder. `change`
+        """Take one runner per fused stack in `module`, and one `linear` item per model that is not fused. `towers` says
+        how each of a multimodal model's towers runs. `save` writes `module` as a packed folder. `change`
         describes any change that now keeps a stack from running fused."""
         super().__init__()
         self.module = module
@@ -181,8 +181,7 @@ class InferenceEngine(nn.Module):
             parts.append(f"on torch: {'/'.join(sorted(on_torch))}")
         if store.ranks.size > 1:
             parts.append(f"rank {store.ranks.rank} of {store.ranks.size}")
-        if self._towers:
-            parts.append(f"towers not fused, and loaded on first use: {'/'.join(self._towers)}")
+        parts += self._towers
         if reason:
             parts += ["coverage=linear", *(f"{path} is fused" for tier in self._linear for path in tier.fused)]
         formats = format_lines(stores) if store.precision.weights is GROUPWISE else []

@@ -26,23 +26,26 @@ class Tower:
         return self._family(EmbeddingSpec(), False, final_norm, stem=stem, **fields)
 
     def _family(self, embedding: EmbeddingSpec, causal: bool, final_norm: str | None, **fields: Any) -> Family:
-        layers = tuple(self._layer(f"encoder.layers.{i}") for i in range(len(self.module.encoder.layers)))
-        last = None if final_norm is None else self._norm(final_norm)
-        stack = StackSpec(self.module.config.hidden_size, embedding, layers, causal, final_norm=last)
+        config, depth = self.module.config, len(self.module.encoder.layers)
+        layers = tuple(block(config, f"{self._at}encoder.layers.{i}.") for i in range(depth))
+        last = None if final_norm is None else _norm(config, self._at + final_norm)
+        stack = StackSpec(config.hidden_size, embedding, layers, causal, final_norm=last)
         usual: dict[str, Any] = {"packed_sequences": False, "may_see_ahead": False, "ties_last_state": False}
         return Family(stack, "BaseModelOutputWithPooling", self.path, **usual, **fields)
 
-    def _layer(self, path: str) -> Layer:
-        config, at = self.module.config, self._at + path
-        up, down = linear(f"{at}.mlp.fc1"), linear(f"{at}.mlp.fc2")
-        return pre_norm(
-            projections(f"{at}.self_attn", config.hidden_size, config.num_attention_heads),
-            MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
-            [self._norm(f"{path}.layer_norm1"), self._norm(f"{path}.layer_norm2")],
-        )
 
-    def _norm(self, path: str) -> NormSpec:
-        return NormSpec(self._at + path, "layer_norm", self.module.config.layer_norm_eps)
+def block(config: Any, at: str) -> Layer:
+    """Describe the block whose modules' paths begin with `at`."""
+    up, down = linear(f"{at}mlp.fc1"), linear(f"{at}mlp.fc2")
+    return pre_norm(
+        projections(f"{at}self_attn", config.hidden_size, config.num_attention_heads),
+        MlpSpec(up, down, config.intermediate_size, activation(config, "hidden_act")),
+        [_norm(config, f"{at}layer_norm1"), _norm(config, f"{at}layer_norm2")],
+    )
+
+
+def _norm(config: Any, path: str) -> NormSpec:
+    return NormSpec(path, "layer_norm", config.layer_norm_eps)
 
 
 def towers(model: Any, text: Callable[[Tower], Family], vision: Callable[[Tower], Family]) -> Family:

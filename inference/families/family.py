@@ -66,6 +66,8 @@ class Wrapper:
     """The name of an attribute that it may add to the positions of the tokens after a cache."""
     config_arguments: tuple[str, ...]
     """The arguments whose defaults come from its own config, and not from the text model's."""
+    loads_towers: bool
+    """Its users nearly always pass images, so its vision tower is packed with the text model and not on first use."""
     split_images: Callable[[Arguments], Iterable[Arguments]] | None
     """Splits the arguments of its `get_image_features` into those for each image."""
 
@@ -199,9 +201,9 @@ def multi_head(qkv: Ref, out: Ref, width: int, heads: int, **fields: Any) -> Att
     return AttentionSpec(qkv, out, heads, heads, size, **{"scale": size**-0.5} | fields)
 
 
-def projections(at: str, width: int, heads: int, out: str = "out_proj") -> AttentionSpec:
+def projections(at: str, width: int, heads: int, out: str = "out_proj", **fields: Any) -> AttentionSpec:
     """Describe the attention of a module that has `q_proj`, `k_proj` and `v_proj`."""
-    return multi_head(linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.{out}"), width, heads)
+    return multi_head(linear(*(f"{at}.{part}_proj" for part in "qkv")), linear(f"{at}.{out}"), width, heads, **fields)
 
 
 def pre_norm(mixer: Op, mlp: MlpSpec | MoeSpec, norms: Sequence[NormSpec | None], parallel: bool = False) -> Layer:

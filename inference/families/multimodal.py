@@ -53,11 +53,12 @@ class _Description:
     causal_masks: bool = False
     """Whether the wrapper makes causal masks even for a text model that would make bidirectional ones."""
     config_arguments: tuple[str, ...] = ()
+    loads_towers: bool = False
     split_images: Callable[[Arguments], Iterator[Arguments]] | None = None
 
 
 _GEMMA4 = _Description(("image_token_id", "video_token_id", "audio_token_id"), scales_logits=True)
-_IDEFICS3 = _Description(config_arguments=("use_cache",), split_images=_by_tile)
+_IDEFICS3 = _Description(config_arguments=("use_cache",), loads_towers=True, split_images=_by_tile)
 _LLAVA_OPTIONS = ("vision_feature_layer", "vision_feature_select_strategy")
 _QWEN = _Description(position_offsets="rope_deltas", split_images=_by_grid)
 _DESCRIPTIONS = {
@@ -66,12 +67,12 @@ _DESCRIPTIONS = {
     "gemma4": replace(_GEMMA4, split_images=_by_first_axis),
     "gemma4_unified": _GEMMA4,
     "idefics3": _IDEFICS3,
-    "llava": _Description(ignores=_LLAVA_OPTIONS, split_images=_by_first_axis),
+    "llava": _Description(ignores=_LLAVA_OPTIONS, loads_towers=True, split_images=_by_first_axis),
     "mistral3": _Description(ignores=_LLAVA_OPTIONS),
-    "qwen2_5_vl": _QWEN,
+    "qwen2_5_vl": replace(_QWEN, loads_towers=True),
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
-    "qwen3_vl": _QWEN,
+    "qwen3_vl": replace(_QWEN, loads_towers=True),
     "smolvlm": _IDEFICS3,
 }
 MODEL_TYPES = tuple(_DESCRIPTIONS)
@@ -82,7 +83,7 @@ def describe(model: Any) -> Family:
     if name is None:
         raise UnsupportedModel(families.no_fused_path(config.model_type))
     text, is_described = getattr(model, name), config.model_type in _DESCRIPTIONS
-    family, description = families.describe(text), _DESCRIPTIONS.get(config.model_type, _Description())
+    family, description = families.describe(text), _DESCRIPTIONS.get(config.model_type, _Description(loads_towers=True))
     needs_causal_stack = description.causal_masks or not is_described
     if family.body or family.stack.reads_encoder or (needs_causal_stack and not family.stack.causal):
         raise UnsupportedModel(f"{config.model_type} is not supported around this {text.config.model_type} model")
@@ -96,6 +97,7 @@ def describe(model: Any) -> Family:
         placeholders=frozenset(token for token in tokens if token is not None),
         position_offsets=description.position_offsets,
         config_arguments=description.config_arguments,
+        loads_towers=description.loads_towers,
         split_images=description.split_images,
     )
     logits = family.logits if description.scales_logits else UNSCALED_LOGITS

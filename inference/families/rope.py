@@ -43,6 +43,12 @@ def _attention_kinds(config: Any) -> list[str]:
     return sorted(set(config.layer_types) - {"conv"})
 
 
+def given_cos_sin(position_embeddings: Any, channel_order: list[int] | None = None) -> torch.Tensor:
+    """Convert a rotary module's result, which has each pair's cosine and sine twice, to `[tokens, dim]`."""
+    first_of_pairs = (channel_order or range(position_embeddings[0].shape[-1]))[: position_embeddings[0].shape[-1] // 2]
+    return torch.cat([part.flatten(0, -2)[:, list(first_of_pairs)] for part in position_embeddings], 1)
+
+
 def overwritten_attributes(module: Any) -> tuple[str, ...]:
     """Return the names of the attributes that the module's own forward overwrites."""
     return ("inv_freq", "long_inv_freq") if getattr(module, "rope_type", None) == "longrope" else ()

@@ -39,6 +39,11 @@ class RopeSpec:
         exponents = torch.arange(0, dim, 2, dtype=torch.float32, device="cpu") / dim
         return cls(theta, Frequencies(tuple((1 / theta**exponents).tolist())), interleaved)
 
+    @classmethod
+    def given(cls, dim: int) -> "RopeSpec":
+        """Describe a rotation whose cosines and sines come with the input. Only the self-check uses its frequencies."""
+        return cls.plain(dim, theta=100.0)
+
     @property
     def dim(self) -> int:
         """How many channels of each head it rotates."""

@@ -46,7 +46,7 @@ def test_text_reaches_the_fused_stack_as_tokens(kind, device, monkeypatch):
     assert_same(engine(**batch, output_hidden_states=True), stock(**batch, output_hidden_states=True), real)
     assert_same(engine.base_model(**batch, return_dict=False)[0], stock.base_model(**batch)[0], real)
     assert [(given["input_ids"].dim(), given["attention_mask"].dim()) for given in seen] == [(2, 2)] * 2
-    assert engine.coverage == "fused" and "towers not fused" in repr(engine)
+    assert engine.coverage == "fused"
 
 
 @on_torch

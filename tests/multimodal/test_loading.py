@@ -34,7 +34,7 @@ def test_a_bf16_checkpoint_is_loaded_and_saved_packed_without_reading_its_towers
     source = tmp_path / ("stock" if dtype == "fp32" else "packed")
     stock = Checkpoint(str(source)).load(torch.float32)
     with monkeypatch.context() as patch:
-        for method in "read", "as_stored":
+        for method in () if multimodal._DESCRIPTIONS[kind].loads_towers else ("read", "as_stored"):
             patch.setattr(TowerValues, method, lambda self: pytest.fail("a tower was read"))
         opened = from_pretrained(tmp_path / "packed")
         opened(**models.text(kind))

@@ -37,6 +37,7 @@ MODELS = {
     "t5-encoder": (tf.T5EncoderModel, _T5),
     "vit": (tf.ViTForImageClassification, _VISION | {"num_labels": 9}),
     "dinov2": (tf.Dinov2Model, _DINO),
+    "dinov3": (tf.DINOv3ViTModel, _VISION | {"num_register_tokens": 2}),
     "clip": (tf.CLIPModel, _TOWERS),
     "siglip": (tf.SiglipModel, _TOWERS),
     # The rest differ from one of those only in their head, or in an option.
@@ -58,6 +59,10 @@ MODELS = {
     "vit-masked": (tf.ViTForMaskedImageModeling, _VISION | {"encoder_stride": 4}),
     "dinov2-swiglu": (tf.Dinov2ForImageClassification, _DINO | {"use_swiglu_ffn": True, "mlp_ratio": 2}),
     "dinov2-backbone": (tf.Dinov2Backbone, _DINO | {"out_indices": [1, 2]}),
+    "dinov3-backbone": (
+        tf.DINOv3ViTBackbone,
+        _VISION | {"out_indices": [1, 2], "use_gated_mlp": True, "key_bias": True},
+    ),
     "clip-first-configs": (tf.CLIPTextModelWithProjection, _TEXT | {"eos_token_id": 2}),
     "clip-text": (tf.CLIPTextModel, _TEXT),
     "clip-vision": (tf.CLIPVisionModelWithProjection, _VISION),
@@ -66,7 +71,7 @@ MODELS = {
     "siglip-vision": (tf.SiglipVisionModel, _VISION),
     "siglip-classes": (tf.SiglipForImageClassification, _TOWERS),
 }
-MAIN = list(MODELS)[:12]
+MAIN = list(MODELS)[:13]
 GENERATING = MAIN[:7]
 
 

@@ -37,7 +37,7 @@ class Converted(NamedTuple):
     runners: list[Runner]
     linear: list[LinearTier]
     towers: list[str]
-    """The paths of the towers of the fused multimodal models."""
+    """What has become of each tower of the fused multimodal models."""
 
 
 def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, flags: env.Flags) -> Converted:
@@ -63,7 +63,7 @@ def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, f
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()
-    towers = [path for conversion in conversions if conversion.towers for path in conversion.towers.modules]
+    towers = [line for conversion in conversions if conversion.towers for line in conversion.towers.descriptions]
     return Converted(first.settings, runners, list(tiers.values()), towers)
 
 
@@ -106,7 +106,7 @@ class _Conversion:
             self.fused[""] = FusedConversion(origin, self.settings, precision, target, quantizing)
             self.settings = self.fused[""].settings
             if is_multimodal:
-                self.towers = Towers(origin, precision, target, quantizing)
+                self.towers = Towers(origin, precision, target, quantizing, self.settings.self_check)
             return
         except UnsupportedModel as error:
             if origin.only_fused:

@@ -1,5 +1,7 @@
-"""The towers of a multimodal model whose text stack is fused. Most users never call them, so they cost nothing until
+"""The towers of a multimodal model whose text stack is fused. Many users never call them, so they cost nothing until
 then: each weight becomes a handle on the checkpoint's mapped file, and is packed or cast when a forward first uses it.
+
+The blocks of a known vision tower are fused (`tower_blocks.py`). All else keeps its forward, on packed linear layers.
 """
 
 from dataclasses import replace
@@ -8,11 +10,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ... import env
 from ...cached import cached_property
 from ...distributed.ranks import Ranks
 from ...families import multimodal
+from ...families.family import UnsupportedModel
 from ...ops.plan.linear import LinearOp
 from ...ops.plan.projection import Projection
 from ...runtime.target import Target
@@ -30,12 +34,15 @@ from .handles import Handles
 from .origin import Origin
 from .quantizing import FormatSelector
 from .source import module_at
+from .tower_blocks import TowerConversion
 
 
 class Towers:
     """The constructor makes the handles. Only `install` changes the model."""
 
-    def __init__(self, origin: Origin, precision: Precision, target: Target, quantizing: FormatSelector) -> None:
+    def __init__(
+        self, origin: Origin, precision: Precision, target: Target, quantizing: FormatSelector, self_check: bool
+    ) -> None:
         self._model = model = origin.model
         self.modules = multimodal.towers(model)
         # No calibration input reaches a tower, and 4 bits without calibration would be too coarse.
@@ -52,7 +59,22 @@ class Towers:
         for entry in quantizing.apply_keep_precision(Origin(model), in_towers):
             if type(layer := module_at(model, entry.ref.paths[0])) is nn.Linear:
                 self._multiply_packed(layer, entry, target)
+        self._fused: list[TowerConversion] = []
+        self.descriptions: list[str] = []
+        """For each tower that is a model of its own, its path and whether it is fused."""
+        for path, tower in self.modules.items():
+            if isinstance(tower, PreTrainedModel):
+                self.descriptions.append(f"{path} {self._fuse(tower, target, quantizing, self_check)}")
+        wrapper = origin.family().wrapper
+        self._packs_now = wrapper is not None and wrapper.loads_towers
         origin.release_pages()  # The files now stay mapped, with all that was read of the text model.
+
+    def _fuse(self, tower: Any, target: Target, quantizing: FormatSelector, self_check: bool) -> str:
+        try:
+            self._fused.append(TowerConversion(tower, self._precision, target, quantizing, self_check, _read_stored))
+        except UnsupportedModel as error:
+            return f"has only packed linear layers ({str(error).rstrip('.')})"
+        return "is fused"
 
     def _handle(self, name: str, weight: Tensor, owned: bool, device: torch.device) -> PackedParameter:
         precision, stored = self._precision, self._casting.dtype_of(name, weight)
@@ -82,6 +104,8 @@ class Towers:
                 module._buffers.update({key: self._casting.copy(f"{name}.{key}", x) for key, x in buffers.items()})
             if self._precision.widened:
                 dtype_boundary.install(tower, self._precision.dtype, (), self._casting.fp32_modules(model))
+        for conversion in self._fused:
+            conversion.install(self._packs_now)
 
 
 class TowerValues(Values):
@@ -100,6 +124,10 @@ class TowerValues(Values):
 
 def _convert(original: Tensor, stored: torch.dtype, dtype: torch.dtype, device: torch.device) -> Tensor:
     return original.to(device, stored).to(dtype)
+
+
+def _read_stored(handle: Tensor) -> Tensor:
+    return cast(TowerValues, cast(PackedParameter, handle)._lazy_values).as_stored()
 
 
 def stored_weights(model: nn.Module) -> dict[str, Tensor]:

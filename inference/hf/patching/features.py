@@ -19,7 +19,8 @@ def read(
     body: Any, family: Family, model: Transformer, arguments: dict[str, Any], shape: tuple[int, int]
 ) -> Features | None:
     """Return a row for each token of the flattened batch, or None if the tokens are plain text."""
-    embeddings, positions = arguments.get("inputs_embeds"), arguments.get("position_ids")
+    embeddings = arguments.get("inputs_embeds")
+    positions: Any = arguments.get("position_ids")
     if embeddings is not None:
         embeddings = embeddings.reshape(shape[0] * shape[1], -1)
         if family.scales_embeddings:
