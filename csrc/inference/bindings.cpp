@@ -7,6 +7,7 @@
 #include "params/collective.h"
 #include "params/element.h"
 #include "params/linear.h"
+#include "params/lora.h"
 #include "params/sample.h"
 
 namespace py = pybind11;
@@ -85,7 +86,8 @@ PYBIND11_MODULE(kernels, module) {
   module.attr("structs") =
       py::dict("Step"_a = layout<fi::Step>(), "Token"_a = layout<fi::Token>(),
                "CacheLayer"_a = layout<fi::CacheLayer>(), "SampleSettings"_a = layout<fi::SampleSettings>(),
-               "StateLink"_a = layout<fi::StateLink>(), "Mailbox"_a = layout<fi::Mailbox>());
+               "StateLink"_a = layout<fi::StateLink>(), "Mailbox"_a = layout<fi::Mailbox>(),
+               "LoraMatrix"_a = layout<fi::LoraMatrix>(), "LoraRow"_a = layout<fi::LoraRow>());
   module.attr("enums") =
       py::dict("ElementType"_a = split(fi::kElementTypeNames), "NormKind"_a = split(fi::kNormKindNames),
                "Activation"_a = split(fi::kActivationNames), "Fault"_a = split(fi::kFaultNames));

@@ -13,6 +13,7 @@ from ..cache.view import CacheView, DenseView
 from ..runtime import backend
 from ..runtime.abi import CACHE_LAYER, STATE_LINK, STEP, TOKEN, Table
 from ..runtime.transfer import upload
+from .adapters import StepAdapters
 from .attention_schedule import Pieces
 
 Integers = NDArray[np.int64]
@@ -94,6 +95,7 @@ class Step:
         self.cache: CacheView = _NO_CACHE
         self.dense: DenseMask | None = None
         self.links: StateLinks | None = None
+        self.adapters = StepAdapters(capacity, device)
         self.derived: dict[object, Any] = {}
         """What one layer works out from the current tokens and the others can use again."""
 
@@ -149,6 +151,7 @@ class Step:
     def narrow(self, count: int) -> None:
         """Keep only the first `count` tokens, which are all decode tokens."""
         self.count = self._decoded = self._header[0] = self._header[2] = count
+        self.adapters.narrow(count)
         self.derived.clear()
         self._upload()
 
@@ -161,4 +164,5 @@ class Step:
     def release(self) -> None:
         """Drop the references to the caller's cache and mask."""
         self.count, self.cache, self.dense, self.links = 0, _NO_CACHE, None, None
+        self.adapters.load(None)
         self.derived.clear()

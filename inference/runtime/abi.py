@@ -15,6 +15,9 @@ Table = NDArray[np.void]
 """One `TOKEN` record for each token of a step."""
 CACHE_LAYER = np.dtype([(name, np.int64) for name in ("keys", "values", "capacity", "pages")])
 STATE_LINK = np.dtype([(name, np.int64) for name in ("previous", "next", "is_padding", "state_in", "state_out")])
+LORA_MATRIX = np.dtype([(name, np.int64) for name in ("a", "b", "starts", "rank", "window")])
+LORA_ROW = np.dtype([(name, np.int64) for name in ("adapter", "row")])
+LORA_STRIP = 16
 PAGE_SLOTS = 64
 MAX_TOP_LOGPROBS = 20
 BIAS_PADDING = 16
@@ -43,6 +46,8 @@ _STRUCTS = dict(
     StateLink=STATE_LINK,
     SampleSettings=SAMPLE_SETTINGS,
     Mailbox=MAILBOX,
+    LoraMatrix=LORA_MATRIX,
+    LoraRow=LORA_ROW,
 )
 _ENUMS = dict(ElementType=tuple(_ELEMENTS.values()), NormKind=NORM_KINDS, Activation=ACTIVATIONS, Fault=FAULTS)
 

@@ -7,20 +7,22 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ...batching.step import Step
 from ...build import cpu_recipe
 from ...config import Activation
 from ...runtime import abi
 from ...runtime.backend import Backend
-from ...runtime.plan import bind, submit_python
+from ...runtime.plan import bind, scratch, submit_python
 from ...spec.mlp import ClampedSwiglu
+from ...weights.adapter import matrix_key
 from ...weights.packed import MixedWeight, PackedWeight
 from ...weights.quantized import SPLIT_INT8
 from . import gpu_product
+from .activations import activate
 from .base import PlanOp, check_rows
 from .gpu_product import NO_EXPERTS, Method, staging_fields
+from .lora import LoraOp
 from .norm import Norm, norm_fields
 
 torch_linear = torch._C._nn.linear
@@ -30,15 +32,6 @@ Gemm = Callable[[int, torch.Tensor, torch.Tensor | None, torch.Tensor], None]
 is in the order of the stored rows."""
 
 _PER_CALL_FIELDS = "rows", "x", "bias", "out"
-_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
-    "none": lambda x: x,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "silu": F.silu,
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-}
 
 
 class LinearOp(PlanOp):
@@ -58,10 +51,47 @@ class LinearOp(PlanOp):
     ) -> None:
         """Compute `out = activation(norm(x) W' + bias) + residual` on fp32 rows: the step's, or all if there is none.
 
+        A token that has a LoRA adapter in the step gets that adapter's update of `weight` too, before the activation.
         `greedy`, for a plain product, says that only each row's largest output is needed. The others may be estimates.
         """
         check_rows(weight.data.device, len(x), x=(x, weight.inputs), out=(out, weight.outputs))
         check_rows(x.device, len(x), residual=(residual, weight.outputs))
+        if step is not None and step.adapters.find(matrix_key(weight)) is not None:
+            return self._with_adapters(x, weight, out, step, norm, activation, residual)
+        self._multiply_pieces(x, weight, out, step, norm, activation, residual, greedy)
+
+    def _with_adapters(
+        self,
+        x: torch.Tensor,
+        weight: PackedWeight,
+        out: torch.Tensor,
+        step: Step,
+        norm: Norm | None,
+        activation: Activation,
+        residual: torch.Tensor | None,
+    ) -> None:
+        """Run the product without its activation, which `LoraOp` applies. So the weight's format does not matter."""
+        layout, plain, sums, early_residual = weight.layout, weight, out, None
+        if layout.gated:
+            plain = replace(weight, layout=replace(layout, outputs=layout.stored_rows, gated=False))
+        if not layout.gated and activation == "none":
+            early_residual, residual = residual, None
+        elif layout.gated or residual is not None:
+            sums = scratch(len(x) * plain.outputs, torch.float32, x.device).view(len(x), plain.outputs)
+        self._multiply_pieces(x, plain, sums, step, norm, "none", early_residual, False)
+        LoraOp(self._target)(step, x, weight, sums, out, norm, activation, residual)
+
+    def _multiply_pieces(
+        self,
+        x: torch.Tensor,
+        weight: PackedWeight,
+        out: torch.Tensor,
+        step: Step | None,
+        norm: Norm | None,
+        activation: Activation,
+        residual: torch.Tensor | None,
+        greedy: bool,
+    ) -> None:
         pieces = weight.with_rows() if isinstance(weight, MixedWeight) else [(weight, slice(None))]
         for piece, outputs in pieces:
             piece_residual = None if residual is None else residual[:, outputs]
@@ -206,16 +236,6 @@ def reference(x: torch.Tensor, weight: PackedWeight, activation: Activation) -> 
     if weight.bias is not None:
         result += weight.bias
     return activate(weight.layout.layer_order(result), activation, weight.layout.gated)
-
-
-def activate(products: torch.Tensor, activation: Activation | ClampedSwiglu, gated: bool) -> torch.Tensor:
-    if isinstance(activation, ClampedSwiglu):
-        gate, up = products.clamp(max=activation.limit).chunk(2, -1)
-        return (up.clamp(min=-activation.limit) + 1) * gate * torch.sigmoid(activation.alpha * gate)
-    if not gated:
-        return _ACTIVATIONS[activation](products)
-    gate, up = products.chunk(2, -1)
-    return _ACTIVATIONS[activation](gate) * up
 
 
 def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:

@@ -17,8 +17,9 @@ from ...runtime.plan import submit_python
 from ...spec.mlp import ClampedSwiglu
 from ...weights.packed import PackedWeight
 from . import gpu_product
+from .activations import activate
 from .base import PlanOp, check_rows
-from .linear import LinearOp, activate, product_fields
+from .linear import LinearOp, product_fields
 from .norm import Norm
 from .projection import Projection
 

@@ -24,6 +24,7 @@ from ..plan.embedding import EmbeddingOp
 from ..plan.linear import LinearOp
 from ..plan.moe import CombineOp, Experts, GroupedLinearOp, RouteOp, Routing, RoutingRule
 from ..plan.norm import Norm
+from . import lora
 from .probe import TOLERANCES, Probe, Side
 
 _HOST = torch.device("cpu")
@@ -115,6 +116,7 @@ def products() -> Iterator[Probe]:
     for format in VARIANTS:
         if format not in _GROUPWISE_FORMATS:
             yield from _product_probes(format, _METHOD_SHAPES)
+    yield from lora.probes()
 
 
 def _product(format: WeightFormat, shape: _Shape, index: int, side: Side) -> list[Tensor]:
