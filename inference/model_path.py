@@ -1,9 +1,7 @@
 """Explains why a path holds no loadable model. The commands check this before they import transformers."""
 
-import json
 import os
 import re
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,7 +10,7 @@ _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "packed.safetensors
 
 
 def check(name: str) -> None:
-    """Reject a missing path, a file that is not GGUF, or a folder with only a PEFT adapter. A Hub id is accepted."""
+    """Reject a missing path, or a file that is not GGUF. A Hub id is accepted."""
     path = Path(name)
     if is_gguf(name):
         if not path.is_file():
@@ -31,10 +29,6 @@ def check(name: str) -> None:
             )
         if path.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
             raise FileNotFoundError(f"There is no model folder {name}")
-    elif (path / ADAPTER_CONFIG).is_file() and not (
-        (path / "config.json").is_file() and any(map(is_weight_file, os.listdir(path)))
-    ):
-        raise adapter_error(name, path / ADAPTER_CONFIG)
 
 
 def is_gguf(name: str) -> bool:
@@ -45,14 +39,3 @@ def is_gguf(name: str) -> bool:
 def is_weight_file(name: str) -> bool:
     """Return whether a folder's file of this name holds the weights of a checkpoint or of a packed model."""
     return any(fnmatch(name, pattern) for pattern in _WEIGHT_FILES)
-
-
-def adapter_error(name: str, config_file: Path) -> ValueError:
-    base = None
-    with suppress(ValueError, AttributeError):
-        base = json.loads(config_file.read_bytes()).get("base_model_name_or_path")
-    return ValueError(
-        f"{name} is a PEFT adapter, not a whole model: load it on {base or 'its base model'} with peft, call "
-        "merge_and_unload(), and give the folder where you save_pretrained the result and its tokenizer. In Python, "
-        "init_inference also takes the PEFT model itself."
-    )

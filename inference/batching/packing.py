@@ -9,6 +9,7 @@ import torch
 
 from ..cache.recurrent import RecurrentState, StateLinks
 from ..runtime.abi import TOKEN, Table
+from .adapters import RowAdapters
 from .attention_schedule import sequence_starts
 from .step import DenseMask, Integers
 
@@ -47,6 +48,7 @@ class Batch:
     dense: DenseMask | None
     key_mask: np.ndarray | None = None
     """Boolean `[rows, past + length]`, false at padding. None if no 2-D mask marks any."""
+    adapters: RowAdapters = ()
 
     @property
     def skips_padding(self) -> bool:

@@ -54,7 +54,8 @@ def _check_folder(name: str) -> None:
     if not name.strip():
         raise ValueError("--model is empty")
     model_path.check(name)
-    if path.is_dir() and not any(any(path.glob(file)) for file in ("config.json", "*.gguf", "*/*.gguf")):
+    files = "config.json", model_path.ADAPTER_CONFIG, "*.gguf", "*/*.gguf"
+    if path.is_dir() and not any(any(path.glob(file)) for file in files):
         raise ValueError(
             f"{name} holds no config.json: --model takes a folder written by save_pretrained, or a .gguf file"
         )

@@ -80,6 +80,7 @@ class ScheduledBatch:
         self._needs_logits = any(decode.sequence.params.return_logits for decode in self.decodes)
         self._allocate(cache_manager, token_rows, runner.model.stack.is_recurrent)
         self._view = cache_manager.view([sequence.cache for sequence in cache_rows])
+        self._adapters = [sequence.prompt.adapter for sequence in cache_rows]
         self._long_rope = next(iter(cache_rows)).long_rope
         inputs = [sequence.prompt.encoder_input for sequence in cache_rows if sequence.prompt.encoder_input]
         self._encoder = (EncoderKeys.of(inputs), self._table) if inputs else None
@@ -209,6 +210,7 @@ class ScheduledBatch:
             decoded=self._num_decode_tokens,
             encoder=self._encoder,
             links=self._links,
+            adapters=(self._adapters, self._table["row"]),
         )
         if self._windowed_last is not None:
             table = self._table.copy()

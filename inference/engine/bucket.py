@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from ..batching.adapters import RowAdapters, digests
 from ..batching.step import Step
 from ..cache.view import CacheView
 from ..layers.transformer import Transformer
@@ -26,11 +27,12 @@ class Bucket:
         """Run the step's tokens through the stack, and leave their hidden states in `outputs`."""
         self._replay("forward", lambda: self._model(self.arena))
 
-    def write_encoder_keys(self, states: torch.Tensor, table: Table, view: CacheView) -> None:
+    def write_encoder_keys(self, states: torch.Tensor, table: Table, view: CacheView, adapters: RowAdapters) -> None:
         """Project an encoder's output, and write the keys and values to the rows and slots that `table` names."""
         assert self.arena.cross_step is not None
-        self._model.store.ranks.agree("input", table.tobytes())
+        self._model.store.ranks.agree("input", table.tobytes(), digests(adapters))
         self.arena.cross_step.load(table, view)
+        self.arena.cross_step.adapters.load((adapters, table["row"]))
         self.arena.hidden[: len(table)] = states
         self._replay("encoder keys", lambda: self._model.write_encoder_keys(self.arena), self.arena.cross_step)
 
@@ -70,7 +72,7 @@ class Bucket:
     def _replay(self, name: object, body: Callable[[], None], step: Step | None = None) -> None:
         """A plan serves only steps of the kind, and caches of the dtype, that it was recorded with."""
         step = step or self.arena.step
-        key = name, step.cache.dtype, step.only_decodes, self.arena.plan_key
+        key = name, step.cache.dtype, step.only_decodes, step.adapters.plan_key, self.arena.plan_key
         plan = self.plans.get(key) or self.plans.setdefault(key, Plan(body, self._scratch))
         if self._graphs is not None and plan.capturable:
             self._graphs.run(plan, step.rounded_count)

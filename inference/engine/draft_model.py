@@ -35,7 +35,7 @@ class ModelDrafter:
         params = replace(
             sequence.params, max_new_tokens=sequence.num_generated + count, return_logits=False, logprobs=None
         )
-        own = Sequence(replace(sequence.prompt, past=past, media=()), params, sequence.seed)
+        own = Sequence(replace(sequence.prompt, past=past, media=(), adapter=None), params, sequence.seed)
         own.set_tokens(tokens)
         own.prefill_length = len(tokens) - 1
         core = EngineCore(self._runner)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from ..batching.adapters import Adapter
 from ..batching.encoder_keys import EncodedInput
 from ..cache.layout import CacheLayout
 from ..cache.manager import SequenceCache
@@ -37,6 +38,8 @@ class Prompt:
     media: tuple[MediaSpan, ...] = ()
     """Its images and sounds, in order. Their tokens' ids matter only to penalties and drafts. The last token of the
     prompt must not lie in a bidirectional span."""
+    adapter: Adapter | None = None
+    """The LoRA adapter of all its tokens, and of those that follow."""
 
     @cached_property
     def position_offset(self) -> int:

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from ..batching.adapters import TokenAdapters, join_adapters
 from ..batching.encoder_keys import EncoderKeys
 from ..batching.features import Features
 from ..batching.packing import Batch, in_one_row, integers, link_states
@@ -166,10 +167,12 @@ class Runner:
         return result
 
     def _run_together(self, passes: list[Pass]) -> None:
-        table = in_one_row(*(queued.batch.table for queued in passes))
+        table, causal, adapters = in_one_row(*(queued.batch.table for queued in passes)), passes[0].batch.causal, None
+        if any(queued.batch.adapters for queued in passes):
+            adapters = join_adapters([_token_adapters(queued.batch) for queued in passes])
         with self.bucket(len(table)) as bucket:
             arena = bucket.arena
-            self.model.load(arena, table, arena.scratch_cache, _length(table), causal=passes[0].batch.causal)
+            self.model.load(arena, table, arena.scratch_cache, _length(table), causal=causal, adapters=adapters)
             bucket.forward()
             rest = bucket.outputs
             for queued in passes:
@@ -197,7 +200,17 @@ class Runner:
                 arena, cross = bucket.arena, None if encoder is None else (encoder, table)
                 placed, view = (in_one_row(table), arena.scratch_cache) if cache is None else (table, cache)
                 links = link_states(batch, table, recurrent, new_state, keep=cache is not None) if recurrent else None
-                self.model.load(arena, placed, view, length, batch.dense, batch.causal, encoder=cross, links=links)
+                self.model.load(
+                    arena,
+                    placed,
+                    view,
+                    length,
+                    batch.dense,
+                    batch.causal,
+                    encoder=cross,
+                    links=links,
+                    adapters=(batch.adapters, table["row"]),
+                )
                 if features is not None:
                     self.model.load_features(arena, slice(len(table)), features[batch.flat_indices(table)])
                 if result is None:
@@ -254,6 +267,10 @@ class Runner:
 
 def _length(table: Table) -> int:
     return extremes(table["position"])[1] + 1
+
+
+def _token_adapters(batch: Batch) -> TokenAdapters:
+    return batch.adapters or [None] * batch.rows, batch.table["row"]
 
 
 def _no_grad() -> AbstractContextManager[Any]:

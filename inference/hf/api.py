@@ -4,18 +4,23 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
 from .. import env
 from ..config import ConfigSource, InferenceConfig, load_config
 from ..engine import InferenceEngine
+from ..families.family import UnsupportedModel
 from . import sentence_models
 from .conversion import holders
 from .conversion.convert import convert
 from .conversion.origin import Origin
 from .loading import open_pretrained
+from .loading.adapter import AdapterFolder
 from .loading.location import HUB_OPTIONS, Location
 from .loading.save import save_packed
 from .loading.sentence_files import SentenceFiles
 from .loading.tokenizer import open_tokenizer
+from .patching import peft_layers, peft_model
 
 
 def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> InferenceEngine:
@@ -26,7 +31,11 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot be
     fused keeps its forward, on packed linear layers. One that cannot be run at all is refused and left as it was."""
     requested = load_config(config, **kwargs)
-    return make_engine(model, [Origin(held) for held in holders.held_models(model)], requested, env.read())
+    models = holders.held_models(model)
+    with peft_layers.lora_detached(models):
+        engine = make_engine(model, [Origin(held) for held in models], requested, env.read())
+    peft_model.connect_wrappers(model if isinstance(model, nn.Module) else model.model)
+    return engine
 
 
 def from_pretrained(
@@ -38,7 +47,8 @@ def from_pretrained(
     **kwargs: Any,
 ) -> InferenceEngine:
     """Return an engine for a Hugging Face model id, a folder written by `save_pretrained`, a packed folder or a GGUF
-    file. `gguf_file` chooses among the GGUF files of a repository or a folder.
+    file. `gguf_file` chooses among the GGUF files of a repository or a folder. For a PEFT adapter, return its base
+    model with the adapter attached.
 
     The result is that of transformers' `from_pretrained` and then `init_inference`, but the unpacked model is never in
     memory. `model_class` is a transformers class or auto class; by default the one that the model was saved as. With
@@ -58,16 +68,20 @@ def from_pretrained(
     location = Location(os.fspath(name_or_path), hub_options)
     pretrained, holder = open_pretrained(location, gguf_file), None
     if class_name := sentence_models.class_name_of(model_class):
-        holder = sentence_models.build(class_name, pretrained, SentenceFiles(location))
+        holder = sentence_models.build(
+            class_name,
+            pretrained,
+            SentenceFiles(pretrained.adapter.sentence_location if pretrained.adapter else location),
+        )
     elif model_class is not None:
         pretrained.use_class(model_class)
     requested = pretrained.settings(requested)
     origin = pretrained.origin(requested)
     if holder is None:
-        return make_engine(origin.model, [origin], requested, flags)
+        return make_engine(origin.model, [origin], requested, flags, pretrained.adapter)
     origin.model.config.use_cache = False  # As in the models that sentence-transformers loads.
     sentence_models.attach(holder, origin.model)
-    engine = make_engine(holder, [origin], requested, flags)
+    engine = make_engine(holder, [origin], requested, flags, pretrained.adapter)
     holders.follow(holder, origin.model.device, origin.model.config.dtype)
     return engine
 
@@ -85,8 +99,19 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, gguf_file: str | Non
     return tokenizer
 
 
-def make_engine(model: Any, origins: Sequence[Origin], config: InferenceConfig, flags: env.Flags) -> InferenceEngine:
+def make_engine(
+    model: Any,
+    origins: Sequence[Origin],
+    config: InferenceConfig,
+    flags: env.Flags,
+    adapter: AdapterFolder | None = None,
+) -> InferenceEngine:
+    """Convert the origins' models. `adapter` is attached to the first afterwards, when all its weights are real."""
     settings, runners, linear, towers = convert(model, origins, config, flags)
+    if adapter is not None:
+        adapter.attach(origins[0].model)
+        if not config.allow_linear and (change := holders.change(model)):
+            raise UnsupportedModel(f"{adapter.name} cannot be fused: its model then has {change}")
     return InferenceEngine(
         model, settings, *runners, linear=linear, towers=towers, save=save_packed, change=holders.change
     )

@@ -114,7 +114,8 @@ class Checkpoint:
 
     @cached_property
     def sentence_files(self) -> SentenceFiles:
-        return SentenceFiles(Location(self.name))
+        adapter = self._pretrained.adapter
+        return SentenceFiles(Location(self.name) if adapter is None else adapter.sentence_location)
 
     def sentence_model(self, class_name: sentence_models.ClassName) -> Any:
         """Build the model's `SentenceTransformer` or `CrossEncoder`, as yet without the transformer's weights."""
@@ -149,14 +150,17 @@ class Checkpoint:
     def load(self, dtype: torch.dtype | None = None) -> Any:
         """Load the stock model on the CPU, by default in its saved dtype. A packed folder is unpacked."""
         with self._loading():
-            return self._pretrained.stock_model(dtype).eval().requires_grad_(False)
+            model = self._pretrained.stock_model(dtype)
+        if self._pretrained.adapter is not None:
+            self._pretrained.adapter.attach(model)
+        return model.eval().requires_grad_(False)
 
     def engine(self, settings: InferenceConfig, flags: env.Flags | None = None) -> InferenceEngine:
         """Return the engine that `from_pretrained` gives for these settings."""
         settings = self._pretrained.settings(settings)
         with self._loading():
             origin = self._pretrained.origin(settings)
-        return make_engine(origin.model, [origin], settings, flags or env.read())
+        return make_engine(origin.model, [origin], settings, flags or env.read(), self._pretrained.adapter)
 
     def check_request(
         self, settings: InferenceConfig, rows: int, length: int, extra: int = 0, advice: str = MEMORY_ADVICE
@@ -207,7 +211,8 @@ def _open(name: str, gguf_file: str | None) -> Pretrained:
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot load the model {name!r}: {_first_line(error)}") from error
     if isinstance(pretrained, StockCheckpoint):
-        pretrained.allows_pickles, pretrained.allows_missing = True, False
+        has_own_head = pretrained.adapter is not None and pretrained.adapter.num_labels is not None
+        pretrained.allows_pickles, pretrained.allows_missing = True, has_own_head
     return pretrained
 
 

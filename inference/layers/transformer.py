@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..batching.adapters import TokenAdapters, digests
 from ..batching.encoder_keys import EncoderKeys
 from ..batching.features import Features
 from ..batching.step import DenseMask, Integers, check_range
@@ -132,16 +133,20 @@ class Transformer(nn.Module):
         decoded: int = -1,
         encoder: tuple[EncoderKeys, Table] | None = None,
         links: StateLinks | None = None,
+        adapters: TokenAdapters | None = None,
     ) -> None:
         """Set the arena's steps. `length` is one past the largest position of the whole pass. `encoder` has the
         encoder's keys, and the same tokens with the row numbers that those keys go by."""
         if self.store.ranks.size > 1:
-            self.store.ranks.agree("input", table.tobytes(), length, dense is None or dense.probabilities is None)
+            plain = dense is None or dense.probabilities is None
+            self.store.ranks.agree("input", table.tobytes(), length, plain, digests(adapters[0] if adapters else ()))
         cos_sin = [rope.cos_sin(table["position"], length) for rope in self.ropes]
         arena.step.load(table, cache, cos_sin, dense, not causal, decoded, links)
+        arena.step.adapters.load(adapters)
         if arena.cross_step is not None and encoder is not None:
             keys, tokens = encoder
             arena.cross_step.load(keys.table(tokens), keys.view, dense=keys.dense, decoded=decoded)
+            arena.cross_step.adapters.load(adapters)
 
     def load_features(self, arena: Arena, rows: slice | torch.Tensor, features: Features) -> None:
         """After `load`, give some of the step's tokens their features."""

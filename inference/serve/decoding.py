@@ -32,13 +32,13 @@ class EngineDecoding:
     """Each job is one request to the engine, so its choices share their prompts and take turns with other jobs."""
 
     def __init__(self, generate: Generate) -> None:
-        self._generate = generate
+        self._generate, self._adapter = generate, generate.adapters(1)[0]
         self.jobs: dict[int, tuple[RequestHandle, ExitStack]] = {}
 
     def add(self, key: int, job: Completion) -> None:
         sequences = []
         for token_ids, params, seeds in zip(job.prompts, job.params, job.seeds, strict=True):
-            sequences += self._generate.sequences(token_ids, params, seeds)
+            sequences += self._generate.sequences(token_ids, params, seeds, self._adapter)
         request, lifetime = Request(sequences, self._generate.runner.model.internal_cache_layout), ExitStack()
         self.jobs[key] = lifetime.enter_context(self._generate.engine.submit(request)), lifetime
 

@@ -1,6 +1,5 @@
 """Every command loads a checkpoint as the class that `from_pretrained` gives, or says why it cannot."""
 
-import peft
 import pytest
 import torch
 import transformers
@@ -76,16 +75,3 @@ def test_accuracy_scores_the_engine_that_from_pretrained_gives(cli, tmp_path):
     assert torch.equal(scored(ids).logits, engine(ids).logits)
     report = cli("accuracy", "--model", tmp_path, *SMALL, "--dtype", "int8", "--backends", "native", "--json").json()
     assert report["results"][-1]["engine"] == repr(engine)
-
-
-def test_the_advice_for_an_adapter_works(cli, gpt2, tmp_path):
-    base, adapter = transformers.AutoModelForCausalLM.from_pretrained(gpt2), tmp_path / "adapter"
-    lora = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True))
-    lora.save_pretrained(adapter)
-    line = cli("generate", "--model", adapter).error()
-    assert "PEFT adapter" in line and str(gpt2) in line and "merge_and_unload" in line
-
-    lora.merge_and_unload().save_pretrained(tmp_path / "merged")
-    saved.tokenizer().save_pretrained(tmp_path / "merged")
-    result = cli("generate", "--model", tmp_path / "merged", "--prompt", "Hi", "--max-new-tokens", 4)
-    assert saved.stock_text(tmp_path / "merged", "Hi", 4) in result.out

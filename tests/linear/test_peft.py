@@ -1,4 +1,4 @@
-"""PEFT adapters that stay attached to a converted model."""
+"""The PEFT adapters that are not fused. tests/adapters has those that are."""
 
 import copy
 
@@ -31,11 +31,12 @@ def check(ours, stock):
     assert_same(*(model.generate(input_ids=TOKENS, **NEW_TOKENS) for model in (ours, stock)))
 
 
+@pytest.mark.filterwarnings("ignore:.*has no bias")
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "int8"])
 def test_a_model_converts_with_its_adapter_attached(dtype, device, monkeypatch):
-    stock = adapted(tiny.model("llama", **WIDE), lora("q_proj", "down_proj", r=32))
+    stock = adapted(tiny.model("llama", **WIDE), lora("q_proj", "down_proj", r=32, lora_bias=True))
     engine, unpacked = converted(stock, dtype=dtype), record_unpacking(monkeypatch)
-    assert engine.coverage == "linear" and "merge_and_unload" in repr(engine)
+    assert engine.coverage == "linear" and "peft.tuners.lora.layer" in repr(engine)
     names = packed_names(engine)
     assert any("q_proj.base_layer" in name for name in names) and not any("lora_" in name for name in names)
     assert tiny.relative_error(engine(TOKENS).logits, stock(TOKENS).logits) < TOLERANCE[dtype]
@@ -44,7 +45,7 @@ def test_a_model_converts_with_its_adapter_attached(dtype, device, monkeypatch):
 
 def test_adapters_are_loaded_switched_and_disabled(device, tmp_path):
     adapted(tiny.model("llama"), lora("v_proj", "up_proj")).save_pretrained(tmp_path)
-    stock = adapted(tiny.model("llama"), lora("q_proj"))
+    stock = adapted(tiny.model("llama"), lora("q_proj", use_dora=True))
     engine, first = converted(stock), stock(TOKENS).logits
     for model in stock, engine:
         model.load_adapter(tmp_path, "second")
@@ -60,9 +61,10 @@ def test_adapters_are_loaded_switched_and_disabled(device, tmp_path):
     assert_same(engine(TOKENS).logits, first)
 
 
+@pytest.mark.filterwarnings("ignore:.*has no bias")
 @pytest.mark.parametrize(("family", "target"), [("llama", "gate_proj"), ("gpt2", "c_attn"), ("gpt_neox", "dense")])
 def test_an_adapter_on_a_fused_model_runs_on_its_packed_weights(family, target, device, monkeypatch):
-    config, (stock, engine) = lora(target, fan_in_fan_out=family == "gpt2"), tiny.pair(family)
+    config, (stock, engine) = lora(target, fan_in_fan_out=family == "gpt2", lora_bias=True), tiny.pair(family)
     ours, unpacked = adapted(engine.module, config), record_unpacking(monkeypatch)
     with pytest.warns(UserWarning, match="stock forward"):
         check(ours, adapted(copy.deepcopy(stock), config))
@@ -75,7 +77,7 @@ def test_an_adapter_on_a_fused_model_runs_on_its_packed_weights(family, target, 
 
 def test_adapters_added_through_transformers_can_be_switched():
     stock = tiny.model("llama")
-    stock.add_adapter(lora("q_proj"), "one")
+    stock.add_adapter(lora("q_proj", use_dora=True), "one")
     stock.add_adapter(lora("o_proj"), "two")
     engine = converted(stock.eval())
     for name in "one", "two":
@@ -100,7 +102,7 @@ def test_other_kinds_of_adapter_match_stock(kind):
 
 
 def test_merging_gives_the_fused_path():
-    stock = adapted(tiny.model("llama"), lora("q_proj", "down_proj"))
+    stock = adapted(tiny.model("llama"), lora("q_proj", "down_proj", use_dora=True))
     expected = stock(TOKENS).logits
     assert_refused(stock, "merge_and_unload")
     engine = init_inference(stock.merge_and_unload())

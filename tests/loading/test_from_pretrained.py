@@ -190,7 +190,7 @@ def config_with(**fields):
             lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
             {},
             ValueError,
-            "PEFT adapter",
+            "adapter .* names no base model",
         ),
         (config_with(model_type="umt5"), {"allow_linear": False}, UnsupportedModel, "'umt5' family"),
         (config_with(activation_function="mish"), {"allow_linear": False}, UnsupportedModel, "mish"),

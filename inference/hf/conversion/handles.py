@@ -24,6 +24,7 @@ from ..patching.parameter import (
     replace_parameters,
     unpack_state,
 )
+from ..patching.peft_layers import is_loading_adapter
 from ..patching.products import Operand
 from .source import module_at
 
@@ -76,9 +77,14 @@ def freeze_buffers(modules: Iterable[Any], device: torch.device) -> None:
                 module._buffers[name] = PackedParameter(Values(copy.detach), copy.shape, copy.dtype, copy.device, False)
 
 
-def refuse_shards(*_: Any) -> NoReturn:
-    """Refuse to read a sharded weight. This is also a hook for `state_dict`, which would otherwise wait for the other
-    ranks to gather the embedding before it failed."""
+def refuse_shards(*_: Any) -> None:
+    """Refuse a rank's `state_dict`, as a pre-hook. It would otherwise wait for the other ranks to gather the embedding
+    before it failed."""
+    if not is_loading_adapter():
+        _refuse_reading()
+
+
+def _refuse_reading() -> NoReturn:
     raise RuntimeError("This rank holds only its shard of the block weights. Save or read the model before sharding.")
 
 
@@ -101,7 +107,7 @@ def _handles(
         if ref.convolution and weight is not None:
             rows, matrix = range(len(weight)), store.matrices[entry.name]
             source = partial(_unpack_convolution, Projection(matrix, op), weight.shape, dtype)
-            yield weight, handle(weight, source if entry.is_whole else refuse_shards)
+            yield weight, handle(weight, source if entry.is_whole else _refuse_reading)
         elif (entry.is_matrix or entry.kind == "mapped") and weight is not None:
             outputs, experts = weight.shape[-1 if ref.transposed else -2], weight.shape[:-2].numel()
             rows = range(start, start + experts * outputs)
@@ -153,7 +159,7 @@ def _unpack_convolution(matrix: Projection, shape: torch.Size, dtype: torch.dtyp
 
 def _unpack(operand: Operand, projections: Sequence[Projection | Gathered]) -> Tensor:
     if not projections:
-        refuse_shards()
+        _refuse_reading()
     matrices = [matrix.unpack(operand.dtype) for matrix in projections]
     values = torch.stack(matrices) if operand.stacked else matrices[0]
     return values.mT.contiguous() if operand.transposed else values

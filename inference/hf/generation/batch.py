@@ -39,12 +39,13 @@ class GenerateBatch(Replacement):
 
         rows: list[_Row] = []
         seed, copies = draw_seed(self.runner.device) if config.do_sample else 0, config.num_return_sequences
-        for index, prompt in enumerate(arguments["inputs"]):
+        prompts = list(arguments["inputs"])
+        for index, (prompt, adapter) in enumerate(zip(prompts, owner.adapters(len(prompts)), strict=True)):
             token_ids = _checked(owner, prompt, index)
             params, processors = _settings(owner, config, token_ids, with_logprobs)
             seeds = [random_bits(seed, len(rows) + child) for child in range(copies)]
             names = [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]
-            for name, sequence in zip(names, owner.sequences(token_ids, params, seeds), strict=True):
+            for name, sequence in zip(names, owner.sequences(token_ids, params, seeds, adapter), strict=True):
                 output = GenerationOutput(
                     name, token_ids, timestamps=[] if arguments.get("record_timestamps") else None
                 )

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ...batching.adapters import RowAdapters
 from ...batching.encoder_keys import EncodedInput
 from ...cache.layout import CacheLayout
 from ...engine import cross_attention
@@ -38,9 +39,9 @@ class EncoderInputs:
             raise NeedsStockLoop("an encoder's mask with holes, or with no token")
         self._first: list[int] = visible.table["first"].tolist()
 
-    def encode(self, layout: CacheLayout) -> list[EncodedInput]:
+    def encode(self, layout: CacheLayout, adapters: RowAdapters) -> list[EncodedInput]:
         """Return the keys and values for each of the decoder's rows."""
-        inputs = cross_attention.write_paged(self._runner, self._states, self._mask, layout)
+        inputs = cross_attention.write_paged(self._runner, self._states, self._mask, layout, adapters[:: self._copies])
         return [encoded for encoded in inputs for _ in range(self._copies)]
 
     def fill_cache(self, kv_cache: Any, request: Request) -> None:

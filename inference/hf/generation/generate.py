@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from ...batching.adapters import Adapter
 from ...batching.packing import Inputs
 from ...engine.request import Prompt, SamplingParams, Sequence
 from ...engine.runner import Runner
@@ -21,6 +22,7 @@ from ..patching.padding import call_skipping_padding
 from ..patching.replacement import Replacement
 from ..patching.watch import Watch
 from . import image_cache, whisper
+from .adapters import GenerationAdapters
 from .loop import Loop
 from .stock_loop import NeedsStockLoop
 
@@ -35,7 +37,8 @@ class Generate(Replacement):
         super().__init__(module, runner, "generate")
         self.family, self.engine, self._encoder = family, SharedEngine(runner), encoder
         self.first_position = int(pack_for(family, _ONE_TOKEN, torch.device("cpu")).table["position"][0])
-        self._watch = Watch(module, "generate", exclude=tuple(multimodal.towers(module)))
+        self._watch = Watch(module, "generate", exclude=tuple(multimodal.towers(module)), allows_lora=True)
+        self._adapters = GenerationAdapters(module, family)
         base, body = multimodal.text_model(module.base_model), family.unwrapped.body
         bodies = [body] if encoder is None else [body, ""]  # T5's stacks have copies of its config.
         self._config_watches = {path: ConfigWatch(base.get_submodule(path), path) for path in bodies}
@@ -47,10 +50,17 @@ class Generate(Replacement):
         method = getattr(method, "inner", method)  # A sharded model wraps it.
         return method if isinstance(method, Generate) else None
 
-    def sequences(self, token_ids: list[int], params: SamplingParams, seeds: Iterable[int]) -> list[Sequence]:
+    def sequences(
+        self, token_ids: list[int], params: SamplingParams, seeds: Iterable[int], adapter: Adapter | None = None
+    ) -> list[Sequence]:
         """Return a continuation for each seed, of a prompt that is a list of tokens and nothing else."""
-        prompt, speculate = Prompt(token_ids, self.first_position), self.runner.config.speculate
+        prompt, speculate = Prompt(token_ids, self.first_position, adapter=adapter), self.runner.config.speculate
         return [Sequence(prompt, params, seed, NgramDrafter() if speculate else None) for seed in seeds]
+
+    def adapters(self, rows: int) -> list[Adapter | None]:
+        """Return each row's LoRA adapter: that of the running call's `adapter_names`, or else the active one. Ask
+        `fallback_reason` first."""
+        return self._adapters.for_rows(self.module, rows) if self._watch.lora_layers else [None] * rows
 
     def check_is_text(self, token_ids: list[int], name: str) -> None:
         """Refuse a prompt for `sequences` that has a token which stands for an image, a video or a sound."""
@@ -65,7 +75,13 @@ class Generate(Replacement):
                 raise NeedsStockLoop(reason)
             assistant = self._assistant(kwargs.get("assistant_model"))
             loop = Loop(
-                self.runner, self.family, self.engine, kwargs.get("streamer"), assistant, compat.has_cache(kwargs)
+                self.runner,
+                self.family,
+                self.engine,
+                kwargs.get("streamer"),
+                assistant,
+                compat.has_cache(kwargs),
+                self.adapters,
             )
             request = self._without_tokenizer(args, kwargs) | {"custom_generate": loop}
             request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}
@@ -88,6 +104,8 @@ class Generate(Replacement):
         if model._forward_hooks or model._forward_pre_hooks:
             return "forward hooks on the model"
         if reason := self._watch.fallback_reason(model):
+            return reason
+        if self._watch.lora_layers and (reason := self._adapters.fallback_reason(model)):
             return reason
         base = multimodal.text_model(model.base_model)
         if any(getattr(owner.config, "is_causal", True) is False for owner in (model, base)):

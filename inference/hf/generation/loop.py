@@ -1,11 +1,13 @@
 """The decoding loop that transformers' `generate` is given, and calls once it has prepared a request."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from ...batching.adapters import RowAdapters
 from ...engine.draft_model import ModelDrafter
 from ...engine.request import Drafter
 from ...engine.runner import Runner
@@ -37,6 +39,8 @@ class Loop:
     streamer: Any
     assistant: Runner | None
     caller_gave_cache: bool
+    adapters: Callable[[int], RowAdapters]
+    """Returns the LoRA adapter of each of so many rows."""
     trace: Trace | None = None
     """Is filled at each call, for word timestamps. transformers' loop returns its attention weights instead."""
     returns_cache: bool = True
@@ -85,8 +89,8 @@ class Loop:
             kv_cache = None  # Nobody will see the one that transformers made.
         if reason := _fallback_reason(self.runner, config, mode, kv_cache):
             raise NeedsStockLoop(reason)
-        stop = StopRules(criteria, config.max_length)
-        prompts = Prompts(model, self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length)
+        stop, adapters = StopRules(criteria, config.max_length), self.adapters(len(ids))
+        prompts = Prompts(model, self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length, adapters)
         if mode in _BEAM_MODES:
             return beam_search(self.engine, prompts, processors, stop, config, self.trace)
         new_drafter = partial(self._drafter, config)

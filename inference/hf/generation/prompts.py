@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...batching.adapters import RowAdapters
 from ...batching.packing import Batch, Inputs
 from ...cache.layout import CacheLayout
 from ...cache.state import CacheState
@@ -38,8 +39,9 @@ class Prompts:
         config: Any,
         kv_cache: Any,
         max_length: int,
+        adapters: RowAdapters,
     ) -> None:
-        self.runner, self.ids, self.cache = runner, ids, kv_cache
+        self.runner, self.ids, self.cache, self._adapters = runner, ids, kv_cache, adapters
         self._encoder = EncoderInputs(runner, family, len(ids), inputs, config) if family.stack.reads_encoder else None
         self._past = 0 if kv_cache is None else int(kv_cache.get_seq_length())
         _check_shapes(ids, inputs.get("attention_mask"), config, self._past)
@@ -90,15 +92,17 @@ class Prompts:
     def _prompts(self, layout: CacheLayout) -> list[Prompt]:
         """Return each row's prompt. Equal rows, such as beams, get the same object."""
         nothing = [None] * len(self.ids)
-        encoder_inputs = nothing if self._encoder is None else self._encoder.encode(layout)
+        encoder_inputs = nothing if self._encoder is None else self._encoder.encode(layout, self._adapters)
         pasts = self._read_cache(layout) if self._past else nothing
         distinct: dict[tuple[Any, ...], Prompt] = {}
         prompts = []
         for row, (tokens, padding) in enumerate(zip(self.ids.tolist(), self.padding, strict=True)):
-            media = self._media[row]
-            prompt = Prompt(tokens[padding:], self._first_positions[row], encoder_inputs[row], pasts[row], media=media)
+            media, adapter, encoded = self._media[row], self._adapters[row], encoder_inputs[row]
+            prompt = Prompt(
+                tokens[padding:], self._first_positions[row], encoded, pasts[row], media=media, adapter=adapter
+            )
             digests = tuple((span.start, span.digest) for span in media)
-            key = (row,) if self._past else (encoder_inputs[row], digests, prompt.first_position, *prompt.token_ids)
+            key = (row,) if self._past else (encoded, digests, adapter, prompt.first_position, *prompt.token_ids)
             prompts.append(distinct.setdefault(key, prompt))
         return prompts
 

@@ -4,9 +4,10 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ... import model_path
 from . import atomic, model_classes
+from .adapter import AdapterFolder
 from .gguf import locate
 from .location import Location
-from .manifest import CONFIG, MANIFEST, TENSORS
+from .manifest import MANIFEST, TENSORS
 from .packed_folder import BadFolder, PackedFolder
 from .pretrained import Pretrained
 from .quantized_safetensors import open_safetensors
@@ -14,7 +15,17 @@ from .sentence_files import SentenceFiles
 
 
 def open_pretrained(location: Location, gguf_file: str | None = None) -> Pretrained:
-    """Open a checkpoint, a GGUF file or a packed folder. This reads the config, but no weights."""
+    """Open a checkpoint, a GGUF file, a packed folder or an adapter's base. This reads the config, but no weights."""
+    model_path.check(str(location.folder or location.name))
+    if (adapter := AdapterFolder.find(location)) is None:
+        return _open_model(location, gguf_file)
+    with adapter.naming_its_base():
+        pretrained = _open_model(adapter.base, gguf_file)
+    pretrained.use_adapter(adapter)
+    return pretrained
+
+
+def _open_model(location: Location, gguf_file: str | None) -> Pretrained:
     name, folder = location.name, location.folder
     model_path.check(str(folder or name))
     if chosen := locate.choose(location, gguf_file):
@@ -29,9 +40,6 @@ def open_pretrained(location: Location, gguf_file: str | None = None) -> Pretrai
 
 
 def _open_checkpoint(location: Location) -> Pretrained:
-    lacks_config = location.folder is None and not location.find(CONFIG)
-    if lacks_config and (adapter_config := location.find(model_path.ADAPTER_CONFIG)):
-        raise model_path.adapter_error(location.name, adapter_config)
     checkpoint = open_safetensors(location)
     if SentenceFiles(location).pools:
         checkpoint.use_class(model_classes.embedder_class(location, checkpoint.config, checkpoint.saved_class))

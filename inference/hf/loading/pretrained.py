@@ -17,6 +17,7 @@ from ..conversion.convert import refuse_or_explain
 from ..conversion.origin import Origin
 from ..skeleton import building, without_weights
 from . import model_classes
+from .adapter import AdapterFolder
 
 
 class Pretrained:
@@ -24,6 +25,8 @@ class Pretrained:
     """The weight format, if the weights are already packed."""
     quantization: str | None = None
     """The name of another program's quantization, such as "GGUF Q4_K_M" or "AWQ", if the weights have one."""
+    adapter: AdapterFolder | None = None
+    """The adapter that was asked for, if this is its base model. The caller attaches it."""
 
     def __init__(self, name: str, config: Any, dtype: torch.dtype) -> None:
         self.name, self.config, self.dtype = name, config, dtype
@@ -37,6 +40,14 @@ class Pretrained:
         """Load the model as this model class or auto class, instead of its default one."""
         self._model_class = model_classes.resolve(self.name, self.config, self.saved_class, model_class)
         self.config = model_classes.config_for(self._model_class, self.config)
+
+    def use_adapter(self, adapter: AdapterFolder) -> None:
+        """Load the model as the class that this adapter was trained on."""
+        self.adapter = adapter
+        if adapter.auto_class is not None:
+            self.use_class(adapter.auto_class)
+        if (labels := adapter.num_labels) and labels != self.config.num_labels:
+            self.config.num_labels = labels
 
     @property
     def model_class(self) -> Any:

@@ -19,6 +19,7 @@ from ...weights.entries import HEAD
 from ..conversion import audit, linear, linear_check, self_check, towers
 from ..patching.forward import BodyForward
 from ..patching.parameter import PackedParameter
+from ..patching.peft_layers import find_peft_layers
 from ..patching.task import in_task_head
 from ..patching.watch import has_user_hooks, patched_methods
 from . import atomic
@@ -78,11 +79,12 @@ def _fused_forwards(model: Any) -> _FusedForwards:
             f"save_packed saves a transformers model, and no config could rebuild this {type(model).__name__}: save "
             "its weights before init_inference, and convert it again after loading them"
         )
+    advice = "save the base model, and load the adapter on it; or merge them before init_inference"
     if not isinstance(model, PreTrainedModel):
-        advice = ": save the base model, and load the adapter on it" if hasattr(model, "peft_config") else ""
-        raise TypeError(
-            f"save_packed saves a transformers model, not the {type(model).__name__} that holds one{advice}"
-        )
+        message = f"save_packed saves a transformers model, not the {type(model).__name__} that holds one"
+        raise TypeError(f"{message}: {advice}" if hasattr(model, "peft_config") else message)
+    if any(find_peft_layers(model)):
+        raise ValueError(f"A packed folder cannot hold an adapter: {advice}")
     tier, parameters = _tier(model), dict(model.named_parameters(remove_duplicate=False))
     for entry in tier.entries if tier else ():
         if not isinstance(parameters.get(entry.name), PackedParameter):

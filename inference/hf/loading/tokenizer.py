@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from ... import model_path
+from .adapter import AdapterFolder
 from .gguf import locate
 from .location import Location
 from .manifest import MANIFEST, read_json
@@ -20,6 +21,9 @@ class UnknownTokenizer(ValueError):
 def open_tokenizer(location: Location, gguf_file: str | None = None) -> Any:
     """Load a model's tokenizer. Return None for a GGUF file without a vocabulary."""
     model_path.check(str(location.folder or location.name))
+    if not location.find("tokenizer_config.json") and (adapter := AdapterFolder.find(location)):
+        with adapter.naming_its_base():
+            return open_tokenizer(adapter.base, gguf_file)
     if not (chosen := locate.choose(location, gguf_file)):
         return _tokenizer_class(location).from_pretrained(location.name, trust_remote_code=False, **location.options)
     from .gguf.file import GgufFile

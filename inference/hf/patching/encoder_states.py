@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from transformers import EncoderDecoderCache
 
+from ...batching.adapters import RowAdapters
 from ...batching.encoder_keys import EncoderKeys
 from ...batching.packing import Batch, Inputs, pack_batch
 from ...cache.dense import KVCache
@@ -56,6 +57,7 @@ def keys_for(
     kv_cache: Any,
     probabilities: list[torch.Tensor] | None,
     averages_masked_rows: bool,
+    adapters: RowAdapters,
 ) -> EncoderKeys:
     """Return the encoder's keys and values for a forward. They are computed now, unless `kv_cache` has them."""
     states = checked(runner, arguments["encoder_hidden_states"], rows)
@@ -67,7 +69,7 @@ def keys_for(
     dense = KVCache.empty(layers) if kv_cache is None else cache.adopt_cross(kv_cache, layers)
     if dense.length not in (0, length):
         raise ValueError(f"The cache has the keys of {dense.length} encoder tokens, but its output has {length}")
-    view = cross_attention.write_dense(runner, states, dense)
+    view = cross_attention.write_dense(runner, states, dense, adapters)
     return EncoderKeys(view, np.arange(rows), keys.table["first"], keys.table["last"], keys.dense)
 
 

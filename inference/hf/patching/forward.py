@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ from ...families.family import Family, Stem
 from ...runtime.tracing import transform
 from ...system import budget
 from .. import compat
-from . import cache, encoder_states, features, masked_rows, multi_axis, sharded_inputs, shared_kv, stems
+from . import adapter_names, cache, encoder_states, features, masked_rows, multi_axis, sharded_inputs, shared_kv, stems
 from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .interception import Intercepted, intercepted_runner
+from .lora import StackLora, UnfusedAdapter
 from .padding import unread_padding
 from .replacement import Replacement
 from .untracked import untracked
@@ -47,6 +49,7 @@ class Forward(Replacement):
 
 class BodyForward(Forward):
     collective = True
+    lora: StackLora | None = None
 
     def __init__(self, module: Any, runner: Runner, family: Family) -> None:
         super().__init__(module, runner)
@@ -55,9 +58,17 @@ class BodyForward(Forward):
 
     def install(self) -> None:
         """Replace the forward. Call this after the parameters have been replaced."""
-        self._watch = Watch(self.module, exclude=self.family.kept)
+        self._watch = Watch(self.module, exclude=self.family.kept, allows_lora=True)
+        self.lora = StackLora(self.module, self.family.unwrapped.body, self.runner, self._watch)
         self._config_watch = ConfigWatch(self.module, self.family.unwrapped.body)
         super().install()
+
+    def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return super()._guarded(args, kwargs)
+        except UnfusedAdapter as error:  # `run` raises it before it has changed any cache.
+            reason = str(error)
+        return self._fall_back_to_stock(reason, *args, **kwargs)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._by_name(args, kwargs)
@@ -157,7 +168,7 @@ class BodyForward(Forward):
             and self._option(arguments, "tie_last_hidden_states", ties) != ties
         ):
             return f"tie_last_hidden_states={not ties}"
-        return shared_kv.fallback_reason(arguments) or transform() or self.change()
+        return shared_kv.fallback_reason(arguments) or transform() or self._find_change()
 
     def _follows(self, masks: dict[str, Any], arguments: dict[str, Any]) -> bool:
         """A composite model makes a 4-D mask for each kind of layer, or None where SDPA's causal mask will do."""
@@ -169,6 +180,9 @@ class BodyForward(Forward):
 
     def change(self) -> str | None:
         """Return what has been done to the module since conversion, if our path no longer stands for it."""
+        return self._find_change() or (self.lora.fallback_reason() if self.lora else None)
+
+    def _find_change(self) -> str | None:
         body = self.module
         return self._watch.fallback_reason(body) or self._config_watch.fallback_reason(body)
 
@@ -188,6 +202,8 @@ class BodyForward(Forward):
         ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
         leading = self._input_shape(ids, embeddings)
         shape = (leading[:-1].numel(), leading[-1])
+        chosen = self.lora.choose(needs_gradients=torch.is_grad_enabled()) if self.lora else []
+        adapters = adapter_names.for_rows(chosen, shape[0])
         mask, positions, types = (
             _as_rows(arguments.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
         )
@@ -220,7 +236,7 @@ class BodyForward(Forward):
         averages = match_masked_rows and masked_rows.averages_masked_rows(self.family, self._attributes["config"])
         if model.stack.reads_encoder:
             wanted = None if attentions is None else cross_attentions
-            encoder = encoder_states.keys_for(self.runner, arguments, shape[0], kv_cache, wanted, averages)
+            encoder = encoder_states.keys_for(self.runner, arguments, shape[0], kv_cache, wanted, averages, adapters)
             if encoder.dense is not None and attentions is None:
                 probabilities = []  # A step is dense in both attentions, or else it is recorded.
         local_mask, restarts = None, kv_cache is None and marks_sequences and not isinstance(mask, dict)
@@ -259,6 +275,7 @@ class BodyForward(Forward):
         batch = pack_for(self.family, inputs, self.runner.device)
         if averages and inputs.keep_padding and mask is not None and mask.dim() == 2:
             batch = masked_rows.for_self_attention(batch, mask, self.family, self.runner.device)
+        batch = replace(batch, adapters=adapters) if adapters else batch
         kept = shared_kv.kept_tokens(model.stack, arguments) if states is None and attentions is None else 0
         hidden = self.runner.forward(batch, buffers, given, states, encoder, kept)
         if encoder is not None and kv_cache is not None:

@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map_only
 
 from ...runtime.tracing import is_plain_eager, refuse_tracing
+from .peft_layers import is_loading_adapter
 from .products import FUNCTIONS, OPERATORS, Operand, Rows, aten
 from .replacement import InstanceMethod
 
@@ -223,6 +224,8 @@ def _handles(module: torch.nn.Module) -> Iterator[tuple[str, PackedParameter]]:
 
 def unpack_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Put ordinary tensors in place of handles, as a state-dict hook. Tied weights stay one tensor."""
+    if is_loading_adapter():
+        return
     unpacked: dict[int, torch.Tensor] = {}
     for name, handle in _handles(module):
         if prefix + name in state:

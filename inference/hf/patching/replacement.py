@@ -9,7 +9,10 @@ import torch
 
 from ...engine.runner import Runner
 from ...runtime.tracing import refuse_tracing
+from . import adapter_names
 from .sharded_inputs import call_with_same_cache
+
+_TAKE_ADAPTER_NAMES = ("forward", "generate", "generate_batch")
 
 
 class InstanceMethod:
@@ -73,6 +76,10 @@ class Replacement(InstanceMethod):
 
     def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse_tracing("A model converted by init_inference")
+        if "adapter_names" in kwargs and self.__name__ in _TAKE_ADAPTER_NAMES:
+            with adapter_names.choosing(self.module, kwargs.pop("adapter_names"), args, kwargs):
+                return self._guarded(args, kwargs)
+        adapter_names.check_call(self._module(), args, kwargs)
         ranks = self.runner.ranks
         if not self.collective or ranks.size == 1:
             return self._call(*args, **kwargs)

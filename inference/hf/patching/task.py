@@ -61,7 +61,7 @@ class TaskForward(Replacement):
         output."""
         model = self.module
         body = [f"{model.base_model_prefix}.{name}" for name in model.base_model._modules if name != "pooler"]
-        self._watch = Watch(model, exclude=tuple(body))
+        self._watch = Watch(model, exclude=tuple(body), allows_lora=True)
         super().install()
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ...families import rope
 from . import stock_code
+from .adapter_names import pass_names
+from .peft_layers import is_lora_linear
 from .pickling import HandleTable
 from .replacement import InstanceMethod
 
@@ -35,16 +37,19 @@ class Watch:
     """Compares a module and its submodules with their state at conversion. That is slow, so the result is cached for as
     long as a `_Fingerprint` matches. It holds no reference to the module itself, which would be a cycle."""
 
-    def __init__(self, root: nn.Module, method: str = "forward", exclude: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, root: nn.Module, method: str = "forward", exclude: tuple[str, ...] = (), allows_lora: bool = False
+    ) -> None:
         """`method` is the root's method that runs the check. `exclude` has the paths of submodules that are called as
-        usual, and so are not watched."""
-        self._method, self._excluded = method, exclude
+        usual, and so are not watched. If it `allows_lora`, a LoRA layer around a module is no change, and the caller
+        must account for `lora_layers`."""
+        self._method, self._excluded, self._allows_lora = method, exclude, allows_lora
         self._expected: dict[str, tuple[type, dict[str, Any]]] = {
             path: (type(module), HandleTable(self._state(path, module))) for path, module in self._modules(root)
         }
         classes = dict.fromkeys(cls for cls, _ in self._expected.values())
         self._code = {ref: getattr(*ref) for cls in classes for ref in stock_code.function_refs(cls)}
-        self._last: tuple[_Fingerprint, str | None] | None = None
+        self._last: tuple[_Fingerprint, str | None, dict[str, Any]] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Watch":
         memo[id(self)] = clone = object.__new__(Watch)
@@ -74,15 +79,21 @@ class Watch:
         if (last := self._last) is None or not last[0].matches(root):
             # A module that was only attached, such as a new head, is never called.
             modules = {path: module for path, module in self._modules(root) if path in self._expected}
-            self._last = last = _Fingerprint(modules, self._code), self._find_change(modules)
+            self._last = last = _Fingerprint(modules, self._code), self._find_change(modules), _lora_layers(modules)
         return last[1]
 
-    def _modules(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    @property
+    def lora_layers(self) -> dict[str, Any]:
+        """The LoRA layers that `fallback_reason` last found, by their paths."""
+        return {} if (last := self._last) is None else last[2]
+
+    def _modules(self, module: Any, path: str = "") -> Iterator[tuple[str, nn.Module]]:
         yield path, module
         for name, child in module._modules.items():
             inner = f"{path}.{name}" if path else name
             if child is not None and inner not in self._excluded:
-                yield from self._modules(child, inner)
+                looks_through = self._allows_lora and is_lora_linear(child)
+                yield from self._modules(child.base_layer if looks_through else child, inner)
 
     def _state(self, path: str, module: nn.Module) -> dict[str, Any]:
         state = {name: vars(module)[name] for name in _settings(module)} | module._parameters | module._buffers
@@ -119,9 +130,17 @@ class Watch:
                 yield f"{owner.__name__}.{name}"
 
 
+def _lora_layers(modules: dict[str, nn.Module]) -> dict[str, Any]:
+    children = (
+        (f"{path}.{name}".lstrip("."), child) for path in modules for name, child in modules[path]._modules.items()
+    )
+    return {path: child for path, child in children if path in modules and is_lora_linear(child)}
+
+
 def has_user_hooks(module: nn.Module) -> bool:
-    """Tell whether the module has forward hooks, apart from those that transformers leaves after collecting states."""
-    hooks = (hook for name in _HOOKS for hook in vars(module)[name].values())
+    """Tell whether the module has forward hooks, apart from ours, and those that transformers leaves after collecting
+    states."""
+    hooks = (hook for name in _HOOKS for hook in vars(module)[name].values() if hook is not pass_names)
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
@@ -131,7 +150,8 @@ def _get(owner: Any, name: str) -> Any:
 
 def _settings(module: nn.Module) -> list[str]:
     """Return the names of the plain attributes that the module's forward may read."""
-    return [name for name in vars(module) if not HARMLESS_ATTRIBUTES.search(name) and not _is_method(module, name)]
+    names = list(vars(module))  # Another thread may be adding one, as PEFT does when it attaches an adapter.
+    return [name for name in names if not HARMLESS_ATTRIBUTES.search(name) and not _is_method(module, name)]
 
 
 def _is_method(module: nn.Module, name: str) -> bool:
@@ -140,7 +160,7 @@ def _is_method(module: nn.Module, name: str) -> bool:
 
 def _overridden_methods(module: nn.Module) -> list[str]:
     """Return the names of the methods that the instance overrides."""
-    return [name for name in vars(module) if _is_method(module, name)]
+    return [name for name in list(vars(module)) if _is_method(module, name)]
 
 
 def patched_methods(module: nn.Module) -> Iterator[str]:
@@ -184,6 +204,7 @@ class _Fingerprint:
         self._next_hook_id, self._hooks = RemovableHandle.next_id, self._hook_tables()
         self._has_hooks = any(map(has_user_hooks, self._inner))
         slots = [vars(module)[name] for module in modules.values() for name in ("_modules", "_parameters", "_buffers")]
+        slots += [layer._modules for layer in _lora_layers(modules).values()]
         self._filled_tables = list(filter(None, slots + self._hooks))
         self._empty_hook_tables = [table for table in self._hooks if not table]
         self._snapshot = self._read(root)

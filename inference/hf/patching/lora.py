@@ -1,0 +1,166 @@
+"""Reads PEFT's LoRA layers in a fused stack, and gives the packed adapters that a call's rows have."""
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import xxhash
+from torch import nn
+
+from ...batching.adapters import Adapter
+from ...engine.runner import Runner
+from ...weights.adapter import AdapterPacker, Update
+from ...weights.entries import model_entries
+from . import adapter_names
+from .adapter_names import NO_ADAPTER
+from .peft_layers import variant_of
+from .watch import Watch, has_user_hooks
+
+
+class UnfusedAdapter(Exception):
+    """The call's adapters need PEFT's own forward. The message describes them."""
+
+
+class _Reading:
+    """What the layers add for one adapter name, or for the active adapters, at one moment."""
+
+    def __init__(self) -> None:
+        self.updates: dict[str, list[Update]] = {}
+        """By the module's path in the spec."""
+        self.owners: dict[str, nn.Module] = {}
+        """For each adapter that takes part, one of its modules, which PEFT drops when it deletes the adapter."""
+
+    def digest(self) -> str:
+        """Hash every weight. Nothing cheaper is safe: a write through `.data`, as in a hot swap, leaves no trace."""
+        tensors = [tensor for updates in self.updates.values() for a, b, _ in updates for tensor in (a, b)]
+        scalings = [(path, [update.scaling for update in updates]) for path, updates in self.updates.items()]
+        state = xxhash.xxh3_128(repr((scalings, [(tensor.dtype, len(tensor)) for tensor in tensors])).encode())
+        for tensor in tensors:
+            state.update(tensor.detach().contiguous().view(torch.uint8).numpy(force=True).data)
+        return state.hexdigest()
+
+
+class StackLora:
+    """The LoRA adapters of one stack. PEFT's layers stay the only record of them, and are read at every call."""
+
+    def __init__(self, body: nn.Module, prefix: str, runner: Runner, watch: Watch) -> None:
+        """`prefix` leads from where the spec's paths start to `body`, whose `watch` finds the layers."""
+        self._prefix, self._runner, self._watch = f"{prefix}." if prefix else "", runner, watch
+        modules = dict(body.named_modules(prefix=prefix, remove_duplicate=False))
+        self._outputs = {
+            path: weight.shape[entry.ref.transposed]
+            for entry in model_entries(runner.model.spec)
+            for path in entry.ref.paths
+            if entry.is_matrix and (weight := getattr(modules.get(path), "weight", None)) is not None
+        }
+        self._reset()
+
+    def _reset(self) -> None:
+        self._packer: AdapterPacker | None = None
+        self._packed: WeakKeyDictionary[nn.Module, dict[tuple[str, ...], Adapter]] = WeakKeyDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_packer", "_packed")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def refresh(self, body: nn.Module) -> None:
+        """Ask the watch, for a caller that runs the stack without its forward."""
+        if reason := self._watch.fallback_reason(body):
+            raise UnfusedAdapter(reason)
+
+    def fallback_reason(self) -> str | None:
+        """Describe the running call's adapters, or the active ones, if they cannot be fused. Ask the watch first."""
+        try:
+            for name in dict.fromkeys(self._names()):
+                self._read(name, False)
+        except UnfusedAdapter as error:
+            return str(error)
+        return None
+
+    def choose(self, needs_gradients: bool = False) -> list[Adapter | None]:
+        """Return the adapter for each of the running call's `adapter_names`, or else one for all rows. The list is
+        empty if no row has any. Ask the watch first. With `needs_gradients`, a trainable adapter is refused."""
+        if not (names := self._names()):
+            return []
+        adapters = {name: self.adapter(name, needs_gradients) for name in dict.fromkeys(names)}
+        if (chosen := self._chosen()) is not None:
+            chosen.check_exist()  # Another thread may have deleted one since the call began.
+        return [adapters[name] for name in names] if any(adapters.values()) else []
+
+    def adapter(self, name: str | None, needs_gradients: bool = False) -> Adapter | None:
+        """Return the adapter of this name as it is now. None stands for the active adapters."""
+        packed = None
+        while (reading := self._read(name, needs_gradients)).updates:
+            digest, versions = reading.digest(), self._packed.setdefault(next(iter(reading.owners.values())), {})
+            # A new packing counts once a second reading agrees, since another thread may be loading or switching.
+            for known in versions.get(names := tuple(reading.owners)), packed:
+                if known is not None and known.digest == digest:
+                    versions[names] = known
+                    return known
+            packed = self._get_packer().pack(digest, reading.updates)
+        return None
+
+    def _get_packer(self) -> AdapterPacker:
+        if self._packer is None:
+            model = self._runner.model
+            self._packer = AdapterPacker(model.spec, model.store, model.target, self._outputs)
+        return self._packer
+
+    def _chosen(self) -> adapter_names.AdapterNames | None:
+        return next(filter(None, map(adapter_names.names_for, self._watch.lora_layers.values())), None)
+
+    def _names(self) -> tuple[str | None, ...]:
+        if not self._watch.lora_layers:
+            return ()
+        return (None,) if (chosen := self._chosen()) is None else chosen.names
+
+    def _read(self, name: str | None, needs_gradients: bool) -> _Reading:
+        """Follow the branches of the forward of PEFT's `lora.Linear`."""
+        reading, layers = _Reading(), self._watch.lora_layers
+        _check_forward(layers)
+        for path, layer in layers.items():
+            if has_user_hooks(layer) or "forward" in vars(layer):
+                raise UnfusedAdapter(f"a hook or a patched forward on the LoRA layer {path}")
+            if layer.merged_adapters and (layer.disable_adapters or name is not None):
+                raise UnfusedAdapter("an adapter that was merged into the weights, but not unloaded")
+            if layer.disable_adapters or layer.merged_adapters or name == NO_ADAPTER:
+                continue
+            for active in layer.active_adapters if name is None else (name,):
+                if (update := _read_update(path, layer, active, reading)) is None:
+                    continue
+                if needs_gradients and (update.a.requires_grad or update.b.requires_grad):
+                    raise UnfusedAdapter(f"a gradient through the adapter {active!r} (use torch.no_grad())")
+                reading.updates.setdefault(self._prefix + path, []).append(update)
+        if reading.updates and (others := reading.updates.keys() - self._get_packer().paths):
+            raise UnfusedAdapter(f"a LoRA adapter on {min(others)}")
+        return reading
+
+
+def _check_forward(layers: Mapping[str, Any]) -> None:
+    for cls in {*map(type, layers.values())}:
+        if getattr(vars(cls).get("forward"), "__globals__", {}).get("__name__") != cls.__module__:
+            raise UnfusedAdapter("a replaced forward of PEFT's LoRA layers")
+
+
+def _read_update(path: str, layer: Any, name: str, reading: _Reading) -> Update | None:
+    parts = layer._modules
+    a, b, scaling = parts["lora_A"]._modules.get(name), parts["lora_B"]._modules.get(name), layer.scaling.get(name)
+    if a is None or b is None or scaling is None:
+        return None
+    if variant := variant_of(layer, name):
+        raise UnfusedAdapter(f"the adapter {name!r}, which has {variant}")
+    dropout = parts["lora_dropout"]._modules.get(name)
+    if type(dropout) is not nn.Identity and getattr(dropout, "training", False):
+        raise UnfusedAdapter(f"the dropout of the adapter {name!r} in training mode (call eval())")
+    for part in a, b:
+        if type(part) is not nn.Linear or part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
+            raise UnfusedAdapter(f"a hook or a replaced module inside the LoRA layer {path}")
+    update = Update(a._parameters["weight"], b._parameters["weight"], float(scaling))
+    if update.a.is_meta or update.b.is_meta:
+        raise UnfusedAdapter(f"the adapter {name!r}, whose weights are not loaded")
+    reading.owners.setdefault(name, a)
+    return update
