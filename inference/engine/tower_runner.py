@@ -10,6 +10,7 @@ from ..batching.packing import in_one_row
 from ..batching.patches import Patches, pack_patches
 from ..config import Execution
 from ..layers.transformer import Transformer
+from ..system import huge_pages
 from .runner import Runner
 
 
@@ -34,8 +35,9 @@ class TowerRunner:
 
     def run(self, block: Transformer, patches: Patches, features: Features) -> torch.Tensor:
         """Return the block's output, in the shape and dtype of the embeddings in `features`."""
-        assert features.embeddings is not None
-        result, start = torch.empty_like(features.embeddings), 0
+        hidden = features.embeddings
+        assert hidden is not None
+        result, start = huge_pages.empty(hidden.shape, hidden.dtype, hidden.device), 0
         for table in patches.batch.chunks(self._chunk_size, whole_sequences=True):
             chunk, start = slice(start, start + len(table)), start + len(table)
             rows = chunk if patches.order is None else patches.order[chunk]

@@ -7,6 +7,7 @@ All of that stays transformers' code, which calls each fused block with its hidd
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from ..spec import AttentionSpec, EmbeddingSpec, Layer, MlpSpec, NormSpec, QkNorm, RopeSpec, StackSpec
@@ -24,6 +25,8 @@ class VisionTower:
     """Describes a block, from the config and the prefix of its modules' paths."""
     channel_order: Callable[[int], list[int]] | None = None
     """From a head's size, the order of channels in which RoPE pairs the head's first half with its second."""
+    clips: Callable[[Any], bool] | None = None
+    """From the config, whether each linear layer's parent clamps its inputs and outputs to bounds that it holds."""
 
     def stack(self, config: Any, prefixes: Iterable[str]) -> StackSpec:
         layers = tuple(self.block(config, at) for at in prefixes)
@@ -70,8 +73,6 @@ def _gemma4_block(config: Any, at: str) -> Layer:
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     if size % 4:
         raise UnsupportedModel(f"head_dim={size} is not a multiple of 4")
-    if config.use_clipped_linears:
-        raise UnsupportedModel("use_clipped_linears=True is not supported")
     norm = partial(NormSpec, kind="rms_norm", epsilon=config.rms_norm_eps)
     rotated, quarter = (heads + kv_heads) * size, size // 4
     starts = (head + first for head in range(0, rotated, size) for first in _gemma4_channels(size)[::quarter])
@@ -94,7 +95,7 @@ def _gemma4_block(config: Any, at: str) -> Layer:
 _CLIP, _QWEN3 = VisionTower("encoder.layers", clip.block), VisionTower("blocks", _qwen3_block)
 VISION_TOWERS = {
     "clip_vision_model": _CLIP,
-    "gemma4_vision": VisionTower("encoder.layers", _gemma4_block, _gemma4_channels),
+    "gemma4_vision": VisionTower("encoder.layers", _gemma4_block, _gemma4_channels, attrgetter("use_clipped_linears")),
     "idefics3_vision": _CLIP,
     "pixtral": VisionTower("transformer.layers", _pixtral_block),
     "qwen2_5_vl_vision": VisionTower("blocks", _qwen2_5_block),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from inference import init_inference
+from inference import from_pretrained, init_inference
 from inference.batching.patches import pack_patches
 from inference.engine.tower_runner import TowerRunner
 from inference.families import vision_towers
@@ -70,6 +70,32 @@ def test_gemma_4_pads_a_smaller_image(device):
     arguments = image_arguments("gemma4")
     arguments["image_position_ids"][1, 8:] = -1
     check(models.model("gemma4"), arguments)
+
+
+def clipped_gemma4(monkeypatch):
+    monkeypatch.setitem(KINDS["gemma4"][1]["vision_config"], "use_clipped_linears", True)
+    stock = models.model("gemma4")
+    for module in stock.model.vision_tower.modules():
+        if hasattr(module, "input_min"):
+            module.input_min.fill_(-0.9), module.input_max.fill_(1.3)
+            module.output_min.uniform_(-1.0, -0.3), module.output_max.uniform_(0.3, 1.0)
+    return stock
+
+
+@on_main_backends
+def test_gemma_4_clamps_its_products_to_learned_bounds(device, monkeypatch):
+    check(clipped_gemma4(monkeypatch).to(device), image_arguments("gemma4"))
+
+
+def test_learned_bounds_are_saved_and_may_differ_between_stacked_layers(monkeypatch, tmp_path):
+    stock, arguments = clipped_gemma4(monkeypatch), image_arguments("gemma4")
+    engine = check(stock, arguments, "int8")
+    engine.save_packed(tmp_path)
+    assert torch.equal(features(from_pretrained(tmp_path), arguments)[0], features(engine, arguments)[0])
+    stock.model.vision_tower.encoder.layers[0].self_attn.k_proj.input_max.fill_(0.5)
+    engine = init_inference(copy.deepcopy(stock))
+    assert "clamp the same input to different bounds" in repr(engine)
+    assert tiny.relative_error(features(engine, arguments)[0], features(stock, arguments)[0]) < TOLERANCE["fp32"]
 
 
 def test_windows_of_uneven_sizes_and_images_longer_than_a_chunk():

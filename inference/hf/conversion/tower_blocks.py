@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ from ...weights.store import pack
 from ..patching import capturing_hooks, stock_code
 from ..patching.replacement import InstanceMethod
 from ..patching.watch import Watch
-from . import audit, clone_model, tolerance
+from . import audit, clipping, clone_model, tolerance
+from .handles import freeze_buffers
 from .origin import Origin
 from .quantizing import FormatSelector
 from .source import ROOT, family_entries, read_model
@@ -46,6 +48,7 @@ class TowerBlocks:
     stack: StackSpec
     """One block, with paths that start from the block's module."""
     channel_order: list[int] | None
+    clips: bool
     precision: Precision
     device: torch.device
     self_check: bool
@@ -86,16 +89,21 @@ class TowerConversion:
             raise UnsupportedModel(str(error)) from error
         audit.check_code(tower, family)
         audit.check_modules(tower, family, entries := family_entries(tower, family))
+        if clips := description.clips is not None and description.clips(config):
+            for entry in filter(attrgetter("is_matrix"), entries):
+                clipping.read_bounds(tower, entry)  # It refuses those that one product cannot follow.
+            entries += list(clipping.buffer_entries(entries))
         audit.check_against_config(tower.base_model, family, entries)
         stack = description.stack(config, [ROOT])
         order = description.channel_order and description.channel_order(stack.attentions[0].head_size)
-        self._shared = TowerBlocks(config, stack, order, precision, target.device, self_check, read_stored)
+        self._shared = TowerBlocks(config, stack, order, clips, precision, target.device, self_check, read_stored)
         entries = list(model_entries(ModelSpec(stack)))
         self._entries = [quantizing.apply_keep_precision(Origin(module), entries) for module in self._modules]
 
     def install(self, pack_now: bool) -> None:
         """Call this after the handles have been installed."""
         for module, entries in zip(self._modules, self._entries, strict=True):
+            freeze_buffers(module.modules(), self._shared.device)
             capturing_hooks.keep_picklable(module)
             forward = BlockForward(module, self._shared, entries, is_last=module is self._modules[-1])
             forward.install()
@@ -182,6 +190,8 @@ class BlockForward(InstanceMethod):
             )
         store = pack(self._entries, source, shared.precision, Ranks(), target)
         block = Transformer(ModelSpec(shared.stack), store, target)
+        if shared.clips:
+            clipping.clip_products(block, stock, self._entries)
         if shared.runner is None:
             shared.runner = TowerRunner(block)
             try:
