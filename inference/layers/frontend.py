@@ -19,7 +19,7 @@ from ..weights.entries.audio import FRONTEND
 from ..weights.store import WeightStore
 from .conformer import batch_norm_terms
 
-_CHUNK_BYTES = 8 << 20  # The first convolution's result should still be in the CPU's cache when the second reads it.
+_CHUNK_BYTES = 16 << 20  # The first convolution's result should still be in the CPU's cache when the second reads it.
 _GPU_CHUNK_BYTES = 256 << 20
 _STATISTICS_FRAMES = 1 << 16
 

@@ -1,9 +1,12 @@
 """Tiny random speech encoders, in every class that their families have, and inputs for them."""
 
 import copy
+import inspect
 
+import pytest
 import torch
 import transformers as tf
+from transformers.models.parakeet.modeling_parakeet import ParakeetEncoderAttention
 
 from inference import init_inference
 
@@ -38,8 +41,9 @@ MODELS = {
     "parakeet-rnnt": ("ParakeetForRNNT", _TRANSDUCER),
     "parakeet-tdt": ("ParakeetForTDT", _TRANSDUCER),
 }
-MODELS = {name: (getattr(tf, kind), fields) for name, (kind, fields) in MODELS.items() if hasattr(tf, kind)}
+MODELS = {name: (getattr(tf, kind), fields) for name, (kind, fields) in MODELS.items()}
 MAIN = list(MODELS)[:3]
+_PADS_WITH_NAN = "-inf" in inspect.getsource(ParakeetEncoderAttention)
 
 
 def model(name, attention="eager", **options):
@@ -62,6 +66,8 @@ def pair(name, device="cpu", dtype=None, **options):
 
 def inputs(stock, frames=(9, 23, 14)):
     """Return a padded batch whose rows give about so many frames. The padding is not silent."""
+    if stock.main_input_name == "input_features" and _PADS_WITH_NAN:
+        pytest.skip("This release of transformers gives NaN for a padded batch of Parakeet")
     is_waveform, generator = stock.main_input_name == "input_values", torch.Generator().manual_seed(1)
     lengths = torch.tensor(frames) * (20 if is_waveform else 8) + (13 if is_waveform else -3)
     audio = torch.randn(len(frames), int(lengths.max()), *([] if is_waveform else [16]), generator=generator) + 0.3

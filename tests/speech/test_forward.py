@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from torch.nn.utils import parametrize
 
 from inference import UnsupportedModel, from_pretrained, init_inference
@@ -162,3 +163,32 @@ def test_the_self_check_covers_the_convolutions(monkeypatch):
     monkeypatch.setattr(frontend._Convolution, "filters_for", lambda self, row: self.filters)
     with pytest.raises(SelfCheckError, match="the forward differs"):
         models.pair("wav2vec2")
+
+
+@pytest.mark.parametrize("name", ["wav2vec2", "parakeet"])
+def test_calibration_protects_a_convolution_from_a_loud_channel(name):
+    stock = models.model(name)
+    if name == "wav2vec2":
+        first, second = stock.wav2vec2.feature_extractor.conv_layers[:2]
+        loud, reader = first.layer_norm, second.conv
+    else:
+        loud, reader = stock.encoder.layers[0].norm_conv, stock.encoder.layers[0].conv.pointwise_conv1
+    loud.weight[0] *= 300
+    reader.weight[:, 0] /= 300
+    inputs = models.inputs(stock)
+    engines = [init_inference(copy.deepcopy(stock), dtype="int8", calibrate=on) for on in (True, False)]
+    calibrated, plain = (tiny.relative_error(engine(**inputs).logits, stock(**inputs).logits) for engine in engines)
+    assert calibrated < plain / 2
+
+
+def test_the_audio_classification_pipeline_matches_stock():
+    extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True)
+    classifier = transformers.pipeline(
+        "audio-classification", models.model("hubert-classes"), feature_extractor=extractor
+    )
+    sounds = [torch.randn(length).numpy() for length in (900, 500)]
+    expected = [
+        [top | {"score": pytest.approx(top["score"], abs=1e-5)} for top in row]
+        for row in classifier(sounds, batch_size=2)
+    ]
+    assert init_inference(classifier, allow_linear=False)(sounds, batch_size=2) == expected

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from ...config import Batches
@@ -42,6 +44,8 @@ class Calibration:
         self._token_mask: Tensor | None = None
         model, self.stock.hooks.observer = self.stock.module, self._observe
         prefer_sdpa(model)
+        self._convolutions: set[Tensor] = set()
+        hooks = list(self._observe_convolutions(origin.model))
         for index, batch in enumerate(batches.inputs if batches else ()):
             try:
                 self._run(model, from_batch(batch, model))
@@ -55,20 +59,43 @@ class Calibration:
                 ) from error
         if traits.is_plain_module(model):  # A matrix that only a few rows reached is better left without calibration.
             self._square_sums = {weight: sums for weight, sums in self._square_sums.items() if sums[1] >= _MIN_TOKENS}
-        elif max((count for _, count in self._square_sums.values()), default=0) < _MIN_TOKENS:
+        elif (
+            max(
+                (count for weight, (_, count) in self._square_sums.items() if weight not in self._convolutions),
+                default=0,
+            )
+            < _MIN_TOKENS
+        ):
             self._run_synthetic(model)
         for inner in self._unreached_models():
             self._run_synthetic(inner)
         self.reached_base_model = any(called in (model, traits.base_model(model)) for called, _ in self.calls)
         """Whether the base model ran. A task head may refuse inputs that it takes, as BART's classifier does."""
         self.stock.hooks.observer = None
+        for hook in hooks:
+            hook.remove()
 
     def input_sizes(self) -> dict[Tensor, Tensor]:
         """Return the root mean square of each input, for every parameter that finite inputs reached."""
         means = {
             weight: total / count for weight, (total, count) in self._square_sums.items() if total.isfinite().all()
         }
+        for weight in self._convolutions & means.keys():  # Every tap reads the same channels.
+            means[weight] = means[weight].repeat(weight.shape[2:].numel())
         return {weight: smoothed_sizes(mean).float().cpu() for weight, mean in means.items()}
+
+    def _observe_convolutions(self, original: Any) -> Iterator[RemovableHandle]:
+        """Measure the input channels of each convolution that a fused model might pack as a matrix."""
+        for path, module in original.named_modules():
+            is_matrix = type(module) is nn.Conv1d or (type(module) is nn.Conv2d and module.kernel_size == (1, 1))
+            if is_matrix and module.groups == 1:
+                self._convolutions.add(module.weight)
+                hook = partial(self._observe_channels, module.weight)
+                yield self.stock.module.get_submodule(path).register_forward_pre_hook(hook)
+
+    def _observe_channels(self, weight: Tensor, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and args[0].dim() == weight.dim():
+            self._observe(weight, args[0].movedim(1, -1))
 
     def _unreached_models(self) -> Iterator[Any]:
         """Yield the inner models that no input has reached so far, such as a vision tower after a run on text."""

@@ -13,6 +13,7 @@ from . import clone_model
 _ROWS, _LENGTH = 8, 64
 _TEXT_ARGUMENTS = {"input_ids", "attention_mask", "token_type_ids", "use_cache"}
 _SILENCE = -0.7  # Whisper's features lie within 2 of their peak, which for speech is about 1.3.
+_SOUNDS, _SOUND_SAMPLES = 75, 1280
 _SCREENED_IDS = 4096  # Reserved tokens matter only among this many first ids, since later ones are seldom drawn.
 _COMMON_IDS = 100  # This many first ids are about equally likely.
 
@@ -62,7 +63,7 @@ def _audio(model: Any) -> Iterator[dict[str, Tensor]]:
     parameters, generator = inspect.signature(type(model).forward).parameters, torch.Generator().manual_seed(0)
     config = getattr(model.config, "encoder_config", model.config)
     if "input_values" in parameters and hasattr(config, "conv_stride"):
-        audio = {"input_values": torch.randn(1, 6 * 16000, generator=generator, device="cpu")}
+        audio = {"input_values": _babble(generator)}
     elif "input_features" in parameters and hasattr(config, "subsampling_factor") and hasattr(config, "num_mel_bins"):
         noise = torch.randn(1, 2400, config.num_mel_bins, generator=generator, device="cpu")
         smooth = F.avg_pool2d(noise, 7, stride=1, padding=3)
@@ -70,6 +71,28 @@ def _audio(model: Any) -> Iterator[dict[str, Tensor]]:
     else:
         return
     yield audio | ({"decoder_input_ids": tokens(model, 1)[:, :2]} if "decoder_input_ids" in parameters else {})
+
+
+def _babble(generator: torch.Generator) -> Tensor:
+    """Make six seconds of a waveform like speech at 16 kHz: a buzz or a hiss through three resonances, which change
+    twelve times a second, with pauses. White noise would calibrate worse than nothing."""
+
+    def uniform(low: Any, high: Any, count: int = 1) -> Tensor:
+        return low + (high - low) * torch.rand(_SOUNDS, count, generator=generator, device="cpu")
+
+    hertz = torch.fft.rfftfreq(_SOUND_SAMPLES, 1 / 16000, device="cpu")
+    pulses = (torch.arange(_SOUND_SAMPLES, device="cpu") % uniform(70, 170).round() == 0).float()
+    noise, is_voiced = torch.randn(pulses.shape, generator=generator, device="cpu"), uniform(0, 1) < 0.7
+    lowest = torch.tensor([250.0, 900, 2200], device="cpu")
+    formants = uniform(lowest, lowest * torch.tensor([3.2, 2.5, 1.5], device="cpu"), 3) * (2 - is_voiced.float())
+    response = (
+        1 / (1 + 1j * (hertz - formants[..., None]) / (80 * (5 - 4 * is_voiced[..., None]))) / formants[..., None]
+    ).sum(1)
+    sounds = torch.fft.irfft(torch.fft.rfft(torch.where(is_voiced, pulses, noise)) * response)
+    loudness = uniform(-2, 0).exp() * torch.where(is_voiced, 1, 0.3) * (uniform(0, 1) < 0.75)
+    fade = torch.hann_window(_SOUND_SAMPLES, device="cpu").sqrt()
+    speech = (sounds / sounds.std(1, keepdim=True) * loudness * fade + 0.003 * noise).view(1, -1)
+    return (speech - speech.mean()) / speech.std()
 
 
 def _decoder_prompt(model: Any) -> list[int]:

@@ -7,6 +7,7 @@ checkpoint stays in its files.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,7 +30,7 @@ from ..patching.products import Operand, Rows
 from . import clone_model, layers
 from .casting import Casting
 from .handles import PackedPart, make_handles
-from .source import read_model
+from .source import module_at, read_model
 
 if TYPE_CHECKING:
     from .origin import Origin
@@ -92,6 +93,12 @@ class Fp32Model:
 
         self.module = clone_model.copy(model, shared, widen).eval()
         _use_torch_kernels(self.module)
+        paths = {module: path for path, module in model.named_modules()}
+        for part in packed:
+            for entry in (entry for entry in part.entries if entry.ref.convolution):
+                layer = self.module.get_submodule(paths[module_at(part.model, entry.ref.paths[0])])
+                columns = part.store.matrices[entry.name].parts.get("columns")
+                layer.register_forward_pre_hook(partial(_add_channel_noise, self.hooks, columns))
 
     @contextmanager
     def running(self, label: str) -> Iterator[None]:
@@ -148,6 +155,15 @@ def _without_slow_path_advice() -> Iterator[None]:
         yield
     finally:
         vars(logger).pop("warning_once", None)
+
+
+def _add_channel_noise(hooks: Hooks, scales: Tensor | None, layer: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
+    """Imitate the rounding of a packed convolution's input. A weight norm, which is called with none, is left out."""
+    if hooks.noise is None or not args:
+        return None
+    x = args[0].movedim(1, -1)
+    factors = 1 if scales is None else scales[: x.shape[-1]]
+    return (hooks.noise.add(x * factors, hooks.noise.inputs) / factors).movedim(-1, 1)
 
 
 def _use_torch_kernels(model: nn.Module) -> None:
