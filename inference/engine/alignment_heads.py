@@ -30,13 +30,15 @@ def attention_weights(
 
         def after_layer(hidden: torch.Tensor) -> None:
             layer = next(finished_layers)
-            for index, (head_layer, head) in enumerate(heads):
-                if head_layer == layer and head in (op := ops[layer]).own_heads:
-                    own = head - op.own_heads.start
-                    projected = bucket.arena[op._queries][len(prompt.token_ids) : len(tokens)]
-                    queries = projected.unflatten(1, (-1, op.heads.size))[:, own] * op.rules.scale
-                    keys = encoded.view.read(op.cache_index, slice(1), slice(encoded.length), slice(own, own + 1))[0]
-                    torch.softmax(queries @ keys[0, 0].float().T, -1, out=weights[index])
+            op = ops[layer]
+            wanted = {index: head for index, (at, head) in enumerate(heads) if at == layer and head in op.own_heads}
+            if not wanted:
+                return
+            queries = bucket.arena[op._queries][len(prompt.token_ids) : len(tokens)].unflatten(1, (-1, op.heads.size))
+            keys = encoded.view.read(op.cache_index, slice(1), slice(encoded.length))[0][0]
+            for index, head in wanted.items():
+                own = head - op.own_heads.start
+                torch.softmax(queries[:, own] * op.rules.scale @ keys[own].float().T, -1, out=weights[index])
 
         length, encoder = prompt.first_position + len(tokens), (EncoderKeys.of([encoded]), table)
         model.load(bucket.arena, table, bucket.arena.scratch_cache, length, encoder=encoder)

@@ -159,12 +159,28 @@ def test_whisper_matches_stock_with_a_prompt_up_to_its_last_position(whisper, sp
     assert torch.equal(engine.generate(**request), stock.generate(**request))
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-def test_whisper_word_timestamps_match_stock(beams, whisper, speech):
-    stock, engine, processor = whisper
-    request = features(processor, speech[0]) | {"language": "en", "return_token_timestamps": True, "num_beams": beams}
-    actual, expected = engine.generate(**request), stock.generate(**request)
+@pytest.fixture(scope="module", params=["tiny", "base"])
+def sized_whisper(request):
+    name = f"openai/whisper-{request.param}"
+    return *pair(name, tf.AutoModelForSpeechSeq2Seq), tf.AutoProcessor.from_pretrained(name)
+
+
+@pytest.mark.parametrize(("which", "options"), WHISPER.values(), ids=WHISPER)
+def test_whisper_word_timestamps_match_stock(which, options, sized_whisper, speech):
+    stock, engine, processor = sized_whisper
+    request = features(processor, *(speech[index] for index in which)) | options | {"return_token_timestamps": True}
+    with in_loop("ours", engine.module):
+        actual = engine.generate(**request)
+    expected = stock.generate(**request)
     assert all(torch.equal(actual[name], expected[name]) for name in ("sequences", "token_timestamps"))
+
+
+def test_the_example_of_word_timestamps_runs(speech, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "whisper.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("speech.wav", speech[1], 16000)
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert re.search(r"^\(3\d\.\d+, 3\d\.\d+\)  \w+", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.parametrize("size", ["base", "small"])
@@ -180,10 +196,12 @@ def test_larger_whispers_match_stock(size, speech):
 def test_the_speech_pipeline_matches_stock(speech):
     recognizer = tf.pipeline("automatic-speech-recognition", "openai/whisper-tiny")
     requests = [(speech[0], {"return_timestamps": "word"}), (speech[1], {"chunk_length_s": 30, "batch_size": 2})]
+    requests += [(speech[1], {"return_timestamps": "word"})]
     options = {"generate_kwargs": {"num_beams": 1}}
     expected = [recognizer(np.copy(sound), **arguments, **options) for sound, arguments in requests]
     engine = init_inference(recognizer, allow_linear=False)
-    assert [engine(np.copy(sound), **arguments, **options) for sound, arguments in requests] == expected
+    with in_loop("ours", recognizer.model):
+        assert [engine(np.copy(sound), **arguments, **options) for sound, arguments in requests] == expected
 
 
 def test_the_recipes_in_the_docs_run(speech, tmp_path, monkeypatch, capsys):

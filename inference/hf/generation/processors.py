@@ -1,5 +1,6 @@
 """Runs transformers' logits processors in torch: for beam search, and where the native sampler has no counterpart."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -68,10 +69,13 @@ class _TimestampRules:
         for row, tokens in enumerate(ids[:, rules.begin_index :].tolist()):
             for start, stop in self._banned(tokens):
                 scores[row, start:stop] = -torch.inf
-        if rules._detect_timestamp_from_logprob:  # If timestamps together outweigh each other token, one must follow.
-            for row, must in enumerate((scores[:, first:].logsumexp(1) > scores[:, :first].amax(1)).tolist()):
-                if must:
-                    scores[row, :first] = -torch.inf
+        # If the timestamps together outweigh each other token, one of them must follow.
+        if rules._detect_timestamp_from_logprob and first < scores.shape[1]:
+            times, others = scores[:, first:], scores[:, :first]
+            margin = math.log(times.shape[1]) + 1  # Their sum is less than this above the best of them.
+            for row, (time, other) in enumerate(zip(times.amax(1).tolist(), others.amax(1).tolist(), strict=True)):
+                if time + margin > other and times[row].logsumexp(0) > other:
+                    others[row] = -torch.inf
         return scores
 
     def _banned(self, tokens: list[int]) -> Iterator[tuple[int, int | None]]:
