@@ -41,7 +41,8 @@ def attention_weights(
                 torch.softmax(queries[:, own] * op.rules.scale @ keys[own].float().T, -1, out=weights[index])
 
         length, encoder = prompt.first_position + len(tokens), (EncoderKeys.of([encoded]), table)
-        model.load(bucket.arena, table, bucket.arena.scratch_cache, length, encoder=encoder)
+        adapters = [prompt.adapter], table["row"]
+        model.load(bucket.arena, table, bucket.arena.scratch_cache, length, encoder=encoder, adapters=adapters)
         model(bucket.arena, after_layer)
         runner.ranks.all_reduce(weights)
     return weights

@@ -4,6 +4,7 @@ import copy
 import sys
 from unittest import mock
 
+import peft
 import pytest
 import torch
 
@@ -94,6 +95,16 @@ def test_token_timestamps_on_every_back_end(device):
     request = {name: x.to(device) if torch.is_tensor(x) else x for name, x in REQUESTS["long and unequal"].items()}
     engine = init_inference(copy.deepcopy(stock))
     assert_same_times(engine.generate(**request, **TIMED), stock.generate(**request, **TIMED))
+
+
+def test_token_timestamps_follow_an_adapter():
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["q_proj", "k_proj"], lora_alpha=32, init_lora_weights=False)
+    stock, request = peft.get_peft_model(stock_model(), config).eval(), sounds(140, 90) | TIMED
+    engine = init_inference(copy.deepcopy(stock))
+    with in_loop("ours", engine.module):
+        actual = engine.generate(**request)
+    assert_same_times(actual, stock.generate(**request))
 
 
 def test_attention_weights_match_stock_with_a_narrow_cache(pair, monkeypatch):
