@@ -3,22 +3,26 @@
 apt-get install asterisk-core-sounds-en asterisk-core-sounds-en-g722 pocketsphinx-testdata
 pip install ".[media]" onnxruntime onnx onnx-ir av
 python scripts/bench_speech.py speed|errors [ENGINE...]
+python scripts/bench_speech.py parakeet  # Eight layers of the 0.6B encoder's shape, with random weights.
 """
 
 import argparse
+import copy
 import gzip
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from rapidfuzz.distance import Levenshtein
 
-from inference import from_pretrained
+from inference import from_pretrained, init_inference
 from inference.evaluate import media
 
 NAME, RATE = "facebook/wav2vec2-base-960h", 16000
@@ -58,11 +62,15 @@ def prompts(root: Path) -> Iterator[Recording]:
             yield normalized(samples / 32768), words(text)
 
 
+def _call(model: Any, audio: np.ndarray) -> np.ndarray:
+    return model(torch.from_numpy(audio))[0].float().numpy()
+
+
 def load(engine: str, folder: Path, clips: list[np.ndarray]) -> Engine:
     if not engine.startswith("onnx-"):
         is_stock = engine == "stock"
         model = transformers.AutoModelForCTC.from_pretrained(NAME) if is_stock else from_pretrained(NAME, dtype=engine)
-        return lambda x: model(torch.from_numpy(x)).logits.float().numpy()
+        return partial(_call, model)
     import onnxruntime
     from peers import wav2vec2_onnx
 
@@ -76,10 +84,17 @@ def load(engine: str, folder: Path, clips: list[np.ndarray]) -> Engine:
     return lambda x: session.run(["logits"], {"input_values": x})[0]
 
 
-def speed(engines: dict[str, Engine], speech: np.ndarray, rounds: int) -> None:
-    """Print the median time of each engine. They take turns, after a pause in which the last one's threads stop."""
+def random_parakeet() -> dict[str, Engine]:
+    stock = transformers.ParakeetEncoder(transformers.ParakeetEncoderConfig(num_hidden_layers=8)).eval()
+    models = {dtype: init_inference(copy.deepcopy(stock), dtype=dtype) for dtype in ("fp32", "int8")}
+    return {name: partial(_call, model) for name, model in ({"stock": stock} | models).items()}
+
+
+def speed(engines: dict[str, Engine], inputs: Callable[[int], np.ndarray], rounds: int) -> None:
+    """Print the median time of each engine, on the `inputs` for so many seconds. They take turns, after a pause in
+    which the last one's threads stop."""
     for seconds, calls in (2, 7), (30, 1):
-        audio = normalized(np.resize(speech, seconds * RATE))
+        audio = inputs(seconds)
         times: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(1 + rounds):
             for name, engine in engines.items():
@@ -102,7 +117,7 @@ def errors(name: str, engine: Engine, recordings: list[Recording]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["speed", "errors"])
+    parser.add_argument("measure", choices=["speed", "errors", "parakeet"])
     parser.add_argument("engines", nargs="*", default=ENGINES, help=", ".join(ENGINES))
     parser.add_argument("--root", type=Path, default=Path("/"), help="where the Debian packages were unpacked")
     parser.add_argument("--onnx", type=Path, default=Path("build/wav2vec2-onnx"), help="keeps the exported models")
@@ -110,15 +125,17 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.engines) - set(ENGINES):
         parser.error(f"there is no engine {min(unknown)}")
+    torch.set_grad_enabled(False)
+    if args.measure == "parakeet":
+        return speed(random_parakeet(), lambda seconds: torch.randn(1, 100 * seconds, 80).numpy(), args.rounds)
     book = list(audiobook(args.root))
     clips = [audio for audio, _ in book]
-    with torch.no_grad():
-        if args.measure == "speed":
-            speed({name: load(name, args.onnx, clips) for name in args.engines}, np.concatenate(clips, 1), args.rounds)
-            return
-        recordings = [*book, *prompts(args.root)]
-        for name in args.engines:
-            errors(name, load(name, args.onnx, clips), recordings)
+    if args.measure == "speed":
+        engines, speech = {name: load(name, args.onnx, clips) for name in args.engines}, np.concatenate(clips, 1)
+        return speed(engines, lambda seconds: normalized(np.resize(speech, seconds * RATE)), args.rounds)
+    recordings = [*book, *prompts(args.root)]
+    for name in args.engines:
+        errors(name, load(name, args.onnx, clips), recordings)
 
 
 if __name__ == "__main__":

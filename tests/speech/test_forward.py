@@ -14,6 +14,7 @@ from inference.hf.conversion.tolerance import SelfCheckError
 from inference.layers import frontend
 
 from .. import tiny
+from ..adapters import models as adapters
 from ..cases import cases
 from ..families.backends import MAIN, TOLERANCE, on_main_backends
 from ..hf.compare import assert_same
@@ -192,3 +193,16 @@ def test_the_audio_classification_pipeline_matches_stock():
         for row in classifier(sounds, batch_size=2)
     ]
     assert init_inference(classifier, allow_linear=False)(sounds, batch_size=2) == expected
+
+
+@pytest.mark.parametrize(("name", "unfused"), [("wav2vec2", "projection"), ("parakeet", "relative_k_proj")])
+def test_lora_is_fused_in_the_blocks_and_right_elsewhere(name, unfused):
+    configs = {"blocks": adapters.CONFIGS["qv"], "other": {"target_modules": [unfused]}}
+    stock, engine = adapters.pair(models.model(name), configs)
+    inputs = models.inputs(models.model(name))
+    assert_same(engine(**inputs), stock(**inputs))
+    for model in stock, engine:
+        model.set_adapter("other")
+        model.requires_grad_(False)
+    with pytest.warns(UserWarning, match=f"cannot fuse a LoRA adapter on .*{unfused}"):
+        assert_same(engine(**inputs), stock(**inputs))
