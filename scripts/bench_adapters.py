@@ -1,7 +1,9 @@
 """Times models with and without LoRA adapters on every linear layer, as Markdown for docs/adapters.md."""
 
 import argparse
+import inspect
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +11,7 @@ from typing import Any
 
 import peft
 import torch
+import transformers
 from bench_stock import interleaved
 
 from inference import from_pretrained, terminal
@@ -18,6 +21,7 @@ from inference.hf.checkpoint import reset_generation_config
 NAMES = ["a", "b", "c", "d"]
 CALLERS, PROMPT, NEW, PREFILL = 8, 32, 64, 512
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 Call = Callable[[], Any]
 
 
@@ -27,6 +31,7 @@ def engines(name: str, args: argparse.Namespace) -> tuple[Any, Any]:
     for engine in plain, adapted:
         reset_generation_config(engine.module)
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "Already found a `peft_config`")
     for adapter in NAMES:
         adapted.add_adapter(peft.LoraConfig(r=args.rank, target_modules="all-linear"), adapter)
     for path, weight in adapted.named_parameters():
@@ -66,7 +71,7 @@ def decoder(args: argparse.Namespace) -> list[dict[str, Any]]:
     def own_loop(engine: Any) -> None:
         output = engine(ids[:1])
         for _ in range(NEW - 1):
-            output = engine(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
+            output = engine(output.logits[:, -1:].argmax(-1), **{CACHE: output[CACHE]})
 
     cases: dict[str, tuple[int, Call, Call]] = {
         "One request": (NEW, partial(plain, ids[:1]), partial(adapted, ids[:1])),
@@ -75,7 +80,11 @@ def decoder(args: argparse.Namespace) -> list[dict[str, Any]]:
             partial(plain, ids),
             partial(adapted, ids, adapter_names=names),
         ),
-        "Eight threads, under four adapters": (CALLERS * NEW, partial(at_once, plain_threads), partial(at_once, threads)),
+        "Eight threads, under four adapters": (
+            CALLERS * NEW,
+            partial(at_once, plain_threads),
+            partial(at_once, threads),
+        ),
         f"Prefill of {PREFILL} tokens": (
             PREFILL,
             partial(plain, long, max_new_tokens=1),

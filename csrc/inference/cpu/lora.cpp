@@ -14,7 +14,7 @@ namespace {
 constexpr int kStrip = kLoraStrip;
 constexpr int kTileRows = kRegisters >= 32 ? 8 : 4;
 constexpr int64_t kChunk = 256;  // The shrink sums this many inputs at a time, so that threads can share one strip.
-constexpr int64_t kMinRowsPerThread = 2 * kTileRows;  // With fewer, the threads share the weights and not the rows.
+constexpr int64_t kMinRowsPerThread = 8;  // With fewer, the threads share the weights and not the rows.
 constexpr int64_t kPrefetchBytes = 4096;
 
 // A format has the type of its weights, that of the inputs which they multiply, and `add_pair`. That adds the products

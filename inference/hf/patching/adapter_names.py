@@ -16,7 +16,7 @@ from torch import nn
 from .peft_layers import find_peft_layers
 
 NO_ADAPTER = "__base__"
-_HOOK_ID = -1  # torch counts its ids from 0 in each process, so one of those could be taken after unpickling.
+HOOK_ID = -1  # torch counts its ids from 0 in each process, so one of those could be taken after unpickling.
 _ID_ARGUMENTS = "input_ids", "inputs"
 T = TypeVar("T")
 
@@ -89,9 +89,9 @@ def _choosing(model: Any, names: Any, args: tuple[Any, ...], kwargs: dict[str, A
     chosen.check_exist()
     chosen.check_rows(args, kwargs)
     for layer in layers:
-        if _HOOK_ID not in layer._forward_pre_hooks:
-            layer._forward_pre_hooks_with_kwargs[_HOOK_ID] = True
-            layer._forward_pre_hooks[_HOOK_ID] = pass_names
+        if HOOK_ID not in layer._forward_pre_hooks:
+            layer._forward_pre_hooks_with_kwargs[HOOK_ID] = True
+            layer._forward_pre_hooks[HOOK_ID] = pass_names
     token = _current.set(chosen)
     try:
         yield

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import xxhash
 from torch import nn
@@ -15,7 +16,9 @@ from ...weights.entries import model_entries
 from . import adapter_names
 from .adapter_names import NO_ADAPTER
 from .peft_layers import variant_of
-from .watch import Watch, has_user_hooks
+from .watch import Watch
+
+_OUR_HOOKS = {adapter_names.HOOK_ID}
 
 
 class UnfusedAdapter(Exception):
@@ -33,12 +36,19 @@ class _Reading:
 
     def digest(self) -> str:
         """Hash every weight. Nothing cheaper is safe: a write through `.data`, as in a hot swap, leaves no trace."""
-        tensors = [tensor for updates in self.updates.values() for a, b, _ in updates for tensor in (a, b)]
-        scalings = [(path, [update.scaling for update in updates]) for path, updates in self.updates.items()]
-        state = xxhash.xxh3_128(repr((scalings, [(tensor.dtype, len(tensor)) for tensor in tensors])).encode())
-        for tensor in tensors:
-            state.update(tensor.detach().contiguous().view(torch.uint8).numpy(force=True).data)
+        updates = [update for updates in self.updates.values() for update in updates]
+        arrays = [_as_array(tensor) for a, b, _ in updates for tensor in (a, b)]
+        numbers = [update.scaling for update in updates] + [*map(len, self.updates.values()), *map(len, arrays)]
+        state = xxhash.xxh3_128(np.array(numbers + [array.dtype.num for array in arrays]).data)
+        for part in " ".join(self.updates).encode(), *arrays:
+            state.update(part)  # type: ignore[arg-type]
         return state.hexdigest()
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    """Return a contiguous array of the tensor's bits. It shares the memory of an ordinary tensor on the CPU."""
+    bits = tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+    return np.ascontiguousarray(bits.numpy(force=True))
 
 
 class StackLora:
@@ -123,14 +133,18 @@ class StackLora:
         reading, layers = _Reading(), self._watch.lora_layers
         _check_forward(layers)
         for path, layer in layers.items():
-            if has_user_hooks(layer) or "forward" in vars(layer):
+            attributes = vars(layer)  # A module's own attribute lookup is slow, and this runs at every call.
+            is_hooked = attributes["_forward_hooks"] or attributes["_forward_pre_hooks"].keys() - _OUR_HOOKS
+            if is_hooked or "forward" in attributes:
                 raise UnfusedAdapter(f"a hook or a patched forward on the LoRA layer {path}")
-            if layer.merged_adapters and (layer.disable_adapters or name is not None):
+            is_disabled, is_merged = attributes["_disable_adapters"], attributes["merged_adapters"]
+            if is_merged and (is_disabled or name is not None):
                 raise UnfusedAdapter("an adapter that was merged into the weights, but not unloaded")
-            if layer.disable_adapters or layer.merged_adapters or name == NO_ADAPTER:
+            if is_disabled or is_merged or name == NO_ADAPTER:
                 continue
-            for active in layer.active_adapters if name is None else (name,):
-                if (update := _read_update(path, layer, active, reading)) is None:
+            names = attributes["_active_adapter"] if name is None else name
+            for active in (names,) if isinstance(names, str) else names:
+                if (update := _read_update(path, attributes, active, reading)) is None:
                     continue
                 if needs_gradients and (update.a.requires_grad or update.b.requires_grad):
                     raise UnfusedAdapter(f"a gradient through the adapter {active!r} (use torch.no_grad())")
@@ -146,21 +160,26 @@ def _check_forward(layers: Mapping[str, Any]) -> None:
             raise UnfusedAdapter("a replaced forward of PEFT's LoRA layers")
 
 
-def _read_update(path: str, layer: Any, name: str, reading: _Reading) -> Update | None:
-    parts = layer._modules
-    a, b, scaling = parts["lora_A"]._modules.get(name), parts["lora_B"]._modules.get(name), layer.scaling.get(name)
+def _read_update(path: str, attributes: dict[str, Any], name: str, reading: _Reading) -> Update | None:
+    """Return one adapter's update in the layer that has these attributes, or None if it has none there."""
+    parts, scaling = attributes["_modules"], attributes["scaling"].get(name)
+    a, b = parts["lora_A"]._modules.get(name), parts["lora_B"]._modules.get(name)
     if a is None or b is None or scaling is None:
         return None
-    if variant := variant_of(layer, name):
+    if variant := variant_of(attributes, name):
         raise UnfusedAdapter(f"the adapter {name!r}, which has {variant}")
     dropout = parts["lora_dropout"]._modules.get(name)
     if type(dropout) is not nn.Identity and getattr(dropout, "training", False):
         raise UnfusedAdapter(f"the dropout of the adapter {name!r} in training mode (call eval())")
-    for part in a, b:
-        if type(part) is not nn.Linear or part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
-            raise UnfusedAdapter(f"a hook or a replaced module inside the LoRA layer {path}")
-    update = Update(a._parameters["weight"], b._parameters["weight"], float(scaling))
-    if update.a.is_meta or update.b.is_meta:
-        raise UnfusedAdapter(f"the adapter {name!r}, whose weights are not loaded")
     reading.owners.setdefault(name, a)
-    return update
+    return Update(_weight_of(a, path), _weight_of(b, path), float(scaling))
+
+
+def _weight_of(module: nn.Module, path: str) -> torch.Tensor:
+    attributes = vars(module)
+    is_hooked = attributes["_forward_hooks"] or attributes["_forward_pre_hooks"] or "forward" in attributes
+    if type(module) is not nn.Linear or is_hooked:
+        raise UnfusedAdapter(f"a hook or a replaced module inside the LoRA layer {path}")
+    if (weight := attributes["_parameters"]["weight"]).is_meta:
+        raise UnfusedAdapter(f"an adapter whose weights are not loaded, in {path}")
+    return weight

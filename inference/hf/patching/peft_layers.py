@@ -43,11 +43,11 @@ def is_loading_adapter() -> bool:
     return False
 
 
-def variant_of(layer: Any, name: str) -> str | None:
-    """Describe what one adapter of a LoRA layer computes beyond `x A' B' * scaling`, if anything."""
-    if (variant := layer.lora_variant.get(name)) is not None:
+def variant_of(attributes: dict[str, Any], name: str) -> str | None:
+    """Describe what one adapter computes beyond `x A' B' * scaling`, in the LoRA layer with these attributes."""
+    if (variant := attributes["lora_variant"].get(name)) is not None:
         return type(variant).__name__
-    return "lora_bias=True" if layer.lora_bias.get(name) else None
+    return "lora_bias=True" if attributes["lora_bias"].get(name) else None
 
 
 @contextmanager
@@ -74,4 +74,4 @@ def lora_detached(models: Sequence[nn.Module]) -> Iterator[None]:
 
 def _is_plain_lora(layer: Any) -> bool:
     is_innermost = is_lora_linear(layer) and not layer.base_layer._modules
-    return is_innermost and not any(variant_of(layer, name) for name in layer.lora_A)
+    return is_innermost and not any(variant_of(vars(layer), name) for name in layer.lora_A)
