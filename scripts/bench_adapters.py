@@ -4,7 +4,7 @@ import argparse
 import inspect
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ Call = Callable[[], Any]
 
 def engines(name: str, args: argparse.Namespace) -> tuple[Any, Any]:
     """Return an engine that has never had an adapter, and one with four. The first adapter is active."""
+    # Calibration changes only the values of the weights.
     plain, adapted = (from_pretrained(name, dtype=args.dtype, calibrate=False, **speed.TIMING_CONFIG) for _ in range(2))
     for engine in plain, adapted:
         reset_generation_config(engine.module)
@@ -41,7 +42,7 @@ def engines(name: str, args: argparse.Namespace) -> tuple[Any, Any]:
     return plain, adapted.eval()
 
 
-def at_once(calls: list[Call]) -> None:
+def at_once(calls: Sequence[Call]) -> None:
     with ThreadPoolExecutor(len(calls)) as pool:
         for future in [pool.submit(call) for call in calls]:
             future.result()
@@ -106,13 +107,11 @@ def encoder(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    kinds = {"decoder": decoder, "encoder": encoder}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=kinds)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the decoder")
     parser.add_argument("--dtype", default="int8")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     columns = {"work": ("", ""), "without": ("No adapter", ",.0f"), "with": ("With", ",.0f"), "ratio": ("Ratio", ".2f")}
-    print(terminal.markdown(columns, kinds[arguments.kind](arguments)))
+    print(terminal.markdown(columns, decoder(arguments) + encoder(arguments)))

@@ -31,11 +31,7 @@ def init_inference(model: Any, config: ConfigSource = None, **kwargs: Any) -> In
     `config` is an `InferenceConfig`, a dict or the path of a JSON file; keywords override it. A model that cannot be
     fused keeps its forward, on packed linear layers. One that cannot be run at all is refused and left as it was."""
     requested = load_config(config, **kwargs)
-    models = holders.held_models(model)
-    with peft_layers.lora_detached(models):
-        engine = make_engine(model, [Origin(held) for held in models], requested, env.read())
-    peft_model.connect_wrappers(model if isinstance(model, nn.Module) else model.model)
-    return engine
+    return make_engine(model, [Origin(held) for held in holders.held_models(model)], requested, env.read())
 
 
 def from_pretrained(
@@ -107,7 +103,9 @@ def make_engine(
     adapter: AdapterFolder | None = None,
 ) -> InferenceEngine:
     """Convert the origins' models. `adapter` is attached to the first afterwards, when all its weights are real."""
-    settings, runners, linear, towers = convert(model, origins, config, flags)
+    with peft_layers.lora_detached([origin.model for origin in origins]):
+        settings, runners, linear, towers = convert(model, origins, config, flags)
+    peft_model.connect_wrappers(model if isinstance(model, nn.Module) else model.model)
     if adapter is not None:
         adapter.attach(origins[0].model)
         if not config.allow_linear and (change := holders.change(model)):

@@ -30,6 +30,9 @@ class LayerInputs:
         self._late_start = split - split % PANEL  # A panel cannot be cut.
         self._early = _rows_of(weight, 0, split) if split else None
         self._late = _rows_of(weight, self._late_start, weight.outputs)
+        self.pieces = [(self._late, range(self._late_start, weight.outputs))]
+        """The matrices that the projection was cut into, with their rows of it."""
+        self.pieces += [(self._early, range(split))] if self._early else []
         self._norm = Norm.stored("layer_inputs.norm", spec.norm, store)
         self._table = store.tensors.get(f"{LAYER_TABLE}.weight")
         self.given: Buffer = "given_layer_inputs", weight.outputs

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -20,9 +21,10 @@ from .packed import PackedWeight
 from .source import take_runs
 from .store import WeightStore
 
-# These are given whole to `LinearOp`, with a step, and are used in no other way.
+# These are given to `LinearOp`, with a step, and are used in no other way.
 _ADAPTABLE = re.compile(
-    r"project_(in|out)|layers\..*\.(qkv|out|query|kv|up|down|project|queries|low_rank|router|latent_in|latent_out)"
+    r"project_(in|out)|layer_inputs\.project|"
+    r"layers\..*\.(qkv|out|query|kv|up|down|project|queries|low_rank|router|latent_in|latent_out)"
 )
 
 
@@ -65,9 +67,17 @@ def _by_input(strips: Tensor, dtype: torch.dtype) -> Tensor:
 class AdapterPacker:
     """Knows where each linear module of a stack lies in the packed matrices, and packs updates of those modules."""
 
-    def __init__(self, spec: ModelSpec, store: WeightStore, target: Target, outputs: Mapping[str, int]) -> None:
-        """`outputs` has the output size of each of the stack's modules, under its path in the spec."""
-        self._store, self._target, self._outputs = store, target, outputs
+    def __init__(
+        self,
+        spec: ModelSpec,
+        store: WeightStore,
+        target: Target,
+        outputs: Mapping[str, int],
+        pieces: Mapping[str, Sequence[tuple[PackedWeight, range]]],
+    ) -> None:
+        """`outputs` has the output size of each of the stack's modules, under its path in the spec. `pieces` has the
+        entries that a layer multiplies in several matrices, with each one's rows."""
+        self._target, self._outputs = target, outputs
         # bf16 halves the reading, and rounds less than 8-bit activations do.
         is_coarse = store.precision.weights.quantized or store.precision.dtype == torch.bfloat16
         self._dtype = torch.bfloat16 if is_coarse else torch.float32
@@ -75,29 +85,32 @@ class AdapterPacker:
         for entry in model_entries(spec, store.ranks):
             if entry.is_matrix:
                 by_matrix.setdefault(matrix_key(store.matrices[entry.name]), []).append(entry)
-        self._entries = [
+        entries = [
             first
             for first, *others in by_matrix.values()
             if _is_adaptable(first, spec)
             and all(path in outputs for path in first.ref.paths)
             and all(other.ref == first.ref for other in others)  # Modules that share a weight need not share updates.
         ]
-        self.paths = frozenset(path for entry in self._entries for path in entry.ref.paths)
+        self._matrices = [(entry, store.matrices[entry.name]) for entry in entries if entry.name not in pieces]
+        self._matrices += [
+            (replace(entry, rows=(rows,)), piece) for entry in entries for piece, rows in pieces.get(entry.name, ())
+        ]
+        self.paths = frozenset(path for entry in entries for path in entry.ref.paths)
         """The modules that may have updates."""
 
     def pack(self, digest: str, updates: Mapping[str, Sequence[Update]]) -> Adapter:
         """Pack the updates of some of `paths`. Several updates of one module add up."""
         matrices = {}
         with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-            for index, entry in enumerate(self._entries):
+            for index, (entry, weight) in enumerate(self._matrices):
                 if any(path in updates for path in entry.ref.paths):
-                    weight = self._store.matrices[entry.name]
                     a, b = self._stacked(entry, weight, updates)
                     on_torch = self._target.backend_of("linear") == "torch"
                     matrices[matrix_key(weight)] = (
                         LoraMatrix(index, a, b) if on_torch else in_strips(index, a, b, self._dtype)
                     )
-            return Adapter(digest, matrices, len(self._entries), self._dtype, self._target.device)
+            return Adapter(digest, matrices, len(self._matrices), self._dtype, self._target.device)
 
     def _stacked(
         self, entry: Entry, weight: PackedWeight, updates: Mapping[str, Sequence[Update]]

@@ -15,8 +15,9 @@ from ..tasks import models as tasks
 from .models import BASE, NEW_TOKENS, check_generate, pair, recorded_steps
 
 NAMES = ["second", BASE, "first"]
-# These weights are transformed or cut when the model is built, so an adapter on them takes the stock forward.
-UNFUSED = ("kv_b_proj", "per_layer_model_projection", "query_proj", "key_proj", "value_proj", "relative_k_proj")
+# These weights are transformed when the model is built, or lie in a speech front end.
+# An adapter on them takes the stock forward.
+UNFUSED = ("kv_b_proj", "query_proj", "key_proj", "value_proj", "relative_k_proj")
 UNFUSED += ("feature_projection.projection", "subsampling.linear")
 LINEAR = "Linear", "Conv1D", "FalconLinear"
 CONVERT_TARGETS = "peft.utils.transformers_weight_conversion._convert_peft_config_moe"
@@ -57,7 +58,9 @@ def check_tokens(engine, stock, request):
     assert steps and tokens.tolist() == by_row(stock, lambda model: model.generate(**request)).tolist()
 
 
-@pytest.mark.parametrize("family", cases(tiny.CONFIGS, "gpt2", "gpt_neox", "qwen3_5_moe_text", "deepseek_v3", "bert"))
+@pytest.mark.parametrize(
+    "family", cases(tiny.CONFIGS, "gpt2", "gpt_neox", "qwen3_5_moe_text", "deepseek_v3", "gemma4_text", "bert")
+)
 def test_a_text_model_matches_peft(family):
     stock, engine = with_adapters(tiny.model(family))
     batch = tiny.padded([3, 8, 5], "left" if family in tiny.DECODERS else "right")

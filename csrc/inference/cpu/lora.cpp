@@ -80,6 +80,9 @@ FI_INLINE void multiply_strip(const typename F::Weight* strip, const typename F:
   }
 }
 
+// Returns how many lanes of the vector that begins at `at` lie before `end`.
+FI_INLINE int lanes_before(int64_t end, int64_t at) { return int(std::clamp<int64_t>(end - at, 0, kLanes)); }
+
 // Up to kTileRows of the sorted rows that have the same adapter.
 struct Tile {
   const LoraMatrix* matrix;  // Null if they have no update.
@@ -157,7 +160,8 @@ class Lora {
   void for_tiles(Range rows, Visit visit) const {
     for (int64_t first = rows.begin, end; first < rows.end; first = end) {
       const LoraMatrix* adapter = p_.sorted_rows[first].adapter;
-      for (end = first + 1; end < std::min(rows.end, first + kTileRows) && p_.sorted_rows[end].adapter == adapter;) ++end;
+      const int64_t limit = std::min(rows.end, first + kTileRows);
+      for (end = first + 1; end < limit && p_.sorted_rows[end].adapter == adapter;) ++end;
       visit(Tile{adapter && adapter[p_.matrix].rank ? adapter + p_.matrix : nullptr, first, int(end - first)});
     }
   }
@@ -219,7 +223,10 @@ class Lora {
         store_inputs(low_rank_ + r * p_.max_rank + i, sum);
       }
     }
-    with_height(tile, [&](auto height) { p_.only_adds() ? add<height>(tile, panels) : activate<height>(tile, panels); });
+    with_height(tile, [&](auto height) {
+      if (p_.only_adds()) add<height>(tile, panels);
+      else activate<height>(tile, panels);
+    });
   }
 
   // Calls `use(r, column, update)` for one strip of outputs. Returns false if the tile has no update there.
@@ -241,7 +248,7 @@ class Lora {
         float* out = rows[r] + at + column;
         if (r >= tile.count) return;
         if (at + kStrip <= outputs) return store(out, load(out) + update);
-        if (const int n = int(std::min<int64_t>(outputs - at - column, kLanes)); n > 0) store(out, load(out, n) + update, n);
+        if (const int n = lanes_before(outputs, at + column)) store(out, load(out, n) + update, n);
       });
     }
   }
@@ -263,7 +270,8 @@ class Lora {
         const int64_t at = panel * kPanel + half;
         const auto read = [&](int r, int column) __attribute__((always_inline)) {
           if (at + kStrip <= width) return load(rows[r] + at + column);
-          return at + column < width ? load(rows[r] + at + column, int(std::min<int64_t>(width - at - column, kLanes))) : vf{};
+          const int n = lanes_before(width, at + column);
+          return n ? load(rows[r] + at + column, n) : vf{};
         };
         const auto with_update = [&](int r, int column, vf update) __attribute__((always_inline)) {
           store(sums[r] + half + column, read(r, column) + update);

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ... import model_path
 from ...cached import cached_property
 from .location import Location
-from .manifest import CONFIG
+from .manifest import CONFIG, MANIFEST
 
 _WEIGHTS = "adapter_model.safetensors"
+_WHOLE_MODEL_FILES = MANIFEST, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 _MAX_CAUSE_CHARS = 300  # PEFT lists every weight that is at fault.
 _HEAD_WEIGHTS = "classifier.weight", "classifier.out_proj.weight", "score.weight", "qa_outputs.weight"
 # The tasks whose head a base checkpoint may lack, or has no use for.
@@ -121,6 +123,8 @@ class AdapterFolder:
 
 def _is_adapter(location: Location) -> bool:
     if (folder := location.folder) is None:
-        return not location.find(CONFIG) and location.find(model_path.ADAPTER_CONFIG) is not None
+        if location.find(model_path.ADAPTER_CONFIG) is None:
+            return False
+        return not (location.find(CONFIG) and any(map(location.find, _WHOLE_MODEL_FILES)))
     is_whole = (folder / CONFIG).is_file() and any(map(model_path.is_weight_file, os.listdir(folder)))
     return (folder / model_path.ADAPTER_CONFIG).is_file() and not is_whole

@@ -117,7 +117,8 @@ class StackLora:
     def _get_packer(self) -> AdapterPacker:
         if self._packer is None:
             model = self._runner.model
-            self._packer = AdapterPacker(model.spec, model.store, model.target, self._outputs)
+            pieces = {"layer_inputs.project": model.layer_inputs.pieces} if model.layer_inputs else {}
+            self._packer = AdapterPacker(model.spec, model.store, model.target, self._outputs, pieces)
         return self._packer
 
     def _chosen(self) -> adapter_names.AdapterNames | None:

@@ -112,6 +112,8 @@ class Watch:
             return "training mode (call eval())"
         if any(map(has_user_hooks, inner)):
             return "forward hooks on inner modules (remove them)"
+        if lora_path := next((path for path, module in modules.items() if is_lora_linear(module)), None):
+            return f"a LoRA adapter on {lora_path}"
         change = next(self._changes(modules), None)
         return change and f"{change.lstrip('.')}, which was changed after init_inference"
 
