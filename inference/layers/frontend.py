@@ -3,6 +3,7 @@ the stack's plan, on a few frames at a time: the first convolutions have many ti
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -127,7 +128,8 @@ class AudioFrontend:
         spec, rows, frames = self.spec, len(audio), self.spec.lengths(audio.shape[1])[-1]
         size = 4 * rows * frames * 2 * (spec.feature_size + self._project.outputs)
         budget.require(size, self._device, f"{rows * frames:,} frames of audio")
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        kind = self._device.type
+        with torch.no_grad(), torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
             features = torch.empty(rows, frames, *self._frame_shapes[-1], dtype=torch.float32, device=self._device)
             for index, row in enumerate(audio):
                 row = row.to(self._device, torch.float32).contiguous().view(len(row), -1, 1)

@@ -13,8 +13,8 @@ struct Tap {
 // Writes activation(bias + the sum of the taps) for `width` channels. With kOneInput, a tap's x is a single value.
 template <Activation A, bool kOneInput>
 void sum_taps(const Tap* taps, int64_t count, const float* bias, int64_t width, float* out) {
-  const auto add = [&](vf& sum, Tap tap, int64_t i, int n) __attribute__((always_inline)) {
-    multiply_add(sum, kOneInput ? splat(*tap.x) : load(tap.x + i, n), load(tap.weights + i, n));
+  const auto term = [](Tap tap, int64_t i, int n) __attribute__((always_inline)) {
+    return (kOneInput ? splat(*tap.x) : load(tap.x + i, n)) * load(tap.weights + i, n);
   };
   constexpr int V = 8;  // Enough sums to hide the latency of the multiplications.
   int64_t start = 0;
@@ -22,12 +22,12 @@ void sum_taps(const Tap* taps, int64_t count, const float* bias, int64_t width, 
     vf sums[V];
     FI_UNROLL for (int v = 0; v < V; ++v) sums[v] = bias ? load(bias + start + v * kLanes) : vf{};
     for (int64_t tap = 0; tap < count; ++tap)
-      FI_UNROLL for (int v = 0; v < V; ++v) add(sums[v], taps[tap], start + v * kLanes, kLanes);
+      FI_UNROLL for (int v = 0; v < V; ++v) sums[v] += term(taps[tap], start + v * kLanes, kLanes);
     FI_UNROLL for (int v = 0; v < V; ++v) store(out + start + v * kLanes, activate<A>(sums[v]));
   }
   for_vectors(width - start, [&](int64_t i, int n) {
     vf sum = bias ? load(bias + start + i, n) : vf{};
-    for (int64_t tap = 0; tap < count; ++tap) add(sum, taps[tap], start + i, n);
+    for (int64_t tap = 0; tap < count; ++tap) sum += term(taps[tap], start + i, n);
     store(out + start + i, activate<A>(sum), n);
   });
 }
@@ -47,10 +47,11 @@ void depthwise_conv(const DepthwiseConvParams& params, Context& context) {
   const Range mine = context.share(p.frames * p.bins);
   Tap* const taps = context.scratch<Tap>(p.time_taps * p.bin_taps);
   for (int64_t position = mine.begin; taps && position < mine.end; ++position) {
+    const int64_t frame = position / p.bins, bin = position % p.bins;
     int64_t count = 0;
     for (int64_t time_tap = 0; time_tap < p.time_taps; ++time_tap)
       for (int64_t bin_tap = 0; bin_tap < p.bin_taps; ++bin_tap)
-        if (const float* x = tap_input(p, position, time_tap, bin_tap))
+        if (const float* x = tap_input(p, frame, bin, time_tap, bin_tap))
           taps[count++] = {x, p.weights + (time_tap * p.bin_taps + bin_tap) * p.channels};
     sum(taps, count, p.bias, p.channels, p.out + position * p.channels);
   }

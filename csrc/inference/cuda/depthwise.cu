@@ -15,7 +15,7 @@ __global__ void depthwise_conv_kernel(DepthwiseConvParams p) {
   float sum = p.bias ? p.bias[channel] : 0;
   for (int64_t time_tap = 0; time_tap < p.time_taps; ++time_tap)
     for (int64_t bin_tap = 0; bin_tap < p.bin_taps; ++bin_tap)
-      if (const float* x = tap_input(p, position, time_tap, bin_tap))
+      if (const float* x = tap_input(p, position / p.bins, position % p.bins, time_tap, bin_tap))
         sum += x[p.x_channels == 1 ? 0 : channel] * p.weights[(time_tap * p.bin_taps + bin_tap) * p.channels + channel];
   p.out[position * p.channels + channel] = activate(sum, p.activation);
 }

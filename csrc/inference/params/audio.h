@@ -22,10 +22,10 @@ struct DepthwiseConvParams {
             weights, bias, activation, out)
 };
 
-// Returns the channels that one tap reads for the output at `position`, which is t * bins + f. Null stands for zeros.
-FI_SHARED const float* tap_input(const DepthwiseConvParams& p, int64_t position, int64_t time_tap, int64_t bin_tap) {
-  const int64_t t = p.start + position / p.bins * p.stride + time_tap;
-  const int64_t f = position % p.bins * p.stride - p.padding + bin_tap;
+// Returns the channels that one tap reads for one output. Null stands for zeros.
+FI_SHARED const float* tap_input(const DepthwiseConvParams& p, int64_t frame, int64_t bin, int64_t time_tap,
+                                 int64_t bin_tap) {
+  const int64_t t = p.start + frame * p.stride + time_tap, f = bin * p.stride - p.padding + bin_tap;
   return t < 0 || t >= p.x_frames || f < 0 || f >= p.x_bins ? nullptr : p.x + (t * p.x_bins + f) * p.x_channels;
 }
 

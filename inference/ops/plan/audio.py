@@ -11,7 +11,7 @@ from torch import Tensor
 from ...batching.step import Step
 from ...config import Activation
 from ...runtime import abi
-from ...runtime.plan import submit_python
+from ...runtime.plan import bind, submit_python
 from ...runtime.target import Target
 from ...weights.formats import BF16, FP16, FP32
 from ...weights.packed import PackedWeight
@@ -20,6 +20,7 @@ from .base import PlanOp, check_rows
 from .linear import LinearOp, activate
 from .projection import Projection
 
+_PRODUCT_KERNELS = {format.kernel for format in (FP32, FP16, BF16, INT8)}
 _MAX_UNFOLDED_ELEMENTS = 1 << 24
 
 
@@ -117,7 +118,7 @@ def _glu_reference(step: Step, x: Tensor, weights: Tensor, bias: Tensor, activat
 
 class ConvProductOp(PlanOp):
     """A convolution over time on a packed `[outputs, taps * channels / groups]` matrix. On the CPU it is one kernel.
-    Elsewhere torch unfolds the input for the linear op."""
+    Elsewhere torch unfolds the input for the linear op. It runs at once, never in a plan."""
 
     name = "linear"
 
@@ -141,26 +142,29 @@ class ConvProductOp(PlanOp):
         self._linear, size = LinearOp(target), weight.outputs // groups
         rows = (partial(torch.arange, start, start + size, device="cpu") for start in range(0, weight.outputs, size))
         self._projections = [Projection(weight, self._linear, size, group_rows) for group_rows in rows]
-        self._has_kernel = weight.format.kernel in (format.kernel for format in (FP32, FP16, BF16, INT8))
+        self._device, self._call = weight.data.device, None
+        if self._backend(self._device) == "cpu" and weight.format.kernel in _PRODUCT_KERNELS:
+            fields = dict(
+                frames=0, x_frames=0, start=0, x=None, out=None, outputs=weight.outputs, channels=self._channels,
+                taps=taps, stride=stride, groups=groups, tap_scales=tap_scales, weight=weight.data, bias=weight.bias,
+                scales=weight.parts.get("scales"), columns=weight.parts.get("columns"), exact=weight.format.exact,
+                activation=abi.ACTIVATIONS.index(activation),
+            )  # fmt: skip
+            self._kernels = target.kernels(self._device)
+            call = bind(self._kernels, f"conv_product_{weight.format.kernel}", fields)
+            self._call = call.leaving_open(("frames", "x_frames", "start", "x", "out"))
 
     def forward(self, x: Tensor, start: int, out: Tensor) -> None:
         """Convolve `[frames, channels]` into `[frames, outputs]`. The first output reads the frames from `start` on,
         and frames outside `x` are zero."""
-        weight, device = self._weight, self._weight.data.device
-        check_rows(device, len(x), x=(x, self._channels))
-        check_rows(device, len(out), out=(out, weight.outputs))
-        if not len(out):
-            return
-        if self._backend(device) != "cpu" or not self._has_kernel:
-            submit_python(partial(self._unfold_and_multiply, x, start, out))
-            return
-        self._launch(
-            "conv_product", weight.format, device, len(out) * weight.data.numel(),
-            frames=len(out), outputs=weight.outputs, x_frames=len(x), channels=self._channels, taps=self._taps,
-            stride=self._stride, start=start, groups=self._groups, x=x, tap_scales=self._tap_scales, weight=weight.data,
-            bias=weight.bias, scales=weight.parts.get("scales"), columns=weight.parts.get("columns"),
-            exact=weight.format.exact, activation=abi.ACTIVATIONS.index(self._activation), out=out,
-        )  # fmt: skip
+        frames, x_frames = out.shape[0], x.shape[0]
+        check_rows(self._device, x_frames, x=(x, self._channels))
+        check_rows(self._device, frames, out=(out, self._weight.outputs))
+        if frames and self._call is None:
+            self._unfold_and_multiply(x, start, out)
+        elif frames:
+            work = frames * self._weight.data.numel()
+            self._kernels.launch(self._call, self._device, work, frames, x_frames, start, x.data_ptr(), out.data_ptr())
 
     def _unfold_and_multiply(self, x: Tensor, start: int, out: Tensor) -> None:
         taps, stride, chunk = self._taps, self._stride, max(_MAX_UNFOLDED_ELEMENTS // self._weight.inputs, 1)
