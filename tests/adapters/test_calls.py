@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from inference import init_inference
+from inference.engine.shared_passes import PassQueue
 
 from .. import tiny
 from ..families.backends import TOLERANCE, on_main_backends
@@ -98,6 +99,17 @@ def test_several_active_adapters_add_up():
     for model in stock, engine:
         model.base_model.set_adapter(["qv", "all"])
     check_generate(engine, stock, **BATCH)
+
+
+def test_forwards_that_share_a_pass_keep_their_adapters(monkeypatch):
+    (stock, engine), passes = pair(tiny.model("llama", transformers.AutoModel)), []
+    calls = [{"input_ids": BATCH["input_ids"][1:3], "adapter_names": names} for names in (NAMES[:2], NAMES[2:4])]
+    calls.insert(1, {"input_ids": BATCH["input_ids"][4:], "adapter_names": [BASE]})
+    monkeypatch.setattr(PassQueue, "run", lambda queue, request, *_: passes.append(request))
+    for call in calls:
+        engine(**call, use_cache=False)
+    engine._runner._run_together(passes)
+    assert_same([queued.result for queued in passes], [stock(**call).last_hidden_state for call in calls])
 
 
 def test_a_classifier_takes_each_adapter_with_its_own_head():

@@ -12,6 +12,7 @@ from ..hf.compare import assert_same
 from ..multimodal import models as multimodal
 from ..speech import models as speech
 from ..tasks import models as tasks
+from ..tasks import test_whisper as whisper
 from .models import BASE, NEW_TOKENS, check_generate, pair, recorded_steps
 
 NAMES = ["second", BASE, "first"]
@@ -105,3 +106,10 @@ def test_an_adapter_on_a_transformed_weight_takes_the_stock_forward(family, targ
     ids = torch.tensor([[5, 9, 30, 7]])
     with pytest.warns(UserWarning, match=f"a LoRA adapter on .*{target}"):
         assert_same(engine(ids).logits, stock(ids).logits)
+
+
+def test_whisper_refuses_names_that_no_longer_fit_after_a_row_has_ended():
+    """The two beams of the remaining row must not pass for the two rows."""
+    _, engine = pair(whisper.stock_model(), {"default": {"target_modules": r".*decoder.*q_proj"}})
+    with pytest.raises(ValueError, match="2 names, but a layer with an adapter has 2 rows"):
+        engine.generate(**whisper.sounds(400, 100), language="en", num_beams=2, adapter_names=["default", BASE])

@@ -29,9 +29,9 @@ class GenerationAdapters:
         except UnfusedAdapter as error:
             return str(error)
 
-    def for_rows(self, model: Any, rows: int) -> list[Adapter | None]:
+    def for_rows(self, model: Any, rows: int, is_expanded: bool) -> list[Adapter | None]:
         try:
-            return adapter_names.for_rows(self._current(model).choose() or [None], rows)
+            return adapter_names.for_rows(self._current(model).choose() or [None], rows, is_expanded)
         except UnfusedAdapter as error:
             raise NeedsStockLoop(str(error)) from None
 

@@ -1,6 +1,7 @@
 """`generate` on the scheduler. A request that our loops cannot serve runs transformers' loop on our forward."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,10 +58,10 @@ class Generate(Replacement):
         prompt, speculate = Prompt(token_ids, self.first_position, adapter=adapter), self.runner.config.speculate
         return [Sequence(prompt, params, seed, NgramDrafter() if speculate else None) for seed in seeds]
 
-    def adapters(self, rows: int) -> list[Adapter | None]:
+    def adapters(self, rows: int, is_expanded: bool = False) -> list[Adapter | None]:
         """Return each row's LoRA adapter: that of the running call's `adapter_names`, or else the active one. Ask
-        `fallback_reason` first."""
-        return self._adapters.for_rows(self.module, rows) if self._watch.lora_layers else [None] * rows
+        `fallback_reason` first. With `is_expanded`, there is a row for each beam or returned sequence."""
+        return self._adapters.for_rows(self.module, rows, is_expanded) if self._watch.lora_layers else [None] * rows
 
     def check_is_text(self, token_ids: list[int], name: str) -> None:
         """Refuse a prompt for `sequences` that has a token which stands for an image, a video or a sound."""
@@ -81,7 +82,7 @@ class Generate(Replacement):
                 kwargs.get("streamer"),
                 assistant,
                 compat.has_cache(kwargs),
-                self.adapters,
+                partial(self.adapters, is_expanded=True),
             )
             request = self._without_tokenizer(args, kwargs) | {"custom_generate": loop}
             request = {name: value for name, value in request.items() if name not in ("streamer", "assistant_model")}

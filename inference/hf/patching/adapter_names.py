@@ -58,13 +58,14 @@ def check_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
         current.check_rows(args, kwargs)
 
 
-def for_rows(choices: Sequence[T], rows: int) -> list[T]:
+def for_rows(choices: Sequence[T], rows: int, is_expanded: bool = False) -> list[T]:
     """Return a choice for each of a layer's rows, given one for each of the running call's names. Equal choices fit any
-    number of rows, such as a vision tower's tiles."""
+    number of rows, such as a vision tower's tiles. If the rows are known to be expanded into their copies, fewer must
+    not pass for the call's own: Whisper drops the rows that have ended."""
     if len(set(choices)) <= 1:
         return [*choices[:1]] * rows
-    current = _current.get()
-    if rows not in (len(choices), len(choices) * (current.copies if current else 1)):
+    expanded_rows = len(choices) * (current.copies if (current := _current.get()) else 1)
+    if rows != expanded_rows and (is_expanded or rows != len(choices)):
         raise ValueError(
             f"adapter_names has {len(choices)} names, but a layer with an adapter has {rows} rows of input"
         )
@@ -85,7 +86,7 @@ def _choosing(model: Any, names: Any, args: tuple[Any, ...], kwargs: dict[str, A
     layers = frozenset(layer for _, _, layer in find_peft_layers(model) if _takes_names(layer))
     if layers and not hasattr(model, "peft_config"):
         raise ValueError(f"This {type(model).__name__} is only a part of its model: give adapter_names to a PeftModel")
-    chosen = AdapterNames(model, tuple(names), _copies(model, kwargs), layers)
+    chosen = AdapterNames(model, tuple(names), _copies(model, args, kwargs), layers)
     chosen.check_exist()
     chosen.check_rows(args, kwargs)
     for layer in layers:
@@ -114,8 +115,8 @@ def _has_adapter(layer: Any, name: str) -> bool:
     return "lora_A" in layer._modules and (name in layer.lora_A or name in layer.lora_embedding_A)
 
 
-def _copies(model: nn.Module, kwargs: dict[str, Any]) -> int:
-    configs = kwargs.get("generation_config"), vars(model).get("generation_config")
+def _copies(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    configs = *args[1:2], kwargs.get("generation_config"), vars(model).get("generation_config")
     options = (
         [kwargs.get(name), *(getattr(config, name, None) for config in configs)]
         for name in ("num_beams", "num_return_sequences")
