@@ -160,9 +160,11 @@ class ConvProductOp(PlanOp):
         frames, x_frames = out.shape[0], x.shape[0]
         check_rows(self._device, x_frames, x=(x, self._channels))
         check_rows(self._device, frames, out=(out, self._weight.outputs))
-        if frames and self._call is None:
+        if not frames:
+            return
+        if self._call is None:
             self._unfold_and_multiply(x, start, out)
-        elif frames:
+        else:
             work = frames * self._weight.data.numel()
             self._kernels.launch(self._call, self._device, work, frames, x_frames, start, x.data_ptr(), out.data_ptr())
 
