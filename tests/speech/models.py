@@ -53,6 +53,7 @@ def model(name, attention="eager", **options):
     for module in built.modules():
         if isinstance(module, torch.nn.BatchNorm1d):
             module.running_mean.normal_(0, 0.5, generator=generator)
+            module.num_batches_tracked += 1000
             module.running_var.uniform_(0.5, 2, generator=generator)
         if isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d) and "weight" in module._parameters:
             module.weight.normal_(0, module.weight[0].numel() ** -0.5, generator=generator)

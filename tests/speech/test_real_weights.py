@@ -1,4 +1,4 @@
-"""wav2vec2-base against stock transformers, on synthesized speech."""
+"""wav2vec2-base and Parakeet against stock transformers, on synthesized speech."""
 
 import numpy as np
 import pytest
@@ -32,3 +32,13 @@ def test_the_pipeline_matches_stock_in_chunks_and_with_word_times(speech):  # no
     engine = init_inference(recognizer, allow_linear=False)
     assert all(len(result["text"].split()) > 15 for result in expected)
     assert [engine(np.copy(sound), **options) for sound, options in requests] == expected
+
+
+def test_parakeet_gives_stocks_tokens_for_a_padded_batch(speech):  # noqa: F811
+    name, sounds = "nvidia/parakeet-ctc-0.6b", [speech[0], speech[1][: 12 * 16000]]
+    batch = tf.AutoProcessor.from_pretrained(name)(sounds, sampling_rate=16000, return_tensors="pt")
+    options = {"return_dict_in_generate": True}
+    expected = tf.AutoModelForCTC.from_pretrained(name, dtype="float32").generate(**batch, **options)
+    actual = from_pretrained(name, dtype="fp32", allow_linear=False).generate(**batch, **options)
+    assert torch.equal(actual.sequences, expected.sequences) and len(actual.sequences.unique()) > 20
+    assert tiny.relative_error(actual.logits, expected.logits) < TOLERANCE

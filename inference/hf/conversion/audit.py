@@ -26,6 +26,7 @@ _READ_FROM_MODULES = re.compile(r"inv_freq|inv_timescales|attention_scaling|embe
 # Counts, limits and choices between equivalent computations. They go stale when layers or tables are truncated.
 _NO_EFFECT = re.compile(
     r"vocab_size|layer_id|n_layers|max_(seq_len|\w*positions)|upcast_attn|pretraining_tp|slow_but_exact"
+    r"|num_batches_tracked|^momentum$"
 )
 _STOCK_ACTIVATIONS = {"none": "linear", "gelu_tanh": "gelu_pytorch_tanh"}
 _CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "padding_mode")
