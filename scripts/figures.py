@@ -39,6 +39,7 @@ JOBS = {
     "threads": [["bench_scheduler", "threads", "--rounds=3", "--model=HuggingFaceTB/SmolLM2-135M-Instruct"]],
     "drafts": [["bench_scheduler", "drafts", "--rounds=3"]],
     "reuse": [["bench_scheduler", "reuse", "--rounds=3"]],
+    "adapters": [["bench_adapters", "--rounds=3"]],
     "server": [["bench_server", "clients"]],
     "memory": [["bench_server", "memory"]],
     "ops": [["bench_stock", "ops"]],

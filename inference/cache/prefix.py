@@ -9,6 +9,7 @@ from typing import Any
 
 from ..runtime.abi import PAGE_SLOTS
 from ..system import threads
+from .features import FeatureCache
 from .paged import Page, pages_for
 from .recurrent import RecurrentState
 from .state import CacheState
@@ -30,9 +31,12 @@ class PrefixCache:
         self._max_bytes = int(megabytes * 1e6)
         self._max_entries = max(self._max_bytes // _BYTES_PER_ENTRY, 16)
         self._lock = threads.fork_safe_lock()
+        self.image_features = FeatureCache(self._max_bytes)
+        """It has a budget of its own, but is emptied with the prefixes."""
         self.clear()
 
     def clear(self) -> None:
+        self.image_features.clear()
         with self._lock:
             self._entries: OrderedDict[_Key, CacheState] = OrderedDict()
             self._sorted_keys: list[_Key] = []

@@ -4,6 +4,7 @@ import copy
 import threading
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -86,8 +87,7 @@ def test_a_second_question_runs_neither_the_tower_nor_the_images_tokens(kind, de
     assert prefilled_tokens(engine, first) == 27
     with mock.patch("inference.hf.patching.parameter.Values.read", autospec=True) as read:
         read.side_effect = lambda values: pytest.fail("a tower ran") if "Tower" in repr(values) else values._source()
-        if kind not in ("gemma4_unified", "mistral3"):
-            assert prefilled_tokens(engine, second) == 2
+        assert prefilled_tokens(engine, second) == 2
     check(stock, engine, second)
 
 
@@ -180,6 +180,30 @@ def test_a_tower_that_is_changed_gives_no_stale_features(device):
     for model in stock, engine.module:
         model.model.multi_modal_projector.register_forward_hook(lambda module, inputs, output: -output)
     check(stock, engine, request)
+
+
+@on_torch
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+def test_an_adapters_own_projector_gives_no_stale_features(device):
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["multi_modal_projector"])
+    stock, request = peft.get_peft_model(models.model("llava"), config).eval(), models.with_images("llava")
+    stock.requires_grad_(False).model.model.multi_modal_projector.modules_to_save["default"].linear_2.weight.neg_()
+    engine = init_inference(copy.deepcopy(stock))
+    check(stock, engine, request)
+    with stock.disable_adapter(), engine.disable_adapter():
+        check(stock, engine, request)
+
+
+@on_torch
+def test_features_are_not_kept_under_autocast_or_after_destroy(device):
+    (stock, engine), request = pair("mistral3"), models.with_images("mistral3")
+    with torch.autocast("cpu"):
+        engine.generate(**request, **NEW_TOKENS)
+    check(stock, engine, request)
+    ((features, _),) = engine._runner.prefix_cache.image_features._entries.values()
+    assert list(features) == ["pooler_output"]
+    engine.destroy()
+    assert not engine._runner.prefix_cache.image_features._entries
 
 
 @on_torch

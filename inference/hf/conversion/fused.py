@@ -133,8 +133,8 @@ class FusedConversion:
         freeze_buffers([*fused, model] if hasattr(model, family.logits_bias) else fused, runner.device)
         for forward in filter(None, (*self._forwards, self._wrapper, self._task)):
             forward.install()
-        if self._generates and family.wrapper and ImageCache.applies_to(model.base_model):
-            ImageCache(model.base_model, family.wrapper, self.settings.prefix_cache_mb).install()
+        if self._generates and family.wrapper and ImageCache.applies_to(model):
+            ImageCache(model.base_model, family.wrapper, runner).install()
         if self._generates:
             Generate(model, family, runner, self.runners[1] if family.stack.reads_encoder else None).install()
         if self._generates and not family.others:

@@ -1,6 +1,5 @@
-"""Keeps the features of recent images, so that another question about one does not run the vision tower again."""
+"""Lets `generate` take the features of an image that it has seen from the feature cache."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,13 +9,14 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from ...engine.media import digest_of
+from ...engine.runner import Runner
 from ...families import multimodal
 from ...families.family import Arguments, Wrapper
-from ...system import threads
 from ..patching.replacement import InstanceMethod
 from ..patching.watch import Watch
 
 METHOD = "get_image_features"
+_TOWER_STATES = ("last_hidden_state", "hidden_states", "attentions")  # Large, and not read beside the pooled features.
 _PLAIN = (bool, int, float, str, type(None))
 _generating: ContextVar[bool] = ContextVar("generating", default=False)
 
@@ -32,43 +32,35 @@ def in_use() -> Iterator[None]:
 
 
 class ImageCache(InstanceMethod):
-    """Replaces a multimodal base model's `get_image_features` by one with a thread-safe LRU cache."""
+    """Replaces a multimodal base model's `get_image_features`."""
 
-    def __init__(self, module: Any, wrapper: Wrapper, megabytes: float) -> None:
+    def __init__(self, module: Any, wrapper: Wrapper, runner: Runner) -> None:
         """Construct it after the towers have been converted."""
         super().__init__(module, METHOD)
-        self._split_images, self._max_bytes = wrapper.split_images, int(megabytes * 1e6)
+        self._split_images, self._runner = wrapper.split_images, runner
         self._watch = Watch(module, METHOD, exclude=(multimodal.text_model_name(module) or "",))
-        self._reset()
 
     @staticmethod
-    def applies_to(base_model: Any) -> bool:
-        return hasattr(type(base_model), METHOD) and METHOD not in vars(base_model)
-
-    def _reset(self) -> None:
-        self._lock = threads.fork_safe_lock()
-        self._entries: OrderedDict[int, tuple[Any, int]] = OrderedDict()
-        """By digest, the tower's output and its bytes."""
-
-    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
-        module, attributes = super().__getstate__()
-        return module, {name: value for name, value in attributes.items() if name not in ("_lock", "_entries")}
-
-    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
-        super().__setstate__(state)
-        self._reset()
+    def applies_to(model: Any) -> bool:
+        """Another library's module, such as PEFT's, may have switches that no watch knows of."""
+        modules = (module for tower in multimodal.towers(model).values() for module in tower.modules())
+        is_stock = all(type(module).__module__.startswith(("torch.", "transformers.")) for module in modules)
+        return is_stock and hasattr(type(model.base_model), METHOD) and METHOD not in vars(model.base_model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not _generating.get() or not self._max_bytes or self._watch.fallback_reason(self.module):
+        is_wanted = _generating.get() and self._runner.prefix_cache.image_features.max_bytes
+        if (
+            not is_wanted
+            or torch.is_autocast_enabled(self._runner.device.type)
+            or self._watch.fallback_reason(self.module)
+        ):
             return self.stock(*args, **kwargs)
         arguments = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
         is_hashable = all(isinstance(leaf, (torch.Tensor, *_PLAIN)) for leaf in tree_leaves(arguments))
         if not is_hashable or not arguments.get("return_dict"):
             return self.stock(*args, **kwargs)
-        if self._split_images is None:
-            return _joined([self._features(arguments)])
         try:
-            images = list(self._split_images(arguments))
+            images = [arguments] if self._split_images is None else list(self._split_images(arguments))
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # Let transformers name the fault.
             images = []
         return _joined([self._features(image) for image in images]) if images else self.stock(*args, **kwargs)
@@ -77,22 +69,13 @@ class ImageCache(InstanceMethod):
         leaves, structure = tree_flatten(dict(sorted(arguments.items())))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         plain = [leaf if isinstance(leaf, _PLAIN) else "tensor" for leaf in leaves]
-        key = digest_of(tensors, repr((structure, plain, list(_settings(self.module.config)))))
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                return self._entries[key][0]
-        output = self.stock(**arguments)
-        if self._split_images is not None:  # These wrappers read only the pooled features.
-            kept = {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
-            output = type(output)(**kept)
-        size = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
-        if size <= self._max_bytes:
-            with self._lock:
-                self._entries[key] = output, size
-                total = sum(size for _, size in self._entries.values())
-                while total > self._max_bytes:
-                    total -= self._entries.popitem(last=False)[1][1]
+        digest = digest_of(tensors, repr((structure, plain, list(_settings(self.module.config)))))
+        cache = self._runner.prefix_cache.image_features
+        if (output := cache.find(digest)) is None:
+            output = self.stock(**arguments)
+            if getattr(output, "pooler_output", None) is not None:
+                output = type(output)(**{name: x for name, x in output.items() if name not in _TOWER_STATES})
+            cache.insert(digest, output, sum(x.nbytes for x in tree_leaves(output) if isinstance(x, torch.Tensor)))
         return output
 
 

@@ -66,7 +66,9 @@ class StockCheckpoint(Pretrained):
                 output_loading_info=True,
                 **options | self._location.options | {"force_download": False},  # The files have just been fetched.
             )
-        missing = sorted(key for key in loading_info["missing_keys"] if "pooler" not in key)
+        # Only training reads wav2vec2's embedding for masked frames, and many checkpoints leave it out.
+        optional = "pooler", "masked_spec_embed"
+        missing = sorted(key for key in loading_info["missing_keys"] if not any(name in key for name in optional))
         if missing and not self.allows_missing:
             raise ValueError(f"{self.name} lacks {len(missing)} weights of {type(model).__name__}: {missing[:3]}")
         return model
