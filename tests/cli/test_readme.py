@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
+from tests import tiny
+from tests.adapters.models import CONFIGS, adapted
 from tests.cli import saved
 from tests.serve import running
 
@@ -90,6 +92,16 @@ def test_every_block_of_figures_has_a_job_and_every_job_a_block(monkeypatch):
 def examples(page, model):
     found = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.M | re.DOTALL)
     return [example.replace(f'"{MODEL}"', repr(model)) for example in found]
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+def test_the_lora_page_runs(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stock = adapted(tiny.model("llama"), {"sql": CONFIGS["all"], "chat": CONFIGS["qv"]})
+    stock.save_pretrained("my-adapters")
+    (example,) = examples("adapters.md", model)
+    exec(example, names := {})
+    assert names["engine"].coverage == "fused" and len(names["tokens"]) == 3
 
 
 def test_the_scheduler_page_runs(model):
