@@ -202,13 +202,6 @@ class Transformer(nn.Module):
         if self.project_out is not None:
             self.linear(arena.hidden, self.project_out, self.outputs(arena), step=arena.step)
 
-    def run_layer(self, layer: int, arena: Arena) -> None:
-        """Run one layer on `arena.hidden`, in place."""
-        for sublayer in self.sublayers:
-            if self._layer_of[sublayer] == layer:
-                sublayer.begin(arena)
-                sublayer.end(arena)
-
     def _begin(self, sublayer: Sublayer, arena: Arena, observe: Observer | None) -> None:
         if sublayer.begins_layer:
             self._before_layer(self._layer_of[sublayer], arena, observe)
