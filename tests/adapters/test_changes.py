@@ -188,3 +188,44 @@ def test_an_adapter_on_a_new_layer_does_not_disturb_the_others():
         torch.manual_seed(1)
         model.add_adapter("mlp", lora(target_modules=["up_proj"]))
     check_generate(engine, stock, input_ids=IDS.repeat(2, 1), adapter_names=["mlp", "qv"])
+
+
+def test_an_adapter_that_was_merged_before_conversion_stays_merged():
+    stock = adapted(tiny.model("llama"), task_type="CAUSAL_LM")
+    stock.merge_adapter()
+    expected = stock(IDS).logits
+    engine = init_inference(stock)
+    with pytest.raises(RuntimeError, match="'all' was merged into weights that are now packed"):
+        engine.unmerge_adapter()
+    assert_same(engine(IDS).logits, expected)
+
+
+def test_a_call_waits_for_a_switch_that_has_reached_only_some_layers(monkeypatch):
+    stock, engine = pair()
+    first, *others = (module for module in engine.modules() if hasattr(module, "lora_A"))
+    first.enable_adapters(False)
+    monkeypatch.setattr("time.sleep", lambda seconds: [layer.enable_adapters(False) for layer in others])
+    with stock.disable_adapter():
+        assert_same(engine(IDS).logits, stock(IDS).logits)
+
+
+def test_layers_that_the_user_has_switched_apart_are_followed(monkeypatch):
+    monkeypatch.setattr("inference.hf.patching.lora._SWITCH_SECONDS", 0)
+    stock, engine = pair()
+    for model in stock, engine:
+        next(module for module in model.modules() if hasattr(module, "lora_A")).enable_adapters(False)
+    assert_same(engine(IDS).logits, stock(IDS).logits)
+
+
+@torch.no_grad()
+def test_a_sum_of_adapters_is_freed_with_any_of_them():
+    _, engine = pair()
+    engine.module.base_model.set_adapter(["all", "qv"])
+    with recorded_steps() as steps:
+        engine.generate(IDS, **NEW_TOKENS)
+    (packed,) = map(weakref.ref, adapters_in(steps[0]))
+    steps.clear()
+    engine.module.base_model.set_adapter("all")
+    engine.delete_adapter("qv")
+    gc.collect()
+    assert packed() is None

@@ -122,6 +122,8 @@ def save_a_prompt(folder):
         (drop_a_weight, ValueError, "does not fit a LlamaForCausalLM: .*missing"),
         (lambda folder: edit_config(folder, r=5), ValueError, "does not fit a LlamaForCausalLM"),
         (save_a_prompt, ValueError, "learned prompt"),
+        (lambda folder: edit_config(folder, init_lora_weights="pissa_niter_4"), ValueError, "changes its base model"),
+        (lambda folder: edit_config(folder, bias="all"), ValueError, "changes its base model"),
     ],
 )
 def test_a_faulty_adapter_is_refused_with_its_cause(damage, error, message, base, tmp_path):

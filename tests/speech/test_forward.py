@@ -142,12 +142,17 @@ def test_bad_audio_is_refused_by_name():
         (waves, torch.zeros(0, 400), None, ValueError, "input_values has shape"),
         (waves, torch.zeros(1, 29), None, ValueError, "needs at least 30"),
         (waves, torch.zeros(1, 400, dtype=torch.int16), None, TypeError, "floating tensor, not torch.int16"),
-        (waves, torch.zeros(2, 400), torch.ones(2, 19), ValueError, r"but input_values needs \[2, 400\]"),
         (spectrograms, torch.zeros(1, 16, 50), None, ValueError, r"not \[batch, frames, 16\]"),
         (spectrograms, torch.zeros(1, 50, 16), torch.full((1, 50), 2), ValueError, "1 at audio and 0 at padding"),
     ]:
         with pytest.raises(error, match=message):
             engine(audio, attention_mask=mask)
+
+
+def test_a_mask_of_another_length_takes_the_stock_forward():
+    (stock, engine), audio, mask = models.pair("wav2vec2"), torch.randn(1, 400), torch.ones(1, 399, dtype=torch.int64)
+    with pytest.warns(UserWarning, match="whose shape is not the audio's"):
+        assert_same(engine(audio, attention_mask=mask).logits, stock(audio, attention_mask=mask).logits)
 
 
 def test_language_adapters_and_edited_convolutions_are_not_fused():

@@ -23,6 +23,7 @@ _WEIGHTS = "adapter_model.safetensors"
 _WHOLE_MODEL_FILES = MANIFEST, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 _MAX_CAUSE_CHARS = 300  # PEFT lists every weight that is at fault.
 _HEAD_WEIGHTS = "classifier.weight", "classifier.out_proj.weight", "score.weight", "qa_outputs.weight"
+_CHANGES_BASE_MODEL = {"init_lora_weights": ("pissa", "olora", "corda", "astra", "loftq"), "bias": ("all", "lora_only")}
 # The tasks whose head a base checkpoint may lack, or has no use for.
 _AUTO_CLASSES = {
     "FEATURE_EXTRACTION": "AutoModel",
@@ -51,6 +52,12 @@ class AdapterFolder:
                 f"{self.name} holds a learned prompt ({config.get('peft_type')}), which only a PeftModel applies: open "
                 f"{base_name}, and give it to PeftModel.from_pretrained"
             )
+        for field, values in _CHANGES_BASE_MODEL.items():
+            if str(config.get(field)).startswith(values):
+                raise ValueError(
+                    f"{self.name} has {field}={config[field]!r}, and so changes its base model: open it with PEFT, and "
+                    "give that model to init_inference"
+                )
         if importlib.util.find_spec("peft") is None:
             raise ValueError(f"{self.name} is a PEFT adapter, and loading it needs peft: pip install peft")
         options = {name: value for name, value in location.options.items() if name not in ("revision", "subfolder")}

@@ -16,9 +16,12 @@ class AudioForward(BodyForward):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         family, arguments = self.family, self._by_name(args, kwargs)
         unfused = next((name for name in family.unfused if arguments.get(name) is not None), None)
+        audio, mask = arguments.get(family.argument), arguments.get("attention_mask")
+        if isinstance(audio, torch.Tensor) and isinstance(mask, torch.Tensor) and mask.shape != audio.shape[:2]:
+            unfused = "an attention_mask whose shape is not the audio's"
         if reason := unfused or self._fallback_reason(arguments, None):
             return self._fall_back_to_stock(reason, *args, **kwargs)
-        (embeddings, features), mask = self.embed(arguments.get(family.argument), arguments.get("attention_mask"))
+        (embeddings, features), mask = self.embed(audio, mask)
         options = {name: arguments.get(name) for name in ("output_hidden_states", "output_attentions")}
         done = self.run(options | {"inputs_embeds": embeddings, "attention_mask": mask}, None, match_masked_rows=True)
         if (adapter := self.module._modules.get(family.adapter)) is not None:
@@ -46,8 +49,6 @@ class AudioForward(BodyForward):
             return frontend(audio), None
         if not isinstance(mask, torch.Tensor):
             raise TypeError(f"attention_mask must be a tensor, not {type(mask).__name__}")
-        if list(mask.shape) != shape[:2]:
-            raise ValueError(f"attention_mask has shape {list(mask.shape)}, but {name} needs {shape[:2]}")
         lengths = [int(length) for length in mask.sum(1).tolist()]
         if not 0 <= min(lengths) <= max(lengths) <= shape[1]:
             raise ValueError("attention_mask must have 1 at audio and 0 at padding")

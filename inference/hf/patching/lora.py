@@ -1,5 +1,7 @@
 """Reads PEFT's LoRA layers in a fused stack, and gives the packed adapters that a call's rows have."""
 
+import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +21,7 @@ from .peft_layers import variant_of
 from .watch import Watch
 
 _OUR_HOOKS = {adapter_names.HOOK_ID}
+_SWITCH_SECONDS = 1.0
 
 
 class UnfusedAdapter(Exception):
@@ -33,6 +36,8 @@ class _Reading:
         """By the module's path in the spec."""
         self.owners: dict[str, nn.Module] = {}
         """For each adapter that takes part, one of its modules, which PEFT drops when it deletes the adapter."""
+        self.switches: list[tuple[bool, tuple[str, ...]]] = []
+        """For each layer, whether it is disabled and, unless the call names its adapter, which ones are active."""
 
     def digest(self) -> str:
         """Hash every weight. Nothing cheaper is safe: a write through `.data`, as in a hot swap, leaves no trace."""
@@ -69,9 +74,12 @@ class StackLora:
     def _reset(self) -> None:
         self._packer: AdapterPacker | None = None
         self._packed: WeakKeyDictionary[nn.Module, dict[tuple[str, ...], Adapter]] = WeakKeyDictionary()
+        self._lasting_switches: set[tuple[object, ...]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_packer", "_packed")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_packer", "_packed", "_lasting_switches")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -104,15 +112,34 @@ class StackLora:
     def adapter(self, name: str | None, needs_gradients: bool = False) -> Adapter | None:
         """Return the adapter of this name as it is now. None stands for the active adapters."""
         packed = None
-        while (reading := self._read(name, needs_gradients)).updates:
+        while (reading := self._read_between_switches(name, needs_gradients)).updates:
             digest, versions = reading.digest(), self._packed.setdefault(next(iter(reading.owners.values())), {})
             # A new packing counts once a second reading agrees, since another thread may be loading or switching.
             for known in versions.get(names := tuple(reading.owners)), packed:
                 if known is not None and known.digest == digest:
+                    if names not in versions:
+                        self._forget_with_any_owner(reading)
                     versions[names] = known
                     return known
             packed = self._get_packer().pack(digest, reading.updates)
         return None
+
+    def _forget_with_any_owner(self, reading: _Reading) -> None:
+        """A sum of adapters is kept under its first one, but must also go when another is deleted."""
+        first, *others = reading.owners.values()
+        for owner in others:
+            weakref.finalize(owner, _forget, weakref.ref(self._packed), weakref.ref(first), tuple(reading.owners))
+
+    def _read_between_switches(self, name: str | None, needs_gradients: bool) -> _Reading:
+        """PEFT switches one layer after another, so wait while they disagree. If that lasts, the user has set them."""
+        deadline = time.monotonic() + _SWITCH_SECONDS
+        while True:
+            reading = self._read(name, needs_gradients)
+            if len(set(reading.switches)) < 2 or tuple(reading.switches) in self._lasting_switches:
+                return reading
+            if time.monotonic() > deadline:
+                self._lasting_switches.add(tuple(reading.switches))
+            time.sleep(0.001)
 
     def _get_packer(self) -> AdapterPacker:
         if self._packer is None:
@@ -139,12 +166,14 @@ class StackLora:
             if is_hooked or "forward" in attributes:
                 raise UnfusedAdapter(f"a hook or a patched forward on the LoRA layer {path}")
             is_disabled, is_merged = attributes["_disable_adapters"], attributes["merged_adapters"]
+            names = attributes["_active_adapter"] if name is None else name
+            names = (names,) if isinstance(names, str) else tuple(names)
+            reading.switches.append((is_disabled, names))
             if is_merged and (is_disabled or name is not None):
                 raise UnfusedAdapter("an adapter that was merged into the weights, but not unloaded")
             if is_disabled or is_merged or name == NO_ADAPTER:
                 continue
-            names = attributes["_active_adapter"] if name is None else name
-            for active in (names,) if isinstance(names, str) else names:
+            for active in names:
                 if (update := _read_update(path, attributes, active, reading)) is None:
                     continue
                 if needs_gradients and (update.a.requires_grad or update.b.requires_grad):
@@ -153,6 +182,11 @@ class StackLora:
         if reading.updates and (others := reading.updates.keys() - self._get_packer().paths):
             raise UnfusedAdapter(f"a LoRA adapter on {min(others)}")
         return reading
+
+
+def _forget(packed_ref: Any, owner_ref: Any, names: tuple[str, ...]) -> None:
+    if (packed := packed_ref()) is not None and (owner := owner_ref()) is not None:
+        packed.get(owner, {}).pop(names, None)
 
 
 def _check_forward(layers: Mapping[str, Any]) -> None:

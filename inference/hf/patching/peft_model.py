@@ -1,13 +1,13 @@
 """Connects PEFT's wrappers to a converted model, whether they were put around it before its conversion or after."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
 from ...engine import InferenceEngine
 from . import adapter_names
-from .parameter import RefuseCasting
+from .parameter import PackedParameter, ReadOnlyError, RefuseCasting
 from .peft_layers import is_peft_class
 from .replacement import InstanceMethod
 
@@ -23,6 +23,16 @@ class _ChooseAdapters(InstanceMethod):
         return adapter_names.choosing(self.module.model, kwargs.get("adapter_names"), args, kwargs)
 
 
+class _RefuseUnmerging(InstanceMethod):
+    """PEFT forgets that an adapter is merged before it writes to the weights, so it must be stopped before that."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ReadOnlyError(
+            f"The adapter {self.module.merged_adapters[0]!r} was merged into weights that are now packed, so it cannot "
+            "be unmerged, disabled or switched. Call unmerge_adapter() before init_inference."
+        )
+
+
 def _is_converted(model: Any) -> bool:
     return isinstance(model, nn.Module) and isinstance(vars(model).get("_apply"), RefuseCasting)
 
@@ -36,6 +46,8 @@ def connect_wrappers(holder: nn.Module) -> None:
     """Connect the wrappers in `holder`, whose models have just been converted."""
     for module in holder.modules():
         _connect(module, module._modules.get("model"))
+        if vars(module).get("merged_adapters") and any(isinstance(x, PackedParameter) for x in module.parameters()):
+            _RefuseUnmerging(module, "unmerge").install()
 
 
 def _on_new_submodule(parent: nn.Module, name: str, child: Any) -> nn.Module | None:
