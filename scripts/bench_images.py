@@ -29,7 +29,7 @@ from inference.bench import speed
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = "Describe this picture in detail.", "What is the weather like?"
-NEW_TOKENS = 64
+NEW_TOKENS, DECODE_TURNS = 64, 20
 COLUMNS = {
     "engine": ("", ""),
     "tokens": ("Prompt tokens", "d"),
@@ -126,14 +126,19 @@ def main() -> None:
     with ExitStack() as stack:
         if args.llama_server:
             engines["llama.cpp"] = partial(time_llama_cpp, stack.enter_context(llama_server(args)))
+        seen = pictures(args.rounds)
         rounds = [
             {name: [ask(picture, question) for question in QUESTIONS] for name, ask in engines.items()}
-            for picture in pictures(args.rounds)
+            for picture in seen
         ]
+        # An answer takes a fraction of a second, so decoding gets more turns. Stock would run its tower in each.
+        decoders = {name: ask for name, ask in engines.items() if not name.startswith("Stock")}
+        turns = [{name: ask(seen[-1], QUESTIONS[0])[2] for name, ask in decoders.items()} for _ in range(DECODE_TURNS)]
     rows = []
     for name in engines:
         firsts, seconds = zip(*(times[name] for times in rounds), strict=True)
-        row = {"engine": name, "tokens": firsts[0][0], "rate": 1 / median(step for *_, step in firsts + seconds)}
+        steps = [step for *_, step in firsts + seconds] + [turn[name] for turn in turns if name in turn]
+        row = {"engine": name, "tokens": firsts[0][0], "rate": 1 / median(steps)}
         waits = {"first": firsts, "second": seconds} if "alone" not in name else {}
         rows.append(row | {key: 1000 * median(wait for _, wait, _ in times) for key, times in waits.items()})
     print(terminal.markdown(COLUMNS, rows))

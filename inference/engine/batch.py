@@ -124,8 +124,11 @@ class ScheduledBatch:
         self._features: list[tuple[torch.Tensor, Features]] = []
         self._windowed_last: Integers | None = None
         for sequence, rows in token_rows.items():
-            for span in sequence.prompt.media:
-                first_slot = int(table["slot"][rows[0]])
+            media = sequence.prompt.media
+            if not media or sequence.num_computed >= media[-1].stop:
+                continue
+            first_slot = int(table["slot"][rows[0]])
+            for span in media:
                 start, stop = max(span.start, first_slot), min(span.stop, first_slot + len(rows))
                 if start >= stop:
                     continue

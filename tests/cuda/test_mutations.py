@@ -12,7 +12,7 @@ import torch
 from inference import env
 from inference.build import builder
 
-from ..ops import test_linear
+from ..ops import test_linear, test_lora
 from ..test_sanitizers import runtime_library
 from . import emulator, test_kernels
 
@@ -21,6 +21,7 @@ CASES = {
     "attention.cu": partial(test_kernels.test_keys_split_over_blocks, dtype=torch.float32),
     "attention.cuh": partial(test_kernels.test_keys_split_over_blocks, dtype=torch.float32),
     "attention_tiles.cu": partial(test_kernels.test_tiles_of_every_width, dtype=torch.float16, size=64),
+    "lora.cu": partial(test_lora.test_several_adapters_and_none_match_float64, "stacked", torch.float32),
     "mma.cu": partial(test_linear.check, dtype=torch.float16, rows=9, inputs=1100, outputs=16),
     "gemv.cu": partial(test_linear.check, dtype=torch.float32, rows=2, inputs=4100, outputs=16),
     "sample.cu": partial(test_kernels.test_sampling_among_many_equal_logits, vocabulary=700),

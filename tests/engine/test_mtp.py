@@ -185,7 +185,7 @@ def test_random_schedules_with_a_head_give_the_bits_of_plain_decoding(family, dt
     checkpoint(tmp_path, family)
     runner, passes = opened(tmp_path, 0.01, 0.01, dtype=dtype, prefix_cache_mb=0)._runner, count_passes(monkeypatch)
     runner.chunk_size = 64
-    for seed in range(3):
+    for seed in range(6):  # Where Ctrl-C strikes depends on the code's lines, so the head may sit out a whole seed.
         rng = random.Random(seed)
         jobs = [(text(rng.randint(1, 100), seed + at), rng.randint(8, 24), kind) for at, kind in enumerate(KINDS)]
         plain = [run_alone(runner, prompt, count, seed, **kind) for prompt, count, kind in jobs]
