@@ -75,7 +75,9 @@ def model(kind, task=None, text_family=None, tied=True, **text):
     text_config = {"model_type": family, "tie_word_embeddings": tied} | copy.deepcopy(tiny._SPECIAL | sizes | text)
     config = transformers.AutoConfig.for_model(kind, text_config=text_config, tie_word_embeddings=tied, **options)
     task = task or (transformers.AutoModel if kind == "embedding_gemma2" else transformers.AutoModelForImageTextToText)
-    return tiny.randomized(task.from_config(config))
+    with torch.random.fork_rng(devices=[]):  # CLIP's class embedding is random, and every rank must build the same.
+        torch.manual_seed(0)
+        return tiny.randomized(task.from_config(config))
 
 
 def no_routing(kind):

@@ -123,7 +123,8 @@ def test_every_pickler_sends_one_packed_copy_of_the_weights(pickler, wide):
 
 
 QUICK = ["gpt2", "gpt_neox", "bert", "qwen2_moe", "marian", "whisper", "clip", "siglip", "dinov2"]
-PICKLABLE = [name for name in (*tiny.CONFIGS, *tasks.MODELS) if name != "dinov2-backbone"]  # Stock's cannot be pickled.
+# Stock's backbones cannot be pickled.
+PICKLABLE = [name for name in (*tiny.CONFIGS, *tasks.MODELS) if not name.endswith("-backbone")]
 
 
 @pytest.mark.parametrize(
