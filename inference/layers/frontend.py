@@ -10,15 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.plan.activations import activate
 from ..ops.plan.audio import ConvProductOp, DepthwiseConvOp, DepthwiseFilters
-from ..ops.plan.linear import LinearOp, activate
-from ..ops.plan.norm import Norm
+from ..ops.plan.linear import LinearOp
 from ..runtime.target import Target
-from ..spec import AudioFrontendSpec, ConvolutionSpec, NormSpec, PositionalConvolution
+from ..spec import AudioFrontendSpec, ConvolutionSpec, PositionalConvolution
 from ..system import budget, huge_pages
 from ..weights.entries.audio import FRONTEND
 from ..weights.store import WeightStore
 from .conformer import batch_norm_terms
+from .sublayer import stored_norm
 
 _CHUNK_BYTES = 16 << 20  # The first convolution's result should still be in the CPU's cache when the second reads it.
 _GPU_CHUNK_BYTES = 256 << 20
@@ -31,15 +32,11 @@ class Embedded(NamedTuple):
     """The input of the projection."""
 
 
-def _norm(name: str, spec: NormSpec | None, store: WeightStore) -> Norm | None:
-    return None if spec is None else Norm.stored(name, spec, store)
-
-
 class _Convolution:
     """One convolution with its norm and its activation, on `[frames, bins, channels]`."""
 
     def __init__(self, spec: ConvolutionSpec, name: str, store: WeightStore, target: Target) -> None:
-        self.spec, self._norm = spec, _norm(f"{name}.norm", spec.norm, store)
+        self.spec, self._norm = spec, stored_norm(f"{name}.norm", spec.norm, store)
         self._frame_norm = None if spec.norms_over_time else self._norm
         activation = spec.activation if self._frame_norm is None else "none"
         self.filters: DepthwiseFilters | None = None
@@ -110,11 +107,11 @@ class AudioFrontend:
             _Convolution(convolution, f"{FRONTEND}.convolutions.{index}", store, target)
             for index, convolution in enumerate(spec.convolutions)
         ]
-        self._feature_norm = _norm(f"{FRONTEND}.feature_norm", spec.feature_norm, store)
+        self._feature_norm = stored_norm(f"{FRONTEND}.feature_norm", spec.feature_norm, store)
         self._project, self._linear = store.matrices[f"{FRONTEND}.project"], LinearOp(target)
         positions = spec.positions
         self._positions = None if positions is None else _Positions(positions, f"{FRONTEND}.positions", store, target)
-        self._out_norm = _norm(f"{FRONTEND}.out_norm", spec.out_norm, store)
+        self._out_norm = stored_norm(f"{FRONTEND}.out_norm", spec.out_norm, store)
 
         bins = spec.lengths(spec.bins)[1:] if spec.bins else [1] * len(spec.convolutions)
         self._frame_shapes = [(size, conv.outputs) for size, conv in zip(bins, spec.convolutions, strict=True)]

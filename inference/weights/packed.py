@@ -52,6 +52,10 @@ class PackedWeight:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.data, self.bias, *self.parts.values()) if tensor is not None)
 
+    def ungated(self) -> "PackedWeight":
+        """Return a view of the same data whose product has one output for each stored row, with no gate applied."""
+        return replace(self, layout=replace(self.layout, outputs=self.layout.stored_rows, gated=False))
+
     def kernel_fields(self) -> dict[str, Any]:
         parts = {name: self.parts.get(name) for name in NO_WEIGHT}
         return parts | {"weight": self.data, "variant": self.format.variant}

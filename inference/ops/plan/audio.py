@@ -16,8 +16,9 @@ from ...runtime.target import Target
 from ...weights.formats import BF16, FP16, FP32
 from ...weights.packed import PackedWeight
 from ...weights.quantized import INT8
+from .activations import activate
 from .base import PlanOp, check_rows
-from .linear import LinearOp, activate
+from .linear import LinearOp
 from .projection import Projection
 
 _PRODUCT_KERNELS = {format.kernel for format in (FP32, FP16, BF16, INT8)}

@@ -1,6 +1,5 @@
 """A matrix product whose inputs and outputs are clamped to learned bounds, as in Gemma 4's vision tower."""
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ class ClippedLinearOp(LinearOp):
     def __init__(self, target: Target, weight: PackedWeight, bounds: Bounds) -> None:
         super().__init__(target)
         layout, self._input_bounds = weight.layout, bounds.inputs
-        self._ungated = replace(weight, layout=replace(layout, outputs=layout.stored_rows, gated=False))
+        self._ungated = weight.ungated()
         self._output_bounds = [
             layout.stored_order(bound.to(weight.data.device), slice(0, layout.stored_rows)) for bound in bounds.outputs
         ]

@@ -73,7 +73,7 @@ class LinearOp(PlanOp):
         """Run the product without its activation, which `LoraOp` applies. So the weight's format does not matter."""
         layout, plain, sums, early_residual = weight.layout, weight, out, None
         if layout.gated:
-            plain = replace(weight, layout=replace(layout, outputs=layout.stored_rows, gated=False))
+            plain = weight.ungated()
         if not layout.gated and activation == "none":
             early_residual, residual = residual, None
         elif layout.gated or residual is not None:
