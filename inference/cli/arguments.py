@@ -76,6 +76,13 @@ def _int_below(limit: int) -> Callable[[str], int]:
     return number
 
 
+def _named_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not (name and folder):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=FOLDER")
+    return name, folder
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(prog="fused-inference", description="Run Hugging Face models faster from PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -83,7 +90,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name, summary, add_options in [
         ("generate", "stream text from a model, then print the speed", _add_generate_options),
         ("chat", "hold a conversation with a model", _add_chat_options),
-        ("serve", "serve a model over HTTP, with OpenAI's routes", _add_serve_options),
+        ("serve", "serve models over HTTP, with OpenAI's routes", _add_serve_options),
         ("accuracy", "compare our answers with those of stock transformers in fp32", _add_accuracy_options),
         ("bench", "time a model beside stock transformers and the hardware's limits", _add_bench_options),
         ("pack", "write a model as a packed folder, which opens at once", _add_pack_options),
@@ -149,8 +156,18 @@ def _add_chat_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_serve_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
-    add("--name", metavar="TEXT", help="what clients call the model (default: --model)")
+    add("--model", required=True, action="append", metavar="ID", help=f"{_MODEL_HELP}; repeatable")
+    add("--name", action="append", metavar="TEXT", help="what clients call each --model, in order (default: its ID)")
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        type=_named_folder,
+        metavar="NAME=FOLDER",
+        help="a LoRA adapter of one of the models, which clients call NAME; repeatable",
+    )
+    add("--truncate", action="store_true", help="truncate long inputs to embed, rerank or classify, by default")
+    add("--cors-origin", action="append", default=[], metavar="ORIGIN", help="a web page's origin to allow; repeatable")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
     add("--port", type=_int_below(1 << 16), default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help="what clients must send as a bearer token (default: DS_KI_API_KEY)")

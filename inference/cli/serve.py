@@ -17,6 +17,7 @@ def run(args: Namespace) -> int:
     api_key = env.api_key() if args.api_key is None else args.api_key
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("The API key is empty, or begins or ends with a space")
+    (args.model,), (args.name,) = args.model, args.name or [None]
     config = settings.resolve(args, args.dtype)
     with _bind(args.host, args.port) if terminal.is_first_rank() else nullcontext() as listener:
         from ..hf.checkpoint import Checkpoint

@@ -1,0 +1,1 @@
+"""Runs a model on every row of a file."""

@@ -1,0 +1,1 @@
+"""Embeds, reranks and classifies texts, for the server and the commands."""

@@ -1,0 +1,1 @@
+"""The reasoning, content and tool calls of an assistant's reply."""
