@@ -210,7 +210,7 @@ class EngineCore:
             return None
         for request, sequence, draft in batch.decodes:
             params = sequence.params
-            needs_token_on_host = draft or params.return_logits or params.token_mask
+            needs_token_on_host = draft or params.return_logits or sequence.token_mask
             ends = request.error or sequence.finish_reason or sequence.num_generated + 1 >= params.max_new_tokens
             has_room = (
                 len(sequence.tokens) < sequence.cache.reserved_length

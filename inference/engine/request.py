@@ -2,7 +2,7 @@
 token. A `Sequence` continues one prompt, and a `Request` holds the sequences of one caller."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -76,7 +76,8 @@ class SamplingParams:
     min_new_tokens: int = 0
     """The stop tokens are banned until this many have been generated."""
     banned_first_token_ids: tuple[int, ...] = ()
-    token_mask: TokenMask | None = None
+    new_token_mask: Callable[[list[int]], TokenMask] | None = None
+    """Is called for each sequence, with its prompt's tokens."""
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
@@ -142,6 +143,7 @@ class Sequence:
     def __init__(self, prompt: Prompt, params: SamplingParams, seed: int = 0, drafter: Drafter | None = None) -> None:
         self.prompt, self.params, self.seed, self.drafter = prompt, params, seed, drafter
         self.tokens, self.prompt_length = list(prompt.token_ids), len(prompt.token_ids)
+        self.token_mask = params.new_token_mask(prompt.token_ids) if params.new_token_mask else None
         self.prefill_length = self.prompt_length - 1
         """This many tokens take attention's prefill kernel, and the rest its decode kernel. The two round differently,
         so a preempted sequence recomputes each token the way that it first ran."""

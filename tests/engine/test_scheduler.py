@@ -170,7 +170,8 @@ def test_sequences_with_one_prompt_share_its_memory_again_after_preemption(monke
 
 def test_a_token_mask_that_raises_fails_only_its_own_request():
     runner = runner_of()
-    broken, other = request_of(runner, [4], 5, token_mask=lambda ids, out: 1 / 0), request_of(runner, [5], 5)
+    broken = request_of(runner, [4], 5, new_token_mask=lambda prompt: lambda ids, out: 1 / 0)
+    other = request_of(runner, [5], 5)
     core = core_with(runner, broken, other)
     steps_until(core, lambda: other.finished)
     assert isinstance(broken.error, ZeroDivisionError) and not broken.take_outputs()

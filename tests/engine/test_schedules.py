@@ -53,7 +53,7 @@ KINDS = [
     {"temperature": 0.9, "top_k": 20},
     {"return_logits": True},
     {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "logprobs": 3},
-    {"temperature": 1.0, "token_mask": alternate_parity, "logit_bias": LogitBias({4: 2.0})},
+    {"temperature": 1.0, "new_token_mask": lambda prompt: alternate_parity, "logit_bias": LogitBias({4: 2.0})},
     {"stop_token_ids": frozenset(range(0, 101, 3)), "min_new_tokens": 3, "logprobs": 0},
 ]
 
