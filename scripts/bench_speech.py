@@ -1,7 +1,7 @@
 """Compares a CTC model with stock transformers and ONNX Runtime, in speed and in word error rate.
 
 apt-get install asterisk-core-sounds-en asterisk-core-sounds-en-g722 pocketsphinx-testdata
-pip install ".[media]" onnxruntime onnx onnx-ir av
+pip install ".[media]" onnxruntime onnx onnx-ir
 python scripts/bench_speech.py speed|errors [ENGINE...]
 python scripts/bench_speech.py speed|errors stock int8 --model nvidia/parakeet-ctc-0.6b
 """
@@ -22,7 +22,7 @@ import transformers
 from rapidfuzz.distance import Levenshtein
 
 from inference import from_pretrained
-from inference.evaluate import media
+from inference.hf.transcription.sound import read
 
 WAV2VEC2, RATE = "facebook/wav2vec2-base-960h", 16000
 ONNX = ("fp32", "dynamic", "dynamic-all", "blockwise", "static-conv", "static-all")
@@ -40,7 +40,7 @@ def audiobook(root: Path) -> Iterator[Recording]:
     """Yield PocketSphinx's five sentences from LibriVox."""
     folder = root / "usr/share/pocketsphinx/test/data/librivox"
     for text, name in re.findall(r"<s>(.*)</s> \((.*)\)", (folder / "transcription").read_text()):
-        yield media.sound(folder / f"{name}.wav", RATE), words(text)
+        yield read(folder / f"{name}.wav", RATE), words(text)
 
 
 def prompts(root: Path) -> Iterator[Recording]:

@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from inference import from_pretrained
-from inference.evaluate import media
+from inference.hf.transcription.sound import read
 
 _RATE = 16000
 _FALLBACK: dict[str, Any] = {"temperature": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "condition_on_prev_tokens": True}
@@ -87,7 +87,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         engines = [peer(arguments.model, folder, arguments.fallback), *ours(arguments.model, arguments.fallback)]
     print("| Audio | Beams | faster-whisper | `generate` | Pipeline | Words |\n| --- |" + " --: |" * 5)
-    for sound in (media.sound(path, _RATE) for path in arguments.audio):
+    for sound in (read(path, _RATE) for path in arguments.audio):
         for beams in arguments.beams:
             best, words = [float("inf")] * len(engines), [0] * len(engines)
             for _ in range(arguments.rounds):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..hf.checkpoint import Checkpoint
 from ..hf.inputs import Request
+from ..hf.transcription import sound
 from . import media
 from .texts import CHARACTERS_PER_TOKEN
 
@@ -23,11 +24,8 @@ def from_audio(checkpoint: Checkpoint, paths: Sequence[Path], max_windows: int) 
     rate, window_size, requests = extract.sampling_rate, extract.n_samples, list[Request]()
     for path in paths:
         if remaining := max_windows - len(requests):
-            sound = media.sound(path, rate, remaining * window_size / rate)
-            windows = (
-                sound[start : start + window_size]
-                for start in range(0, min(len(sound), remaining * window_size), window_size)
-            )
+            samples = sound.read(path, rate, remaining * window_size / rate)
+            windows = (samples[start : start + window_size] for start in range(0, len(samples), window_size))
             requests += [dict(extract(window, sampling_rate=rate, return_tensors="pt")) for window in windows]
     return requests
 

@@ -44,9 +44,18 @@ _PROCESSOR_FILES = (
 
 ALL_KINDS: tuple[Kind, ...] = get_args(Kind)
 TEXT_KINDS: tuple[Kind, ...] = ("decoder", "encoder")
+SPEECH_KINDS: tuple[Kind, ...] = ("speech", "ctc")
 MEASURED_KINDS: tuple[Kind, ...] = (*TEXT_KINDS, "text-to-text", "speech", "vision")
 """The kinds of model that `accuracy` and `bench` can make inputs for."""
 MEMORY_ADVICE = "less text or a narrower dtype"
+_KIND_NAMES = {
+    "decoder": "causal language models",
+    "encoder": "text encoders",
+    "text-to-text": "models for translation",
+    "speech": "Whisper",
+    "ctc": "speech models with a CTC head",
+    "vision": "image encoders",
+}
 
 
 class Checkpoint:
@@ -61,9 +70,9 @@ class Checkpoint:
         self.kind = pretrained.kind
         self.generates, self.is_encoder = self.kind == "decoder", self.kind == "encoder"
         if self.kind not in kinds:
-            more = ", and models for translation, Whisper and image encoders" if "vision" in kinds else ""
+            *others, last = (_KIND_NAMES[kind] for kind in kinds)
             raise ValueError(
-                f"This command runs causal language models and text encoders{more}. {self.name} is a "
+                f"This command runs {', '.join(others)}{' and ' if others else ''}{last}. {self.name} is a "
                 f"{pretrained.model_class.__name__}: use inference.from_pretrained"
             )
         self.skeleton = pretrained.skeleton

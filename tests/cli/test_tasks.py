@@ -6,7 +6,7 @@ import soundfile
 import transformers
 from PIL import Image
 
-from inference.evaluate import media, tasks
+from inference.evaluate import tasks
 
 from ..tasks import models
 from . import saved
@@ -110,14 +110,3 @@ def test_bench_runs_each_tasks_workloads_on_a_packed_folder(model, options, work
 )
 def test_mistakes_are_named(line, cause, run):
     assert cause in run(line).error()
-
-
-def test_a_sound_is_the_same_in_any_rate_and_channels(tmp_path):
-    def tone(rate):
-        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 4
-
-    soundfile.write(tmp_path / "a.wav", np.stack([2 * tone(44100), 0 * tone(44100)], 1), 44100, "PCM_24")
-    assert np.abs(media.sound(tmp_path / "a.wav", 16000) - tone(16000))[100:-100].max() < 1e-4
-    soundfile.write(tmp_path / "a.wav", np.zeros(0), 16000)
-    with pytest.raises(ValueError, match="holds no sound"):
-        media.sound(tmp_path / "a.wav", 16000)

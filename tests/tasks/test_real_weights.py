@@ -15,7 +15,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from inference import from_pretrained, init_inference
-from inference.evaluate import media, texts
+from inference.evaluate import texts
+from inference.hf.transcription.sound import read
 
 from .. import tiny
 from ..cli import saved
@@ -113,7 +114,7 @@ def speech(tmp_path_factory):
         subprocess.run(
             ["espeak-ng", "-v", voice, "-w", folder / f"{index}.wav", "--stdin"], input=text.encode(), check=True
         )
-    sounds = [media.sound(folder / f"{index}.wav", 16000) for index in range(3)]
+    sounds = [read(folder / f"{index}.wav", 16000) for index in range(3)]
     assert len(sounds[1]) > 30 * 16000
     return sounds
 

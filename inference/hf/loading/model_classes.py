@@ -14,8 +14,9 @@ from ... import families
 from ...families import multimodal
 from .location import Location
 
-Kind = Literal["decoder", "encoder", "text-to-text", "speech", "vision", "other"]
-"""A decoder generates text. An encoder turns text into vectors or scores, even if its attention is causal."""
+Kind = Literal["decoder", "encoder", "text-to-text", "speech", "ctc", "vision", "other"]
+"""A decoder generates text. An encoder turns text into vectors or scores, even if its attention is causal. "speech" is
+Whisper, and "ctc" is a speech encoder with a CTC head."""
 
 
 def default_class(name: str, config: Any, saved_class: str | None) -> Any:
@@ -75,6 +76,8 @@ def kind_of(model_class: Any, config: Any) -> Kind:
     generates, reads_text = model_class.can_generate(), model_class.main_input_name == "input_ids"
     if model_class.__name__.endswith("EncoderModel"):
         return "encoder"
+    if model_class.__name__.endswith("ForCTC"):
+        return "ctc"
     if generates and config.is_encoder_decoder:
         return "speech" if config.model_type == "whisper" else "text-to-text" if reads_text else "other"
     if _is_bidirectional(config):
