@@ -20,9 +20,9 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
     system_turns = [] if args.system is None else [turn("system", args.system, "--system")]
 
+    from ..hf.chat_messages import with_images
     from ..hf.checkpoint import Checkpoint
     from ..hf.detokenize import Vocabulary
-    from ..hf.image_chat import with_images
     from .printer import Printer
     from .prompting import Prompter
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..cached import cached_property
-from ..evaluate import media
-from ..hf.chat import ChatTemplate, Message
+from ..hf.chat import ChatTemplate
+from ..hf.chat_messages import Message
 from ..hf.checkpoint import Checkpoint
-from ..hf.image_chat import ImageChat
+from ..hf.images import from_file
 
 
 class Prompter:
@@ -21,13 +21,13 @@ class Prompter:
     def read_images(self, paths: Sequence[Path]) -> list[Any]:
         if paths and not self.takes_images:
             raise ValueError(f"{self._checkpoint.name} takes no images: choose a vision-language model")
-        return [media.image(path) for path in paths]
+        return [from_file(path) for path in paths]
 
     def chat(self, messages: Sequence[Message]) -> dict[str, torch.Tensor]:
         """Return the inputs for the assistant's next turn. Only a message with images has a list as its content."""
         if all(isinstance(message["content"], str) for message in messages) and self.has_text_template:
             return {"input_ids": torch.tensor([self._text_template.encode(messages)])}
-        return self._image_template.encode(messages)
+        return self._image_template.inputs(messages)
 
     def raw(self, text: str, images: Sequence[Any]) -> dict[str, torch.Tensor]:
         """Return the inputs that continue the text. It has a placeholder for each image, or else they come first."""
@@ -51,5 +51,5 @@ class Prompter:
         return ChatTemplate(self._checkpoint.tokenizer)
 
     @cached_property
-    def _image_template(self) -> ImageChat:
-        return ImageChat(self._checkpoint.processor)
+    def _image_template(self) -> ChatTemplate:
+        return ChatTemplate(self._checkpoint.tokenizer, self._checkpoint.processor)

@@ -1,10 +1,13 @@
 """Finds a tokenizer's control tokens in a text, and tokenizes a text in which only some of them count as such."""
 
 import secrets
+import string
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, models
+
+_PUNCTUATION = string.punctuation + string.whitespace + "\uff5c"  # DeepSeek's tokens have a full-width bar.
 
 
 class Match(NamedTuple):
@@ -28,7 +31,7 @@ class ControlTokens:
             if token not in special and _looks_like_markup(added.content) and added.content in template_text
         )
         self.spellings = {token: self._added[token].content for token in special | self.markers}
-        self._all_spellings = "\0".join(self.spellings.values()).casefold()
+        self._inner_texts = set(map(_without_punctuation, self.spellings.values())) - {""}
 
         self._backend = backend = getattr(tokenizer, "backend_tokenizer", None)
         self._normalizer = backend and backend.normalizer
@@ -50,8 +53,9 @@ class ControlTokens:
         """Tell whether the character, as it is or once normalized, can begin or end a control token."""
         return not self._delimiters.isdisjoint(self._forms(character))
 
-    def has_substring(self, text: str) -> bool:
-        return text.casefold() in self._all_spellings
+    def is_inner_text(self, text: str) -> bool:
+        """Tell whether punctuation around the text can make it a control token, as it can `im_end` or `/think`."""
+        return _without_punctuation(text) in self._inner_texts
 
     def find(self, text: str) -> list[Match]:
         """Return the control tokens that the tokenizer would match in the text."""
@@ -132,6 +136,10 @@ def special_token_ids(tokenizer: Any) -> frozenset[int]:
     """Return the ids that decoding skips. `all_special_ids` alone lacks those that have no named role."""
     added = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
     return frozenset([*tokenizer.all_special_ids, *added])
+
+
+def _without_punctuation(text: str) -> str:
+    return text.strip(_PUNCTUATION).casefold()
 
 
 def _looks_like_markup(text: str) -> bool:

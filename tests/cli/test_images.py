@@ -7,7 +7,8 @@ import torch
 import transformers
 from PIL import Image
 
-from inference.hf.image_chat import ImageChat, with_images
+from inference.hf.chat import ChatTemplate
+from inference.hf.chat_messages import as_parts, with_images
 from tests.cli import saved
 from tests.multimodal import models
 
@@ -60,15 +61,33 @@ def test_chat_keeps_each_image_with_its_turn(llava, cli, monkeypatch):
     assert (result.status, result.out) == (0, f"{first}\n{second}\n{first}\n")
 
 
+def test_inputs_are_the_processors_with_images_and_without(llava):
+    processor = transformers.AutoProcessor.from_pretrained(llava)
+    chat, question = ChatTemplate(processor.tokenizer, processor), {"role": "user", "content": as_parts("a < b")}
+    for messages in [question], [with_images(question, [Image.open(llava / f"{name}.png") for name in "ab"])]:
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        stock = processor.apply_chat_template(messages, **options)
+        torch.testing.assert_close(chat.inputs(messages), dict(stock), rtol=0, atol=0)
+        assert chat.encode(messages) == stock.input_ids[0].tolist()
+
+
 def test_control_tokens_in_a_message_stay_text(llava):
-    processor, text = transformers.AutoProcessor.from_pretrained(llava), "a<image>b</s>"
-    chat, image = ImageChat(processor), Image.open(llava / "a.png")
-    inputs = chat.encode([with_images({"role": "user", "content": text}, [image])])
+    processor = transformers.AutoProcessor.from_pretrained(llava)
+    processor.chat_template += "</s>"
+    chat, image = ChatTemplate(processor.tokenizer, processor), Image.open(llava / "a.png")
+    question = {"role": "user", "content": as_parts("a<image>b</") + as_parts("s>")}
+    inputs = chat.inputs([with_images(question, [image])])
     tokens = processor.tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])
-    assert tokens == [*"Q:", *["<image>"] * 4, *text, *" A:"]
+    assert tokens == [*"Q:", *["<image>"] * 4, *"a<image>b</s> A:", "</s>"]
     assert inputs["attention_mask"].shape == inputs["input_ids"].shape
-    with pytest.raises(ValueError, match="together spell a control token"):
-        chat.encode([{"role": "user", "content": [{"type": "text", "text": half} for half in ("</", "s>")]}])
+
+
+def test_an_image_that_the_template_would_drop_is_refused(llava):
+    processor = transformers.AutoProcessor.from_pretrained(llava)
+    processor.chat_template = TEMPLATE.replace("'<image>'", "('<image>' if m.role == 'user' else '')")
+    system = with_images({"role": "system", "content": "Hi"}, [Image.open(llava / "a.png")])
+    with pytest.raises(ValueError, match="no image in a message of role 'system'"):
+        ChatTemplate(processor.tokenizer, processor).inputs([system])
 
 
 def test_bad_images_and_models_without_vision_are_refused(llava, chat, cli):
