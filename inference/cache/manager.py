@@ -59,6 +59,8 @@ class SequenceCache:
     """The number of tokens for which memory has been set aside."""
     expected_fork_length: int = 0
     """The number of tokens that it will get by a fork, and so needs no memory for."""
+    num_reused: int = 0
+    """The number of prompt tokens that it got from the prefix cache."""
     uncommitted: dict[int, RecurrentState] = field(default_factory=dict)
     """The recurrent states that a step writes, keyed by sequence length."""
     branch_point: int = 0
@@ -101,6 +103,10 @@ class CacheManager:
 
     # Memory
 
+    def share_memory_with(self, other: "CacheManager") -> None:
+        """Keep one account with another model's manager. Neither may have admitted a sequence yet."""
+        self._prefix_cache, self._admitted = other._prefix_cache, other._admitted
+
     def admit(self, lengths: dict[SequenceCache, int], all_or_none: bool) -> int:
         """Set memory aside for each cache to reach its length, in order. Return how many fit now.
 
@@ -115,7 +121,7 @@ class CacheManager:
         if required <= unreserved:
             count = bisect_right(cumulative_bytes, unreserved)
         else:
-            count = 0 if required <= free + _held_bytes(others) else _NEVER_FITS
+            count = 0 if required <= free + held_bytes(others) else _NEVER_FITS
         if (count := self._min_over_ranks(count)) == _NEVER_FITS:
             raise budget.refusal(required, free, "The KV cache")
         for cache, length in list(lengths.items())[:count]:
@@ -181,6 +187,8 @@ class CacheManager:
         # Ranks may have dropped different entries, so each may be able to resume at different lengths.
         length = self._min_over_ranks(state.length)
         if length > cache.state.length and self._min_over_ranks(state.resumable_length(length)) == length:
+            if len(cache.tokens) == cache.prompt_length:  # Else it was preempted, and finds its own prompt.
+                cache.num_reused = min(cache.num_reused + length - cache.state.length, length)
             self._set_state(cache, state.truncated(length))
         if longest_match >= cache.state.length + PAGE_SLOTS:
             cache.branch_point = longest_match
@@ -294,7 +302,7 @@ def _snapshot_interval(layout: CacheLayout) -> int:
     return min(num_pages * PAGE_SLOTS, MAX_SNAPSHOT_INTERVAL)
 
 
-def _held_bytes(caches: set[SequenceCache]) -> int:
+def held_bytes(caches: set[SequenceCache]) -> int:
     """Return the memory that preempting these sequences would free."""
     buffers = {buffer for cache in caches for buffer in cache.state.buffers()}
     return sum(buffer.nbytes for buffer in buffers.difference(*(cache.initial.buffers() for cache in caches)))

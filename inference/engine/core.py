@@ -282,7 +282,8 @@ class EngineCore:
             return None
         keeps_all_pages = not sequence.cache.evict_windows and self._model.stack.has_window
         adapter = "" if prompt.adapter is None else prompt.adapter.digest
-        return str(request.layout.dtype), keeps_all_pages, long_rope, prompt.first_position, prompt.cache_salt, adapter
+        model = id(self._runner), str(request.layout.dtype), adapter  # Several models may share a prefix cache.
+        return *model, keeps_all_pages, long_rope, prompt.first_position, prompt.cache_salt
 
     def _remove_ended(self, request: Request, sequences: Iterable[Sequence]) -> None:
         """Remove sequences that their caller has ended. Those that have no memory are in the waiting queue."""

@@ -1,6 +1,7 @@
 """The engine's interface for generation: a `Prompt` and `SamplingParams` go in, and a `StepOutput` comes out for each
 token. A `Sequence` continues one prompt, and a `Request` holds the sequences of one caller."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -54,12 +55,19 @@ class Prompt:
         return stop
 
 
-class TokenMask(Protocol):
-    def __call__(self, generated_ids: list[int], out: Int32s) -> None:
+class TokenMask(ABC):
+    """Restricts the tokens of one sequence."""
+
+    @abstractmethod
+    def fill(self, generated_ids: list[int], out: Int32s) -> None:
         """Set bit `id % 32` of `out[id // 32]` for each token that may follow `generated_ids`. `out` starts as zeros.
 
         The mask must depend only on those tokens, because drafts and preemption ask about them out of order. They may
         include a drafted token that an earlier mask ruled out; the result is then not used."""
+
+    def correct_draft(self, generated_ids: list[int], draft: list["DraftToken"]) -> list["DraftToken"]:
+        """Return the tokens that must follow, if any do, or else the part of the draft that may."""
+        return draft
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,8 @@ class StepOutput(NamedTuple):
     logprobs: TokenLogprobs | None
     finish_reason: FinishReason | None
     """Set on a sequence's last token."""
+    num_cached_tokens: int = 0
+    """How many tokens of the prompt came from the prefix cache."""
 
 
 class DraftToken(NamedTuple):
@@ -254,9 +264,8 @@ class Request:
                     sequence.tokens[sequence.prompt_length + at],
                     sequence.unreported_logprobs.pop(at, None),
                 )
-                outputs.append(
-                    StepOutput(sequence.index, token_id, logprobs, sequence.finish_reason if at == total - 1 else None)
-                )
+                finish_reason = sequence.finish_reason if at == total - 1 else None
+                outputs.append(StepOutput(sequence.index, token_id, logprobs, finish_reason, sequence.cache.num_reused))
             sequence.num_reported = total
         self.updated = {}
         return outputs

@@ -48,7 +48,7 @@ def sample_settings(
         changes["banned_ids"] = banned_ids
     if sequence.token_mask is not None and not is_guess:
         changes["mask"] = np.zeros(-(-vocabulary // 32), np.int32)
-        sequence.token_mask([*sequence.tokens[sequence.prompt_length :], *lookahead], changes["mask"])
+        sequence.token_mask.fill([*sequence.tokens[sequence.prompt_length :], *lookahead], changes["mask"])
     if params.logprobs is not None and not is_guess:
         changes["num_top_logprobs"] = min(params.logprobs, vocabulary)
     return params.fixed_settings._replace(**changes) if changes else params.fixed_settings

@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from ..cache.manager import held_bytes
 from ..cache.state import CacheState
 from ..ops.plan.sample_batch import Sample
 from .core import EngineCore
@@ -25,6 +26,13 @@ MEMORY_POLL_SECONDS = 0.05
 MIN_GRACE_SECONDS = 0.002
 STALL_SECONDS = 1.0
 """A caller that stays in its own code for this long loses its memory, if another is waiting for it."""
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    """The numbers of sequences with and without memory."""
+    kv_bytes: int
 
 
 class RequestHandle:
@@ -153,10 +161,23 @@ class SharedEngine:
                 self._wake_satisfied_callers()
                 self._wake_a_driver()
 
-    def step(self, has_arrivals: Callable[[], bool]) -> bool:
-        """Run one step for a caller with a loop of its own, such as a server. Return false if none could run."""
+    def step(self, between_layers: Callable[[], None] | None = None) -> bool:
+        """Run one step for a caller with a loop of its own, such as a server. Return false if none could run.
+
+        A long step calls `between_layers` without the lock, and is abandoned if a request has been submitted."""
         with self.lock:
-            return not self._in_step and self._step(None, has_arrivals)
+            return not self._in_step and self._step(None, between_layers)
+
+    def share_memory_with(self, other: "SharedEngine") -> None:
+        """Use another model's prefix cache, and count its reservations. One thread must run the steps of both."""
+        self.runner.prefix_cache = other.runner.prefix_cache
+        self.core.cache_manager.share_memory_with(other.core.cache_manager)
+
+    def load(self) -> Load:
+        with self.lock:
+            requests = self.core.scheduler.requests
+            running = [sequence.cache for request in requests for sequence in request.running]
+            return Load(len(running), sum(len(request.waiting) for request in requests), held_bytes(set(running)))
 
     def wait(self, handle: RequestHandle, condition: Callable[[], bool]) -> None:
         with self.lock:
@@ -195,11 +216,16 @@ class SharedEngine:
             other.responsive = False
         return 0
 
-    def _step(self, handle: RequestHandle | None, has_arrivals: Callable[[], bool] = lambda: False) -> bool:
+    def _step(self, handle: RequestHandle | None, between_layers: Callable[[], None] | None = None) -> bool:
+        def has_arrivals() -> bool:
+            if between_layers is not None:
+                between_layers()
+            return self._has_arrivals
+
         start = time.monotonic()
         self._driver, self._in_step, self._has_arrivals = handle, True, False
         try:
-            return self.core.step(lambda: self._has_arrivals or has_arrivals(), self._unlocked)
+            return self.core.step(has_arrivals, self._unlocked)
         finally:
             self._unlocked.__exit__()  # Ctrl-C may have come while the lock was changing hands.
             self._in_step, self._last_step_end = False, time.monotonic()

@@ -65,8 +65,14 @@ def _max_draft_length(sequence: Sequence, runner: Runner) -> int:
 
 
 def _propose(sequence: Sequence, runner: Runner, max_tokens: int) -> list[DraftToken]:
-    draft = sequence.drafter.propose(sequence, max_tokens) if sequence.drafter and max_tokens > 0 else []
-    return draft if all(0 <= token.token_id < runner.model.vocabulary for token in draft) else []
+    if sequence.drafter is None or max_tokens <= 0:
+        return []
+    draft = sequence.drafter.propose(sequence, max_tokens)
+    if not all(0 <= token.token_id < runner.model.vocabulary for token in draft):
+        draft = []
+    if sequence.token_mask is not None:
+        draft = sequence.token_mask.correct_draft(sequence.tokens[sequence.prompt_length :], draft)[:max_tokens]
+    return draft
 
 
 class NgramDrafter:

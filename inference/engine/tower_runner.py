@@ -10,7 +10,7 @@ from ..batching.packing import in_one_row
 from ..batching.patches import Patches, pack_patches
 from ..config import Execution
 from ..layers.transformer import Transformer
-from ..system import huge_pages
+from ..system import cooperative, huge_pages
 from .runner import Runner
 
 
@@ -47,6 +47,7 @@ class TowerRunner:
                 block.load_features(arena, slice(len(table)), features[rows])
                 block(arena)
                 result[rows] = arena.hidden[: len(table)].to(result.dtype)
+            cooperative.pause()
         return result
 
     def release(self) -> None:

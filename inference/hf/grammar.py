@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.request import Drafter, DraftToken, Sequence
+from ..engine.request import DraftToken, TokenMask
 from ..ops.plan.sample_batch import Int32s
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
@@ -108,14 +108,14 @@ class Grammar:
         return GrammarMask(self._matcher.deep_copy(), self._stop_token_ids)
 
 
-class GrammarMask:
+class GrammarMask(TokenMask):
     """Allows the tokens that continue the grammar. After its end it allows the stop tokens, and no others."""
 
     def __init__(self, matcher: Any, stop_token_ids: frozenset[int]) -> None:
         self._matcher, self._stop_token_ids = matcher, stop_token_ids
         self._consumed: list[int] = []
 
-    def __call__(self, generated_ids: list[int], out: Int32s) -> None:
+    def fill(self, generated_ids: list[int], out: Int32s) -> None:
         if self._move_to(generated_ids) and not self._matcher.is_stopped():
             out[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(out))
         else:
@@ -123,13 +123,12 @@ class GrammarMask:
                 out.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
         _check(self._matcher)
 
-    def forced_tokens(self, generated_ids: list[int]) -> list[int]:
-        """Return the tokens that must follow, such as those of a required key."""
-        return self._matcher.compute_ff_tokens() if self._move_to(generated_ids) else []
-
-    def count_allowed(self, generated_ids: list[int], draft: list[int]) -> int:
-        """Return how many of the draft's first tokens may follow."""
-        return self._matcher.validate_tokens(draft) if self._move_to(generated_ids) else 0
+    def correct_draft(self, generated_ids: list[int], draft: list[DraftToken]) -> list[DraftToken]:
+        if not self._move_to(generated_ids):
+            return []
+        if forced := self._matcher.compute_ff_tokens():  # Such as those of a required key.
+            return [DraftToken(token, 1.0) for token in forced]
+        return draft and draft[: self._matcher.validate_tokens([token.token_id for token in draft])]
 
     def _move_to(self, token_ids: list[int]) -> bool:
         """Roll the matcher back and forward until it stands after these tokens. Return false if they do not match."""
@@ -143,21 +142,6 @@ class GrammarMask:
                 return False
             consumed.append(token)
         return True
-
-
-class GrammarDrafter:
-    """Drafts the tokens that a sequence's grammar forces, or else those of another drafter that it allows."""
-
-    def __init__(self, inner: Drafter) -> None:
-        self._inner = inner
-
-    def propose(self, sequence: Sequence, max_tokens: int) -> list[DraftToken]:
-        mask, generated = sequence.token_mask, sequence.tokens[sequence.prompt_length :]
-        assert isinstance(mask, GrammarMask)
-        if forced := mask.forced_tokens(generated):
-            return [DraftToken(token, 1.0) for token in forced[:max_tokens]]
-        draft = self._inner.propose(sequence, max_tokens)
-        return draft and draft[: mask.count_allowed(generated, [token.token_id for token in draft])]
 
 
 def _check(matcher: Any) -> None:

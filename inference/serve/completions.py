@@ -8,32 +8,49 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..engine.request import SamplingParams, StepOutput
+from ..engine.request import Prompt, SamplingParams, StepOutput
 from ..engine.sampler import random_bits
 from ..hf.detokenize import TextStream, stop_strings
 from ..ops.plan.sample_batch import LogitBias
 from .decoding import Completion
 from .errors import RequestError
+from .executor import in_executor
 from .gate import Ticket
+from .generator import Generator
 from .json_chunks import json_chunks
-from .schemas import Generation
-from .served import Served
+from .schemas import CompletionBody, Generation, as_prompt_list
 
 Json = dict[str, Any]
 _MIN_LOGPROB = -9999.0  # JSON has no infinity.
+_COMPLETION_TOKENS = 16  # OpenAI's default.
+
+
+async def start(ticket: Ticket, body: CompletionBody) -> "Answer":
+    generator = ticket.choose_model(body.model, "generate").generator
+    assert generator is not None
+    ticket.reserve(body.n * len(as_prompt_list(body.prompt)))
+    prompts = await in_executor(generator.raw_prompts, body.prompt)
+    max_tokens = body.max_tokens or min(_COMPLETION_TOKENS, generator.positions - max(map(len, prompts)))
+    job = await in_executor(make_job, generator, ticket.model.adapter, body, prompts, max_tokens, body.logprobs)
+    return Answer(generator, ticket, body, job)
 
 
 def make_job(
-    served: Served, body: Generation, prompts: list[list[int]], max_tokens: int | None, logprobs: int | None
+    generator: Generator,
+    adapter: str | None,
+    body: Generation,
+    prompts: list[list[int]],
+    max_tokens: int | None,
+    logprobs: int | None,
 ) -> Completion:
     """Translate a request's body. A setting that it lacks is the model's own, or else changes nothing."""
 
     def setting(name: str, neutral: Any) -> Any:
         return next(
-            value for value in (getattr(body, name), getattr(served.defaults, name), neutral) if value is not None
+            value for value in (getattr(body, name), getattr(generator.defaults, name), neutral) if value is not None
         )
 
-    served.check_ids("logit_bias", list(body.logit_bias))
+    generator.check_ids("logit_bias", list(body.logit_bias))
     is_greedy = setting("temperature", 1.0) < 1e-5 or not setting("top_p", 1.0)
     shared = SamplingParams(
         max_new_tokens=0,
@@ -42,22 +59,23 @@ def make_job(
         frequency_penalty=body.frequency_penalty,
         logit_bias=LogitBias(body.logit_bias) if body.logit_bias else None,
         temperature=0.0 if is_greedy else setting("temperature", 1.0),
-        top_k=min(max(setting("top_k", 0), 0), len(served.token_ids)),
+        top_k=min(max(setting("top_k", 0), 0), len(generator.token_ids)),
         top_p=setting("top_p", 1.0),
         min_p=setting("min_p", 0.0),
-        stop_token_ids=served.stop_token_ids,
+        stop_token_ids=generator.stop_token_ids,
         ignore_eos=body.ignore_eos,
         logprobs=logprobs,
     )
     params = []
     for prompt in prompts:
-        positions_left = served.positions - len(prompt)
+        positions_left = generator.positions - len(prompt)
         if max_tokens is not None and max_tokens > positions_left:
-            message = f"{len(prompt):,} tokens and {max_tokens:,} new ones exceed the model's {served.positions:,}"
+            message = f"{len(prompt):,} tokens and {max_tokens:,} new ones exceed the model's {generator.positions:,}"
             raise RequestError(400, message, "max_tokens", "context_length_exceeded")
         params.append(replace(shared, max_new_tokens=max_tokens or positions_left))
     prompt_seeds = [secrets.randbits(64) if body.seed is None else body.seed for _ in prompts]
-    return Completion(prompts, params, [[random_bits(seed, index) for index in range(body.n)] for seed in prompt_seeds])
+    seeds = [[random_bits(seed, index) for index in range(body.n)] for seed in prompt_seeds]
+    return Completion([Prompt(ids, generator.first_position) for ids in prompts], params, seeds, adapter)
 
 
 @dataclass
@@ -108,18 +126,18 @@ class Answer:
     prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
     continues_prompt = True
 
-    def __init__(self, served: Served, ticket: Ticket, body: Generation, job: Completion) -> None:
-        self._ticket, self._vocabulary = ticket, served.vocabulary
+    def __init__(self, generator: Generator, ticket: Ticket, body: Generation, job: Completion) -> None:
+        self._ticket, self._vocabulary = ticket, generator.vocabulary
         self._with_usage, self._with_logprobs = body.stream_options.include_usage, job.params[0].logprobs is not None
         self._header = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": served.name,
+            "model": ticket.model.name,
         }
-        self._prompt_tokens = sum(map(len, job.prompts))
-        stops = stop_strings(body.stop) + stop_strings(served.defaults.stop_strings)
+        self._prompt_tokens = sum(len(prompt.token_ids) for prompt in job.prompts)
+        stops = stop_strings(body.stop) + stop_strings(generator.defaults.stop_strings)
         self._choices = [
-            _Choice(index, TextStream(served.vocabulary, stops, prompt if self.continues_prompt else []))
+            _Choice(index, TextStream(generator.vocabulary, stops, prompt.token_ids if self.continues_prompt else []))
             for index, prompt in enumerate(prompt for prompt in job.prompts for _ in range(body.n))
         ]
         ticket.submit(job)

@@ -11,16 +11,15 @@ import torch
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from .encoders import Embedder, Encoder, Reranker
 from .encoding import Inputs, Row
 from .errors import RequestError
 from .gate import Ticket
 from .json_chunks import json_response
 from .schemas import MAX_INPUTS, Body, Count, NonEmptyList, Texts, as_prompt_list
+from .served import Task
 
 INPUTS_PER_TURN = 16  # Requests take turns on one thread, so a large one delays a small one only by this many inputs.
 AnyBody = TypeVar("AnyBody", bound=Body)
-AnyEncoder = TypeVar("AnyEncoder", bound=Encoder)
 
 
 class EmbeddingBody(Body):
@@ -40,20 +39,18 @@ class RerankBody(Body):
     prompt_name: str | None = None
 
 
-def add(app: FastAPI, encoder: Encoder | None, name: str, check_name: Callable[[str | None], None]) -> None:
-    """Adds both routes for the model called `name`. `check_name` refuses a request that names another model."""
-    routes = _Routes(encoder, name, check_name)
+def add(app: FastAPI) -> None:
+    routes = _Routes()
     app.post("/v1/embeddings")(routes.embed)
     app.post("/v1/rerank")(routes.rerank)
 
 
 class _Routes:
-    def __init__(self, encoder: Encoder | None, name: str, check_name: Callable[[str | None], None]) -> None:
-        self._encoder, self._name, self._check_name = encoder, name, check_name
+    def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1)  # One, since a call changes the tokenizer's settings.
 
     async def embed(self, request: Request) -> Response:
-        embedder, body = await self._open(request, Embedder, EmbeddingBody)
+        embedder, body = await self._open(request, "embed", EmbeddingBody)
         if body.dimensions not in (None, embedder.dimensions):
             raise RequestError(
                 400, f"'dimensions' is not supported: the model's are {embedder.dimensions}", "dimensions"
@@ -67,10 +64,10 @@ class _Routes:
             {"object": "embedding", "index": index, "embedding": _encode(vector, body.encoding_format)}
             for index, vector in enumerate(vectors)
         )
-        return await self._respond({"object": "list", "data": data}, rows)
+        return await self._respond(request.state.ticket, {"object": "list", "data": data}, rows)
 
     async def rerank(self, request: Request) -> Response:
-        reranker, body = await self._open(request, Reranker, RerankBody)
+        reranker, body = await self._open(request, "rerank", RerankBody)
         prompt = reranker.prompt(body.prompt_name)
         rows = await self._tokenize(lambda document: reranker.row(body.query, document, prompt), body.documents)
         logits = np.concatenate(await _run(request.state.ticket, rows))
@@ -82,16 +79,11 @@ class _Routes:
             | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
             for index in ranking
         )
-        return await self._respond({"results": results}, rows)
+        return await self._respond(request.state.ticket, {"results": results}, rows)
 
-    async def _open(
-        self, request: Request, encoder_class: type[AnyEncoder], body_class: type[AnyBody]
-    ) -> tuple[AnyEncoder, AnyBody]:
-        if not isinstance(self._encoder, encoder_class):
-            raise RequestError(400, f"{self._name} is not a model for {request.url.path}", "model")
+    async def _open(self, request: Request, task: Task, body_class: type[AnyBody]) -> tuple[Any, AnyBody]:
         body = await self._in_executor(body_class.parse, request.state.ticket.body)
-        self._check_name(body.model)
-        return self._encoder, body
+        return request.state.ticket.choose_model(body.model, task).encoder, body
 
     async def _tokenize(self, make_row: Callable[[Any], Row], items: list[Any]) -> list[Row]:
         """Makes a row of every item, off the event loop. It stops early if the request is cancelled."""
@@ -100,9 +92,10 @@ class _Routes:
             rows += await self._in_executor(list, map(make_row, items[start : start + INPUTS_PER_TURN]))
         return rows
 
-    async def _respond(self, fields: dict[str, Any], rows: list[Row]) -> Response:
+    async def _respond(self, ticket: Ticket, fields: dict[str, Any], rows: list[Row]) -> Response:
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, rows)))
-        return await self._in_executor(json_response, fields | {"model": self._name, "usage": usage})
+        ticket.count_tokens(usage["prompt_tokens"])
+        return await self._in_executor(json_response, fields | {"model": ticket.model.name, "usage": usage})
 
     async def _in_executor(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)

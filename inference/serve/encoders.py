@@ -21,6 +21,7 @@ class Encoder:
     """Turns inputs into rows, and gives the worker a service that runs them. Tokenize from one thread at a time."""
 
     library_class: ClassVar[sentence_models.ClassName]
+    tasks: tuple[str, ...]
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._max_token_characters = max(map(len, checkpoint.tokenizer.get_vocab()))
@@ -89,6 +90,7 @@ class Encoder:
 
 class Embedder(Encoder):
     library_class = "SentenceTransformer"
+    tasks = ("embed",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -130,6 +132,7 @@ class Embedder(Encoder):
 
 class Reranker(Encoder):
     library_class = "CrossEncoder"
+    tasks = ("rerank",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -47,7 +47,7 @@ class Encoding:
     def cancel(self, key: int, choice: int | None = None) -> None:
         del self.jobs[key]
 
-    def step(self, listeners: Listeners, has_arrivals: Callable[[], bool]) -> bool:
+    def step(self, listeners: Listeners) -> bool:
         batches = defaultdict(list)
         for key, index, row in self._take():
             batches[row.settings].append((key, index, row))

@@ -5,6 +5,8 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
+from ..hf.grammar import GrammarError
+
 
 class RequestError(Exception):
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
@@ -17,7 +19,9 @@ class RequestError(Exception):
     def of(error: Exception) -> "RequestError":
         if isinstance(error, RequestError):
             return error
-        logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
+        if isinstance(error, GrammarError):
+            return RequestError(400, str(error), code="invalid_schema")
+        logging.getLogger("inference.serve").error("A request failed", exc_info=error)
         return RequestError(503 if isinstance(error, MemoryError) else 500, f"{type(error).__name__}: {error}")
 
     def response(self) -> JSONResponse:

@@ -2,37 +2,55 @@
 
 import asyncio
 import hmac
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import RequestError
-from .worker import Worker
+from .metrics import CLIENT_LEFT, Metrics, RequestRecord
+from .models import Model, Models
+from .served import Served, Task
 
 MAX_BODY_BYTES = 4 << 20
+MAX_MEDIA_BODY_BYTES = 32 << 20
+"""The limit on a route that takes images or sound."""
 _UPLOAD_SECONDS = 60
 
 
 class Queue:
-    """Limits the work in the server. Each request whose body has arrived takes one slot for each of its choices."""
+    """Limits the work in the server. A request whose body has arrived takes one slot for each of its choices, or for
+    each `MAX_BODY_BYTES` of its body if that is more."""
 
-    def __init__(self, worker: Worker, capacity: int) -> None:
-        self.worker, self.capacity, self.taken = worker, capacity, 0
+    def __init__(self, models: Models, capacity: int) -> None:
+        self.models, self.worker, self.capacity, self.taken = models, models.worker, capacity, 0
 
 
 class Ticket:
-    """One request's body, its slots in the queue, and its job."""
+    """One request's body, its slots in the queue, its model and its job."""
 
-    def __init__(self, queue: Queue) -> None:
-        self.body = b""
+    model: Model
+
+    def __init__(self, queue: Queue, route: str) -> None:
+        self.body, self.record = b"", RequestRecord(route)
         self._queue, self._slots = queue, 0
         self._key: int | None = None
         self._events: asyncio.Queue[Any] = asyncio.Queue()
 
+    def choose_model(self, name: str | None, task: Task) -> Served:
+        """Return the model that the request names, or refuse the request. Its jobs then go to that model."""
+        self.model = self._queue.models.choose(name, task, self.record.route)
+        self.record.model = self.model.name
+        return self.model.served
+
+    def count_tokens(self, prompt: int, completion: int = 0) -> None:
+        """Set the totals for the log and the metrics."""
+        self.record.prompt_tokens, self.record.completion_tokens = prompt, completion
+
     def reserve(self, slots: int) -> None:
-        """Hold this many slots in all, or refuse the request."""
-        queue = self._queue
+        """Hold at least this many slots in all, or refuse the request."""
+        queue, slots = self._queue, max(slots, self._slots)
         if slots > queue.capacity:
             raise RequestError(
                 400, f"The request asks for {slots:,} choices, and the queue holds {queue.capacity:,}", "n"
@@ -43,13 +61,16 @@ class Ticket:
         self._slots = slots
 
     def submit(self, job: Any) -> None:
-        loop, events = asyncio.get_running_loop(), self._events
+        """Start a job, in place of the request's last one."""
+        self._close_job()
+        loop = asyncio.get_running_loop()
+        self._events = events = asyncio.Queue()
 
         def listen(event: Any) -> None:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        self._key = self._queue.worker.submit(job, listen)
+        self._key = self._queue.worker.submit(self.model.served.services[type(job)], job, listen)
 
     async def next_event(self) -> Any:
         """Return the job's next result, or raise the error that ended it."""
@@ -57,7 +78,9 @@ class Ticket:
             await asyncio.sleep(0)  # `get` would not yield, and a backlog must not hold up other requests.
         event = await self._events.get()
         if isinstance(event, Exception):
-            raise RequestError.of(event)
+            error = RequestError.of(event)
+            self.record.status = error.status  # A stream has sent its 200 already.
+            raise error
         return event
 
     def stop_choice(self, index: int) -> None:
@@ -65,33 +88,55 @@ class Ticket:
         self._queue.worker.stop_choice(self._key, index)
 
     def close(self) -> None:
+        self._close_job()
+        self._queue.taken -= self._slots
+
+    def _close_job(self) -> None:
         if self._key is not None:
             self._queue.worker.close(self._key)
-        self._queue.taken -= self._slots
 
 
 class Gate:
     """ASGI middleware. A route finds its ticket in `request.state`."""
 
-    def __init__(self, app: ASGIApp, queue: Queue, api_key: str | None) -> None:
-        self._app, self._queue, self._key = app, queue, api_key and api_key.encode()
+    def __init__(
+        self, app: ASGIApp, queue: Queue, metrics: Metrics, api_key: str | None, routes: Mapping[str, bool]
+    ) -> None:
+        """`routes` tells for each path whether it takes images or sound."""
+        self._app, self._queue, self._metrics, self._routes = app, queue, metrics, routes
+        self._key = api_key and api_key.encode()
         self._uploading = 0
         """The bytes of all the bodies that are still arriving."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
             return await self._app(scope, receive, send)
-        ticket, headers = Ticket(self._queue), Headers(scope=scope)
+        route = scope["path"] if scope["path"] in self._routes else "other"  # Any other path is the client's text.
+        ticket, headers, status = Ticket(self._queue, route), Headers(scope=scope), 0
+
+        async def send_and_record(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            is_last = message["type"] == "http.response.body" and not message.get("more_body")
+            if is_last and ticket.record.status == CLIENT_LEFT:
+                ticket.record.status = status
+            await send(message)
+
         try:
             self._check_key(headers)
-            ticket.body = await self._receive_body(headers, receive)
+            limit = MAX_MEDIA_BODY_BYTES if self._routes.get(route) else MAX_BODY_BYTES
+            ticket.body = await self._receive_body(headers, receive, limit)
             if scope["method"] == "POST":
-                ticket.reserve(1)
-            await self._until_disconnect(scope | {"state": {"ticket": ticket}}, receive, send)  # type: ignore[operator]
-        except RequestError as refusal:
-            await refusal.response()(scope, receive, send)
+                ticket.reserve(min(max(-(-len(ticket.body) // MAX_BODY_BYTES), 1), self._queue.capacity))
+            await self._until_disconnect({**scope, "state": {"ticket": ticket}}, receive, send_and_record)
+        except Exception as error:
+            if status:
+                raise
+            await RequestError.of(error).response()(scope, receive, send_and_record)
         finally:
             ticket.close()
+            if route != "/metrics" or status != 200:
+                self._metrics.report(ticket.record)
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -110,10 +155,10 @@ class Gate:
             answer.cancel()
             gone.cancel()
 
-    async def _receive_body(self, headers: Headers, receive: Receive) -> bytes:
+    async def _receive_body(self, headers: Headers, receive: Receive, limit: int) -> bytes:
         """An upload takes no slot in the queue, so an idle one keeps nobody out. Its bytes have a budget instead."""
-        too_large = RequestError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB", code="request_too_large")
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        too_large = RequestError(413, f"The body is larger than {limit >> 20} MiB", code="request_too_large")
+        if int(headers.get("content-length", 0)) > limit:
             raise too_large
         body, more = bytearray(), True
         try:
@@ -121,13 +166,13 @@ class Gate:
                 while more:
                     message = await receive()
                     if message["type"] != "http.request":
-                        raise RequestError(400, "The client left before its body was whole")
+                        raise RequestError(CLIENT_LEFT, "The client left before its body was whole")
                     chunk, more = message.get("body", b""), message.get("more_body", False)
                     body += chunk
                     self._uploading += len(chunk)
-                    if len(body) > MAX_BODY_BYTES:
+                    if len(body) > limit:
                         raise too_large
-                    if more and self._uploading > self._queue.capacity * MAX_BODY_BYTES:
+                    if more and self._uploading > max(self._queue.capacity * MAX_BODY_BYTES, limit):
                         raise RequestError(429, "The server has too many uploads: try again shortly", code="queue_full")
         except TimeoutError:
             raise RequestError(408, f"The body did not arrive within {_UPLOAD_SECONDS} s") from None

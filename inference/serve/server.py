@@ -1,6 +1,6 @@
 """Runs the server until a signal, and then until its requests are done or the shutdown timeout passes.
 
-The model runs on the main thread, which loaded it and owns the OpenMP workers. HTTP runs on another thread, on the
+The models run on the main thread, which loaded them and owns the OpenMP workers. HTTP runs on another thread, on the
 first rank only.
 """
 
@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ import uvicorn
 
 from .app import make_app
 from .connection import protocol_with_deadlines
-from .served import Served
+from .models import Models
 
 _SHUTDOWN_GRACE_SECONDS = 5  # If the model fails, the HTTP thread has this long to tell the clients.
 _GIL_SWITCH_SECONDS = 0.0005
@@ -25,10 +25,16 @@ _GIL_SWITCH_SECONDS = 0.0005
 
 class Server:
     def __init__(
-        self, served: Served, listener: socket.socket, api_key: str | None, capacity: int, shutdown_timeout: float
+        self,
+        models: Models,
+        listener: socket.socket,
+        api_key: str | None,
+        capacity: int,
+        shutdown_timeout: float,
+        cors_origins: Sequence[str] = (),
     ) -> None:
-        self._worker, self._listener = served.worker, listener
-        app, protocol = make_app(served, api_key, capacity), protocol_with_deadlines(shutdown_timeout)
+        self._worker, self._listener = models.worker, listener
+        app, protocol = make_app(models, api_key, capacity, cors_origins), protocol_with_deadlines(shutdown_timeout)
         config = uvicorn.Config(app, http=protocol, lifespan="off", ws="none", log_level="warning")
         self._http = uvicorn.Server(config)
 

@@ -1,33 +1,31 @@
-"""The thread that runs the model. Under a launcher, the first rank tells the others of every job."""
+"""The thread that runs every model, so that they share one team of OpenMP threads and get equal time on it.
+
+Under a launcher, the first rank tells the others of every job.
+"""
 
 import queue
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
 from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from greenlet import getcurrent, greenlet
 
 from ..distributed.ranks import Ranks
+from ..system import cooperative
 
 _IDLE_SECONDS = 1.0  # The other ranks must hear from the first within their time limit.
-_STOP = -1
 Listener = Callable[[Any], None]
 
 
 class Listeners(dict[int, Listener]):
     """Who waits for each job, by its key. Only the first rank has any."""
 
-    def __init__(self, listeners: Mapping[int, Listener] | None = None) -> None:
-        super().__init__(listeners or {})
-        self.stopped_choices: dict[int, set[int]] = {}
-
     def tell(self, key: int, event: Any) -> None:
         if listener := self.get(key):
             listener(event)
-
-    def wants(self, key: int, choice: int) -> bool:
-        """Tell whether anyone still waits for this choice. It is known here before the worker has read its inbox."""
-        return key in self and choice not in self.stopped_choices.get(key, ())
 
 
 class Service(Protocol):
@@ -41,45 +39,77 @@ class Service(Protocol):
     def cancel(self, key: int, choice: int | None = None) -> None:
         """End a job, or one choice of a job that has several."""
 
-    def step(self, listeners: Listeners, has_arrivals: Callable[[], bool]) -> bool:
-        """Do a short piece of work. Return false if none could be done."""
+    def step(self, listeners: Listeners) -> bool:
+        """Do a piece of work, and return false if none could be done. A long step calls `cooperative.pause` often.
+        Other services then run, and `add` and `cancel` may be called on this one."""
+
+
+class _Add(NamedTuple):
+    key: int
+    service: int
+    job: Any
 
 
 class _Cancel(NamedTuple):
+    key: int
     choice: int | None = None
+
+
+_Message = _Add | _Cancel | None
+"""None stops the worker."""
+
+
+class _Task:
+    """Runs a service's steps in a coroutine, so that they can pause."""
+
+    def __init__(self, service: Service, listeners: Listeners) -> None:
+        self.service, self._listeners = service, listeners
+        self._step: greenlet | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._step or self.service.jobs)  # A greenlet is true until it has returned.
+
+    def resume(self) -> bool:
+        """Run until the step pauses or ends. Return false if it could do nothing."""
+        if not self._step:
+            self._step = greenlet(self.service.step)
+            self._step.gr_context = context = copy_context()
+            context.run(cooperative.on_pause.set, getcurrent().switch)
+            return bool(self._step.switch(self._listeners) or self._step)
+        self._step.switch()
+        return True
 
 
 class Worker:
     """Any thread may call its methods, except `run`."""
 
-    def __init__(self, services: dict[type, Service], ranks: Ranks) -> None:
-        self._services, self._ranks = services, ranks
-        self._inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        self._listeners, self._keys = Listeners(), count()
+    def __init__(self, services: Iterable[Service], ranks: Ranks) -> None:
+        self._listeners, self._keys, self._ranks = Listeners(), count(), ranks
+        self._services = list(services)
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
 
     @property
     def unfinished(self) -> int:
-        return sum(len(service.jobs) for service in self._services.values())
+        return sum(len(service.jobs) for service in self._services)
 
-    def submit(self, job: Any, listener: Listener) -> int:
+    def submit(self, service: Service, job: Any, listener: Listener) -> int:
         """Queue a job. Return a key, which must be given to `close` in the end."""
         key = next(self._keys)
         self._listeners[key] = listener
-        self._inbox.put((key, job))
+        self._inbox.put(_Add(key, self._services.index(service), job))
         return key
 
     def close(self, key: int) -> None:
         """Cancel the job if it is unfinished."""
-        self._listeners.stopped_choices.pop(key, None)
         if self._listeners.pop(key, None):
-            self._inbox.put((key, _Cancel()))
+            self._inbox.put(_Cancel(key))
 
     def stop_choice(self, key: int, choice: int) -> None:
-        self._listeners.stopped_choices.setdefault(key, set()).add(choice)
-        self._inbox.put((key, _Cancel(choice)))
+        self._inbox.put(_Cancel(key, choice))
 
     def stop(self) -> None:
-        self._inbox.put((_STOP, None))
+        self._inbox.put(None)
 
     def run(self) -> None:
         try:
@@ -91,30 +121,42 @@ class Worker:
             raise
 
     def _loop(self) -> None:
-        busy = False
+        """Always run the service that has had the least time. The ranks all go by the first one's clock."""
+        tasks = [_Task(service, self._listeners) for service in self._services]
+        seconds, busy = [0.0] * len(tasks), False
         while True:
-            for key, job in self._ranks.share(self._messages(wait=not busy and not self._ranks.rank)):
-                if key == _STOP:
-                    return
-                for kind, service in self._services.items():
-                    if type(job) is kind:
-                        service.add(key, job)
-                    elif key in service.jobs:
-                        service.cancel(key, job.choice)
-            steps = [
-                service.step(self._listeners, self._has_messages) for service in self._services.values() if service.jobs
-            ]
-            busy = any(steps)
+            messages, seconds = self._ranks.share((self._messages(wait=not busy and not self._ranks.rank), seconds))
+            if None in messages:
+                return
+            for message in filter(None, messages):
+                self._apply(message)
+            ready = sorted((index for index, task in enumerate(tasks) if task.has_work), key=seconds.__getitem__)
+            busy = False
+            for index in ready:
+                seconds = [max(used, seconds[index]) for used in seconds]  # An idle service saves up no time.
+                start = time.perf_counter()
+                busy = tasks[index].resume()
+                seconds[index] += time.perf_counter() - start
+                if busy:
+                    break
 
-    def _has_messages(self) -> bool:
-        return not self._inbox.empty()
+    def _apply(self, message: _Add | _Cancel) -> None:
+        if isinstance(message, _Cancel):
+            for service in self._services:
+                if message.key in service.jobs:
+                    service.cancel(message.key, message.choice)
+            return
+        try:
+            self._services[message.service].add(message.key, message.job)
+        except Exception as error:
+            self._listeners.tell(message.key, error)
 
-    def _messages(self, wait: bool) -> list[tuple[int, Any]]:
+    def _messages(self, wait: bool) -> list[_Message]:
         messages = []
         try:
             if wait:
                 messages.append(self._inbox.get(timeout=min(_IDLE_SECONDS, self._ranks.timeout.total_seconds() / 4)))
-            while self._has_messages():
+            while not self._inbox.empty():
                 messages.append(self._inbox.get())
         except queue.Empty:
             pass

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from inference.engine.core import EngineCore
-from inference.engine.request import Prompt, Request, SamplingParams, Sequence
+from inference.engine.request import Prompt, Request, SamplingParams, Sequence, TokenMask
 
 from .running import HYBRID, Memory, request_of, run, run_alone, runner_of, without_cycle_collection
 
@@ -168,9 +168,14 @@ def test_sequences_with_one_prompt_share_its_memory_again_after_preemption(monke
         assert sequence.tokens == run_alone(runner, prompt, 9, seed, temperature=1.0)[0]
 
 
+class BrokenMask(TokenMask):
+    def fill(self, generated_ids, out):
+        raise ZeroDivisionError
+
+
 def test_a_token_mask_that_raises_fails_only_its_own_request():
     runner = runner_of()
-    broken = request_of(runner, [4], 5, new_token_mask=lambda prompt: lambda ids, out: 1 / 0)
+    broken = request_of(runner, [4], 5, new_token_mask=lambda prompt: BrokenMask())
     other = request_of(runner, [5], 5)
     core = core_with(runner, broken, other)
     steps_until(core, lambda: other.finished)

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 import torch
 
-from inference.engine.request import DraftToken
+from inference.engine.request import DraftToken, TokenMask
 from inference.ops.plan.sample_batch import LogitBias
 
 from .. import tiny
@@ -27,8 +27,9 @@ class FlawedDrafter:
         return [DraftToken(token if self._rng.random() < 0.8 else 3, 1.0) for token in draft]
 
 
-def alternate_parity(generated_ids, out):
-    out[:] = 0x55555555 if not generated_ids or generated_ids[-1] % 2 else ~0x55555555
+class AlternateParity(TokenMask):
+    def fill(self, generated_ids, out):
+        out[:] = 0x55555555 if not generated_ids or generated_ids[-1] % 2 else ~0x55555555
 
 
 def with_accidents(rng):
@@ -53,7 +54,7 @@ KINDS = [
     {"temperature": 0.9, "top_k": 20},
     {"return_logits": True},
     {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "logprobs": 3},
-    {"temperature": 1.0, "new_token_mask": lambda prompt: alternate_parity, "logit_bias": LogitBias({4: 2.0})},
+    {"temperature": 1.0, "new_token_mask": lambda prompt: AlternateParity(), "logit_bias": LogitBias({4: 2.0})},
     {"stop_token_ids": frozenset(range(0, 101, 3)), "min_new_tokens": 3, "logprobs": 0},
 ]
 

@@ -14,6 +14,7 @@ import transformers
 
 from inference import InferenceConfig
 from inference.hf.checkpoint import Checkpoint
+from inference.serve.models import Models
 from inference.serve.served import Served
 from inference.serve.server import Server
 
@@ -88,12 +89,29 @@ class Clients:
 
 
 @contextmanager
-def serving(folder, api_key=None, places=256, shutdown_timeout=60, **config):
-    served = Served(Checkpoint(str(folder)), InferenceConfig(**config), "tiny")
+def serving(
+    folder,
+    api_key=None,
+    places=256,
+    shutdown_timeout=60,
+    *,
+    others=None,
+    adapters=None,
+    truncate=False,
+    cors_origins=(),
+    **config,
+):
+    """Serve `folder` as "tiny", with these adapters, and the folders of `others` under their names."""
+    folders = {"tiny": folder} | (others or {})
+    adapters = {"tiny": {name: str(path) for name, path in (adapters or {}).items()}}
+    served = [Served(Checkpoint(str(path)), name, adapters.get(name, {}), truncate) for name, path in folders.items()]
+    for one in served:
+        one.load(InferenceConfig(**config))
+    models = Models(served)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         clients = Clients(listener.getsockname()[1], api_key)
-        server = Server(served, listener, api_key, places, shutdown_timeout)
-        clients.served = served
+        server = Server(models, listener, api_key, places, shutdown_timeout, cors_origins)
+        clients.served, clients.models = served[0], models
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
 

@@ -124,7 +124,7 @@ def test_requests_with_different_prompts_share_a_step(elaborate):
             service.add(key, encoders.Inputs([encoder.row(text, encoder.prompt(name), False) for text in TEXTS]))
             listeners[key] = lambda event, name=name: results[name].update([event])
         with torch.no_grad():
-            service.step(listeners, lambda: False)
+            service.step(listeners)
     for name, vectors in results.items():
         actual = torch.stack([torch.from_numpy(vectors[index]) for index in range(len(TEXTS))])
         torch.testing.assert_close(actual, stock_vectors(elaborate, prompt_name=name))

@@ -126,7 +126,7 @@ def test_a_client_that_leaves_is_cancelled_and_the_others_finish(stream, server,
         staying = pool.submit(server.complete, "Hi", max_tokens=10)
         with socket.create_connection(("127.0.0.1", server.port)) as leaving:
             leaving.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-            wait_for(lambda: len(server.served.worker._listeners) == 2)
+            wait_for(lambda: len(server.models.worker._listeners) == 2)
             step_permits.release(3)
         wait_for(lambda: server.load()[0] == 1)
         step_permits.release(12)

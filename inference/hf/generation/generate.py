@@ -1,6 +1,8 @@
 """`generate` on the scheduler. A request that our loops cannot serve runs transformers' loop on our forward."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +11,14 @@ import transformers
 
 from ...batching.adapters import Adapter
 from ...batching.packing import Inputs
-from ...engine.request import Prompt, SamplingParams, Sequence
+from ...engine.request import Drafter, Prompt, SamplingParams, Sequence
 from ...engine.runner import Runner
 from ...engine.shared import SharedEngine
 from ...engine.speculative import NgramDrafter
 from ...families import multimodal
 from ...families.family import Family
 from .. import compat
-from ..patching import stems
+from ..patching import adapter_names, stems
 from ..patching.config_watch import ConfigWatch
 from ..patching.conventions import pack_for
 from ..patching.padding import call_skipping_padding
@@ -25,6 +27,7 @@ from ..patching.watch import Watch
 from . import image_cache, whisper
 from .adapters import GenerationAdapters
 from .loop import Loop
+from .prompts import Prompts
 from .stock_loop import NeedsStockLoop
 
 # transformers does not pass these on to a custom loop.
@@ -55,8 +58,41 @@ class Generate(Replacement):
         self, token_ids: list[int], params: SamplingParams, seeds: Iterable[int], adapter: Adapter | None = None
     ) -> list[Sequence]:
         """Return a continuation for each seed, of a prompt that is a list of tokens and nothing else."""
-        prompt, speculate = Prompt(token_ids, self.first_position, adapter=adapter), self.runner.config.speculate
-        return [Sequence(prompt, params, seed, NgramDrafter() if speculate else None) for seed in seeds]
+        prompt = Prompt(token_ids, self.first_position, adapter=adapter)
+        return [Sequence(prompt, params, seed, self.new_drafter()) for seed in seeds]
+
+    def new_drafter(self) -> Drafter | None:
+        return NgramDrafter() if self.runner.config.speculate else None
+
+    def media_prompt(self, inputs: dict[str, torch.Tensor], adapter_name: str | None, cache_salt: str) -> Prompt:
+        """Run the towers on a processor's output for one row, and return the prompt that holds their features."""
+
+        def prepared(
+            model: Any,
+            input_ids: torch.Tensor,
+            logits_processor: Any,
+            stopping_criteria: Any,
+            generation_config: Any,
+            **rest: Any,
+        ) -> Prompts:
+            compat.pop_cache(rest)
+            length = input_ids.shape[1] + 1
+            return Prompts(model, self.runner, self.family, input_ids, rest, generation_config, None, length, [None])
+
+        inputs = {name: value.to(self.runner.device) for name, value in inputs.items()}
+        with image_cache.in_use(cache_salt), self._choosing(adapter_name):
+            prompts = self.stock(**inputs, max_new_tokens=1, custom_generate=prepared)
+        return replace(prompts.for_engine(self.runner.model.internal_cache_layout)[0], cache_salt=cache_salt)
+
+    def named_adapter(self, name: str) -> Adapter | None:
+        """Return the LoRA adapter that PEFT has under this name. Raise `ValueError` if our loop cannot apply it."""
+        with self._choosing(name):
+            if reason := self.fallback_reason():
+                raise ValueError(f"the fused layers do not apply {reason}")
+            return self.adapters(1)[0]
+
+    def _choosing(self, adapter_name: str | None) -> AbstractContextManager[None]:
+        return adapter_names.choosing(self.module, adapter_name and [adapter_name], (), {})
 
     def adapters(self, rows: int, is_expanded: bool = False) -> list[Adapter | None]:
         """Return each row's LoRA adapter: that of the running call's `adapter_names`, or else the active one. Ask

@@ -18,17 +18,18 @@ from ..patching.watch import Watch
 METHOD = "get_image_features"
 _TOWER_STATES = ("last_hidden_state", "hidden_states", "attentions")  # Large, and not read beside the pooled features.
 _PLAIN = (bool, int, float, str, type(None))
-_generating: ContextVar[bool] = ContextVar("generating", default=False)
+_salt: ContextVar[str | None] = ContextVar("image_cache_salt", default=None)
+"""None while the cache is not in use."""
 
 
 @contextmanager
-def in_use() -> Iterator[None]:
+def in_use(salt: str = "") -> Iterator[None]:
     """Use the cache. Only `generate` may, since it reads no more of the tower's output than the cache keeps."""
-    token = _generating.set(True)
+    token = _salt.set(salt)
     try:
         yield
     finally:
-        _generating.reset(token)
+        _salt.reset(token)
 
 
 class ImageCache(InstanceMethod):
@@ -48,7 +49,7 @@ class ImageCache(InstanceMethod):
         return is_stock and hasattr(type(model.base_model), METHOD) and METHOD not in vars(model.base_model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_wanted = _generating.get() and self._runner.prefix_cache.image_features.max_bytes
+        is_wanted = _salt.get() is not None and self._runner.prefix_cache.image_features.max_bytes
         if (
             not is_wanted
             or torch.is_autocast_enabled(self._runner.device.type)
@@ -69,7 +70,8 @@ class ImageCache(InstanceMethod):
         leaves, structure = tree_flatten(dict(sorted(arguments.items())))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         plain = [leaf if isinstance(leaf, _PLAIN) else "tensor" for leaf in leaves]
-        digest = digest_of(tensors, repr((structure, plain, list(_settings(self.module.config)))))
+        owner = id(self._runner), _salt.get()  # Several models may share the cache.
+        digest = digest_of(tensors, repr((owner, structure, plain, list(_settings(self.module.config)))))
         cache = self._runner.prefix_cache.image_features
         if (output := cache.find(digest)) is None:
             output = self.stock(**arguments)

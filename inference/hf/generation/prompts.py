@@ -78,7 +78,7 @@ class Prompts:
             budget.require(8 * rows * vocabulary, self.runner.device, f"{rows:,} x {vocabulary:,} logits")
         layout = model.cache_layout if keep_cache else model.internal_cache_layout
         seed, sequences = draw_seed(self.runner.device) if params.temperature else 0, []
-        for row, prompt in enumerate(self._prompts(layout)):
+        for row, prompt in enumerate(self.for_engine(layout)):
             # The engine runs ahead of the criteria, which may yet stop a row in time. So reaching the model's last
             # position only ends the row, and `check_positions` raises later if its next token was wanted.
             available = model.position_limit - prompt.position_offset - len(prompt.token_ids) + 1
@@ -89,7 +89,7 @@ class Prompts:
             sequences, layout, lockstep=lockstep or keep_cache, keep_cache=keep_cache, evict_windows=not keep_cache
         )
 
-    def _prompts(self, layout: CacheLayout) -> list[Prompt]:
+    def for_engine(self, layout: CacheLayout) -> list[Prompt]:
         """Return each row's prompt. Equal rows, such as beams, get the same object."""
         nothing = [None] * len(self.ids)
         encoder_inputs = nothing if self._encoder is None else self._encoder.encode(layout, self._adapters)

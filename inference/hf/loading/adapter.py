@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import textwrap
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,8 +110,8 @@ class AdapterFolder:
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged: {error}") from error
 
-    def attach(self, model: Any) -> None:
-        """Put the adapter into `model` under the name "default", or refuse it if it does not fit.
+    def attach(self, model: Any, name: str = "default") -> None:
+        """Put the adapter into `model` under this name, or refuse it if it does not fit.
 
         PEFT loads it, since transformers' `load_adapter` leaves out the magnitudes of DoRA."""
         from peft import PeftModel
@@ -118,9 +119,10 @@ class AdapterFolder:
         weights = self._location.find(_WEIGHTS)
         assert weights is not None
         try:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Already found a `peft_config`")
                 PeftModel.from_pretrained(
-                    model, str(weights.parent), torch_device=str(model.device), strict_adapter_check="error"
+                    model, str(weights.parent), name, torch_device=str(model.device), strict_adapter_check="error"
                 )
         except (RuntimeError, ValueError) as error:
             cause = textwrap.shorten(str(error), _MAX_CAUSE_CHARS)

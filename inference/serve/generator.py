@@ -1,0 +1,118 @@
+"""A served model that generates text: its defaults, its adapters, and how its inputs become checked tokens."""
+
+from collections.abc import Mapping
+
+from ..cached import cached_property
+from ..engine import InferenceEngine
+from ..engine.shared import SharedEngine
+from ..hf.chat import ChatTemplate, Message
+from ..hf.checkpoint import Checkpoint, reset_generation_config
+from ..hf.detokenize import Vocabulary, end_token_ids
+from ..hf.generation.generate import Generate
+from ..hf.grammar import Grammar, GrammarCompiler
+from ..hf.loading.adapter import AdapterFolder
+from ..hf.loading.location import Location
+from ..hf.patching.adapter_names import NO_ADAPTER
+from ..runtime.target import Target
+from .decoding import Completion, EngineDecoding, ImageEncoding, ImagePrompt, StockLoopDecoding
+from .errors import RequestError, too_long
+from .schemas import MAX_INPUTS, Texts, as_prompt_list
+from .worker import Service
+
+
+def open_adapter(folder: str) -> AdapterFolder:
+    if (adapter := AdapterFolder.find(Location(folder))) is None:
+        raise ValueError(f"--adapter takes a folder that PEFT saved, and {folder} is not one")
+    return adapter
+
+
+class Generator:
+    tasks = ("generate",)
+
+    def __init__(self, checkpoint: Checkpoint, name: str, adapters: Mapping[str, str]) -> None:
+        self._name, self._tokenizer, self.positions = name, checkpoint.tokenizer, checkpoint.positions
+        self._adapters = {name: open_adapter(folder) for name, folder in adapters.items()}
+        self.vocabulary = Vocabulary(self._tokenizer)
+        self.takes_images = "image" in checkpoint.skeleton.input_modalities
+        self._template = ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
+        self._is_also_encoder = bool(checkpoint.sentence_files.modules)
+        self.engine: SharedEngine | None = None
+        """None if the model generates with transformers' loop."""
+        self.first_position = 0
+
+    def start(self, engine: InferenceEngine) -> dict[type, Service]:
+        """Return the worker's services, by the type of their jobs."""
+        model = engine.module
+        self.token_ids = range(model.get_input_embeddings().num_embeddings)
+        self.defaults = model.generation_config
+        self.stop_token_ids = end_token_ids(self.defaults, self._tokenizer)
+        self._logits_size = max(len(self.token_ids), model.config.get_text_config().vocab_size)
+        reset_generation_config(model)
+        self._generate = generate = Generate.of(model)
+        if generate is None or generate.fallback_reason():
+            if self._adapters:
+                raise ValueError(f"--adapter needs a fused model, and {self._name} is not: give each one as a --model")
+            return {Completion: StockLoopDecoding(model, Target.resolve(engine.inference_config), self.grammar)}
+        adapters, peft_names = {None: generate.adapters(1)[0]}, {}
+        if self._adapters:
+            peft_names[None] = next(iter(getattr(model, "peft_config", ())), NO_ADAPTER)
+        for index, (name, folder) in enumerate(self._adapters.items()):
+            peft_names[name] = f"served{index}"
+            folder.attach(model, peft_names[name])
+            try:
+                adapters[name] = generate.named_adapter(peft_names[name])
+            except ValueError as error:
+                raise ValueError(f"{folder.name} cannot share its base model ({error}): give it as a --model") from None
+        self.engine, self.first_position = generate.engine, generate.first_position
+        # An embedder's forward needs the same buffers, so it cannot run in the middle of a step.
+        decoding = EngineDecoding(generate, adapters, self.grammar, may_pause=not self._is_also_encoder)
+        return {Completion: decoding, ImagePrompt: ImageEncoding(generate, peft_names)}
+
+    def grammar(self, lark: str) -> Grammar:
+        return self._compiler.compile(lark)
+
+    @cached_property
+    def _compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self._tokenizer, self._logits_size, self.stop_token_ids)
+
+    def chat_prompt(self, messages: list[Message]) -> list[int]:
+        if self._template is None:
+            raise RequestError(400, f"{self._name} has no chat template: use /v1/completions", "messages")
+        try:
+            self._check_characters("messages", self._template.render(messages))
+            return self._checked_prompt("messages", self._template.encode(messages))
+        except ValueError as error:
+            raise RequestError(400, str(error), "messages") from None
+
+    def raw_prompts(self, prompts: Texts) -> list[list[int]]:
+        """Return the token ids of each prompt of a completion. Here the text of a control token is that token."""
+        items = as_prompt_list(prompts)
+        if len(items) > MAX_INPUTS:
+            raise RequestError(400, f"'prompt' has {len(items):,} items, and the limit is {MAX_INPUTS:,}", "prompt")
+        return [self._checked_prompt("prompt", self._encode(item) if isinstance(item, str) else item) for item in items]
+
+    def _encode(self, prompt: str) -> list[int]:
+        self._check_characters("prompt", prompt)
+        return self._tokenizer(prompt, return_attention_mask=False, verbose=False)["input_ids"]
+
+    def _check_characters(self, field: str, text: str) -> None:
+        """Refuse a text that cannot fit, without the cost of tokenizing it."""
+        if len(text) > (self.positions - 1) * self.vocabulary.max_token_chars:
+            raise too_long(field, f"{len(text):,} characters", self.positions - 1)
+
+    def _checked_prompt(self, field: str, ids: list[int]) -> list[int]:
+        if not ids:
+            raise RequestError(400, f"'{field}' has no tokens", field)
+        if len(ids) >= self.positions:
+            raise too_long(field, f"{len(ids):,} tokens", self.positions - 1)
+        self.check_ids(field, ids)
+        if self._generate is not None:
+            try:
+                self._generate.check_is_text(ids, f"'{field}'")
+            except ValueError as error:
+                raise RequestError(400, str(error), field) from None
+        return ids
+
+    def check_ids(self, field: str, ids: list[int]) -> None:
+        if ids and not (min(ids) in self.token_ids and max(ids) in self.token_ids):
+            raise RequestError(400, f"'{field}' has a token id outside 0 to {self.token_ids[-1]}", field)
