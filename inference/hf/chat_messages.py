@@ -44,6 +44,13 @@ def as_parts(content: Any) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def joined(*contents: Any) -> Any:
+    """Concatenate strings and lists of parts."""
+    if all(isinstance(content, str) for content in contents):
+        return "".join(contents)
+    return [part for content in contents for part in as_parts(content)]
+
+
 def images_of(message: Message) -> list[Any]:
     return [part["image"] for part in as_parts(message["content"]) if part["type"] == "image"]
 

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2.defaults import DEFAULT_NAMESPACE
 
 from . import chat_tools
-from .chat_messages import Conversation, Message, Tool, as_parts, images_of
+from .chat_messages import Conversation, Message, Tool, as_parts, images_of, joined
 
 _FIRST, _SECOND = "probe1", "probe2"
 _QUESTION: Message = {"role": "user", "content": "Hi"}
@@ -35,6 +35,10 @@ class Renderer:
         self._reads_images: set[str] = set()
         self._roles = {role for role in ("user", "system", "assistant", "tool") if self._probe_content(role)}
 
+        system, answer = ({"role": role, "content": "A"} for role in ("system", "assistant"))
+        later = self._probe([system, _QUESTION, answer, system | {"content": _FIRST}, _QUESTION])
+        self._takes_one_system = "system" in self._roles and _FIRST not in later
+
         self.renders_tools = "probe_tool" in self._probe([_QUESTION], [_TOOL])
         self._needs_all_fields = not self._probe([_QUESTION], [{"type": "function", "function": {"name": "a"}}])
         self._renders_calls = self.renders_tools and _FIRST in self._probe(_calls(_FIRST), [_TOOL])
@@ -54,7 +58,7 @@ class Renderer:
         for message in messages:
             if message["role"] not in self._reads_images and images_of(message):
                 raise ValueError(f"The model's chat template takes no image in a message of role {message['role']!r}")
-        messages = self._fit_calls(messages)
+        messages = self._fit_calls(_with_one_system(messages) if self._takes_one_system else messages)
         if tools and not self.renders_tools:
             role = "system" if "system" in self._roles else "user"
             messages, tools = chat_tools.with_tools_as_text(messages, tools, role), []
@@ -135,6 +139,15 @@ def _calls(*arguments: str, prefix: str = "probe000", **fields: str) -> list[Mes
     ]
     results = [{"role": "tool", "content": "A", "tool_call_id": call["id"], "name": "f"} for call in calls]
     return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls, **fields}, *results]
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    """Join the system messages into the first message, where many templates alone look for one."""
+    if not any(message["role"] == "system" for message in messages[1:]):
+        return messages
+    contents = [text for message in messages if message["role"] == "system" for text in ("\n\n", message["content"])]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": joined(*contents[1:])}, *others]
 
 
 def _with_content_as_reasoning(message: Message) -> Message:

@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from .chat_messages import Message, Tool, as_parts
+from .chat_messages import Message, Tool, joined
 
 HERMES_TAGS = "<tool_call></tool_call><tool_response></tool_response>"
 PYTHON_CALLS_START, _PYTHON_CALLS_END = "<|tool_call_start|>", "<|tool_call_end|>"
@@ -29,7 +29,7 @@ def with_tools_as_text(messages: list[Message], tools: list[Tool], role: str) ->
     if not messages or messages[0]["role"] != role:
         return [{"role": role, "content": text}, *messages]
     pieces = (messages[0]["content"], text) if role == "system" else (text, messages[0]["content"])
-    return [messages[0] | {"content": _joined(pieces[0], "\n\n", pieces[1])}, *messages[1:]]
+    return [messages[0] | {"content": joined(pieces[0], "\n\n", pieces[1])}, *messages[1:]]
 
 
 def with_calls_as_text(message: Message, as_python: bool) -> Message:
@@ -41,7 +41,7 @@ def with_calls_as_text(message: Message, as_python: bool) -> Message:
         text = f"{PYTHON_CALLS_START}[{', '.join(map(_python_call, functions))}]{_PYTHON_CALLS_END}"
     else:
         text = "\n".join(f"<tool_call>\n{_json(function)}\n</tool_call>" for function in functions)
-    return message | {"content": _joined(message["content"], "\n", text) if message["content"] else text}
+    return message | {"content": joined(message["content"], "\n", text) if message["content"] else text}
 
 
 def with_results_as_text(messages: list[Message]) -> list[Message]:
@@ -52,12 +52,12 @@ def with_results_as_text(messages: list[Message]) -> list[Message]:
         if message["role"] == "tool":
             pending += ["\n", "<tool_response>\n", message["content"], "\n</tool_response>"]
         elif pending and message["role"] == "user":
-            turns.append(message | {"content": _joined(*pending[1:], "\n", message["content"])})
+            turns.append(message | {"content": joined(*pending[1:], "\n", message["content"])})
             pending = []
         else:
-            turns += [{"role": "user", "content": _joined(*pending[1:])}, message] if pending else [message]
+            turns += [{"role": "user", "content": joined(*pending[1:])}, message] if pending else [message]
             pending = []
-    return [*turns, {"role": "user", "content": _joined(*pending[1:])}] if pending else turns
+    return [*turns, {"role": "user", "content": joined(*pending[1:])}] if pending else turns
 
 
 def with_one_call_a_turn(messages: list[Message]) -> list[Message]:
@@ -95,7 +95,7 @@ def with_system_in_last_question(messages: list[Message]) -> list[Message]:
     if roles[:1] != ["system"] or roles[-1] != "tool" or "user" not in roles:
         return messages
     last = len(roles) - 1 - roles[::-1].index("user")
-    question = messages[last] | {"content": _joined(messages[0]["content"], "\n\n", messages[last]["content"])}
+    question = messages[last] | {"content": joined(messages[0]["content"], "\n\n", messages[last]["content"])}
     return [*messages[1:last], question, *messages[last + 1 :]]
 
 
@@ -109,13 +109,6 @@ def with_all_fields(tool: Tool) -> Tool:
 def _python_call(function: dict[str, Any]) -> str:
     values = {name: _json(value) if isinstance(value, str) else value for name, value in function["arguments"].items()}
     return f"{function['name']}({', '.join(f'{name}={value}' for name, value in values.items())})"
-
-
-def _joined(*contents: Any) -> Any:
-    """Concatenate strings and lists of parts."""
-    if all(isinstance(content, str) for content in contents):
-        return "".join(contents)
-    return [part for content in contents for part in as_parts(content)]
 
 
 def _json(value: Any) -> str:

@@ -80,6 +80,13 @@ def test_no_tool_call_or_result_is_lost(name, template):
     assert text.count("clock") >= 2 and "None" not in text and '\\"Oslo' not in text
 
 
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "mistral_nemo", "qwen3"])
+def test_no_system_message_is_lost(name):
+    first, second, third = ({"role": "system", "content": f"Rule {number}."} for number in range(3))
+    text = prepared(name)[1].render([first, second, QUESTION, {"role": "assistant", "content": "No"}, third, QUESTION])
+    assert re.findall(r"Rule (\d)", text) == ["0", "1", "2"]
+
+
 def test_a_template_without_tools_gets_them_as_text():
     _, chat = prepared("smollm2")
     messages = [{"role": "developer", "content": "Be brief."}, QUESTION, answer(OSLO, ROME), result("Cold")]
