@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from .engine import InferenceEngine
     from .families.family import UnsupportedModel
     from .hf import from_pretrained, init_inference, load_tokenizer
+    from .hf.transcription.transcriber import Transcriber
 
 __all__ = [
     "DeepSpeedInferenceConfig",
     "InferenceConfig",
     "InferenceEngine",
+    "Transcriber",
     "UnsupportedModel",
     "from_pretrained",
     "init_inference",
@@ -24,6 +26,7 @@ _LAZY_MODULES = {
     "DeepSpeedInferenceConfig": ".config",
     "InferenceConfig": ".config",
     "InferenceEngine": ".engine",
+    "Transcriber": ".hf.transcription.transcriber",
     "UnsupportedModel": ".families.family",
     "from_pretrained": ".hf",
     "init_inference": ".hf",

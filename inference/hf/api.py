@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,7 @@ from . import sentence_models
 from .conversion import holders
 from .conversion.convert import convert
 from .conversion.origin import Origin
+from .generation.structured import TOKENIZER_LOADER
 from .loading import open_pretrained
 from .loading.adapter import AdapterFolder
 from .loading.location import HUB_OPTIONS, Location
@@ -74,7 +76,11 @@ def from_pretrained(
     requested = pretrained.settings(requested)
     origin = pretrained.origin(requested)
     if holder is None:
-        return make_engine(origin.model, [origin], requested, flags, pretrained.adapter)
+        engine = make_engine(origin.model, [origin], requested, flags, pretrained.adapter)
+        # A pickle of the model must hold no credentials.
+        public = {name: value for name, value in hub_options.items() if name not in ("token", "proxies")}
+        vars(origin.model)[TOKENIZER_LOADER] = partial(open_tokenizer, Location(location.name, public), gguf_file)
+        return engine
     origin.model.config.use_cache = False  # As in the models that sentence-transformers loads.
     sentence_models.attach(holder, origin.model)
     engine = make_engine(holder, [origin], requested, flags, pretrained.adapter)

@@ -20,6 +20,7 @@ from ...runtime.target import Target
 from ...system import resident
 from ...weights.precision import Precision
 from .. import traits
+from ..generation.structured import StructuredGenerate
 from ..patching import dtype_boundary
 from ..patching.pickling import install_tables
 from . import holders, layers, linear
@@ -144,6 +145,8 @@ class _Conversion:
                 self.towers.install()
             for stack in self.fused.values():
                 stack.install()
+        if parts and not traits.is_plain_module(model) and model.can_generate() and "generate" not in vars(model):
+            StructuredGenerate(model).install()
         if self._precision.widened:
             dtype_boundary.install(model, self.dtype, self.fused, casting.fp32_modules(model))
         install_tables(model)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ... import terminal
@@ -21,6 +22,7 @@ from ..patching.replacement import Replacement
 from .generate import Generate
 from .params import split_processors
 from .processors import TorchProcessors, sample_scores
+from .structured import GrammarProcessor, NewMask, mask_maker
 
 
 class GenerateBatch(Replacement):
@@ -32,9 +34,14 @@ class GenerateBatch(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         owner = Generate.of(self.module)
         if owner is None or owner.fallback_reason():
+            if kwargs.get("response_format") is not None:
+                raise ValueError("generate_batch takes response_format only while the model is fused: use generate")
             return self.stock(*args, **kwargs)
         arguments = self.__signature__.bind(*args, **kwargs).arguments
-        config = self._config(arguments.get("generation_config"), arguments.get("kwargs", {}))
+        options = arguments.get("kwargs", {})
+        response_format, tokenizer = options.pop("response_format", None), options.pop("tokenizer", None)
+        config = self._config(arguments.get("generation_config"), options)
+        new_mask = mask_maker(self.module, response_format, tokenizer, config.eos_token_id)
         with_logprobs = getattr(arguments.get("continuous_batching_config"), "return_logprobs", False)
 
         rows: list[_Row] = []
@@ -42,7 +49,7 @@ class GenerateBatch(Replacement):
         prompts = list(arguments["inputs"])
         for index, (prompt, adapter) in enumerate(zip(prompts, owner.adapters(len(prompts)), strict=True)):
             token_ids = _checked(owner, prompt, index)
-            params, processors = _settings(owner, config, token_ids, with_logprobs)
+            params, processors = _settings(owner, config, token_ids, with_logprobs, new_mask)
             seeds = [random_bits(seed, len(rows) + child) for child in range(copies)]
             names = [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]
             for name, sequence in zip(names, owner.sequences(token_ids, params, seeds, adapter), strict=True):
@@ -99,7 +106,7 @@ def _checked(owner: Generate, prompt: Any, index: int) -> list[int]:
 
 
 def _settings(
-    owner: Generate, config: Any, token_ids: list[int], with_logprobs: bool
+    owner: Generate, config: Any, token_ids: list[int], with_logprobs: bool, new_mask: NewMask | None
 ) -> tuple[SamplingParams, TorchProcessors]:
     model, runner, length, config = owner.module, owner.runner, len(token_ids), copy.copy(config)
     max_length = (
@@ -117,7 +124,8 @@ def _settings(
     )
     config.max_length = length + params.max_new_tokens
     ids = torch.tensor([token_ids], device=runner.device)
-    processors = model._get_logits_processor(config, length, ids, device=runner.device)
+    grammar = transformers.LogitsProcessorList([GrammarProcessor(new_mask)] if new_mask else [])
+    processors = model._get_logits_processor(config, length, ids, logits_processor=grammar, device=runner.device)
     # transformers reports log probabilities after all processors, so the sampler must be given those scores.
     return split_processors(processors, params, length, [0], runner.model.logits_size, keep_in_torch=with_logprobs)
 

@@ -29,6 +29,7 @@ from .adapters import GenerationAdapters
 from .loop import Loop
 from .prompts import Prompts
 from .stock_loop import NeedsStockLoop
+from .structured import with_grammar_processor
 
 # transformers does not pass these on to a custom loop.
 _STOCK_LOOP_ARGUMENTS = ("assistant_tokenizer", "custom_generate", "synced_gpus", "token_healing")
@@ -105,6 +106,7 @@ class Generate(Replacement):
             raise ValueError(f"{name} has the token {token}, a placeholder for an image or a sound, but must be text")
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs = with_grammar_processor(self.module, args, kwargs)
         try:
             if len(args) > 4:
                 raise NeedsStockLoop("more than four positional arguments")

@@ -13,6 +13,7 @@ from ...ops.plan.sample_batch import LogitBias
 from .processors import TorchProcessors, minimum_length
 from .sharded import FirstRanksScores
 from .stock_loop import NeedsStockLoop
+from .structured import GrammarProcessor
 
 # In the order in which the native sampler applies them.
 _WARPERS = {
@@ -81,6 +82,8 @@ class _NativeFields:
     def may_ban_every_token(self) -> bool:
         """Greedy decoding then takes token 0 in transformers, where the native sampler reports an error."""
         banned = {token_id for token_id, bias in self.biases.items() if bias == -math.inf}
+        if "new_token_mask" in self.values:
+            return bool(banned or self.values["min_new_tokens"] > 0 or self.values["banned_first_token_ids"])
         return len(banned.union(self._stop_token_ids, self.values["banned_first_token_ids"])) >= self._vocabulary
 
     def take(self, processor: Any) -> bool:
@@ -102,6 +105,8 @@ class _NativeFields:
             if _ids(torch.as_tensor(0 if ignored is None else ignored).expand(len(self._padding))) != self._padding:
                 return False  # The sampler counts all of a prompt, and none of its padding.
             values["repetition_penalty"] = processor.penalty
+        elif kind is GrammarProcessor:
+            values["new_token_mask"] = processor.new_mask
         else:
             return False
         return True

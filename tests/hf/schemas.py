@@ -1,0 +1,43 @@
+"""JSON schemas that differ in kind. Each bounds its strings and arrays, so that any model's answer ends."""
+
+WORD = {"type": "string", "maxLength": 12}
+TEXT = {"type": "string", "maxLength": 80}
+COUNT = {"type": "integer", "minimum": 0, "maximum": 120}
+
+
+def record(optional=(), **properties):
+    required = [name for name in properties if name not in optional]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def array(items, most=3, least=0):
+    return {"type": "array", "items": items, "minItems": least, "maxItems": most}
+
+
+def of_format(name):
+    return {"type": "string", "format": name}
+
+
+SCHEMAS = {
+    "flat": record(name=WORD, age=COUNT, is_member={"type": "boolean"}),
+    "optional": record(("nickname", "note"), name=WORD, nickname=WORD, note=TEXT),
+    "nested": record(owner=record(name=WORD, address=record(city=WORD, street=TEXT))),
+    "enum": record(mood={"enum": ["happy", "sad", "neutral"]}, reason=TEXT),
+    "mixed enum": record(value={"enum": [1, None, "one", [1], {"a": True}]}),
+    "const": record(version={"const": 2}, title=TEXT),
+    "reference": record(home={"$ref": "#/$defs/place"}, work={"$ref": "#/$defs/place"})
+    | {"$defs": {"place": record(city=WORD, floor=COUNT)}},
+    "recursive": record(("next",), label=WORD, next={"$ref": "#"}),
+    "list of records": array(record(item=WORD, quantity=COUNT), 4, 2),
+    "tuple": {"type": "array", "prefixItems": [WORD, COUNT, {"type": "boolean"}], "items": False, "minItems": 3},
+    "nullable": record(title=TEXT, year={"anyOf": [COUNT, {"type": "null"}]}),
+    "tagged union": {"oneOf": [record(kind={"const": "cat"}, lives=COUNT), record(kind={"const": "dog"}, name=WORD)]},
+    "all of": {"allOf": [record(size={"type": "integer", "minimum": 5}), record(size={"maximum": 9})]},
+    "pattern": record(code={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"}, summary=TEXT),
+    "formats": record(day=of_format("date"), host=of_format("ipv4"), id=of_format("uuid")),
+    "multiples": record(price={"type": "integer", "minimum": -50, "exclusiveMaximum": 500, "multipleOf": 5}),
+    "not ASCII": record(größe={"enum": ["groß", "小さい", "🙂"]}, 名前=WORD),
+    "escapes": record(**{'a "key"\\': {"enum": ["line\nbreak", "tab\t"]}}),
+    "matrix": array(array(COUNT, 3, 3), 3, 3),
+    "report": record(title=TEXT, points=array(TEXT, 4, 2), tags=array(WORD), score=COUNT),
+}
