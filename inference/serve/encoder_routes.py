@@ -1,9 +1,12 @@
-"""The routes /v1/embeddings and /v1/rerank. The rest of the server uses only `add`."""
+"""The routes /v1/embeddings, /v1/rerank and /v1/classify."""
 
 import asyncio
 import base64
-from collections.abc import Callable
+import time
+import uuid
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
@@ -11,7 +14,9 @@ import torch
 from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
-from .encoding import Inputs, Row
+from ..hf.encoders.batches import Row
+from ..hf.encoders.models import BadInput, ForeignTokenIds, TooLong
+from .encoders import Inputs
 from .errors import RequestError
 from .gate import Ticket
 from .json_chunks import json_response
@@ -19,92 +24,143 @@ from .schemas import MAX_INPUTS, Body, Count, NonEmptyList, Texts, as_prompt_lis
 from .served import Task
 
 INPUTS_PER_TURN = 16  # Requests take turns on one thread, so a large one delays a small one only by this many inputs.
-AnyBody = TypeVar("AnyBody", bound=Body)
+_executor = ThreadPoolExecutor(1, "encoders")  # One, since a call changes the tokenizer's settings.
+_ADVICE = {
+    TooLong: (". Set 'truncate' to true to cut it", "context_length_exceeded"),
+    ForeignTokenIds: (
+        ", so they may be another tokenizer's. Send text: LangChain's OpenAIEmbeddings sends tiktoken's ids unless "
+        "check_embedding_ctx_length=False. If the ids are this model's own, set 'trust_token_ids' to true.",
+        "foreign_token_ids",
+    ),
+}
+Pair = Annotated[list[str], Field(min_length=2, max_length=2, fail_fast=True)]
 
 
-class EmbeddingBody(Body):
+class EncoderBody(Body):
+    # These two are not OpenAI's.
+    prompt_name: str | None = None
+    truncate: bool | None = None
+
+
+class EmbeddingBody(EncoderBody):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
-    # These two are not OpenAI's.
-    prompt_name: str | None = None
     trust_token_ids: bool = False
 
 
-class RerankBody(Body):
+class RerankBody(EncoderBody):
     query: Annotated[str, Field(min_length=1)]
-    documents: Annotated[NonEmptyList[str], Field(max_length=MAX_INPUTS)]
+    documents: NonEmptyList[str]
     top_n: Count | None = None
     return_documents: bool = False
-    prompt_name: str | None = None
+
+
+class ClassifyBody(EncoderBody):
+    input: str | NonEmptyList[str] | NonEmptyList[Pair]
+
+
+AnyBody = TypeVar("AnyBody", bound=EncoderBody)
 
 
 def add(app: FastAPI) -> None:
-    routes = _Routes()
-    app.post("/v1/embeddings")(routes.embed)
-    app.post("/v1/rerank")(routes.rerank)
+    app.post("/v1/embeddings")(_embed)
+    app.post("/v1/rerank")(_rerank)
+    app.post("/v1/classify")(_classify)
 
 
-class _Routes:
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1)  # One, since a call changes the tokenizer's settings.
+async def _embed(request: Request) -> Response:
+    body, call = await _open(request, EmbeddingBody, "embed")
+    try:
+        call.encoder.check_dimensions(body.dimensions)
+    except ValueError as error:
+        raise RequestError(400, str(error), "dimensions") from None
 
-    async def embed(self, request: Request) -> Response:
-        embedder, body = await self._open(request, "embed", EmbeddingBody)
-        if body.dimensions not in (None, embedder.dimensions):
-            raise RequestError(
-                400, f"'dimensions' is not supported: the model's are {embedder.dimensions}", "dimensions"
-            )
-        if len(items := as_prompt_list(body.input)) > MAX_INPUTS:
-            raise RequestError(400, f"'input' has {len(items):,} items, and the limit is {MAX_INPUTS:,}", "input")
-        prompt = embedder.prompt(body.prompt_name)
-        rows = await self._tokenize(lambda item: embedder.row(item, prompt, body.trust_token_ids), items)
-        vectors = await _run(request.state.ticket, rows)
-        data = (
-            {"object": "embedding", "index": index, "embedding": _encode(vector, body.encoding_format)}
-            for index, vector in enumerate(vectors)
-        )
-        return await self._respond(request.state.ticket, {"object": "list", "data": data}, rows)
+    def rows_of_ids(lists: Sequence[list[int]]) -> list[Row | BadInput]:
+        return [call.encoder.row_of_ids(ids, call.prompt, call.truncate, body.trust_token_ids) for ids in lists]
 
-    async def rerank(self, request: Request) -> Response:
-        reranker, body = await self._open(request, "rerank", RerankBody)
-        prompt = reranker.prompt(body.prompt_name)
-        rows = await self._tokenize(lambda document: reranker.row(body.query, document, prompt), body.documents)
-        logits = np.concatenate(await _run(request.state.ticket, rows))
-        # The order comes from the logits, because the sigmoid of a large logit rounds to 1.
-        ranking = np.argsort(-logits, kind="stable").tolist()[: body.top_n]
-        scores = torch.from_numpy(logits).double().sigmoid().tolist()
-        results = (
-            {"index": index, "relevance_score": scores[index]}
-            | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
-            for index in ranking
-        )
-        return await self._respond(request.state.ticket, {"results": results}, rows)
+    items = as_prompt_list(body.input)
+    vectors = await call.run("input", items, None if isinstance(items[0], str) else rows_of_ids)
+    shortened = (call.encoder.shorten(vector, body.dimensions) for vector in vectors)
+    data = (
+        {"object": "embedding", "index": index, "embedding": _encode(vector, body.encoding_format)}
+        for index, vector in enumerate(shortened)
+    )
+    return await call.respond({"object": "list", "data": data})
 
-    async def _open(self, request: Request, task: Task, body_class: type[AnyBody]) -> tuple[Any, AnyBody]:
-        body = await self._in_executor(body_class.parse, request.state.ticket.body)
-        return request.state.ticket.choose_model(body.model, task).encoder, body
 
-    async def _tokenize(self, make_row: Callable[[Any], Row], items: list[Any]) -> list[Row]:
-        """Makes a row of every item, off the event loop. It stops early if the request is cancelled."""
-        rows: list[Row] = []
+async def _rerank(request: Request) -> Response:
+    body, call = await _open(request, RerankBody, "rerank")
+    pairs = [(body.query, document) for document in body.documents[: MAX_INPUTS + 1]]
+    logits = call.encoder.log_odds(np.stack(await call.run("documents", pairs)))
+    # The order comes from the logits, because the sigmoid of a large logit rounds to 1.
+    ranking = np.argsort(-logits, kind="stable").tolist()[: body.top_n]
+    scores = torch.from_numpy(logits).double().sigmoid().tolist()
+    results = (
+        {"index": index, "relevance_score": scores[index]}
+        | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
+        for index in ranking
+    )
+    return await call.respond({"results": results})
+
+
+async def _classify(request: Request) -> Response:
+    body, call = await _open(request, ClassifyBody, "classify")
+    items = [item if isinstance(item, str) else tuple(item) for item in as_prompt_list(body.input)]
+    logits, labels = np.stack(await call.run("input", items)), call.encoder.labels
+    data = (
+        {"index": index, "label": labels[logits[index].argmax()], "probs": probs.tolist(), "num_classes": len(labels)}
+        for index, probs in enumerate(call.encoder.probabilities(logits))
+    )
+    head = {"id": f"classify-{uuid.uuid4().hex}", "object": "list", "created": int(time.time())}
+    return await call.respond(head | {"data": data, "labels": labels})
+
+
+class _Call:
+    """One request to an encoder."""
+
+    def __init__(self, ticket: Ticket, body: EncoderBody, task: Task) -> None:
+        served = ticket.choose_model(body.model, task)
+        assert served.encoder is not None
+        self.encoder: Any = served.encoder.model
+        self.truncate = served.truncate if body.truncate is None else body.truncate
+        self._ticket, self._name = ticket, served.name
+        self._rows: list[Row] = []
+        try:
+            self.prompt = self.encoder.prompt(body.prompt_name)
+        except ValueError as error:
+            raise RequestError(400, str(error), "prompt_name") from None
+
+    async def run(self, field: str, items: list[Any], tokenize: Callable[..., Any] | None = None) -> list[np.ndarray]:
+        """Tokenize the items off the event loop, run them, and return their results in order."""
+        if len(items) > MAX_INPUTS:
+            raise RequestError(400, f"'{field}' has more than {MAX_INPUTS:,} items", field)
+        tokenize = tokenize or partial(self.encoder.rows, prompt=self.prompt, truncate=self.truncate)
         for start in range(0, len(items), INPUTS_PER_TURN):
-            rows += await self._in_executor(list, map(make_row, items[start : start + INPUTS_PER_TURN]))
-        return rows
+            for row in await _in_executor(tokenize, items[start : start + INPUTS_PER_TURN]):
+                if isinstance(row, BadInput):
+                    name = f"'{field}[{len(self._rows)}]'" + " with the query" * (field == "documents")
+                    advice, code = _ADVICE.get(type(row), ("", None))
+                    raise RequestError(400, f"{name} {row}{advice}", field, code)
+                self._rows.append(row)
+        self._ticket.submit(Inputs(self._rows))
+        results = dict([await self._ticket.next_event() for _ in items])
+        return [results[index] for index in range(len(items))]
 
-    async def _respond(self, ticket: Ticket, fields: dict[str, Any], rows: list[Row]) -> Response:
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, rows)))
-        ticket.count_tokens(usage["prompt_tokens"])
-        return await self._in_executor(json_response, fields | {"model": ticket.model.name, "usage": usage})
-
-    async def _in_executor(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
+    async def respond(self, fields: dict[str, Any]) -> Response:
+        tokens, truncated = sum(map(len, self._rows)), sum(row.truncated for row in self._rows)
+        self._ticket.count_tokens(tokens)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens, "truncated_inputs": truncated}
+        return await _in_executor(json_response, fields | {"model": self._name, "usage": usage})
 
 
-async def _run(ticket: Ticket, rows: list[Row]) -> list[np.ndarray]:
-    ticket.submit(Inputs(rows))
-    results = dict([await ticket.next_event() for _ in rows])
-    return [results[index] for index in range(len(rows))]
+async def _open(request: Request, body_class: type[AnyBody], task: Task) -> tuple[AnyBody, _Call]:
+    body = await _in_executor(body_class.parse, request.state.ticket.body)
+    return body, _Call(request.state.ticket, body, task)
+
+
+async def _in_executor(function: Callable[..., Any], *arguments: Any) -> Any:
+    return await asyncio.get_running_loop().run_in_executor(_executor, function, *arguments)
 
 
 def _encode(vector: np.ndarray, encoding_format: str) -> list[float] | str:

@@ -1,7 +1,9 @@
-"""Embeddings and reranking, against sentence-transformers."""
+"""Embeddings, reranking and classification, against sentence-transformers and transformers' pipeline."""
 
 import json
 import pickle
+import random
+import string
 
 import openai
 import pytest
@@ -14,6 +16,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 
 from inference import families, from_pretrained
 from inference.cli import main
+from inference.hf.checkpoint import Checkpoint
+from inference.hf.encoders import models
 from inference.serve import encoder_routes, encoders
 from inference.serve.worker import Listeners
 
@@ -117,16 +121,15 @@ def test_the_later_modules_take_the_requested_dtype(elaborate, coverage, monkeyp
 
 def test_requests_with_different_prompts_share_a_step(elaborate):
     with serving(elaborate) as server:
-        encoder = server.served.encoder
-        (service,) = encoder.start(server.served.engine).values()
+        encoder = server.served.encoder.model
+        service = encoders.Encoding(encoder)
         results, listeners = {"query": {}, "passage": {}}, Listeners()
         for key, name in enumerate(results):
-            service.add(key, encoders.Inputs([encoder.row(text, encoder.prompt(name), False) for text in TEXTS]))
+            service.add(key, encoders.Inputs(encoder.rows(TEXTS, encoder.prompt(name), False)))
             listeners[key] = lambda event, name=name: results[name].update([event])
-        with torch.no_grad():
-            service.step(listeners)
+        service.step(listeners)
     for name, vectors in results.items():
-        actual = torch.stack([torch.from_numpy(vectors[index]) for index in range(len(TEXTS))])
+        actual = torch.stack([torch.from_numpy(vectors[index][:16]) for index in range(len(TEXTS))])
         torch.testing.assert_close(actual, stock_vectors(elaborate, prompt_name=name))
 
 
@@ -175,7 +178,7 @@ def test_a_plain_encoder_gives_the_mean(tmp_path):
         torch.testing.assert_close(embed(server, TEXTS[2], encoding_format="float"), expected[2:])
         torch.testing.assert_close(embed(server, TEXTS * 40), expected.repeat(40, 1))
         assert server.openai.embeddings.create(model="tiny", input=["ab", "c"]).usage.total_tokens == 7
-        for texts, fields in ([], {}), ("a", {"dimensions": 8}), (["a"] * 2049, {}), ("x" * 63, {}), ([1, 999, 2], {}):
+        for texts, fields in ([], {}), ("a", {"dimensions": 49}), (["a"] * 2049, {}), ("x" * 63, {}), ([1, 999, 2], {}):
             with pytest.raises(openai.BadRequestError):
                 embed(server, texts, **fields)
         assert server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]}).status_code == 400
@@ -197,15 +200,15 @@ def test_health_answers_while_a_request_is_parsed_tokenized_and_serialized(tmp_p
         statuses = []
 
         def after_asking_for_health(function):
-            def wrapper(*arguments):
+            def wrapper(*arguments, **options):
                 statuses.append(server.http.get("/health", timeout=10).status_code)
-                return function(*arguments)
+                return function(*arguments, **options)
 
             return wrapper
 
         for owner, name in (
             (encoder_routes.EmbeddingBody, "parse"),
-            (encoders.Embedder, "row"),
+            (models.Embedder, "rows"),
             (encoder_routes, "_encode"),
         ):
             monkeypatch.setattr(owner, name, after_asking_for_health(getattr(owner, name)))
@@ -296,8 +299,98 @@ def test_a_packed_cross_encoder_keeps_its_modules(tmp_path):
 
 def test_two_labels_make_a_reranker_only_if_one_is_relevance(tmp_path):
     folder = save(tmp_path, CLASSIFIER, num_labels=2)
-    with pytest.raises(ValueError, match="a classifier with 2 labels, not a reranker"), serving(folder):
-        pass
+    with serving(folder) as server:
+        response = server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]})
+        assert response.status_code == 400 and "not a model for /v1/rerank" in response.text
     edit_json(folder / "config.json", id2label={0: "irrelevant", 1: "relevant"})
     with serving(folder) as server:
         assert_ranks_as(server, stock_logits(folder).softmax(1)[:, 1].logit())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"id2label": {0: "bad", 1: "fair", 2: "good"}},
+        {"num_labels": 3, "problem_type": "multi_label_classification"},
+        {"num_labels": 1, "problem_type": "regression"},
+        {"num_labels": 1},
+        {"num_labels": 2, "family": "qwen3", "chat_template": PAIR_TEMPLATE, "pad_token_id": None},
+    ],
+    ids=["softmax", "multi-label", "regression", "one label", "causal"],
+)
+def test_classify_gives_the_pipelines_scores(options, tmp_path):
+    pipeline = transformers.pipeline("text-classification", str(save(tmp_path, CLASSIFIER, **options)), top_k=None)
+    texts, pairs = [*TEXTS, "long " * 99], [["Food?", text] for text in TEXTS]
+    pipeline.tokenizer.model_max_length = 64
+    cases = (texts, texts), (pairs, [{"text": first, "text_pair": second} for first, second in pairs])
+    with serving(tmp_path, truncate=True) as server:
+        for inputs, stock_inputs in cases:
+            answer = server.openai.post("/classify", cast_to=object, body={"input": inputs})
+            assert answer["usage"]["truncated_inputs"] == len(inputs) - len(TEXTS)
+            for index, scores in enumerate(pipeline(stock_inputs, truncation=True)):
+                item, expected = answer["data"][index], {score["label"]: score["score"] for score in scores}
+                assert dict(zip(answer["labels"], item["probs"], strict=True)) == pytest.approx(expected, abs=1e-5)
+                assert (item["index"], item["label"], item["num_classes"]) == (index, scores[0]["label"], len(scores))
+        for bad in [], [["a"]], [["a", "b", "c"]], ["a", ["b", "c"]], [1], ["a"] * 2049:
+            assert server.http.post("/v1/classify", json={"input": bad}).status_code == 400
+        assert server.http.post("/v1/embeddings", json={"input": "a"}).status_code == 400
+
+
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_dimensions_keep_a_unit_vector_one(normalizes, tmp_path):
+    folder = embedder(tmp_path, Pooling(48), *[Normalize()] * normalizes, truncate_dim=16)
+    with serving(folder) as server:
+        torch.testing.assert_close(embed(server, TEXTS), stock_vectors(folder))
+        for size in 5, 48:
+            expected = stock_vectors(folder, truncate_dim=size, normalize_embeddings=normalizes)
+            torch.testing.assert_close(embed(server, TEXTS, dimensions=size), expected)
+
+
+@pytest.mark.parametrize("kind", ["prompts", "template", "plain"])
+def test_long_inputs_are_named_or_truncated(kind, elaborate, tmp_path):
+    body = {"family": "mistral", "chat_template": PAIR_TEMPLATE} if kind == "template" else None
+    folder = elaborate if kind == "prompts" else embedder(tmp_path, Pooling(48), body=body)
+    texts = ["a", "So is soup. " * 6, "Bread is good. " * 5000]
+    expected = SentenceTransformer(str(folder), local_files_only=True).encode(texts, convert_to_tensor=True)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    with serving(folder, truncate=kind == "plain") as server:
+        fields = {} if kind == "plain" else {"truncate": True}
+        for inputs in texts, ids:
+            raw = server.openai.embeddings.with_raw_response.create(
+                model="tiny", input=inputs, encoding_format="float", extra_body=fields
+            )
+            answer = openai.types.CreateEmbeddingResponse.model_validate_json(raw.content, strict=True)
+            torch.testing.assert_close(torch.tensor([item.embedding for item in answer.data]), expected)
+            assert answer.usage.truncated_inputs == 2
+            for long in inputs[1:]:
+                with pytest.raises(openai.BadRequestError, match=r"'input\[20\]' has .* at most 60 tokens.*'truncate'"):
+                    embed(server, [inputs[0]] * 20 + [long], truncate=False)
+
+
+@pytest.mark.parametrize("side", ["right", pytest.param("left", marks=pytest.mark.slow)])
+def test_truncation_gives_the_librarys_tokens_and_reads_little_of_a_huge_text(side, tmp_path, monkeypatch):
+    """WordPiece drops white space, and makes one unknown token of a word of more than 100 letters."""
+    pieces = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase), "extraordinary"]
+    vocabulary = {piece: at for at, piece in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces])}
+    tiny.model("bert", CLASSIFIER, num_labels=1).save_pretrained(tmp_path)
+    transformers.BertTokenizer(vocabulary, truncation_side=side).save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", truncation_side=side)
+    stock, ours = CrossEncoder(str(tmp_path), local_files_only=True), models.open_encoder(Checkpoint(str(tmp_path)))
+    rng = random.Random(0)
+
+    def text():
+        words = ["extraordinary", "a", "soup", "  \n ", "x" * 99, "y" * 101]
+        return " ".join(
+            rng.choices(words, [rng.random() * w for w in (9, 3, 3, 3, 1, 1)], k=int(2 ** rng.uniform(0, 8)))
+        )
+
+    for inputs in [text() for _ in range(60)], [(text(), text()) for _ in range(120)]:
+        for item, row in zip(inputs, ours.rows(inputs, None, truncate=True), strict=True):
+            assert row.per_token["input_ids"] == stock.preprocess([item])["input_ids"][0].tolist()
+            assert row.truncated == (len(stock.tokenizer([item]).input_ids[0]) > 64)
+
+    sizes, encode = [], transformers.BertTokenizer.__call__
+    spy = lambda self, texts, **options: sizes.append(len(str(texts))) or encode(self, texts, **options)  # noqa: E731
+    monkeypatch.setattr(transformers.BertTokenizer, "__call__", spy)
+    row, refusal = ours.rows([("a", "soup " * 10**6), ("a", " " * 10**6)], None, truncate=True)
+    assert len(row) == 64 and "most of which the tokenizer drops" in str(refusal) and 0 < sum(sizes) < 20_000
