@@ -10,8 +10,8 @@ from inference.bench import speed
 from inference.cli import generate, guarded
 from inference.cli.arguments import DEFAULT_PROMPT, Parser, count
 from inference.cli.prompting import Prompter
-from inference.evaluate import texts
 from inference.hf.checkpoint import Checkpoint
+from inference.records import checked
 
 COLUMNS = {
     "model": ("", ""),
@@ -25,7 +25,7 @@ COLUMNS = {
 def demo(args: argparse.Namespace) -> int:
     checkpoint = Checkpoint(args.model)
     tokenizer = checkpoint.tokenizer
-    prompt = texts.checked(args.prompt, "--prompt", "a byte of another encoding")
+    prompt = checked(args.prompt, "--prompt", "a byte of another encoding")
     prompter, messages = Prompter(checkpoint), [{"role": "user", "content": prompt}]
     inputs = prompter.chat(messages) if prompter.has_text_template else prompter.raw(prompt, [])
     terminal.say(f"{args.model}; threads: {torch.get_num_threads()}\n> {args.prompt}")

@@ -13,7 +13,7 @@ import torch
 from .. import terminal
 from ..bench import speed
 from ..distributed.ranks import Ranks
-from ..evaluate import texts
+from ..records import checked
 from . import settings
 from .arguments import DEFAULT_PROMPT
 
@@ -26,8 +26,8 @@ def run(args: Namespace) -> int:
         raise ValueError("--prompt is empty")
     config = settings.resolve(args, args.dtype)
 
+    from ..hf.chat_messages import with_images
     from ..hf.checkpoint import Checkpoint
-    from ..hf.image_chat import with_images
     from .prompting import Prompter
 
     checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
@@ -72,7 +72,7 @@ def _prompt(option: str | None, default: str) -> str:
     if option is not None:
         if _has_piped_input():  # It is left unread, since a shell's `while read` loop shares it with its commands.
             warnings.warn("The piped input is not read, because --prompt is given", stacklevel=1)
-        return texts.checked(option, "--prompt", "a byte of another encoding")
+        return checked(option, "--prompt", "a byte of another encoding")
     if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
         return default
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -87,7 +87,7 @@ def _prompt(option: str | None, default: str) -> str:
         raise ValueError("The piped prompt is not UTF-8 text: it holds NUL bytes")
     if not text.strip():
         raise ValueError("The piped prompt is blank")
-    return texts.checked(text.rstrip("\n"), "The piped prompt", "a byte of another encoding")
+    return checked(text.rstrip("\n"), "The piped prompt", "a byte of another encoding")
 
 
 def _has_piped_input() -> bool:
@@ -106,7 +106,7 @@ def sampling_options(args: Namespace) -> dict[str, Any]:
 
 
 def turn(role: str, text: str, name: str) -> dict[str, str]:
-    return {"role": role, "content": texts.checked(text, name, "a byte of another encoding")}
+    return {"role": role, "content": checked(text, name, "a byte of another encoding")}
 
 
 def stream(
