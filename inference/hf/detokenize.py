@@ -2,8 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -84,16 +83,23 @@ class TextStream:
     with the length of the text.
     """
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], prompt: Sequence[int] = ()) -> None:
-        """Start a stream whose text continues `prompt`. Without one it begins a new text, as a chat's answer does."""
-        self._vocabulary, self._stops = vocabulary, stops
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str],
+        prompt: Sequence[int] = (),
+        symbols: Mapping[int, str] | None = None,
+    ) -> None:
+        """Start a stream whose text continues `prompt`. Without one it begins a new text, as a chat's answer does.
+        A token in `symbols`, special or not, appears in the text as its symbol."""
+        self._vocabulary, self._stops, self._symbols = vocabulary, stops, symbols or {}
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         last = next((token for token in reversed(prompt) if token not in vocabulary.special), None)
         self._context = [] if last is None else vocabulary.mid_text_context if vocabulary.is_partial(last) else [last]
         self._pending = ""
         """The end of the text, which may yet become a stop string."""
-        self._visible: list[bool] = []
-        """For each pending character, false if it belongs to a special token."""
+        self._shown: list[str] = []
+        """What each pending character adds to the text: itself, a symbol, or in a special token nothing."""
         self.sent = 0
         """The number of characters that `add` has returned."""
         self.stopped = False
@@ -101,23 +107,27 @@ class TextStream:
     @property
     def decoded(self) -> int:
         """The number of characters that are sent or pending."""
-        return self.sent + sum(self._visible)
+        return self.sent + sum(map(len, self._shown))
 
     def add(self, token: int | None, last: bool) -> str:
         """Take the next token, if there is one, and return the text that is now certain."""
-        if token in self._vocabulary.special:
-            self._append_pending(self._vocabulary.spell(token), visible=False)
+        if token in self._symbols:
+            self._end_character()
+            self._context = self._vocabulary.mid_text_context
+            self._append_control(token, self._symbols[token])
+        elif token in self._vocabulary.special:
+            self._append_control(token, "")
         elif token is not None:
-            self._append_pending(self._decode(token), visible=True)
+            self._append_text(self._decode(token))
         if last:
-            self._append_pending(self._utf8.decode(b"", final=True), visible=True)
+            self._end_character()
 
         if starts := [start for stop in self._stops if (start := self._pending.find(stop)) >= 0]:
             self.stopped, certain = True, min(starts)
         else:
             certain = len(self._pending) if last else self._possible_stop_start()
-        text = "".join(compress(self._pending[:certain], self._visible))
-        self._pending, self._visible = self._pending[certain:], self._visible[certain:]
+        text = "".join(self._shown[:certain])
+        self._pending, self._shown = self._pending[certain:], self._shown[certain:]
         self.sent += len(text)
         return text
 
@@ -129,9 +139,17 @@ class TextStream:
         text, self._context = vocabulary.text_after(self._context, token), [token]
         return self._utf8.decode(text.encode())
 
-    def _append_pending(self, text: str, visible: bool) -> None:
+    def _end_character(self) -> None:
+        self._append_text(self._utf8.decode(b"", final=True))
+
+    def _append_text(self, text: str) -> None:
         self._pending += text
-        self._visible += [visible] * len(text)
+        self._shown += text
+
+    def _append_control(self, token: int, symbol: str) -> None:
+        if spelling := self._vocabulary.spell(token):
+            self._pending += spelling
+            self._shown += [*[""] * (len(spelling) - 1), symbol]
 
     def _possible_stop_start(self) -> int:
         pending = self._pending
