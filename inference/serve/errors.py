@@ -1,6 +1,8 @@
 """Error responses in OpenAI's format."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -27,6 +29,15 @@ class RequestError(Exception):
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body, self.status, headers.get(self.status))
+
+
+@contextmanager
+def refusing(field: str) -> Iterator[None]:
+    """Turn a `ValueError` into a 400 that names the field."""
+    try:
+        yield
+    except ValueError as error:
+        raise RequestError(400, str(error), field) from None
 
 
 def too_long(field: str, size: str, max_tokens: int) -> RequestError:

@@ -60,6 +60,9 @@ class Ticket:
         queue.taken += slots - self._slots
         self._slots = slots
 
+    def reserve_bytes(self, size: int) -> None:
+        self.reserve(min(max(-(-size // MAX_BODY_BYTES), 1), self._queue.capacity))
+
     def submit(self, job: Any) -> None:
         """Start a job, in place of the request's last one."""
         self._close_job()
@@ -127,7 +130,7 @@ class Gate:
             limit = MAX_MEDIA_BODY_BYTES if self._routes.get(route) else MAX_BODY_BYTES
             ticket.body = await self._receive_body(headers, receive, limit)
             if scope["method"] == "POST":
-                ticket.reserve(min(max(-(-len(ticket.body) // MAX_BODY_BYTES), 1), self._queue.capacity))
+                ticket.reserve_bytes(len(ticket.body))
             await self._until_disconnect({**scope, "state": {"ticket": ticket}}, receive, send_and_record)
         except Exception as error:
             if status:

@@ -1,23 +1,30 @@
 """A served model that generates text: its defaults, its adapters, and how its inputs become checked tokens."""
 
+import asyncio
+import torch
 from collections.abc import Mapping
 
 from ..cached import cached_property
 from ..engine import InferenceEngine
 from ..engine.shared import SharedEngine
-from ..hf.chat import ChatTemplate, Message
+from ..hf.chat import ChatTemplate
 from ..hf.checkpoint import Checkpoint, reset_generation_config
-from ..hf.detokenize import Vocabulary, end_token_ids
+from ..hf.detokenize import Vocabulary, end_token_ids, stop_strings
 from ..hf.generation.generate import Generate
 from ..hf.grammar import Grammar, GrammarCompiler
 from ..hf.loading.adapter import AdapterFolder
 from ..hf.loading.location import Location
 from ..hf.patching.adapter_names import NO_ADAPTER
+from ..hf.images import read_message_images
+from ..hf.replies import ReplyFormat
 from ..runtime.target import Target
 from .decoding import Completion, EngineDecoding, ImageEncoding, ImagePrompt, StockLoopDecoding
-from .errors import RequestError, too_long
-from .schemas import MAX_INPUTS, Texts, as_prompt_list
+from .errors import RequestError, refusing, too_long
+from .schemas import MAX_INPUTS, Conversation, Texts, as_prompt_list
 from .worker import Service
+
+_IMAGE_REQUESTS = 2
+"""How many requests may hold pixels at once. A small file can become a hundred megabytes of them."""
 
 
 def open_adapter(folder: str) -> AdapterFolder:
@@ -33,8 +40,17 @@ class Generator:
         self._name, self._tokenizer, self.positions = name, checkpoint.tokenizer, checkpoint.positions
         self._adapters = {name: open_adapter(folder) for name, folder in adapters.items()}
         self.vocabulary = Vocabulary(self._tokenizer)
-        self.takes_images = "image" in checkpoint.skeleton.input_modalities
-        self._template = ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
+        self._processor, self._why_no_images = None, f"{name} takes no images"
+        if "image" in checkpoint.skeleton.input_modalities:
+            try:
+                self._processor = checkpoint.processor
+            except ValueError as error:  # It still serves text.
+                self._why_no_images = str(error)
+        self.takes_images = hasattr(self._processor, "image_processor")
+        self.image_permits = asyncio.Semaphore(_IMAGE_REQUESTS)
+        has_template = self._tokenizer.chat_template or getattr(self._processor, "chat_template", None)
+        self._template = ChatTemplate(self._tokenizer, self._processor) if has_template else None
+        self.reply_format = ReplyFormat(self._tokenizer, self._template and self._template.source)
         self._is_also_encoder = bool(checkpoint.sentence_files.modules)
         self.engine: SharedEngine | None = None
         """None if the model generates with transformers' loop."""
@@ -45,7 +61,7 @@ class Generator:
         model = engine.module
         self.token_ids = range(model.get_input_embeddings().num_embeddings)
         self.defaults = model.generation_config
-        self.stop_token_ids = end_token_ids(self.defaults, self._tokenizer)
+        self.stop_token_ids = end_token_ids(self.defaults, self._tokenizer) | self.reply_format.stop_token_ids
         self._logits_size = max(len(self.token_ids), model.config.get_text_config().vocab_size)
         reset_generation_config(model)
         self._generate = generate = Generate.of(model)
@@ -75,21 +91,32 @@ class Generator:
     def _compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self._tokenizer, self._logits_size, self.stop_token_ids)
 
-    def chat_prompt(self, messages: list[Message]) -> list[int]:
+    def stop_strings(self, requested: str | list[str]) -> list[str]:
+        return stop_strings(requested) + stop_strings(self.defaults.stop_strings)
+
+    def chat_prompt(self, body: Conversation, max_characters: int = 0) -> tuple[list[int], dict[str, torch.Tensor]]:
+        """Return the prompt's token ids, and if it has images all the arguments of `generate`. Refuse a text that is
+        clearly too long for the model, unless it is within `max_characters`."""
         if self._template is None:
             raise RequestError(400, f"{self._name} has no chat template: use /v1/completions", "messages")
-        try:
-            self._check_characters("messages", self._template.render(messages))
-            return self._checked_prompt("messages", self._template.encode(messages))
-        except ValueError as error:
-            raise RequestError(400, str(error), "messages") from None
+        if body.has_images and not self.takes_images:
+            raise RequestError(400, self._why_no_images, "messages")
+        fields = body.model_dump(include={"messages", "tools"}, exclude_none=True)
+        with refusing("messages"):
+            conversation = read_message_images(fields["messages"]), fields["tools"], body.template_variables()
+            if len(text := self._template.render(*conversation)) > max_characters:
+                self._check_characters("messages", text)
+            if not body.has_images:
+                return self._template.encode(*conversation), {}
+            inputs = self._template.inputs(*conversation)
+            return inputs["input_ids"][0].tolist(), inputs
 
     def raw_prompts(self, prompts: Texts) -> list[list[int]]:
         """Return the token ids of each prompt of a completion. Here the text of a control token is that token."""
         items = as_prompt_list(prompts)
         if len(items) > MAX_INPUTS:
             raise RequestError(400, f"'prompt' has {len(items):,} items, and the limit is {MAX_INPUTS:,}", "prompt")
-        return [self._checked_prompt("prompt", self._encode(item) if isinstance(item, str) else item) for item in items]
+        return [self.check_prompt("prompt", self._encode(item) if isinstance(item, str) else item) for item in items]
 
     def _encode(self, prompt: str) -> list[int]:
         self._check_characters("prompt", prompt)
@@ -100,17 +127,16 @@ class Generator:
         if len(text) > (self.positions - 1) * self.vocabulary.max_token_chars:
             raise too_long(field, f"{len(text):,} characters", self.positions - 1)
 
-    def _checked_prompt(self, field: str, ids: list[int]) -> list[int]:
+    def check_prompt(self, field: str, ids: list[int], is_text: bool = True) -> list[int]:
         if not ids:
             raise RequestError(400, f"'{field}' has no tokens", field)
         if len(ids) >= self.positions:
             raise too_long(field, f"{len(ids):,} tokens", self.positions - 1)
-        self.check_ids(field, ids)
-        if self._generate is not None:
-            try:
+        if is_text:
+            self.check_ids(field, ids)
+        if is_text and self._generate is not None:
+            with refusing(field):
                 self._generate.check_is_text(ids, f"'{field}'")
-            except ValueError as error:
-                raise RequestError(400, str(error), field) from None
         return ids
 
     def check_ids(self, field: str, ids: list[int]) -> None:

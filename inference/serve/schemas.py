@@ -4,20 +4,25 @@ pydantic holds the GIL while it parses and validates. So a body's structure has 
 list and mapping stops at its first error: there would otherwise be an error object for each of a million items.
 """
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, Strict, ValidationError, WrapValidator, model_validator
 
+from ..hf.grammar import response_schema
 from .errors import RequestError
 
-MAX_CHOICES, MAX_INPUTS = 128, 2048
+MAX_CHOICES, MAX_INPUTS, MAX_MESSAGES, MAX_TOOLS = 128, 2048, 2048, 128
 _JSON_LIMITS = [("arrays and objects", b"[{", 50_000), ("keys", b":", 200_000), ("values", b",", 1_000_000)]
 """What a body's JSON may hold: the name of each part, the symbols that count it, and its limit."""
+Json = dict[str, Any]
 Item = TypeVar("Item")
 NonEmptyList = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 EmptyList = Annotated[list[Any], Field(max_length=0)]
+Ignored = Annotated[Any, Field(exclude=True)]
+"""A field that OpenAI's client adds to an answer, and sends back with it."""
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 NumLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -46,7 +51,7 @@ class Fields(BaseModel):
         """Drop the nulls, and every unknown field but the first, which is enough for the error."""
         if not isinstance(data, dict):
             return data
-        known = cls.model_fields
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         unknown = next((key for key, value in data.items() if value is not None and key not in known), None)
         return {key: value for key, value in data.items() if value is not None and (key in known or key == unknown)}
 
@@ -86,7 +91,7 @@ def _refusal(error: ValidationError) -> RequestError:
     deepest = max((detail for detail in errors if detail["loc"][:1] == errors[0]["loc"][:1]), key=_error_depth)
     if not deepest["loc"]:
         return RequestError(400, "The body must be a JSON object")
-    names = [str(part) for part in deepest["loc"] if not _is_type_name(part)]
+    names = [str(part) for before, part in pairwise(("", *deepest["loc"])) if not _is_type_name(before, part)]
     field = ".".join(names)[:200]
     if deepest["type"] == "extra_forbidden" or deepest.get("ctx", {}).get("max_length") == 0:
         return RequestError(400, f"The field '{field}' is not supported", field, "unsupported_parameter")
@@ -97,13 +102,28 @@ def _error_depth(detail: Any) -> tuple[int, bool]:
     return len(detail["loc"]), not detail["type"].endswith("_type")
 
 
-def _is_type_name(part: str | int) -> bool:
-    return isinstance(part, str) and (part in ("str", "constrained-str") or "[" in part)
+def _is_type_name(before: str | int, part: str | int) -> bool:
+    """pydantic puts the member of a union into an error's location: a type, or the tag of an item of a content."""
+    is_tag = isinstance(before, int) and part in ("text", "image_url")
+    return is_tag or (isinstance(part, str) and (part in ("str", "constrained-str") or "[" in part))
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
+
+
+class JsonSchema(Fields):
+    name: str = ""
+    description: str = ""
+    schema_: Json = Field(alias="schema")
+    strict: bool = True
+    """The schema is enforced in either case."""
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class Generation(Body):
@@ -116,6 +136,7 @@ class Generation(Body):
     logit_bias: LogitBias = {}
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] = []
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These are not in OpenAI's API, but are common among servers of open models.
@@ -123,6 +144,11 @@ class Generation(Body):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool = False
+    stop_token_ids: Annotated[list[int], Field(max_length=256, fail_fast=True)] = []
+    cache_salt: Annotated[str, Field(max_length=256)] = ""
+
+    def answer_schema(self) -> Json | None:
+        return self.response_format and response_schema(self.response_format.model_dump(by_alias=True))
 
 
 class CompletionBody(Generation):
@@ -139,33 +165,87 @@ class TextPart(Fields):
     text: str
 
 
+class ImageUrl(Fields):
+    url: str
+    detail: str | None = None
+    """It has no effect: the model's processor chooses the resolution."""
+
+
+class ImagePart(Fields):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class FunctionCall(Fields):
+    name: str
+    arguments: str | Json
+    parsed_arguments: Ignored = None
+
+
+class ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: Ignored = None
+
+
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | NonEmptyList[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | NonEmptyList[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
-    annotations: EmptyList = []
-    tool_calls: EmptyList = []
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    tool_call_id: str | None = None
+    annotations: Annotated[EmptyList, Field(exclude=True)] = []
+    parsed: Ignored = None
 
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(include={"role", "content", "name"}, exclude_none=True)
-        return message | {"role": "system"} if self.role == "developer" else message
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.role != "assistant" and (self.content is None or self.tool_calls or self.reasoning_content):
+            raise ValueError("only the assistant's messages may lack content, or have tool calls or reasoning")
+        return self
 
 
-class TextFormat(Fields):
-    type: Literal["text"]
+class Function(Fields):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
 
 
-class ChatBody(Generation):
-    messages: NonEmptyList[Message]
+class Tool(Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class Conversation(Body):
+    """What a chat template renders."""
+
+    messages: Annotated[NonEmptyList[Message], Field(max_length=MAX_MESSAGES)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: Json = {}
+
+    @property
+    def has_images(self) -> bool:
+        contents = (message.content for message in self.messages if isinstance(message.content, list))
+        return any(isinstance(part, ImagePart) for content in contents for part in content)
+
+    def template_variables(self) -> Json:
+        """Some templates take an effort, and others only a switch."""
+        effort = self.reasoning_effort
+        implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return implied | self.chat_template_kwargs
+
+
+class ChatBody(Conversation, Generation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
     # Clients send these by default. Only the values that have no effect are accepted.
-    response_format: TextFormat | None = None
     store: Literal[False] = False
-    tools: EmptyList = []
-    tool_choice: Literal["none", "auto"] = "none"
-    parallel_tool_calls: bool = False
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] = ["text"]
     # These label or route a request at OpenAI, and have no effect on the answer.
     metadata: dict[str, Any] = {}

@@ -18,6 +18,7 @@ from .running import Clients, serving, stock_text, wait_for
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BAD_FORMAT = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "word"}}}
 CASES = {
     "a long prompt": (TEXT, {"prompt": "x" * 256}, 400, "256 tokens, and the model takes at most 255"),
     "a vast prompt": (CHAT, {"messages": [{"role": "user", "content": "x" * 3_000_000}]}, 400, "3,000,005 characters"),
@@ -34,10 +35,18 @@ CASES = {
     "vast keys": (TEXT, {"logit_bias": dict.fromkeys(range(200_000), 1)}, 400, "200,001 keys"),
     "brackets in a string": (TEXT, {"user": "\\", "prompt": '"[:' * 250_000}, 400, "750,000 characters"),
     "not an object": (TEXT, [], 400, "must be a JSON object"),
-    "an unknown field": (CHAT, {"messages": HI, "reasoning_effort": "low"}, 400, "'reasoning_effort' is not supported"),
-    "tools": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "'tools' is not supported"),
-    "a JSON answer": (CHAT, {"messages": HI, "response_format": {"type": "json_object"}}, 400, "response_format.type"),
-    "an image": (CHAT, {"messages": IMAGE}, 400, "messages.0.content.0"),
+    "an unknown field": (CHAT, {"messages": HI, "verbosity": "low"}, 400, "'verbosity' is not supported"),
+    "half a tool": (CHAT, {"messages": HI, "tools": [{"type": "function"}]}, 400, "'tools.0.function': Field required"),
+    "a call of no tool": (CHAT, {"messages": HI, "tool_choice": "required"}, 400, "there are no tools"),
+    "no schema": (CHAT, {"messages": HI, "response_format": {"type": "json_schema"}}, 400, "must be a schema"),
+    "a bad schema": (TEXT, {"prompt": "a", "response_format": BAD_FORMAT}, 400, "Invalid type: word"),
+    "an image": (CHAT, {"messages": IMAGE}, 400, "tiny takes no images"),
+    "a bad part": (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, 400, "content.0.text'"),
+    "no content": (CHAT, {"messages": [{"role": "user"}]}, 400, "only the assistant's messages may lack content"),
+    "many messages": (CHAT, {"messages": HI * 3000}, 400, "at most 2048 items"),
+    "a stop token": (TEXT, {"prompt": "a", "stop_token_ids": [259]}, 400, "outside 0 to 258"),
+    "nothing to tokenize": ("/tokenize", {}, 400, "either 'prompt' or 'messages'"),
+    "too much to tokenize": ("/tokenize", {"prompt": "x" * 2_000_000}, 400, "at most 1048576 characters"),
     "echo": (TEXT, {"prompt": "a", "echo": True}, 400, "'echo'"),
     "no messages": (CHAT, {"messages": []}, 400, "'messages': List should have at least 1 item"),
     "no prompts": (TEXT, {"prompt": []}, 400, "'prompt': List should have at least 1 item"),

@@ -13,12 +13,13 @@ import transformers
 from ...engine.request import TokenMask
 from ..grammar import GrammarCompiler, json_rule, response_schema
 from ..patching.replacement import InstanceMethod
+from ..replies import ReplyFormat
 
 NewMask = Callable[[list[int]], TokenMask]
 TOKENIZER_LOADER = "_load_tokenizer"
 """The attribute in which `from_pretrained` leaves a function that opens the model's tokenizer."""
 _own_tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_compiler = lru_cache(4)(GrammarCompiler)
+_compiler, _reply_format = lru_cache(4)(GrammarCompiler), lru_cache(4)(ReplyFormat)
 
 
 class GrammarProcessor(transformers.LogitsProcessor):
@@ -46,9 +47,12 @@ def mask_maker(model: Any, response_format: Any, tokenizer: Any, eos_token_id: A
     if response_format is None or (schema := response_schema(response_format)) is None:
         return None
     stop_token_ids = frozenset(() if eos_token_id is None else torch.as_tensor(eos_token_id).flatten().tolist())
+    tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
     size = model.config.get_text_config(decoder=True).vocab_size
-    compiler = _compiler(_own_tokenizer(model) if tokenizer is None else tokenizer, size, stop_token_ids)
-    return compiler.compile(f"start: {json_rule(schema)}").new_mask
+    compiler, reply_format = _compiler(tokenizer, size, stop_token_ids), _reply_format(tokenizer)
+    compiler.compile(f"start: {json_rule(schema)}")  # A bad schema should fail before the prompt runs.
+    # A model that reasons may do so first, and must close a reasoning block that its prompt has opened.
+    return lambda prompt_ids: compiler.compile(reply_format.grammar(prompt_ids, schema)).new_mask()
 
 
 def with_grammar_processor(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
