@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .engine import InferenceEngine
     from .families.family import UnsupportedModel
     from .hf import from_pretrained, init_inference, load_tokenizer
+    from .hf.replies import parse_reply
     from .hf.transcription.transcriber import Transcriber
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "from_pretrained",
     "init_inference",
     "load_tokenizer",
+    "parse_reply",
 ]
 __version__ = "0.1.0"
 
@@ -31,6 +33,7 @@ _LAZY_MODULES = {
     "from_pretrained": ".hf",
     "init_inference": ".hf",
     "load_tokenizer": ".hf",
+    "parse_reply": ".hf.replies",
 }
 
 

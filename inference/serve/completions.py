@@ -10,7 +10,7 @@ from typing import Any
 
 from ..engine.request import Prompt, SamplingParams, StepOutput
 from ..engine.sampler import random_bits
-from ..hf.detokenize import TextStream, stop_strings
+from ..hf.detokenize import TextStream
 from ..hf.grammar import json_rule
 from ..hf.replies import ReplyDelta, ReplyStream
 from ..hf.replies.deltas import DeltaWriter
@@ -140,7 +140,9 @@ class Answer:
 
     prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, generator: Generator, ticket: Ticket, body: Generation, job: Completion, streams: list[ReplyStream]) -> None:
+    def __init__(
+        self, generator: Generator, ticket: Ticket, body: Generation, job: Completion, streams: list[ReplyStream]
+    ) -> None:
         """`streams` has one for each choice."""
         self._ticket, self._vocabulary = ticket, generator.vocabulary
         self._with_usage, self._with_logprobs = body.stream_options.include_usage, job.params[0].logprobs is not None

@@ -1,8 +1,9 @@
 """A served model that generates text: its defaults, its adapters, and how its inputs become checked tokens."""
 
 import asyncio
-import torch
 from collections.abc import Mapping
+
+import torch
 
 from ..cached import cached_property
 from ..engine import InferenceEngine
@@ -12,10 +13,10 @@ from ..hf.checkpoint import Checkpoint, reset_generation_config
 from ..hf.detokenize import Vocabulary, end_token_ids, stop_strings
 from ..hf.generation.generate import Generate
 from ..hf.grammar import Grammar, GrammarCompiler
+from ..hf.images import read_message_images
 from ..hf.loading.adapter import AdapterFolder
 from ..hf.loading.location import Location
 from ..hf.patching.adapter_names import NO_ADAPTER
-from ..hf.images import read_message_images
 from ..hf.replies import ReplyFormat
 from ..runtime.target import Target
 from .decoding import Completion, EngineDecoding, ImageEncoding, ImagePrompt, StockLoopDecoding

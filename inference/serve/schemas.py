@@ -68,6 +68,10 @@ class Body(Fields):
             fields = pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:
             raise RequestError(400, f"The body is not valid JSON: {error}") from None
+        return cls.of(fields)
+
+    @classmethod
+    def of(cls, fields: Any) -> Self:
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

@@ -5,6 +5,7 @@ first rank only.
 """
 
 import gc
+import math
 import signal
 import socket
 import sys
@@ -35,7 +36,11 @@ class Server:
     ) -> None:
         self._worker, self._listener = models.worker, listener
         app, protocol = make_app(models, api_key, capacity, cors_origins), protocol_with_deadlines(shutdown_timeout)
-        config = uvicorn.Config(app, http=protocol, lifespan="off", ws="none", log_level="warning")
+        # A connection that is accepted as the shutdown begins misses the protocol's deadline, and meets this one.
+        last_deadline = math.ceil(shutdown_timeout) + 1
+        config = uvicorn.Config(
+            app, http=protocol, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=last_deadline
+        )
         self._http = uvicorn.Server(config)
 
     def run(self) -> None:

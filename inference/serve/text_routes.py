@@ -3,25 +3,25 @@
 import sys
 from contextlib import nullcontext
 from typing import Annotated, Any
-from pydantic import Field
+
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
 from . import chat, completions
 from .completions import Answer
+from .errors import RequestError
 from .executor import in_executor
 from .json_chunks import json_response
 from .schemas import MAX_MESSAGES, ChatBody, CompletionBody, Conversation, Message
 from .served import Served
-from .errors import RequestError
-
 
 MAX_TOKENIZED_CHARACTERS = 1 << 20
 """A text may be longer than the model's context, since callers count its tokens in order to split it."""
 
 
 class TokenizeBody(Conversation):
-    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)] = []
+    messages: Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)] = Field([])
     prompt: Annotated[str, Field(max_length=MAX_TOKENIZED_CHARACTERS)] | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
