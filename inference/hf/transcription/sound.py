@@ -5,7 +5,8 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, groupby
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ File = str | os.PathLike[str] | bytes
 """A path, or the contents of a file."""
 
 MIN_RATE, MAX_RATE = 1_000, 768_000
+_MIN_GAP_SECONDS = 0.08  # Timestamps are rounded, and waver.
+_GAPLESS_FORMATS = ("flac", "ogg")  # FFmpeg skips their damaged parts without a word.
 _OPTIONS = {
     # FFmpeg also knows playlists, which name other files and URLs. It may neither read those nor open anything.
     "format_whitelist": "wav,w64,mp3,mov,aac,ogg,flac,matroska,aiff,caf,asf,amr,mpeg",
@@ -49,10 +52,9 @@ def pieces(file: File, rate: int, max_seconds: float = math.inf) -> Iterator[np.
         duration(file, max_seconds)
     count = 0
     with _open(file) as stream:
-        for frame in _resampled(file, stream, rate):
-            samples = frame.to_ndarray().reshape(frame.samples, -1).mean(1)
+        for samples in _resampled(file, stream, rate):
             count += len(samples)
-            _check_length(file, count / rate, max_seconds + 1)  # Its packets may have understated their lengths.
+            _check_length(file, count / rate, max_seconds)  # The packets may have understated their lengths.
             if not np.isfinite(samples).all():
                 raise ValueError(f"{_name(file)} holds samples that are not finite")
             yield samples
@@ -60,17 +62,40 @@ def pieces(file: File, rate: int, max_seconds: float = math.inf) -> Iterator[np.
         raise ValueError(f"{_name(file)} holds no sound")
 
 
-def _resampled(file: File, stream: Any, rate: int) -> Iterator[Any]:
+def _resampled(file: File, stream: Any, rate: int) -> Iterator[np.ndarray]:
+    start, seconds = None, 0.0
     # Recordings that were joined can differ in their rates and channels.
-    parts = groupby(stream.container.decode(stream), lambda frame: (frame.rate, frame.layout.name, frame.format.name))
-    for (file_rate, _, _), frames in parts:
+    for (file_rate, _, _), frames in groupby(_frames(stream), attrgetter("rate", "layout.name", "format.name")):
         if not MIN_RATE <= file_rate <= MAX_RATE:
             raise ValueError(
                 f"{_name(file)} has a sample rate of {file_rate:,} Hz, outside {MIN_RATE:,} to {MAX_RATE:,}"
             )
         resampler = _av().AudioResampler("flt", rate=rate)
-        for frame in chain(frames, [None]):
-            yield from resampler.resample(frame)
+        for frame in frames:
+            start = frame.time if start is None else start
+            if frame.time is not None and (gap := frame.time - start - seconds) > _MIN_GAP_SECONDS:
+                if stream.container.format.name in _GAPLESS_FORMATS:
+                    raise ValueError(f"{_name(file)} is damaged: sound is missing after {seconds:.1f} seconds")
+                # A recording of a call may leave its pauses out. Filling them keeps the later times right.
+                size, seconds = round(gap * rate), seconds + gap
+                yield from (np.zeros(min(size - done, rate), np.float32) for done in range(0, size, rate))
+            seconds += frame.samples / file_rate
+            yield from map(_mono, resampler.resample(frame))
+        yield from map(_mono, resampler.resample(None))
+
+
+def _frames(stream: Any) -> Iterator[Any]:
+    for packet in stream.container.demux(stream):
+        try:
+            yield from packet.decode()
+        except _av().InvalidDataError:
+            # MP3 files often have padding at the end, or tags in the middle where two were joined.
+            if bytes(packet).strip(b"\0")[:3] not in (b"", b"ID3", b"TAG") or stream.container.format.name != "mp3":
+                raise
+
+
+def _mono(frame: Any) -> np.ndarray:
+    return frame.to_ndarray().reshape(frame.samples, -1).mean(1)
 
 
 @contextmanager
@@ -92,7 +117,7 @@ def _open(file: File) -> Iterator[Any]:
 
 
 def _check_length(file: File, seconds: float, max_seconds: float) -> None:
-    if seconds > max_seconds:
+    if seconds > max_seconds + 0.5:  # Encoders pad the end.
         raise ValueError(f"{_name(file)} is longer than the limit of {max_seconds:,g} seconds")
 
 
