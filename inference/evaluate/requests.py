@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..hf import images
 from ..hf.checkpoint import Checkpoint
 from ..hf.inputs import Request
 from ..hf.transcription import sound
-from . import media
 from .texts import CHARACTERS_PER_TOKEN
 
 
@@ -32,4 +32,4 @@ def from_audio(checkpoint: Checkpoint, paths: Sequence[Path], max_windows: int) 
 
 def from_images(checkpoint: Checkpoint, paths: Sequence[Path]) -> list[Request]:
     process = getattr(checkpoint.processor, "image_processor", checkpoint.processor)
-    return [dict(process(media.image(path), return_tensors="pt")) for path in paths]
+    return [dict(process(images.from_file(path), return_tensors="pt")) for path in paths]

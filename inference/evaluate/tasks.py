@@ -7,7 +7,6 @@ import torch
 
 from .. import terminal
 from ..hf.inputs import Request, moved
-from . import media
 from .agreement import DecoderAgreement, EncoderAgreement, summed_divergence
 
 
@@ -58,7 +57,11 @@ class TranscriptAgreement(OutputAgreement):
         super().__init__(requests, new_tokens)
         self._options["force_unique_generate_call"] = True  # Otherwise Whisper decodes again from a timestamp.
         self._tokenizer, self._max_wer = tokenizer, max_wer
-        self._distance = media.library("rapidfuzz.distance").Levenshtein.distance
+        try:
+            from rapidfuzz.distance import Levenshtein
+        except ModuleNotFoundError:
+            raise ValueError("Word errors need rapidfuzz: pip install 'fused-inference[media]'") from None
+        self._distance = Levenshtein.distance
         self.summary = f"{len(requests)} windows"
 
     def _compare(self, outputs: list[list[int]], references: list[list[int]]) -> dict[str, float]:

@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 import numpy as np
 from transformers import AutoTokenizer
 
-from inference.evaluate import media, requests, texts
+from inference.evaluate import requests, texts
+from inference.hf.images import from_file
 from inference.hf.checkpoint import MEASURED_KINDS, Checkpoint
 
 from . import accuracy
@@ -51,7 +52,7 @@ def inputs(model: Model, text: str) -> dict[str, np.ndarray]:
 def task_inputs(model: Model, text: str, args: argparse.Namespace) -> dict[str, np.ndarray]:
     """Return the inputs of an encoder-decoder or a vision model. The timed workloads use the first scored input."""
     if model.kind == "vision":
-        images = [np.asarray(media.image(path)) for path in args.images or ()]
+        images = [np.asarray(from_file(path)) for path in args.images or ()]
         scored = pixels(model.hub_id, images) if images else photographs(model.hub_id, 16, seed=0)
     elif model.kind == "speech":
         sounds = args.audio or [speak(text, args.scratch / "speech.wav")]

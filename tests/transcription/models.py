@@ -8,6 +8,7 @@ import transformers as tf
 
 from ..speech import models as speech
 from ..tasks import models as tasks
+from .files import noise
 
 _BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _CONTROL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps".split()
@@ -42,7 +43,9 @@ def ctc(folder):
     (folder / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate(LETTERS)}))
     model = speech.model("wav2vec2", conv_kernel=(10, 8, 8), conv_stride=(5, 8, 8))
     with torch.no_grad():
-        model.lm_head.bias[[0, 4]] += 2
+        model.lm_head.bias -= model(torch.from_numpy(noise(2) * 3.5)[None]).logits[0].mean(0)  # All are likely.
+        model.lm_head.weight[4] = 2 * model.lm_head.weight[5]
+        model.lm_head.bias[4] = 2 * model.lm_head.bias[5]
         model.lm_head.bias[1:4] = -100
     tokenizer = tf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
     return model, tf.Wav2Vec2Processor(tf.Wav2Vec2FeatureExtractor(), tokenizer)

@@ -61,6 +61,7 @@ class WhisperReader:
             raise ValueError(f"'prompt' has {len(prompt):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}")
         if not prompt:
             return ()
+        prompt.encode()  # The tokenizer would raise TypeError for a lone surrogate.
         ids = self._prompt_tokenizer.encode(" " + prompt).ids
         return self._tokenizer.convert_tokens_to_ids("<|startofprev|>"), *ids[1 - self._max_tokens :]
 
