@@ -26,7 +26,7 @@ _FALLBACK |= {"logprob_threshold": -1.0, "no_speech_threshold": 0.6, "compressio
 Transcriber = Callable[[np.ndarray, int], str]
 
 
-def peer(name: str, folder: str, fallback: bool) -> Transcriber:
+def peer_model(name: str, folder: str) -> Any:
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"  # Its performance guide's advice for MKL.
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         os.environ["CT2_FORCE_CPU_ISA"] = "AVX512"  # It would otherwise stop at AVX2.
@@ -36,7 +36,11 @@ def peer(name: str, folder: str, fallback: bool) -> Transcriber:
 
     threadpoolctl.threadpool_limits(1, "blas")  # numpy's idle threads would take time from CTranslate2's.
     ctranslate2.converters.TransformersConverter(name, copy_files=["tokenizer.json"]).convert(folder, force=True)
-    model = faster_whisper.WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
+    return faster_whisper.WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
+
+
+def peer(name: str, folder: str, fallback: bool) -> Transcriber:
+    model = peer_model(name, folder)
     # Its defaults are OpenAI's fallback. transformers' are one temperature, no thresholds and no earlier text.
     options: dict[str, Any] = {"temperature": 0, "condition_on_previous_text": False, "no_speech_threshold": None}
     options |= {"log_prob_threshold": None, "compression_ratio_threshold": None}

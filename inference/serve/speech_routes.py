@@ -29,7 +29,7 @@ class TranscriptionBody(Body):
     prompt: str | None = None
     response_format: Format = "json"
     temperature: Annotated[float, Strict(False), Field(ge=0, le=1)] = 0.0
-    timestamp_granularities: list[Literal["word", "segment"]] = []
+    timestamp_granularities: list[Literal["word", "segment"]] = Field(default_factory=list)
     stream: Annotated[bool, Strict(False)] = False
 
 

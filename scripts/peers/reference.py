@@ -10,8 +10,8 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from inference.evaluate import requests, texts
-from inference.hf.images import from_file
 from inference.hf.checkpoint import MEASURED_KINDS, Checkpoint
+from inference.hf.images import from_file
 
 from . import accuracy
 from .catalog import ACCURACY, MODELS, Model, Workload, workloads_of

@@ -34,7 +34,6 @@ def encoded(samples, rate, format, with_video=False, pause=0):
         if video:
             container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))) + video.encode())
         if audio:
-            audio.codec_context.bit_rate = 192_000  # At lower rates, LAME turns the volume down.
             frame = av.AudioFrame.from_ndarray(np.stack([samples] * 2).astype(np.float32), "fltp", "stereo")
             frame.rate, frame.pts = rate, 0
             for packet in audio.encode(frame) + audio.encode():

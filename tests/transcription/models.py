@@ -11,7 +11,18 @@ from ..tasks import models as tasks
 from .files import noise
 
 _BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-_CONTROL = "endoftext startoftranscript en de translate transcribe startoflm startofprev nospeech notimestamps".split()
+_CONTROL = [
+    "endoftext",
+    "startoftranscript",
+    "en",
+    "de",
+    "translate",
+    "transcribe",
+    "startoflm",
+    "startofprev",
+    "nospeech",
+    "notimestamps",
+]
 IDS = {name: len(_BYTES) + index for index, name in enumerate(_CONTROL)}
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ'"]
 

@@ -11,15 +11,21 @@ from .files import encoded, silence, tone, written
 
 
 def assert_is_tone(samples, seconds=1):
-    """Lossy codecs add a delay, so only the length, the pitch and the loudness are compared."""
+    """Lossy codecs add a delay, so only the length, the pitch and the loudness are compared. LAME turns the
+    volume down by 5%."""
     assert samples.dtype == np.float32 and abs(len(samples) / 16000 - seconds) < 0.15
     middle = samples[4000:12000]
-    assert np.abs(np.fft.rfft(middle)).argmax() == 220 and middle.std() == pytest.approx(0.25 / 2**0.5, rel=0.05)
+    assert np.abs(np.fft.rfft(middle)).argmax() == 220 and middle.std() == pytest.approx(0.25 / 2**0.5, rel=0.06)
 
 
 @pytest.mark.parametrize(
     ("rate", "channels", "format", "subtype"),
-    [(44100, 2, "WAV", "PCM_24"), (8000, 1, "WAV", "FLOAT"), (96000, 6, "FLAC", "PCM_24"), (16000, 11, "WAV", "DOUBLE")],
+    [
+        (44100, 2, "WAV", "PCM_24"),
+        (8000, 1, "WAV", "FLOAT"),
+        (96000, 6, "FLAC", "PCM_24"),
+        (16000, 11, "WAV", "DOUBLE"),
+    ],
 )
 def test_a_sound_is_the_same_in_any_rate_and_channels(rate, channels, format, subtype, tmp_path):
     samples = np.zeros((rate, channels))

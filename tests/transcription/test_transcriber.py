@@ -137,7 +137,7 @@ def test_an_english_only_whisper_has_no_language_token():
     transcriber = Transcriber(stock, processor)
     transcript = transcriber.transcribe(noise(1), language="en")
     assert transcript.text and transcript == transcriber.transcribe(noise(1)) and transcript.language == "en"
-    with pytest.raises(ValueError, match="the model knows en$"):
+    with pytest.raises(ValueError, match=r"the model knows en$"):
         transcriber.check("de")
 
 
@@ -180,7 +180,9 @@ def test_ctc_windows_neither_lose_nor_repeat_a_word(seed, ctc, monkeypatch):
     assert transcript.text.split() == [word.word for word in transcript.words] == [word["word"] for word in expected]
     starts = [word["start_offset"] / 50 for word in expected]
     assert [word.start for word in transcript.words] == pytest.approx(starts, abs=0.021)
-    assert all(one.end <= other.start < other.end <= other.start + 7.001 for one, other in pairwise(transcript.segments))
+    assert all(
+        one.end <= other.start < other.end <= other.start + 7.001 for one, other in pairwise(transcript.segments)
+    )
 
 
 def test_text_stays_text_in_subtitles():
