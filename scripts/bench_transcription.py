@@ -28,8 +28,8 @@ def server(name: str) -> Iterator[openai.OpenAI]:
     command = [sys.executable, "-m", "inference", "serve", "--model", name, "--dtype", "int8", "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
-            assert process.stdout is not None
-            url, direct = process.stdout.readline().split()[-1], openai.DefaultHttpxClient(trust_env=False)
+            url = next(line for line in process.stdout or () if line.startswith("Serving")).split()[-1]
+            direct = openai.DefaultHttpxClient(trust_env=False)
             yield openai.OpenAI(base_url=url, api_key="none", http_client=direct)
         finally:
             process.terminate()

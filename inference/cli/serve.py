@@ -65,12 +65,12 @@ def _names(args: Namespace) -> list[str]:
 
 def _load(args: Namespace, names: list[str], config: InferenceConfig) -> "Models":
     """Open every model and adapter before reading the weights of any, so that a mistake is reported at once."""
-    from ..hf.checkpoint import Checkpoint
+    from ..hf.checkpoint import SPEECH_KINDS, TEXT_KINDS, Checkpoint
     from ..serve.generator import open_adapter
     from ..serve.models import Models
     from ..serve.served import Served
 
-    checkpoints = [Checkpoint(model, gguf_file=args.gguf_file) for model in args.model]
+    checkpoints = [Checkpoint(model, (*TEXT_KINDS, *SPEECH_KINDS), args.gguf_file) for model in args.model]
     decoders = [index for index, checkpoint in enumerate(checkpoints) if checkpoint.generates]
     adapters: list[dict[str, str]] = [{} for _ in checkpoints]
     for name, folder in args.adapter:

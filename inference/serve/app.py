@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from . import encoder_routes, text_routes
+from . import encoder_routes, speech_routes, text_routes
 from .errors import RequestError
 from .gate import Gate, Queue
 from .metrics import Metrics
@@ -45,6 +45,7 @@ def make_app(models: Models, api_key: str | None, capacity: int, cors_origins: S
 
     text_routes.add(app)
     encoder_routes.add(app)
+    speech_routes.add(app)
 
     takes_images = any(served.generator and served.generator.takes_images for served in models.served)
     media_routes = ["/v1/audio/transcriptions", *(_IMAGE_ROUTES if takes_images else ())]

@@ -5,9 +5,10 @@ from typing import Literal
 
 from ..config import InferenceConfig
 from ..distributed.ranks import Ranks
-from ..hf.checkpoint import Checkpoint
+from ..hf.checkpoint import SPEECH_KINDS, Checkpoint
 from .encoders import open_encoder
 from .generator import Generator
+from .speech import Speech
 from .worker import Service
 
 Task = Literal["generate", "embed", "rerank", "classify", "transcribe", "tokenize"]
@@ -23,7 +24,8 @@ class Served:
         self._checkpoint = checkpoint
         self.generator = Generator(checkpoint, name, adapters) if checkpoint.generates else None
         self.encoder = open_encoder(checkpoint)
-        self._parts = [part for part in (self.generator, self.encoder) if part is not None]
+        self.speech = Speech(checkpoint) if checkpoint.kind in SPEECH_KINDS else None
+        self._parts = [part for part in (self.generator, self.encoder, self.speech) if part is not None]
         self.tasks = {"tokenize", *(task for part in self._parts for task in part.tasks)}
         self.services: dict[type, Service] = {}
         """By the type of their jobs."""

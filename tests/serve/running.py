@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from inference import InferenceConfig
-from inference.hf.checkpoint import Checkpoint
+from inference.hf.checkpoint import ALL_KINDS, Checkpoint
 from inference.serve.models import Models
 from inference.serve.served import Served
 from inference.serve.server import Server
@@ -104,7 +104,10 @@ def serving(
     """Serve `folder` as "tiny", with these adapters, and the folders of `others` under their names."""
     folders = {"tiny": folder} | (others or {})
     adapters = {"tiny": {name: str(path) for name, path in (adapters or {}).items()}}
-    served = [Served(Checkpoint(str(path)), name, adapters.get(name, {}), truncate) for name, path in folders.items()]
+    served = [
+        Served(Checkpoint(str(path), ALL_KINDS), name, adapters.get(name, {}), truncate)
+        for name, path in folders.items()
+    ]
     for one in served:
         one.load(InferenceConfig(**config))
     models = Models(served)
