@@ -16,9 +16,9 @@ from inference import from_pretrained, init_inference
 from inference.engine.batch import ScheduledBatch
 from inference.hf.generation.structured import GrammarProcessor, mask_maker
 from inference.hf.grammar import GrammarError
+from scripts.sample_schemas import SCHEMAS, record
 
 from ..serve import running
-from .schemas import SCHEMAS, record
 
 TOKENIZER = running.tokenizer()
 PROMPTS = dict(TOKENIZER(["Hi", "Hello there"], padding=True, padding_side="left", return_tensors="pt"))

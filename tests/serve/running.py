@@ -114,7 +114,7 @@ def serving(
     with socket.create_server(("127.0.0.1", 0)) as listener:
         clients = Clients(listener.getsockname()[1], api_key)
         server = Server(models, listener, api_key, places, shutdown_timeout, cors_origins)
-        clients.served, clients.models = served[0], models
+        clients.served, clients.models, clients.server = served[0], models, server
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
 

@@ -12,7 +12,9 @@ import transformers
 from PIL import Image
 
 from inference import init_inference
+from inference.engine.request import Request, SamplingParams, Sequence
 from inference.hf.generation.generate import Generate
+from inference.ops.plan.sample_batch import LogitBias
 
 from ..cli.test_images import llava, stock_text  # noqa: F401
 from ..multimodal import models
@@ -67,10 +69,7 @@ def test_the_server_fetches_nothing_and_refuses_huge_images(llava):  # noqa: F81
 @models.quick(models.DECODERS, "qwen3_vl", "gemma3")
 def test_a_prompt_with_features_gives_stocks_tokens(kind):
     """The processors of most models need torchvision, so this starts from their output."""
-    from inference.engine.request import Request, SamplingParams, Sequence
-    from inference.ops.plan.sample_batch import LogitBias
-
-    inputs = models.with_images(kind)
+    inputs = models.with_images(kind, [[5, *[models.IMAGE] * 4, 7, *[models.IMAGE] * 4, 9, 10]])
     expected = models.model(kind).generate(**inputs, **models.NEW_TOKENS)
     generate = Generate.of(init_inference(models.model(kind)))
     bans = LogitBias(dict.fromkeys(models.NEW_TOKENS["suppress_tokens"], -torch.inf))

@@ -1,7 +1,5 @@
 """Several models and adapters in one server."""
 
-import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -9,6 +7,7 @@ import pytest
 import torch
 import transformers
 from openai.types import Model
+from sentence_transformers.sentence_transformer.modules import Pooling
 
 from inference.cache.manager import CacheManager
 from inference.cli import main
@@ -50,7 +49,10 @@ def test_each_name_gets_its_own_model(folder, stock, tmp_path):
     stocks |= {name: save_adapter(tmp_path / name, folder, **lora.CONFIGS[name]) for name in ("all", "qv")}
     expected = {name: stock_text(model, PROMPT, 8) for name, model in stocks.items()}
     assert len(set(expected.values())) == 4
-    others = {"other": running.save(tmp_path / "other", stocks["other"]), "vectors": embedder(tmp_path, "mean")}
+    others = {
+        "other": running.save(tmp_path / "other", stocks["other"]),
+        "vectors": embedder(tmp_path, Pooling(48, "mean")),
+    }
     with serving(folder, others=others, adapters={name: tmp_path / name for name in ("all", "qv")}) as server:
         cards = [Model.model_validate(card, strict=True) for card in server.http.get("/v1/models").json()["data"]]
         assert [card.id for card in cards] == ["tiny", "other", "vectors", "all", "qv"]

@@ -35,7 +35,9 @@ def test_metrics_and_the_log_count_every_request_and_hold_no_text(folder, caplog
     assert found["requests_total", "", "/v1/completions", "404"] == found["requests_total", "", "404", "other"] == 1
     totals = [found[f"{kind}_tokens_total", "tiny"] for kind in ("prompt", "cached_prompt", "completion")]
     assert totals == [74, 36, 15]
-    assert found["time_to_first_token_seconds_count", "tiny"] == found["time_per_output_token_seconds_count", "tiny"] == 2
+    assert (
+        found["time_to_first_token_seconds_count", "tiny"] == found["time_per_output_token_seconds_count", "tiny"] == 2
+    )
     assert found["prefix_cache_bytes",] > 0 and found["queue_used",] == found["kv_cache_bytes",] == 0
     lines = "\n".join(record.message for record in caplog.records if record.name == "inference.serve")
     assert "model=tiny prompt_tokens=37 cached_tokens=36 completion_tokens=10 first_token_ms=" in lines

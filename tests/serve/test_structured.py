@@ -8,7 +8,8 @@ import pytest
 import transformers
 from openai.types.chat import ChatCompletion
 
-from ..hf.schemas import SCHEMAS
+from scripts.sample_schemas import SCHEMAS
+
 from ..hf.test_structured import Pet, check, decoder
 from . import running
 from .running import serving
@@ -65,5 +66,7 @@ def test_a_model_that_is_not_fused_is_constrained_too(tmp_path):
 
 def test_a_stop_token_of_the_request_ends_the_answer(server):
     comma = running.tokenizer().convert_tokens_to_ids(",")
-    choice = server.chat("Hi", response_format=as_format(Pet.model_json_schema()), extra_body={"stop_token_ids": [comma]}).choices[0]
+    choice = server.chat(
+        "Hi", response_format=as_format(Pet.model_json_schema()), extra_body={"stop_token_ids": [comma]}
+    ).choices[0]
     assert choice.finish_reason == "stop" and choice.message.content in ('{"kind": "cat"', '{"kind": "dog"')

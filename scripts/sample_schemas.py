@@ -1,24 +1,27 @@
-"""JSON schemas that differ in kind. Each bounds its strings and arrays, so that any model's answer ends."""
+"""JSON schemas that differ in kind, for tests and timing. Each bounds its strings and arrays, so that answers end."""
 
+from typing import Any
+
+Schema = dict[str, Any]
 WORD = {"type": "string", "maxLength": 12}
 TEXT = {"type": "string", "maxLength": 80}
 COUNT = {"type": "integer", "minimum": 0, "maximum": 120}
 
 
-def record(optional=(), **properties):
+def record(optional: tuple[str, ...] = (), /, **properties: Schema) -> Schema:
     required = [name for name in properties if name not in optional]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
-def array(items, most=3, least=0):
+def array(items: Schema, most: int = 3, least: int = 0) -> Schema:
     return {"type": "array", "items": items, "minItems": least, "maxItems": most}
 
 
-def of_format(name):
+def of_format(name: str) -> Schema:
     return {"type": "string", "format": name}
 
 
-SCHEMAS = {
+SCHEMAS: dict[str, Schema] = {
     "flat": record(name=WORD, age=COUNT, is_member={"type": "boolean"}),
     "optional": record(("nickname", "note"), name=WORD, nickname=WORD, note=TEXT),
     "nested": record(owner=record(name=WORD, address=record(city=WORD, street=TEXT))),
