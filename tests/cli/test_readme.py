@@ -114,7 +114,7 @@ def test_the_scheduler_page_runs(model):
 
 
 def test_the_serving_recipes_run(model, monkeypatch, capsys):
-    client, loop, web = examples("serving.md", model)
+    client, _, loop, web = examples("serving.md", model)
     with running.serving(model) as server:
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         greedy = '"tiny", temperature=0'  # A random model that samples may end at its first token.
