@@ -49,10 +49,10 @@ class Model:
         if calls:
             functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
             message["tool_calls"] = [{"id": "abcdefghi", "type": "function", "function": call} for call in functions]
-        tokens = self.render([*QUESTION, message])
-        assert tokens[: len(self.prompt)] == self.prompt
-        tokens = tokens[len(self.prompt) :]
-        return tokens[: next(at for at, token in enumerate(tokens) if token in self.stops)]
+        text, prompt = self.render([*QUESTION, message], tokenize=False), self.tokenizer.decode(self.prompt)
+        assert text.startswith(prompt)
+        tokens = self.encode(text.removeprefix(prompt))
+        return tokens[: next((at for at, token in enumerate(tokens) if token in self.stops), None)]
 
     def deltas(self, tokens, stops=(), prompt=None, **request):
         stream, deltas = self.format.stream(self.vocabulary, prompt or self.prompt, stops, **request), []
