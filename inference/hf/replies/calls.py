@@ -23,7 +23,7 @@ class CallSyntax:
     """Its other markers."""
     stop_tokens: tuple[str, ...] = ()
     repeats = True
-    """Whether a reply may have several openings."""
+    """Whether the grammar allows a reply several openings."""
     may_omit_opening = False
     short_ids = False
 
@@ -53,6 +53,12 @@ class Hermes(CallSyntax):
 
     def rule(self, rules: Rules, request: ReplyRequest) -> str:
         return rf'"\n" {_objects(rules, request, "arguments")} "\n" {rules.marked("</tool_call>")}'
+
+
+class PlainHermes(Hermes):
+    """For a model that only its prompt has told about tools. Allowed several calls and nothing else, it never stops."""
+
+    repeats = False
 
 
 class Llama(CallSyntax):
@@ -177,7 +183,10 @@ class Python(CallSyntax):
     @staticmethod
     def _as_json(match: re.Match[str]) -> str:
         lexeme = match[0]
-        if lexeme[0] == "'":
+        if lexeme[0] == '"':
+            with suppress(ValueError):
+                return _dumps(loads(lexeme))
+        if lexeme[0] in "'\"":
             escapes = r"""\\(?:['"\\abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4})"""
             return _dumps(re.sub(escapes, lambda escape: ast.literal_eval(f"'{escape[0]}'"), lexeme[1:-1]))
         if lexeme[-1] == "(":
@@ -257,7 +266,7 @@ def _objects(rules: Rules, request: ReplyRequest, key: str, **optional: Schema) 
         rules.json(
             {
                 "type": "object",
-                "properties": {"name": {"const": name}, key: {"$id": "https://tool.invalid/", **schema}, **optional},
+                "properties": {"name": {"const": name}, key: {"$id": "urn:tool:parameters", **schema}, **optional},
                 "required": ["name", key],
                 "additionalProperties": False,
             }

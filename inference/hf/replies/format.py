@@ -1,9 +1,12 @@
 """Finds the format of a model's replies from its chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
+
+from transformers.utils import get_json_schema
 
 from ..chat_renderer import Renderer
 from ..control_tokens import special_token_ids
@@ -47,7 +50,7 @@ class ReplyFormat:
         self._tokenizer = tokenizer
         renderer = Renderer(tokenizer, chat_template) if chat_template or tokenizer.chat_template else None
         template = renderer.source if renderer else ""
-        syntax: calls.CallSyntax | None = calls.Hermes()  # The prompt describes it if the template shows no tools.
+        syntax: calls.CallSyntax | None = calls.PlainHermes()
         if renderer and renderer.renders_tools:
             syntax = next((found for found, signs in _CALLS if all(re.search(sign, template) for sign in signs)), None)
         reasoning = next((pair for pair in _REASONING if pair[0] in template or pair[1] in template), None)
@@ -99,7 +102,7 @@ class ReplyFormat:
             text = TextStream(vocabulary, stops, symbols=self._special_spellings)
             return ReplyStream(text, writer, TemplateParser(parser, writer))
         if not self._layout.markers(bool(request.tools)):
-            return ReplyStream(TextStream(vocabulary, stops), writer, None)
+            return ReplyStream(TextStream(vocabulary, stops))
         reader = Reader(markers)
         reading = self._layout.read(reader, writer, request, self._prompt_end(prompt_ids))
 
@@ -121,18 +124,39 @@ class ReplyFormat:
         return request
 
     def _prompt_end(self, prompt_ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(prompt_ids[-_PROMPT_END_TOKENS:]), clean_up_tokenization_spaces=False)
+        ids = list(map(int, prompt_ids[-_PROMPT_END_TOKENS:]))
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def parse_reply(tokenizer: Any, prompt_ids: Sequence[int], generated_ids: Sequence[int], tools: Tools = ()) -> Json:
+def parse_reply(
+    tokenizer: Any,
+    prompt_ids: Sequence[int],
+    generated_ids: Sequence[int],
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
+) -> Json:
     """Return the assistant's message as OpenAI shapes it: `content`, and any `reasoning_content` and `tool_calls`.
 
-    The ids are those of one sequence, in lists or tensors. `tools` are those that the prompt offered.
+    The ids are those of one sequence, in lists or tensors. `tools` are those that the prompt offered, as OpenAI's dicts
+    or as functions.
     """
-    reply_format = ReplyFormat(tokenizer)
+    if any(getattr(ids, "ndim", 1) != 1 for ids in (prompt_ids, generated_ids)):
+        raise ValueError("parse_reply takes the ids of one sequence, not a batch: index it, as in ids[0]")
+    reply_format, vocabulary = _prepared(tokenizer, str(tokenizer.chat_template))
     ends = reply_format.stop_token_ids | {tokenizer.eos_token_id}
     tokens = takewhile(lambda token: token not in ends, map(int, generated_ids))
-    # Calls that were sampled freely are checked, even those of a strict tool.
-    lenient = [{**tool, "function": {**tool["function"], "strict": False}} for tool in tools]
-    stream = reply_format.stream(Vocabulary(tokenizer), list(map(int, prompt_ids)), tools=lenient)
+    stream = reply_format.stream(vocabulary, prompt_ids, tools=list(map(_unconstrained, tools)))
     return join_deltas([*(stream.add(token, False) for token in tokens), stream.add(None, True)])
+
+
+@lru_cache(4)
+def _prepared(tokenizer: Any, chat_template: str) -> tuple[ReplyFormat, Vocabulary]:
+    """The template is only a part of the cache's key, since a tokenizer can be given another."""
+    return ReplyFormat(tokenizer), Vocabulary(tokenizer)
+
+
+def _unconstrained(tool: Any) -> Any:
+    """No grammar may have held the reply to a strict tool, so its calls are checked like any others."""
+    match tool:
+        case {"function": {**function}}:
+            return {**tool, "function": function | {"strict": False}}
+    return get_json_schema(tool) if callable(tool) else tool

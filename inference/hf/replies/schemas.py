@@ -44,7 +44,7 @@ class Expander:
     """Expands the parts of one schema into alternatives that each have one `type`, or a `const`."""
 
     def __init__(self, root: Schema) -> None:
-        self._root, self._steps = root, 0
+        self.root, self._steps = {key: value for key, value in root.items() if key != "$id"}, 0
 
     def alternatives(self, schema: Schema | bool) -> Iterator[Schema]:
         """Raise `ValueError` for a keyword that the alternatives cannot express."""
@@ -57,7 +57,7 @@ class Expander:
         if unsupported := _UNSUPPORTED & rest.keys():
             raise ValueError(f"{min(unsupported)!r} is not supported")
         if "$ref" in rest:
-            yield from self.alternatives(_merge(_resolve(self._root, rest.pop("$ref")), rest))
+            yield from self.alternatives(_merge(_resolve(self.root, rest.pop("$ref")), rest))
         elif "allOf" in rest:
             for part in rest.pop("allOf"):
                 rest = _merge(part, rest)

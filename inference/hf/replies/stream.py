@@ -14,8 +14,9 @@ Parser = Callable[[str, Ending], None]
 class ReplyStream:
     """The reply of one choice. Stop strings are sought in all of it, and `decoded` and `sent` count all of it."""
 
-    def __init__(self, text: TextStream, writer: DeltaWriter, parser: Parser | None) -> None:
-        self._text, self._writer, self._parser = text, writer, parser
+    def __init__(self, text: TextStream, writer: DeltaWriter | None = None, parser: Parser | None = None) -> None:
+        """Without a parser, all of the text is content."""
+        self._text, self._writer, self._parser = text, writer or DeltaWriter(()), parser
 
     @property
     def decoded(self) -> int:

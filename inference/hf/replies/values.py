@@ -37,7 +37,7 @@ class JsonValues:
 
     def arguments(self) -> str:
         """Match the members of the parameters' object."""
-        return _one_of(map(self._members, self._alternatives(self._parameters)))
+        return _one_of(map(self._members, self._alternatives(self._expander.root)))
 
     def value(self, schema: Schema | bool) -> str:
         return self._rules.define(

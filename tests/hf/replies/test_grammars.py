@@ -1,9 +1,12 @@
 """Whatever a reply's grammar allows is read as valid calls, and it allows what the real templates write."""
 
+import datetime
 import json
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 from .common import FORMATS, calls_of, model, tool
@@ -192,3 +195,101 @@ def test_the_grammar_allows_what_the_template_writes(name):
     assert not accepts(subject, text, tools=TOOLS, tool_choice="required")
     assert accepts(subject, answer, schema=ANSWER) and accepts(subject, answer, schema=ANSWER, tools=STRICT)
     assert subject.read(answer, schema=ANSWER, tools=STRICT)["content"] == '{"name": "nothing"}'
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["a", "b"]
+    day: datetime.date | None = None
+
+
+class Tree(pydantic.BaseModel):
+    leaves: list[Leaf] = pydantic.Field(max_length=2)
+    child: "Tree | None" = None
+
+
+_ZOD = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "$id": "https://example.com/tool",
+    "properties": {"a": {"$ref": "#/definitions/a~1b"}, "b": {"$ref": "#/properties/a"}},
+    "required": ["a", "b"],
+    "definitions": {"a/b": {"type": "integer", "minimum": 3, "maximum": 4}},
+}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4", "lfm2"])
+@pytest.mark.parametrize("parameters", [Tree.model_json_schema(), _ZOD], ids=["pydantic", "zod"])
+def test_schemas_that_libraries_write(name, parameters):
+    subject, tools = model(name), [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    request = {"tools": tools, "tool_choice": tools[0]}
+    for seed in range(3):
+        ((_, arguments),) = calls_of(subject.read(walk(subject, seed, **request), **request))
+        jsonschema.validate(arguments, parameters)
+
+
+@pytest.mark.parametrize(
+    ("day", "is_valid"), [("2024-02-29", True), ("2023-02-29", False), ("2023-04-31", False), ("1999-12-31", True)]
+)
+def test_a_raw_string_keeps_to_its_format(day, is_valid):
+    subject, tools = model("qwen3_coder"), [tool("f", {"day": {"type": "string", "format": "date"}}, strict=True)]
+    assert accepts(subject, subject.written([("f", {"day": day})]), tools=tools) == is_valid
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "lfm2"])
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"type": "object", "minProperties": 1}, "minProperties"),
+        ({"type": "string", "format": "made-up"}, "format"),
+        ({"enum": [1, 5], "minimum": 3}, "minimum"),
+        ({"allOf": [{"maximum": 5}, {"maximum": 3}]}, "maximum"),
+        ({"type": "array", "minItems": 2, "maxItems": 1}, "no value"),
+        ({"$ref": "other.json"}, "reference"),
+        ({"$ref": "#/properties/a"}, "nest too deeply"),
+        ({"properties": 3}, "not a valid JSON schema"),
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_refused(name, schema, cause):
+    subject = model(name)
+    with pytest.raises(ValueError, match=cause):
+        subject.mask(tools=[tool("f", {"a": schema}, strict=True)])
+    assert subject.mask(tools=[tool("f", {"a": schema}), tool("g", strict=True)])
+
+
+def test_a_schema_that_expands_without_bound_is_refused():
+    levels = {f"d{at}": {"anyOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(40)} | {"d40": {"type": "null"}}
+    with pytest.raises(ValueError, match="expands"):
+        model("gemma4").mask(tools=[tool("f", {"a": {"$ref": "#/$defs/d0"}}, strict=True, **{"$defs": levels})])
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        ({"tools": [tool('a" | "b')]}, "name must be"),
+        ({"tools": [tool("f"), tool("f")]}, "Two tools"),
+        ({"tools": [tool(f"f{at}") for at in range(129)]}, "limit is 128"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "must have the form"),
+        ({"tools": [tool("f", type="array")]}, "of type object"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": [tool("f")], "tool_choice": tool("g")}, "not in tools"),
+        ({"tools": [tool("f")], "tool_choice": "any"}, "tool_choice must be"),
+    ],
+)
+def test_bad_tools_are_refused(request_, cause):
+    with pytest.raises(ValueError, match=cause):
+        model("qwen3").format.grammar([], **request_)
+
+
+def test_a_free_reply_has_no_grammar():
+    assert model("qwen3").format.grammar([], tools=TOOLS) is None
+
+
+def test_reasoning_is_optional_unless_the_prompt_opens_or_closes_it():
+    answer = '{"name": "a"}'
+    for name, replies in {
+        "qwen3": {answer: True, f"<think>a</think>\n\n{answer}": True},
+        "qwen3_5_think": {answer: False, f"a</think>{answer}": True},
+        "gemma4_v10": {answer: True, f"<|channel>thought\na<channel|>{answer}": False},
+    }.items():
+        assert {text: accepts(model(name), model(name).encode(text), schema=ANSWER) for text in replies} == replies

@@ -89,6 +89,7 @@ def test_the_prompt_opens_or_closes_the_reasoning():
         ("llama3_2", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}', {"a": 1}),
         ("mistral_medium_3_5", '[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS] {"a": 1}', {"a": 1}),
         ("gemma4", '<|tool_call>call:f{ a: [1, null], "b": <|"|><|"|> }<tool_call|>', {"a": [1, None], "b": ""}),
+        ("lfm2", """<|tool_call_start|>[f(a="it\\'s")]""", {"a": "it's"}),
         ("gptoss", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a":1}', {"a": 1}),
         (
             "lfm2",
@@ -268,3 +269,18 @@ def test_parse_reply_takes_a_padded_row_of_generate():
     row = torch.tensor([*subject.written(CALLS[1:], reasoning="Hm."), *subject.encode("<|call|>pad")])
     message = parse_reply(subject.tokenizer, torch.tensor(subject.prompt), row, [tool("get-time.now", strict=True)])
     assert (calls_of(message), message["content"], message["reasoning_content"]) == (CALLS[1:], None, "Hm.")
+
+
+def test_parse_reply_takes_functions_as_tools():
+    def f(digits: str, count: int | None = None):
+        """Do it.
+
+        Args:
+            digits: Some digits.
+            count: How many.
+        """
+
+    subject, calls = model("qwen3_coder"), [("f", {"digits": "12", "count": None})]
+    assert calls_of(parse_reply(subject.tokenizer, subject.prompt, subject.written(calls), [f])) == calls
+    with pytest.raises(ValueError, match="not a batch"):
+        parse_reply(subject.tokenizer, torch.tensor([subject.prompt]), [])
