@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+MAX_CALLS = 128
+"""In one message. Gemma 4's template compares each of its results with each of its calls."""
+
 Message = dict[str, Any]
 """A `role` and a `content`: a string, None, or a list of `{"type": "text", "text": ...}` and
 `{"type": "image", "image": a PIL image}`. It may have a `name`, an answer `tool_calls` and `reasoning_content`, and a
@@ -70,6 +73,8 @@ def _read_message(message: Message) -> Message:
     if reasoning := message.pop("reasoning_content", None):
         message["reasoning_content"] = reasoning
     if calls := message.pop("tool_calls", None):
+        if len(calls) > MAX_CALLS:
+            raise ValueError(f"A message has {len(calls):,} tool calls, and the limit is {MAX_CALLS}")
         message["tool_calls"] = [_read_call(call, f"call{index:05}") for index, call in enumerate(calls)]
     return message
 

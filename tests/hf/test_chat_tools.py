@@ -161,6 +161,7 @@ def test_template_kwargs_set_the_templates_variables_and_nothing_else():
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
+        ([QUESTION, answer(*[OSLO] * 129)], "129 tool calls, and the limit is 128"),
         ([QUESTION, result("Cold")], "must follow the assistant's message"),
         ([QUESTION, answer(OSLO), result("Cold", 1)], "'call_of_a_client_1' is not that of an unanswered call"),
         ([QUESTION, answer(OSLO), result("Cold"), result("Cold")], "not that of an unanswered call"),
