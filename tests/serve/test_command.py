@@ -27,7 +27,9 @@ from .running import Clients, stock_text, wait_for
 
 @contextmanager
 def started(folder_or_options, launcher=(), **variables):
-    options = folder_or_options if isinstance(folder_or_options, list) else ["--model", folder_or_options, "--name", "tiny"]
+    options = (
+        folder_or_options if isinstance(folder_or_options, list) else ["--model", folder_or_options, "--name", "tiny"]
+    )
     arguments = [*launcher, "-m", "inference", "serve", *options, "--port", "0"]
     with subprocess.Popen(
         [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, env=os.environ | variables
