@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from . import encoder_routes, speech_routes, text_routes
+from . import encoder_routes, responses, speech_routes, text_routes
 from .errors import RequestError
 from .gate import Gate, Queue
 from .metrics import Metrics
@@ -44,6 +44,7 @@ def make_app(models: Models, api_key: str | None, capacity: int, cors_origins: S
         return JSONResponse(card(models.named(name)))
 
     text_routes.add(app)
+    responses.add(app)
     encoder_routes.add(app)
     speech_routes.add(app)
 

@@ -39,8 +39,9 @@ def _prepare(generator: Generator, adapter: str | None, body: ChatBody) -> tuple
     ids, media = generator.chat_prompt(body)
     generator.check_prompt("messages", ids, is_text=not media)
     fields = body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
-    with refusing("tools" if body.tools or body.response_format is None else "response_format"):
+    with refusing("response_format"):
         request = fields | {"schema": body.answer_schema()}
+    with refusing("tools" if body.tools or body.response_format is None else "response_format"):
         if (grammar := generator.reply_format.grammar(ids, **request)) is not None:
             generator.grammar(grammar)
     max_tokens, logprobs = body.max_completion_tokens or body.max_tokens, body.top_logprobs if body.logprobs else None

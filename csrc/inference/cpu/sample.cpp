@@ -194,6 +194,18 @@ void apply_penalties(float* logits, int64_t vocabulary, const SampleSettings& se
   });
 }
 
+// A grammar allows either nearly all tokens or very few, so most words of its mask have 32 equal bits.
+void apply_mask(float* logits, int64_t vocabulary, const SampleSettings& settings) {
+  for (int64_t first = 0; first < vocabulary; first += 32) {
+    const int64_t last = std::min(first + 32, vocabulary);
+    const uint32_t allowed = settings.mask[first / 32];
+    if (allowed == 0)
+      std::fill(logits + first, logits + last, -kInfinity);
+    else if (~allowed)
+      for (int64_t id = first; id < last; ++id) logits[id] = is_allowed(settings, id) ? logits[id] : -kInfinity;
+  }
+}
+
 void process_logits(const ProcessLogitsParams& p, Context& context) {
   const Range mine = own_rows(p, context);
   int32_t* const counts = context.scratch<int32_t>(p.vocabulary);
@@ -206,8 +218,7 @@ void process_logits(const ProcessLogitsParams& p, Context& context) {
                   [&](int32_t id, int64_t index) { logits[id] = biased(logits[id], settings.bias_values[index]); });
     for_valid_ids(settings.banned_ids, settings.banned_count, p.vocabulary,
                   [&](int32_t id, int64_t) { logits[id] = -kInfinity; });
-    for (int64_t id = 0; settings.mask && id < p.vocabulary; ++id)
-      logits[id] = is_allowed(settings, id) ? logits[id] : -kInfinity;
+    if (settings.mask) apply_mask(logits, p.vocabulary, settings);
   }
 }
 
