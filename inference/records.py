@@ -140,7 +140,7 @@ class Records:
                     raise ValueError(f"{self.path}, line {header.line}: several columns are named {repeated[0]!r}")
                 return delimiter, header._replace(cells=names), self.column if self.column in names else matches[0]
         shown = [name[:40] for name in found[:8]]
-        raise MissingColumn(f"The first row of {self.path} must name a column {self.column!r}, but it has {shown}")
+        raise MissingColumn(f"The first row of {self.path} must be a header with {self.column!r}, but it has {shown}")
 
 
 class _CsvRow(NamedTuple):

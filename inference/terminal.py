@@ -75,7 +75,7 @@ def _finite(value: Any) -> Any:
 
 
 @contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int) -> Iterator[Callable[[float], None]]:
     """Show a progress bar on a terminal, and yield the function that advances it. That function also redraws the bar,
     because a background thread would disturb timings."""
     console = _console(stderr=True)
@@ -85,7 +85,7 @@ def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     with Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
         task, drawn = bar.add_task(label, total=total), time.monotonic()
 
-        def advance(amount: int) -> None:
+        def advance(amount: float) -> None:
             nonlocal drawn
             bar.advance(task, amount)
             if time.monotonic() - drawn > _REDRAW_SECONDS:

@@ -1,4 +1,4 @@
-"""The commands: `python -m inference generate | chat | serve | accuracy | bench | pack | build | report`."""
+"""The commands: `python -m inference generate | chat | embed | transcribe | serve | accuracy | bench | pack | ...`."""
 
 import io
 import os
@@ -14,7 +14,7 @@ __all__ = ["guarded", "main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return the exit status: 0 for success, 1 for accuracy past its threshold, 2 for an error."""
+    """Run a command. Return 0 for success, 1 for accuracy past its threshold or for bad rows, and 2 for an error."""
     args = parse(argv)
     # Imported late: torch and transformers take seconds, and `report` must run where they are broken.
     return guarded(lambda: import_module(f".{args.command}", __name__).run(args))

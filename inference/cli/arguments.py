@@ -1,6 +1,7 @@
 """Parses the command line. Nothing heavy is imported, so that --help and usage errors appear at once."""
 
 import argparse
+import io
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from .. import __version__
 
 BACKENDS = ("stock", "native", "fallback")
 WORKLOADS = ("decode", "sample", "batch", "prefill", "drafts", "reuse", "encode", "greedy", "beams")
+TRANSCRIPT_SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json", "verbose_json": ".json"}
 DEFAULT_PROMPT = "Why is the sky blue?"
 _MODEL_HELP = "a Hugging Face model id, a folder written by save_pretrained, a packed folder, or a .gguf file"
 _DTYPES_HELP = "fp32, fp16, bf16, int8 or int4"
@@ -76,6 +78,14 @@ def _int_below(limit: int) -> Callable[[str], int]:
     return number
 
 
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as cp1252 or utf-16") from None
+    return name
+
+
 def _named_folder(text: str) -> tuple[str, str]:
     name, _, folder = text.partition("=")
     if not (name and folder):
@@ -88,8 +98,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_options in [
-        ("generate", "stream text from a model, then print the speed", _add_generate_options),
+        ("generate", "stream text from a model, or answer every prompt of a file", _add_generate_options),
         ("chat", "hold a conversation with a model", _add_chat_options),
+        ("embed", "write the embedding of every text of a file", _add_embed_options),
+        ("transcribe", "turn sound files into text or subtitles", _add_transcribe_options),
         ("serve", "serve models over HTTP, with OpenAI's routes", _add_serve_options),
         ("accuracy", "compare our answers with those of stock transformers in fp32", _add_accuracy_options),
         ("bench", "time a model beside stock transformers and the hardware's limits", _add_bench_options),
@@ -128,8 +140,42 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", help=f"default: the text that is piped in, or else {DEFAULT_PROMPT!r}")
     add("--max-new-tokens", type=count, default=64, metavar="N", help="default: %(default)s")
     add("--raw", action="store_true", help="continue the prompt as it is, without the model's chat template")
+    add("--response-format", type=Path, metavar="FILE", help="a JSON schema that the answer must follow")
+    _add_file_options(parser, "prompt", required=False)
     add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
     _add_sampling_options(parser)
+    _add_engine_options(parser)
+
+
+def _add_file_options(parser: argparse.ArgumentParser, column: str, required: bool, outputs: str = "") -> None:
+    add = parser.add_argument
+    add("--input", type=Path, required=required, metavar="FILE", help=f"a {column} a row: .jsonl, .csv, .tsv or text")
+    add("--output", type=Path, required=required, metavar="FILE", help=f"a new .jsonl, .csv or .tsv file{outputs}")
+    add("--column", default=column, metavar="NAME", help="the column or key of --input to read (default: %(default)s)")
+    add("--encoding", type=_encoding, default="utf-8", metavar="NAME", help="of --input (default: %(default)s)")
+
+
+def _add_embed_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
+    _add_file_options(parser, "text", required=True)
+    add("--truncate", action="store_true", help="cut a text that is too long for the model, which otherwise fails")
+    add("--dimensions", type=count, metavar="N", help="keep only the first N values of each vector")
+    add("--prompt-name", metavar="NAME", help="one of the model's saved prompts, such as query")
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
+    _add_engine_options(parser)
+
+
+def _add_transcribe_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="sound files: WAV, MP3, M4A, Ogg, FLAC and others")
+    add("--model", required=True, metavar="ID", help=_MODEL_HELP)
+    _add_file_options(parser, "path", required=False, outputs=", or .txt, .srt, .vtt, .json, or a new folder")
+    add("--format", type=str.lower, choices=TRANSCRIPT_SUFFIXES, help="default: by the name of --output, or else text")
+    add("--language", metavar="CODE", help="such as en (default: Whisper detects it)")
+    add("--prompt", metavar="TEXT", help="text that Whisper takes to have come before, such as the spelling of names")
+    add("--words", action="store_true", help="add the time of each word to verbose_json")
+    add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
     _add_engine_options(parser)
 
 

@@ -1,11 +1,13 @@
-"""`generate`: streams text, then prints the speed."""
+"""`generate`: streams text and then prints the speed, or answers every prompt of a file."""
 
 import fcntl
 import io
+import json
 import sys
 import termios
 import warnings
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +16,24 @@ from .. import terminal
 from ..bench import speed
 from ..distributed.ranks import Ranks
 from ..records import checked
-from . import settings
+from . import bulk, settings
 from .arguments import DEFAULT_PROMPT
 
 IMAGE_PROMPT = "Describe what you see."
 _MAX_PIPED_CHARACTERS = 1 << 22
+_MAX_SCHEMA_BYTES = 1 << 22
 
 
 def run(args: Namespace) -> int:
     if args.prompt is not None and not args.prompt.strip():
         raise ValueError("--prompt is empty")
+    if (args.input is None) != (args.output is None):
+        raise ValueError("--input and --output go together")
+    if args.input is not None and (args.prompt is not None or args.image):
+        raise ValueError("--input holds the prompts, which are text: it takes no --prompt or --image")
+    schema = None if args.response_format is None else _read_schema(args.response_format)
     config = settings.resolve(args, args.dtype)
+    job = None if args.input is None else bulk.open_job(bulk.read_input(args), args.output, config)
 
     from ..hf.chat_messages import with_images
     from ..hf.checkpoint import Checkpoint
@@ -32,19 +41,30 @@ def run(args: Namespace) -> int:
 
     checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
     if checkpoint.is_encoder:
-        raise ValueError(f"{args.model} is an encoder, which writes no text: accuracy and bench take it")
+        raise ValueError(f"{args.model} is an encoder, which writes no text: embed, accuracy and bench take it")
     prompter = Prompter(checkpoint)
     images = prompter.read_images(args.image)
     chat = prompter.has_template(bool(images)) and not args.raw
     system = [] if args.system is None else [turn("system", args.system, "--system")]
     if system and not chat:
         raise ValueError("--system needs a model with a chat template, and no --raw")
+    options = sampling_options(args)
+    if schema is not None:
+        options |= {"response_format": schema, "tokenizer": checkpoint.tokenizer}
+
+    def encode(text: str) -> dict[str, torch.Tensor]:
+        question = with_images({"role": "user", "content": text}, images)
+        return prompter.chat([*system, question]) if chat else prompter.raw(text, images)
+
+    if job is not None:
+        from ..bulk.generation import Generation
+
+        task = Generation(checkpoint, config, encode, chat, args.seed, max_new_tokens=args.max_new_tokens, **options)
+        return bulk.run(args, job, task, checkpoint, config, response_format=schema)
 
     inputs = None
     if terminal.is_first_rank():  # The ranks share one standard input, so only the first reads it.
-        text = _prompt(args.prompt, IMAGE_PROMPT if images else DEFAULT_PROMPT)
-        question = with_images({"role": "user", "content": text}, images)
-        inputs = prompter.chat([*system, question]) if chat else prompter.raw(text, images)
+        inputs = encode(_prompt(args.prompt, IMAGE_PROMPT if images else DEFAULT_PROMPT))
         checkpoint.check_request(config, 1, inputs["input_ids"].shape[1] + args.max_new_tokens - 1)
     engine = checkpoint.engine(config)
     ranks = Ranks() if engine._runner is None else engine._runner.ranks
@@ -52,7 +72,7 @@ def run(args: Namespace) -> int:
     assert inputs is not None
     if args.seed is not None:
         torch.manual_seed(args.seed)
-    result = stream(engine, checkpoint.tokenizer, inputs, args.max_new_tokens, not chat, **sampling_options(args))
+    result = stream(engine, checkpoint.tokenizer, inputs, args.max_new_tokens, not chat, **options)
 
     summary = (
         f"\n{inputs['input_ids'].shape[1]} prompt tokens in {1000 * result.first:.0f} ms, {result.tokens.numel()} new"
@@ -65,6 +85,20 @@ def run(args: Namespace) -> int:
         summary += f", {tokens_per_step:.2f} tokens a step" if tokens_per_step > 1 else ""
     terminal.say(f"{summary}\n{engine!r}")
     return 0
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(_MAX_SCHEMA_BYTES + 1)
+    if len(data) > _MAX_SCHEMA_BYTES:
+        raise ValueError(f"{path} has more than {_MAX_SCHEMA_BYTES:,} bytes")
+    try:
+        schema = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} must hold a JSON schema, which is an object")
+    return schema
 
 
 def _prompt(option: str | None, default: str) -> str:
@@ -110,7 +144,7 @@ def turn(role: str, text: str, name: str) -> dict[str, str]:
 
 
 def stream(
-    model: Any, tokenizer: Any, inputs: dict[str, torch.Tensor], new_tokens: int, echo: bool, **options: Any
+    model: Any, tokenizer: Any, /, inputs: dict[str, torch.Tensor], new_tokens: int, echo: bool, **options: Any
 ) -> speed.Generation:
     """Print the continuation as it is generated, after the prompt if `echo`, and return its timing."""
     from ..hf.detokenize import Vocabulary

@@ -106,7 +106,8 @@ async def _rerank(request: Request) -> Response:
 
 async def _classify(request: Request) -> Response:
     body, call = await _open(request, ClassifyBody, "classify")
-    items = [item if isinstance(item, str) else tuple(item) for item in as_prompt_list(body.input)]
+    inputs = [body.input] if isinstance(body.input, str) else body.input[: MAX_INPUTS + 1]
+    items = [item if isinstance(item, str) else tuple(item) for item in inputs]
     logits, labels = np.stack(await call.run("input", items)), call.encoder.labels
     data = (
         {"index": index, "label": labels[logits[index].argmax()], "probs": probs.tolist(), "num_classes": len(labels)}

@@ -74,4 +74,4 @@ class Encoding:
 def open_encoder(checkpoint: Checkpoint) -> Encoding | None:
     """Return the service of the checkpoint's encoder, or None for a model that has none."""
     model = models.open_encoder(checkpoint)
-    return model and Encoding(model)
+    return None if model is None else Encoding(model)

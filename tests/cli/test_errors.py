@@ -19,7 +19,6 @@ WITHOUT_TRANSFORMERS = [
     ("", "required: command"),
     ("generate", "required: --model"),
     ("generate --model m --max-new-tokens 0", "'0' is not a whole number of at least 1"),
-    ("serve --model a --model b", "--model: it takes one value, and was given more than once"),
     ("bench --model a --model b", "--model: it takes one value"),
     ("pack --model m --out a --out b", "--out: it takes one value"),
     ("accuracy --model m --dtype int3 --dtype fp32", "dtype 'int3'"),

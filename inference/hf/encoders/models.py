@@ -14,9 +14,6 @@ from ..conversion import holders
 from .batches import MAX_BATCH_TOKENS, Row, collate
 from .truncation import SPARE_TOKENS, Clipper, Text
 
-# Rows are padded when they are batched.
-_UNPADDED = {"common": {"return_tensors": None}, "text": {"padding": False, "verbose": False}}
-
 
 class BadInput(ValueError):
     """What is wrong with one input. The message lacks its subject, since only the caller knows the input's name."""
@@ -110,7 +107,7 @@ class Encoder:
         if not texts:
             return {}
         truncation = {"max_length": self.max_tokens} if truncate else {"truncation": False}
-        options = _UNPADDED | {"text": _UNPADDED["text"] | truncation}
+        options = {"common": {"return_tensors": None}, "text": {"padding": False, "verbose": False, **truncation}}
         features = self._model.preprocess(list(texts.values()), prompt=prompt, processing_kwargs=options)
         per_token = {name: value for name, value in features.items() if isinstance(value, list)}
         settings = {name: value for name, value in features.items() if name not in per_token}

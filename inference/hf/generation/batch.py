@@ -13,6 +13,7 @@ import transformers
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ... import terminal
+from ...batching.adapters import Adapter
 from ...engine.request import Request, SamplingParams, Sequence, StepOutput
 from ...engine.runner import Runner
 from ...engine.sampler import random_bits
@@ -38,23 +39,20 @@ class GenerateBatch(Replacement):
                 raise ValueError("generate_batch takes response_format only while the model is fused: use generate")
             return self.stock(*args, **kwargs)
         arguments = self.__signature__.bind(*args, **kwargs).arguments
-        options = arguments.get("kwargs", {})
-        response_format, tokenizer = options.pop("response_format", None), options.pop("tokenizer", None)
-        config = self._config(arguments.get("generation_config"), options)
-        new_mask = mask_maker(self.module, response_format, tokenizer, config.eos_token_id)
         with_logprobs = getattr(arguments.get("continuous_batching_config"), "return_logprobs", False)
+        settings = BatchSettings(owner, arguments.get("generation_config"), arguments.get("kwargs", {}), with_logprobs)
+        config = settings.config
 
         rows: list[_Row] = []
         seed, copies = draw_seed(self.runner.device) if config.do_sample else 0, config.num_return_sequences
         prompts = list(arguments["inputs"])
         for index, (prompt, adapter) in enumerate(zip(prompts, owner.adapters(len(prompts)), strict=True)):
-            token_ids = _checked(owner, prompt, index)
-            params, processors = _settings(owner, config, token_ids, with_logprobs, new_mask)
             seeds = [random_bits(seed, len(rows) + child) for child in range(copies)]
+            sequences, processors = settings.sequences(prompt, f"inputs[{index}]", seeds, adapter)
             names = [*(f"req_{index}__child#{child}" for child in range(copies - 1)), f"req_{index}"]
-            for name, sequence in zip(names, owner.sequences(token_ids, params, seeds, adapter), strict=True):
+            for name, sequence in zip(names, sequences, strict=True):
                 output = GenerationOutput(
-                    name, token_ids, timestamps=[] if arguments.get("record_timestamps") else None
+                    name, sequence.prompt.token_ids, timestamps=[] if arguments.get("record_timestamps") else None
                 )
                 rows.append(_Row(sequence, processors, output))
         request = Request((row.sequence for row in rows), self.runner.model.internal_cache_layout)
@@ -64,7 +62,7 @@ class GenerateBatch(Replacement):
         return {row.output.request_id: row.output for row in rows}
 
     def _collect(self, handle: RequestHandle, rows: list["_Row"], advance: Callable[[int], object] | None) -> None:
-        unfinished = len(rows)
+        unfinished, processors = len(rows), [row.processors for row in rows]
         while unfinished:
             for output in handle.next_outputs():
                 rows[output.sequence_index].record(output)
@@ -72,36 +70,61 @@ class GenerateBatch(Replacement):
                     unfinished -= 1
                     if advance is not None:
                         advance(1)
-            for sequence in handle.awaiting_tokens():
-                ids = torch.tensor([sequence.tokens], device=self.runner.device)
-                scores = rows[sequence.index].processors(ids, sequence.logits[0][None])
-                handle.append({sequence: sample_scores(self.runner.sampler, scores, [sequence])[0]})
+            choose_awaited_tokens(self.runner, handle, processors)
             if handle.request.error is not None:
                 raise handle.request.error
 
-    def _config(self, passed: Any, options: dict[str, Any]) -> Any:
-        """Resolve the generation config as `generate` does, but with no default length."""
-        model = self.module
-        config, others = model._prepare_generation_config(passed, **options)
-        model._prepare_special_tokens(config, True, self.runner.device)
-        if not (options.get("max_length") or getattr(passed, "max_length", None) or model.generation_config.max_length):
-            config.max_length = None
-        # `generate(cache_implementation="paged")` passes its inputs on a second time.
-        mask, _ = others.pop("attention_mask", None), others.pop("input_ids", None)
-        refused = [name for name, value in others.items() if value is not None and value is not False]
-        refused += ["padding"] * (mask is not None and not mask.all()) + ["num_beams"] * (config.num_beams > 1)
-        if refused := refused + [name for name in ("stop_strings", "max_time") if getattr(config, name)]:
-            raise ValueError(f"generate_batch takes no {', '.join(refused)}: use generate")
-        return config
+
+class BatchSettings:
+    """Turns the options of `generate_batch` into the sequences of each prompt."""
+
+    def __init__(self, owner: Generate, passed: Any, options: dict[str, Any], with_logprobs: bool = False) -> None:
+        """`passed` is the call's generation config, if it has one."""
+        options = options.copy()
+        response_format, tokenizer = options.pop("response_format", None), options.pop("tokenizer", None)
+        self._owner, self._with_logprobs, self.config = owner, with_logprobs, _config(owner, passed, options)
+        self._new_mask = mask_maker(owner.module, response_format, tokenizer, self.config.eos_token_id)
+
+    def sequences(
+        self, prompt: Any, name: str, seeds: list[int], adapter: Adapter | None
+    ) -> tuple[list[Sequence], TorchProcessors]:
+        """Return a sequence for each seed, and the processors that run in torch. Errors call the prompt `name`."""
+        token_ids = _checked(self._owner, prompt, name)
+        params, processors = _settings(self._owner, self.config, token_ids, self._with_logprobs, self._new_mask)
+        return self._owner.sequences(token_ids, params, seeds, adapter), processors
 
 
-def _checked(owner: Generate, prompt: Any, index: int) -> list[int]:
+def choose_awaited_tokens(runner: Runner, handle: RequestHandle, processors: list[TorchProcessors]) -> None:
+    """Sample for the sequences that wait with their logits. `processors` has an item for each of the request's."""
+    for sequence in handle.awaiting_tokens():
+        ids = torch.tensor([sequence.tokens], device=runner.device)
+        scores = processors[sequence.index](ids, sequence.logits[0][None])
+        handle.append({sequence: sample_scores(runner.sampler, scores, [sequence])[0]})
+
+
+def _config(owner: Generate, passed: Any, options: dict[str, Any]) -> Any:
+    """Resolve the generation config as `generate` does, but with no default length."""
+    model = owner.module
+    config, others = model._prepare_generation_config(passed, **options)
+    model._prepare_special_tokens(config, True, owner.runner.device)
+    if not (options.get("max_length") or getattr(passed, "max_length", None) or model.generation_config.max_length):
+        config.max_length = None
+    # `generate(cache_implementation="paged")` passes its inputs on a second time.
+    mask, _ = others.pop("attention_mask", None), others.pop("input_ids", None)
+    refused = [name for name, value in others.items() if value is not None and value is not False]
+    refused += ["padding"] * (mask is not None and not mask.all()) + ["num_beams"] * (config.num_beams > 1)
+    if refused := refused + [name for name in ("stop_strings", "max_time") if getattr(config, name)]:
+        raise ValueError(f"generate_batch takes no {', '.join(refused)}: use generate")
+    return config
+
+
+def _checked(owner: Generate, prompt: Any, name: str) -> list[int]:
     ids = torch.as_tensor(prompt, device="cpu")
     if ids.dim() != 1 or not len(ids):
-        raise ValueError(f"inputs[{index}] must be a list of at least one token id")
+        raise ValueError(f"{name} must be a list of at least one token id")
     owner.runner.check_ids(ids)
     owner.runner.model.check_token(int(ids[-1]), owner.first_position + len(ids) - 1)
-    owner.check_is_text(token_ids := ids.tolist(), f"inputs[{index}]")
+    owner.check_is_text(token_ids := ids.tolist(), name)
     return token_ids
 
 
