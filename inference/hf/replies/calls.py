@@ -205,10 +205,17 @@ def read_json_arguments(reader: Reader, writer: DeltaWriter, request: ReplyReque
     """Read the arguments of a call. If a grammar constrains them, they will parse, and are passed on at once."""
     yield from reader.spaces()
     if request.constrains_calls:
-        writer.calls([(name, "")])
-        yield from reader.bracketed(lambda text: writer.arguments(reader.markers.spell(text)))
+        yield from _stream_arguments(reader, writer, name)
     else:
         writer.calls([(name, _checked(reader.markers.spell((yield from _bracketed(reader)))))])
+
+
+def _stream_arguments(reader: Reader, writer: DeltaWriter, name: str) -> Reading[None]:
+    """Begin a call at its first bracket, when its name is surely whole."""
+    if not (yield from reader.peek("{")):
+        raise ValueError("The call has no arguments")
+    writer.calls([(name, "")])
+    yield from reader.bracketed(lambda text: writer.arguments(reader.markers.spell(text)))
 
 
 def _stream_object(reader: Reader, writer: DeltaWriter, key: str) -> Reading[None]:
@@ -216,8 +223,7 @@ def _stream_object(reader: Reader, writer: DeltaWriter, key: str) -> Reading[Non
     yield from reader.expect('{"name": "')
     name = yield from reader.text_before('"')
     yield from reader.expect(f', "{key}": ')
-    writer.calls([(name, "")])
-    yield from reader.bracketed(lambda text: writer.arguments(reader.markers.spell(text)))
+    yield from _stream_arguments(reader, writer, name)
     yield from reader.until(lambda _: None, "}")
     yield from reader.take("}")
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from .calls import CallSyntax, read_json_arguments
 from .deltas import DeltaWriter
-from .reader import Reader, Reading, Sink
+from .reader import Reader, Reading
 from .request import ReplyRequest
 from .rules import ANY_TEXT, SPACES, Rules, either, literal
 
@@ -44,7 +44,7 @@ class Tagged:
         if self.reasoning:
             opening, closing = self.reasoning
             writer.content((yield from reader.spaces()))
-            if prompt_end.rstrip().endswith(opening) | bool((yield from reader.take(opening))):
+            if (yield from reader.take(opening)) or prompt_end.rstrip().endswith(opening):
                 yield from reader.until(lambda text: writer.reasoning(plain(text)), closing)
                 yield from reader.take(closing)
 
@@ -67,11 +67,9 @@ class Tagged:
         if not self.reasoning or end.endswith(self.reasoning[1]):
             return answer
         rest = f"{rules.text_then(self.reasoning[1])} {SPACES}"
-        return (
-            f"{rest} {answer}"
-            if end.endswith(self.reasoning[0])
-            else f"({rules.marked(self.reasoning[0])} {rest})? {answer}"
-        )
+        if end.endswith(self.reasoning[0]):
+            return f"{rest} {answer}"
+        return f"({rules.marked(self.reasoning[0])} {rest})? {answer}"
 
     def _answer(self, rules: Rules, request: ReplyRequest) -> str:
         syntax = self.calls
@@ -86,9 +84,8 @@ class Tagged:
             return either([calls, rules.json(request.schema)])
         if syntax.may_omit_opening:
             return rf"({SPACES} {calls} | /\s*[^\s{{](?s:.*)/)"
-        return (
-            f"({rules.text_then(syntax.opening)} {call}){'*' if repeats else '?'} {rules.text_without(syntax.opening)}"
-        )
+        before, after = rules.text_then(syntax.opening), rules.text_without(syntax.opening)
+        return f"({before} {call}){'*' if repeats else '?'} {after}"
 
 
 class Harmony:
@@ -101,24 +98,24 @@ class Harmony:
         return "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 
     def read(self, reader: Reader, writer: DeltaWriter, request: ReplyRequest, prompt_end: str) -> Reading[None]:
-        plain, spell = reader.markers.plain, reader.markers.spell
-        while True:
-            reader.record()
-            pieces: list[str] = []
-            if (yield from reader.peek("<|start|>", "<|channel|>", " to=", "to=")):
-                if not (yield from reader.until(pieces.append, "<|message|>")):
-                    return writer.content(spell(reader.recorded()) if "to=" in "".join(pieces) else "")
-                yield from reader.take("<|message|>")
-            header = spell("".join(pieces))
-            sink: Sink = lambda text: writer.content(plain(text))  # noqa: E731
-            if recipient := re.search(r"to=(?:functions\.)?([^\s<]*)", header):
-                yield from _attempt(reader, writer, read_json_arguments(reader, writer, request, recipient[1]))
-            elif "<|channel|>analysis" in header:
-                sink = lambda text: writer.reasoning(plain(text))  # noqa: E731
-            reader.recorded()
-            if not (yield from reader.until(sink, "<|end|>")):
-                return None
-            yield from reader.take("<|end|>")
+        while (yield from self._message(reader, writer, request)):
+            pass
+
+    def _message(self, reader: Reader, writer: DeltaWriter, request: ReplyRequest) -> Reading[bool]:
+        """Read a message, which may lack its header. Tell whether another may follow."""
+        reader.record()
+        pieces: list[str] = []
+        if (yield from reader.peek("<|start|>", "<|channel|>", " to=", "to=")):
+            yield from reader.until(pieces.append, "<|message|>")
+            yield from reader.take("<|message|>")
+        header = reader.markers.spell("".join(pieces))
+        recipient = re.search(r"to=(?:functions\.)?([^\s<]*)", header)
+        if recipient:
+            yield from _attempt(reader, writer, read_json_arguments(reader, writer, request, recipient[1]))
+        reader.recorded()
+        write = writer.reasoning if "<|channel|>analysis" in header and not recipient else writer.content
+        yield from reader.until(lambda text: write(reader.markers.plain(text)), "<|end|>")
+        return bool((yield from reader.take("<|end|>")))
 
     def rule(self, rules: Rules, request: ReplyRequest, prompt_end: str) -> str:
         marked = rules.marked
@@ -130,13 +127,10 @@ class Harmony:
             answers.append(f"({channel} {recipient} | {recipient} {channel}) {as_json} {rules.json(schema)}")
         if answers and not request.required and request.schema is None:
             answers = [f"({marked('<|channel|>commentary')} {rest})? {either(answers)}"]
-        if not request.required:
-            body = (
-                f"{marked('<|message|>')} {ANY_TEXT}"
-                if request.schema is None
-                else f"{as_json} {rules.json(request.schema)}"
-            )
-            answers.append(f"{marked('<|channel|>final')} {body}")
+        if not request.required and request.schema is None:
+            answers.append(f"{marked('<|channel|>final<|message|>')} {ANY_TEXT}")
+        elif not request.required and request.schema is not None:
+            answers.append(f"{marked('<|channel|>final')} {as_json} {rules.json(request.schema)}")
         return f"({marked('<|channel|>analysis')} {rest})? {either(answers)}"
 
 
