@@ -111,7 +111,7 @@ class TextStream:
 
     def add(self, token: int | None, last: bool) -> str:
         """Take the next token, if there is one, and return the text that is now certain."""
-        if token in self._symbols:
+        if token is not None and token in self._symbols:
             self._end_character()
             self._context = self._vocabulary.mid_text_context
             self._append_control(token, self._symbols[token])
