@@ -141,6 +141,13 @@ def test_an_english_only_whisper_has_no_language_token():
         transcriber.check("de")
 
 
+def test_a_tuned_whisper_defaults_to_the_language_of_its_config():
+    stock, processor = models.whisper()
+    for name, code in ("german", "de"), ("<|en|>", "en"):
+        stock.generation_config.language = name
+        assert Transcriber(stock, processor).transcribe(noise(0.5)).language == code
+
+
 def test_other_models_and_options_that_ctc_cannot_follow_are_refused(ctc):
     with pytest.raises(ValueError, match="not a LlamaForCausalLM"):
         Transcriber(tiny.model("llama"), ctc[1])

@@ -1,5 +1,6 @@
 """Runs transformers' logits processors in torch: for beam search, and where the native sampler has no counterpart."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from ...ops.plan.sample_batch import Sample
 
 class TorchProcessors:
     def __init__(self, processors: Iterable[Any]) -> None:
-        self._steps = [_faster(processor) or transformers.LogitsProcessorList([processor]) for processor in processors]
+        self._steps = [_faster(processor) or _as_step(processor) for processor in processors]
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         for step in self._steps:
@@ -92,6 +93,12 @@ class _TimestampRules:
             yield first, None
         else:  # A segment has ended, and the next may begin at the same time.
             yield from ((0, rules.eos_token_id), (first, tokens[-1]))
+
+
+def _as_step(processor: Any) -> Any:
+    """transformers' list inspects a processor at every token, only to refuse one that has more parameters."""
+    takes_more = len(inspect.signature(processor.__call__).parameters) > 2
+    return transformers.LogitsProcessorList([processor]) if takes_more else processor
 
 
 def _faster(processor: Any) -> _Ban | _TimestampRules | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE, _combine_tokens_into_words
 
 from .transcript import Segment, Word
@@ -38,19 +39,20 @@ class WhisperReader:
         self._config = config = model.generation_config
         if getattr(config, "no_timestamps_token_id", None) is None:
             raise ValueError("The model's generation config lacks Whisper's token ids: copy that of its base model")
-        self._is_multilingual = bool(getattr(config, "is_multilingual", False))
+        self._is_multilingual = getattr(config, "is_multilingual", hasattr(config, "lang_to_id"))
         languages = config.lang_to_id if self._is_multilingual else {"en": None}
         self._language_ids = {name.strip("<|>"): token for name, token in languages.items()}
         self._max_tokens = model.config.max_target_positions // 2
         """The prompt may take half of the decoder's positions."""
         backend = self._tokenizer.backend_tokenizer
-        self._prompt_tokenizer = type(backend)(backend.model)  # It has no control tokens.
+        self._prompt_tokenizer = Tokenizer(backend.model)  # It has no control tokens.
         self._prompt_tokenizer.pre_tokenizer = backend.pre_tokenizer
 
     def options(self, language: str | None, prompt: str | None, temperature: float, words: bool) -> Options:
-        code = language and TO_LANGUAGE_CODE.get(language.lower(), language.lower())
-        if code and code not in self._language_ids:
-            raise ValueError(f"'language' is {language[:40]!r}, and the model knows {', '.join(self._language_ids)}")
+        # A model that was tuned for one language names it in its config.
+        name = (language or getattr(self._config, "language", None) or "").strip("<|>").lower()
+        if (code := TO_LANGUAGE_CODE.get(name, name)) and code not in self._language_ids:
+            raise ValueError(f"'language' is {name[:40]!r}, and the model knows {', '.join(self._language_ids)}")
         if words and not getattr(self._config, "alignment_heads", None):
             raise ValueError("Word times need alignment_heads in the model's generation config")
         code = (code or None) if self._is_multilingual else "en"
