@@ -64,7 +64,9 @@ def damaged(format):
 
 
 def test_a_gap_in_a_webm_file_is_silence_so_that_later_times_stay_right():
-    samples = sound.read(encoded(tone(48000, 2), 48000, "webm", pause=3), 16000)
+    file = encoded(tone(48000, 2), 48000, "webm", pause=3)
+    samples = sound.read(file, 16000)
+    assert sound.duration(file) == pytest.approx(5, abs=0.1)
     assert_is_tone(samples[4 * 16000 :])
     assert not samples[17000:63000].any()
 

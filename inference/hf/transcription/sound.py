@@ -37,10 +37,13 @@ def read(file: File, rate: int, seconds: float = math.inf) -> np.ndarray:
 
 def duration(file: File, max_seconds: float = math.inf) -> float:
     """Return about how many seconds the file lasts, without decoding it. Headers often lack that, or are wrong."""
-    seconds = 0.0
+    start, seconds = None, 0.0
     with _open(file) as stream:
         time_base = float(stream.time_base)
         for packet in stream.container.demux(stream):
+            if packet.pts is not None:  # Gaps count too.
+                start = packet.pts if start is None else start
+                seconds = max(seconds, (packet.pts - start) * time_base)
             seconds += max(packet.duration or 0, 0) * time_base
             _check_length(file, seconds, max_seconds)
     return seconds
