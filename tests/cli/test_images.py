@@ -35,11 +35,13 @@ def llava(tmp_path_factory):
     return folder
 
 
-def stock_text(folder, text, *names):
+def stock_text(folder, text, *names, **options):
     processor = transformers.AutoProcessor.from_pretrained(folder)
     inputs = processor(text=text, images=[Image.open(folder / f"{name}.png") for name in names], return_tensors="pt")
-    tokens = transformers.AutoModelForImageTextToText.from_pretrained(folder).generate(**inputs, max_new_tokens=6)
-    return processor.decode(tokens[0, inputs.input_ids.shape[1] :])
+    tokens = transformers.AutoModelForImageTextToText.from_pretrained(folder).generate(
+        **inputs, max_new_tokens=6, **options
+    )
+    return processor.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
 def test_generate_answers_about_images_from_a_checkpoint_and_from_its_packed_folder(llava, cli, tmp_path):
