@@ -20,7 +20,7 @@ To call a function, write its name and its arguments as JSON in this form:
 <tool_call>
 {{"name": <the function's name>, "arguments": <a JSON object>}}
 </tool_call>
-Its result then comes back between <tool_response> and </tool_response>. If you need no function, answer directly."""
+If you need no function, answer directly."""
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Tool], role: str) -> list[Message]:
