@@ -221,8 +221,8 @@ def mixed_request(client: httpx.Client, seed: int) -> str:
         return encoder_request(client, rng, texts)
     text, count = f"{rng.choice(texts)[: rng.choice([0, 20, 60, 200])]} {seed}", rng.randint(1, 12)
     new_schema = json_format(LONG_SCHEMA | {"title": str(seed)})
-    fields = rng.choice([{}, {"temperature": 0}, {"logprobs": True}, {"n": 2}, {"presence_penalty": 1}, new_schema])
-    fields = fields | {"ignore_eos": True, "max_tokens": count}  # type: ignore[operator]
+    options: list[dict[str, Any]] = [{}, {"temperature": 0}, {"logprobs": True}, {"n": 2}, {"presence_penalty": 1}]
+    fields = rng.choice([*options, new_schema]) | {"ignore_eos": True, "max_tokens": count}
     if (kind := rng.choice(["streamed"] * 4 + ["whole"] * 3 + ["left"] * 2 + ["refused"])) == "left":
         num_generated = ask(client, text, rng.randint(1, 4), **fields | {"max_tokens": 500})
     elif kind == "streamed":

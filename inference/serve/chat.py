@@ -38,9 +38,9 @@ def _prepare(generator: Generator, adapter: str | None, body: ChatBody) -> tuple
     """Return the job, and the arguments that describe its reply to a `ReplyFormat`."""
     ids, media = generator.chat_prompt(body)
     generator.check_prompt("messages", ids, is_text=not media)
-    fields = body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
+    request = body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}, exclude_none=True)
     with refusing("response_format"):
-        request = fields | {"schema": body.answer_schema()}
+        request["schema"] = body.answer_schema()
     with refusing("tools" if body.tools or body.response_format is None else "response_format"):
         if (grammar := generator.reply_format.grammar(ids, **request)) is not None:
             generator.grammar(grammar)

@@ -13,7 +13,6 @@ from ..engine.sampler import random_bits
 from ..hf.detokenize import TextStream
 from ..hf.grammar import json_rule
 from ..hf.replies import ReplyDelta, ReplyStream
-from ..hf.replies.deltas import DeltaWriter
 from ..ops.plan.sample_batch import LogitBias
 from .decoding import Completion
 from .errors import RequestError, refusing
@@ -34,7 +33,7 @@ async def start(ticket: Ticket, body: CompletionBody) -> "Answer":
     ticket.reserve(body.n * len(as_prompt_list(body.prompt)))
     job, stops = await in_executor(_prepare, generator, ticket.model.adapter, body), generator.stop_strings(body.stop)
     texts = (TextStream(generator.vocabulary, stops, prompt.token_ids) for prompt in job.prompts for _ in range(body.n))
-    return Answer(generator, ticket, body, job, [ReplyStream(text, DeltaWriter(()), None) for text in texts])
+    return Answer(generator, ticket, body, job, [ReplyStream(text) for text in texts])
 
 
 def _prepare(generator: Generator, adapter: str | None, body: CompletionBody) -> Completion:

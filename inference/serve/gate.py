@@ -66,8 +66,8 @@ class Ticket:
     def submit(self, job: Any) -> None:
         """Start a job, in place of the request's last one."""
         self._close_job()
-        loop = asyncio.get_running_loop()
-        self._events = events = asyncio.Queue()
+        self._events = asyncio.Queue()
+        loop, events = asyncio.get_running_loop(), self._events
 
         def listen(event: Any) -> None:
             if not loop.is_closed():

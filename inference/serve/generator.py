@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from ..batching.adapters import Adapter
 from ..cached import cached_property
 from ..engine import InferenceEngine
 from ..engine.shared import SharedEngine
@@ -51,7 +52,7 @@ class Generator:
         self.image_permits = asyncio.Semaphore(_IMAGE_REQUESTS)
         has_template = self._tokenizer.chat_template or getattr(self._processor, "chat_template", None)
         self._template = ChatTemplate(self._tokenizer, self._processor) if has_template else None
-        self.reply_format = ReplyFormat(self._tokenizer, self._template and self._template.source)
+        self.reply_format = ReplyFormat(self._tokenizer, self._template.source if self._template else None)
         self._is_also_encoder = bool(checkpoint.sentence_files.modules)
         self.engine: SharedEngine | None = None
         """None if the model generates with transformers' loop."""
@@ -70,7 +71,19 @@ class Generator:
             if self._adapters:
                 raise ValueError(f"--adapter needs a fused model, and {self._name} is not: give each one as a --model")
             return {Completion: StockLoopDecoding(model, Target.resolve(engine.inference_config), self.grammar)}
-        adapters, peft_names = {None: generate.adapters(1)[0]}, {}
+        adapters, peft_names = self._attach_adapters(model, generate)
+        self.engine, self.first_position = generate.engine, generate.first_position
+        # An embedder's forward needs the same buffers, so it cannot run in the middle of a step.
+        decoding = EngineDecoding(generate, adapters, self.grammar, may_pause=not self._is_also_encoder)
+        return {Completion: decoding, ImagePrompt: ImageEncoding(generate, peft_names)}
+
+    def _attach_adapters(
+        self, model: Any, generate: Generate
+    ) -> tuple[dict[str | None, Adapter | None], dict[str | None, str]]:
+        """Return each adapter and PEFT's name for it, by the name that clients use. None stands for the model as it was
+        loaded, which may have an adapter of its own."""
+        adapters: dict[str | None, Adapter | None] = {None: generate.adapters(1)[0]}
+        peft_names: dict[str | None, str] = {}
         if self._adapters:
             peft_names[None] = next(iter(getattr(model, "peft_config", ())), NO_ADAPTER)
         for index, (name, folder) in enumerate(self._adapters.items()):
@@ -80,10 +93,7 @@ class Generator:
                 adapters[name] = generate.named_adapter(peft_names[name])
             except ValueError as error:
                 raise ValueError(f"{folder.name} cannot share its base model ({error}): give it as a --model") from None
-        self.engine, self.first_position = generate.engine, generate.first_position
-        # An embedder's forward needs the same buffers, so it cannot run in the middle of a step.
-        decoding = EngineDecoding(generate, adapters, self.grammar, may_pause=not self._is_also_encoder)
-        return {Completion: decoding, ImagePrompt: ImageEncoding(generate, peft_names)}
+        return adapters, peft_names
 
     def grammar(self, lark: str) -> Grammar:
         return self._compiler.compile(lark)

@@ -78,9 +78,9 @@ class Metrics:
             self._cached_tokens.labels(model).inc(record.cached_tokens)
             self._completion_tokens.labels(model).inc(record.completion_tokens)
             line += f" model={model} prompt_tokens={record.prompt_tokens}"
+            line += f" cached_tokens={record.cached_tokens} completion_tokens={record.completion_tokens}"
         if record.first_token_seconds is not None:
             self._first_token.labels(model).observe(record.first_token_seconds)
-            line += f" cached_tokens={record.cached_tokens} completion_tokens={record.completion_tokens}"
             line += f" first_token_ms={1000 * record.first_token_seconds:.0f}"
         if record.token_seconds is not None:
             self._per_token.labels(model).observe(record.token_seconds)

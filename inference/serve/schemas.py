@@ -152,7 +152,7 @@ class Generation(Body):
     cache_salt: Annotated[str, Field(max_length=256)] = ""
 
     def answer_schema(self) -> Json | None:
-        return self.response_format and response_schema(self.response_format.model_dump(by_alias=True))
+        return response_schema(self.response_format.model_dump(by_alias=True)) if self.response_format else None
 
 
 class CompletionBody(Generation):
