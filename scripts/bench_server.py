@@ -201,9 +201,8 @@ def encoder_request(client: httpx.Client, rng: random.Random, texts: list[str]) 
     """Embed or rerank some texts, or leave before the answer comes. Return the kind of request."""
     leaves = rng.random() < 0.2
     inputs = [rng.choice(texts)[: rng.choice([20, 200, 5000])] for _ in range(200 if leaves else rng.randint(1, 8))]
-    route, fields, results = rng.choice(
-        [("embeddings", {"input": inputs}, "data"), ("rerank", {"query": "Why?", "documents": inputs}, "results")]
-    )
+    route, results = rng.choice([("embeddings", "data"), ("rerank", "results")])
+    fields: dict[str, Any] = {"query": "Why?", "documents": inputs} if route == "rerank" else {"input": inputs}
     try:
         timeout = httpx.Timeout(600, read=0.1 if leaves else 600)
         response = client.post(f"/v1/{route}", json=fields | {"truncate": True}, timeout=timeout)
