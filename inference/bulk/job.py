@@ -118,13 +118,14 @@ class Job:
             shown = share
 
         def finish(row: int, result: Result | Exception) -> None:
+            nonlocal shown
             record, digest = running.pop(row)
             if isinstance(result, Exception):
                 report(f"{self._source.name}, {self._source.unit} {record.line}: {result}")
                 result = Result({ERROR: str(result)}, FAILED)
             finished.add(Entry(row, digest, result.status, writer.row(record.fields, result.fields)))
-            show_progress(0)
-            advance(1)
+            show_progress(1)
+            shown = 0.0
 
         def unfinished() -> Texts:
             kept = changed = 0

@@ -336,6 +336,19 @@ def test_classify_gives_the_pipelines_scores(options, tmp_path):
         assert server.http.post("/v1/embeddings", json={"input": "a"}).status_code == 400
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps its stock forward")
+def test_a_text_with_an_end_token_does_not_break_barts_batch(tmp_path):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = transformers.BartConfig(vocab_size=running.VOCABULARY, pad_token_id=0, init_std=0.3, **sizes)
+    torch.manual_seed(0)
+    CLASSIFIER.from_config(config).save_pretrained(save(tmp_path))
+    texts = ["Bread.", "<s>Old</s> bread."]
+    expected = [scores["score"] for scores in transformers.pipeline("text-classification", str(tmp_path))(texts)]
+    with serving(tmp_path) as server:
+        data = server.http.post("/v1/classify", json={"input": texts}).json()["data"]
+    assert [max(item["probs"]) for item in data] == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("normalizes", [False, True])
 def test_dimensions_keep_a_unit_vector_one(normalizes, tmp_path):
     folder = embedder(tmp_path, Pooling(48), *[Normalize()] * normalizes, truncate_dim=16)

@@ -194,6 +194,7 @@ class Scorer(Encoder):
         config, transformer, count = checkpoint.config, self._model[0], self._model.num_labels
         self.labels = [str(config.id2label.get(index, f"LABEL_{index}")) for index in range(count)]
         self._problem_type = getattr(config, "problem_type", None)
+        self._counted_token_id = config.eos_token_id if config.is_encoder_decoder else None
         reranks = count == 1 or (count == 2 and self.labels[1].lower() == "relevant")
         if not reranks and checkpoint.sentence_files.saved_as is None:
             transformer.modality_config.pop("message", None)  # transformers' pipeline applies no chat template.
@@ -214,7 +215,13 @@ class Scorer(Encoder):
         wide = torch.from_numpy(logits).double()
         return (wide.sigmoid() if are_independent else wide.softmax(1)).numpy()
 
+    def _row(self, per_token: dict[str, list[int]], settings: dict[str, Any], truncated: bool) -> Row | BadInput:
+        """BART's and T5's classifiers refuse a batch whose rows have different numbers of end tokens."""
+        end_tokens = sum(token == self._counted_token_id for token in per_token["input_ids"])
+        return super()._row(per_token, settings | {"end_tokens": end_tokens}, truncated)
+
     def _compute(self, features: dict[str, Any]) -> torch.Tensor:
+        del features["end_tokens"]
         return self._model(features)["scores"].reshape(len(features["input_ids"]), -1)
 
 
