@@ -46,8 +46,8 @@ ANSWERS_PER_SCHEMA = 10
 
 
 @contextmanager
-def running(*command: Any) -> Iterator[tuple[httpx.Client, int]]:
-    """Start a server, wait until it is healthy, and yield a client for it and its process id."""
+def running(*command: Any) -> Iterator[httpx.Client]:
+    """Start a server, wait until it is healthy, and yield a client for it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
@@ -59,7 +59,7 @@ def running(*command: Any) -> Iterator[tuple[httpx.Client, int]]:
                     log.seek(0)
                     raise SystemExit(f"{command[0]} ended with status {process.returncode}:\n{log.read()}")
                 time.sleep(0.5)
-            yield client, process.pid
+            yield client
         finally:
             client.close()
             process.terminate()
@@ -72,7 +72,7 @@ def _is_healthy(client: httpx.Client) -> bool:
 
 
 @contextmanager
-def ours(*models: str, **config: Any) -> Iterator[tuple[httpx.Client, int]]:
+def ours(*models: str, **config: Any) -> Iterator[httpx.Client]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "config.json")).write_text(json.dumps({"dtype": "int8", **config}))
         options = [f"--model={model}" for model in models]
@@ -139,9 +139,9 @@ def clients(args: argparse.Namespace) -> None:
     ]
     for model in args.models:
         with ExitStack() as stack:
-            servers = {"ours": partial(seconds_for, stack.enter_context(ours(model, **speed.TIMING_CONFIG))[0])}
+            servers = {"ours": partial(seconds_for, stack.enter_context(ours(model, **speed.TIMING_CONFIG)))}
             for name, program in programs.items():
-                client, _ = stack.enter_context(running(program, "--model", q8_0(model), *options))
+                client = stack.enter_context(running(program, "--model", q8_0(model), *options))
                 servers[name] = partial(seconds_for, client, cache_prompt=False)
             for kind, fields in ("plain", {"ignore_eos": True}), ("under a schema", json_format(LONG_SCHEMA)):
                 runs: dict[str, Any] = {name: partial(run, **fields) for name, run in servers.items()}
@@ -187,7 +187,7 @@ def schema_speeds(client: httpx.Client, cases: list[Schema], num_clients: int, r
 def schemas(args: argparse.Namespace) -> None:
     rows = []
     for drafts in False, True:
-        with ours(args.models[-1], speculate=drafts) as (client, _):
+        with ours(args.models[-1], speculate=drafts) as client:
             for num_clients, copies in (CLIENTS, ANSWERS_PER_SCHEMA), (1, 1):
                 rates = schema_speeds(client, [*SCHEMAS.values()] * copies, num_clients, args.rounds)
                 case = {"clients": num_clients, "drafts": "on" if drafts else "off", "valid": len(SCHEMAS) * copies}
@@ -239,23 +239,30 @@ def mixed_request(client: httpx.Client, seed: int) -> str:
     return kind
 
 
+def metric(client: httpx.Client, name: str) -> float:
+    """Return the sum of a metric over its labels."""
+    return sum(map(float, re.findall(rf"^{name}\b.* (\S+)$", client.get("/metrics").text, re.MULTILINE)))
+
+
 def memory(args: argparse.Namespace) -> None:
-    sizes, kinds, part = [], Counter[str](), REQUESTS // 4
-    with ours(args.models[0], EMBEDDER, RERANKER) as (client, pid), ThreadPoolExecutor(CLIENTS) as pool:
+    rows, kinds, part = [], Counter[str](), REQUESTS // 8
+    with ours(args.models[0], EMBEDDER, RERANKER) as client, ThreadPoolExecutor(CLIENTS) as pool:
         for start in range(0, REQUESTS, part):
             kinds.update(pool.map(partial(mixed_request, client), range(start, start + part)))
             time.sleep(1)
             if (health := client.get("/health").json())["requests"] or health["jobs"]:
                 raise SystemExit(f"The server is not idle: {health}")
-            sizes += re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-        counts = re.findall(r"^fused_inference_requests_total.* (\S+)$", client.get("/metrics").text, re.MULTILINE)
-    if (counted := sum(map(float, counts))) != REQUESTS:
-        raise SystemExit(f"The server counted {counted:.0f} requests")
+            if (counted := metric(client, "fused_inference_requests_total")) != start + part:
+                raise SystemExit(f"The server counted {counted:.0f} of {start + part} requests")
+            resident = metric(client, "process_resident_memory_bytes") / 1e6
+            cached = metric(client, "fused_inference_prefix_cache_bytes") / 1e6
+            rows.append({"requests": start + part, "resident": resident, "cached": cached})
     print(
         f"Of {REQUESTS:,} requests from {CLIENTS} clients, {kinds['left']} disconnected, {kinds['refused']} were "
-        f"invalid and refused, and all the others got every result. After each {part}, the server was idle and held "
-        f"{', '.join(f'{int(size) * 1024 / 1e6:,.0f}' for size in sizes)} MB."
+        "invalid and refused, and all the others got every result.\n"
     )
+    columns = {"requests": ("After requests", ","), "resident": ("Resident MB", ",.0f")}
+    print(terminal.markdown(columns | {"cached": ("Of which the prefix cache", ",.0f")}, rows))
 
 
 if __name__ == "__main__":
