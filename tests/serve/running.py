@@ -112,6 +112,7 @@ def serving(
         one.load(InferenceConfig(**config))
     models = Models(served)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         clients = Clients(listener.getsockname()[1], api_key)
         server = Server(models, listener, api_key, places, shutdown_timeout, cors_origins)
         clients.served, clients.models, clients.server = served[0], models, server
