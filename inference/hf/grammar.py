@@ -13,7 +13,7 @@ from ..engine.request import DraftToken, TokenMask
 from ..ops.plan.sample_batch import Int32s
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
-MAX_SCHEMA_OBJECTS, MAX_REFERENCE_DEPTH = 5000, 1500
+MAX_SCHEMA_OBJECTS, MAX_PROPERTIES, MAX_REFERENCE_DEPTH = 5000, 5000, 1500
 _CACHED_GRAMMARS = 32
 _MAX_ERROR_CHARACTERS = 300
 # One line, spaced as `json.dumps` spaces it. With free whitespace, a model can write it until its tokens run out.
@@ -46,13 +46,14 @@ def response_schema(response_format: Any) -> dict[str, Any] | None:
 def json_rule(schema: Mapping[str, Any]) -> str:
     """Return the body of a Lark rule that matches the JSON texts of this schema."""
     _check_size(schema)
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE})}"
+    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE}, ensure_ascii=False)}"
 
 
 def _check_size(schema: Mapping[str, Any]) -> None:
-    """llguidance follows references by recursion, and a few thousand levels overflow the stack, which ends the process.
-    A path enters each target once, so its length is at most the sum of the depths at which the targets are named."""
+    """llguidance follows references and lists an object's keys by recursion, and an overflow of the stack ends the
+    process. A path enters each target once, so its length is at most the sum of the depths at which they are named."""
     depths: dict[tuple[int, str], int] = {}
+    properties = 0
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     for number, (value, depth, scope) in enumerate(pending):
         if number >= MAX_SCHEMA_OBJECTS:
@@ -61,8 +62,12 @@ def _check_size(schema: Mapping[str, Any]) -> None:
             scope = number if "$id" in value else scope  # References are relative to it.
             if isinstance(target := value.get("$ref"), str):
                 depths[scope, target] = max(depths.get((scope, target), 0), depth)
+            names = [value.get(keyword) for keyword in ("properties", "required")]
+            properties += len({str(name) for some in names if isinstance(some, Collection) for name in some})
             value = value.values()
         pending += [(item, depth + 1, scope) for item in value if isinstance(item, Mapping | list | tuple)]
+    if properties > MAX_PROPERTIES:
+        raise GrammarError(f"The schema has {properties:,} properties; the limit is {MAX_PROPERTIES:,}")
     if sum(depths.values()) > MAX_REFERENCE_DEPTH:
         raise GrammarError(f"The schema's $refs could nest more than {MAX_REFERENCE_DEPTH:,} levels deep")
 
@@ -92,11 +97,20 @@ class GrammarCompiler:
 
         if len(lark) > MAX_GRAMMAR_CHARACTERS:
             raise GrammarError(f"The schemas have {len(lark):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}")
+        if not self._tokenizes_faithfully(lark):
+            lark = '%llguidance {"no_forcing": true}\n' + lark
         grammar, limits = LLMatcher.grammar_from_lark(lark), LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now.
         _check(matcher)
         return Grammar(matcher, self._tokenizer.eos_tokens)
+
+    def _tokenizes_faithfully(self, text: str) -> bool:
+        """Where only one text can follow, llguidance allows only the tokenizer's tokens for it. They break the grammar
+        if the tokenizer normalizes that text, or finds a control token in it."""
+        tokenizer, data = self._tokenizer, text.encode()
+        tokens = tokenizer.tokenize_bytes(data)
+        return tokenizer.decode_bytes(tokens) == data and not any(map(tokenizer.is_special_token, tokens))
 
 
 class Grammar:

@@ -9,6 +9,7 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -77,6 +78,14 @@ def test_forced_tokens_are_drafted_and_change_nothing(monkeypatch):
     assert results[0][0] == results[1][0] and results[1][1] < 0.7 * results[0][1]
 
 
+@pytest.mark.parametrize("text", ["a</s>b", "a<s>b", "Cafe\u0301", "Caf\u00e9 \U0001f600"])
+def test_a_constant_is_written_as_it_is(text, engine):
+    normalizing = running.tokenizer()
+    normalizing.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()  # As in Qwen's.
+    tokens = engine.generate(**PROMPTS, max_new_tokens=30, tokenizer=normalizing, response_format={"const": text})
+    assert answers(tokens) == [text, text]
+
+
 def test_a_mask_depends_only_on_the_tokens(engine):
     new_mask, rng = mask_maker(engine.module, SCHEMAS["report"], TOKENIZER, 2), random.Random(0)
     reused, tokens = new_mask([]), []
@@ -140,6 +149,8 @@ def reference_chain(length, wrap):
         (reference_chain(4000, lambda inner: inner), "levels deep"),
         (reference_chain(1000, lambda inner: {"properties": {"a": inner}}), "levels deep"),
         (record(**{str(index): {} for index in range(6000)}), "5,000 objects"),
+        ({"type": "object", "required": [f"{index:x}" for index in range(30_000)]}, "30,000 properties"),
+        ({"properties": {str(index): True for index in range(6000)}}, "6,000 properties"),
         ({"const": "x" * 300_000}, "the limit is 262,144"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
