@@ -116,6 +116,16 @@ def test_every_spelling_of_a_format_gives_the_same_tokens(engine):
     assert [json.loads(TOKENIZER.decode(output.generated_tokens[:-1])) for output in outputs] == first
 
 
+def test_a_format_is_never_ignored(engine):
+    expected = engine.generate(**PROMPTS, **OPTIONS, response_format=Pet)
+    config = transformers.GenerationConfig(max_new_tokens=900, response_format=Pet)
+    assert engine.generate(**PROMPTS, generation_config=config, tokenizer=TOKENIZER).equal(expected)
+    (output,) = engine.generate_batch([TOKENIZER.encode("Hi")], config, tokenizer=TOKENIZER).values()
+    assert json.loads(TOKENIZER.decode(output.generated_tokens[:-1])) == answers(expected)[0]
+    with pytest.raises(ValueError, match="use generate_batch"):
+        engine.generate(**PROMPTS, **OPTIONS, response_format=Pet, cache_implementation="paged")
+
+
 @pytest.mark.parametrize("fused", [True, False])
 def test_the_tokenizer_is_found_beside_the_model(fused, tmp_path, recwarn):
     config = transformers.MambaConfig(

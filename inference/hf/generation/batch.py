@@ -23,7 +23,7 @@ from ..patching.replacement import Replacement
 from .generate import Generate
 from .params import split_processors
 from .processors import TorchProcessors, sample_scores
-from .structured import GrammarProcessor, NewMask, mask_maker
+from .structured import GrammarProcessor, NewMask, mask_maker, requested_format
 
 
 class GenerateBatch(Replacement):
@@ -35,7 +35,7 @@ class GenerateBatch(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         owner = Generate.of(self.module)
         if owner is None or owner.fallback_reason():
-            if kwargs.get("response_format") is not None:
+            if requested_format(kwargs, args[1] if len(args) > 1 else kwargs.get("generation_config")) is not None:
                 raise ValueError("generate_batch takes response_format only while the model is fused: use generate")
             return self.stock(*args, **kwargs)
         arguments = self.__signature__.bind(*args, **kwargs).arguments
@@ -80,8 +80,8 @@ class BatchSettings:
 
     def __init__(self, owner: Generate, passed: Any, options: dict[str, Any], with_logprobs: bool = False) -> None:
         """`passed` is the call's generation config, if it has one."""
-        options = options.copy()
-        response_format, tokenizer = options.pop("response_format", None), options.pop("tokenizer", None)
+        response_format, tokenizer = requested_format(options, passed), options.get("tokenizer")
+        options = {name: value for name, value in options.items() if name not in ("response_format", "tokenizer")}
         self._owner, self._with_logprobs, self.config = owner, with_logprobs, _config(owner, passed, options)
         self._new_mask = mask_maker(owner.module, response_format, tokenizer, self.config.eos_token_id)
 

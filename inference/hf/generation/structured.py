@@ -55,15 +55,24 @@ def mask_maker(model: Any, response_format: Any, tokenizer: Any, eos_token_id: A
     return lambda prompt_ids: compiler.compile(reply_format.grammar(prompt_ids, schema)).new_mask()
 
 
+def requested_format(kwargs: dict[str, Any], generation_config: Any) -> Any:
+    """Return a call's `response_format`. Like any setting, it may be in the config, and a keyword overrides that."""
+    return kwargs.get("response_format", getattr(generation_config, "response_format", None))
+
+
 def with_grammar_processor(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the keywords of a call of `generate`, with a processor in place of any `response_format`."""
-    if "response_format" not in kwargs:
+    passed = args[1] if len(args) > 1 else kwargs.get("generation_config")
+    response_format = requested_format(kwargs, passed)
+    kwargs = {name: value for name, value in kwargs.items() if name != "response_format"}
+    if response_format is None:
         return kwargs
-    kwargs = kwargs.copy()
-    configs = *args[1:2], kwargs.get("generation_config"), model.generation_config
+    if kwargs.get("cache_implementation") == "paged":  # transformers then drops all logits processors.
+        raise ValueError('response_format does not work with cache_implementation="paged": use generate_batch')
+    configs = passed, model.generation_config
     eos_choices = kwargs.get("eos_token_id"), *(config and config.eos_token_id for config in configs)
     eos_token_id = next((eos for eos in eos_choices if eos is not None), None)
-    if new_mask := mask_maker(model, kwargs.pop("response_format"), kwargs.get("tokenizer"), eos_token_id):
+    if new_mask := mask_maker(model, response_format, kwargs.get("tokenizer"), eos_token_id):
         processors = [*(kwargs.get("logits_processor") or ()), GrammarProcessor(new_mask)]
         kwargs["logits_processor"] = transformers.LogitsProcessorList(processors)
     return kwargs
