@@ -9,6 +9,8 @@ from ..engine.sampler import random_bits
 from ..hf.checkpoint import Checkpoint
 from ..hf.detokenize import TextStream, Vocabulary, end_token_ids, stop_strings
 from ..hf.generation.stream import Item, continue_prompts
+from ..hf.grammar import response_schema
+from ..hf.replies import ReplyFormat, ReplyStream
 from .job import DONE, Finish, Result, ShowProgress, Texts, windows
 
 WINDOW_ROWS, WINDOW_CHARACTERS = 1024, 1 << 20
@@ -28,14 +30,17 @@ class Generation:
     ) -> None:
         """`encode` turns a row's text into the inputs of `generate`. `options` are its other arguments."""
         checkpoint.check_request(config, 1, options["max_new_tokens"])
-        self._checkpoint, self._config, self._encode, self._is_chat = checkpoint, config, encode, is_chat
+        self._checkpoint, self._config, self._encode = checkpoint, config, encode
         self._seed, self._options = secrets.randbits(64) if seed is None else seed, options
         self._vocabulary = Vocabulary(checkpoint.tokenizer)
-        self.columns = ["response", "finish_reason"]
+        self._schema = response_schema(options["response_format"]) if "response_format" in options else None
+        self._format = ReplyFormat(checkpoint.tokenizer) if is_chat or self._schema is not None else None
+        self.columns = ["response", *["reasoning"] * bool(self._format and self._format.may_reason), "finish_reason"]
 
     def run(self, texts: Texts, finish: Finish, show_progress: ShowProgress) -> None:
         model = self._checkpoint.engine(self._config).module
         ends = end_token_ids(model.generation_config, self._checkpoint.tokenizer)
+        ends |= self._format.stop_token_ids if self._format else frozenset()
         stops = stop_strings(model.generation_config.stop_strings)
 
         def items(window: list[tuple[int, str]]) -> Iterator[Item]:
@@ -61,11 +66,19 @@ class Generation:
         return token_ids
 
     def _result(self, item: Item, tokens: list[int], ends: frozenset[int], stops: list[str]) -> Result:
-        stream, text = TextStream(self._vocabulary, stops, () if self._is_chat else item.token_ids), ""
+        if self._format is None:
+            stream = ReplyStream(TextStream(self._vocabulary, stops, item.token_ids))
+        else:
+            stream = self._format.stream(self._vocabulary, item.token_ids, stops, self._schema)
+        deltas = []
         for at, token in enumerate(tokens, 1):
-            text += stream.add(None if token in ends else token, last=at == len(tokens))
+            deltas.append(stream.add(None if token in ends else token, last=at == len(tokens)))
             if stream.stopped:
                 break
-        if stream.stopped or tokens[-1] in ends:
-            return Result({"response": text, "finish_reason": "stop"}, DONE)
-        return Result({"response": text, "finish_reason": "length"}, UNFINISHED)
+        is_whole = stream.stopped or tokens[-1] in ends
+        fields = {
+            "response": "".join(delta.content for delta in deltas),
+            "reasoning": "".join(delta.reasoning for delta in deltas),
+            "finish_reason": "stop" if is_whole else "length",
+        }
+        return Result({column: fields[column] for column in self.columns}, DONE if is_whole else UNFINISHED)

@@ -16,7 +16,8 @@ from inference.bulk import embedding, generation
 from inference.hf.generation import stream
 from inference.hf.transcription.transcriber import Transcriber
 from tests.cli import saved
-from tests.serve import running
+from tests.hf import real_templates
+from tests.serve import running, tool_user
 from tests.transcription import files, models
 
 ROWS = [{"id": "007", "text": 'Café, "au" lait; hot'}, {"id": "", "text": "two\nlines"}, {"id": "-3", "text": "c"}]
@@ -187,6 +188,16 @@ def test_answers_follow_a_schema(cli, tmp_path):
     assert len(answers) > 1
     for answer in *answers, cli("generate", *options, "--prompt", "Hi").out.splitlines()[0]:
         jsonschema.validate(json.loads(answer), schema)
+
+
+def test_reasoning_is_kept_out_of_the_response(cli, tmp_path):
+    folder = tool_user.save(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(real_templates.template("qwen3"))
+    (tmp_path / "schema.json").write_text('{"const": [1]}')
+    options = "--model", folder, "--response-format", "schema.json"
+    assert cli("generate", *options, "--input", write("in.txt", ["Hi"]), "--output", "out.jsonl").status == 0
+    expected = {"prompt": "Hi", "response": "[1]", "reasoning": tool_user.REASONING, "finish_reason": "stop"}
+    assert read("out.jsonl") == [expected]
 
 
 def test_a_csv_output_holds_no_new_formula(cli, tmp_path):

@@ -62,6 +62,7 @@ class ReplyFormat:
         self._uses_template = not self._knows_calls and bool(getattr(tokenizer, "response_template", None))
         special = special_token_ids(tokenizer) if self._uses_template else ()
         self._special_spellings = {token: tokenizer.convert_ids_to_tokens(token) for token in special}
+        self.may_reason = bool(self._layout.markers(False)) or self._uses_template
         self.supports_tools = self._knows_calls or self._uses_template
         self.stop_token_ids = frozenset(Markers(tokenizer, self._layout.stop_tokens).tokens.values())
         """The tokens that end a turn, which a model's generation config may lack."""
