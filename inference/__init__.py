@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from .engine import InferenceEngine
     from .families.family import UnsupportedModel
     from .hf import from_pretrained, init_inference, load_tokenizer
+    from .hf.chat import ChatTemplate
     from .hf.replies import parse_reply
     from .hf.transcription.transcriber import Transcriber
 
 __all__ = [
+    "ChatTemplate",
     "DeepSpeedInferenceConfig",
     "InferenceConfig",
     "InferenceEngine",
@@ -25,6 +27,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 _LAZY_MODULES = {
+    "ChatTemplate": ".hf.chat",
     "DeepSpeedInferenceConfig": ".config",
     "InferenceConfig": ".config",
     "InferenceEngine": ".engine",

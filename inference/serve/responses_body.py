@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Union
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from .errors import RequestError
-from .schemas import Body, ChatBody, Fields, NonEmptyList, StreamOptions
+from .schemas import Body, ChatBody, Fields, NonEmptyList, StreamOptions, StringMap
 
 Json = dict[str, Any]
 _SAME_IN_CHAT = {
@@ -187,7 +187,7 @@ class ResponsesBody(Body):
     stream_options: StreamOptions = StreamOptions()
     # These have no effect on the answer.
     include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)
-    metadata: Json = Field({})
+    metadata: StringMap = Field({})
     service_tier: str | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None

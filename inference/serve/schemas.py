@@ -37,6 +37,7 @@ def _validate_fail_fast(value: Any, validate: Any) -> Any:
     return dict(entry for key, item in value.items() for entry in validate({key: item}).items())
 
 
+StringMap = Annotated[dict[str, str], WrapValidator(_validate_fail_fast)]
 LogitBias = Annotated[
     dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]], WrapValidator(_validate_fail_fast)
 ]

@@ -13,13 +13,14 @@ import tokenizers
 import torch
 import transformers
 
-from inference import from_pretrained, init_inference
+from inference import from_pretrained, init_inference, parse_reply
 from inference.engine.batch import ScheduledBatch
 from inference.hf.generation.structured import GrammarProcessor, mask_maker
 from inference.hf.grammar import GrammarError
 from scripts.sample_schemas import SCHEMAS, record
 
 from ..serve import running
+from . import real_templates
 
 TOKENIZER = running.tokenizer()
 PROMPTS = dict(TOKENIZER(["Hi", "Hello there"], padding=True, padding_side="left", return_tensors="pt"))
@@ -139,6 +140,33 @@ def test_the_tokenizer_is_found_beside_the_model(fused, tmp_path, recwarn):
         assert (engine.coverage == "fused") == fused
         check(SCHEMAS["flat"], answers(engine.generate(**PROMPTS, max_new_tokens=200, response_format=SCHEMAS["flat"])))
     recwarn.clear()
+
+
+def set_light(color: Literal["red", "green"], is_on: bool):
+    """Switch a light.
+
+    Args:
+        color: Which light.
+        is_on: Its new state.
+    """
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss"])
+def test_a_required_call_parses(name):
+    tokenizer = real_templates.tokenizer(name)
+    model = running.decoder(
+        vocab_size=len(tokenizer), max_position_embeddings=8192, eos_token_id=tokenizer.eos_token_id
+    )
+    options = {"tools": [set_light], "add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], **options)
+    ends = [[[token], 20.0] for token in tokenizer.added_tokens_decoder]  # Else it reasons without end.
+    options = {"tools": [set_light], "tool_choice": "required", "parallel_tool_calls": False, "sequence_bias": ends[1:]}
+    tokens = init_inference(model).generate(torch.tensor([prompt]), max_new_tokens=400, tokenizer=tokenizer, **options)
+    (call,) = parse_reply(tokenizer, prompt, tokens[0, len(prompt) :], [set_light])["tool_calls"]
+    check(
+        record(color={"enum": ["red", "green"]}, is_on={"type": "boolean"}), [json.loads(call["function"]["arguments"])]
+    )
+    assert tokens.shape[1] < len(prompt) + 400
 
 
 def reference_chain(length, wrap):

@@ -1,5 +1,5 @@
-"""The `response_format` argument of `generate`. It becomes a logits processor, which any of transformers' loops can
-run, and which ours turn into the native sampler's token masks."""
+"""The `response_format` and `tools` arguments of `generate`. They become a logits processor, which any of transformers'
+loops can run, and which ours turn into the native sampler's token masks."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -9,17 +9,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 import transformers
+from transformers.utils import get_json_schema
 
 from ...engine.request import TokenMask
-from ..grammar import GrammarCompiler, json_rule, response_schema
+from ..grammar import GrammarCompiler, response_schema
 from ..patching.replacement import InstanceMethod
 from ..replies import ReplyFormat
 
 NewMask = Callable[[list[int]], TokenMask]
 TOKENIZER_LOADER = "_load_tokenizer"
 """The attribute in which `from_pretrained` leaves a function that opens the model's tokenizer."""
+_TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
 _own_tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_compiler, _reply_format = lru_cache(4)(GrammarCompiler), lru_cache(4)(ReplyFormat)
+_compiler = lru_cache(4)(GrammarCompiler)
 
 
 class GrammarProcessor(transformers.LogitsProcessor):
@@ -42,17 +44,21 @@ class GrammarProcessor(transformers.LogitsProcessor):
         return masked.masked_fill_(allowed & masked.isneginf().all(1, keepdim=True), 0)
 
 
-def mask_maker(model: Any, response_format: Any, tokenizer: Any, eos_token_id: Any) -> NewMask | None:
-    """Compile a `response_format` for the model. Return None if it asks for plain text."""
-    if response_format is None or (schema := response_schema(response_format)) is None:
+def mask_maker(
+    model: Any, response_format: Any, tokenizer: Any, eos_token_id: Any, **tool_options: Any
+) -> NewMask | None:
+    """Compile a `response_format`, and OpenAI's options for tools. Return None if they constrain nothing."""
+    schema = None if response_format is None else response_schema(response_format)
+    if schema is None and not tool_options:
         return None
-    stop_token_ids = frozenset(() if eos_token_id is None else torch.as_tensor(eos_token_id).flatten().tolist())
     tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
-    size = model.config.get_text_config(decoder=True).vocab_size
-    compiler, reply_format = _compiler(tokenizer, size, stop_token_ids), _reply_format(tokenizer)
-    compiler.compile(f"start: {json_rule(schema)}")  # A bad schema should fail before the prompt runs.
-    # A model that reasons may do so first, and must close a reasoning block that its prompt has opened.
-    return lambda prompt_ids: compiler.compile(reply_format.grammar(prompt_ids, schema)).new_mask()
+    # The grammar depends on the prompt, since a model must close a reasoning block that its prompt has opened.
+    grammar = partial(ReplyFormat.of(tokenizer).grammar, schema=schema, **tool_options)
+    if (for_no_prompt := grammar([])) is None:
+        return None
+    compiler = _compiler(tokenizer, model.config.get_text_config(decoder=True).vocab_size, _id_set(eos_token_id))
+    compiler.compile(for_no_prompt)  # A bad schema should fail before the prompt runs.
+    return lambda prompt_ids: compiler.compile(grammar(prompt_ids)).new_mask()
 
 
 def requested_format(kwargs: dict[str, Any], generation_config: Any) -> Any:
@@ -61,31 +67,43 @@ def requested_format(kwargs: dict[str, Any], generation_config: Any) -> Any:
 
 
 def with_grammar_processor(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords of a call of `generate`, with a processor in place of any `response_format`."""
+    """Return the keywords of a call of `generate`, with a processor in place of `response_format` and the tools."""
     passed = args[1] if len(args) > 1 else kwargs.get("generation_config")
     response_format = requested_format(kwargs, passed)
-    kwargs = {name: value for name, value in kwargs.items() if name != "response_format"}
-    if response_format is None:
+    tool_options = {name: kwargs[name] for name in _TOOL_OPTIONS if kwargs.get(name) is not None}
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("response_format", *_TOOL_OPTIONS)}
+    if response_format is None and not tool_options:
         return kwargs
     if kwargs.get("cache_implementation") == "paged":  # transformers then drops all logits processors.
-        raise ValueError('response_format does not work with cache_implementation="paged": use generate_batch')
+        raise ValueError('response_format and tools do not work with cache_implementation="paged": leave that out')
+    if len(args) > 2:
+        raise TypeError("With response_format or tools, pass logits_processor and later arguments by keyword")
     configs = passed, model.generation_config
     eos_choices = kwargs.get("eos_token_id"), *(config and config.eos_token_id for config in configs)
-    eos_token_id = next((eos for eos in eos_choices if eos is not None), None)
-    if new_mask := mask_maker(model, response_format, kwargs.get("tokenizer"), eos_token_id):
+    eos, tokenizer = next((eos for eos in eos_choices if eos is not None), None), kwargs.get("tokenizer")
+    if tools := tool_options.get("tools"):
+        tool_options["tools"] = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+        ends_of_calls = ReplyFormat.of(_own_tokenizer(model) if tokenizer is None else tokenizer).stop_token_ids
+        if not ends_of_calls <= _id_set(eos):
+            eos = kwargs["eos_token_id"] = sorted(ends_of_calls | _id_set(eos))
+    if new_mask := mask_maker(model, response_format, tokenizer, eos, **tool_options):
         processors = [*(kwargs.get("logits_processor") or ()), GrammarProcessor(new_mask)]
         kwargs["logits_processor"] = transformers.LogitsProcessorList(processors)
     return kwargs
 
 
 class StructuredGenerate(InstanceMethod):
-    """transformers' `generate` with `response_format`, for a model that is not fused."""
+    """transformers' `generate` with `response_format` and `tools`, for a model that is not fused."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module, "generate")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.stock(*args, **with_grammar_processor(self.module, args, kwargs))
+
+
+def _id_set(token_ids: Any) -> frozenset[int]:
+    return frozenset(() if token_ids is None else torch.as_tensor(token_ids).flatten().tolist())
 
 
 def _own_tokenizer(model: Any) -> Any:
@@ -96,6 +114,6 @@ def _own_tokenizer(model: Any) -> Any:
         except (OSError, ValueError):
             tokenizer = None
         if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):  # It is empty if it has no files.
-            raise ValueError("response_format needs a tokenizer, and none opens beside this model: pass tokenizer=...")
+            raise ValueError("Schemas and tools need a tokenizer, and the model has none saved: pass tokenizer=...")
         _own_tokenizers[model] = tokenizer
     return _own_tokenizers[model]

@@ -67,6 +67,11 @@ class ReplyFormat:
         self.stop_token_ids = frozenset(Markers(tokenizer, self._layout.stop_tokens).tokens.values())
         """The tokens that end a turn, which a model's generation config may lack."""
 
+    @staticmethod
+    def of(tokenizer: Any) -> "ReplyFormat":
+        """Return the format of the tokenizer's own template. The last few are kept."""
+        return _cached_format(tokenizer, str(tokenizer.chat_template))
+
     def grammar(
         self,
         prompt_ids: Sequence[int],
@@ -142,17 +147,20 @@ def parse_reply(
     """
     if any(getattr(ids, "ndim", 1) != 1 for ids in (prompt_ids, generated_ids)):
         raise ValueError("parse_reply takes the ids of one sequence, not a batch: index it, as in ids[0]")
-    reply_format, vocabulary = _prepared(tokenizer, str(tokenizer.chat_template))
+    reply_format, vocabulary = ReplyFormat.of(tokenizer), _cached_vocabulary(tokenizer)
     ends = reply_format.stop_token_ids | {tokenizer.eos_token_id}
     tokens = takewhile(lambda token: token not in ends, map(int, generated_ids))
     stream = reply_format.stream(vocabulary, prompt_ids, tools=list(map(_unconstrained, tools)))
     return join_deltas([*(stream.add(token, False) for token in tokens), stream.add(None, True)])
 
 
+_cached_vocabulary = lru_cache(4)(Vocabulary)
+
+
 @lru_cache(4)
-def _prepared(tokenizer: Any, chat_template: str) -> tuple[ReplyFormat, Vocabulary]:
+def _cached_format(tokenizer: Any, chat_template: str) -> ReplyFormat:
     """The template is only a part of the cache's key, since a tokenizer can be given another."""
-    return ReplyFormat(tokenizer), Vocabulary(tokenizer)
+    return ReplyFormat(tokenizer)
 
 
 def _unconstrained(tool: Any) -> Any:
