@@ -123,7 +123,7 @@ def test_a_format_is_never_ignored(engine):
     assert engine.generate(**PROMPTS, generation_config=config, tokenizer=TOKENIZER).equal(expected)
     (output,) = engine.generate_batch([TOKENIZER.encode("Hi")], config, tokenizer=TOKENIZER).values()
     assert json.loads(TOKENIZER.decode(output.generated_tokens[:-1])) == answers(expected)[0]
-    with pytest.raises(ValueError, match="use generate_batch"):
+    with pytest.raises(ValueError, match="do not work with cache_implementation"):
         engine.generate(**PROMPTS, **OPTIONS, response_format=Pet, cache_implementation="paged")
 
 
