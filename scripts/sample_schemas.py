@@ -30,7 +30,12 @@ SCHEMAS: dict[str, Schema] = {
     "const": record(version={"const": 2}, title=TEXT),
     "reference": record(home={"$ref": "#/$defs/place"}, work={"$ref": "#/$defs/place"})
     | {"$defs": {"place": record(city=WORD, floor=COUNT)}},
-    "recursive": record(("next",), label=WORD, next={"$ref": "#"}),
+    "map": {
+        "type": "object",
+        "patternProperties": {"^[a-z]{2,8}$": COUNT},
+        "additionalProperties": False,
+        "maxProperties": 3,
+    },
     "list of records": array(record(item=WORD, quantity=COUNT), 4, 2),
     "tuple": {"type": "array", "prefixItems": [WORD, COUNT, {"type": "boolean"}], "items": False, "minItems": 3},
     "nullable": record(title=TEXT, year={"anyOf": [COUNT, {"type": "null"}]}),

@@ -17,13 +17,14 @@ from inference import from_pretrained, init_inference, parse_reply
 from inference.engine.batch import ScheduledBatch
 from inference.hf.generation.structured import GrammarProcessor, mask_maker
 from inference.hf.grammar import GrammarError
-from scripts.sample_schemas import SCHEMAS, record
+from scripts.sample_schemas import SCHEMAS, WORD, record
 
 from ..serve import running
 from . import real_templates
 
 TOKENIZER = running.tokenizer()
 PROMPTS = dict(TOKENIZER(["Hi", "Hello there"], padding=True, padding_side="left", return_tensors="pt"))
+RECURSIVE = record(("next",), label=WORD, next={"$ref": "#"})
 OPTIONS = {"max_new_tokens": 900, "tokenizer": TOKENIZER}
 
 
@@ -46,13 +47,11 @@ def check(schema, values):
         jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_sampled_answers_validate(name, engine):
+@pytest.mark.parametrize("schema", [*SCHEMAS.values(), RECURSIVE], ids=[*SCHEMAS, "recursive"])
+def test_sampled_answers_validate(schema, engine):
     torch.manual_seed(0)
-    tokens = engine.generate(
-        **PROMPTS, **OPTIONS, response_format=SCHEMAS[name], do_sample=True, num_return_sequences=5
-    )
-    check(SCHEMAS[name], answers(tokens))
+    tokens = engine.generate(**PROMPTS, **OPTIONS, response_format=schema, do_sample=True, num_return_sequences=5)
+    check(schema, answers(tokens))
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"min_new_tokens": 200}, {"repetition_penalty": 1.5}])
