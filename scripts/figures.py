@@ -42,7 +42,7 @@ JOBS = {
     "adapters": [["bench_adapters", "--rounds=3"]],
     "server": [["bench_server", "clients"]],
     "memory": [["bench_server", "memory"]],
-    "schemas": [["bench_server", "schemas"]],
+    "schemas": [["bench_server", "schemas", "--rounds=2"]],
     "ops": [["bench_stock", "ops"]],
     "linear": [["bench_coverage", "linear"]],
     "hybrids": [["bench_coverage", "hybrids"]],
