@@ -97,52 +97,54 @@ class GrammarCompiler:
 
         if len(lark) > MAX_GRAMMAR_CHARACTERS:
             raise GrammarError(f"The schemas have {len(lark):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}")
-        if not self._tokenizes_faithfully(lark):
-            lark = '%llguidance {"no_forcing": true}\n' + lark
         grammar, limits = LLMatcher.grammar_from_lark(lark), LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now.
         _check(matcher)
-        return Grammar(matcher, self._tokenizer.eos_tokens)
-
-    def _tokenizes_faithfully(self, text: str) -> bool:
-        """Where only one text can follow, llguidance allows only the tokenizer's tokens for it. They break the grammar
-        if the tokenizer normalizes that text, or finds a control token in it."""
-        tokenizer, data = self._tokenizer, text.encode()
-        tokens = tokenizer.tokenize_bytes(data)
-        return tokenizer.decode_bytes(tokens) == data and not any(map(tokenizer.is_special_token, tokens))
+        return Grammar(matcher, self._tokenizer)
 
 
 class Grammar:
-    def __init__(self, matcher: Any, stop_token_ids: list[int]) -> None:
-        self._matcher, self._stop_token_ids = matcher, frozenset(stop_token_ids)
+    def __init__(self, matcher: Any, tokenizer: Any) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
 
     def new_mask(self, prompt_ids: object = None) -> "GrammarMask":
         """Return the `TokenMask` of one sequence. It is the same for any prompt."""
-        return GrammarMask(self._matcher.deep_copy(), self._stop_token_ids)
+        return GrammarMask(self._matcher.deep_copy(), self._tokenizer)
 
 
 class GrammarMask(TokenMask):
     """Allows the tokens that continue the grammar. After its end it allows the stop tokens, and no others."""
 
-    def __init__(self, matcher: Any, stop_token_ids: frozenset[int]) -> None:
-        self._matcher, self._stop_token_ids = matcher, stop_token_ids
+    def __init__(self, matcher: Any, tokenizer: Any) -> None:
+        self._matcher, self._tokenizer, self._stop_token_ids = matcher, tokenizer, frozenset(tokenizer.eos_tokens)
         self._consumed: list[int] = []
 
     def fill(self, generated_ids: list[int], out: Int32s) -> None:
-        if self._move_to(generated_ids) and not self._matcher.is_stopped():
-            out[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(out))
-        else:
-            for token in self._stop_token_ids:
+        goes_on = self._move_to(generated_ids) and not self._matcher.is_stopped()
+        if only_allowed := self._forced_tokens()[:1] if goes_on else self._stop_token_ids:
+            for token in only_allowed:
                 out.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
+        else:
+            out[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(out))
         _check(self._matcher)
 
     def correct_draft(self, generated_ids: list[int], draft: list[DraftToken]) -> list[DraftToken]:
         if not self._move_to(generated_ids):
             return []
-        if forced := self._matcher.compute_ff_tokens():  # Such as those of a required key.
+        if forced := self._forced_tokens():
             return [DraftToken(token, 1.0) for token in forced]
         return draft and draft[: self._matcher.validate_tokens([token.token_id for token in draft])]
+
+    def _forced_tokens(self) -> list[int]:
+        """Return the tokens that must follow, such as those of a required key.
+
+        llguidance asks the tokenizer for them. They break the grammar where the tokenizer normalizes the text or finds
+        a control token in it, so that part is written a byte at a time."""
+        if not (tokens := self._matcher.compute_ff_tokens()):
+            return []
+        num_valid = self._matcher.validate_tokens(tokens)
+        return tokens[:num_valid] or self._tokenizer.tokenize_bytes(self._matcher.compute_ff_bytes()[:1])
 
     def _move_to(self, token_ids: list[int]) -> bool:
         """Roll the matcher back and forward until it stands after these tokens. Return false if they do not match."""

@@ -86,6 +86,11 @@ def test_a_constant_is_written_as_it_is(text, engine):
     assert answers(tokens) == [text, text]
 
 
+def test_a_pattern_that_forces_the_text_of_the_end_token_gets_that_text(engine):
+    tokens = engine.generate(**PROMPTS, **OPTIONS, response_format={"type": "string", "pattern": "^a[<]/s[>]b$"})
+    assert answers(tokens) == ["a</s>b"] * 2
+
+
 def test_a_mask_depends_only_on_the_tokens(engine):
     new_mask, rng = mask_maker(engine.module, SCHEMAS["report"], TOKENIZER, 2), random.Random(0)
     reused, tokens = new_mask([]), []
