@@ -53,7 +53,7 @@ def mask_maker(
         return None
     tokenizer = _own_tokenizer(model) if tokenizer is None else tokenizer
     # The grammar depends on the prompt, since a model must close a reasoning block that its prompt has opened.
-    grammar = partial(ReplyFormat.of(tokenizer).grammar, schema=schema, **tool_options)
+    grammar: Callable[[list[int]], Any] = partial(ReplyFormat.of(tokenizer).grammar, schema=schema, **tool_options)
     if (for_no_prompt := grammar([])) is None:
         return None
     compiler = _compiler(tokenizer, model.config.get_text_config(decoder=True).vocab_size, _id_set(eos_token_id))
