@@ -17,7 +17,7 @@ from pydantic import Field
 from ..hf.encoders.batches import Row
 from ..hf.encoders.models import BadInput, ForeignTokenIds, TooLong
 from .encoders import Inputs
-from .errors import RequestError
+from .errors import RequestError, refusing
 from .gate import Ticket
 from .json_chunks import json_response
 from .schemas import MAX_INPUTS, Body, Count, NonEmptyList, Texts, as_prompt_list
@@ -71,10 +71,8 @@ def add(app: FastAPI) -> None:
 
 async def _embed(request: Request) -> Response:
     body, call = await _open(request, EmbeddingBody, "embed")
-    try:
+    with refusing("dimensions"):
         call.encoder.check_dimensions(body.dimensions)
-    except ValueError as error:
-        raise RequestError(400, str(error), "dimensions") from None
 
     def rows_of_ids(lists: Sequence[list[int]]) -> list[Row | BadInput]:
         return [call.encoder.row_of_ids(ids, call.prompt, call.truncate, body.trust_token_ids) for ids in lists]
@@ -127,10 +125,8 @@ class _Call:
         self.truncate = served.truncate if body.truncate is None else body.truncate
         self._ticket, self._name = ticket, served.name
         self._rows: list[Row] = []
-        try:
+        with refusing("prompt_name"):
             self.prompt = self.encoder.prompt(body.prompt_name)
-        except ValueError as error:
-            raise RequestError(400, str(error), "prompt_name") from None
 
     async def run(self, field: str, items: list[Any], tokenize: Callable[..., Any] | None = None) -> list[np.ndarray]:
         """Tokenize the items off the event loop, run them, and return their results in order."""

@@ -32,8 +32,8 @@ class RequestError(Exception):
 
 
 @contextmanager
-def refusing(field: str) -> Iterator[None]:
-    """Turn a `ValueError` into a 400 that names the field."""
+def refusing(field: str | None = None) -> Iterator[None]:
+    """Turn a `ValueError` into a 400 that names the field, if one is given."""
     try:
         yield
     except ValueError as error:

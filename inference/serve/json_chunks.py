@@ -1,7 +1,7 @@
 """Serializes a large answer a little at a time. One call of `json.dumps` would hold the GIL until it was done."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from itertools import chain
 from typing import Any
 
@@ -34,6 +34,11 @@ def json_response(document: Any) -> Response:
     if second is None:
         return Response(first, media_type="application/json")
     return StreamingResponse(chain([first, second], chunks), media_type="application/json")
+
+
+def event_stream(events: AsyncIterator[str]) -> Response:
+    """Return a response that sends the text of server-sent events as it comes."""
+    return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
 
 
 def _fragments(value: Any) -> Iterator[str]:

@@ -6,13 +6,12 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 
 from ..hf.replies import ReplyDelta
 from . import chat
 from .errors import RequestError
 from .executor import in_executor
-from .json_chunks import json_chunks, json_response
+from .json_chunks import event_stream, json_chunks, json_response
 from .responses_body import Json, ResponsesBody, with_own_names
 
 _TEXT_KINDS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
@@ -35,7 +34,7 @@ def add(app: FastAPI) -> None:
             raise with_own_names(error) from None
         events = _events(answer, await in_executor(body.settings) | {"model": ticket.model.name})
         if body.stream:
-            return StreamingResponse(_server_sent(events), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+            return event_stream(_server_sent(events))
         async for event in events:
             last = event
         return await in_executor(json_response, last["response"])

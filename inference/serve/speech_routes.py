@@ -6,16 +6,16 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import Field, Strict
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ..hf.transcription.transcript import Format, Transcript
 from ..hf.transcription.windows import Recording, Window
-from .errors import RequestError
+from .errors import RequestError, refusing
 from .executor import in_executor
 from .gate import MAX_MEDIA_BODY_BYTES, Ticket
+from .json_chunks import event_stream
 from .schemas import Body
 
 MAX_SECONDS = 2 * 3600
@@ -43,7 +43,7 @@ def add(app: FastAPI) -> None:
         texts = _run(ticket, recording, await _next_window(recording))
         if body.stream:
             events = _events(texts, recording.transcript)
-            return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+            return event_stream(events)
         async for _ in texts:
             pass
         content = await in_executor(recording.transcript.render, body.response_format)
@@ -90,18 +90,14 @@ async def _start(ticket: Ticket, body: TranscriptionBody) -> Recording:
         raise RequestError(400, "Word times need the response_format 'verbose_json'", "timestamp_granularities")
     if body.stream and body.response_format not in ("json", "text"):
         raise RequestError(400, "A stream needs the response_format 'json' or 'text'", "stream")
-    try:
+    with refusing():
         options = await in_executor(speech.transcriber.check, body.language, body.prompt, body.temperature, words)
-    except ValueError as error:
-        raise RequestError(400, str(error)) from None
     return speech.transcriber.start(body.file, options, MAX_SECONDS)
 
 
 async def _next_window(recording: Recording) -> Window | None:
-    try:
+    with refusing("file"):
         return await asyncio.to_thread(recording.next_window)  # Decoding must not hold up the threads that tokenize.
-    except ValueError as error:
-        raise RequestError(400, str(error), "file") from None
 
 
 async def _run(ticket: Ticket, recording: Recording, window: Window | None) -> AsyncIterator[str]:

@@ -5,14 +5,13 @@ from contextlib import nullcontext
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from . import chat, completions
 from .completions import Answer
 from .errors import RequestError
 from .executor import in_executor
-from .json_chunks import json_response
+from .json_chunks import event_stream, json_response
 from .schemas import MAX_MESSAGES, ChatBody, CompletionBody, Conversation, Message
 from .served import Served
 
@@ -64,5 +63,5 @@ def _tokenize(served: Served, body: TokenizeBody) -> dict[str, Any]:
 
 async def _respond(answer: Answer, stream: bool) -> Response:
     if stream:
-        return StreamingResponse(answer.events(), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+        return event_stream(answer.events())
     return await in_executor(json_response, await answer.full_response())
