@@ -58,6 +58,17 @@ class Batch:
         """Return where some of its tokens stand in the flattened `[rows * length]` batch."""
         return torch.from_numpy(table["row"] * self.length + table["slot"] - self.past)
 
+    def scatter(self, table: Table, values: torch.Tensor, output: torch.Tensor) -> None:
+        """Copy these tokens' rows from the start of `values` into `[rows, length, width]`. Both are contiguous."""
+        count = len(table)
+        if count == self.rows * self.length:
+            output.copy_(values.as_strided(output.shape, output.stride()))
+        elif self.skips_padding:
+            places = self.flat_indices(table).to(output.device)
+            output.flatten(0, 1).index_copy_(0, places, values[:count].to(output.dtype))
+        else:
+            output.flatten(0, 1).narrow(0, int(self.flat_indices(table[:1])), count).copy_(values[:count])
+
     def skipped(self) -> tuple[Integers, Integers]:
         """Return the cache rows and the slots of the padding that is left out."""
         left_out = np.ones((self.rows, self.length), bool)
@@ -123,7 +134,9 @@ def pack_batch(inputs: Inputs, device: torch.device) -> Batch:
     if mask is not None and mask.dim() == 4:
         ranges_suffice = False
     elif mask is not None:
-        keys = _key_mask(mask, rows, past, length)
+        values = _mask_values(mask, rows, past, length)
+        if not ranges_suffice or values.tobytes() != _ones(values):
+            keys = _key_mask(values, rows)
     if keys is not None and keys.all() and ranges_suffice:
         keys = None
     if keys is not None:
@@ -172,13 +185,21 @@ def integers_like(name: str, values: torch.Tensor, shape: tuple[int, int]) -> In
     return found
 
 
-def _key_mask(mask: torch.Tensor, rows: int, past: int, length: int) -> np.ndarray:
-    if tuple(mask.shape) not in ((rows, past + length), (1, past + length)):
+def _mask_values(mask: torch.Tensor, rows: int, past: int, length: int) -> np.ndarray:
+    if mask.shape not in ((rows, past + length), (1, past + length)):
         raise ValueError(
             f"attention_mask has shape {list(mask.shape)}, but {past} cached and {length} new tokens "
             f"in a batch of {rows} need {[rows, past + length]}"
         )
-    values = (mask.float() if mask.is_floating_point() else mask).numpy(force=True)
+    return (mask.float() if mask.is_floating_point() else mask).numpy(force=True)
+
+
+def _ones(like: np.ndarray) -> bytes:
+    """Return the bytes of a mask without padding. Comparing those is quicker than any reduction of a short mask."""
+    return like.dtype.type(1).tobytes() * like.size
+
+
+def _key_mask(values: np.ndarray, rows: int) -> np.ndarray:
     if not values.min() >= 0:
         raise ValueError("A 2-D attention_mask has 1 at tokens and 0 at padding; an additive mask must be 4-D")
     return values != 0 if len(values) == rows else np.repeat(values != 0, rows, 0)

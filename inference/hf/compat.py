@@ -22,6 +22,17 @@ def has_cache(arguments: dict[str, Any]) -> bool:
     return any(arguments.get(name) is not None for name in CACHE_NAMES)
 
 
+def config_fields(config: Any) -> dict[str, Any]:
+    """Return `vars(config)`. Every ordinary lookup on a config runs two Python methods, and a forward makes several."""
+    return object.__getattribute__(config, "__dict__")
+
+
+def config_option(config: Any, name: str) -> Any:
+    """Return `getattr(config, name, None)` for an option of the forward, such as `return_dict`."""
+    fields, key = config_fields(config), "_output_attentions" if name == "output_attentions" else name
+    return fields[key] if key in fields else getattr(config, name, None)
+
+
 def pop_cache(arguments: dict[str, Any]) -> Any:
     found = [value for name in CACHE_NAMES if (value := arguments.pop(name, None)) is not None]
     return found[0] if found else None

@@ -103,9 +103,9 @@ class Transformer(nn.Module):
 
     def check_tables(self, table: Table) -> None:
         if self.positions is not None:
-            check_range("A position", table["position"], len(self.positions), "positions (max_position_embeddings)")
+            check_range("A position", table["position"], self.position_limit, "positions (max_position_embeddings)")
         if self.types is not None:
-            check_range("token_type_ids", table["type"], len(self.types), "token types")
+            check_range("token_type_ids", table["type"], self.types.shape[0], "token types")
 
     def check_token(self, token: int, position: int) -> None:
         """Check one token's id and position. This runs at every step, so it avoids numpy, which is slow when cold."""

@@ -145,7 +145,8 @@ def _xxh3(name: str, values: Tensor, file: BinaryIO | None = None) -> str:
 def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> dict[str, Tensor]:
     """Map the file's tensors and verify every byte. `page_sums` selects the checksum of format versions 1 to 4."""
     try:
-        tensors = load_file(path)
+        with torch.inference_mode(False):  # Some become parameters.
+            tensors = load_file(path)
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{path.name} is truncated or is not a safetensors file ({error})") from error
     if not page_sums and xxhash.xxh3_128_hexdigest(_read_header(path)) != checksums.get(_HEADER):

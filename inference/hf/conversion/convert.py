@@ -60,7 +60,7 @@ def convert(model: Any, origins: Sequence[Origin], requested: InferenceConfig, f
     fully_fused = {
         conversion.model: conversion.fused[""].runners[0] for conversion in conversions if "" in conversion.fused
     }
-    holders.keep_skipping_padding(model, fully_fused)
+    holders.patch_methods(model, fully_fused)
     if isinstance(model, torch.nn.Module):
         model.eval()
     resident.trim_heap()

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from ...engine import InferenceEngine
 from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
+from ..patching import module_walks
 from ..patching.forward import BodyForward
-from ..patching.padding import call_skipping_padding
+from ..patching.padding import call_skipping_padding, unread_pooler
 from ..patching.parameter import PackedParameter
 from ..patching.replacement import Replacement
 from ..patching.watch import has_user_hooks
@@ -78,14 +79,16 @@ def follow(holder: Any, device: torch.device, dtype: torch.dtype | None) -> None
         module._apply(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None), recurse=False)
 
 
-def keep_skipping_padding(holder: Any, runners: dict[Any, Runner]) -> None:
-    """Patch the holder's methods to tell its models when their padded positions will be masked, and can be skipped."""
+def patch_methods(holder: Any, runners: dict[Any, Runner]) -> None:
+    """Patch the holder's methods to tell its models which results are not read, and to repeat no walk of them."""
     if _is_pipeline(holder):
         if _library_class(holder, "transformers") in _MASKING_PIPELINES and holder.model in runners:
             _PipelineForward(holder, runners[holder.model], "_forward").install()
         return
     bodies = {model.base_model: runner for model, runner in runners.items()}  # The holder may have dropped a head.
     for module in _outermost(holder, models=False):
+        if _library_class(module, "sentence_transformers") in ("SentenceTransformer", "CrossEncoder", "SparseEncoder"):
+            module_walks.install(module)
         if _library_class(module, "sentence_transformers") == "SentenceTransformer" and "encode" not in vars(module):
             inside = [bodies[child] for child in module.modules() if child in bodies]
             if len(inside) == 1:
@@ -130,9 +133,21 @@ class _Encode(Replacement):
     padding."""
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        wanted = self.__signature__.bind_partial(*args, **kwargs).arguments.get("output_value", "sentence_embedding")
+        arguments = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
+        wanted = arguments.get("output_value", "sentence_embedding")
         masked = wanted == "sentence_embedding" and self._pools_real_tokens()
-        return call_skipping_padding(self.runner if masked else None, self.stock, args, kwargs)
+        token = unread_pooler.set(self.runner if masked and self._ignores_pooler() else None)
+        try:
+            return call_skipping_padding(self.runner if masked else None, self.stock, args, kwargs)
+        finally:
+            unread_pooler.reset(token)
+
+    def _ignores_pooler(self) -> bool:
+        """Tell whether the first stage reads only the hidden states, and nothing observes the model's own pooler."""
+        stage = next(iter(self.module))
+        outputs = [way["method_output_name"] for way in getattr(stage, "modality_config", {}).values()]
+        pooler = stage._modules["model"]._modules.get("pooler") if outputs == ["last_hidden_state"] else None
+        return pooler is not None and all(map(_is_untouched, pooler.modules()))
 
     def _pools_real_tokens(self) -> bool:
         stages = list(self.module)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ... import families
+from .. import compat
 from . import stock_code
 from .watch import equal
 
@@ -24,7 +25,7 @@ class ConfigWatch:
 
     def fallback_reason(self, body: Any) -> str | None:
         config = body.config
-        fields, (last_values, reason) = vars(config), self._last
+        fields, (last_values, reason) = compat.config_fields(config), self._last
         name = fields.get("_attn_implementation_internal") or "eager"
         functions = [
             (registry._local_mapping.get(name), registry._global_mapping.get(name))

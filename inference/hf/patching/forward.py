@@ -20,7 +20,7 @@ from .config_watch import ConfigWatch
 from .conventions import masks_by_layer_type, pack_for
 from .interception import Intercepted, intercepted_runner
 from .lora import StackLora, UnfusedAdapter
-from .padding import unread_padding
+from .padding import unread_padding, unread_pooler
 from .replacement import Replacement
 from .untracked import untracked
 from .watch import Watch
@@ -42,6 +42,8 @@ class Forward(Replacement):
         self._positional = [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD]
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if not args:
+            return dict(kwargs)
         if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
             self.__signature__.bind(*args, **kwargs)  # Raises Python's own error.
         return dict(zip(self._positional, args, strict=False)) | kwargs
@@ -117,7 +119,7 @@ class BodyForward(Forward):
 
     def _output(self, arguments: dict[str, Any], done: ForwardResult) -> Any:
         hidden, kv_cache, states, attentions, cross_attentions = done
-        pooled = self.family.pool(self.module, hidden, arguments)
+        pooled = None if unread_pooler.get() is self.runner else self.family.pool(self.module, hidden, arguments)
         fields = {} if pooled is None else {"pooler_output": pooled}
         output = compat.model_output(self.family.output, kv_cache, last_hidden_state=hidden, **fields)
         if states is not None:
@@ -188,7 +190,7 @@ class BodyForward(Forward):
 
     def _option(self, arguments: dict[str, Any], name: str, default: Any = False) -> Any:
         value = arguments.get(name)
-        value = getattr(self._attributes["config"], name, None) if value is None else value
+        value = compat.config_option(self._attributes["config"], name) if value is None else value
         return default if value is None else value
 
     def is_causal(self, arguments: dict[str, Any]) -> bool:
@@ -204,13 +206,12 @@ class BodyForward(Forward):
         shape = (leading[:-1].numel(), leading[-1])
         chosen = self.lora.choose(needs_gradients=torch.is_grad_enabled()) if self.lora else []
         adapters = adapter_names.for_rows(chosen, shape[0])
-        mask, positions, types = (
-            _as_rows(arguments.get(name), leading) for name in ("attention_mask", "position_ids", "token_type_ids")
-        )
+        mask, positions, types = map(arguments.get, ("attention_mask", "position_ids", "token_type_ids"))
+        if len(leading) != 2:
+            ids, mask, positions, types = (_as_rows(values, leading) for values in (ids, mask, positions, types))
         marks_sequences = positions is not None
         if multi_axis.has_axes(self.family, positions):
             marks_sequences, positions = multi_axis.marks_sequences(positions), positions[0]
-        ids = _as_rows(ids, leading)
         if ids is not None:
             self.runner.check_ids(ids)
         if embeddings is not None:
@@ -233,8 +234,8 @@ class BodyForward(Forward):
         attentions: list[torch.Tensor] | None = [] if self._option(arguments, "output_attentions") else None
         cross_attentions: list[torch.Tensor] = []
         past, encoder, probabilities = buffers.length if buffers else 0, None, attentions
-        averages = match_masked_rows and masked_rows.averages_masked_rows(self.family, self._attributes["config"])
         if model.stack.reads_encoder:
+            averages = match_masked_rows and self._averages_masked_rows()
             wanted = None if attentions is None else cross_attentions
             encoder = encoder_states.keys_for(self.runner, arguments, shape[0], kv_cache, wanted, averages, adapters)
             if encoder.dense is not None and attentions is None:
@@ -247,6 +248,7 @@ class BodyForward(Forward):
             size = 4 * model.stack.max_heads * leading.numel() * keys
             budget.require(size, self.runner.device, "The attention scores")
         if match_masked_rows and isinstance(mask, torch.Tensor) and mask.dim() == 4:
+            averages = self._averages_masked_rows()
             mask = masked_rows.for_4d_mask(mask, averages)
             local_mask = None if local_mask is None else masked_rows.for_4d_mask(local_mask, averages)
         if self.runner.ranks.size > 1:
@@ -273,7 +275,7 @@ class BodyForward(Forward):
             local_mask=local_mask,
         )
         batch = pack_for(self.family, inputs, self.runner.device)
-        if averages and inputs.keep_padding and mask is not None and mask.dim() == 2:
+        if match_masked_rows and inputs.keep_padding and batch.key_mask is not None and self._averages_masked_rows():
             batch = masked_rows.for_self_attention(batch, mask, self.family, self.runner.device)
         batch = replace(batch, adapters=adapters) if adapters else batch
         kept = shared_kv.kept_tokens(model.stack, arguments) if states is None and attentions is None else 0
@@ -287,6 +289,9 @@ class BodyForward(Forward):
         hidden = hidden if len(leading) == 2 or self.family.flattens else hidden.view(*leading, -1)
         hidden = hidden[:, -kept:].clone() if 0 < kept < shape[1] else hidden
         return ForwardResult(hidden, kv_cache if use_cache else None, states, attentions, cross_attentions)
+
+    def _averages_masked_rows(self) -> bool:
+        return masked_rows.averages_masked_rows(self.family, self._attributes["config"])
 
     def _new_cache(self) -> Any:
         if self.family.stack.reads_encoder:
@@ -323,7 +328,7 @@ class BodyForward(Forward):
 
 def _as_rows(values: Any, leading: torch.Size) -> Any:
     """GPT-2 takes `[length]` and `[batch, choices, length]` as well as `[batch, length]`."""
-    if isinstance(values, torch.Tensor) and len(leading) != 2 and values.shape[:-1] == leading[:-1]:
+    if isinstance(values, torch.Tensor) and values.shape[:-1] == leading[:-1]:
         return values.reshape(-1, values.shape[-1])
     return values
 

@@ -7,6 +7,8 @@ from typing import Any
 from ...engine.runner import Runner
 
 unread_padding: ContextVar[Runner | None] = ContextVar("unread_padding", default=None)
+unread_pooler: ContextVar[Runner | None] = ContextVar("unread_pooler", default=None)
+"""The runner of the base model, if any, whose caller will not read `pooler_output`."""
 
 
 def call_skipping_padding(

@@ -94,6 +94,11 @@ class PackedParameter(torch.Tensor):
         handle._pin = weakref.ref(handle)  # `swap_tensors` bypasses every hook, but refuses a tensor with a weakref.
         return handle
 
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """torch would ask both of the overrides below, and libraries read this of every parameter."""
+        return self._device
+
     def unpack(self) -> torch.Tensor:
         return self._lazy_values.read().clone(memory_format=torch.contiguous_format)
 

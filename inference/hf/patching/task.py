@@ -7,6 +7,7 @@ import torch
 from ...engine.runner import Runner
 from ...families.family import Family
 from ...system import budget
+from .. import compat
 from ..skeleton import rebuild_from_config
 from . import stock_code
 from .padding import call_skipping_padding, unread_padding
@@ -83,7 +84,10 @@ class TaskForward(Replacement):
         )
         if not isinstance(mask, torch.Tensor):
             return False
-        if any(arguments.get(name) or getattr(config, name) for name in ("output_hidden_states", "output_attentions")):
+        if any(
+            arguments.get(name) or compat.config_option(config, name)
+            for name in ("output_hidden_states", "output_attentions")
+        ):
             return False
         unread = self._from_first_token
         if self._per_token and arguments.get("labels") is None:

@@ -142,6 +142,8 @@ def _lora_layers(modules: dict[str, nn.Module]) -> dict[str, Any]:
 def has_user_hooks(module: nn.Module) -> bool:
     """Tell whether the module has forward hooks, apart from ours, and those that transformers leaves after collecting
     states."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
     hooks = (hook for name in _HOOKS for hook in vars(module)[name].values() if hook is not pass_names)
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
