@@ -21,7 +21,6 @@ from inference import InferenceConfig, init_inference
 from inference.batching import attention_schedule
 from inference.bench import limits, ops, random_model, speed
 from inference.engine import runner
-from inference.ops import SoftmaxOp
 from inference.ops.plan import gpu_product
 from inference.ops.plan.linear import LinearOp
 from inference.ops.verify import verdicts
@@ -218,9 +217,8 @@ def standalone_ops(device: torch.device) -> None:
     ops.SCORES = (16, 16, 1024, 1024) if device.type == "cuda" else (2, 2, 8, 8)
     for dtype in (torch.bfloat16, torch.float32) if device.type == "cuda" else (torch.bfloat16,):
         cases = {case.name: case for case in ops.dense_cases(device, dtype)}
-        # The other softmax is causal, so it reads half as much as the copy that it is compared with.
-        plain = ops.Case("plain softmax", cases["softmax"].x, SoftmaxOp(), lambda x: x.softmax(-1))
-        for case in plain, cases["softmax"], cases["layer_norm"], cases["rms_norm"]:
+        # "softmax" is causal, so it reads half as much as the copy that it is compared with.
+        for case in map(cases.__getitem__, ("plain_softmax", "softmax", "layer_norm", "rms_norm")):
             row = ops.measure(case)
             verdict(f"{case.name} {row['dtype']} over a copy", row["vs_copy"], 0.9)
             if "compile_error" in row:

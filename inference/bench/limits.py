@@ -1,6 +1,5 @@
 """Measures the hardware's memory bandwidth and peak FLOP/s (its roofline), on the threads that run the kernels."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from .. import env
 from ..config import DTYPE_NAMES
 from ..runtime import backend, plan
 from ..system import huge_pages, threads
+from . import timer
 
 _BUFFER_BYTES = 512 << 20  # Far more than any cache.
 
@@ -25,14 +25,21 @@ class Gauge:
 
     def read(self, tries: int = 5) -> float:
         """Return the work per second in the fastest try of the fastest variant."""
-        return self._amount / min(self._seconds(variant) for variant in self._variants for _ in range(tries))
+        times = (device_seconds(variant, self._device) for variant in self._variants for _ in range(tries))
+        return self._amount / min(times)
 
-    def _seconds(self, work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
-        return time.perf_counter() - start
+
+def device_seconds(call: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Return the mean time of `repeats` calls in a row, with the wait for the work that they queue on the device."""
+    synchronize = torch.get_device_module(device).synchronize
+
+    def run() -> None:
+        for _ in range(repeats):
+            call()
+        synchronize(device)
+
+    synchronize(device)
+    return timer.seconds(run) / repeats
 
 
 def bandwidth(device: torch.device) -> Gauge:

@@ -1,8 +1,6 @@
 """Times each op beside eager torch, torch.compile of the same formula, and a copy of the same bytes."""
 
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +14,12 @@ from .. import terminal
 from ..config import DTYPE_NAMES
 from ..nn import fuse_add_softmax_dropout
 from ..ops import LayerNormOp, MaskOp, RMSNormOp, SoftmaxOp
+from . import timer
+from .limits import device_seconds
 
 SCORES = (8, 12, 512, 512)
 SPECTROGRAM = (64, 80, 4000)
 ROUNDS = 9
-
-# Used only by --json, whose fields must stay compatible with earlier releases.
-_TARGETS = {"softmax": {"vs_compiled": 1.5, "vs_copy": 0.5}, "layer_norm": {"vs_copy": 0.7}}
 
 
 @dataclass(frozen=True)
@@ -38,24 +35,27 @@ class Case:
     share: float = 1.0
     """The fraction of `x` that the op has to touch."""
 
+    def calls(self) -> dict[str, Callable[[], Tensor]]:
+        """Return the ways to time: our op, that op with `out=`, torch's formula, and a copy of as many bytes."""
+        source = self.x.flatten()[: round(self.share * self.x.numel())]
+        out = torch.zeros_like(source)
+        calls: dict[str, Callable[[], Tensor]] = {"ours": partial(self.ours, self.x)}
+        calls |= {"eager": partial(self.formula, self.x), "copy": partial(out.copy_, source)}
+        return calls | ({"out": partial(self.ours, self.x, out=out.view_as(self.x))} if self.writes == "out" else {})
+
 
 def measure_all() -> dict[str, Any]:
     """Return the report that `bench --ops --json` prints."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     rows: list[dict[str, Any]] = []
     with torch.no_grad():
-        for dtype in (torch.float32, torch.bfloat16):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
             rows += map(measure, terminal.progress(list(dense_cases(device, dtype)), DTYPE_NAMES[dtype]))
         small, large = map(measure, span_cases(device))
     return {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
         "rows": [*rows, small, large],
-        "targets": [
-            {"op": row["op"], "dtype": row["dtype"], "ratio": ratio, "target": target, "measured": row.get(ratio)}
-            for row in rows
-            for ratio, target in _TARGETS.get(row["op"], {}).items()
-        ],
         "spans": {"masked_ratio": large["bytes"] / small["bytes"], "time_ratio": large["ours_ms"] / small["ours_ms"]},
     }
 
@@ -75,6 +75,7 @@ def dense_cases(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
         partial(SoftmaxOp(), attn_mask=mask, alibi=alibi, triangular=True, layer_scale=0.125),
         lambda x: (x * 0.125 + alibi + mask).masked_fill(future, -math.inf).softmax(-1),
     )
+    yield Case("plain_softmax", x, SoftmaxOp(), lambda x: x.softmax(-1))
     yield Case(
         "softmax_dropout",
         x,
@@ -123,35 +124,18 @@ def _fill_spans(starts: list[Tensor], widths: list[Tensor], x: Tensor) -> Tensor
 
 
 def measure(case: Case) -> dict[str, Any]:
-    x, source = case.x, case.x.flatten()[: round(case.share * case.x.numel())]
-    out = torch.zeros_like(source)
-    row: dict[str, Any] = {"op": case.name, "dtype": DTYPE_NAMES[x.dtype], "shape": [*x.shape], "bytes": out.nbytes}
-    calls = {"ours": partial(case.ours, x), "eager": partial(case.formula, x), "copy": partial(out.copy_, source)}
-    if case.writes == "out":
-        calls["out"] = partial(case.ours, x, out=out.view(x.shape))
+    x, calls = case.x, case.calls()
+    row: dict[str, Any] = {"op": case.name, "dtype": DTYPE_NAMES[x.dtype], "shape": [*x.shape]}
+    row["bytes"] = round(case.share * x.numel()) * x.itemsize
     try:
         compiled = partial(torch.compile(case.formula, fullgraph=True, dynamic=False), x)
         compiled()
         calls["compiled"] = compiled
     except RuntimeError as error:  # torch.compile needs a compiler, which a machine on the fallback may lack.
         row["compile_error"] = str(error).strip().partition("\n")[0]
-    times = _median_times(calls, x.device)
-    row |= {f"{name}_ms": value for name, value in times.items()}
+    repeats = 20 if x.is_cuda else 1  # A GPU would otherwise wait for each launch.
+    runs = {name: partial(device_seconds, call, x.device, repeats) for name, call in calls.items()}
+    times = timer.medians(timer.interleave(runs, ROUNDS))
+    row |= {f"{name}_ms": 1000 * seconds for name, seconds in times.items()}
     row |= {f"vs_{name}": times[name] / times["ours"] for name in ("eager", "compiled") if name in times}
     return row | {"vs_copy": times["copy"] / times.get("out", times["ours"])}
-
-
-def _median_times(calls: dict[str, Any], device: torch.device) -> dict[str, float]:
-    """Return each call's median milliseconds. The calls are interleaved, so that a slowdown affects them all."""
-    repeats = 20 if device.type == "cuda" else 1  # A GPU would otherwise wait for each launch.
-    synchronize = torch.get_device_module(device).synchronize
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(1 + ROUNDS):
-        for name, call in calls.items():
-            synchronize()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            synchronize()
-            times[name].append((time.perf_counter() - start) * 1e3 / repeats)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}

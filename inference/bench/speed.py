@@ -1,7 +1,6 @@
 """Times `generate` from outside, token by token, and counts the weight bytes that a token costs."""
 
 import math
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..families import multimodal
 from ..layers.moe import Moe
 from ..weights.packed import MixedWeight
 from ..weights.quantized import SPLIT_INT8
+from . import timer
 
 TIMING_CONFIG: dict[str, Any] = {"speculate": False, "prefix_cache_mb": 0}
 """Config overrides for timing. Speculative decoding would inflate the speed of a model that repeats itself, and prefix
@@ -39,7 +39,7 @@ class _TimingStreamer:
         self._inner = inner
 
     def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
+        self.times.append(timer.now())
         if self._inner is not None:
             self._inner.put(tokens)
 
@@ -53,9 +53,9 @@ def timed_generate(model: Any, ids: torch.Tensor, new_tokens: int, streamer: Any
     ids, clock = ids.to(model.device), _TimingStreamer(streamer)
     greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     options = greedy | {"attention_mask": torch.ones_like(ids)} | options
-    steps, start = _decode_steps(model), time.perf_counter()
+    steps, start = _decode_steps(model), timer.now()
     sequences = model.generate(ids, max_new_tokens=new_tokens, streamer=clock, return_dict_in_generate=False, **options)
-    total = time.perf_counter() - start
+    total = timer.now() - start
     _, first, *later = clock.times
     step = (later[-1] - first) / len(later) if later else None
     passes = _decode_steps(model) - steps or 1 + len(later)

@@ -1,6 +1,5 @@
 """The workloads of `bench` for encoder-decoder and vision models, which are timed as whole calls."""
 
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from .. import families
 from ..hf.inputs import Request, image_shape, moved, spectrogram_shape
 from ..spec import StackSpec
+from . import speed, timer
 
 
 def random_request(config: Any, kind: str, length: int) -> Request:
@@ -52,13 +52,13 @@ class Call:
 
     def time(self, model: Any) -> tuple[float, float]:
         inputs = moved({name: x.expand(self.rows, *x.shape[1:]) for name, x in self.request.items()}, model)
-        start = time.perf_counter()
+        start = timer.now()
         if self.new_tokens:
             model.generate(**inputs, **fixed_length_options(model, self.new_tokens, self.beams)).cpu()
         else:
             # Reading a value waits for the device.
             tree_leaves(getattr(model, "get_image_features", model)(**inputs))[0].flatten()[0].item()
-        elapsed = time.perf_counter() - start
+        elapsed = timer.now() - start
         return elapsed, elapsed
 
     def min_work(self, skeleton: Any) -> tuple[float, float, float]:
@@ -81,12 +81,14 @@ class Call:
         step = weights + 2 * (length + self.new_tokens / 2) * _attention_width(decoder)
         return encoding + 2 * length * cross, 2 * step * self.beams * self.new_tokens, weights
 
-    def min_seconds(self, skeleton: Any, weight_size: float, bytes_per_s: float, flops_per_s: float) -> float:
-        """Return the roofline time: the encoder is compute-bound, and decoding is compute- or memory-bound."""
-        encoding, decoding, weights = self.min_work(skeleton)
-        return encoding / flops_per_s + max(
-            decoding / flops_per_s, self.new_tokens * weights * weight_size / bytes_per_s
-        )
+    def min_seconds(self, engine: Any, bytes_per_s: float, flops_per_s: float) -> float | None:
+        """Return the roofline time: the encoder is compute-bound, and decoding is compute- or memory-bound.
+        It is None for a model that is not fused, whose layers are unknown."""
+        if (weight_size := speed.weight_size(engine)) is None:
+            return None
+        encoding, decoding, weights = self.min_work(engine.module)
+        reading = self.new_tokens * weights * weight_size / bytes_per_s
+        return (encoding / flops_per_s + max(decoding / flops_per_s, reading)) / engine.inference_config.mp_size
 
 
 def fixed_length_options(model: Any, new_tokens: int, beams: int) -> dict[str, Any]:

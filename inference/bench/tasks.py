@@ -1,8 +1,8 @@
 """Measures the gain of speculative decoding (drafts) and prefix caching (reuse) on real prompts.
 Every other timing turns them off."""
 
-import statistics
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from .. import terminal
 from ..hf.chat import ChatTemplate
-from . import speed
+from . import speed, timer
 
 SHARED_TOKENS, NEW_TOKENS = 1500, 20
 MIN_POSITIONS = 2048
@@ -44,8 +44,9 @@ def drafts(engine: Any, tokenizer: Any, new_tokens: int, repeats: int) -> list[d
     try:
         answer(prompts()["code edit"][0], True)  # Records the plans of every size.
         for task, texts in terminal.progress(list(prompts().items()), "drafts"):
-            pairs = [[(answer(text, False), answer(text, True)) for _ in range(repeats)] for text in texts]
-            plain, drafted = ([_median_run([pair[side] for pair in runs]) for runs in pairs] for side in (0, 1))
+            runs = {(text, on): partial(answer, text, on) for text in texts for on in (False, True)}
+            results = timer.interleave(runs, repeats, warm_up=False)
+            plain, drafted = ([_median_run(results[text, on]) for text in texts] for on in (False, True))
             rows.append({"task": task, **_compare(plain, drafted)})
     finally:
         runner.config = config
@@ -82,12 +83,13 @@ def reuse(engine: Any, tokenizer: Any, repeats: int) -> dict[str, float]:
         ids = torch.tensor([text[:SHARED_TOKENS] + text[ending * NEW_TOKENS :][:NEW_TOKENS]])
         return 1000 * speed.timed_generate(engine, ids, 1, tokenizer=tokenizer).first
 
-    pairs = []
-    for _ in terminal.progress(range(1 + repeats), "reuse"):
+    def uncached() -> float:
         engine._runner.prefix_cache.clear()
-        pairs.append((first_token(1), first_token(2)))
-    fresh, reused = map(statistics.median, zip(*pairs[1:], strict=True))
-    return {"fresh_ms": fresh, "reused_ms": reused, "speedup": fresh / reused}
+        return first_token(1)
+
+    runs = {"fresh_ms": uncached, "reused_ms": lambda: first_token(2)}
+    times = timer.medians(timer.interleave(runs, repeats, progress=partial(terminal.progress, label="reuse")))
+    return times | {"speedup": times["fresh_ms"] / times["reused_ms"]}
 
 
 def describe_reuse(result: dict[str, float]) -> str:

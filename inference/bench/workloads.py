@@ -1,12 +1,11 @@
 """The workloads of `bench` for decoders and text encoders, and the minimum work that each one takes."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from . import speed
+from . import speed, timer
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,8 @@ class Workload:
             result = speed.timed_generate(model, ids, self.new_tokens, **sampling)
             return result.step or result.total, result.total
         mask = torch.ones_like(ids)
-        start = time.perf_counter()
-        hidden = model.base_model(input_ids=ids, attention_mask=mask)[0]
-        hidden[0, 0, 0].item()  # Reading a value waits for the device.
-        elapsed = time.perf_counter() - start
+        # Reading a value waits for the device.
+        elapsed = timer.seconds(lambda: model.base_model(input_ids=ids, attention_mask=mask)[0][0, 0, 0].item())
         return elapsed, elapsed
 
     def flops(self, skeleton: Any) -> float:
@@ -63,3 +60,8 @@ class Workload:
             keys = self.length / 2 if self.new_tokens else self.length
         attention = 2 * config.num_hidden_layers * config.hidden_size * keys
         return 2 * (self.tokens * (matrices + attention) + (self.rows * head.weight.numel() if self.new_tokens else 0))
+
+    def min_seconds(self, engine: Any, bytes_per_s: float, flops_per_s: float) -> float:
+        """Return the roofline time of one pass: that of reading the weights, or of the arithmetic if that is longer."""
+        flops = self.flops(engine.module) / engine.inference_config.mp_size
+        return max(speed.streamed_bytes(engine, self.screened) / bytes_per_s, flops / flops_per_s)

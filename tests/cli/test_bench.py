@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from inference.bench import footprint, limits, random_model, speed, workloads
+from inference.bench import footprint, limits, random_model, tasks, timer, workloads
 from inference.cache.prefix import PrefixCache
 from inference.engine.speculative import NgramDrafter
 from tests import tiny
@@ -18,9 +18,7 @@ QUICK = ("--new-tokens", 4, "--repeats", 1, "--batch", 2)
 def known_machine(monkeypatch):
     """Fake a clock that advances 10 ms at every reading, and hardware limits of 1 GB/s and 2 GFLOP/s."""
     ticks = itertools.count()
-    clock = SimpleNamespace(perf_counter=lambda: next(ticks) / 100)
-    for module in (speed, workloads):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(timer, "perf_counter", lambda: next(ticks) / 100)
     monkeypatch.setattr(limits, "bandwidth", lambda device: fake_gauge(1e9))
     monkeypatch.setattr(limits, "arithmetic", lambda device, dtype: fake_gauge(2e9))
 
@@ -31,8 +29,8 @@ def fake_gauge(*rates):
 
 
 def test_the_hardware_limit_is_the_median_of_its_readings(cli, bert, monkeypatch):
-    monkeypatch.setattr(limits, "bandwidth", lambda device: fake_gauge(9e9, 1e9, 3e9))
-    report = cli("bench", "--model", bert, "--repeats", 2, "--no-stock", "--json").json()
+    monkeypatch.setattr(limits, "bandwidth", lambda device: fake_gauge(7e9, 9e9, 1e9, 3e9))  # One warms up.
+    report = cli("bench", "--model", bert, "--repeats", 3, "--no-stock", "--json").json()
     assert report["limits"] == {"gb_per_s": 3, "gflop_per_s": 2}
 
 
@@ -103,7 +101,7 @@ def test_drafts_and_reuse_are_timed_apart(cli, tmp_path, monkeypatch):
         patch.setattr(PrefixCache, "find", pytest.fail)
         assert "drafts" not in cli(*options, "--workloads", "decode", "prefill", "--json").json()
     report = cli(*options, "--json").json()
-    assert [row["task"] for row in report["drafts"]] == ["code edit", "correction", "summary", "chat"]
+    assert [row["task"] for row in report["drafts"]] == list(tasks.prompts())
     assert all(row["text"] == "the same" and row["tokens_per_step"] >= 1 for row in report["drafts"])
     assert report["reuse"]["speedup"] == pytest.approx(1)
     out = cli(*options, "--workloads", "reuse").out

@@ -22,15 +22,12 @@ def test_each_op_is_timed_against_its_own_formula():
             assert (ours == 0).float().mean() == pytest.approx(case.share)
 
 
-def test_the_report_holds_every_time_and_target(cli):
+def test_the_report_holds_every_time(cli):
     report = cli("bench", "--ops", "--json").json()
-    assert len(report["rows"]) == 14
+    assert len(report["rows"]) == 23
     assert all(row[f"{name}_ms"] > 0 for row in report["rows"] for name in ("ours", "eager", "compiled", "copy"))
     softmax = report["rows"][0]
-    assert [(goal["target"], goal["measured"]) for goal in report["targets"][:2]] == [
-        (1.5, softmax["compiled_ms"] / softmax["ours_ms"]),
-        (0.5, softmax["copy_ms"] / softmax["out_ms"]),
-    ]
+    assert softmax["vs_copy"] == pytest.approx(softmax["copy_ms"] / softmax["out_ms"])
     assert report["spans"]["masked_ratio"] == pytest.approx(0.4375 / 0.049375, rel=0.01)
 
 
@@ -41,5 +38,4 @@ def test_the_table_says_when_torch_cannot_compile(monkeypatch, cli):
     monkeypatch.setattr(torch, "compile", refuse)
     text = cli("bench", "--ops").out
     assert "torch.compile failed: no compiler" in text
-    assert "target" not in text
     assert "layer_norm_residual" in text
