@@ -50,8 +50,8 @@ test-slow: setup
 wheel:
 	$(PYTHON) -m scripts.make_wheel
 
-# TEXTS is a folder with lambada_test.jsonl and wikitext2_test.txt. A second run goes on where the first stopped.
+# TEXT, if given, is the file of prose to run on. A second run goes on where the first stopped.
 figures: setup
-	$(PYTHON) scripts/figures.py "$${TEXTS:?name the folder of texts: make figures TEXTS=folder}"
+	$(PYTHON) -m benchmarks figures $(if $(TEXT),--text "$(TEXT)")
 
 include $(wildcard tests/*.mk tests/cuda/*.mk)

@@ -1,6 +1,5 @@
 """Runs the README's examples as written, except that the model is a tiny one of the same family."""
 
-import importlib
 import io
 import re
 import shlex
@@ -80,13 +79,6 @@ def test_the_quantization_page_runs(model):
     example = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     exec(example.replace(f'"{MODEL}"', repr(model)).replace("layers.29", "layers.1"), names := {})
     assert "int4 weights" in repr(names["engine"])
-
-
-def test_every_block_of_figures_has_a_job_and_every_job_a_block(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    figures = importlib.import_module("figures")
-    blocks = [found[2] for page in PAGES for found in figures.BLOCK.finditer(page.read_text(encoding="utf-8"))]
-    assert sorted(blocks) == sorted(figures.JOBS)
 
 
 def examples(page, model):

@@ -13,11 +13,11 @@ import tokenizers
 import torch
 import transformers
 
+from benchmarks.schemas import SCHEMAS, WORD, record
 from inference import from_pretrained, init_inference, parse_reply
 from inference.engine.batch import ScheduledBatch
 from inference.hf.generation.structured import GrammarProcessor, mask_maker
 from inference.hf.grammar import GrammarError
-from scripts.sample_schemas import SCHEMAS, WORD, record
 
 from ..serve import running
 from . import real_templates

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from openai.types.chat import ChatCompletion
 
-from scripts.sample_schemas import SCHEMAS
+from benchmarks.schemas import SCHEMAS
 
 from ..hf.test_structured import Pet, check, decoder
 from . import running

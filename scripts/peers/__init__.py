@@ -1,1 +1,0 @@
-"""The comparison with other CPU inference engines, behind scripts/compare_peers.py."""
