@@ -143,6 +143,9 @@ class Execution(_Frozen):
     speculate: bool = Field(
         default=True, description="Draft from the text and a checkpoint's MTP head; the tokens stay the same"
     )
+    draft_model: Any = Field(
+        default=None, description="A small model that drafts for every request: an id, a path or a converted model"
+    )
     prefix_cache_mb: float = Field(
         default=512, ge=0, description="Memory for keys and values kept from earlier requests; 0 turns reuse off"
     )
@@ -186,6 +189,14 @@ class Execution(_Frozen):
             value = {"auto": None, "true": True, "false": False}.get(value.strip().lower(), value)
         return value if value is None or isinstance(value, int | Batches) else Batches(value)
 
+    @field_validator("draft_model", mode="before")
+    @classmethod
+    def _parse_draft_model(cls, value: Any) -> Any:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not (value is None or isinstance(value, torch.nn.Module) or (isinstance(value, str) and value.strip())):
+            raise ValueError(f"draft_model takes a model's id, a path or a converted model, not {value!r:.60}")
+        return value
+
     @field_validator("keep_precision", mode="before")
     @classmethod
     def _parse_patterns(cls, value: Any) -> Any:
@@ -207,6 +218,10 @@ class Execution(_Frozen):
     @field_serializer("calibrate", when_used="json-unless-none")
     def _serialize_calibrate(self, value: bool | str | Batches) -> bool | str:
         return value if isinstance(value, str) else bool(value)
+
+    @field_serializer("draft_model", when_used="json-unless-none")
+    def _serialize_draft_model(self, value: Any) -> str | None:
+        return value if isinstance(value, str) else getattr(value, "name_or_path", None) or None
 
     @field_serializer("dtype", "kv_dtype", "device", when_used="json-unless-none")
     def _serialize_as_str(self, value: torch.dtype | torch.device) -> str:

@@ -5,6 +5,7 @@
 
 #include "kernel.h"
 #include "params/collective.h"
+#include "params/draft.h"
 #include "params/element.h"
 #include "params/linear.h"
 #include "params/lora.h"
@@ -82,12 +83,21 @@ PYBIND11_MODULE(kernels, module) {
         py::gil_scoped_release released;
         fi::replay(self.list, threads, stream);
       });
+  // Runs the parts in order, again and again, until their kernels clear the flag in host memory.
+  module.def("repeat", [](int threads, uintptr_t stream, uintptr_t flag, const py::args& arguments) {
+    std::vector<const Calls*> parts;
+    for (const py::handle part : arguments) parts.push_back(part.cast<const Calls*>());
+    py::gil_scoped_release released;
+    while (*reinterpret_cast<const int64_t*>(flag))
+      for (const Calls* part : parts) fi::replay(part->list, threads, stream);
+  });
   using namespace py::literals;
   module.attr("structs") =
       py::dict("Step"_a = layout<fi::Step>(), "Token"_a = layout<fi::Token>(),
                "CacheLayer"_a = layout<fi::CacheLayer>(), "SampleSettings"_a = layout<fi::SampleSettings>(),
                "StateLink"_a = layout<fi::StateLink>(), "Mailbox"_a = layout<fi::Mailbox>(),
-               "LoraMatrix"_a = layout<fi::LoraMatrix>(), "LoraRow"_a = layout<fi::LoraRow>());
+               "LoraMatrix"_a = layout<fi::LoraMatrix>(), "LoraRow"_a = layout<fi::LoraRow>(),
+               "DraftLoop"_a = layout<fi::DraftLoop>(), "DraftSequence"_a = layout<fi::DraftSequence>());
   module.attr("enums") =
       py::dict("ElementType"_a = split(fi::kElementTypeNames), "NormKind"_a = split(fi::kNormKindNames),
                "Activation"_a = split(fi::kActivationNames), "Fault"_a = split(fi::kFaultNames));

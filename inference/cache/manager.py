@@ -37,7 +37,7 @@ _NEVER_FITS = -1  # Below any count, so it wins the minimum over ranks, and all 
 
 @dataclass(eq=False)
 class SequenceCache:
-    """The manager's record of one sequence. The engine sets `namespace` and `media` and fills `mtp`, but no more."""
+    """The manager's record of one sequence. The engine sets only `namespace`, `media`, `mtp` and `draft`."""
 
     tokens: list[int]
     """The sequence's own list, which grows as it generates."""
@@ -68,6 +68,8 @@ class SequenceCache:
     so that the next prompt with this prefix finds it."""
     mtp: MtpCache = field(default_factory=MtpCache)
     """What a multi-token prediction head keeps. Its size is bounded, and no memory is set aside for it."""
+    draft: "SequenceCache | None" = None
+    """A draft model's cache for the same sequence. It is released and freed with this one."""
 
     def __post_init__(self) -> None:
         self.state = self.initial
@@ -132,8 +134,10 @@ class CacheManager:
     def release(self, cache: SequenceCache, save_prefix: bool) -> None:
         """End a finished sequence's reservation, and free its state unless the caller will read it."""
         if save_prefix:
-            self._save_prefix(cache, cache.state)
+            for saved in filter(None, (cache.draft, cache)):
+                self._save_prefix(saved, saved.state)
         if cache.keep_cache:
+            self.free_draft(cache)
             cache.reserved_length = 0
         else:
             self.free(cache)
@@ -143,9 +147,15 @@ class CacheManager:
         self._set_state(cache, cache.initial)
         cache.reserved_length = cache.expected_fork_length = cache.branch_point = 0
         cache.mtp = MtpCache()
+        self.free_draft(cache)
         self._admitted.discard(cache)
         self._state_pool.trim(num_spare=len(self._admitted))
         self._last_view, self._freed_since_trim = None, True
+
+    def free_draft(self, cache: SequenceCache) -> None:
+        if cache.draft is not None:
+            self.free(cache.draft)
+            cache.draft = None
 
     def _missing_bytes(self, cache: SequenceCache, length: int) -> int:
         """Return how much more memory the cache will hold at its peak, on its way to `length` tokens."""

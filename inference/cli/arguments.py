@@ -189,6 +189,11 @@ def _add_sampling_options(parser: argparse.ArgumentParser) -> None:
     add("--min-p", type=share, metavar="X", help="sample among tokens at least X times as likely as the best")
     add("--repetition-penalty", type=positive, metavar="X", help="above 1, it discourages tokens that have occurred")
     add("--seed", type=_int_below(1 << 64), metavar="N", help="makes sampling repeatable")
+    _add_draft_option(parser)
+
+
+def _add_draft_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--draft-model", metavar="ID", help="a small model with the same tokenizer, to decode faster")
 
 
 def _add_chat_options(parser: argparse.ArgumentParser) -> None:
@@ -225,6 +230,7 @@ def _add_serve_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long requests may run on after SIGTERM or Ctrl-C (default: %(default)s)",
     )
+    _add_draft_option(parser)
     add("--dtype", help=f"{_DTYPES_HELP} (default: the model's own)")
     _add_engine_options(parser)
 

@@ -80,8 +80,10 @@ def _load(args: Namespace, names: list[str], config: InferenceConfig) -> "Models
             raise ValueError(f"The adapter {folder} needs one --model that generates text and is its base, {base}")
         adapters[candidates[0]][name] = folder
     served = [Served(*parts, args.truncate) for parts in zip(checkpoints, names, adapters, strict=True)]
+    if config.draft_model is not None and not decoders:
+        raise ValueError("--draft-model needs a --model that generates text")
     for one in served:
-        one.load(config)
+        one.load(config if one.generator else config.model_copy(update={"draft_model": None}))
     return Models(served)
 
 

@@ -27,7 +27,7 @@ def resolve(args: Namespace, dtype: str | None) -> InferenceConfig:
     elif args.gguf_file is not None:
         raise ValueError("--gguf-file needs --model, the repository or folder that holds the file")
     options = {name: getattr(args, name) for name in ("device", "calibrate", "keep_precision", "kv_dtype")}
-    options["dtype"] = dtype
+    options |= {"dtype": dtype, "draft_model": getattr(args, "draft_model", None)}
     config = load_config(args.config, **{name: value for name, value in options.items() if value is not None})
     processes = env.integer("WORLD_SIZE") or 1
     if config.mp_size not in (1, processes):

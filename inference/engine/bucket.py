@@ -8,6 +8,7 @@ from ..batching.adapters import RowAdapters, digests
 from ..batching.step import Step
 from ..cache.view import CacheView
 from ..layers.transformer import Transformer
+from ..ops.plan.draft_loop import DraftLoopOp
 from ..runtime.abi import Table
 from ..runtime.graph import Graphs
 from ..runtime.plan import Plan, Scratch, submit_python
@@ -45,6 +46,16 @@ class Bucket:
 
         self._replay(("decode", sampler.plan_key), body)
 
+    def draft(self, sampler: Sampler, loop: DraftLoopOp) -> None:
+        """Decode again and again, each time from the tokens just sampled, until `loop` ends."""
+
+        def body() -> None:
+            self._model(self.arena)
+            sampler.record(self.outputs, self.arena.step)
+            loop(self.arena.step, sampler.batch)
+
+        self._plan(("draft", sampler.plan_key), body, self.arena.step).repeat(loop.state.ctypes.data)
+
     def prefill(self, between_layers: Callable[[], None] | None = None) -> None:
         """Run the step's tokens until their states are cached. `between_layers` may end the run by raising."""
         if between_layers is None:
@@ -69,11 +80,14 @@ class Bucket:
 
         self._replay(("finish", sampler.plan_key), body)
 
-    def _replay(self, name: object, body: Callable[[], None], step: Step | None = None) -> None:
+    def _plan(self, name: object, body: Callable[[], None], step: Step) -> Plan:
         """A plan serves only steps of the kind, and caches of the dtype, that it was recorded with."""
-        step = step or self.arena.step
         key = name, step.cache.dtype, step.only_decodes, step.adapters.plan_key, self.arena.plan_key
-        plan = self.plans.get(key) or self.plans.setdefault(key, Plan(body, self._scratch))
+        return self.plans.get(key) or self.plans.setdefault(key, Plan(body, self._scratch))
+
+    def _replay(self, name: object, body: Callable[[], None], step: Step | None = None) -> None:
+        step = step or self.arena.step
+        plan = self._plan(name, body, step)
         if self._graphs is not None and plan.capturable:
             self._graphs.run(plan, step.rounded_count)
         else:

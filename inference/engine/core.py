@@ -4,13 +4,16 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..cache.manager import CacheManager
 from ..cache.mtp import MAX_UNREAD_STATES
 from ..cache.prefix import Namespace
 from ..ops.plan.sample_batch import Sample
 from .batch import Decode, ScheduledBatch
-from .mtp_drafter import MAX_SEQUENCES, MtpDrafter
+from .draft_model import ModelDrafter
+from .learned_drafter import MAX_SEQUENCES, LearnedDrafter
+from .mtp_drafter import MtpDrafter
 from .request import Request, Sequence
 from .runner import Runner
 from .sampler import NOT_FINITE
@@ -35,6 +38,7 @@ class EngineCore:
         self.cache_manager = CacheManager(runner.prefix_cache, runner.chunk_size, runner.ranks.all_min)
         self.scheduler = Scheduler(runner, self.cache_manager)
         self._mtp = None if runner.mtp is None else MtpDrafter(runner, runner.mtp)
+        self._model_drafters: WeakKeyDictionary[Runner, ModelDrafter] = WeakKeyDictionary()
         self._launched_ahead: ScheduledBatch | None = None
         """The next step, if the GPU has it already. The GPU then works while Python handles the last step's tokens."""
         self._updating = False
@@ -48,6 +52,8 @@ class EngineCore:
         for sequence in request.sequences:
             sequence.long_rope = self._model.uses_long_rope(sequence.next_position)
             sequence.cache.namespace = self._prefix_namespace(request, sequence, sequence.long_rope)
+            if sequence.drafter is not None and self._runner.config.speculate:
+                sequence.draft_model = sequence.draft_model or self._runner.draft_model
         self.scheduler.add(request)
         self._end_update()
 
@@ -110,7 +116,7 @@ class EngineCore:
         batch = launched or self.scheduler.schedule()
         if has_work := bool(batch):
             if launched is None and not batch.prefills:
-                add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows, self._mtp)
+                add_drafts(batch.decodes, self._runner, self.scheduler.max_decode_rows, self._drafters(batch))
             self._execute(batch, launched is not None, has_arrivals, unlocked)
         self._remove_finished()
         self._end_update()
@@ -179,6 +185,14 @@ class EngineCore:
         else:
             self.drop_launched_step()
 
+    def _drafters(self, batch: ScheduledBatch) -> list[LearnedDrafter]:
+        """Return the drafters of the step's draft models, and of the prediction head if there is one."""
+        models = {seq.draft_model.runner: seq.draft_model for _, seq, _ in batch.decodes if seq.draft_model}
+        for runner, model in models.items():
+            if runner not in self._model_drafters:
+                self._model_drafters[runner] = ModelDrafter(self._runner, model, self.cache_manager)
+        return [*filter(None, [self._mtp]), *(self._model_drafters[runner] for runner in models)]
+
     def _keep_states_for_mtp(self, batch: ScheduledBatch) -> None:
         """Have the step keep the hidden states that the head can use. Those of decode rows are computed anyway. Those
         of a prompt cost the rest of the last layer, so only its end gets them, and only while the head does well."""
@@ -188,11 +202,11 @@ class EngineCore:
             return
         for prefill in batch.prefills:
             sequence = prefill.sequence
-            will_draft = sequence.drafter is not None and sequence.params.max_new_tokens - sequence.num_generated > 2
+            will_draft = _uses_mtp(sequence) and sequence.params.max_new_tokens - sequence.num_generated > 2
             if will_draft and self._mtp.is_promising(sequence):
                 batch.keep_hidden_states(prefill, first_token=len(sequence.tokens) - MAX_UNREAD_STATES)
         for decode in batch.decodes:
-            if decode.sequence.drafter is not None:
+            if _uses_mtp(decode.sequence):
                 batch.keep_hidden_states(decode)
 
     def _may_abandon(self, batch: ScheduledBatch) -> bool:
@@ -219,7 +233,8 @@ class EngineCore:
             if needs_token_on_host or ends or not has_room or sequence.num_computed + 1 < len(sequence.tokens):
                 return None
         # Such a step has no drafts, so stop launching ahead when speculation would be faster.
-        if was_launched and would_draft(batch.decodes, self._runner, self.scheduler.max_decode_rows, self._mtp):
+        max_rows = self.scheduler.max_decode_rows
+        if was_launched and would_draft(batch.decodes, self._runner, max_rows, self._drafters(batch)):
             return None
         return ScheduledBatch([Decode(request, sequence, []) for request, sequence, _ in batch.decodes], previous=batch)
 
@@ -296,3 +311,8 @@ class EngineCore:
         launched = self._launched_ahead
         if launched and all(request.error or sequence.finish_reason for request, sequence, _ in launched.decodes):
             self.drop_launched_step()
+
+
+def _uses_mtp(sequence: Sequence) -> bool:
+    """A draft model takes the place of a multi-token prediction head."""
+    return sequence.drafter is not None and sequence.draft_model is None

@@ -4,6 +4,7 @@ A decode step with few rows is bound by memory, so further rows are cheap. Each 
 with arithmetic to spare, and most of a step on another.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ ESTIMATE_DECAY = 0.95
 TIMING_LIFETIME_STEPS = 512  # Costs change with the lengths of the sequences and with the machine's load.
 MIN_SPEEDUP = 1.04  # A smaller expected gain is within the error of the probabilities and the timings.
 UNTIMED_COST_DISCOUNT = 0.9  # A step size that has not been timed is assumed to be a little cheap, so that it is tried.
+_KEPT_TIMINGS = 16  # Enough to outlast a burst of other work on the machine.
 
 
 _Timings = dict[int, deque[tuple[int, float]]]
@@ -36,6 +38,7 @@ class DraftCosts:
         self._row_cost, self._num_steps = row_cost, 0
         self._step_timings: _Timings = {}
         self._pass_timings: _Timings = {}
+        self._last_larger_steps: tuple[object, dict[int, float]] = None, {}
 
     @property
     def uses_clock(self) -> bool:
@@ -44,11 +47,11 @@ class DraftCosts:
     def record(self, rows: int, seconds: float) -> None:
         self._num_steps += 1
         if rows <= MAX_DRAFT_ROWS:
-            self._step_timings.setdefault(rows, deque(maxlen=3)).append((self._num_steps, seconds))
+            self._step_timings.setdefault(rows, deque(maxlen=_KEPT_TIMINGS)).append((self._num_steps, seconds))
 
     def record_pass(self, rows: int, seconds: float) -> None:
-        """Record the time in which a multi-token prediction head has guessed one token for so many sequences."""
-        self._pass_timings.setdefault(rows, deque(maxlen=3)).append((self._num_steps, seconds))
+        """Record the time in which a draft model or a prediction head has guessed a token for so many sequences."""
+        self._pass_timings.setdefault(rows, deque(maxlen=_KEPT_TIMINGS)).append((self._num_steps, seconds))
 
     def step_cost(self, rows: int) -> float | None:
         """Return the cost of a decode step, or None if it has not been timed lately."""
@@ -57,7 +60,7 @@ class DraftCosts:
         return self._shortest(self._step_timings, rows)
 
     def pass_cost(self, rows: int) -> float | None:
-        """Return the cost of a pass of the head, or None if it has not been timed lately, or if no clock is used."""
+        """Return the cost of such a pass, or None if it has not been timed lately, or if no clock is used."""
         return self._shortest(self._pass_timings, rows) if self.uses_clock else None
 
     def best_choice(self, rows: int, accept_probs: Sequence[float], drafting_cost: float = 0.0) -> Choice:
@@ -66,19 +69,39 @@ class DraftCosts:
         `accept_probs` are those of the candidates, likeliest first. `drafting_cost` is that of guessing them."""
         if (plain := self.step_cost(rows)) is None:
             return Choice(0, 0.0)
-        timed = {size - rows: cost for size in range(rows + 1, MAX_DRAFT_ROWS + 1) if (cost := self.step_cost(size))}
+        timed = self._larger_steps(rows)
         tokens, best = float(rows), Choice(0, MIN_SPEEDUP * rows / (plain + drafting_cost))
         for count, accept_prob in enumerate(accept_probs, 1):
             tokens += accept_prob
-            nearest = min(timed, key=lambda size: abs(size - count), default=0)
-            row_cost = max(timed[nearest] - plain, 0) / nearest if nearest else 0.1 * plain / rows
-            cost = drafting_cost + timed.get(count, plain + count * row_cost * UNTIMED_COST_DISCOUNT)
+            untimed = count not in timed and count * _row_cost(rows, plain, timed, count) * UNTIMED_COST_DISCOUNT
+            cost = drafting_cost + timed.get(count, plain + untimed)
             if tokens / cost > best.rate:
                 best = Choice(count, tokens / cost)
         return best
+
+    def row_cost(self, rows: int, count: int) -> float:
+        """Return the cost of each of `count` draft tokens that are added to a step of `rows`, or 0 if it is unknown."""
+        return _row_cost(rows, self.step_cost(rows) or 0.0, self._larger_steps(rows), count)
+
+    def _larger_steps(self, rows: int) -> dict[int, float]:
+        """Return the known costs of steps, by how many rows they have beyond `rows`. A size that seems to cost more
+        than a larger one was timed at a bad moment, and would never be tried again."""
+        key, costs = self._last_larger_steps
+        if key != (rows, self._num_steps):
+            costs, least = {}, math.inf
+            for size in range(MAX_DRAFT_ROWS, rows, -1):
+                if cost := self.step_cost(size):
+                    costs[size - rows] = least = min(least, cost)
+            self._last_larger_steps = (rows, self._num_steps), costs
+        return costs
 
     def _shortest(self, timings: _Timings, rows: int) -> float | None:
         """Return the shortest recent time: noise only adds time, as does recording a plan for a new size."""
         last = tuple(timings.get(rows, ()))
         recent = [seconds for step, seconds in last if self._num_steps - step < TIMING_LIFETIME_STEPS]
         return min(recent) if len(recent) > 1 else None
+
+
+def _row_cost(rows: int, plain: float, timed: dict[int, float], count: int) -> float:
+    nearest = min(timed, key=lambda size: (abs(size - count), size), default=0)
+    return max(timed[nearest] - plain, 0) / nearest if nearest else 0.1 * plain / rows

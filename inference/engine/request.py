@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from ..cached import cached_property
 from ..ops.plan.sample_batch import Int32s, LogitBias, SampleSettings, TokenLogprobs
 from ..runtime.abi import MAX_TOP_LOGPROBS
 from .media import MediaSpan
+
+if TYPE_CHECKING:
+    from .runner import DraftModel
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -152,6 +155,8 @@ class Sequence:
 
     def __init__(self, prompt: Prompt, params: SamplingParams, seed: int = 0, drafter: Drafter | None = None) -> None:
         self.prompt, self.params, self.seed, self.drafter = prompt, params, seed, drafter
+        self.draft_model: DraftModel | None = None
+        """It drafts beside `drafter`. If there is a drafter, the default is the engine's own draft model."""
         self.tokens, self.prompt_length = list(prompt.token_ids), len(prompt.token_ids)
         self.token_mask = params.new_token_mask(prompt.token_ids) if params.new_token_mask else None
         self.prefill_length = self.prompt_length - 1

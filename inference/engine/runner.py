@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import torch
@@ -25,6 +25,7 @@ from ..layers.arena import scratch_cache
 from ..layers.mtp import MtpHead
 from ..layers.transformer import Transformer
 from ..layers.vocabulary import whole_projection
+from ..ops.plan.draft_loop import DraftLoopOp
 from ..runtime.abi import TOKEN, Table
 from ..runtime.graph import Graphs, StreamOrder
 from ..runtime.plan import GRAPH_ROWS, Scratch
@@ -33,6 +34,14 @@ from .bucket import Bucket
 from .draft_costs import MAX_DRAFT_ROWS, DraftCosts
 from .sampler import MAX_LOGIT_ROWS, Sampler
 from .shared_passes import Pass, PassQueue
+
+
+class DraftModel(NamedTuple):
+    runner: "Runner"
+    first_position: int
+    """The position that it gives to a text's first token."""
+    max_tokens: int | None = None
+    """The most tokens that it may draft at once."""
 
 
 class Runner:
@@ -63,6 +72,9 @@ class Runner:
         """Whether a scheduler may launch a step before it has read the last one's tokens."""
         self.mtp = Runner(MtpHead(model), config) if MtpHead.is_in(model) else None
         """The runner of the model's multi-token prediction head, if it has one."""
+        self.draft_model: DraftModel | None = None
+        self.loops_natively = model.target.name == "cpu" and self.ranks.size == 1 and not model.target.flags.fallback
+        """Whether it can decode several tokens in one native call, as a draft model."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # The weights never change, so copies of a model share them.
@@ -78,11 +90,17 @@ class Runner:
     def sampler(self) -> Sampler:
         return Sampler(self.model, MAX_DRAFT_ROWS if isinstance(self.model, MtpHead) else MAX_LOGIT_ROWS)
 
+    @cached_property
+    def draft_loop(self) -> DraftLoopOp:
+        return DraftLoopOp(self.model.target, MAX_DRAFT_ROWS, [rope.dim for rope in self.model.ropes])
+
     def release(self) -> None:
         """Free the arenas, the plans and the kept prefixes. They are made again if needed."""
         self.prefix_cache.clear()
         if self.mtp is not None:
             self.mtp.release()
+        if self.draft_model is not None:
+            self.draft_model.runner.release()
         with self._lock:
             self._streams.finish()
             self._buckets.clear()

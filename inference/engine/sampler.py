@@ -28,6 +28,10 @@ def random_bits(seed: int, index: int) -> int:
     return bits ^ bits >> 31
 
 
+def random_uniform(seed: int, index: int) -> float:
+    return (random_bits(seed, index) >> 11) / (1 << 53)
+
+
 def sample_settings(
     sequence: Sequence, vocabulary: int, lookahead: abc.Sequence[int] = (), is_guess: bool = False
 ) -> SampleSettings:
@@ -37,7 +41,7 @@ def sample_settings(
     params, index = sequence.params, sequence.num_generated + len(lookahead)
     changes: dict[str, Any] = {}
     if params.temperature:
-        changes["uniform"] = (random_bits(sequence.seed, index) >> 11) / (1 << 53)
+        changes["uniform"] = random_uniform(sequence.seed, index)
     if params.has_penalties:
         changes["history"] = np.concatenate([sequence.token_array(), np.array(lookahead, np.int32)])
         changes["prompt_length"] = sequence.prompt_length
@@ -81,14 +85,15 @@ class Sampler:
         """What a recorded plan must have in common with the loaded rows, to serve them."""
         return self._only_argmax, *self.batch.optional_kernels
 
-    def load(self, rows: list[SampleSettings], needs_logits: bool) -> None:
-        """Set the next step's rows. `needs_logits` says that a caller will read some of `logits`."""
+    def load(self, rows: list[SampleSettings], needs_logits: bool = False, is_guess: bool = False) -> None:
+        """Set the next step's rows. `needs_logits` says that a caller will read some of `logits`. The logprobs of a
+        guess need not be exact."""
         self.batch.load(rows)
+        processes_logits, has_logprobs = self.batch.optional_kernels
         # In a purely greedy step, the LM head skips weights of the tokens that cannot win, so their logits are not
         # exact. Anything that changes or reads those logits rules that out.
-        self._only_argmax = not (
-            needs_logits or any(self.batch.optional_kernels) or any(row.temperature for row in rows)
-        )
+        reads_logits = needs_logits or (has_logprobs and not is_guess)
+        self._only_argmax = not (reads_logits or processes_logits or any(row.temperature for row in rows))
 
     def record(self, hidden: torch.Tensor, step: Step) -> None:
         """Run the LM head and the sampler on the step's last hidden states, or record them if a plan is being made."""

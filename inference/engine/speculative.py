@@ -7,7 +7,7 @@ draft. So the tokens are those of plain decoding, greedy or sampled.
 from ..system import budget
 from .batch import Decode
 from .draft_costs import ESTIMATE_DECAY, MAX_DRAFT_ROWS
-from .mtp_drafter import MtpDrafter
+from .learned_drafter import LearnedDrafter
 from .request import DraftToken, Sequence
 from .runner import Runner
 
@@ -18,13 +18,14 @@ _MAX_SEARCHED_NGRAM = 4  # Longer matches are found by following shorter ones.
 _MIN_ACCEPT_PROB = 0.1
 
 
-def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDrafter | None) -> None:
+def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int, learned: list[LearnedDrafter]) -> None:
     """Fill the spare rows of a memory-bound decode step with the likeliest draft tokens of any sequence."""
     if (spare_rows := min(MAX_DRAFT_ROWS, max_rows) - len(decodes)) <= 0:
         return
     limits = _draft_limits(decodes, runner, spare_rows)
     drafts = {sequence: _propose(sequence, runner, limit) for sequence, limit in limits.items()}
-    drafting_cost = 0.0 if mtp is None else mtp.improve(drafts, limits, spare_rows)
+    if drafting_cost := sum(drafter.improve(drafts, limits, spare_rows) for drafter in learned):
+        drafts = {sequence: _allowed(sequence, draft)[: limits[sequence]] for sequence, draft in drafts.items()}
     if candidates := [(token, decode) for decode in decodes for token in drafts[decode.sequence]]:
         candidates.sort(key=lambda candidate: -candidate[0].accept_prob)
         accept_probs = [token.accept_prob for token, _ in candidates[:spare_rows]]
@@ -33,15 +34,15 @@ def add_drafts(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDra
             decode.draft.append(token.token_id)
 
 
-def would_draft(decodes: list[Decode], runner: Runner, max_rows: int, mtp: MtpDrafter | None) -> bool:
-    """Tell whether a step with these sequences should have drafts, without running a prediction head."""
+def would_draft(decodes: list[Decode], runner: Runner, max_rows: int, learned: list[LearnedDrafter]) -> bool:
+    """Tell whether a step with these sequences should have drafts, without running any of the `learned`."""
     trial = [Decode(request, sequence, []) for request, sequence, _ in decodes]
-    add_drafts(trial, runner, max_rows, None)
-    if (has_drafts := any(decode.draft for decode in trial)) or mtp is None:
+    add_drafts(trial, runner, max_rows, [])
+    if (has_drafts := any(decode.draft for decode in trial)) or not learned:
         return has_drafts
     spare_rows = min(MAX_DRAFT_ROWS, max_rows) - len(decodes)
     limits = _draft_limits(decodes, runner, spare_rows)
-    return mtp.plan({sequence: [] for sequence in limits}, limits, spare_rows).depth > 0
+    return any(drafter.plan({seq: [] for seq in limits}, limits, spare_rows).depth for drafter in learned)
 
 
 def _draft_limits(decodes: list[Decode], runner: Runner, spare_rows: int) -> dict[Sequence, int]:
@@ -70,9 +71,12 @@ def _propose(sequence: Sequence, runner: Runner, max_tokens: int) -> list[DraftT
     draft = sequence.drafter.propose(sequence, max_tokens)
     if not all(0 <= token.token_id < runner.model.vocabulary for token in draft):
         draft = []
-    if sequence.token_mask is not None:
-        draft = sequence.token_mask.correct_draft(sequence.tokens[sequence.prompt_length :], draft)[:max_tokens]
-    return draft
+    return _allowed(sequence, draft)[:max_tokens]
+
+
+def _allowed(sequence: Sequence, draft: list[DraftToken]) -> list[DraftToken]:
+    mask = sequence.token_mask
+    return draft if mask is None else mask.correct_draft(sequence.tokens[sequence.prompt_length :], draft)
 
 
 class NgramDrafter:

@@ -175,7 +175,9 @@ class InferenceEngine(nn.Module):
         parts.append(f"{store.precision.weights.name} weights in {sum(part.nbytes for part in stores):,} bytes")
         if any(part.narrowed for part in stores):
             parts.append("stored as bf16 where that is exact")
-        if any(runner.mtp for runner in self._runners):
+        if any(runner.draft_model for runner in self._runners):
+            parts.append("drafts with a draft model")
+        elif any(runner.mtp for runner in self._runners):
             parts.append("drafts with its MTP head")
         if self.backend != "torch" and on_torch:
             parts.append(f"on torch: {'/'.join(sorted(on_torch))}")

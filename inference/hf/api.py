@@ -12,7 +12,7 @@ from ..config import ConfigSource, InferenceConfig, load_config
 from ..engine import InferenceEngine
 from ..families.family import UnsupportedModel
 from . import sentence_models
-from .conversion import holders
+from .conversion import drafting, holders
 from .conversion.convert import convert
 from .conversion.origin import Origin
 from .generation.structured import TOKENIZER_LOADER
@@ -109,8 +109,13 @@ def make_engine(
     adapter: AdapterFolder | None = None,
 ) -> InferenceEngine:
     """Convert the origins' models. `adapter` is attached to the first afterwards, when all its weights are real."""
+    draft_model = None
+    if config.draft_model is not None and config.speculate:
+        draft_model = drafting.prepare(origins[0], config, partial(_load_draft_model, flags=flags))
     with peft_layers.lora_detached([origin.model for origin in origins]):
         settings, runners, linear, towers = convert(model, origins, config, flags)
+    if draft_model is not None:
+        drafting.attach(origins[0].model, draft_model)
     peft_model.connect_wrappers(model if isinstance(model, nn.Module) else model.model)
     if adapter is not None:
         adapter.attach(origins[0].model)
@@ -119,3 +124,13 @@ def make_engine(
     return InferenceEngine(
         model, settings, *runners, linear=linear, towers=towers, save=save_packed, change=holders.change
     )
+
+
+def _load_draft_model(name: str, settings: InferenceConfig, check: drafting.Check, flags: env.Flags) -> InferenceEngine:
+    """Open a draft model, and `check` it before it is packed. One that is already quantized keeps its weights."""
+    pretrained = open_pretrained(Location(name))
+    if pretrained.weights_dtype or pretrained.quantization:
+        settings = load_config(settings, dtype=None)
+    settings = pretrained.settings(settings)
+    check(origin := pretrained.origin(settings))
+    return make_engine(origin.model, [origin], settings, flags, pretrained.adapter)

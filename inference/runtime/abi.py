@@ -30,6 +30,23 @@ SAMPLE_SETTINGS = np.dtype(
         *((name, np.int64) for name in ("banned_ids", "banned_count", "mask", "top_logprobs")),
     ]
 )
+MAX_DRAFT_DEPTH = 8
+CONFIDENCE_BINS = 8
+DRAFT_LOOP = np.dtype(
+    [
+        *((name, np.int64) for name in ("running", "sequences", "passes", "max_passes")),
+        *((name, np.float64) for name in ("pass_cost", "row_cost")),
+    ]
+)
+DRAFT_SEQUENCE = np.dtype(
+    [
+        ("uniforms", np.float64, MAX_DRAFT_DEPTH),
+        *((name, np.int64, MAX_DRAFT_DEPTH) for name in ("states", "token_ids")),
+        ("logprobs", np.float64, MAX_DRAFT_DEPTH),
+        ("hit_rates", np.float64, CONFIDENCE_BINS),
+        *((name, np.float64) for name in ("mean_hit_rate", "accept_prob")),
+    ]
+)
 MAILBOX = np.dtype([("round", np.int64), ("sizes", np.int64, 2), ("fault", np.int64), ("peer", np.int64)])
 MAILBOX_BYTES = 128
 
@@ -48,6 +65,8 @@ _STRUCTS = dict(
     Mailbox=MAILBOX,
     LoraMatrix=LORA_MATRIX,
     LoraRow=LORA_ROW,
+    DraftLoop=DRAFT_LOOP,
+    DraftSequence=DRAFT_SEQUENCE,
 )
 _ENUMS = dict(ElementType=tuple(_ELEMENTS.values()), NormKind=NORM_KINDS, Activation=ACTIVATIONS, Fault=FAULTS)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,6 +73,12 @@ class Plan:
     def __call__(self) -> None:
         for segment in self.segments:
             segment()
+
+    def repeat(self, flag_address: int) -> None:
+        """Replay a `native` plan on the CPU, in one call, until its kernels clear the int64 at this address."""
+        segments = cast(list[_Segment], self.segments)
+        backend, calls = segments[0].backend, (segment.calls for segment in segments)
+        backend.launch(backend.module.repeat, segments[0].device, None, flag_address, *calls)
 
 
 def bind(backend: Backend, kernel: str, fields: dict[str, Any]) -> Any:

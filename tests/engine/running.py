@@ -116,6 +116,7 @@ def interrupting(should_interrupt):
 INTERRUPTED_FILES = (
     *(f"inference/engine/{name}.py" for name in ("batch", "core", "request", "scheduler", "shared")),
     *(f"inference/{name}.py" for name in ("cache/mtp", "engine/mtp_drafter", "engine/mtp_passes")),
+    *(f"inference/engine/{name}.py" for name in ("draft_model", "draft_passes", "learned_drafter")),
     *(f"inference/cache/{name}.py" for name in ("manager", "prefix")),
     "inference/ops/plan/sample_batch.py",
 )

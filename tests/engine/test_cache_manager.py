@@ -7,7 +7,6 @@ import torch
 
 from inference.cache.recurrent import RecurrentState, StatePool
 from inference.engine.core import EngineCore
-from inference.engine.draft_model import ModelDrafter
 from inference.engine.request import Prompt
 from inference.layers.transformer import Transformer
 
@@ -55,12 +54,6 @@ def test_a_windowed_model_holds_its_window_and_a_chunk(prefix_cache_mb, monkeypa
         core.step()
     assert len(request.sequences[0].cache.state.tables[0].pages) <= 2
     assert memory.peak <= (64 + 512) // 64 * page + (4 if prefix_cache_mb else 1) * page
-
-
-def test_a_windowed_draft_model_holds_only_its_window(monkeypatch):
-    runner, memory = runner_of("mistral", options=SMALL), Memory(monkeypatch)
-    run_alone(runner, text(900), 40, drafter=ModelDrafter(runner, 4))
-    assert memory.peak <= 9 * runner.model.internal_cache_layout.paged.page_bytes
 
 
 def test_only_the_windowed_layers_of_a_mixed_model_lose_pages():

@@ -9,7 +9,7 @@ import torch
 
 from inference import from_pretrained
 from inference.cache import mtp as mtp_cache
-from inference.engine import mtp_drafter, mtp_passes
+from inference.engine import learned_drafter, mtp_drafter, mtp_passes
 from inference.engine.core import EngineCore
 from inference.engine.draft_costs import DraftCosts
 from inference.engine.request import DraftToken
@@ -154,7 +154,7 @@ def test_a_good_head_is_only_probed_where_its_rows_or_its_passes_cost_too_much(
     checkpoint(tmp_path)
     runner, passes = opened(tmp_path, row_cost, pass_cost)._runner, count_passes(monkeypatch)
     run_alone(runner, [5], 210, drafter=NoDrafter())
-    assert 0 < sum(passes) * pass_cost <= mtp_drafter.PROBE_SHARE * 210
+    assert 0 < sum(passes) * pass_cost <= learned_drafter.PROBE_SHARE * 210
 
 
 @pytest.mark.parametrize(("pass_seconds", "pays"), [(0.1, True), (3.0, False)])
@@ -173,9 +173,11 @@ def test_the_likelier_of_the_head_and_prompt_lookup_is_taken():
         return [DraftToken(*pair) for pair in pairs]
 
     guessed = draft((1, 0.7), (2, 0.4))
-    assert mtp_drafter._likelier(draft((9, 0.3), (8, 0.3), (7, 0.3), (6, 0.3)), guessed) == guessed
-    assert mtp_drafter._likelier(sure := draft((9, 0.9), (8, 0.8), (7, 0.7)), guessed) == sure
-    assert mtp_drafter._likelier(draft((1, 0.6), (2, 0.5), (3, 0.4)), guessed) == draft((1, 0.7), (2, 0.5), (3, 0.4))
+    assert learned_drafter._likelier(draft((9, 0.3), (8, 0.3), (7, 0.3), (6, 0.3)), guessed) == guessed
+    assert learned_drafter._likelier(sure := draft((9, 0.9), (8, 0.8), (7, 0.7)), guessed) == sure
+    assert learned_drafter._likelier(draft((1, 0.6), (2, 0.5), (3, 0.4)), guessed) == draft(
+        (1, 0.7), (2, 0.5), (3, 0.4)
+    )
 
 
 @pytest.mark.parametrize(

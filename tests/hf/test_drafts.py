@@ -21,6 +21,7 @@ from .test_generate import SCORES, Collector, in_loop
 @pytest.fixture(autouse=True)
 def cheap_rows(monkeypatch):
     monkeypatch.setattr(Runner, "_row_cost", lambda runner: 0.05)
+    monkeypatch.setattr(DraftCosts, "pass_cost", lambda costs, rows: 0.05)
 
 
 def force_drafts(tokens, monkeypatch):

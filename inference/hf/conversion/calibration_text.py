@@ -1,7 +1,6 @@
 """The text for thorough calibration, which the model writes itself."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,7 +84,7 @@ def write(origin: Origin, runner: Runner) -> Tensor:
 def _openings(origin: Origin) -> list[list[int]]:
     """Return the starts of prose, code and chats. Without a tokenizer, return pairs of random tokens."""
     model = origin.model
-    if (tokenizer := _tokenizer(origin)) is not None:
+    if (tokenizer := origin.tokenizer_if_any()) is not None:
         openings = [tokenizer(text).input_ids for text in (*_PROSE, *_CODE)]
         for question in _QUESTIONS:
             chat = [{"role": "user", "content": question}]
@@ -101,11 +100,3 @@ def _openings(origin: Origin) -> list[list[int]]:
             stacklevel=1,
         )
     return calibration_inputs.tokens(model, _ROWS)[:, :2].tolist()
-
-
-def _tokenizer(origin: Origin) -> Any:
-    try:
-        tokenizer = origin.tokenizer()
-    except Exception:  # Each kind of missing file fails in its own way.
-        return None
-    return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) else None

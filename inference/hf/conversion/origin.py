@@ -61,6 +61,13 @@ class Origin:
         name = self.model.name_or_path
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False) if name else None
 
+    def tokenizer_if_any(self) -> Any:
+        try:
+            tokenizer = self.tokenizer()
+        except Exception:  # Each kind of missing file fails in its own way.
+            return None
+        return tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) else None
+
     def recorded_references(self) -> list[Reference]:
         """Return the results that a packed folder has saved for the self-check: one for each stack of a fused model,
         or one for the linear tier. They save running the stock model."""

@@ -12,7 +12,7 @@ import transformers
 from ...batching.adapters import Adapter
 from ...batching.packing import Inputs
 from ...engine.request import Drafter, Prompt, SamplingParams, Sequence
-from ...engine.runner import Runner
+from ...engine.runner import DraftModel, Runner
 from ...engine.shared import SharedEngine
 from ...engine.speculative import NgramDrafter
 from ...families import multimodal
@@ -152,7 +152,7 @@ class Generate(Replacement):
         configs = (watch.fallback_reason(base.get_submodule(path)) for path, watch in self._config_watches.items())
         return next(filter(None, configs), None)
 
-    def _assistant(self, model: Any) -> Runner | None:
+    def _assistant(self, model: Any) -> DraftModel | None:
         if model is None:
             return None
         assistant = Generate.of(model)
@@ -162,7 +162,7 @@ class Generate(Replacement):
             raise NeedsStockLoop("an assistant with an encoder")
         if model.config.get_text_config().vocab_size != self.module.config.get_text_config().vocab_size:
             raise NeedsStockLoop("an assistant with another vocabulary")
-        return assistant.runner
+        return DraftModel(assistant.runner, assistant.first_position)
 
     def _without_tokenizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """transformers drops the tokenizer on the way to a custom loop, so its stop strings become a criterion."""

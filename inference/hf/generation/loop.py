@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
 from ...batching.adapters import RowAdapters
-from ...engine.draft_model import ModelDrafter
-from ...engine.request import Drafter
-from ...engine.runner import Runner
+from ...engine.runner import DraftModel, Runner
 from ...engine.shared import SharedEngine
 from ...engine.speculative import NgramDrafter
 from ...families.family import Family
@@ -37,7 +34,7 @@ class Loop:
     family: Family
     engine: SharedEngine
     streamer: Any
-    assistant: Runner | None
+    assistant: DraftModel | None
     caller_gave_cache: bool
     adapters: Callable[[int], RowAdapters]
     """Returns the LoRA adapter of each of so many rows."""
@@ -93,13 +90,10 @@ class Loop:
         prompts = Prompts(model, self.runner, self.family, ids, inputs, config, kv_cache, stop.max_length, adapters)
         if mode in _BEAM_MODES:
             return beam_search(self.engine, prompts, processors, stop, config, self.trace)
-        new_drafter = partial(self._drafter, config)
-        return sample(self.engine, prompts, processors, stop, config, self.streamer, new_drafter, self.trace)
-
-    def _drafter(self, config: Any) -> Drafter | None:
-        if self.assistant is not None:
-            return ModelDrafter(self.assistant, max(config.num_assistant_tokens or 20, 1))
-        return NgramDrafter() if self.runner.config.speculate or config.prompt_lookup_num_tokens else None
+        assistant = self.assistant and self.assistant._replace(max_tokens=config.num_assistant_tokens or None)
+        speculates = assistant or self.runner.config.speculate or config.prompt_lookup_num_tokens
+        new_drafter = NgramDrafter if speculates else lambda: None
+        return sample(self.engine, prompts, processors, stop, config, self.streamer, new_drafter, assistant, self.trace)
 
 
 def _fallback_reason(runner: Runner, config: Any, mode: str, kv_cache: Any) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...engine.request import Drafter, SamplingParams
+from ...engine.runner import DraftModel
 from ...engine.sampler import NOT_FINITE
 from ...engine.shared import RequestHandle, SharedEngine
 from ...ops.plan.sample_batch import Sample
@@ -29,12 +30,15 @@ def sample(
     config: Any,
     streamer: Any,
     new_drafter: Callable[[], Drafter | None],
+    assistant: DraftModel | None,
     trace: Trace | None = None,
 ) -> Any:
     call = _Sampling(prompts, processors, stop, config, streamer)
     watched = call.params.return_logits or streamer is not None or bool(stop.criteria)
     # Ranks must take the same steps, though only one may have a streamer.
     request = prompts.request(call.params, watched or prompts.runner.ranks.size > 1, new_drafter)
+    for sequence in request.sequences:
+        sequence.draft_model = assistant
     if streamer is not None:
         streamer.put(prompts.ids.cpu())
     with engine.submit(request) as handle:

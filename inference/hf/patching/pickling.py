@@ -223,11 +223,12 @@ def _reduce_projection(projection: Projection) -> _Reduced:
     )
 
 
-def _reduce_runner(runner: Runner) -> _Reduced:
+def _reduce_runner(runner: Runner) -> tuple[Any, ...]:
     model, head = runner.model, runner.model.biased_head
     bias = None if head is None or head is model.head or head.bias is None else head.layout.layer_order(head.bias)
     config = without_calibration_batches(runner.config)
-    return _Receiver.runner, (_SENDER, model.store, model.spec, runner.device, _stand_in(bias), config)
+    arguments = _SENDER, model.store, model.spec, runner.device, _stand_in(bias), config
+    return _Receiver.runner, arguments, {"draft_model": runner.draft_model}
 
 
 def _reduce_tier(tier: LinearTier) -> _Reduced:
