@@ -196,7 +196,7 @@ class Runner:
             for queued in passes:
                 # Another thread's result may be an inference tensor.
                 with nullcontext() if queued is passes[0] else torch.inference_mode():
-                    _scatter(queued.batch, queued.result, queued.batch.table, rest)
+                    queued.batch.scatter(queued.batch.table, rest, queued.result)
                 rest = rest if queued is passes[-1] else rest[len(queued.batch.table) :]
 
     def _run(
@@ -240,7 +240,7 @@ class Runner:
                     self.model(arena)
                 else:
                     bucket.forward()
-                _scatter(batch, result, table, bucket.outputs)
+                batch.scatter(table, bucket.outputs, result)
 
     def logits(self, hidden: torch.Tensor, scaled: bool = True) -> torch.Tensor:
         """Apply the LM head to `[..., width]`, in fp32. If `scaled`, also apply the model's scale and soft cap."""
@@ -295,16 +295,5 @@ def _no_grad() -> AbstractContextManager[Any]:
     return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
-def _scatter(batch: Batch, output: torch.Tensor, table: Table, values: torch.Tensor) -> None:
-    rows, count = output.flatten(0, 1), len(table)
-    values = values if values.shape[0] == count else values[:count]
-    if count == rows.shape[0]:
-        rows.copy_(values)
-    elif batch.skips_padding:
-        rows[batch.flat_indices(table)] = values.to(output.dtype)
-    else:
-        rows.narrow(0, int(batch.flat_indices(table[:1])), count).copy_(values)
-
-
 def _scatter_next(batch: Batch, outputs: Iterator[torch.Tensor], table: Table, values: torch.Tensor) -> None:
-    _scatter(batch, next(outputs), table, values)
+    batch.scatter(table, values, next(outputs))
