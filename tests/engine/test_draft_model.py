@@ -109,10 +109,14 @@ def test_random_schedules_with_a_draft_model_give_the_bits_of_plain_decoding(fam
     runner.chunk_size = runner.draft_model.runner.chunk_size = 64
     for seed in range(4):
         rng = random.Random(seed)
-        jobs = [(text(rng.randint(1, 100), seed + at), rng.randint(8, 24), kind) for at, kind in enumerate(KINDS)]
+        kinds = enumerate(KINDS[seed % 2 :: 2])
+        jobs = [(text(rng.randint(1, 100), seed + at), rng.randint(20, 50), kind) for at, kind in kinds]
         plain = [run_alone(runner, prompt, count, seed, **kind) for prompt, count, kind in jobs]
         arrivals = [
-            (rng.randrange(20), request_of(runner, prompt, count, seed, rng.choice([NgramDrafter, NoDrafter])(), **kind))
+            (
+                rng.randrange(20),
+                request_of(runner, prompt, count, seed, rng.choice([NgramDrafter, NoDrafter])(), **kind),
+            )
             for prompt, count, kind in jobs
         ]
         quitter = request_of(runner, [5] * 40, 300, drafter=NoDrafter())
