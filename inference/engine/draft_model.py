@@ -25,7 +25,7 @@ MAX_CONTEXT = 2048
 """The draft model forgets older tokens, so its memory and its time do not grow with the text."""
 _SINK_TOKENS = 4  # Attention needs the first tokens of a text, so they stay when the rest of its start is cut.
 _PROMPT_SHARE = 0.015  # Reading may add this share to the time of the model's own prefill, whatever it gains.
-_REREAD_SHARE = 0.25  # Reading the whole text again may take this share of the time that drafts have saved.
+_REREAD_SHARE = 0.5  # Reading the whole text again may take this share of the time that drafts have saved.
 _SMALL_CATCH_UP = MAX_FIRST_PASS_TOKENS // MAX_SEQUENCES
 _HIT_RATE_WEIGHT = 0.02
 
@@ -41,7 +41,7 @@ class ModelDrafter(LearnedDrafter):
         relative_cost, on_cpu = own.store.nbytes / main.store.nbytes, draft_model.runner.device.type == "cpu"
         if not on_cpu:  # A small model's time on a GPU goes to launching its kernels.
             relative_cost = max(relative_cost, 0.25 * len(own.stack.layers) / len(main.stack.layers))
-        super().__init__(runner, relative_cost)
+        super().__init__(runner, runner.ranks.all_min(round(relative_cost * 1000)) / 1000)  # Shards differ in size.
         self._own: Runner = weakref.proxy(draft_model.runner)  # One call's assistant must not live as long as this.
         self._passes = DraftPasses(self._own, draft_model.first_position, cache_manager)
         self._cache_manager = cache_manager

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from inference import init_inference
+from inference import from_pretrained, init_inference
 from inference.cli import main
 from inference.runtime.plan import submit_python
 
@@ -132,10 +132,23 @@ def test_a_sharded_assistant_model_changes_no_token(ranks):
     assert ranks(2).run(assisted) == [expected] * 2
 
 
+def with_a_named_draft_model(rank, device, folder):
+    engine = from_pretrained(folder, mp_size=2, draft_model=folder)
+    engine._runner.draft_costs._row_cost, engine._runner.draft_costs.pass_cost = 0.02, lambda rows: 0.02
+    tokens = engine.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=30).tolist()
+    return tokens, engine._runner.draft_model.runner.ranks.size, engine._runner.decode_steps < 25
+
+
+def test_a_named_draft_model_is_sharded_too(ranks, tmp_path):
+    (stock := tiny.model("llama", eos_token_id=None)).save_pretrained(tmp_path)
+    expected = stock.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=30).tolist()
+    assert ranks(2).run(with_a_named_draft_model, tmp_path) == [(expected, 2, True)] * 2
+
+
 def on_the_scheduler(rank, device):
     stock = tiny.model("llama", eos_token_id=None)
     engine, assistant = (init_inference(tiny.model("llama", eos_token_id=None), mp_size=2) for _ in range(2))
-    engine._runner.chunk_size = 16
+    engine._runner.chunk_size, engine._runner.draft_costs.pass_cost = 16, lambda rows: 0.05
     batch, prompts = tiny.padded([4, 30], "left") | {"max_new_tokens": 8}, [[5, 6, 7] * 6, [5, 6, 7] * 7, [9]]
     assert torch.equal(engine.generate(**batch, streamer=None if rank else Collector()), stock.generate(**batch))
     for prompt, result in zip(prompts, engine.generate_batch(prompts, max_new_tokens=20).values(), strict=True):
