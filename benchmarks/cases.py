@@ -49,7 +49,8 @@ def _feature(model: Model, setting: str, on: Contender, off: Contender, *workloa
 
 
 def _pipeline(model: Model, workload: Workload) -> Case:
-    return Case(model, "int8", [ours(), TRANSFORMERS], [workload])
+    task = {"pipeline": workload.label}
+    return Case(model, "int8", [replace(one, config=task) for one in (ours(), TRANSFORMERS)], [workload])
 
 
 _LARGE_INT8 = _decoder(LARGE, "int8", openvino(), TRANSFORMERS)
@@ -86,12 +87,12 @@ _EMBED_COMMAND = (
     "embed",
     "--model={model}",
     "--input={input}",
-    "--output={scratch}/out.npy",
+    "--output={scratch}/out.jsonl",
     "--truncate",
 )
 _EMBED_SCRIPT = (
-    "import numpy; from sentence_transformers import SentenceTransformer as S; "
-    "numpy.save('{scratch}/out', S('{model}').encode(open('{input}').readlines()))"
+    "import json; from sentence_transformers import SentenceTransformer as S; "
+    "json.dump(S('{model}').encode(open('{input}').readlines()).tolist(), open('{scratch}/out.json', 'w'))"
 )
 _OP_WAYS = {"`out=`": "out", "New output": "ours", "Eager torch": "eager", "A copy": "copy"}
 _OPS = "plain_softmax", "softmax", "layer_norm", "layer_norm_residual", "rms_norm", "mask"

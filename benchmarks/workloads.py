@@ -64,7 +64,7 @@ def chat(clients: int, under_schema: bool = False) -> Workload:
 
 def pipeline(task: str, items: Any, count: int, **options: Any) -> Workload:
     """`items` makes `count` inputs from a model's `Inputs`."""
-    return Workload(task, "ms", "pipeline", lambda inputs: (task, items(inputs, count), options), count)
+    return Workload(task, "ms", "pipeline", lambda inputs: (items(inputs, count), options), count)
 
 
 def op(name: str) -> Workload:

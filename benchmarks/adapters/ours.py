@@ -45,8 +45,8 @@ class Engine(stock.Engine):
             _add_adapters(engine, rank)
         return engine
 
-    def make_pipeline(self, task: str) -> Any:
-        return init_inference(super().make_pipeline(task), dtype=self.setup.format, **speed.TIMING_CONFIG)
+    def load_pipeline(self, task: str) -> Any:
+        return init_inference(super().load_pipeline(task), dtype=self.setup.format, **speed.TIMING_CONFIG)
 
     def megabytes(self) -> float:
         return self.model._runner.model.store.nbytes / 1e6

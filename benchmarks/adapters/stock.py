@@ -1,6 +1,6 @@
 """Stock transformers and sentence-transformers, through the interfaces that users call."""
 
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ _SENTENCE_CLASSES = ("SentenceTransformer", "CrossEncoder")
 
 
 class Engine(Adapter):
-    """The config's `model_class` names the class to load, if it is not the usual one for the kind of model."""
+    """The config's `model_class` names the class to load, if it is not the usual one for the kind of model.
+    Its `pipeline` names a task, whose pipeline is then loaded."""
 
     version = f"transformers {transformers.__version__} on torch {torch.__version__}"
 
@@ -38,8 +39,12 @@ class Engine(Adapter):
         config = dict(setup.config)
         name = config.pop("model_class", _AUTO_CLASSES.get(setup.model.kind, "AutoModel"))
         self._is_sentence_model = name in _SENTENCE_CLASSES
-        library = __import__("sentence_transformers") if self._is_sentence_model else transformers
-        self.model = self.load(getattr(library, name), config)
+        library = import_module("sentence_transformers") if self._is_sentence_model else transformers
+        task = config.pop("pipeline", None)
+        self.model = self.load_pipeline(task) if task else self.load(getattr(library, name), config)
+
+    def load_pipeline(self, task: str) -> Any:
+        return transformers.pipeline(task, self.setup.checkpoint)
 
     def load(self, model_class: Any, config: dict[str, Any]) -> Any:
         if self._is_sentence_model:
@@ -86,16 +91,12 @@ class Engine(Adapter):
         inputs = dict(self.processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt"))
         return timer.Seconds(speed.timed_generate(self.model, inputs.pop("input_ids"), 1, **inputs).first)
 
-    def pipeline(self, task: str, inputs: list[Any], options: dict[str, Any]) -> None:
-        """Call a pipeline on each input in turn."""
-        if not hasattr(self, "_pipeline"):
-            self._pipeline = self.make_pipeline(task)
-        readers: dict[type, Callable[[Any], Any]] = {np.ndarray: Image.fromarray, str: str}
+    def pipeline(self, inputs: list[Any], options: dict[str, Any]) -> None:
+        """Call the pipeline on each text, image or sound file in turn."""
         for item in inputs:
-            self._pipeline(sound.read(item, 16_000) if isinstance(item, Path) else readers[type(item)](item), **options)
-
-    def make_pipeline(self, task: str) -> Any:
-        return transformers.pipeline(task, self.setup.checkpoint)
+            if not isinstance(item, str):
+                item = sound.read(item, 16_000) if isinstance(item, Path) else Image.fromarray(item)
+            self.model(item, **options)
 
 
 def _tensors(batch: Batch) -> dict[str, torch.Tensor]:
