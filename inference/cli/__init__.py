@@ -9,6 +9,7 @@ from importlib import import_module
 
 from .. import env
 from .arguments import parse
+from .startup import importing
 
 __all__ = ["guarded", "main"]
 
@@ -16,8 +17,13 @@ __all__ = ["guarded", "main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Return 0 for success, 1 for accuracy past its threshold or for bad rows, and 2 for an error."""
     args = parse(argv)
-    # Imported late: torch and transformers take seconds, and `report` must run where they are broken.
-    return guarded(lambda: import_module(f".{args.command}", __name__).run(args))
+
+    def run() -> int:
+        with importing():  # torch and transformers take seconds, and `report` must run where they are broken.
+            command = import_module(f".{args.command}", __name__)
+        return command.run(args)
+
+    return guarded(run)
 
 
 def guarded(command: Callable[[], int]) -> int:

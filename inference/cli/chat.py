@@ -14,17 +14,19 @@ from .. import terminal
 from ..distributed.ranks import Ranks
 from . import settings
 from .generate import sampling_options, turn
+from .startup import importing
 
 
 def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
     system_turns = [] if args.system is None else [turn("system", args.system, "--system")]
 
-    from ..hf.chat_messages import with_images
-    from ..hf.checkpoint import Checkpoint
-    from ..hf.detokenize import Vocabulary
-    from .printer import Printer
-    from .prompting import Prompter
+    with importing():
+        from ..hf.chat_messages import with_images
+        from ..hf.checkpoint import Checkpoint
+        from ..hf.detokenize import Vocabulary
+        from .printer import Printer
+        from .prompting import Prompter
 
     checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
     prompter = Prompter(checkpoint)

@@ -18,6 +18,7 @@ from ..distributed.ranks import Ranks
 from ..records import checked
 from . import bulk, settings
 from .arguments import DEFAULT_PROMPT
+from .startup import importing
 
 IMAGE_PROMPT = "Describe what you see."
 _MAX_PIPED_CHARACTERS = 1 << 22
@@ -35,9 +36,10 @@ def run(args: Namespace) -> int:
     config = settings.resolve(args, args.dtype)
     job = None if args.input is None else bulk.open_job(bulk.read_input(args), args.output, config)
 
-    from ..hf.chat_messages import with_images
-    from ..hf.checkpoint import Checkpoint
-    from .prompting import Prompter
+    with importing():
+        from ..hf.chat_messages import with_images
+        from ..hf.checkpoint import Checkpoint
+        from .prompting import Prompter
 
     checkpoint = Checkpoint(args.model, gguf_file=args.gguf_file)
     if checkpoint.is_encoder:
