@@ -23,6 +23,8 @@ def make_app(models: Models, api_key: str | None, capacity: int, cors_origins: S
     app, queue, created = FastAPI(openapi_url=None), Queue(models, capacity), int(time.time())
     metrics = Metrics(models, lambda: queue.taken, capacity)
 
+    encoder_routes.add(app)  # Routes are tried in order, and these have the shortest requests.
+
     def card(model: Model) -> dict[str, Any]:
         parent = {"parent": model.served.name} if model.adapter else {}
         return {"id": model.name, "object": "model", "created": created, "owned_by": "fused-inference"} | parent
@@ -45,7 +47,6 @@ def make_app(models: Models, api_key: str | None, capacity: int, cors_origins: S
 
     text_routes.add(app)
     responses.add(app)
-    encoder_routes.add(app)
     speech_routes.add(app)
 
     takes_images = any(served.generator and served.generator.takes_images for served in models.served)

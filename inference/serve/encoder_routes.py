@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -18,13 +19,16 @@ from ..hf.encoders.batches import Row
 from ..hf.encoders.models import BadInput, ForeignTokenIds, TooLong
 from .encoders import Inputs
 from .errors import RequestError, refusing
+from .executor import in_executor
 from .gate import Ticket
 from .json_chunks import json_response
 from .schemas import MAX_INPUTS, Body, Count, NonEmptyList, Texts, as_prompt_list
 from .served import Task
 
 INPUTS_PER_TURN = 16  # Requests take turns on one thread, so a large one delays a small one only by this many inputs.
-_executor = ThreadPoolExecutor(1, "encoders")  # One, since a call changes the tokenizer's settings.
+_MAX_INLINE_INPUTS = 4  # The event loop itself tokenizes and serializes a small request with so few.
+_executor = ThreadPoolExecutor(1, "encoders")
+_tokenizing = threading.Lock()  # A call changes the tokenizer's settings.
 _ADVICE = {
     TooLong: (". Set 'truncate' to true to cut it", "context_length_exceeded"),
     ForeignTokenIds: (
@@ -64,9 +68,8 @@ AnyBody = TypeVar("AnyBody", bound=EncoderBody)
 
 
 def add(app: FastAPI) -> None:
-    app.post("/v1/embeddings")(_embed)
-    app.post("/v1/rerank")(_rerank)
-    app.post("/v1/classify")(_classify)
+    for path, route in ("/v1/embeddings", _embed), ("/v1/rerank", _rerank), ("/v1/classify", _classify):
+        app.add_route(path, route, ["POST"])  # `app.post` would look for dependencies to inject at each request.
 
 
 async def _embed(request: Request) -> Response:
@@ -129,12 +132,12 @@ class _Call:
             self.prompt = self.encoder.prompt(body.prompt_name)
 
     async def run(self, field: str, items: list[Any], tokenize: Callable[..., Any] | None = None) -> list[np.ndarray]:
-        """Tokenize the items off the event loop, run them, and return their results in order."""
+        """Tokenize the items, run them, and return their results in order."""
         if len(items) > MAX_INPUTS:
             raise RequestError(400, f"'{field}' has more than {MAX_INPUTS:,} items", field)
         tokenize = tokenize or partial(self.encoder.rows, prompt=self.prompt, truncate=self.truncate)
         for start in range(0, len(items), INPUTS_PER_TURN):
-            for row in await _in_executor(tokenize, items[start : start + INPUTS_PER_TURN]):
+            for row in await _take_turn(tokenize, items[start : start + INPUTS_PER_TURN], self._is_small(items)):
                 if isinstance(row, BadInput):
                     name = f"'{field}[{len(self._rows)}]'" + " with the query" * (field == "documents")
                     advice, code = _ADVICE.get(type(row), ("", None))
@@ -148,17 +151,33 @@ class _Call:
         tokens, truncated = sum(map(len, self._rows)), sum(row.truncated for row in self._rows)
         self._ticket.count_tokens(tokens)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "truncated_inputs": truncated}
-        return await _in_executor(json_response, fields | {"model": self._name, "usage": usage})
+        document = fields | {"model": self._name, "usage": usage}
+        return await in_executor(json_response, document, unless=self._is_small(self._rows))
+
+    def _is_small(self, items: Sequence[Any]) -> bool:
+        return self._ticket.is_small and len(items) <= _MAX_INLINE_INPUTS
 
 
 async def _open(request: Request, body_class: type[AnyBody], task: Task) -> tuple[AnyBody, _Call]:
-    body = await _in_executor(body_class.parse, request.state.ticket.body)
-    return body, _Call(request.state.ticket, body, task)
+    ticket = request.state.ticket
+    body = await ticket.parse(body_class)
+    return body, _Call(ticket, body, task)
 
 
-async def _in_executor(function: Callable[..., Any], *arguments: Any) -> Any:
-    return await asyncio.get_running_loop().run_in_executor(_executor, function, *arguments)
+async def _take_turn(tokenize: Callable[[list[Any]], Any], items: list[Any], is_small: bool) -> Any:
+    """Tokenize on the encoders' thread, or at once if the request is small and that thread is idle."""
+
+    def tokenize_alone() -> Any:
+        with _tokenizing:
+            return tokenize(items)
+
+    if is_small and _tokenizing.acquire(blocking=False):
+        try:
+            return tokenize(items)
+        finally:
+            _tokenizing.release()
+    return await asyncio.get_running_loop().run_in_executor(_executor, tokenize_alone)
 
 
-def _encode(vector: np.ndarray, encoding_format: str) -> list[float] | str:
-    return vector.tolist() if encoding_format == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+def _encode(vector: np.ndarray, encoding_format: str) -> np.ndarray | str:
+    return vector if encoding_format == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()

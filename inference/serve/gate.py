@@ -3,20 +3,24 @@
 import asyncio
 import hmac
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import RequestError
+from .executor import in_executor
 from .metrics import CLIENT_LEFT, Metrics, RequestRecord
 from .models import Model, Models
+from .schemas import Body
 from .served import Served, Task
 
 MAX_BODY_BYTES = 4 << 20
 MAX_MEDIA_BODY_BYTES = 32 << 20
 """The limit on a route that takes images or sound."""
+_SMALL_BODY_BYTES = 2048
 _UPLOAD_SECONDS = 60
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 class Queue:
@@ -37,6 +41,14 @@ class Ticket:
         self._queue, self._slots = queue, 0
         self._key: int | None = None
         self._events: asyncio.Queue[Any] = asyncio.Queue()
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the body is small enough to be parsed on the event loop."""
+        return len(self.body) <= _SMALL_BODY_BYTES
+
+    async def parse(self, body_class: type[AnyBody]) -> AnyBody:
+        return await in_executor(body_class.parse, self.body, unless=self.is_small)
 
     def choose_model(self, name: str | None, task: Task) -> Served:
         """Return the model that the request names, or refuse the request. Its jobs then go to that model."""
@@ -148,15 +160,22 @@ class Gate:
 
     async def _until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
         """After the body, the only message that can come is that the client has gone."""
-        never = asyncio.get_running_loop().create_future
-        answer, gone = asyncio.ensure_future(self._app(scope, never, send)), asyncio.ensure_future(receive())
+        loop, cancellation = asyncio.get_running_loop(), asyncio.timeout(None)
+
+        async def cancel_when_gone() -> None:
+            await receive()
+            cancellation.reschedule(0)
+
         try:
-            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                answer.result()
-        finally:
-            answer.cancel()
-            gone.cancel()
+            async with cancellation:  # The app runs in this task, which saves several turns of the event loop.
+                watcher = loop.create_task(cancel_when_gone())
+                try:
+                    await self._app(scope, loop.create_future, send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not cancellation.expired():
+                raise
 
     async def _receive_body(self, headers: Headers, receive: Receive, limit: int) -> bytes:
         """An upload takes no slot in the queue, so an idle one keeps nobody out. Its bytes have a budget instead."""

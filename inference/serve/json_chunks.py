@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import chain
 from typing import Any
 
+import numpy as np
+import pydantic_core
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
@@ -14,7 +16,8 @@ _CHUNK_CHARACTERS = 1 << 16
 def json_chunks(document: Any, prefix: str = "", suffix: str = "") -> Iterator[str]:
     """Yield the document as JSON between `prefix` and `suffix`, in chunks of about 64 KiB.
 
-    An iterator in the document is written as a list, one item at a time. It must not stand inside a real list.
+    An iterator in the document is written as a list, one item at a time, and so is an array of finite numbers, at once.
+    Neither may stand inside a real list.
     """
     chunk, size = [prefix], 0
     for fragment in _fragments(document):
@@ -48,6 +51,8 @@ def _fragments(value: Any) -> Iterator[str]:
             yield ", " * (index > 0)
             yield from _fragments(item)
         yield "]"
+    elif isinstance(value, np.ndarray):
+        yield pydantic_core.to_json(value.tolist()).decode()  # It writes floats ten times as fast as `json`.
     elif _holds_iterator(value):
         for index, (key, item) in enumerate(value.items()):
             yield f"{', ' if index else '{'}{json.dumps(key)}: "
@@ -59,5 +64,5 @@ def _fragments(value: Any) -> Iterator[str]:
 
 def _holds_iterator(value: Any) -> bool:
     return isinstance(value, dict) and any(
-        isinstance(item, Iterator) or _holds_iterator(item) for item in value.values()
+        isinstance(item, Iterator | np.ndarray) or _holds_iterator(item) for item in value.values()
     )

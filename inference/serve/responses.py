@@ -27,7 +27,7 @@ def add(app: FastAPI) -> None:
     @app.post("/v1/responses")
     async def respond(request: Request) -> Response:
         ticket = request.state.ticket
-        body = await in_executor(ResponsesBody.parse, ticket.body)
+        body = await ticket.parse(ResponsesBody)
         try:
             answer = await chat.start(ticket, await in_executor(body.as_chat))
         except RequestError as error:

@@ -4,6 +4,7 @@ pydantic holds the GIL while it parses and validates. So a body's structure has 
 list and mapping stops at its first error: there would otherwise be an error object for each of a million items.
 """
 
+from functools import cache
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -17,6 +18,7 @@ from .errors import RequestError
 MAX_CHOICES, MAX_INPUTS, MAX_MESSAGES, MAX_TOOLS = 128, 2048, 2048, 128
 _JSON_LIMITS = [("arrays and objects", b"[{", 50_000), ("keys", b":", 200_000), ("values", b",", 1_000_000)]
 """What a body's JSON may hold: the name of each part, the symbols that count it, and its limit."""
+_SMALLEST_JSON_LIMIT = min(limit for *_, limit in _JSON_LIMITS)
 Json = dict[str, Any]
 Item = TypeVar("Item")
 NonEmptyList = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
@@ -43,6 +45,11 @@ LogitBias = Annotated[
 ]
 
 
+@cache
+def _field_names(model_class: Any) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model_class.model_fields.items())
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -52,7 +59,7 @@ class Fields(BaseModel):
         """Drop the nulls, and every unknown field but the first, which is enough for the error."""
         if not isinstance(data, dict):
             return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _field_names(cls)
         unknown = next((key for key, value in data.items() if value is not None and key not in known), None)
         return {key: value for key, value in data.items() if value is not None and (key in known or key == unknown)}
 
@@ -64,7 +71,8 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        _check_structure(data)
+        if len(data) > _SMALLEST_JSON_LIMIT:
+            _check_structure(data)
         try:
             fields = pydantic_core.from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
         except ValueError as error:

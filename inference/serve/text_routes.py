@@ -29,18 +29,18 @@ class TokenizeBody(Conversation):
 def add(app: FastAPI) -> None:
     @app.post("/v1/chat/completions")
     async def chat_completion(request: Request) -> Response:
-        body = await in_executor(ChatBody.parse, request.state.ticket.body)
+        body = await request.state.ticket.parse(ChatBody)
         return await _respond(await chat.start(request.state.ticket, body), body.stream)
 
     @app.post("/v1/completions")
     async def completion(request: Request) -> Response:
-        body = await in_executor(CompletionBody.parse, request.state.ticket.body)
+        body = await request.state.ticket.parse(CompletionBody)
         return await _respond(await completions.start(request.state.ticket, body), body.stream)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         ticket = request.state.ticket
-        body = await in_executor(TokenizeBody.parse, ticket.body)
+        body = await ticket.parse(TokenizeBody)
         served = ticket.choose_model(body.model, "generate" if body.messages else "tokenize")
         async with served.generator.image_permits if body.has_images else nullcontext():
             tokens = await in_executor(_tokenize, served, body)

@@ -211,6 +211,13 @@ def test_the_callers_default_dtype_and_autocast_change_nothing(tmp_path):
     assert_identical(engine, expected)
 
 
+def test_a_folder_with_unpacked_parameters_opens_in_inference_mode(tmp_path):
+    engine, tokens = tiny.pair("bert", task=transformers.AutoModel)[1], torch.tensor([[5, 6, 7]])
+    with torch.inference_mode():
+        opened = reopened(engine, tmp_path)
+    assert torch.equal(opened(tokens).pooler_output, engine(tokens).pooler_output)
+
+
 def test_threads_load_and_save_at_once(tmp_path):
     stock, engine = tiny.pair("gpt2")
     stock.save_pretrained(tmp_path / "plain")

@@ -4,6 +4,8 @@ import json
 import pickle
 import random
 import string
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -19,6 +21,7 @@ from inference.cli import main
 from inference.hf.checkpoint import Checkpoint
 from inference.hf.encoders import models
 from inference.serve import encoder_routes, encoders
+from inference.serve.json_chunks import json_chunks
 from inference.serve.worker import Listeners
 
 from .. import tiny
@@ -195,7 +198,7 @@ def test_token_ids_must_evidently_be_the_models_own(tmp_path):
         torch.testing.assert_close(embed(server, [50, 60, 70], trust_token_ids=True), hidden.mean(1))
 
 
-def test_health_answers_while_a_request_is_parsed_tokenized_and_serialized(tmp_path, monkeypatch):
+def test_health_answers_while_a_large_request_is_parsed_tokenized_and_serialized(tmp_path, monkeypatch):
     with serving(save(tmp_path)) as server:
         statuses = []
 
@@ -212,8 +215,37 @@ def test_health_answers_while_a_request_is_parsed_tokenized_and_serialized(tmp_p
             (encoder_routes, "_encode"),
         ):
             monkeypatch.setattr(owner, name, after_asking_for_health(getattr(owner, name)))
-        embed(server, "a")
+        embed(server, "a", user="a" * 3000)
     assert statuses == [200] * 3
+
+
+def test_a_small_request_waits_for_the_tokenizer_without_blocking_the_server(tmp_path, monkeypatch):
+    rows, began, may_end, calls = models.Embedder.rows, threading.Event(), threading.Event(), []
+
+    def slow_rows(self, texts, **options):
+        calls.append(len(texts))
+        began.set()
+        assert may_end.wait(30)
+        return rows(self, texts, **options)
+
+    with serving(save(tmp_path)) as server, ThreadPoolExecutor() as clients:
+        expected = embed(server, TEXTS[0])
+        monkeypatch.setattr(models.Embedder, "rows", slow_rows)
+        large = clients.submit(embed, server, TEXTS * 3)
+        assert began.wait(30)
+        small = clients.submit(embed, server, TEXTS[0])
+        running.wait_for(lambda: server.load()[0] == 2)
+        calls_while_busy = list(calls)
+        may_end.set()
+        torch.testing.assert_close(small.result(), expected)
+        torch.testing.assert_close(large.result()[:1], expected)
+    assert (calls_while_busy, calls) == ([9], [9, 1])
+
+
+def test_a_vector_in_json_has_exactly_its_values():
+    vector = torch.tensor([0.0, -0.0, 1.0, 1 / 3, 1e-45, -1e-7, 3e38]).numpy()
+    document = {"data": iter([{"embedding": vector[::-1], "index": 0}])}
+    assert json.loads("".join(json_chunks(document))) == {"data": [{"embedding": vector.tolist()[::-1], "index": 0}]}
 
 
 def test_text_that_names_an_image_is_never_fetched(tmp_path, monkeypatch):

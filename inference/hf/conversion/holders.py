@@ -13,7 +13,7 @@ from ...engine.runner import Runner
 from ...families.family import UnsupportedModel
 from ..patching import module_walks
 from ..patching.forward import BodyForward
-from ..patching.padding import call_skipping_padding, unread_pooler
+from ..patching.padding import call_skipping_padding, call_skipping_pooler
 from ..patching.parameter import PackedParameter
 from ..patching.replacement import Replacement
 from ..patching.watch import has_user_hooks
@@ -95,6 +95,15 @@ def patch_methods(holder: Any, runners: dict[Any, Runner]) -> None:
                 _Encode(module, inside[0], "encode").install()
 
 
+def ignores_pooler(sentence_model: Any) -> bool:
+    """Tell whether the transformer has a pooler that the library does not read, and that has no hook."""
+    stage = next(iter(sentence_model))
+    outputs = [way["method_output_name"] for way in getattr(stage, "modality_config", {}).values()]
+    model = stage._modules.get("model") if outputs == ["last_hidden_state"] else None
+    pooler = None if model is None else model._modules.get("pooler")
+    return pooler is not None and all(map(_is_untouched, pooler.modules()))
+
+
 def _outermost(module: nn.Module, models: bool) -> Iterator[Any]:
     """Yield the outermost transformers models if `models` is true, and otherwise all the modules outside them."""
     is_model = isinstance(module, PreTrainedModel)
@@ -135,19 +144,10 @@ class _Encode(Replacement):
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
         wanted = arguments.get("output_value", "sentence_embedding")
-        masked = wanted == "sentence_embedding" and self._pools_real_tokens()
-        token = unread_pooler.set(self.runner if masked and self._ignores_pooler() else None)
-        try:
-            return call_skipping_padding(self.runner if masked else None, self.stock, args, kwargs)
-        finally:
-            unread_pooler.reset(token)
-
-    def _ignores_pooler(self) -> bool:
-        """Tell whether the first stage reads only the hidden states, and nothing observes the model's own pooler."""
-        stage = next(iter(self.module))
-        outputs = [way["method_output_name"] for way in getattr(stage, "modality_config", {}).values()]
-        pooler = stage._modules["model"]._modules.get("pooler") if outputs == ["last_hidden_state"] else None
-        return pooler is not None and all(map(_is_untouched, pooler.modules()))
+        if wanted != "sentence_embedding" or not self._pools_real_tokens():
+            return call_skipping_padding(None, self.stock, args, kwargs)
+        poolerless = self.runner if ignores_pooler(self.module) else None
+        return call_skipping_pooler(poolerless, call_skipping_padding, self.runner, self.stock, args, kwargs)
 
     def _pools_real_tokens(self) -> bool:
         stages = list(self.module)

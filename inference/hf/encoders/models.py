@@ -11,6 +11,7 @@ from ...engine import InferenceEngine
 from .. import sentence_models
 from ..checkpoint import Checkpoint
 from ..conversion import holders
+from ..patching.padding import call_skipping_pooler
 from .batches import MAX_BATCH_TOKENS, Row, collate
 from .truncation import SPARE_TOKENS, Clipper, Text
 
@@ -58,6 +59,7 @@ class Encoder:
         sentence_models.attach(self._model, transformer)
         holders.follow(self._model, transformer.device, transformer.config.dtype)
         self._device = transformer.device
+        self._poolerless = engine._runner if holders.ignores_pooler(self._model) else None
 
     def prompt(self, name: str | None) -> str | None:
         """Return the saved prompt of this name, or without a name the model's default prompt."""
@@ -181,7 +183,7 @@ class Embedder(Encoder):
         return replace(row, truncated=True) if isinstance(row, Row) and len(kept) < len(text_ids) else row
 
     def _compute(self, features: dict[str, Any]) -> torch.Tensor:
-        return self._model(features)["sentence_embedding"]
+        return call_skipping_pooler(self._poolerless, self._model, features)["sentence_embedding"]
 
 
 class Scorer(Encoder):

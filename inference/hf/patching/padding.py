@@ -1,4 +1,5 @@
-"""Under `skip_padding="auto"`, a base model computes its padded positions unless its caller says that none is read."""
+"""Under `skip_padding="auto"`, a base model computes its padded positions unless its caller says that none is read.
+The same holds for its pooler."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,7 +9,6 @@ from ...engine.runner import Runner
 
 unread_padding: ContextVar[Runner | None] = ContextVar("unread_padding", default=None)
 unread_pooler: ContextVar[Runner | None] = ContextVar("unread_pooler", default=None)
-"""The runner of the base model, if any, whose caller will not read `pooler_output`."""
 
 
 def call_skipping_padding(
@@ -20,3 +20,12 @@ def call_skipping_padding(
         return function(*args, **kwargs)
     finally:
         unread_padding.reset(token)
+
+
+def call_skipping_pooler(runner: Runner | None, function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, during which the model of `runner`, and no other, returns no `pooler_output`."""
+    token = unread_pooler.set(runner)
+    try:
+        return function(*args)
+    finally:
+        unread_pooler.reset(token)
