@@ -252,7 +252,11 @@ def _product(x: torch.Tensor, weight: PackedWeight) -> torch.Tensor:
             result = torch_linear(x.to(matrix.dtype), matrix).float()
             if matrix.dtype != torch.float16 or math.isfinite(result.sum()):  # fp16 may have overflowed.
                 return result
-    return torch.cat([torch_linear(x, weight.widened(rows, x.shape[1], torch.float32)) for rows in weight.chunks()], 1)
+        # bf16 holds int8 codes exactly, and its product is several times faster where the processor has one.
+        if matrix.dtype == torch.int8 and x.is_cpu and len(x) <= _max_low_precision_rows(torch.bfloat16):
+            x = x.bfloat16()
+    products = [torch_linear(x, weight.widened(rows, x.shape[1], x.dtype)) for rows in weight.chunks()]
+    return torch.cat(products, 1).float()
 
 
 @cache
