@@ -49,6 +49,7 @@ class Workspace:
             "LLAMA_CPP_SOURCE": str(self._llama_source / "vendor" / "llama.cpp"),
             "LLAMA_CPP_LIB_PATH": str(self._llama_source / "build-server" / "bin"),
             "TORCHINDUCTOR_CACHE_DIR": str(self.root / "inductor"),
+            "PYTHONDONTWRITEBYTECODE": "",  # Users' imports find compiled modules.
             "ORT_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
