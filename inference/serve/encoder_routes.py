@@ -144,7 +144,7 @@ class _Call:
                     raise RequestError(400, f"{name} {row}{advice}", field, code)
                 self._rows.append(row)
         self._ticket.submit(Inputs(self._rows))
-        results = dict([await self._ticket.next_event() for _ in items])
+        results = dict(await self._ticket.results(len(items)))
         return [results[index] for index in range(len(items))]
 
     async def respond(self, fields: dict[str, Any]) -> Response:

@@ -98,6 +98,12 @@ class Ticket:
             raise error
         return event
 
+    async def results(self, count: int) -> list[Any]:
+        """Return all the events of a job that has this many."""
+        events = [await self.next_event() for _ in range(count)]
+        self._close_job(is_finished=True)
+        return events
+
     def stop_choice(self, index: int) -> None:
         assert self._key is not None
         self._queue.worker.stop_choice(self._key, index)
@@ -106,9 +112,9 @@ class Ticket:
         self._close_job()
         self._queue.taken -= self._slots
 
-    def _close_job(self) -> None:
+    def _close_job(self, is_finished: bool = False) -> None:
         if self._key is not None:
-            self._queue.worker.close(self._key)
+            self._queue.worker.close(self._key, is_finished)
 
 
 class Gate:

@@ -45,7 +45,7 @@ def event_stream(events: AsyncIterator[str]) -> Response:
 
 
 def _fragments(value: Any) -> Iterator[str]:
-    if isinstance(value, Iterator):
+    if _is_iterator(value):
         yield "["
         for index, item in enumerate(value):
             yield ", " * (index > 0)
@@ -64,5 +64,9 @@ def _fragments(value: Any) -> Iterator[str]:
 
 def _holds_iterator(value: Any) -> bool:
     return isinstance(value, dict) and any(
-        isinstance(item, Iterator | np.ndarray) or _holds_iterator(item) for item in value.values()
+        isinstance(item, np.ndarray) or _is_iterator(item) or _holds_iterator(item) for item in value.values()
     )
+
+
+def _is_iterator(value: Any) -> bool:
+    return hasattr(value, "__next__")  # `isinstance` with the abstract class takes several times as long.

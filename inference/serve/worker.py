@@ -100,9 +100,9 @@ class Worker:
         self._inbox.put(_Add(key, self._services.index(service), job))
         return key
 
-    def close(self, key: int) -> None:
-        """Cancel the job if it is unfinished."""
-        if self._listeners.pop(key, None):
+    def close(self, key: int, is_finished: bool = False) -> None:
+        """Cancel the job if it is unfinished. A caller that knows it `is_finished` saves waking the worker."""
+        if self._listeners.pop(key, None) and not is_finished:
             self._inbox.put(_Cancel(key))
 
     def stop_choice(self, key: int, choice: int) -> None:

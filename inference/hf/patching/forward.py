@@ -283,7 +283,7 @@ class BodyForward(Forward):
         if encoder is not None and kv_cache is not None:
             encoder_states.commit(kv_cache, encoder.view, arguments["encoder_hidden_states"].shape[1])
         always_skips = self.runner.config.skip_padding is True and not self.family.pools_padding
-        if always_skips and mask is not None and mask.dim() == 2 and not batch.skips_padding:
+        if always_skips and batch.key_mask is not None and not batch.skips_padding:
             for output in hidden, *(states or ()):  # A mask with holes makes the pass dense.
                 output.masked_fill_(mask[:, past:, None].to(output.device) == 0, 0)
         hidden = hidden if len(leading) == 2 or self.family.flattens else hidden.view(*leading, -1)
