@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from .adapters import RowAdapters
 from .attention_schedule import sequence_starts
 from .step import DenseMask, Integers
 
+_MAX_KEPT_TOKENS = 64
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 
 
@@ -135,7 +137,7 @@ def pack_batch(inputs: Inputs, device: torch.device) -> Batch:
         ranges_suffice = False
     elif mask is not None:
         values = _mask_values(mask, rows, past, length)
-        if not ranges_suffice or values.tobytes() != _ones(values):
+        if not ranges_suffice or values.tobytes() != _one(values.dtype) * values.size:
             keys = _key_mask(values, rows)
     if keys is not None and keys.all() and ranges_suffice:
         keys = None
@@ -160,16 +162,31 @@ def pack_batch(inputs: Inputs, device: torch.device) -> Batch:
 
 def _tokens(inputs: Inputs) -> Table:
     """Return a `[rows, length]` table in which every token sees every key."""
-    shape, end = (inputs.rows, inputs.length), inputs.past + inputs.length
-    table, slots = np.zeros(shape, TOKEN), np.arange(inputs.past, end)
-    table["id"] = -1 if inputs.ids is None else integers_like("input_ids", inputs.ids, shape)
+    shape = inputs.rows, inputs.length
+    if inputs.past == 0 and inputs.rows * inputs.length <= _MAX_KEPT_TOKENS:
+        table = np.ndarray(shape, TOKEN, bytearray(_kept_blank_table(*shape)))
+    else:
+        table = _blank_table(*shape, inputs.past)
+    if inputs.ids is not None:
+        table["id"] = integers_like("input_ids", inputs.ids, shape)
     if inputs.types is not None:
         table["type"] = integers_like("token_type_ids", inputs.types, shape)
-    table["position"] = slots if inputs.positions is None else integers_like("position_ids", inputs.positions, shape)
-    table["row"] = np.arange(inputs.rows)[:, None]
-    table["slot"] = slots
-    table["last"] = end
+    if inputs.positions is not None:
+        table["position"] = integers_like("position_ids", inputs.positions, shape)
     return table
+
+
+def _blank_table(rows: int, length: int, past: int) -> Table:
+    table = np.zeros((rows, length), TOKEN)
+    table["id"], table["row"], table["last"] = -1, np.arange(rows)[:, None], past + length
+    table["position"] = table["slot"] = np.arange(past, past + length)
+    return table
+
+
+@cache
+def _kept_blank_table(rows: int, length: int) -> bytes:
+    """Filling a table takes a noticeable part of a short forward, so small ones are copied instead."""
+    return _blank_table(rows, length, 0).tobytes()
 
 
 def integers(name: str, values: torch.Tensor) -> Integers:
@@ -194,9 +211,10 @@ def _mask_values(mask: torch.Tensor, rows: int, past: int, length: int) -> np.nd
     return (mask.float() if mask.is_floating_point() else mask).numpy(force=True)
 
 
-def _ones(like: np.ndarray) -> bytes:
-    """Return the bytes of a mask without padding. Comparing those is quicker than any reduction of a short mask."""
-    return like.dtype.type(1).tobytes() * like.size
+@cache
+def _one(dtype: np.dtype) -> bytes:
+    """Return the bytes of a 1. Comparing bytes is quicker than any reduction of a short mask."""
+    return np.ones(1, dtype).tobytes()
 
 
 def _key_mask(values: np.ndarray, rows: int) -> np.ndarray:

@@ -28,7 +28,8 @@ class PassQueue:
         self._reset()
 
     def _reset(self) -> None:
-        self._changed, self._busy, self._process = threading.Condition(), False, os.getpid()
+        self._lock, self._busy, self._process = threading.RLock(), False, os.getpid()
+        self._changed = threading.Condition(self._lock)
         self._waiting: list[Pass] = []
 
     def run(self, request: Pass, capacity: int, run_all: Callable[[list[Pass]], None]) -> None:
@@ -38,7 +39,7 @@ class PassQueue:
             self._reset()
         passes: list[Pass] = []
         try:
-            with self._changed:
+            with self._lock:
                 self._waiting.append(request)
                 while self._busy and not request.done:
                     self._changed.wait()
@@ -53,8 +54,9 @@ class PassQueue:
             for queued in passes:
                 queued.done = True
         finally:
-            with self._changed:
+            with self._lock:
                 self._waiting = [queued for queued in self._waiting if queued is not request]
                 if passes:
                     self._busy = False
-                    self._changed.notify_all()
+                    if self._waiting:
+                        self._changed.notify_all()
