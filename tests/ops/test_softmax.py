@@ -47,6 +47,29 @@ def test_any_length_matches_float64(device, dtype, keys):
     assert_rounded_once(got, softmax64(x))
 
 
+@pytest.mark.large
+@pytest.mark.parametrize(("dtype", "keys"), [*((dtype, 160) for dtype in FLOATS), (torch.float32, 176)])
+def test_an_output_larger_than_the_cpu_cache_matches_float64(device, dtype, keys):
+    head = scores(device, 1, 1, 170, keys, dtype=dtype)
+    x = head.expand(2**25 // head.nbytes + 1, -1, -1, -1)
+    got = SoftmaxOp()(x, None, None, True, False, True, 70)
+    assert_rounded_once(got[:1], softmax64(head, causal=True, window=70))
+    assert torch.equal(got, got[:1].expand_as(got))
+
+
+@each_float
+def test_every_distance_from_the_largest_score_matches_float64(device, dtype):
+    x = torch.zeros(1, 1, 5000, 2, dtype=dtype, device=device)
+    mask = torch.linspace(0, -100, 5000, device=device)[:, None] * torch.tensor([0, 1], device=device)
+    assert_rounded_once(SoftmaxOp()(x, mask[None, None]), softmax64(x, mask))
+
+
+@each_float
+def test_a_row_does_not_depend_on_its_neighbours(device, dtype):
+    x, op = scores(device, 1, 1, 300, 70, dtype=dtype), SoftmaxOp()
+    assert torch.equal(op(x)[:, :, 3:], op(x[:, :, 3:]))
+
+
 def test_the_triangle_is_aligned_to_the_last_key(device):
     got = SoftmaxOp()(torch.zeros(1, 1, 2, 5, device=device), triangular=True)
     assert_rounded_once(got[0, 0], torch.tensor([[0.25] * 4 + [0], [0.2] * 5], dtype=torch.float64))

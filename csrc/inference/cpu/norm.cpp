@@ -31,7 +31,7 @@ FI_INLINE MeanVariance store_and_measure(float* s, int64_t width, bool centred, 
     const int64_t end = std::min(block + kSumBlock, width);
     vf sum0{}, sum1{}, squares0{}, squares1{};
     int64_t i = block;
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+    for (; i + kPair <= end; i += kPair) {
       const vf a = term(i, kLanes), b = term(i + kLanes, kLanes);
       on_pair(i);
       store(s + i, a), store(s + i + kLanes, b);
@@ -76,23 +76,8 @@ FI_INLINE Moments read_row(float* s, const NormParams& p, int64_t row, int64_t w
   return {stats.mean, 1 / std::sqrt(std::max(stats.variance, 0.0f) + p.epsilon)};
 }
 
-// Prefetches the two vectors that the loop will reach kAhead bytes after `p`.
 template <class T>
-FI_INLINE void prefetch_pair(const T* p) {
-  constexpr size_t kAhead = 2048;
-  for (size_t i = 0; i < 2 * kLanes * sizeof(T); i += 64) __builtin_prefetch((const char*)p + kAhead + i);
-}
-
-// Whether to use non-temporal stores. For an output too large for the cache, they save reading its old contents.
-template <class T>
-bool bypasses_cache(const NormParams& p) {
-  constexpr int64_t kCacheBytes = 32 << 20;
-  const int64_t row_bytes = p.width * sizeof(T);
-  return !p.step && p.out != p.x && p.rows * row_bytes >= kCacheBytes && (uintptr_t(p.out) | row_bytes) % 64 == 0;
-}
-
-template <class T>
-void norm(const NormParams& p, Context& context, bool centred) {
+void norm(const NormParams p, Context& context, bool centred) {
   const Range rows = context.share(p.step ? p.step->count : p.rows);
   if (rows.begin == rows.end) return;
   const int64_t width = p.width, padded = round_up(width, 16);
@@ -102,7 +87,8 @@ void norm(const NormParams& p, Context& context, bool centred) {
   expand(gain, p, p.gain, 1, p.zero_centered ? 1 : 0);
   expand(shift, p, p.shift, -0.0f, 0);
   if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
-  const bool streams = bypasses_cache<T>(p);
+  const bool streams = !p.step && p.out != p.x && bypasses_cache(static_cast<T*>(p.out), p.rows, width);
+  constexpr int64_t kAhead = 2048 / sizeof(T);  // How far ahead to prefetch.
 
   // A row's moments end in a chain of shuffles and divisions. The row is written two rows later, to hide that latency.
   struct Pending {
@@ -118,15 +104,16 @@ void norm(const NormParams& p, Context& context, bool centred) {
     if (reads) {
       const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
       const auto write_pair = [&](int64_t i) __attribute__((always_inline)) {
-        prefetch_pair(x + i);
+        prefetch_pair(x + i + kAhead);
+        if (p.residual) prefetch_pair(static_cast<const T*>(p.residual) + row * p.residual_stride + i + kAhead);
         if (!writes) return;
-        if (streams) return stream_pair(out + i, result(i), result(i + kLanes));
-        prefetch_pair(out + i);
+        if (streams) return store_pair<true>(out + i, result(i), result(i + kLanes));
+        prefetch_pair(out + i + kAhead);
         store_pair(out + i, result(i), result(i + kLanes));
       };
       newest.moments = read_row<T>(newest.values, p, row, width, bias, centred, write_pair);
     }
-    const int64_t done = reads ? width - width % (2 * kLanes) : 0;
+    const int64_t done = reads ? width - width % kPair : 0;
     if (writes) write_row(out + done, width - done, [&](int64_t i) { return result(done + i); });
     std::swap(oldest, middle), std::swap(middle, newest);
   }
