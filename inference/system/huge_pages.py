@@ -3,6 +3,9 @@
 import ctypes
 import math
 import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
@@ -22,6 +25,35 @@ def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
         start, size = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
         _libc.madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice: a refusal changes nothing.
     return tensor
+
+
+@contextmanager
+def file_writer(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
+    """Yield a function that appends to a new file. Linux caches a file in huge pages only if writes cover them."""
+    pending = bytearray()
+
+    def append(data: bytes | memoryview) -> None:
+        pending.extend(data)
+        whole = len(pending) - len(pending) % _HUGE_PAGE
+        file.write(memoryview(pending)[:whole])
+        del pending[:whole]
+
+    with path.open("wb") as file:
+        yield append
+        file.write(pending)
+
+
+def cache_file(path: Path) -> None:
+    """Bring a file into the page cache in huge pages, which its mappings then get. Call this before any other read:
+    one small page in the cache rules out the huge page around it. A failure is left for that read to report."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        for start in range(0, len(pages), _HUGE_PAGE):
+            _ = pages[start]
+            pages.madvise(mmap.MADV_DONTNEED, start, _HUGE_PAGE)  # Unmaps the page, which stays in the cache.
 
 
 class Slabs:
