@@ -7,34 +7,40 @@
 
 namespace fi {
 
-FI_INLINE vf over_one_plus_exp2(vf x, vf power) { return x / (1.0f + vexp2(vmin(splat(115.0f), power))); }
+// x / (1 + 2^power(x)), which is x times a sigmoid.
+template <int N, class Power>
+FI_INLINE void times_sigmoid(vf (&x)[N], Power power) {
+  vf e[N];
+  FI_UNROLL for (int i = 0; i < N; ++i) e[i] = vmin(splat(115.0f), power(x[i]));
+  vexp2(e);
+  FI_UNROLL for (int i = 0; i < N; ++i) x[i] /= 1.0f + e[i];
+}
 
 // relu(x) - |x| Phi(-|x|). The polynomial is a minimax fit of log2 Phi, which leaves the result within 3e-7.
-FI_INLINE vf gelu(vf x) {
-  const vf a = vmin(splat(6.0f), vabs(x));
-  vf p = a * 2.38614248e-5f - 6.89339708e-4f;
-  p = p * a + 7.82349892e-3f;
-  p = p * a - 5.30276559e-2f;
-  p = p * a - 4.59041536e-1f;
-  p = p * a - 1.15112185f;
-  return vmax(vf{}, x) - a * vexp2(p * a - 1.0f);
+template <int N>
+FI_INLINE void gelu(vf (&x)[N]) {
+  vf a[N], phi[N];
+  FI_UNROLL for (int i = 0; i < N; ++i) a[i] = vmin(splat(6.0f), vabs(x[i]));
+  polynomial(phi, a,
+             {2.38614248e-5f, -6.89339708e-4f, 7.82349892e-3f, -5.30276559e-2f, -4.59041536e-1f, -1.15112185f, -1.0f});
+  vexp2<false>(phi);
+  FI_UNROLL for (int i = 0; i < N; ++i) x[i] = vmax(vf{}, x[i]) - a[i] * phi[i];
 }
 
+template <Activation A, int N>
+FI_INLINE void activate(vf (&x)[N]) {
+  constexpr float kSlope = -1.59576912f * kLog2E;
+  if constexpr (A == kGelu) gelu(x);
+  if constexpr (A == kGeluTanh) times_sigmoid(x, [](vf v) { return v * (kSlope + v * v * (kSlope * 0.044715f)); });
+  if constexpr (A == kSilu) times_sigmoid(x, [](vf v) { return v * -kLog2E; });
+  if constexpr (A == kQuickGelu) times_sigmoid(x, [](vf v) { return v * (-1.702f * kLog2E); });
+  if constexpr (A == kRelu) FI_UNROLL for (vf& v : x) v = vmax(vf{}, v);
+  if constexpr (A == kRelu2) FI_UNROLL for (vf& v : x) v *= vmax(vf{}, v);
+}
 template <Activation A>
 FI_INLINE vf activate(vf x) {
-  constexpr float kSlope = -1.59576912f * kLog2E;
-  if constexpr (A == kGelu) return gelu(x);
-  if constexpr (A == kGeluTanh) return over_one_plus_exp2(x, x * (kSlope + x * x * (kSlope * 0.044715f)));
-  if constexpr (A == kSilu) return over_one_plus_exp2(x, x * -kLog2E);
-  if constexpr (A == kQuickGelu) return over_one_plus_exp2(x, x * (-1.702f * kLog2E));
-  if constexpr (A == kRelu) return vmax(vf{}, x);
-  if constexpr (A == kRelu2) return vmax(vf{}, x) * x;
-  return x;
-}
-
-FI_INLINE vf clamped_swiglu(vf gate, vf up, float alpha, float limit) {
-  gate = vmin(splat(limit), gate), up = vmax(splat(-limit), vmin(splat(limit), up));
-  return over_one_plus_exp2(gate, gate * (alpha * -kLog2E)) * (up + 1.0f);
+  vf one[] = {x};
+  return activate<A>(one), one[0];
 }
 
 // Applies the epilogue to `count` rows of c[][kPanel], the first of which is row `row`. `mean_terms`, if not null, has
@@ -44,26 +50,43 @@ void apply_epilogue(const LinearParams& p, const float* c, int64_t row, int coun
                     const float* mean_terms) {
   const int width = p.gated ? kPanel / 2 : kPanel;
   const int64_t stride = p.out_stride, columns = std::min<int64_t>(width, p.outputs - panel * width);
+  const float* const residual = p.residual;
+  float* const out = p.out;
   const auto load_or = [&](const float* values, int i, float fallback) {
     return values ? load(values + panel * kPanel + i) : splat(fallback);
   };
   for (int i = 0; i < columns; i += kLanes) {
-    const int n = int(std::min<int64_t>(kLanes, columns - i)), up_column = p.gated ? i + width : i;
-    const vf scale = load_or(p.scales, i, 1), bias = load_or(p.bias, i, 0);
-    const vf up_scale = load_or(p.scales, up_column, 1), up_bias = load_or(p.bias, up_column, 0);
-    const vf centred = scale > 0 ? splat(1.0f) : vf{}, up_centred = up_scale > 0 ? splat(1.0f) : vf{};
-    const float* residual = p.residual;
-    float* out = p.out;
-    for (int64_t r = 0, at = row * stride + panel * width + i; r < count; ++r, at += stride) {
-      const float mean_term = mean_terms ? mean_terms[row + r] : 0;
-      vf y = activate<A>(load(c + r * kPanel + i) * scale + (bias + mean_term * centred));
-      if (up_column != i) {
-        const vf up = load(c + r * kPanel + up_column) * up_scale + (up_bias + mean_term * up_centred);
-        y = kClampedSwiglu ? clamped_swiglu(y, up, p.swiglu_alpha, p.swiglu_limit) : y * up;
+    const int n = int(std::min<int64_t>(kLanes, columns - i));
+    for_groups<kRegisters >= 32 ? 6 : 4>(0, count, [&](int first, auto size) __attribute__((always_inline)) {
+      constexpr int R = size;
+      const auto read = [&](vf* y, int column) __attribute__((always_inline)) {
+        const vf scale = load_or(p.scales, column, 1), bias = load_or(p.bias, column, 0);
+        FI_UNROLL for (int r = 0; r < R; ++r) y[r] = bias;
+        if (mean_terms)
+          FI_UNROLL for (int r = 0; r < R; ++r) y[r] += scale > 0 ? splat(mean_terms[row + first + r]) : vf{};
+        FI_UNROLL for (int r = 0; r < R; ++r) multiply_add(y[r], load(c + (first + r) * kPanel + column), scale);
+      };
+      vf y[R], up[R];
+      read(y, i);
+      activate<A>(y);
+      if (p.gated) {
+        read(up, i + width);
+        if constexpr (kClampedSwiglu) {
+          const vf limit = splat(p.swiglu_limit);
+          FI_UNROLL for (vf& v : y) v = vmin(limit, v);
+          FI_UNROLL for (vf& v : up) v = vmax(-limit, vmin(limit, v)) + 1.0f;
+          times_sigmoid(y, [&](vf v) { return v * (p.swiglu_alpha * -kLog2E); });
+        }
+        FI_UNROLL for (int r = 0; r < R; ++r) y[r] *= up[r];
       }
-      if (residual) y += load(residual + at, n);
-      store(out + at, y, n);
-    }
+      const int64_t at = (row + first) * stride + panel * width + i;
+      FI_UNROLL for (int r = 0; r < R; ++r) {
+        vf result = y[r];
+        pin(result);  // Otherwise g++ might fuse its last product with the addition in only some groups.
+        if (residual) result += load(residual + at + r * stride, n);
+        store(out + at + r * stride, result, n);
+      }
+    });
   }
 }
 
@@ -78,10 +101,10 @@ inline auto select_epilogue(const LinearParams& p) {
 inline void prefetch_epilogue(const LinearParams& p, int64_t row, int count, int64_t panel) {
   if (p.scales) prefetch(p.scales + panel * kPanel, kPanel);
   if (p.bias) prefetch(p.bias + panel * kPanel, kPanel);
-  for (int64_t r = row; r < row + count; ++r) {
-    const int64_t at = r * p.out_stride + panel * (p.gated ? kPanel / 2 : kPanel);
-    prefetch(p.out + at, p.gated ? kPanel / 2 : kPanel);
-    if (p.residual) prefetch(p.residual + at, p.gated ? kPanel / 2 : kPanel);
+  const int width = p.gated ? kPanel / 2 : kPanel, last = width - kPanel / 2;  // The first and the last line.
+  for (int64_t r = 0, at = row * p.out_stride + panel * width; r < count; ++r, at += p.out_stride) {
+    prefetch_for_writing(p.out + at, 1), prefetch_for_writing(p.out + at + last, 1);
+    if (p.residual) __builtin_prefetch(p.residual + at), __builtin_prefetch(p.residual + at + last);
   }
 }
 

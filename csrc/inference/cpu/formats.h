@@ -1,11 +1,12 @@
 // How each weight format is multiplied. A panel holds 32 outputs (see weights/layout.py), and is read a line at a time:
 // one 32-bit lane, or in fp16 one half, for each output. A format gives:
 //   Block, encode()   64 activations in the form that the GEMM broadcasts from, up to kLanes Blocks a call;
-//   rotate()   the transform applied to each 64 activations before they are encoded;
 //   kLines, kLineBytes   the number and size of the weight lines that one Block is multiplied by;
 //   Sum, add_line()   the accumulator, and the product of one line with R rows;
 //   start(), scale()   if Sum is an integer: the initial value of a Block's sums, and their scale.
 #pragma once
+
+#include <algorithm>
 
 #include "cpu/lanes.h"
 #include "params/linear.h"
@@ -23,8 +24,6 @@ struct BaseFormat {
   static constexpr bool kTotalsInMemory = false;      // If true, the registers do not limit a tile's size.
   static constexpr bool kUnpacks = false;             // If true, a line takes several instructions to unpack.
   static constexpr bool kReorders = false;            // If true, the params' `order` is followed.
-
-  static FI_INLINE void rotate(FloatBlock&) {}
 };
 
 template <class F>
@@ -38,9 +37,9 @@ struct FloatActivations : BaseFormat {
   using Sum = vf;
   struct Block { float x[kBlock]; };
 
-  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out) {
     for (int b = 0; b < count; ++b)
-      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(out[b * stride].x + i * kLanes, x[b][i]);
+      FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) store(out[b].x + i * kLanes, x[b][i]);
   }
 
   template <int R, int V>
@@ -103,10 +102,10 @@ struct DotBf16 : DotProduct<DotBf16> {
   static constexpr int kLines = kBlock / 2;
   struct Block { int32_t lanes[kLines]; };
 
-  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out) {
     for (int b = 0; b < count; ++b)
       FI_UNROLL for (int i = 0; i < kBlockVectors; i += 2)
-        store_bits(out[b * stride].lanes + i / 2 * kLanes, join_bf16(x[b][i], x[b][i + 1]));
+        store_bits(out[b].lanes + i / 2 * kLanes, join_bf16(x[b][i], x[b][i + 1]));
   }
   static FI_INLINE vf dot(vf sum, vi w, vi x) { return dot2(sum, w, x); }
 };
@@ -133,30 +132,37 @@ struct Int8 : DotProduct<Int8> {
     float scale;
   };
 
-  static FI_INLINE void rotate(FloatBlock& x) { hadamard(x); }
-
   // The blocks share their reductions and their division, whose latency would otherwise be most of the cost.
-  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out) {
     vf per_block[kLanes];
     FI_UNROLL for (vf& v : per_block) v = vf{};
-    for (int b = 0; b < count; ++b) {
-      vf largest{};
-      FI_UNROLL for (const vf v : x[b]) largest = vmax(largest, int8_bound<true>(v));
-      per_block[b] = largest;
-    }
+    // Each step of a rotation waits for the one before, so as many blocks as fill half the registers go side by side.
+    constexpr int kSideBySide = std::max(kRegisters / 2 / kBlockVectors, 1);
+    for_groups<kSideBySide>(0, count, [&](int first, auto size) __attribute__((always_inline)) {
+      constexpr int N = size * kBlockVectors;
+      vf v[N];
+      FI_UNROLL for (int i = 0; i < N; ++i) v[i] = x[first + i / kBlockVectors][i % kBlockVectors];
+      hadamard<N, kBlock / 2>(v);
+      FI_UNROLL for (int i = 0; i < N; ++i) x[first + i / kBlockVectors][i % kBlockVectors] = v[i];
+      FI_UNROLL for (int start = 0; start < N; start += kBlockVectors) {
+        vf largest = int8_bound<true>(v[start]);
+        FI_UNROLL for (int i = 1; i < kBlockVectors; ++i) largest = vmax(largest, int8_bound<true>(v[start + i]));
+        per_block[first + start / kBlockVectors] = largest;
+      }
+    });
     const vf bounds = max_each(per_block), factors = bounds > 1e-30f ? 127.0f / bounds : vf{};
     for (int b = 0; b < count; ++b) {
-      vf total{};
+      vu total{};
       FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) {
-        const vf scaled = x[b][i] * factors[b];
-        store_bytes(reinterpret_cast<int8_t*>(out + b * stride) + i * kLanes, nearest_integers(scaled));
-        total += scaled + kRounder - kRounder;
+        const vi codes = nearest_integers(x[b][i] * factors[b]);
+        store_bytes(reinterpret_cast<int8_t*>(out + b) + i * kLanes, codes);
+        total += (vu)codes;
       }
-      per_block[b] = total;
+      per_block[b] = to_floats((vi)total);
     }
     const vi starts = __builtin_convertvector(bounds < kInfinity ? sum_each(per_block) * -128.0f : vf{}, vi);
     const vf scales = bounds * (1.0f / (127 * 8));  // 8 makes the rotation orthonormal.
-    for (int b = 0; b < count; ++b) out[b * stride].start = starts[b], out[b * stride].scale = scales[b];
+    for (int b = 0; b < count; ++b) out[b].start = starts[b], out[b].scale = scales[b];
   }
   static FI_INLINE vi dot(vi sum, vi w, vi x) { return dot4(sum, w, x); }
   static FI_INLINE int32_t start(const Block& block) { return kDot4Centres ? 0 : block.start; }

@@ -34,9 +34,9 @@ struct Groupwise : BaseFormat {
   };
 
   // kLanes scales share their reductions and their division.
-  static FI_INLINE void encode(FloatBlock* x, int count, Block* out, int stride) {
+  static FI_INLINE void encode(FloatBlock* x, int count, Block* out) {
     constexpr int kVectors = kScaleInputs / kLanes, kBlocks = kLanes / kScales;
-    for (int first = 0; first < count; first += kBlocks, out += kBlocks * stride) {
+    for (int first = 0; first < count; first += kBlocks, out += kBlocks) {
       const int blocks = std::min(kBlocks, count - first);
       const auto values = [&](int scale, int i) {
         return x[first + std::min(scale / kScales, blocks - 1)][scale % kScales * kVectors + i];
@@ -48,7 +48,7 @@ struct Groupwise : BaseFormat {
       }
       const vf bounds = max_each(each), factors = bounds > 1e-30f ? 127.0f / bounds : vf{};
       FI_UNROLL for (int s = 0; s < kLanes; ++s) {
-        int8_t* codes = reinterpret_cast<int8_t*>(out + std::min(s / kScales, blocks - 1) * stride);
+        int8_t* codes = reinterpret_cast<int8_t*>(out + std::min(s / kScales, blocks - 1));
         each[s] = vf{};
         FI_UNROLL for (int i = 0; i < kVectors; ++i) {
           vf scaled = values(s, i) * factors[s];
@@ -63,7 +63,7 @@ struct Groupwise : BaseFormat {
       if constexpr (!kFormat.has_offsets) sums *= -kUncancelledZero;
       for (int b = 0; b < blocks; ++b)
         FI_UNROLL for (int s = 0; s < kScales; ++s)
-          out[b * stride].scales[s] = scales[b * kScales + s], out[b * stride].sums[s] = sums[b * kScales + s];
+          out[b].scales[s] = scales[b * kScales + s], out[b].sums[s] = sums[b * kScales + s];
     }
   }
 

@@ -3,25 +3,26 @@
 
 #include "cpu/simd.h"
 
-#define FI_UNROLL _Pragma("GCC unroll 32")
-
 namespace fi {
-
-// Keeps v in its register at this point of the program. Otherwise g++ reorders a tile's sums until they spill.
-template <class V>
-FI_INLINE void pin(V& v) {
-#if defined(__x86_64__)
-  asm volatile("" : "+v"(v));
-#elif defined(__aarch64__)
-  asm volatile("" : "+w"(v));
-#endif
-}
 
 // Prefetches `count` elements into L2.
 template <class T>
 FI_INLINE void prefetch(const T* begin, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(begin + i, 0, 2);
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(begin + i, 0, 2);
   asm volatile("");  // Otherwise g++ sees no effect in a function that only prefetches, and drops its calls.
+}
+
+// Prefetches `count` elements, and takes their lines from any other core that has read them, as a store would have to.
+template <class T>
+FI_INLINE void prefetch_for_writing(T* begin, int64_t count) {
+  for (int64_t i = 0; i < count * int64_t(sizeof(T)); i += 64) {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %a0" : : "p"(reinterpret_cast<char*>(begin) + i));  // At worst a no-op, on any x86-64.
+#else
+    __builtin_prefetch(reinterpret_cast<char*>(begin) + i, 1);
+    asm volatile("");
+#endif
+  }
 }
 
 // sum += a * b, in place: of the three forms of FMA, g++ often picks one that costs a move.
@@ -69,7 +70,7 @@ FI_INLINE vf reduce_each(vf (&v)[kLanes], Combine combine) {
 FI_INLINE vf sum_each(vf (&v)[kLanes]) { return reduce_each(v, [](vf a, vf b) { return a + b; }); }
 FI_INLINE vf max_each(vf (&v)[kLanes]) { return reduce_each(v, [](vf a, vf b) { return vmax(a, b); }); }
 
-// Multiplies N * kLanes values by Sylvester's Hadamard matrix, whose entries are 1 and -1.
+// Multiplies each 2 * D of N * kLanes values by Sylvester's Hadamard matrix, whose entries are 1 and -1.
 template <int N, int D = N * kLanes / 2>
 FI_INLINE void hadamard(vf (&v)[N]) {
   FI_UNROLL for (int i = 0; i < N; ++i) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cpu/epilogue.h"
-#include "cpu/moments.h"
+#include "cpu/prologue.h"
 #include "cpu/team.h"
 #include "cpu/tile.h"
 
@@ -18,32 +18,23 @@ constexpr int64_t kSliceBytes = 128 << 10;  // One slice of a panel.
 constexpr int64_t kGroupPanels = 8;         // Panels whose partial sums wait for the next slice.
 // With this many rows per thread, threads get separate bands and share no rows.
 constexpr int64_t kMinRowsPerThread = 128;
-// How far ahead a band prefetches if it reads each panel only once.
-constexpr int64_t kStreamPrefetchBytes = 8192;
+// A product of fewer multiply-adds for each thread is over before threads could gain by taking each other's work.
+constexpr int64_t kMinStolenWork = 1 << 23;
 // Up to this many tiles each unpack nibbles themselves; more tiles share one widened copy.
 constexpr int64_t kMaxUnpackingTiles = 4;
 
 // The cache and register blocking of one GEMM.
 struct Blocking {
-  int64_t blocks;     // Blocks of kBlock inputs in a row.
-  int64_t panels;     // Panels in the matrix.
-  int64_t slice;      // Blocks in a slice.
-  int64_t bands;      // Bands in the input.
-  int64_t band_rows;  // Rows in a band.
-  int64_t tiles;      // Tiles in a band.
-  int height;         // Rows in a tile.
-  bool widens;
+  int64_t blocks;      // Blocks of kBlock inputs in a row.
+  int64_t panels;      // Panels in the matrix.
+  int64_t slice;       // Blocks in a slice.
+  int64_t bands;       // Bands in the input.
+  int64_t band_rows;   // Rows in a band.
+  int64_t tiles;       // Tiles in a band.
+  int height;          // Rows in the tallest tile.
+  int64_t tall_tiles;  // Tiles of that height in a band. The others have one row fewer.
+  bool widens, per_thread_bands;
 };
-
-// Returns the size of the fewest equal parts, each at most `limit`, that cover `total`.
-inline int64_t even_part(int64_t total, int64_t limit) { return ceil_div(total, ceil_div(total, limit)); }
-
-// Returns values[indices[i]] in the first n lanes, and zeros in the others.
-__attribute__((noinline)) inline vf gather(const float* values, const int32_t* indices, int n) {
-  vf found{};
-  for (int i = 0; i < n; ++i) found[i] = values[indices[i]];
-  return found;
-}
 
 template <class F>
 constexpr bool kWidens = !std::is_void_v<typename F::Wide>;
@@ -57,25 +48,29 @@ Blocking choose_blocking(const LinearParams& p, int64_t rows, int threads) {
 
   // One tile reads each weight once, so slicing would gain nothing.
   b.widens = kWidens<F> && rows > kMaxUnpackingTiles * kTileRows;
-  const bool unsliced = kWidens<F> ? !b.widens : rows <= kTileRows;
+  const bool one_tile = rows <= std::max<int64_t>(kTileRows, kMaxStreamRows<F>);
+  const bool unsliced = kWidens<F> ? !b.widens : one_tile;
   b.slice = ceil_div(b.blocks, unsliced ? 1 : ceil_div(b.blocks * kBlockBytes<F> * (1 + b.widens), kSliceBytes));
   if (F::kGrouped) b.slice = std::min(b.blocks, group_bytes(b.slice));  // A slice starts on a line of scales.
 
   const int64_t max_band_rows = std::max<int64_t>(kTileRows, kBandBytes / (b.slice * sizeof(typename F::Block)));
   const int64_t min_bands = ceil_div(rows, max_band_rows);
-  const bool per_thread_bands = rows >= kMinRowsPerThread * threads;
-  b.band_rows = ceil_div(rows, per_thread_bands ? round_up(min_bands, threads) : min_bands);
+  b.per_thread_bands = rows >= kMinRowsPerThread * threads;
+  b.band_rows = ceil_div(rows, b.per_thread_bands ? round_up(min_bands, threads) : min_bands);
   b.bands = ceil_div(rows, b.band_rows);
 
-  b.height = tile_height(int(even_part(b.band_rows, kTileRows)));
+  b.height = tile_height<F>(int(one_tile ? b.band_rows : even_part(b.band_rows, kTileRows)));
   b.tiles = ceil_div(b.band_rows, b.height);
+  // A last tile of only a few rows would wait for its own sums, so the tiles share the shortfall if they can.
+  const bool can_shorten = b.height > 1 && tile_height<F>(b.height - 1) == b.height - 1;
+  b.tall_tiles = can_shorten ? b.band_rows - b.tiles * (b.height - 1) : b.tiles;
   return b;
 }
 
 template <class F>
 class Gemm {
   using Block = typename F::Block;
-  static constexpr int64_t kTileRows = kMaxTileRows<F>;
+  static constexpr int kTallestTile = std::max(kMaxTileRows<F>, kMaxStreamRows<F>);
   template <class>
   friend class Gemm;
 
@@ -88,24 +83,24 @@ class Gemm {
   bool run(Context& context) {
     const size_t encoded = encoded_bytes(), bytes = encoded + rows_ * sizeof(float);
     // For a row or two, every thread encodes its own copy: that is quicker than two barriers.
-    const bool private_rows = streams();
-    char* memory = static_cast<char*>(private_rows ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
-    const Range my_items = context.share(blocking_.bands * blocking_.panels);
-    const Range my_rows = private_rows ? Range{0, rows_} : context.share(rows_);
+    char* memory = static_cast<char*>(is_gemv() ? context.scratch_bytes(bytes) : context.shared_bytes(bytes));
     if (!memory) return false;
-    if (private_rows) prefetch(input(0), p_.inputs);
-    if (p_.gain) prefetch(p_.gain, p_.inputs);
-    if (p_.shift) prefetch(p_.shift, p_.inputs);
-    prefetch(weights(my_items.begin % blocking_.panels, 0), kNearPrefetchBytes);
     a_ = reinterpret_cast<Block*>(memory);
     mean_terms_ = p_.mean ? reinterpret_cast<float*>(memory + encoded) : nullptr;
-    for (int64_t row = my_rows.begin; row < my_rows.end; ++row) encode(row);
-    if (!private_rows) context.barrier();
+
+    const Range my_items = context.share(blocking_.bands * blocking_.panels);
+    for (const float* values : {p_.gain, p_.shift, p_.columns})
+      if (values) prefetch(values, p_.inputs);
+    prefetch(weights(my_items.begin % blocking_.panels, 0), kStreamPrefetchBytes);
+    if (is_gemv()) encode_tiles({0, all_tiles()}, {0, blocking_.blocks});
+    else encode_share(context, my_items.begin / blocking_.panels);
 
     // So few rows are memory-bound, and every thread gets the same bandwidth, so a static split is enough.
-    if (private_rows) return stream(my_items), true;
+    if (is_gemv()) return stream(my_items), true;
 
     if (const size_t size = workspace_bytes(); size && !use_workspace(context.scratch_bytes(size))) return false;
+    if (blocking_.bands == 1 && rows_ * p_.inputs * p_.outputs < kMinStolenWork * context.threads)
+      return multiply_alone(my_items), true;
     for (Range items;
          items = context.claim(blocking_.bands * blocking_.panels, kGroupPanels), items.begin < items.end;) {
       for (int64_t item = items.begin, count; item < items.end; item += count) {
@@ -119,10 +114,8 @@ class Gemm {
 
   // Encodes the rows of x one after another into `out`, for `prepare_alone` to copy.
   void encode_rows(Range rows, Block* out) const {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      Block* blocks = out + row * blocking_.blocks;
-      encode_values(input(row), blocks, 1, blocks + blocking_.blocks);
-    }
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      encode({row, 1, 1, out + row * blocking_.blocks}, {0, blocking_.blocks});
   }
 
   // Lays out the rows in this thread's own memory, for `multiply_alone`. `encoded`, if not null, has the rows of x from
@@ -131,16 +124,24 @@ class Gemm {
     const size_t size = round_up(encoded_bytes(), 64);
     char* memory = static_cast<char*>(context.scratch_bytes(size + workspace_bytes()));
     if (!memory) return false;
-    prefetch(weights(first_panel, 0), kNearPrefetchBytes);
+    prefetch(weights(first_panel, 0), kStreamPrefetchBytes);
     a_ = reinterpret_cast<Block*>(memory);
     use_workspace(memory + size);
-    for (int64_t row = 0; row < rows_; ++row) encode(row, encoded);
+    if (!encoded) return encode_tiles({0, all_tiles()}, {0, blocking_.blocks}), true;
+    for (int64_t index = 0; index < all_tiles(); ++index) {
+      const Tile t = tile(index);
+      for (int r = 0; r < t.height; ++r) {
+        const Block* from = r < t.count ? encoded + source(t.row + r) * blocking_.blocks : nullptr;
+        for (int64_t block = 0; block < blocking_.blocks; ++block)
+          t.a[block * t.height + r] = from ? from[block] : Block{};
+      }
+    }
     return true;
   }
 
   // Multiplies every row by `panels`. The weights that lie behind them are prefetched.
   void multiply_alone(Range panels) const {
-    if (streams()) return stream(panels);
+    if (is_gemv()) return stream(panels);
     for (int64_t band = 0; band < blocking_.bands; ++band)
       for (int64_t begin = panels.begin, end; begin < panels.end; begin = end) {
         end = std::min(begin + kGroupPanels, panels.end);
@@ -173,7 +174,7 @@ class Gemm {
     Block* a;
   };
 
-  bool streams() const { return rows_ <= 2; }
+  bool is_gemv() const { return rows_ <= 2; }
 
   size_t encoded_bytes() const {
     return blocking_.bands * blocking_.tiles * blocking_.height * blocking_.blocks * sizeof(Block);
@@ -193,12 +194,18 @@ class Gemm {
     return true;
   }
 
+  int64_t all_tiles() const { return blocking_.bands * blocking_.tiles; }
+
+  // The last tiles of the last band may be empty.
   Tile tile(int64_t band, int64_t index) const {
-    const int64_t row = band * blocking_.band_rows + index * blocking_.height;
-    const int count = int(std::min<int64_t>(blocking_.height, std::min(rows_, (band + 1) * blocking_.band_rows) - row));
-    return {row, count, tile_height(count),
+    const auto start = [&](int64_t i) { return i * (blocking_.height - 1) + std::min(i, blocking_.tall_tiles); };
+    const int64_t first = band * blocking_.band_rows, row = first + start(index);
+    const int64_t end = std::min(rows_, first + std::min(start(index + 1), blocking_.band_rows));
+    const int count = int(std::max<int64_t>(end - row, 0));
+    return {row, count, tile_height<F>(count),
             a_ + (band * blocking_.tiles + index) * blocking_.height * blocking_.blocks};
   }
+  Tile tile(int64_t index) const { return tile(index / blocking_.tiles, index % blocking_.tiles); }
 
   int64_t source(int64_t row) const { return sources_ ? sources_[row] : row; }
   const float* input(int64_t row) const { return p_.x + source(row) * p_.inputs; }
@@ -207,66 +214,53 @@ class Gemm {
     return static_cast<const char*>(p_.weight) + panel * panel_bytes<F>(blocking_.blocks) + block * kBlockBytes<F>;
   }
 
-  // Puts a row into its tile, by a copy from `encoded` if that is given.
-  void encode(int64_t row, const Block* encoded = nullptr) const {
-    const Tile row_tile = tile(row / blocking_.band_rows, row % blocking_.band_rows / blocking_.height);
-    const int64_t blocks = blocking_.blocks, index = row - row_tile.row;
-    Block* out = row_tile.a + index;
-    if (encoded) {
-      const Block* from = encoded + source(row) * blocks;
-      for (int64_t block = 0; block < blocks; ++block) out[block * row_tile.height] = from[block];
-    } else {
-      const Block* upcoming = row_tile.a + (blocking_.height + index) * blocks;
-      const float mean_term = encode_values(input(row), out, row_tile.height, upcoming);
-      if (mean_terms_) mean_terms_[row] = mean_term;
-    }
-    if (index == row_tile.count - 1 && row_tile.count < row_tile.height)
-      for (int64_t block = 0; block < blocks; ++block)
-        std::fill_n(out + block * row_tile.height + 1, row_tile.height - row_tile.count, Block{});
+  // Encodes this thread's part of the rows, waits for the others' parts, and fetches the band that it multiplies first.
+  void encode_share(Context& context, int64_t first_band) const {
+    const int64_t blocks = blocking_.blocks;
+    // The kernel before this one has probably split x by its columns too, so they are still in this core's cache.
+    const bool has_columns = !blocking_.per_thread_bands && !p_.norm && blocks >= context.threads;
+    if (!p_.mean && (has_columns || all_tiles() < context.threads))
+      encode_tiles({0, all_tiles()}, context.share(blocks));
+    else encode_tiles(context.share(all_tiles()), {0, blocks});
+    context.barrier();
+    const int64_t band_bytes = encoded_bytes() / blocking_.bands;
+    if (!blocking_.per_thread_bands && band_bytes <= kBandBytes)
+      prefetch(reinterpret_cast<const char*>(a_) + first_band * band_bytes, band_bytes);
   }
 
-  // Normalises and encodes `x` into blocks that are `stride` apart, and prefetches as many from `upcoming`. Returns
-  // x . mean.
-  float encode_values(const float* x, Block* out, int stride, const Block* upcoming) const {
+  void encode_tiles(Range tiles, Range blocks) const {
+    if (tiles.begin == tiles.end || blocks.begin == blocks.end) return;
+    const Tile t = tile(tiles.begin);
+    const int64_t inputs = std::min(blocks.end * kBlock, p_.inputs) - blocks.begin * kBlock;
+    for (int r = 0; r < t.count; ++r) prefetch(input(t.row + r) + blocks.begin * kBlock, inputs);
+    for (int64_t index = tiles.begin; index < tiles.end; ++index) encode(tile(index), blocks);
+  }
+
+  // Normalises and encodes some blocks of a tile's rows, and prefetches the same ones of the next tile.
+  void encode(Tile t, Range blocks) const {
     const LinearParams p = p_;  // A local copy, so that the compiler knows that the stores below do not alias it.
-    const Moments norm = p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1};
-    vf mean_term{};
-    const auto read = [&](int64_t i, int n) __attribute__((always_inline)) {
-      __builtin_prefetch(x + p.inputs + i, 0, 2);
-      const auto in_order = [&](const float* values) __attribute__((always_inline)) {
-        if (!F::kReorders || !p.order) return load(values + i, n);
-        return gather(values, p.order + i, n);
-      };
-      vf v = in_order(x);
-      if (p.norm) v = (v - norm.mean) * norm.scale;
-      if (p.gain) v *= in_order(p.gain);
-      if (p.shift) v += in_order(p.shift);
-      if (p.mean) mean_term += v * load(p.mean + i, n);
-      if (p.columns) v *= load(p.columns + i, n);
-      return pin(v), v;  // Not fused with the rotation, so that every format gets the same codes.
-    };
-    for (int64_t block = 0; block < blocking_.blocks; block += kLanes) {
-      const int count = int(std::min<int64_t>(kLanes, blocking_.blocks - block));
-      FloatBlock values[kLanes];
-      for (int b = 0; b < count; ++b) {  // Rotating each block as it is read overlaps with the wait for memory.
-        const int64_t start = (block + b) * kBlock;
-        prefetch(reinterpret_cast<const char*>(upcoming + block + b), sizeof(Block));
-        FloatBlock v;
-        if (start + kBlock <= p.inputs) {
-          FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) v[i] = read(start + i * kLanes, kLanes);
-        } else {
-          FI_UNROLL for (vf& value : values[b]) value = vf{};
-          for_vectors(p.inputs - start, [&](int64_t i, int n) {
-            store(reinterpret_cast<float*>(values[b]) + i, read(start + i, n), n);
-          });
-          FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) v[i] = values[b][i];
-        }
-        F::rotate(v);
-        FI_UNROLL for (int i = 0; i < kBlockVectors; ++i) values[b][i] = v[i];
-      }
-      F::encode(values, count, out + block * stride, stride);
+    InputRow rows[kTallestTile];
+    for (int r = 0; r < t.count; ++r) {
+      const float* x = input(t.row + r);
+      rows[r] = {vf{}, x, p.norm ? moments(x, p.inputs, p.norm == kLayerNorm, p.epsilon) : Moments{0, 1}};
     }
-    return reduce_add(mean_term);
+    Block* out = t.a + blocks.begin * t.height;
+    FloatBlock pending[kLanes];
+    int count = 0;
+    for (int64_t start = blocks.begin * kBlock; start < blocks.end * kBlock; start += kBlock) {
+      for (int r = 0; r < t.height; ++r) {
+        prefetch_for_writing(out + count, 1);
+        if (r < t.count) prefetch(rows[r].x + t.count * p.inputs + start, kBlock);
+        if (r >= t.count) std::fill_n(pending[count], kBlockVectors, vf{});
+        else if (start + kBlock <= p.inputs) read_block<F, true>(p, rows[r], start, pending[count]);
+        else read_last_block<F>(p_, rows[r], start, pending[count]);
+        if (++count < kLanes) continue;
+        F::encode(pending, kLanes, out);
+        out += kLanes, count = 0;
+      }
+    }
+    if (count) F::encode(pending, count, out);
+    for (int r = 0; mean_terms_ && r < t.count; ++r) mean_terms_[t.row + r] = reduce_add(rows[r].mean_sums);
   }
 
   // Cuts the panels into S runs and reads them side by side. The remainder is read in fewer runs.
@@ -290,16 +284,16 @@ class Gemm {
     // Cache lines to prefetch in a round.
     const int round_lines = kRoundBytes<F> / 64 * F::kPlanes / (1 + blocking_.widens);
     const int lines_per_tile = int(ceil_div(round_lines, blocking_.tiles));
-    const bool one_pass = blocking_.tiles == 1 && pass_vectors<F, kTileRows>() * kLanes == kPanel && F::kPlanes == 1;
-    alignas(64) float tile_sums[kTileRows * kPanel];
+    const bool streams = rows_ <= kMaxStreamRows<F>;
+    alignas(64) float tile_sums[kTallestTile * kPanel];
     for (int64_t block = 0; block < blocking_.blocks; block += blocking_.slice) {
       const int64_t count = std::min(blocking_.slice, blocking_.blocks - block);
       const bool last = block + count == blocking_.blocks;
+      const int64_t line_step = count * F::kPlanes * kBlockBytes<F> / round_lines;
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-        const char* next = one_pass                 ? weights(panel, block) + kStreamPrefetchBytes
-                           : panel + 1 < panels.end ? weights(panel + 1, block)
-                           : last                   ? weights(next_panel, 0)
-                                                    : weights(panels.begin, block + count);
+        const char* next = panel + 1 < panels.end ? weights(panel + 1, block)
+                           : last                 ? weights(next_panel, 0)
+                                                  : weights(panels.begin, block + count);
         const char* w = weights(panel, block);
         auto kernel_of = tile_kernel<F>;
         if constexpr (kWidens<F>) {
@@ -310,14 +304,14 @@ class Gemm {
         }
         for (int64_t index = 0, lines_left = round_lines; index < blocking_.tiles; ++index) {
           const Tile t = tile(band, index);
-          if (t.count <= 0) break;
+          if (t.count == 0) break;
           const WeightPrefetch ahead{next, int(std::min<int64_t>(lines_per_tile, lines_left))};
-          next += count * F::kPlanes * kBlockBytes<F> / round_lines * ahead.count;
+          next += line_step * ahead.count;
           lines_left -= ahead.count;
           float* c = partial ? partial + ((panel - panels.begin) * blocking_.tiles + index) * blocking_.height * kPanel
                              : tile_sums;
           if (last) prefetch_epilogue(p_, t.row, t.count, panel);
-          kernel_of(t.height)(t.a + block * t.height, w, count, c, block > 0, ahead, 0);
+          kernel_of(t.height)(t.a + block * t.height, w, count, c, block > 0, streams ? WeightPrefetch{} : ahead, 0);
           if (last) epilogue(p_, c, t.row, t.count, panel, mean_terms_);
         }
       }

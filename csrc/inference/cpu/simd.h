@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #define FI_INLINE inline __attribute__((always_inline))
+#define FI_UNROLL _Pragma("GCC unroll 32")
 
 namespace fi {
 
@@ -94,6 +96,16 @@ FI_INLINE T from_float(float x) {
   return rounded;
 }
 
+// Keeps v in its register at this point of the program. Otherwise g++ reorders a tile's sums until they spill.
+template <class V>
+FI_INLINE void pin(V& v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#endif
+}
+
 // Returns the first n lanes of v, and `fill` in the others.
 FI_INLINE vf first(vf v, int n, float fill) { return iota() < n ? v : splat(fill); }
 
@@ -115,21 +127,29 @@ FI_INLINE void for_vectors(int64_t count, Body body) {
   if (i < count) body(i, int(count - i));
 }
 
+// Calls body(first, size) for groups that cover [begin, end): of N for as long as they fit, and then smaller ones.
+// `size` is a std::integral_constant.
+template <int N, class Body>
+FI_INLINE void for_groups(int begin, int end, Body body) {
+  for (; begin + N <= end; begin += N) body(begin, std::integral_constant<int, N>{});
+  if constexpr (N > 1) for_groups<(N > 4 ? 4 : N / 2)>(begin, end, body);
+}
+
 // Adding this to a float below 2^22 rounds it to an integer, which the low bits of the sum then hold.
 constexpr float kRounder = 12582912.0f;
 
 FI_INLINE vi nearest_integers(vf v) { return (vi)((vu)(v + kRounder) - (vu)splat(kRounder)); }
 
+// The larger of two magnitudes, or NaN if either is: as integers, NaNs lie above infinity.
+FI_INLINE vf larger_magnitude(vf a, vf b) { return (vf)((vi)a > (vi)b ? (vi)a : (vi)b); }
+
 // Returns the largest magnitude of the `count` values from get(i, n). Unlike a plain maximum, it returns NaN if any
 // value is not finite.
 template <class Get>
 FI_INLINE float largest_magnitude(int64_t count, Get get) {
-  vi largest{};  // As integers, NaNs lie above infinity.
-  for_vectors(count, [&](int64_t i, int n) {
-    const vi bits = (vi)vabs(get(i, n));
-    largest = bits > largest ? bits : largest;
-  });
-  const float found = reduce((vf)largest, [](vf a, vf b) { return (vf)((vi)a > (vi)b ? (vi)a : (vi)b); });
+  vf largest{};
+  for_vectors(count, [&](int64_t i, int n) { largest = larger_magnitude(largest, vabs(get(i, n))); });
+  const float found = reduce(largest, [](vf a, vf b) { return larger_magnitude(a, b); });
   return found + found * 0;
 }
 
@@ -151,17 +171,35 @@ FI_INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + vexp(vmin(splat(87.0f), -x)))
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x within 2e-7, for x up to 127, and exactly 0 below -126. It has half the multiplications of vexp, for callers that
-// can fold kLog2E into a factor of their own.
+// Evaluates a polynomial, whose coefficients begin with the highest power's, at N vectors. Each step waits for the one
+// before, and a processor looks too few instructions ahead to overlap whole evaluations, so they are interleaved here.
+template <int N, int K>
+FI_INLINE void polynomial(vf (&result)[N], const vf (&x)[N], const float (&coefficients)[K]) {
+  FI_UNROLL for (vf& p : result) p = splat(coefficients[0]);
+  FI_UNROLL for (int k = 1; k < K; ++k) {
+    FI_UNROLL for (int i = 0; i < N; ++i) {
+      vf step = result[i] * x[i] + coefficients[k];
+      pin(step), result[i] = step;
+    }
+  }
+}
+
+// Replaces x by 2^x within 2e-7, for x up to 127, and by exactly 0 below -126. It has half the multiplications of vexp,
+// for callers that can fold kLog2E into a factor of their own.
+template <bool kMayUnderflow = true, int N>
+FI_INLINE void vexp2(vf (&x)[N]) {
+  vf shifted[N], r[N], p[N];
+  FI_UNROLL for (int i = 0; i < N; ++i)
+    shifted[i] = x[i] + (kRounder + 127), r[i] = x[i] - (shifted[i] - (kRounder + 127));
+  polynomial(p, r, {1.32647285e-3f, 9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.0f});
+  FI_UNROLL for (int i = 0; i < N; ++i) {
+    const vf power = p[i] * (vf)((vu)shifted[i] << 23);
+    x[i] = !kMayUnderflow ? power : x[i] < -126.0f ? vf{} : power;
+  }
+}
 FI_INLINE vf vexp2(vf x) {
-  const vf shifted = x + (kRounder + 127);
-  const vf r = x - (shifted - (kRounder + 127));
-  vf p = r * 1.32647285e-3f + 9.67151299e-3f;
-  p = p * r + 5.55073358e-2f;
-  p = p * r + 2.40222424e-1f;
-  p = p * r + 6.93147004e-1f;
-  p = p * r + 1.0f;
-  return x < -126.0f ? vf{} : p * (vf)((vu)shifted << 23);
+  vf one[] = {x};
+  return vexp2(one), one[0];
 }
 
 // cap * tanh(x / cap). Near 0 the exponential form suffers from cancellation, so a Taylor series is used there.

@@ -9,26 +9,25 @@
 
 namespace fi {
 
+// Phases, the stretches between barriers, use the two counts of each pair in turn, so the idle one can be cleared.
 struct Team {
-  // How much of one thread's share is claimed. Phases use the two counts in turn, so the idle one can be cleared.
-  struct alignas(64) Claimed {
-    std::atomic<int64_t> count[2] = {};
+  struct Member {
+    alignas(64) std::atomic<int64_t> claimed[2] = {};  // How much of this thread's share is claimed.
+    alignas(64) std::atomic<unsigned> barriers{0};     // How many barriers it has reached.
   };
-  std::vector<Claimed> claimed;
-  alignas(64) std::atomic<int64_t> tickets{0};
-  alignas(64) std::atomic<int> arrived{0};
-  alignas(64) std::atomic<unsigned> phase{0};
-  std::atomic<bool> out_of_memory{false};
+  std::vector<Member> members;
+  alignas(64) std::atomic<int64_t> tickets[2] = {};
+  alignas(64) std::atomic<bool> out_of_memory{false};
   void* shared = nullptr;
 };
 
-int64_t Context::ticket() { return team->tickets.fetch_add(1, std::memory_order_relaxed); }
+int64_t Context::ticket() { return team->tickets[phase & 1].fetch_add(1, std::memory_order_relaxed); }
 
 Range Context::claim(int64_t count, int64_t max_size) {
   for (int step = 0; step < std::min(threads, 4); ++step) {
     const int owner = (thread + step) % threads;
     const Range owner_range = Context{owner, threads, team}.share(count);
-    std::atomic<int64_t>& claimed = team->claimed[owner].count[team->phase.load(std::memory_order_relaxed) & 1];
+    std::atomic<int64_t>& claimed = team->members[owner].claimed[phase & 1];
     const int64_t remaining = owner_range.end - owner_range.begin - claimed.load(std::memory_order_relaxed);
     if (remaining <= 0) continue;
     // Parts shrink, so that threads finish together.
@@ -39,17 +38,21 @@ Range Context::claim(int64_t count, int64_t max_size) {
   return {0, 0};
 }
 
-// libgomp's barrier makes a system call each time, and a decode step has hundreds of barriers.
+// libgomp's barrier makes a system call each time, and a decode step has hundreds of barriers. Here each thread writes
+// only its own cache line, so the last one to arrive releases the others with one transfer between cores.
 void Context::barrier() {
-  const unsigned phase = team->phase.load(std::memory_order_relaxed);
-  team->claimed[thread].count[~phase & 1].store(0, std::memory_order_relaxed);
-  if (team->arrived.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
-    team->arrived.store(0, std::memory_order_relaxed);
-    team->tickets.store(0, std::memory_order_relaxed);
-    team->phase.store(phase + 1, std::memory_order_release);
-    return;
-  }
-  for (int64_t spins = 0; team->phase.load(std::memory_order_acquire) == phase; ++spins) {
+  const auto clear = [](std::atomic<int64_t>& count) {  // A store of the same value would still take the cache line.
+    if (count.load(std::memory_order_relaxed)) count.store(0, std::memory_order_relaxed);
+  };
+  ++phase;
+  clear(team->members[thread].claimed[phase & 1]);
+  if (thread == 0) clear(team->tickets[phase & 1]);
+  team->members[thread].barriers.store(phase, std::memory_order_release);
+  for (int64_t spins = 0;; ++spins) {
+    bool waits = false;
+    for (int other = 0; other < threads; ++other)
+      waits |= team->members[other].barriers.load(std::memory_order_acquire) == phase - 1;
+    if (!waits) return;
     if (spins > 500) std::this_thread::yield();  // The late thread may be waiting to run on this core.
     relax();
   }
@@ -96,7 +99,7 @@ void* Context::shared_bytes(size_t bytes) {
 }
 
 void replay(const std::vector<Call>& calls, int threads, uintptr_t) {
-  Team team{std::vector<Team::Claimed>(std::max(threads, 1))};
+  Team team{std::vector<Team::Member>(std::max(threads, 1))};
   const auto run_calls = [&](int thread, int size) {
     Context context{thread, size, &team};
     for (const Call& call : calls) {

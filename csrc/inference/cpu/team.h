@@ -17,6 +17,8 @@ struct Range {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+// Returns the size of the fewest equal parts, each at most `limit`, that cover `total`.
+constexpr int64_t even_part(int64_t total, int64_t limit) { return ceil_div(total, ceil_div(total, limit)); }
 
 // The CPU's pause hint, for each iteration of a spin-wait loop.
 inline void relax() {
@@ -30,6 +32,7 @@ inline void relax() {
 struct Context {
   int thread, threads;
   Team* team;
+  unsigned phase = 0;  // The number of barriers passed.
   void* shared = nullptr;
   size_t shared_size = 0;
 

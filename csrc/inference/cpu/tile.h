@@ -19,10 +19,14 @@ constexpr int kMaxTileRows = F::kTotalsInMemory                    ? 12
                              : kTotalsFitRegisters                 ? 6
                                                                    : 4;
 
-// Rounds a row count up to a tile height. Few heights are instantiated, to keep the build quick.
-constexpr int tile_height(int rows) { return rows <= 2 ? rows : rows <= 8 ? rows + rows % 2 : 12; }
+// Rounds a row count up to a tile height. Formats with tall tiles have few heights, to keep the build quick.
+template <class F>
+constexpr int tile_height(int rows) {
+  return rows <= (kMaxTileRows<F> <= 6 ? kMaxTileRows<F> : 2) ? rows : rows <= 8 ? rows + rows % 2 : 12;
+}
 
-// Weights to prefetch into L2 during a tile: `count` cache lines for every kRoundBytes multiplied.
+// Weights to prefetch into L2 during a tile: `count` cache lines for every kRoundBytes multiplied. If `next` is null,
+// nothing has brought the tile's own weights into L2 either, and it streams them from memory.
 struct WeightPrefetch {
   const char* next;
   int count;
@@ -37,19 +41,21 @@ constexpr int pass_vectors() {
   return vectors;
 }
 
-// How many panels GEMV reads side by side. The hardware prefetches each stream, and four streams get a tenth more
-// bandwidth than one.
-template <class F, int R>
-constexpr int kStreams = std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, F::kUnpacks ? 2 : 4);
+// Up to this many rows are one tile that reads each weight once, straight from memory. That needs registers for the
+// sums of a whole panel, and is worth leaving the totals in memory.
+template <class F>
+constexpr int kMaxStreamRows = pass_vectors<F, kMaxTileRows<F>>() * kLanes == kPanel ? std::max(kMaxTileRows<F>, 8) : 2;
 
-// How far ahead a tile prefetches its own weights: into L1, which the hardware does too late, or for GEMV into L2.
-// Unpacking fills the reorder buffer, so the loads cannot run ahead. GEMV's prefetches must then cover all of the
-// memory's latency, and go into L1.
-constexpr int kNearPrefetchBytes = 1024;
+// How many panels GEMV reads side by side. The hardware prefetches each stream, and four streams get a tenth more
+// bandwidth than one. Unpacking fills the reorder buffer, so there only the tile's own prefetches run ahead.
 template <class F, int R>
-constexpr int kTilePrefetchBytes = F::kUnpacks && R <= 2 ? 4 * kNearPrefetchBytes
-                                   : F::kLineBytes > 512 ? kNearPrefetchBytes * 3 / 2
-                                                         : kNearPrefetchBytes;
+constexpr int kStreams = F::kUnpacks ? 1 : std::clamp(kRegisters / 2 / (R * kPanel / kLanes), 1, 4);
+
+// How far ahead a tile prefetches its own weights: into L1, which the hardware does too late, or for several streams
+// into L2. A single stream's prefetches must cover all of the memory's latency.
+constexpr int kNearPrefetchBytes = 1024, kStreamPrefetchBytes = 4096;
+template <class F>
+constexpr int kTilePrefetchBytes = F::kLineBytes > 512 ? kNearPrefetchBytes * 3 / 2 : kNearPrefetchBytes;
 
 // Returns one block's group scales, for the outputs whose lanes in the panel's first line are at `lanes`.
 template <class F>
@@ -67,6 +73,10 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   constexpr int kVectorBytes = kLanes * F::kLineBytes / kPanel;
   constexpr bool kInteger = std::is_same_v<typename F::Sum, vi>;
   const int64_t plane = blocks * kBlockBytes<F>;
+  const bool is_single_stream = S == 1 && !ahead.next;
+  // The loop below steps over the scales, and its prefetches would leave a gap of their size.
+  for (int64_t i = 0; is_single_stream && i < header_bytes<F>(blocks); i += 64)
+    __builtin_prefetch(panel + kStreamPrefetchBytes + i);
   for (int column = 0; column < kPanel; column += V * kLanes) {
     const int fetches = int(ceil_div(ahead.count, (kPanel - column) / (V * kLanes)));  // Every pass takes its share.
     ahead.count -= fetches;
@@ -85,7 +95,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
       else if (!add) store(out(i), vf{});
     }
     const auto* rows = a;
-    int64_t near = kTilePrefetchBytes<F, R>, plane_left = plane - near;
+    int64_t near = is_single_stream ? kStreamPrefetchBytes : kTilePrefetchBytes<F>, plane_left = plane - near;
     for (int64_t block = 0; block < blocks; ++block, rows += R) {
       if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(F::start(rows[i / V % R]));
       // At the end of a plane, the prefetch skips to the same plane of the next panel.
@@ -105,7 +115,7 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
           FI_UNROLL for (int s = 0; s < S; ++s) {
             FI_UNROLL for (int j = 0; j < V * kVectorBytes; j += 64)
               FI_UNROLL for (int k = 0; k < F::kPlanesRead; ++k)
-                __builtin_prefetch(w + s * panel_stride + k * plane + near + j, 0, R > 2 || F::kUnpacks ? 3 : 2);
+                __builtin_prefetch(w + s * panel_stride + k * plane + near + j, 0, S == 1 ? 3 : 2);
             F::add_line(sums[s], w + s * panel_stride, rows, line + i, plane);
           }
         }
@@ -131,10 +141,11 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   }
 }
 
-template <class F, int R = kMaxTileRows<F>>
+template <class F, int R = std::max(kMaxTileRows<F>, kMaxStreamRows<F>)>
 inline auto tile_kernel(int height) {
   if constexpr (R == 1) return &multiply_tile<F, 1>;
-  else return height == R ? &multiply_tile<F, R> : tile_kernel<F, R == 12 ? 8 : R == 2 ? 1 : R - 2>(height);
+  else if constexpr (tile_height<F>(R) != R) return tile_kernel<F, R - 1>(height);
+  else return height == R ? &multiply_tile<F, R> : tile_kernel<F, R - 1>(height);
 }
 
 }  // namespace fi
