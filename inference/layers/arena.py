@@ -54,9 +54,15 @@ class Arena:
         return {self.step, self.windowed_step, self.cross_step or self.step}
 
     @property
-    def plan_key(self) -> tuple[bool, int]:
+    def needs_no_cache(self) -> bool:
+        """Whether the step is an encoder's pass, in which a layer's keys and values are read only by that layer."""
+        return self.step.two_sided and self.step.cache is self.scratch_cache and not self._layout.states.shared_kv
+
+    @property
+    def plan_key(self) -> tuple[bool, int, bool]:
         """The optional inputs that this step has. A recorded plan serves only steps with the same ones."""
-        return self.windowed_step is not self.step, 0 if self.deepstack is None else len(self.deepstack)
+        deepstack = 0 if self.deepstack is None else len(self.deepstack)
+        return self.windowed_step is not self.step, deepstack, self.needs_no_cache
 
     def own_windowed_step(self) -> Step:
         """Give the layers with a window their own key ranges until `release`. Return the step to load those into."""

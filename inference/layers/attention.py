@@ -59,12 +59,16 @@ class _AttentionBase(SublayerOp):
         self.fill_padding = FillPaddingOp(target)
         self.softmax, self.out = SoftmaxOp(_target=target), RowParallelLinear(f"{name}.out", store, target)
 
+    def _cache_layer(self, arena: Arena) -> int | None:
+        """Return the cache that holds this pass's keys and values, or None if they stay where they were projected."""
+        return self.cache_index
+
     def _attend(self, arena: Arena, step: Step, qkv: torch.Tensor) -> torch.Tensor:
         context, rules = arena[self._context], self.rules
         if self._position_keys is not None:
             rules = replace(rules, positions=self._position_keys.project(arena))
         if step.dense is None:
-            self.attention(step, self.cache_index, self.heads, qkv, self._precision, rules, context)
+            self.attention(step, self._cache_layer(arena), self.heads, qkv, self._precision, rules, context)
             if self._masks_padded_queries:
                 self.fill_padding(step, context, qkv[:, -context.shape[1] :])
         else:
@@ -144,6 +148,13 @@ class Attention(_AttentionBase):
             (QueryOnlyAttentionOp if shares_kv else AttentionOp)(target),
             MeanSquaresOp(target),
         )
+        changes_values = spec.values_from_keys or spec.clip or spec.value_norm_epsilon is not None
+        self._can_skip_cache = not changes_values and all(
+            op.has_cpu_kernel(target.device) for op in (self.rope_and_cache, self.attention)
+        )
+
+    def _cache_layer(self, arena: Arena) -> int | None:
+        return None if self._can_skip_cache and arena.needs_no_cache else self.cache_index
 
     def begin(self, arena: Arena, x: torch.Tensor, norm: Norm | None) -> None:
         step, qkv, squares = arena.step, arena[self._qkv], None
@@ -152,7 +163,7 @@ class Attention(_AttentionBase):
             squares = arena[_MEAN_SQUARES]
             self.mean_squares(step, self._projected_heads, self._totals, qkv, squares)
             all_reduce(self._ranks, step, squares)
-        self.rope_and_cache(step, self.cache_index, self._projected_heads, qkv, self.rotary, squares)
+        self.rope_and_cache(step, self._cache_layer(arena), self._projected_heads, qkv, self.rotary, squares)
 
     def end(self, arena: Arena, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         step = arena.windowed_step if self.rules.window else arena.step

@@ -288,3 +288,30 @@ def test_a_beams_bits_do_not_depend_on_the_beams_beside_it(device):
         return cross_attend(device, heads, cache, [(0, 0, 0, 0, 3, 0, 600)] * len(part), part, len(part))
 
     assert all(torch.equal(torch.cat([*map(attend, queries.split(size))]), attend(queries)) for size in (1, 2))
+
+
+@pytest.mark.parametrize("weights", [FP32, INT8], ids=["exact", "rounded"])
+@pytest.mark.parametrize("heads", [Heads(3, 3, 40, 1, 0), Heads(4, 2, 64, 2, 0)], ids=["plain", "grouped"])
+def test_attention_with_no_cache_matches_float64_and_ignores_its_step(heads, weights, device):
+    op = AttentionOp(target(device))
+    if not op.has_cpu_kernel(torch.device(device)):
+        pytest.skip("only the CPU kernel reads keys and values in place")
+    lengths = [1, 16, 17, 70, 5, 261]
+    qkv = torch.randn(sum(lengths), heads.qkv_width, generator=torch.Generator().manual_seed(0))
+
+    def attend(rows, lengths):
+        tokens = []
+        for length in lengths:
+            first = len(tokens)
+            tokens += [(0, 0, 0, 0, slot, first, first + length) for slot in range(first, first + length)]
+        step, out = step_of(tokens, device, two_sided=True), torch.empty(len(rows), heads.queries * heads.size)
+        op(step, None, heads, rows, Precision(weights, torch.float32), AttentionParams(heads.size**-0.5), out)
+        return out
+
+    with threads(3):
+        together = attend(qkv, lengths)
+    for rows, out in zip(qkv.split(lengths), together.split(lengths), strict=True):
+        parts = rows.double().unflatten(1, (-1, heads.size)).transpose(0, 1).split([heads.queries, heads.kv, heads.kv])
+        expected = torch.nn.functional.scaled_dot_product_attention(*parts, enable_gqa=True).transpose(0, 1).flatten(1)
+        assert error(out, expected) < TOLERANCE[torch.float32 if weights is FP32 else torch.int8]
+        assert torch.equal(out, attend(rows, [len(rows)]))

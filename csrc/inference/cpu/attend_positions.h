@@ -48,11 +48,11 @@ class PositionScores {
     position_queries_ = reinterpret_cast<Tile*>(take(offset_tiles_ * kTileFloats));
     for (int64_t index = 0; index < offset_tiles_; ++index) {
       Tile& tile = position_queries_[index];
-      const float* rows[kQueries];
       for (int lane = 0; lane < kQueries; ++lane)
-        rows[lane] = positions(1)[bucket(first_slot_ - (keys_.end - 1) + index * kQueries + lane)];
-      tile.width = width_, tile.queries = reinterpret_cast<vf(*)[2]>(take(width_ * kQueries));
-      load_queries<M>(tile, rows, p_.head_size, p_.scale * kLog2E);
+        tile.inputs[lane] = positions(1)[bucket(first_slot_ - (keys_.end - 1) + index * kQueries + lane)];
+      tile.width = width_, tile.vectors = 2;
+      tile.queries = reinterpret_cast<vf(*)[2]>(take(width_ * kQueries));
+      load_queries<M>(tile, p_.head_size, p_.scale * kLog2E);
     }
     by_bucket_ = reinterpret_cast<vf(*)[2]>(take(tiles_ * buckets_ * kQueries));
     by_key_ = take(kKeys * key_stride());
@@ -83,8 +83,8 @@ class PositionScores {
   }
 
   // Adds both terms to one tile's base-2 scores for the current block.
-  void add(vf (*scores)[2], int64_t index, int64_t start, int count) const {
-    for (int v = 0; v < 2; ++v) {
+  void add(vf (*scores)[2], int64_t index, int vectors, int64_t start, int count) const {
+    for (int v = 0; v < vectors; ++v) {
       const int64_t query = index * kQueries + v * kLanes, lowest_offset = first_slot_ + query - (start + count - 1);
       vf by_offset[kKeys + kLanes];
       for (int s = 0; s < count + kLanes - 1; ++s)
@@ -107,7 +107,7 @@ class PositionScores {
   float* of_key(int64_t j) const { return by_key_ + j * key_stride() + kQueries; }
 
   void score(vf (*out)[2], int64_t count, const Tile& tile, Rows rows) const {
-    multiply<M, false>(out, count, tile, rows, tile.queries, score_terms<M>(p_.head_size), rows.data);
+    multiply<M, false>(out, count, tile, rows, tile.queries, score_terms<M>(p_.head_size));
   }
 
   const AttentionParams& p_;

@@ -58,6 +58,8 @@ struct Tile {
   vf (*queries)[2];  // [width / kDepth]
   vf (*outputs)[2];  // [width]
   int count;         // The lanes in use. The others repeat the last query, and their results are dropped.
+  int vectors;       // 1 if those lanes all lie in the first vector, which is then the only one computed. Else 2.
+  const float* inputs[kQueries];
   float* results[kQueries];
   Range any, all;  // The keys that some query sees, and the keys that every query sees.
   vi first[2], last[2], slot[2], head[2];
@@ -87,57 +89,47 @@ struct Rows {
   Rows from(int64_t row) const { return {data + row * stride, stride, scales + row}; }
 };
 
-// The part of the KV cache that is needed next. `multiply_rows` prefetches `step` bytes of it for each term.
-struct CachePrefetch {
-  const char* at;
-  int64_t step;
-};
-
 // The micro-kernel. For scores, out[r] = the sum over k of a[r][k] * b[k]. With kValues, out[r] = out[r] * rescale +
 // the sum over k of a[k][r] * b[k]. It is not inlined, so that nothing competes for its registers;
 // tests/cpu/test_spills.py checks that it does not spill.
-template <class M, bool kValues, int R>
-__attribute__((noinline)) void multiply_rows(vf (*out)[2], const Tile& tile, Rows a, const vf (*b)[2], int64_t terms,
-                                             CachePrefetch upcoming) {
-  typename M::Sum sums[2 * R];
-  FI_UNROLL for (int i = 0; i < 2 * R; ++i) {
-    if constexpr (kValues && M::kDepth == 1) sums[i] = out[i / 2][i % 2] * tile.rescale[i % 2];
+template <class M, bool kValues, int R, int V>
+__attribute__((noinline)) void multiply_rows(vf (*out)[2], const Tile& tile, const float* x, int64_t stride,
+                                             const float* scales, const vf (*b)[2], int64_t terms) {
+  typename M::Sum sums[R * V];
+  FI_UNROLL for (int i = 0; i < R * V; ++i) {
+    if constexpr (kValues && M::kDepth == 1) sums[i] = out[i / V][i % V] * tile.rescale[i % V];
     else sums[i] = typename M::Sum{};
   }
-  const float* x = a.data;
-  _Pragma("GCC unroll 2")
-  for (int64_t k = 0; k < terms; ++k, x += kValues ? a.stride : 1, upcoming.at += upcoming.step) {
-    __builtin_prefetch(upcoming.at);
-    const vf low = b[k][0], high = b[k][1];
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < terms; ++k, x += kValues ? stride : 1) {
     FI_UNROLL for (int r = 0; r < R; ++r) {
-      const vf factor = (vf)splat(load_bits<int32_t>(x + (kValues ? r : r * a.stride)));
-      sums[2 * r] = M::add(sums[2 * r], factor, low);
-      sums[2 * r + 1] = M::add(sums[2 * r + 1], factor, high);
+      const vf factor = (vf)splat(load_bits<int32_t>(x + (kValues ? r : r * stride)));
+      FI_UNROLL for (int v = 0; v < V; ++v) sums[r * V + v] = M::add(sums[r * V + v], factor, b[k][v]);
     }
   }
   if constexpr (M::kDepth == 1) {
-    FI_UNROLL for (int i = 0; i < 2 * R; ++i) out[i / 2][i % 2] = sums[i];
+    FI_UNROLL for (int i = 0; i < R * V; ++i) out[i / V][i % V] = sums[i];
   } else {
-    vf products[2 * R];
-    FI_UNROLL for (int i = 0; i < 2 * R; ++i) pin(sums[i]), products[i] = to_floats(sums[i]), pin(products[i]);
+    vf products[R * V];
+    FI_UNROLL for (int i = 0; i < R * V; ++i) pin(sums[i]), products[i] = to_floats(sums[i]), pin(products[i]);
     asm volatile("" ::: "memory");  // The scales are loaded only now.
-    FI_UNROLL for (int i = 0; i < 2 * R; ++i) {
-      vf& result = out[i / 2][i % 2];
-      if constexpr (kValues) result = result * tile.rescale[i % 2] + products[i] * tile.weight_scale[i % 2];
-      else result = products[i] * tile.query_scale[i % 2] * a.scales[i / 2];
+    FI_UNROLL for (int v = 0; v < V; ++v) {
+      const vf scale = kValues ? tile.weight_scale[v] : tile.query_scale[v], rescale = tile.rescale[v];
+      FI_UNROLL for (int r = 0; r < R; ++r) {
+        vf result = products[r * V + v] * scale;
+        if constexpr (kValues) multiply_add(result, out[r][v], rescale);
+        out[r][v] = kValues ? result : result * scales[r];
+      }
     }
   }
 }
 
-// Runs `multiply_rows` on `count` rows of `out`: R at a time, and the remainder in smaller groups.
-template <class M, bool kValues, class T, int R = kRows>
-FI_INLINE void multiply(vf (*out)[2], int64_t count, const Tile& tile, Rows a, const vf (*b)[2], int64_t terms,
-                        const T* upcoming) {
-  for (; count >= R; count -= R, out += R, a.data += kValues ? R : R * a.stride, upcoming += R * M::kDepth * terms) {
-    multiply_rows<M, kValues, R>(out, tile, a, b, terms, {(const char*)upcoming, R * M::kDepth * sizeof(T)});
-    if (!kValues) a.scales += R;
-  }
-  if constexpr (R > 1) multiply<M, kValues, T, (R > 4 ? 4 : R / 2)>(out, count, tile, a, b, terms, upcoming);
+// Runs `multiply_rows` on `count` rows of `out`.
+template <class M, bool kValues>
+void multiply(vf (*out)[2], int64_t count, const Tile& tile, Rows a, const vf (*b)[2], int64_t terms) {
+  for_groups<kRows>(0, int(count), [&](int r, auto size) {
+    const auto kernel = tile.vectors == 1 ? multiply_rows<M, kValues, size, 1> : multiply_rows<M, kValues, size, 2>;
+    kernel(out + r, tile, a.data + (kValues ? r : r * a.stride), a.stride, a.scales + r, b, terms);
+  });
 }
 
 // The `terms` of a score. With Int16Math a lane's two channels lie a vector apart, so whole vectors are multiplied.
@@ -150,30 +142,39 @@ constexpr int64_t score_terms(int64_t size) {
 template <class M, class T>
 constexpr bool kInPlace = std::is_same_v<T, float> && M::kDepth == 1;
 
-// Returns the Euclidean norms of up to kLanes rows.
+// Returns the Euclidean norms of kLanes rows.
 template <class Row>
-FI_INLINE vf norms(int count, int64_t size, Row row) {
-  vf squares[kLanes];
-  for (int k = 0; k < kLanes; ++k) {
-    vf sum{};
-    if (k < count) for_vectors(size, [&](int64_t i, int n) { sum += load(row(k) + i, n) * load(row(k) + i, n); });
-    squares[k] = sum;
-  }
+FI_INLINE vf norms(int64_t size, Row row) {
+  vf squares[kLanes] = {};
+  for_vectors(size, [&](int64_t i, int n) __attribute__((always_inline)) {
+    FI_UNROLL for (int k = 0; k < kLanes; ++k) squares[k] += load(row(k) + i, n) * load(row(k) + i, n);
+  });
   vf result = sum_each(squares);
   for (int k = 0; k < kLanes; ++k) result[k] = std::sqrt(result[k]);
   return result;
 }
 
+// Returns the `largest_magnitude` of each of kLanes rows.
+template <class Row>
+FI_INLINE vf magnitudes(int64_t size, Row row) {
+  vf largest[kLanes] = {};
+  for_vectors(size, [&](int64_t i, int n) __attribute__((always_inline)) {
+    FI_UNROLL for (int k = 0; k < kLanes; ++k) largest[k] = larger_magnitude(largest[k], vabs(load(row(k) + i, n)));
+  });
+  const vf found = reduce_each(largest, [](vf a, vf b) { return larger_magnitude(a, b); });
+  return found + found * 0;
+}
+
 // Converts a block of keys to M's format, as [kKeys][width / kDepth].
 template <class M, class T>
 Rows stage_keys(float* block, float* scales, int64_t width, Slots<T> keys, int count) {
-  if constexpr (kInPlace<M, T>) return {keys.data, keys.size, scales};
+  if constexpr (kInPlace<M, T>) return {keys.data, keys.stride, scales};
   const int64_t stride = width / M::kDepth;
   for (int start = 0; start < count; start += kLanes) {
     const int n = std::min(kLanes, count - start);
     vf sizes, factors;
     if constexpr (M::kDepth > 1) {
-      sizes = norms(n, keys.size, [&](int k) { return keys[start + k]; });
+      sizes = norms(keys.size, [&](int k) { return keys[start + std::min(k, n - 1)]; });
       factors = M::factor(sizes), sizes *= 1 / M::kMaxNorm;
     }
     for (int k = 0, j = start; k < n; ++k, ++j) {
@@ -195,34 +196,37 @@ template <class M, class T>
 Rows stage_values(float* block, float* scales, int64_t width, Slots<T> values, int count) {
   const int64_t stride = value_stride(width);
   if constexpr (kInPlace<M, T>)
-    if (stride == width) return {values.data, values.size, scales};
-  for (int j = 0; j < count; j += M::kDepth) {
-    const T* rows[M::kDepth];
-    float factors[M::kDepth];
-    FI_UNROLL for (int d = 0; d < M::kDepth; ++d) {
-      const int source = std::min(j + d, count - 1);  // An odd last value is repeated, with zero weight.
-      rows[d] = values[source], factors[d] = values.scale(source);
-      if constexpr (M::kDepth > 1) {
-        const auto get = [&](int64_t i, int n) { return load(rows[d] + i, n); };
-        const float largest = sizeof(T) == 1 ? 127 : largest_magnitude(values.size, get);
-        scales[j + d] = factors[d] * largest * (1 / M::kMaxNorm), factors[d] = M::factor(largest);
-      }
+    if (values.stride % 256) return {values.data, values.stride, scales};
+  for (int start = 0; start < count; start += kLanes) {
+    const int n = std::min(kLanes, count - start);
+    // The last value is repeated, with zero weight, to fill a lane.
+    const auto source = [&](int k) { return start + std::min(k, n - 1); };
+    vf factors;
+    FI_UNROLL for (int k = 0; k < kLanes; ++k) factors[k] = values.scale(source(k));
+    if constexpr (M::kDepth > 1) {
+      const auto row = [&](int k) { return values[source(k)]; };
+      const vf largest = sizeof(T) == 1 ? splat(127.0f) : magnitudes(values.size, row);
+      store(scales + start, factors * largest * (1 / M::kMaxNorm)), factors = M::factor(largest);
     }
-    for_vectors(values.size, [&](int64_t i, int n) {
-      vf parts[M::kDepth];
-      FI_UNROLL for (int d = 0; d < M::kDepth; ++d) parts[d] = load(rows[d] + i, n) * factors[d];
-      store(block + j / M::kDepth * stride + i, M::join(parts));
-    });
+    for (int k = 0; k < n; k += M::kDepth) {
+      for_vectors(values.size, [&](int64_t i, int lanes) {
+        vf parts[M::kDepth];
+        FI_UNROLL for (int d = 0; d < M::kDepth; ++d)
+          parts[d] = load(values[source(k + d)] + i, lanes) * factors[k + d];
+        store(block + (start + k) / M::kDepth * stride + i, M::join(parts));
+      });
+    }
   }
   return {block, stride, scales};
 }
 
 template <class M>
-void load_queries(Tile& tile, const float* const* rows, int64_t size, float scale) {
-  for (int v = 0; v < 2; ++v) {
+void load_queries(Tile& tile, int64_t size, float scale) {
+  const float* const* rows = tile.inputs;
+  for (int v = 0; v < tile.vectors; ++v) {
     vf factors = splat(scale);
     if constexpr (M::kDepth > 1) {
-      const vf sizes = norms(kLanes, size, [&](int k) { return rows[v * kLanes + k]; });
+      const vf sizes = norms(size, [&](int k) { return rows[v * kLanes + k]; });
       factors = M::factor(sizes), tile.query_scale[v] = sizes * (scale / M::kMaxNorm);
     }
     for (int64_t i = 0; i < tile.width / M::kDepth; i += kLanes) {

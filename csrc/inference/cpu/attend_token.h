@@ -37,7 +37,7 @@ __attribute__((noinline)) void add_values(const Partial* parts, const float* res
     sums[i] = load(parts[i / V].out + channel + i % V * kLanes, lanes(i % V)) * rescale[i / V];
   const T* row = values.data + channel;
   const intptr_t ahead = intptr_t(upcoming) - intptr_t(values.data);
-  for (int64_t j = 0, stride = values.stride(); j < count; ++j, row += stride) {
+  for (int64_t j = 0, stride = values.stride; j < count; ++j, row += stride) {
     FI_UNROLL for (size_t at = 0; at < V * kLanes; at += 64 / sizeof(T))
       __builtin_prefetch(reinterpret_cast<const void*>(intptr_t(row + at) + ahead), 0, 2);
     vf w[Q];
@@ -120,7 +120,7 @@ void attend_token(const AttentionParams& p, int64_t t, int64_t head, int64_t que
     count = block_at(start);
     if (start + count < span.end) upcoming = kv_address<const T>(p, token.row, kv_head, start + count);
     for (int64_t j = 0; j < count; j += kLanes) {
-      if (start + count + j < span.end) prefetch(upcoming.keys + j * keys.stride(), kLanes * keys.stride());
+      if (start + count + j < span.end) prefetch(upcoming.keys + j * keys.stride, kLanes * keys.stride);
       vf dots[Q][kLanes];
       dot_all_keys<Q>(dots, int(std::min<int64_t>(kLanes, count - j)), {query_of(p, t, head), query_stride},
                       keys.from(j));

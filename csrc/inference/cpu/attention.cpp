@@ -9,14 +9,14 @@ namespace {
 // results do not depend on the thread count.
 constexpr int64_t kSplitKeys = 512;
 
-// Every thread walks the same list of jobs, and does those whose ticket it drew.
+// Every thread walks the same list of jobs, and does those whose ticket it drew. Its first ticket is its own number.
 class Jobs {
  public:
-  explicit Jobs(Context& context) : context_(context), ticket_(context.ticket()) {}
+  explicit Jobs(Context& context) : context_(context), ticket_(context.thread) {}
 
   template <class Work>
   void distribute(int64_t count, Work work) {
-    for (; ticket_ < offset_ + count; ticket_ = context_.ticket()) work(ticket_ - offset_);
+    for (; ticket_ < offset_ + count; ticket_ = context_.threads + context_.ticket()) work(ticket_ - offset_);
     offset_ += count;
   }
 
@@ -42,7 +42,7 @@ void for_sequences(const AttentionParams& p, Prefill prefill, Decode decode) {
     const int64_t limit = start < decoded ? decoded : p.step->count;
     while (end < limit && p.tokens[end].row == first_token.row && p.tokens[end].first == first_token.first) ++end;
     const bool is_prompt = decoded >= 0 ? start >= decoded : end - start > 1 && (end - start) * p.group > kQueries / 4;
-    if (is_prompt || p.buckets) {  // Only tiles have the terms of disentangled attention.
+    if (is_prompt || p.buckets || !p.cache) {  // Only tiles have disentangled attention, or read `qkv`.
       prefill(Range{start, end});
       continue;
     }
@@ -62,16 +62,28 @@ Range heads_of(const AttentionParams& p, int64_t kv_head) {
 
 template <class T>
 void run_prefill_jobs(const AttentionParams& p, Context& context, Jobs& jobs, Range tokens) {
-  const int64_t tiles = p.step->count * p.heads / kQueries;  // Tiles in the whole step. A thread should get 6 jobs.
+  // Tiles in the whole step. A thread should get 6 jobs.
+  const int64_t tiles = ceil_div(p.step->count, kQueries) * p.heads;
   // A job's queries and results should stay in L2, so very wide heads have fewer tiles.
   const int64_t max_tiles = std::clamp<int64_t>(kTiles * 256 / p.head_size, 1, kTiles);
-  const int64_t job_queries = kQueries * std::clamp<int64_t>(tiles / (6 * context.threads), 1, max_tiles);
+  const int64_t job_tiles = std::clamp<int64_t>(ceil_div(tiles, 6 * context.threads), 1, max_tiles);
   // Too few queries to repay the conversion to 16 bits.
   const bool is_short = p.step->two_sided && tokens.end - tokens.begin <= 64;
   const auto attend = p.exact || is_short ? attend_tiles<Fp32Math, T> : attend_tiles<ReducedMath, T>;
+  if (is_short && (tokens.end - tokens.begin) * p.group <= kQueries) {
+    // One head takes about as long as drawing a ticket, so a job has a thread's share of the heads.
+    const int64_t count = std::min<int64_t>(context.threads, p.kv_heads);
+    return jobs.distribute(count, [&](int64_t job) {
+      for (int64_t kv_head = p.kv_heads * job / count; kv_head < p.kv_heads * (job + 1) / count; ++kv_head) {
+        const Range heads = heads_of(p, kv_head);
+        attend(p, context, tokens.begin, kv_head, heads, {0, (tokens.end - tokens.begin) * (heads.end - heads.begin)});
+      }
+    });
+  }
   for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
     const Range heads = heads_of(p, kv_head);
     const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin);
+    const int64_t job_queries = kQueries * even_part(ceil_div(queries, kQueries), job_tiles);
     // The last queries go first, since under a causal mask they cost most.
     jobs.distribute(ceil_div(queries, job_queries), [&](int64_t index) {
       const int64_t q = round_up(queries, job_queries) - (index + 1) * job_queries;

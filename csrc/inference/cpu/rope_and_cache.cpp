@@ -72,7 +72,7 @@ void transform_head(const RopeAndCacheParams& p, float* x, int64_t t, int64_t he
 
 template <class T>
 void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
-  const int64_t size = p.head_size, all_heads = p.heads + (p.values_from_keys ? 1 : 2) * p.kv_heads;
+  const int64_t size = p.head_size, all_heads = p.heads + (p.values_from_keys || !p.cache ? 1 : 2) * p.kv_heads;
   const int64_t skipped = p.rotary_dim || p.norm || p.clip > 0 || p.growth_period ? 0 : p.heads;
   const int64_t active_heads = all_heads - skipped;
   if (!active_heads) return;
@@ -83,10 +83,10 @@ void rope_and_cache(const RopeAndCacheParams& p, Context& context) {
     const int64_t kv = head - p.heads;
     const bool is_value = kv >= p.kv_heads;
     KvAddress<T> at{};
-    if (kv >= 0) at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
+    if (kv >= 0 && p.cache) at = kv_address<T>(p, p.tokens[t].row, is_value ? kv - p.kv_heads : kv, p.tokens[t].slot);
     if (is_value || (kv >= 0 && p.values_from_keys)) write_value(p, at.values, x);
     if (!is_value) transform_head(p, x, t, head);
-    if (!is_value && kv >= 0) write_slot(at.keys, size, [&](int64_t i, int n) { return load(x + i, n); });
+    if (!is_value && at.keys) write_slot(at.keys, size, [&](int64_t i, int n) { return load(x + i, n); });
     if (++head == all_heads) head = skipped, ++t;
   }
 }

@@ -23,11 +23,10 @@ inline void apply_gate(const AttentionParams& p, int64_t query) {
 template <class T>
 struct Slots {
   const T* data;
-  int64_t size;
+  int64_t size, stride = slot_size<T>(size);
 
-  FI_INLINE int64_t stride() const { return slot_size<T>(size); }
-  FI_INLINE const T* operator[](int64_t j) const { return data + j * stride(); }
-  FI_INLINE Slots from(int64_t j) const { return {(*this)[j], size}; }
+  FI_INLINE const T* operator[](int64_t j) const { return data + j * stride; }
+  FI_INLINE Slots from(int64_t j) const { return {(*this)[j], size, stride}; }
   FI_INLINE float scale(int64_t j) const { return sizeof(T) == 1 ? load_bits<float>((*this)[j] + size) : 1; }
 };
 

@@ -13,6 +13,8 @@ namespace fi {
 struct CacheParams {
   const Step* step;
   const Token* tokens;
+  // On the CPU, the fp32 kernels also take null. Slot t is then token t of the step, whose key and value stay in `qkv`;
+  // the values must need no change.
   const CacheLayer* cache;
   int64_t rows, heads, kv_heads, head_size;
   int64_t qkv_width;  // A row of `qkv` has the query heads, and then any key heads, value heads and gates.

@@ -28,19 +28,23 @@ class AttentionOp(PlanOp):
     def forward(
         self,
         step: Step,
-        layer: int,
+        layer: int | None,
         heads: Heads,
         qkv: torch.Tensor,
         precision: Precision,
         rules: AttentionParams,
         out: torch.Tensor,
     ) -> None:
-        """Let each token attend to its range of keys. A token with an empty range gets zeros."""
+        """Let each token attend to its range of keys. A token with an empty range gets zeros.
+
+        The CPU kernel also runs with no `layer` of the cache: slot t is then the key and the value in row t of `qkv`.
+        """
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, self._input_width(heads)))
         check_rows(qkv.device, len(qkv), out=(out, heads.queries * heads.size))
-        backend_name, dtype = self._backend(qkv.device), step.cache.dtype
+        backend_name, dtype = self._backend(qkv.device), torch.float32 if layer is None else step.cache.dtype
         max_cuda_size = _MAX_CUDA_HEAD_SIZE if rules.positions is None else _MAX_CUDA_DISENTANGLED_HEAD_SIZE
         if backend_name == "torch" or (backend_name == "cuda" and heads.size > max_cuda_size):
+            assert layer is not None
             attend = sdpa.attend if backend.kind(qkv.device) == "cuda" else _attend
 
             def run() -> None:

@@ -12,6 +12,9 @@ class PlanOp(BaseOp):
     def __init__(self, target: Target) -> None:
         super().__init__(_target=target)
 
+    def has_cpu_kernel(self, device: torch.device) -> bool:
+        return self._backend(device) == "cpu"
+
 
 def check_rows(device: torch.device, rows: int, **buffers: tuple[torch.Tensor | None, int]) -> None:
     """Check that each `name=(tensor, width)` is None, or is contiguous fp32 `[rows, width]` on `device`."""

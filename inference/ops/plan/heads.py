@@ -55,12 +55,12 @@ class Heads:
         repeated = cached if self.group == 1 else cached.repeat_interleave(self.group, 1)
         return repeated[:, self.group_offset : self.group_offset + self.queries]
 
-    def kernel_fields(self, step: Step, layer: int, qkv: torch.Tensor) -> dict[str, Any]:
+    def kernel_fields(self, step: Step, layer: int | None, qkv: torch.Tensor) -> dict[str, Any]:
         """Return the params fields that the attention and RoPE kernels share."""
         return {
             "step": step.header,
             "tokens": step.tokens,
-            "cache": step.cache_layers[layer],
+            "cache": None if layer is None else step.cache_layers[layer],
             "rows": len(qkv),
             "heads": self.queries,
             "kv_heads": self.kv,

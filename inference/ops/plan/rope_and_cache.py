@@ -57,26 +57,29 @@ class RopeAndCacheOp(PlanOp):
     def forward(
         self,
         step: Step,
-        layer: int,
+        layer: int | None,
         heads: Heads,
         qkv: torch.Tensor,
         rotary: Rotary,
         mean_squares: torch.Tensor | None = None,
     ) -> None:
         """Change the queries and keys in `qkv` in place. Given `MeanSquaresOp`'s results, summed over the ranks, the
-        norm spans all heads."""
+        norm spans all heads. The CPU kernel also runs with no `layer` of the cache, and then ignores the values."""
         check_rows(step.tokens.device, len(step.tokens), qkv=(qkv, heads.qkv_width), mean_squares=(mean_squares, 2))
         norm = norm_fields(rotary.norm)
         gains, shifts = norm.pop("gain"), norm.pop("shift")
         check_rows(qkv.device, heads.queries + heads.kv, gains=(gains, heads.size), shifts=(shifts, heads.size))
         if self._backend(qkv.device) == "torch":
+            assert layer is not None
             submit_python(lambda: _reference(step, layer, heads, qkv[: step.count], rotary, mean_squares))
+            return
+        if layer is None and rotary.table is None and rotary.norm is None and rotary.query_growth is None:
             return
         cos_sin = None if rotary.table is None else step.cos_sin[rotary.table]
         growth, growth_period = rotary.query_growth or (0.0, 0)
         self._launch(
             "rope_and_cache",
-            step.cache.dtype,
+            torch.float32 if layer is None else step.cache.dtype,
             qkv.device,
             **heads.kernel_fields(step, layer, qkv),
             rotary_dim=0 if cos_sin is None else cos_sin.shape[1],
