@@ -5,7 +5,7 @@ with arithmetic to spare, and most of a step on another.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,8 +19,24 @@ UNTIMED_COST_DISCOUNT = 0.9  # A step size that has not been timed is assumed to
 _KEPT_TIMINGS = 16  # Enough to outlast a burst of other work on the machine.
 
 
-_Timings = dict[int, deque[tuple[int, float]]]
-"""For each number of rows, the last few times in seconds, each after the number of its step."""
+class _Timings:
+    """The recent times of work on each number of rows. The shortest counts: noise only adds time, as does recording a
+    plan for a new size."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=_KEPT_TIMINGS))
+        self._shortest: dict[int, tuple[float, int]] = {}
+        """The time, and the number of the step from which fewer than two timings are recent."""
+
+    def add(self, rows: int, step: int, seconds: float) -> None:
+        last = self._last[rows]
+        last.append((step, seconds))
+        recent = [time for at, time in last if step - at < TIMING_LIFETIME_STEPS]
+        self._shortest[rows] = min(recent), last[-2][0] + TIMING_LIFETIME_STEPS if len(recent) > 1 else 0
+
+    def shortest(self, rows: int, step: int) -> float | None:
+        seconds, expiry = self._shortest.get(rows, (0.0, 0))
+        return seconds if step < expiry else None
 
 
 class Choice(NamedTuple):
@@ -36,9 +52,7 @@ class DraftCosts:
     def __init__(self, row_cost: float | None) -> None:
         """`row_cost` is the cost of a further row, as a share of a one-row step. If None, steps are timed."""
         self._row_cost, self._num_steps = row_cost, 0
-        self._step_timings: _Timings = {}
-        self._pass_timings: _Timings = {}
-        self._last_larger_steps: tuple[object, dict[int, float]] = None, {}
+        self._step_timings, self._pass_timings = _Timings(), _Timings()
 
     @property
     def uses_clock(self) -> bool:
@@ -47,21 +61,21 @@ class DraftCosts:
     def record(self, rows: int, seconds: float) -> None:
         self._num_steps += 1
         if rows <= MAX_DRAFT_ROWS:
-            self._step_timings.setdefault(rows, deque(maxlen=_KEPT_TIMINGS)).append((self._num_steps, seconds))
+            self._step_timings.add(rows, self._num_steps, seconds)
 
     def record_pass(self, rows: int, seconds: float) -> None:
         """Record the time in which a draft model or a prediction head has guessed a token for so many sequences."""
-        self._pass_timings.setdefault(rows, deque(maxlen=_KEPT_TIMINGS)).append((self._num_steps, seconds))
+        self._pass_timings.add(rows, self._num_steps, seconds)
 
     def step_cost(self, rows: int) -> float | None:
         """Return the cost of a decode step, or None if it has not been timed lately."""
         if self._row_cost is not None:
             return 1 + self._row_cost * (rows - 1)
-        return self._shortest(self._step_timings, rows)
+        return self._step_timings.shortest(rows, self._num_steps)
 
     def pass_cost(self, rows: int) -> float | None:
         """Return the cost of such a pass, or None if it has not been timed lately, or if no clock is used."""
-        return self._shortest(self._pass_timings, rows) if self.uses_clock else None
+        return self._pass_timings.shortest(rows, self._num_steps) if self.uses_clock else None
 
     def best_choice(self, rows: int, accept_probs: Sequence[float], drafting_cost: float = 0.0) -> Choice:
         """Return how many draft tokens, added to a step of `rows`, give the most tokens a second.
@@ -86,20 +100,11 @@ class DraftCosts:
     def _larger_steps(self, rows: int) -> dict[int, float]:
         """Return the known costs of steps, by how many rows they have beyond `rows`. A size that seems to cost more
         than a larger one was timed at a bad moment, and would never be tried again."""
-        key, costs = self._last_larger_steps
-        if key != (rows, self._num_steps):
-            costs, least = {}, math.inf
-            for size in range(MAX_DRAFT_ROWS, rows, -1):
-                if cost := self.step_cost(size):
-                    costs[size - rows] = least = min(least, cost)
-            self._last_larger_steps = (rows, self._num_steps), costs
+        costs, least = {}, math.inf
+        for size in range(MAX_DRAFT_ROWS, rows, -1):
+            if cost := self.step_cost(size):
+                costs[size - rows] = least = min(least, cost)
         return costs
-
-    def _shortest(self, timings: _Timings, rows: int) -> float | None:
-        """Return the shortest recent time: noise only adds time, as does recording a plan for a new size."""
-        last = tuple(timings.get(rows, ()))
-        recent = [seconds for step, seconds in last if self._num_steps - step < TIMING_LIFETIME_STEPS]
-        return min(recent) if len(recent) > 1 else None
 
 
 def _row_cost(rows: int, plain: float, timed: dict[int, float], count: int) -> float:

@@ -8,14 +8,16 @@ has gone on for long enough.
 import math
 import time
 import weakref
+from collections import defaultdict
 from itertools import accumulate
 from operator import mul
 
 from ..cache.manager import CacheManager
 from ..cache.state import CacheState
 from ..runtime.abi import CONFIDENCE_BINS, MAX_DRAFT_DEPTH, PAGE_SLOTS
+from .draft_costs import MAX_DRAFT_ROWS
 from .draft_passes import MAX_FIRST_PASS_TOKENS, DraftContext, DraftPasses, Guesser
-from .learned_drafter import MAX_SEQUENCES, Drafts, LearnedDrafter, Passes, score
+from .learned_drafter import MAX_SEQUENCES, Drafts, LearnedDrafter, Passes, score, temperature_range
 from .request import DraftToken, Sequence
 from .runner import DraftModel, Runner
 from .sampler import random_uniform, sample_settings
@@ -52,7 +54,7 @@ class ModelDrafter(LearnedDrafter):
         """How many tokens of a prompt a model reads in the time of one decode step."""
         self.probe_passes = 1 + MIN_CONTEXT / self._tokens_per_pass
         initial = [0.25 + 0.75 * (index + 0.5) / CONFIDENCE_BINS for index in range(CONFIDENCE_BINS)]
-        self._greedy_hit_rates, self._sampled_hit_rates = initial, initial.copy()
+        self._hit_rate_tables: dict[int, list[float]] = defaultdict(initial.copy)
 
     def _can_guess(self, sequence: Sequence) -> bool:
         return sequence.draft_model is not None and sequence.draft_model.runner == self._own
@@ -61,7 +63,7 @@ class ModelDrafter(LearnedDrafter):
         self._cache_manager.free_draft(sequence.cache)
 
     def _hit_rates(self, sequence: Sequence) -> list[float]:
-        return self._sampled_hit_rates if sequence.params.temperature else self._greedy_hit_rates
+        return self._hit_rate_tables[temperature_range(sequence)]
 
     # Reading
 
@@ -130,9 +132,11 @@ class ModelDrafter(LearnedDrafter):
         costs, sequences, started = self._runner.draft_costs, passes.sequences, time.perf_counter()
         guessers = [self._guesser(sequence) for sequence in sequences]
         is_usual = all(guesser.context.num_unread <= _SMALL_CATCH_UP for guesser in guessers)
-        # The native loop goes on while it is confident, which may be far beyond the depth that pays on average.
-        depth = self.max_depth if self._own.loops_natively and passes.saving else passes.depth
-        depth = min(depth, max(seq.params.max_new_tokens - seq.num_generated - 1 for seq in sequences))
+        depth = passes.depth
+        if self._own.loops_natively and passes.saving:  # It goes on while it is confident, and the step has rows.
+            depth = max(depth, MAX_DRAFT_ROWS // len(sequences))
+        remaining = max(seq.params.max_new_tokens - seq.num_generated - 1 for seq in sequences)
+        depth = min(depth, self.max_depth, remaining)
         row_cost = costs.row_cost(len(sequences), len(sequences) * passes.depth)
         self._passes.guess(guessers, depth, passes.cost_each * passes.rate, row_cost * passes.rate)
         num_passes, drafts = len(guessers[0].context.guess), {}

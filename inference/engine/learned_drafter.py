@@ -5,7 +5,9 @@ earlier guesses that were right. Every guess is scored when the true token comes
 drafter that does not pay runs only as a rare probe, which keeps that share current.
 """
 
+import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
@@ -70,7 +72,7 @@ class LearnedDrafter(ABC):
     def __init__(self, runner: Runner, relative_cost: float) -> None:
         """`relative_cost` is the share of a step that a pass is assumed to take, where it has not been timed."""
         self._runner, self._assumed_cost = runner, relative_cost + _HOST_COST
-        self._greedy, self._sampled = _Acceptance(), _Acceptance()
+        self._acceptances: dict[int, _Acceptance] = defaultdict(_Acceptance)
         self._idle_steps, self._probed = 0, False
 
     @abstractmethod
@@ -135,13 +137,17 @@ class LearnedDrafter(ABC):
         pass_cost = full_cost = timed_cost or self._assumed_cost * step_cost
         if timed_cost is None and costs.uses_clock:
             pass_cost *= _UNTIMED_DISCOUNT
-        passes = self._best_passes(drafts, ready, spare_rows, pass_cost)
+        passes = Passes(list(ready), 0, pass_cost)
+        # Weighing the depths takes a small model's step noticeably longer, so skip it if even free rows would not pay.
+        most_tokens = sum(self._acceptance(seq).first for seq in ready if self.is_promising(seq))
+        if most_tokens / pass_cost > len(drafts) / step_cost:
+            passes = self._best_passes(drafts, ready, spare_rows, pass_cost)
         self._idle_steps += 1
         self._probed = not passes.depth and self._idle_steps * step_cost * PROBE_SHARE >= full_cost * self.probe_passes
         return passes._replace(depth=1) if self._probed else passes
 
     def _acceptance(self, sequence: Sequence) -> _Acceptance:
-        return self._sampled if sequence.params.temperature else self._greedy
+        return self._acceptances[temperature_range(sequence)]
 
     def _best_passes(self, drafts: Drafts, limits: dict[Sequence, int], spare_rows: int, pass_cost: float) -> Passes:
         """Return the passes that give the most tokens a second. `limits` has the sequences that can take part."""
@@ -154,12 +160,15 @@ class LearnedDrafter(ABC):
             likeliest = sorted(probs, reverse=True)[:spare_rows]
             return self._runner.draft_costs.best_choice(len(drafts), likeliest, depth * pass_cost).rate
 
-        if not any(map(self.is_promising, limits)):
-            return Passes(list(limits), 0, pass_cost)
         depth, best = 0, (without := rate(0))
         while depth < self.max_depth and (deeper := rate(depth + 1)) > best:
             depth, best = depth + 1, deeper
         return Passes(list(limits), depth, pass_cost, best, 1 - without / best)
+
+
+def temperature_range(sequence: Sequence) -> int:
+    """Return 0 for greedy decoding, or up to 4. Each range has its own estimates, as hot samples are hard to guess."""
+    return math.ceil(min(sequence.params.temperature / 0.4, 4))
 
 
 def score(guess: list[int], true_ids: list[int]) -> list[bool]:
