@@ -194,7 +194,7 @@ TABLES: dict[str, list[Case]] = {
     ],
     "formats": [
         *(Case(model, "", _FORMATS, [work.KL, work.TOP1]) for model in (SMALL, models.GPT2)),
-        *(Case(model, "", _FORMATS, [work.COSINE]) for model in (MINILM, BERT, models.MODERNBERT)),
+        *(Case(model, "", _FORMATS, [work.COSINE]) for model in (MINILM, BERT)),
     ],
     "calibration": [
         Case(

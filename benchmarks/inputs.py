@@ -72,13 +72,15 @@ class Inputs:
         return photographs(count, seed=0)
 
     def speech(self, seconds: int) -> Path:
-        """Return a WAV file in which espeak-ng reads plain prose for this long."""
+        """Return a mono 16-bit WAV file in which espeak-ng reads plain prose for this long."""
         if not shutil.which("espeak-ng"):
             raise SystemExit("The speech workloads need espeak-ng")
         whole, path = self._scratch / "speech.wav", self._scratch / f"speech-{seconds}.wav"
         prose = " ".join(texts.BUILT_IN_TEXT.read_text(encoding="utf-8").split()[: 4 * seconds])
         subprocess.run(["espeak-ng", "-v", "en-us", "-w", whole, "--stdin"], input=prose.encode(), check=True)
-        with wave.open(str(whole)) as source, wave.open(str(path), "w") as target:
-            target.setparams(source.getparams())
-            target.writeframes(source.readframes(seconds * source.getframerate()))
+        with wave.open(str(path), "w") as file:
+            file.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+            file.writeframes(
+                (sound.read(whole, SAMPLE_RATE, seconds).clip(-1, 1) * (2**15 - 1)).astype("<i2").tobytes()
+            )
         return path

@@ -98,7 +98,7 @@ class Bench(ExitStack):
                 start = timer.now()
                 results.put(case, workload, row := self._measure(case, workload, workload.arguments(inputs)))
                 figures = ", ".join(f"{label} {figure:.4g}" for label, figure in row["figures"].items())
-                title = f"{case.model.label}, {case.setting}, {workload.label}, {workload.unit}"
+                title = ", ".join(filter(None, [case.model.label, case.setting, workload.label, workload.unit]))
                 print(f"{timer.now() - start:4.0f} s  {title}: {figures}", file=sys.stderr, flush=True)
 
     def _measure(self, case: Case, workload: Workload, arguments: tuple[Any, ...]) -> Row:
@@ -144,7 +144,8 @@ class Bench(ExitStack):
         return self._workers[module]
 
     def _new_worker(self, setup: Setup) -> Worker:
-        return Worker(self._space.python(is_peer(setup.adapter)), self._space.environ(), self._log)
+        for_peers = is_peer(setup.adapter)
+        return Worker(self._space.python(for_peers), self._space.environ(for_peers), self._log)
 
 
 def _in_unit(seconds: float, workload: Workload) -> float:

@@ -21,7 +21,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 LLAMA_CPP_PYTHON = "0.3.38"
 _TORCH = "torch==2.13.0"  # Only the converters use it.
 # optimum pins transformers 4, which is why the other engines cannot share the caller's environment.
-_PACKAGES = ["optimum-intel[openvino]", "optimum-onnx[onnxruntime]", "faster-whisper", "threadpoolctl"]
+_PACKAGES = ["optimum-intel[openvino]", "optimum-onnx[onnxruntime]", "faster-whisper"]
 _PACKAGES += ["sentencepiece", "diskcache", "scikit-learn", "pillow"]
 _PEER_MODULES = ("llama_cpp", "onnxruntime", "openvino", "ctranslate2")
 
@@ -42,19 +42,24 @@ class Workspace:
     def python(self, for_peers: bool) -> str:
         return str(self.root / "venv" / "bin" / "python") if for_peers else sys.executable
 
-    def environ(self) -> dict[str, str]:
+    def environ(self, for_peers: bool) -> dict[str, str]:
         """Return the variables of a worker process."""
-        return os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(str, [REPOSITORY, self._llama_source])),
-            "LLAMA_CPP_SOURCE": str(self._llama_source / "vendor" / "llama.cpp"),
-            "LLAMA_CPP_LIB_PATH": str(self._llama_source / "build-server" / "bin"),
-            "TORCHINDUCTOR_CACHE_DIR": str(self.root / "inductor"),
-            "PYTHONDONTWRITEBYTECODE": "",  # Users' imports find compiled modules.
-            "ORT_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "TRANSFORMERS_VERBOSITY": "error",
-        }
+        blas = {"OPENBLAS_NUM_THREADS": "1"} if for_peers else {}  # numpy's idle threads would slow the engine's.
+        return (
+            os.environ
+            | blas
+            | {
+                "PYTHONPATH": os.pathsep.join(map(str, [REPOSITORY, self._llama_source])),
+                "LLAMA_CPP_SOURCE": str(self._llama_source / "vendor" / "llama.cpp"),
+                "LLAMA_CPP_LIB_PATH": str(self._llama_source / "build-server" / "bin"),
+                "TORCHINDUCTOR_CACHE_DIR": str(self.root / "inductor"),
+                "PYTHONDONTWRITEBYTECODE": "",  # Users' imports find compiled modules.
+                "ORT_DISABLE_TELEMETRY": "1",
+                "HF_HUB_DISABLE_TELEMETRY": "1",
+                "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+                "TRANSFORMERS_VERBOSITY": "error",
+            }
+        )
 
     def setup(self, model: Model, contender: Contender) -> Setup:
         models = self.root / "models" / re.sub(r"[^\w.]+", "-", model.label)

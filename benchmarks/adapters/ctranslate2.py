@@ -2,13 +2,13 @@
 
 import json
 import os
+import wave
 from collections.abc import Callable
 from pathlib import Path
 
 import ctranslate2
 import faster_whisper
 import numpy as np
-import threadpoolctl
 
 from ..records import Setup
 from .base import OUTPUT_TOKENS, Adapter, Batch, check_count
@@ -27,7 +27,6 @@ class Engine(Adapter):
         os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"  # Its performance guide's advice for MKL.
         if "avx512f" in Path("/proc/cpuinfo").read_text():
             os.environ["CT2_FORCE_CPU_ISA"] = "AVX512"  # It would otherwise stop at AVX2.
-        threadpoolctl.threadpool_limits(1, "blas")  # numpy's idle threads would take time from its own.
         folder = str(setup.folder)
         if setup.model.kind == "speech":
             self._model = faster_whisper.WhisperModel(folder, compute_type=setup.format, cpu_threads=setup.threads)
@@ -60,4 +59,6 @@ class Engine(Adapter):
     def transcribe(self, path: Path, words: bool, batched: bool = False) -> str:
         model = faster_whisper.BatchedInferencePipeline(self._model) if batched else self._model
         options = {"beam_size": 1, "condition_on_previous_text": False, "word_timestamps": words}
-        return "".join(segment.text for segment in model.transcribe(str(path), "en", **options)[0])
+        with wave.open(str(path)) as file:  # Its own reader fails with the PyAV that pip gives it.
+            samples = np.frombuffer(file.readframes(file.getnframes()), np.int16).astype(np.float32) / 2**15
+        return "".join(segment.text for segment in model.transcribe(samples, "en", **options)[0])
