@@ -16,7 +16,7 @@ _CHUNK_CHARACTERS = 1 << 16
 def json_chunks(document: Any, prefix: str = "", suffix: str = "") -> Iterator[str]:
     """Yield the document as JSON between `prefix` and `suffix`, in chunks of about 64 KiB.
 
-    An iterator in the document is written as a list, one item at a time, and so is an array of finite numbers, at once.
+    An iterator in the document is written as a list, one item at a time. An array of finite numbers is a list too.
     Neither may stand inside a real list.
     """
     chunk, size = [prefix], 0
@@ -52,7 +52,7 @@ def _fragments(value: Any) -> Iterator[str]:
             yield from _fragments(item)
         yield "]"
     elif isinstance(value, np.ndarray):
-        yield pydantic_core.to_json(value.tolist()).decode()  # It writes floats ten times as fast as `json`.
+        yield pydantic_core.to_json(value.tolist()).decode()  # It writes floats several times as fast as `json`.
     elif _holds_iterator(value):
         for index, (key, item) in enumerate(value.items()):
             yield f"{', ' if index else '{'}{json.dumps(key)}: "

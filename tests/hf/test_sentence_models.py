@@ -90,8 +90,12 @@ def test_a_tensor_on_another_device_makes_the_library_move_the_model(pair, in_pl
     assert moves == [torch.device("cpu")]
 
 
-def test_the_pooler_runs_if_a_hook_or_the_library_reads_it(folder):
+def test_the_pooler_runs_only_if_a_hook_or_the_library_reads_it(folder, monkeypatch):
     (stock, converted), calls = converted_pair(SentenceTransformer, folder), []
+    with monkeypatch.context() as patch:
+        patch.setattr(type(body(converted).pooler), "forward", lambda *_: pytest.fail("pooled"))
+        run(converted)
+    assert body(converted)(torch.tensor([[5, 6]])).pooler_output is not None
     with body(converted).pooler.dense.register_forward_hook(lambda *_: calls.append("hook")):
         run(converted)
     assert calls == ["hook"]
@@ -99,3 +103,10 @@ def test_the_pooler_runs_if_a_hook_or_the_library_reads_it(folder):
         body(holder).pooler = torch.nn.Softsign()  # Its result has an axis of tokens, as the library's pooling needs.
         holder[0].modality_config = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
     assert_same(run(converted), run(stock))
+
+
+def test_a_pooler_may_be_removed_and_the_model_stays_fused():
+    stock, engine = tiny.pair("bert", task=transformers.AutoModel)
+    engine.module.pooler, tokens = None, torch.tensor([[5, 6, 7]])
+    assert_same(engine(tokens).last_hidden_state, stock(tokens).last_hidden_state)
+    assert engine.coverage == "fused" and engine(tokens).pooler_output is None

@@ -1,7 +1,7 @@
 """The forward that replaces that of a stack: the base model, or its encoder, decoder or tower."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -206,7 +206,8 @@ class BodyForward(Forward):
         shape = (leading[:-1].numel(), leading[-1])
         chosen = self.lora.choose(needs_gradients=torch.is_grad_enabled()) if self.lora else []
         adapters = adapter_names.for_rows(chosen, shape[0])
-        mask, positions, types = map(arguments.get, ("attention_mask", "position_ids", "token_type_ids"))
+        per_token: Iterator[Any] = map(arguments.get, ("attention_mask", "position_ids", "token_type_ids"))
+        mask, positions, types = per_token
         if len(leading) != 2:
             ids, mask, positions, types = (_as_rows(values, leading) for values in (ids, mask, positions, types))
         marks_sequences = positions is not None
