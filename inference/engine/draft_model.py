@@ -57,7 +57,8 @@ class ModelDrafter(LearnedDrafter):
         self._hit_rate_tables: dict[int, list[float]] = defaultdict(initial.copy)
 
     def _can_guess(self, sequence: Sequence) -> bool:
-        return sequence.draft_model is not None and sequence.draft_model.runner == self._own
+        is_ours = sequence.draft_model is not None and sequence.draft_model.runner == self._own
+        return is_ours and sequence.num_generated > 0  # The first token does not wait for it.
 
     def _forget(self, sequence: Sequence) -> None:
         self._cache_manager.free_draft(sequence.cache)
@@ -75,9 +76,8 @@ class ModelDrafter(LearnedDrafter):
     def _read(self, sequence: Sequence, passes: Passes) -> bool:
         """Bring the sequence's context up to date, and return true, if there is the time and the memory for that."""
         context, affordable = _context(sequence), self._affordable_tokens(sequence, passes)
-        if context is None or (
-            not context.is_whole and len(sequence.tokens) <= min(affordable * _REREAD_SHARE, self._max_context)
-        ):
+        can_read_all = len(sequence.tokens) <= min(affordable * _REREAD_SHARE, self._max_context)
+        if context is None or (can_read_all and not context.is_whole):
             context = self._new_context(sequence)
         context.tokens += self._known_ids(sequence.tokens[context.num_skipped + len(context.tokens) :])
         if not context.num_unread:  # The step after its last guess was dropped.

@@ -107,9 +107,8 @@ class LearnedDrafter(ABC):
             if passes.depth and (ready := self._catch_up(passes)) != passes.sequences:
                 passes = passes._replace(sequences=ready)
                 if not (ready and self._probed):
-                    passes = self._best_passes(
-                        drafts, {seq: limits[seq] for seq in ready}, spare_rows, passes.cost_each
-                    )
+                    ready_limits = {sequence: limits[sequence] for sequence in ready}
+                    passes = self._best_passes(drafts, ready_limits, spare_rows, passes.cost_each)
             if not passes.depth:
                 return 0.0
             self._idle_steps = 0

@@ -76,7 +76,7 @@ def from_pretrained(
     requested = pretrained.settings(requested)
     origin = pretrained.origin(requested)
     if holder is None:
-        engine = make_engine(origin.model, [origin], requested, flags, pretrained.adapter)
+        engine = make_engine(origin.model, [origin], requested, flags, pretrained.adapter, hub_options)
         # A pickle of the model must hold no credentials.
         public = {name: value for name, value in hub_options.items() if name not in ("token", "proxies")}
         vars(origin.model)[TOKENIZER_LOADER] = partial(open_tokenizer, Location(location.name, public), gguf_file)
@@ -107,11 +107,13 @@ def make_engine(
     config: InferenceConfig,
     flags: env.Flags,
     adapter: AdapterFolder | None = None,
+    hub_options: dict[str, Any] | None = None,
 ) -> InferenceEngine:
-    """Convert the origins' models. `adapter` is attached to the first afterwards, when all its weights are real."""
+    """Convert the origins' models. `adapter` is attached to the first afterwards, when all its weights are real.
+    `hub_options` are for a draft model."""
     draft_model = None
     if config.draft_model is not None and config.speculate:
-        draft_model = drafting.prepare(origins[0], config, partial(_load_draft_model, flags=flags))
+        draft_model = drafting.prepare(origins[0], config, partial(_load_draft_model, flags, hub_options or {}))
     with peft_layers.lora_detached([origin.model for origin in origins]):
         settings, runners, linear, towers = convert(model, origins, config, flags)
     if draft_model is not None:
@@ -126,9 +128,12 @@ def make_engine(
     )
 
 
-def _load_draft_model(name: str, settings: InferenceConfig, check: drafting.Check, flags: env.Flags) -> InferenceEngine:
+def _load_draft_model(
+    flags: env.Flags, hub_options: dict[str, Any], name: str, settings: InferenceConfig, check: drafting.Check
+) -> InferenceEngine:
     """Open a draft model, and `check` it before it is packed. One that is already quantized keeps its weights."""
-    pretrained = open_pretrained(Location(name))
+    options = {key: value for key, value in hub_options.items() if key not in ("revision", "subfolder")}
+    pretrained = open_pretrained(Location(name, options))
     if pretrained.weights_dtype or pretrained.quantization:
         settings = load_config(settings, dtype=None)
     settings = pretrained.settings(settings)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from inference import init_inference
+from inference.engine.draft_costs import DraftCosts
 from inference.engine.shared_passes import PassQueue
 
 from .. import tiny
@@ -67,7 +68,8 @@ def test_beams_and_returned_sequences_follow_their_row():
 def test_drafts_are_checked_under_the_adapter():
     (stock, engine), ids = pair(), torch.tensor([[5, 6, 7, 8] * 4])
     expected = stock.generate(input_ids=ids, adapter_names=["qv"], max_new_tokens=20)
-    assistant = init_inference(tiny.model("llama")).module
+    assistant, engine._runner.draft_costs = init_inference(tiny.model("llama")).module, DraftCosts(0.01)
+    engine._runner.draft_costs.pass_cost = lambda rows: 0.01
     for drafts in {"prompt_lookup_num_tokens": 3}, {"assistant_model": assistant}:
         assert_same(engine.generate(input_ids=ids, adapter_names=["qv"], max_new_tokens=20, **drafts), expected)
 

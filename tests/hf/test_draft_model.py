@@ -16,6 +16,7 @@ from inference.engine.draft_passes import DraftPasses
 from .. import tiny
 from ..cli import saved
 from ..cli.conftest import cli  # noqa: F401
+from ..multimodal import models
 from ..serve.running import serving
 from .compare import assert_same, ids
 
@@ -39,12 +40,14 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("model", "int4"), ("packed", "int8")])
-def test_a_named_draft_model_is_int4_unless_it_is_packed(name, dtype, folders, passes):
+def test_a_named_draft_model_is_int4_unless_it_is_packed(name, dtype, folders, passes, tmp_path):
     engine, prompt = from_pretrained(folders / "model", draft_model=folders / name), ids(2, 5)
     assert engine._runner.draft_model.runner.model.store.precision.weights.name == dtype
     stock = transformers.AutoModelForCausalLM.from_pretrained(folders / "model")
     assert_same(engine.generate(prompt, max_new_tokens=20), stock.generate(prompt, max_new_tokens=20))
     assert 2 in passes and "drafts with a draft model" in repr(engine)
+    engine.save_packed(tmp_path / "again")
+    assert from_pretrained(tmp_path / "again")._runner.draft_model is None
     assert json.loads(engine.inference_config.model_dump_json())["draft_model"] == str(folders / name)
 
 
@@ -78,6 +81,20 @@ def test_a_vocabulary_may_be_padded_differently(passes):
         request = {"input_ids": torch.tensor([[5, own["vocab_size"] - 1]]), "max_new_tokens": 20}
         assert_same(engine.generate(**request), tiny.model("llama", **own).generate(**request))
     assert passes
+
+
+def test_the_draft_model_reads_only_the_text_of_a_prompt_with_images(monkeypatch):
+    stock, request = models.model("smolvlm"), models.with_images("smolvlm") | {"max_new_tokens": 12}
+    draft, contexts, guess = (
+        tiny.pair("llama", vocab_size=stock.config.text_config.vocab_size)[1],
+        [],
+        DraftPasses.guess,
+    )
+    monkeypatch.setattr(DraftPasses, "guess", lambda *args: contexts.append(args[1][0].context) or guess(*args))
+    expected = stock.generate(**request)
+    assert torch.equal(init_inference(stock, draft_model=draft).generate(**request), expected)
+    text = [token for token in expected[0].tolist() if token not in (models.IMAGE, 0)]  # 0 is padding.
+    assert len(text) < expected.shape[1] and contexts[0].tokens == text[: len(contexts[0].tokens)]
 
 
 def test_what_cannot_draft_is_refused_and_the_model_is_left_as_it_was(folders, tmp_path):
