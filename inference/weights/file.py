@@ -3,9 +3,8 @@
 import json
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..system.huge_pages import on_huge_pages
+from ..system.huge_pages import cache_file, file_writer
 from ..system.resident import MappedPages
 from .entries import is_mapped
 from .groupwise import GROUPWISE
@@ -125,25 +124,26 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % _PAGE)
     text = struct.pack("<Q", len(text)) + text
-    with path.open("wb") as file:
-        file.write(text)
-        checksums = {name: _xxh3(name, tensors[name], file) for name in order}
+    with file_writer(path) as append:
+        append(text)
+        checksums = {name: _xxh3(name, tensors[name], append) for name in order}
     return {_HEADER: xxhash.xxh3_128_hexdigest(text)} | checksums
 
 
-def _xxh3(name: str, values: Tensor, file: BinaryIO | None = None) -> str:
-    """Return a tensor's checksum, and write it to `file` if given. A mapped table's pages are released on the way."""
+def _xxh3(name: str, values: Tensor, append: Callable[[memoryview], None] | None = None) -> str:
+    """Return a tensor's checksum, and pass its bytes to any `append`. A mapped table's pages are released."""
     checksum, pages = xxhash.xxh3_128(), MappedPages([values] if is_mapped(name) else [])
     for chunk in values.detach().reshape(-1).split(_CHUNK_BYTES // values.itemsize):
         checksum.update(data := _bytes(chunk).data)
-        if file is not None:
-            file.write(data)
+        if append is not None:
+            append(data)
         pages.release()
     return checksum.hexdigest()
 
 
 def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> dict[str, Tensor]:
     """Map the file's tensors and verify every byte. `page_sums` selects the checksum of format versions 1 to 4."""
+    cache_file(path)
     try:
         with torch.inference_mode(False):  # Some become parameters.
             tensors = load_file(path)
@@ -156,8 +156,6 @@ def read(path: Path, checksums: Mapping[str, str], page_sums: bool = False) -> d
             f"{path.name} {'has an unlisted' if mismatched[0] in tensors else 'lacks the'} tensor {mismatched[0]}"
         )
     for name, values in tensors.items():
-        if not is_mapped(name):  # Its rows are read one at a time.
-            on_huge_pages(values)
         if (_page_sums(values) if page_sums else _xxh3(name, values)) != checksums[name]:
             raise ValueError(f"{name} in {path.name} does not match its checksum")
     return tensors

@@ -93,7 +93,7 @@ def test_a_row_has_the_same_bits_among_any_others(format, device):
         pytest.skip("torch and CUDA choose their method by the number of rows")
     (weight, _), x = packed(format, 160, 4200, device), torch.randn(40, 4200)
     together = product(x, weight, device)
-    for rows in 1, 2, 7:
+    for rows in range(1, 13):
         assert torch.equal(product(x[:rows], weight, device), together[:rows])
 
 
