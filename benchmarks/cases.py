@@ -79,7 +79,10 @@ _STARTS = [
     python("Packed folder", *_GENERATE, packed=True),
     python("Checkpoint", *_GENERATE, "--dtype=int8"),
     python("transformers", "-c", _IMPORTS + _STOCK_TOKEN),
-    python("The imports alone", "-c", _IMPORTS + "print(flush=True)"),
+    python(
+        "Importing the model's class", "-c", _IMPORTS + "from transformers import LlamaForCausalLM; print(flush=True)"
+    ),
+    python("Importing the auto classes", "-c", _IMPORTS + "print(flush=True)"),
 ]
 _EMBED_COMMAND = (
     "-m",
