@@ -9,20 +9,25 @@ namespace {
 // results do not depend on the thread count.
 constexpr int64_t kSplitKeys = 512;
 
-// Every thread walks the same list of jobs, and does those whose ticket it drew. Its first ticket is its own number.
+// Every thread walks the same list of jobs, and does those whose ticket it drew, or else those in a given range.
 class Jobs {
  public:
-  explicit Jobs(Context& context) : context_(context), ticket_(context.thread) {}
+  explicit Jobs(Context& context) : context_(&context), ticket_(context.thread) {}
+  explicit Jobs(Range part) : ticket_(part.begin), end_(part.end) {}
 
   template <class Work>
   void distribute(int64_t count, Work work) {
-    for (; ticket_ < offset_ + count; ticket_ = context_.threads + context_.ticket()) work(ticket_ - offset_);
+    for (; ticket_ < std::min(offset_ + count, end_); ticket_ = next_ticket()) work(ticket_ - offset_);
     offset_ += count;
   }
 
+  int64_t walked() const { return offset_; }
+
  private:
-  Context& context_;
-  int64_t ticket_, offset_ = 0;
+  int64_t next_ticket() const { return context_ ? context_->threads + context_->ticket() : ticket_ + 1; }
+
+  Context* context_ = nullptr;
+  int64_t ticket_, end_ = INT64_MAX, offset_ = 0;
 };
 
 // Whether token t may share the loads of the one before it, as beams do in cross-attention.
@@ -70,26 +75,28 @@ void run_prefill_jobs(const AttentionParams& p, Context& context, Jobs& jobs, Ra
   // Too few queries to repay the conversion to 16 bits.
   const bool is_short = p.step->two_sided && tokens.end - tokens.begin <= 64;
   const auto attend = p.exact || is_short ? attend_tiles<Fp32Math, T> : attend_tiles<ReducedMath, T>;
-  if (is_short && (tokens.end - tokens.begin) * p.group <= kQueries) {
-    // One head takes about as long as drawing a ticket, so a job has a thread's share of the heads.
-    const int64_t count = std::min<int64_t>(context.threads, p.kv_heads);
-    return jobs.distribute(count, [&](int64_t job) {
-      for (int64_t kv_head = p.kv_heads * job / count; kv_head < p.kv_heads * (job + 1) / count; ++kv_head) {
-        const Range heads = heads_of(p, kv_head);
-        attend(p, context, tokens.begin, kv_head, heads, {0, (tokens.end - tokens.begin) * (heads.end - heads.begin)});
-      }
-    });
-  }
-  for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
-    const Range heads = heads_of(p, kv_head);
-    const int64_t queries = (tokens.end - tokens.begin) * (heads.end - heads.begin);
-    const int64_t job_queries = kQueries * even_part(ceil_div(queries, kQueries), job_tiles);
+  const int64_t length = tokens.end - tokens.begin, max_queries = length * p.group;
+  const int64_t job_queries = kQueries * even_part(ceil_div(max_queries, kQueries), job_tiles);
+  const int64_t head_jobs = ceil_div(max_queries, job_queries);
+  jobs.distribute(p.kv_heads * head_jobs, [&](int64_t index) {
+    const Range heads = heads_of(p, index / head_jobs);
     // The last queries go first, since under a causal mask they cost most.
-    jobs.distribute(ceil_div(queries, job_queries), [&](int64_t index) {
-      const int64_t q = round_up(queries, job_queries) - (index + 1) * job_queries;
-      attend(p, context, tokens.begin, kv_head, heads, {q, std::min(q + job_queries, queries)});
-    });
-  }
+    const int64_t queries = length * (heads.end - heads.begin), q = (head_jobs - 1 - index % head_jobs) * job_queries;
+    if (q >= queries) return;
+    attend(p, context, tokens.begin, index / head_jobs, heads, {q, std::min(q + job_queries, queries)});
+  });
+}
+
+// Attention with no cache. Each thread starts on adjacent jobs, whose rows of `qkv` it has probably just written.
+void attend_in_place(const AttentionParams& p, Context& context) {
+  const auto walk = [&](Range part) {
+    Jobs jobs(part);
+    for_sequences(p, [&](Range tokens) { run_prefill_jobs<float>(p, context, jobs, tokens); }, [](auto...) {});
+    return jobs.walked();
+  };
+  const int64_t count = walk({0, 0});
+  if (p.step->count <= kQueries) walk(context.share(count));  // Such a job takes no longer than a claim.
+  else for (Range part; part = context.claim(count, count), part.begin < part.end;) walk(part);
 }
 
 // With several splits, each query's result for each split goes to `partials`: the largest score, the softmax total, and
@@ -125,6 +132,7 @@ void run_decode_jobs(const AttentionParams& p, Jobs& jobs, Range tokens, Range k
 
 template <class T>
 void attention(const AttentionParams& p, Context& context) {
+  if (!p.cache) return attend_in_place(p, context);
   const int64_t record = p.head_size + 2;
   const auto partials_size = [&](Range tokens, int64_t splits) {
     return splits > 1 ? (tokens.end - tokens.begin) * p.heads * splits * record : 0;
