@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/formats.h"
 #include "cpu/team.h"
@@ -53,7 +54,7 @@ constexpr int kStreams = F::kUnpacks ? 1 : std::clamp(kRegisters / 2 / (R * kPan
 
 // How far ahead a tile prefetches its own weights: into L1, which the hardware does too late, or for several streams
 // into L2. A single stream's prefetches must cover all of the memory's latency.
-constexpr int kNearPrefetchBytes = 1024, kStreamPrefetchBytes = 4096;
+constexpr int kNearPrefetchBytes = 1024, kStreamPrefetchBytes = 8192;
 template <class F>
 constexpr int kTilePrefetchBytes = F::kLineBytes > 512 ? kNearPrefetchBytes * 3 / 2 : kNearPrefetchBytes;
 
@@ -95,7 +96,8 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
       else if (!add) store(out(i), vf{});
     }
     const auto* rows = a;
-    int64_t near = is_single_stream ? kStreamPrefetchBytes : kTilePrefetchBytes<F>, plane_left = plane - near;
+    int64_t near = is_single_stream ? kStreamPrefetchBytes / F::kPlanesRead : kTilePrefetchBytes<F>;
+    int64_t plane_left = plane - near;
     for (int64_t block = 0; block < blocks; ++block, rows += R) {
       if constexpr (kInteger) FI_UNROLL for (int i = 0; i < kSums; ++i) sum(i) = splat(F::start(rows[i / V % R]));
       // At the end of a plane, the prefetch skips to the same plane of the next panel.
@@ -141,11 +143,15 @@ __attribute__((noinline)) void multiply_tile(const typename F::Block* a, const c
   }
 }
 
-template <class F, int R = std::max(kMaxTileRows<F>, kMaxStreamRows<F>)>
+// A table, because g++ 12.2 wrongly drops a case from a chain of comparisons with a result of `tile_height`.
+template <class F, int... kIndex>
+inline auto tile_kernel_in(std::integer_sequence<int, kIndex...>, int height) {
+  static constexpr decltype(&multiply_tile<F, 1>) kByHeight[] = {multiply_tile<F, tile_height<F>(kIndex + 1)>...};
+  return kByHeight[height - 1];
+}
+template <class F>
 inline auto tile_kernel(int height) {
-  if constexpr (R == 1) return &multiply_tile<F, 1>;
-  else if constexpr (tile_height<F>(R) != R) return tile_kernel<F, R - 1>(height);
-  else return height == R ? &multiply_tile<F, R> : tile_kernel<F, R - 1>(height);
+  return tile_kernel_in<F>(std::make_integer_sequence<int, std::max(kMaxTileRows<F>, kMaxStreamRows<F>)>{}, height);
 }
 
 }  // namespace fi
