@@ -14,7 +14,7 @@ from operator import mul
 
 from ..cache.manager import CacheManager
 from ..cache.state import CacheState
-from ..runtime.abi import CONFIDENCE_BINS, MAX_DRAFT_DEPTH, PAGE_SLOTS
+from ..runtime.abi import CONFIDENCE_BINS, MAX_DRAFT_DEPTH, MAX_DRAFT_STOPS, PAGE_SLOTS
 from .draft_costs import MAX_DRAFT_ROWS
 from .draft_passes import MAX_FIRST_PASS_TOKENS, DraftContext, DraftPasses, Guesser
 from .learned_drafter import MAX_SEQUENCES, Drafts, LearnedDrafter, Passes, score, temperature_range
@@ -26,8 +26,8 @@ MIN_CONTEXT = 64
 MAX_CONTEXT = 2048
 """The draft model forgets older tokens, so its memory and its time do not grow with the text."""
 _SINK_TOKENS = 4  # Attention needs the first tokens of a text, so they stay when the rest of its start is cut.
-_PROMPT_SHARE = 0.015  # Reading may add this share to the time of the model's own prefill, whatever it gains.
-_REREAD_SHARE = 0.5  # Reading the whole text again may take this share of the time that drafts have saved.
+_PROMPT_SHARE = 0.01  # Reading may add this share to the time of the model's own prefill, whatever it gains.
+_SHORT_ANSWER = 2  # Many answers are a word or two. The draft model waits until one is longer than this.
 _SMALL_CATCH_UP = MAX_FIRST_PASS_TOKENS // MAX_SEQUENCES
 _HIT_RATE_WEIGHT = 0.02
 
@@ -58,7 +58,7 @@ class ModelDrafter(LearnedDrafter):
 
     def _can_guess(self, sequence: Sequence) -> bool:
         is_ours = sequence.draft_model is not None and sequence.draft_model.runner == self._own
-        return is_ours and sequence.num_generated > 0  # The first token does not wait for it.
+        return is_ours and sequence.num_generated > _SHORT_ANSWER
 
     def _forget(self, sequence: Sequence) -> None:
         self._cache_manager.free_draft(sequence.cache)
@@ -76,7 +76,7 @@ class ModelDrafter(LearnedDrafter):
     def _read(self, sequence: Sequence, passes: Passes) -> bool:
         """Bring the sequence's context up to date, and return true, if there is the time and the memory for that."""
         context, affordable = _context(sequence), self._affordable_tokens(sequence, passes)
-        can_read_all = len(sequence.tokens) <= min(affordable * _REREAD_SHARE, self._max_context)
+        can_read_all = len(sequence.tokens) <= min(affordable, self._max_context)
         if context is None or (can_read_all and not context.is_whole):
             context = self._new_context(sequence)
         context.tokens += self._known_ids(sequence.tokens[context.num_skipped + len(context.tokens) :])
@@ -94,15 +94,17 @@ class ModelDrafter(LearnedDrafter):
         return True
 
     def _affordable_tokens(self, sequence: Sequence, passes: Passes) -> int:
-        """Return how many tokens the draft model may read. An answer is taken to go on for as long as it has so far."""
+        """Return how many tokens the draft model may read. An answer is taken to go on for half as long again."""
         if not passes.saving:
             return MIN_CONTEXT
         count, generated = len(passes.sequences), sequence.num_generated
-        steps_ahead = min(max(generated, 1), sequence.params.max_new_tokens - generated)
+        steps_ahead = min((generated - _SHORT_ANSWER) / 2, sequence.params.max_new_tokens - generated)
         saved_steps = passes.saving * steps_ahead / count
         prefill_steps = (sequence.prompt_length - sequence.cache.num_reused) / self._tokens_per_pass
-        step_cost = self._runner.draft_costs.step_cost(count) or count / passes.rate
-        return int((saved_steps + _PROMPT_SHARE * prefill_steps) * step_cost / passes.cost_each * self._tokens_per_pass)
+        costs = self._runner.draft_costs
+        step_cost = costs.step_cost(count) or count / passes.rate
+        token_cost = (costs.pass_cost(1) or self._assumed_cost * step_cost) / self._tokens_per_pass
+        return int((saved_steps + _PROMPT_SHARE * prefill_steps) * step_cost / token_cost)
 
     def _new_context(self, sequence: Sequence, max_length: int | None = None) -> DraftContext:
         """Start again with the sequence's text, without its images and sounds, and cut to `max_length` if given."""
@@ -142,7 +144,7 @@ class ModelDrafter(LearnedDrafter):
         num_passes, drafts = len(guessers[0].context.guess), {}
         if is_usual:
             costs.record_pass(len(sequences), (time.perf_counter() - started) / num_passes)
-        for sequence, (context, _, _, hit_rates, _) in zip(sequences, guessers, strict=True):
+        for sequence, (context, *_, hit_rates, _) in zip(sequences, guessers, strict=True):
             assert sequence.draft_model is not None
             probs = accumulate((hit_rates[_bin(logprob)] for logprob in context.logprobs), mul)
             drafts[sequence] = list(map(DraftToken, context.guess[: sequence.draft_model.max_tokens], probs))
@@ -157,7 +159,9 @@ class ModelDrafter(LearnedDrafter):
         uniforms = [0.0] * MAX_DRAFT_DEPTH
         if settings.temperature:
             uniforms = [random_uniform(sequence.seed, index) for index in range(first, first + MAX_DRAFT_DEPTH)]
-        return Guesser(context, settings, uniforms, self._hit_rates(sequence), self._acceptance(sequence).later)
+        stop_ids = [*sequence.params.ending_token_ids, *[-1] * MAX_DRAFT_STOPS][:MAX_DRAFT_STOPS]
+        hit_rates, mean_hit_rate = self._hit_rates(sequence), self._acceptance(sequence).later
+        return Guesser(context, settings, uniforms, stop_ids, hit_rates, mean_hit_rate)
 
     def _take_hits(self, sequence: Sequence) -> list[bool]:
         """Also commit the guessed tokens that were right, which the draft model then need not read."""

@@ -37,12 +37,13 @@ class DraftContext(SequenceCache):
 
 
 class Guesser(NamedTuple):
-    """One sequence's part in the passes. The last two fields are those of `DraftSequence` in params/draft.h."""
+    """One sequence's part in the passes. The last three fields are those of `DraftSequence` in params/draft.h."""
 
     context: DraftContext
     settings: SampleSettings
     uniforms: list[float]
     """The random number of each pass."""
+    stop_ids: list[int]
     hit_rates: list[float]
     mean_hit_rate: float
 
@@ -97,7 +98,8 @@ class DraftPasses:
             loop = runner.draft_loop
             loop.state[0] = True, len(guessers), 0, depth, pass_cost, row_cost
             for row, (guesser, span) in enumerate(zip(guessers, spans, strict=True)):
-                loop.sequences[row] = guesser.uniforms, 0, 0, 0, guesser.hit_rates, guesser.mean_hit_rate, 1
+                _, _, uniforms, stop_ids, hit_rates, mean_hit_rate = guesser
+                loop.sequences[row] = uniforms, 0, 0, 0, stop_ids, hit_rates, mean_hit_rate, 1
                 if states := span.states.write:
                     length = len(guesser.context.tokens)
                     loop.sequences["states"][row, :depth] = [states[length + at].address for at in range(depth)]

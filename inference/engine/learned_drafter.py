@@ -117,11 +117,14 @@ class LearnedDrafter(ABC):
             for sequence in planned.sequences:
                 self._forget(sequence)
             return 0.0
-        vocabulary = range(self._runner.model.vocabulary)
         for sequence, guess in guesses.items():
-            valid = list(takewhile(lambda token: token.token_id in vocabulary, guess[: limits[sequence]]))
-            drafts[sequence] = _likelier(drafts[sequence], valid)
+            drafts[sequence] = _likelier(drafts[sequence], self._runnable(sequence, guess[: limits[sequence]]))
         return num_passes * passes.cost_each
+
+    def _runnable(self, sequence: Sequence, guess: list[DraftToken]) -> list[DraftToken]:
+        """Cut a guess at the first token that the model lacks, or that would end the sequence."""
+        vocabulary, ends = range(self._runner.model.vocabulary), sequence.params.ending_token_ids
+        return list(takewhile(lambda token: token.token_id in vocabulary and token.token_id not in ends, guess))
 
     def plan(self, drafts: Drafts, limits: dict[Sequence, int], spare_rows: int) -> Passes:
         """Decide whether to guess in this step, because that pays or as a probe."""

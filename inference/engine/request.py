@@ -107,6 +107,10 @@ class SamplingParams:
             raise ValueError(f"logprobs={self.logprobs} must be from 0 to {MAX_TOP_LOGPROBS}")
 
     @cached_property
+    def ending_token_ids(self) -> frozenset[int]:
+        return frozenset() if self.ignore_eos else self.stop_token_ids
+
+    @cached_property
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
@@ -198,7 +202,7 @@ class Sequence:
     def finish_reason(self) -> FinishReason | None:
         """None while it goes on. It is derived from the tokens, so no interrupt can leave the two at odds."""
         params, num_generated = self.params, len(self.tokens) - self.prompt_length
-        if num_generated and self.tokens[-1] in params.stop_token_ids and not params.ignore_eos:
+        if num_generated and self.tokens[-1] in params.ending_token_ids:
             return "stop"
         return "length" if num_generated >= params.max_new_tokens else "abort" if self.aborted else None
 

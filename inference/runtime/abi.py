@@ -31,6 +31,7 @@ SAMPLE_SETTINGS = np.dtype(
     ]
 )
 MAX_DRAFT_DEPTH = 8
+MAX_DRAFT_STOPS = 4
 CONFIDENCE_BINS = 8
 DRAFT_LOOP = np.dtype(
     [
@@ -43,6 +44,7 @@ DRAFT_SEQUENCE = np.dtype(
         ("uniforms", np.float64, MAX_DRAFT_DEPTH),
         *((name, np.int64, MAX_DRAFT_DEPTH) for name in ("states", "token_ids")),
         ("logprobs", np.float64, MAX_DRAFT_DEPTH),
+        ("stop_ids", np.int64, MAX_DRAFT_STOPS),
         ("hit_rates", np.float64, CONFIDENCE_BINS),
         *((name, np.float64) for name in ("mean_hit_rate", "accept_prob")),
     ]

@@ -97,6 +97,15 @@ def test_the_native_loop_stops_when_the_draft_model_is_unsure(guesses):
     assert lengths[0] <= 2 and lengths[1] == 8
 
 
+def test_a_guess_ends_at_a_stop_token_and_a_very_short_answer_has_none(guesses):
+    runner, _ = drafting()
+    tokens, _ = run_alone(runner, [5], 9, temperature=9.0)
+    for length, expected in (3, []), (5, [tokens[4:6]]):
+        stop = {"stop_token_ids": frozenset([tokens[length]]), "temperature": 9.0}
+        assert run_alone(runner, [5], 30, drafter=NoDrafter(), **stop)[0] == tokens[: 1 + length]
+        assert [guess for _, _, guess in guesses] == expected
+
+
 def scaled(scale):
     model = tiny.model("llama", **WIDE).requires_grad_(False)
     model.model.norm.weight *= scale
@@ -130,9 +139,9 @@ def test_random_schedules_with_a_draft_model_give_the_bits_of_plain_decoding(fam
 def test_a_short_answer_reads_little_of_a_long_prompt_and_a_long_one_reads_it_all(guesses):
     runner, _ = drafting("mistral", pass_cost=0.1)  # With its window of 4, the end of the prompt is enough.
     prompt = text(600)
-    run_alone(runner, prompt, 4, drafter=NoDrafter())
+    tokens, _ = run_alone(runner, prompt, 8, drafter=NoDrafter())
     assert 0 < sum(count for _, count, _ in guesses) < 200
-    assert guesses[0][0][:4] == prompt[:4] and guesses[0][0][-61:-1] == prompt[-60:]
+    assert guesses[0][0][:4] == prompt[:4] and guesses[0][0][-60:] == tokens[543:603]  # After three new tokens.
     tokens, _ = run_alone(runner, prompt, 300, drafter=NoDrafter())
     assert guesses[-1][0] == tokens[: len(guesses[-1][0])] and len(guesses[-1][0]) > 850
 
@@ -146,13 +155,13 @@ def test_the_next_turn_reuses_the_draft_models_cache_unless_its_salt_differs(fam
         request = request_of(runner, tokens + text(5), 9, drafter=NoDrafter())
         object.__setattr__(request.sequences[0].prompt, "cache_salt", salt)
         run(runner, [(0, request)])
-        assert guesses[0][1] == 136 if salt else guesses[0][1] < 20
+        assert guesses[0][1] == len(guesses[0][0]) if salt else guesses[0][1] < 20
 
 
 @pytest.mark.parametrize("settings", [{"noise": 10.0, "pass_cost": 0.1}, {"row_cost": 1.0, "pass_cost": 0.1}], ids=str)
 def test_a_draft_model_that_does_not_pay_is_only_probed(settings, guesses):
     runner, _ = drafting(**settings)
-    run_alone(runner, text(50), 900, drafter=NoDrafter(), temperature=1.0)
+    run_alone(runner, text(50), 900, drafter=NoDrafter())
     late = [(count, guess) for tokens, count, guess in guesses if len(tokens) > 150 or count > 60]
     assert 0 < sum(count / 8 + len(guess) for count, guess in late) * 0.1 < 1.5 * PROBE_SHARE * 900
 

@@ -11,7 +11,8 @@ namespace {
 // Stores a pass's guess, and returns the tokens that the next guess is expected to gain beyond the cost of its row.
 double store_guess(DraftSequence& sequence, const DraftLoop& loop, int64_t token_id, float logprob) {
   sequence.token_ids[loop.passes] = token_id, sequence.logprobs[loop.passes] = logprob;
-  if (token_id < 0) return sequence.accept_prob = 0;
+  if (token_id < 0 || std::count(sequence.stop_ids, sequence.stop_ids + kMaxDraftStops, token_id))
+    return sequence.accept_prob = 0;
   const int64_t bin = std::min(int64_t(std::exp(logprob) * kConfidenceBins), kConfidenceBins - 1);
   sequence.accept_prob *= sequence.hit_rates[bin];
   return std::max(sequence.accept_prob * sequence.mean_hit_rate - loop.row_cost, 0.0);

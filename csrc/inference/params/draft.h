@@ -7,7 +7,7 @@
 
 namespace fi {
 
-constexpr int64_t kMaxDraftDepth = 8, kConfidenceBins = 8;
+constexpr int64_t kMaxDraftDepth = 8, kConfidenceBins = 8, kMaxDraftStops = 4;
 
 struct DraftLoop {
   int64_t running;  // Cleared after the last pass.
@@ -23,11 +23,12 @@ struct DraftSequence {
   float* states[kMaxDraftDepth];      // Where a recurrent model writes its state.
   int64_t token_ids[kMaxDraftDepth];  // Output: the guesses.
   double logprobs[kMaxDraftDepth];    // Output: their log probabilities under the draft model.
+  int64_t stop_ids[kMaxDraftStops];   // Tokens that end the sequence, and so its guesses; or -1.
   double hit_rates[kConfidenceBins];  // How often a guess is right, for equal ranges of its probability.
   double mean_hit_rate;               // The same for a guess that is yet to be made.
   double accept_prob;                 // The probability that all the guesses so far are right.
 
-  FI_FIELDS(uniforms, states, token_ids, logprobs, hit_rates, mean_hit_rate, accept_prob)
+  FI_FIELDS(uniforms, states, token_ids, logprobs, stop_ids, hit_rates, mean_hit_rate, accept_prob)
 };
 
 // Ends a pass, in which row i of the step was the last token of sequence i. It stores the guesses, decides whether
