@@ -81,26 +81,29 @@ void norm(const NormParams p, Context& context, bool centred) {
   const Range rows = context.share(p.step ? p.step->count : p.rows);
   if (rows.begin == rows.end) return;
   const int64_t width = p.width, padded = round_up(width, 16);
-  float* gain = context.scratch<float>(6 * padded);
+  float* gain = context.scratch<float>(5 * padded);
   if (!gain) return;
   float *shift = gain + padded, *bias = shift + padded, *buffer = bias + padded;
   expand(gain, p, p.gain, 1, p.zero_centered ? 1 : 0);
   expand(shift, p, p.shift, -0.0f, 0);
   if (p.bias || p.residual) expand(bias, p, p.bias, -0.0f, 0);
   const bool streams = !p.step && p.out != p.x && bypasses_cache(static_cast<T*>(p.out), p.rows, width);
-  constexpr int64_t kAhead = 2048 / sizeof(T);  // How far ahead to prefetch.
+  constexpr int64_t kAhead = 4096 / sizeof(T);  // How far ahead to prefetch.
 
   // A row's moments end in a chain of shuffles and divisions. The row is written two rows later, to hide that latency.
+  // The new row takes its place as it goes, so that the stores find their lines in L1 even if a row does not fit there.
   struct Pending {
     float* values;
     Moments moments;
-  } oldest{buffer, {}}, middle{buffer + padded, {}}, newest{buffer + 2 * padded, {}};
+  } oldest{buffer, {}}, newest{buffer + padded, {}};
   for (int64_t row = rows.begin; row < rows.end + 2; ++row) {
     const bool reads = row < rows.end, writes = row >= rows.begin + 2;
     T* out = static_cast<T*>(p.out) + (writes ? row - 2 : 0) * width;
     const auto result = [&](int64_t i) {
       return (load(oldest.values + i) - oldest.moments.mean) * oldest.moments.scale * load(gain + i) + load(shift + i);
     };
+    const int64_t rest = reads ? width - width % kPair : 0;  // Where `write_pair` stops.
+    if (writes) write_row(out + rest, width - rest, [&](int64_t i) { return result(rest + i); });
     if (reads) {
       const T* x = static_cast<const T*>(p.x) + row * p.x_stride;
       const auto write_pair = [&](int64_t i) __attribute__((always_inline)) {
@@ -111,11 +114,9 @@ void norm(const NormParams p, Context& context, bool centred) {
         prefetch_pair(out + i + kAhead);
         store_pair(out + i, result(i), result(i + kLanes));
       };
-      newest.moments = read_row<T>(newest.values, p, row, width, bias, centred, write_pair);
+      oldest.moments = read_row<T>(oldest.values, p, row, width, bias, centred, write_pair);
     }
-    const int64_t done = reads ? width - width % kPair : 0;
-    if (writes) write_row(out + done, width - done, [&](int64_t i) { return result(done + i); });
-    std::swap(oldest, middle), std::swap(middle, newest);
+    std::swap(oldest, newest);
   }
   if (streams) finish_streams();
 }
