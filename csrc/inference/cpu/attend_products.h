@@ -145,10 +145,12 @@ constexpr bool kInPlace = std::is_same_v<T, float> && M::kDepth == 1;
 // Returns the Euclidean norms of kLanes rows.
 template <class Row>
 FI_INLINE vf norms(int64_t size, Row row) {
-  vf squares[kLanes] = {};
-  for_vectors(size, [&](int64_t i, int n) __attribute__((always_inline)) {
-    FI_UNROLL for (int k = 0; k < kLanes; ++k) squares[k] += load(row(k) + i, n) * load(row(k) + i, n);
-  });
+  vf squares[kLanes];
+  for (int k = 0; k < kLanes; ++k) {
+    vf sum{};
+    for_vectors(size, [&](int64_t i, int n) { sum += load(row(k) + i, n) * load(row(k) + i, n); });
+    squares[k] = sum;
+  }
   vf result = sum_each(squares);
   for (int k = 0; k < kLanes; ++k) result[k] = std::sqrt(result[k]);
   return result;

@@ -24,7 +24,7 @@ void add_relative_biases(const AttentionParams& p, const Tile& tile, vf (*scores
   }
 }
 
-constexpr int kSoftmaxKeys = 4;  // Keys whose exponentials are interleaved.
+constexpr int kSoftmaxKeys = kRegisters / 8;  // Keys whose exponentials are interleaved.
 
 // One online softmax step: turns the base-2 scores of the keys from `start` on into softmax weights. Integer weights
 // include their values' scales.

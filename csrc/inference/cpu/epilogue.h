@@ -43,51 +43,56 @@ FI_INLINE vf activate(vf x) {
   return activate<A>(one), one[0];
 }
 
+// Applies the epilogue to one vector of columns in R rows. It is not inlined: in a loop, g++ would keep the
+// activation's constants in the registers that the rows need.
+template <Activation A, bool kClampedSwiglu, int R>
+__attribute__((noinline)) void finish_rows(const LinearParams& p, const float* c, int64_t row, int64_t panel,
+                                           int column, const float* mean_terms) {
+  const auto read = [&](vf (&y)[R], int i) __attribute__((always_inline)) {
+    const vf scale = p.scales ? load(p.scales + panel * kPanel + i) : splat(1.0f);
+    const vf bias = p.bias ? load(p.bias + panel * kPanel + i) : vf{};
+    FI_UNROLL for (int r = 0; r < R; ++r) {
+      vf sum = bias;
+      if (mean_terms) sum += scale > 0 ? splat(mean_terms[row + r]) : vf{};
+      multiply_add(sum, load(c + r * kPanel + i), scale), y[r] = sum;
+    }
+  };
+  vf y[R], up[R];
+  read(y, column);
+  activate<A>(y);
+  if (p.gated) {
+    read(up, column + kPanel / 2);
+    if constexpr (kClampedSwiglu) {
+      const vf limit = splat(p.swiglu_limit);
+      FI_UNROLL for (vf& v : y) v = vmin(limit, v);
+      FI_UNROLL for (vf& v : up) v = vmax(-limit, vmin(limit, v)) + 1.0f;
+      times_sigmoid(y, [&](vf v) { return v * (p.swiglu_alpha * -kLog2E); });
+    }
+    FI_UNROLL for (int r = 0; r < R; ++r) y[r] *= up[r];
+  }
+  const int64_t output = panel * (p.gated ? kPanel / 2 : kPanel) + column, stride = p.out_stride;
+  const int n = int(std::min<int64_t>(kLanes, p.outputs - output));
+  const float* const residual = p.residual;
+  float* const out = p.out;
+  FI_UNROLL for (int r = 0; r < R; ++r) {
+    const int64_t at = (row + r) * stride + output;
+    vf result = y[r];
+    pin(result);  // Otherwise g++ might fuse its last product with the addition for only some R.
+    if (residual) result += load(residual + at, n);
+    store(out + at, result, n);
+  }
+}
+
 // Applies the epilogue to `count` rows of c[][kPanel], the first of which is row `row`. `mean_terms`, if not null, has
 // each row's x . mean, which is added to the outputs of mean-centered weight rows.
 template <Activation A, bool kClampedSwiglu = false>
 void apply_epilogue(const LinearParams& p, const float* c, int64_t row, int count, int64_t panel,
                     const float* mean_terms) {
   const int width = p.gated ? kPanel / 2 : kPanel;
-  const int64_t stride = p.out_stride, columns = std::min<int64_t>(width, p.outputs - panel * width);
-  const float* const residual = p.residual;
-  float* const out = p.out;
-  const auto load_or = [&](const float* values, int i, float fallback) {
-    return values ? load(values + panel * kPanel + i) : splat(fallback);
-  };
-  for (int i = 0; i < columns; i += kLanes) {
-    const int n = int(std::min<int64_t>(kLanes, columns - i));
-    for_groups<kRegisters >= 32 ? 6 : 4>(0, count, [&](int first, auto size) __attribute__((always_inline)) {
-      constexpr int R = size;
-      const auto read = [&](vf* y, int column) __attribute__((always_inline)) {
-        const vf scale = load_or(p.scales, column, 1), bias = load_or(p.bias, column, 0);
-        FI_UNROLL for (int r = 0; r < R; ++r) y[r] = bias;
-        if (mean_terms)
-          FI_UNROLL for (int r = 0; r < R; ++r) y[r] += scale > 0 ? splat(mean_terms[row + first + r]) : vf{};
-        FI_UNROLL for (int r = 0; r < R; ++r) multiply_add(y[r], load(c + (first + r) * kPanel + column), scale);
-      };
-      vf y[R], up[R];
-      read(y, i);
-      activate<A>(y);
-      if (p.gated) {
-        read(up, i + width);
-        if constexpr (kClampedSwiglu) {
-          const vf limit = splat(p.swiglu_limit);
-          FI_UNROLL for (vf& v : y) v = vmin(limit, v);
-          FI_UNROLL for (vf& v : up) v = vmax(-limit, vmin(limit, v)) + 1.0f;
-          times_sigmoid(y, [&](vf v) { return v * (p.swiglu_alpha * -kLog2E); });
-        }
-        FI_UNROLL for (int r = 0; r < R; ++r) y[r] *= up[r];
-      }
-      const int64_t at = (row + first) * stride + panel * width + i;
-      FI_UNROLL for (int r = 0; r < R; ++r) {
-        vf result = y[r];
-        pin(result);  // Otherwise g++ might fuse its last product with the addition in only some groups.
-        if (residual) result += load(residual + at + r * stride, n);
-        store(out + at + r * stride, result, n);
-      }
+  for (int column = 0; column < std::min<int64_t>(width, p.outputs - panel * width); column += kLanes)
+    for_groups<kRegisters >= 32 ? 6 : 4>(0, count, [&](int first, auto size) {
+      finish_rows<A, kClampedSwiglu, size>(p, c + first * kPanel, row + first, panel, column, mean_terms);
     });
-  }
 }
 
 inline auto select_epilogue(const LinearParams& p) {
