@@ -32,7 +32,7 @@ def read_weights(label: str, options: dict[str, Any]) -> Workload:
 
 
 def answers(task: str) -> Workload:
-    return slow(Workload(task, "tokens/s", "answer", lambda inputs: (inputs.questions(task), 160, False)), 2)
+    return slow(Workload(task, "tokens/s", "answer", lambda inputs: (inputs.questions(task), 128, False)), 2)
 
 
 def complete(rows: int, new_tokens: int = 64) -> Workload:
