@@ -101,7 +101,7 @@ class CacheManager:
         self._admitted: set[SequenceCache] = set()
         self._last_view: PagedView | None = None
         self._state_pool = StatePool()
-        self._freed_since_trim = False
+        self._freed_since_trim = self._request_waits = False
 
     # Memory
 
@@ -109,15 +109,17 @@ class CacheManager:
         """Keep one account with another model's manager. Neither may have admitted a sequence yet."""
         self._prefix_cache, self._admitted = other._prefix_cache, other._admitted
 
-    def admit(self, lengths: dict[SequenceCache, int], all_or_none: bool) -> int:
+    def admit(self, lengths: dict[SequenceCache, int], all_or_none: bool, is_draft: bool = False) -> int:
         """Set memory aside for each cache to reach its length, in order. Return how many fit now.
 
         Raise `MemoryError` if there would be no room even with all other sequences gone. A cache that has been
-        admitted before is admitted again to grow."""
+        admitted before is admitted again to grow. A draft model's cache gets only memory that nothing else wants."""
+        if is_draft and self._request_waits:
+            return 0
         device, others = next(iter(lengths)).state.layout.device, self._admitted - lengths.keys()
         cumulative_bytes = list(accumulate(self._missing_bytes(cache, length) for cache, length in lengths.items()))
         reserved_by_others = sum(self._missing_bytes(cache, cache.reserved_length) for cache in others)
-        free = self._free_bytes(reserved_by_others + cumulative_bytes[-1], device)
+        free = (budget.available if is_draft else self._free_bytes)(reserved_by_others + cumulative_bytes[-1], device)
 
         required, unreserved = cumulative_bytes[-1 if all_or_none else 0], free - reserved_by_others
         if required <= unreserved:
@@ -126,6 +128,7 @@ class CacheManager:
             count = 0 if required <= free + held_bytes(others) else _NEVER_FITS
         if (count := self._min_over_ranks(count)) == _NEVER_FITS:
             raise budget.refusal(required, free, "The KV cache")
+        self._request_waits = not is_draft and count < len(lengths)
         for cache, length in list(lengths.items())[:count]:
             cache.reserved_length = pages_for(length) * PAGE_SLOTS
             self._admitted.add(cache)

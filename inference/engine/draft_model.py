@@ -12,7 +12,7 @@ from collections import defaultdict
 from itertools import accumulate
 from operator import mul
 
-from ..cache.manager import CacheManager
+from ..cache.manager import CacheManager, SequenceCache
 from ..cache.state import CacheState
 from ..runtime.abi import CONFIDENCE_BINS, MAX_DRAFT_DEPTH, MAX_DRAFT_STOPS, PAGE_SLOTS
 from .draft_costs import MAX_DRAFT_ROWS
@@ -87,7 +87,8 @@ class ModelDrafter(LearnedDrafter):
                 return False
             context = self._new_context(sequence, min(affordable, self._max_context // 2))
         length = len(context.tokens) + self.max_depth
-        if length > context.reserved_length and not self._cache_manager.admit({context: length + PAGE_SLOTS}, True):
+        wanted: dict[SequenceCache, int] = {context: length + PAGE_SLOTS}
+        if length > context.reserved_length and not self._cache_manager.admit(wanted, all_or_none=True, is_draft=True):
             return False
         if context.num_unread > MAX_FIRST_PASS_TOKENS // len(passes.sequences):
             self._passes.read(context)

@@ -67,10 +67,20 @@ class Scheduler:
             remaining = sequence.params.max_new_tokens - sequence.num_generated
             lengths[sequence.cache] = len(sequence.tokens) - 1 + min(remaining, reserve_ahead)
         try:
-            return self._cache_manager.admit(lengths, all_or_none=request.lockstep)
+            count = self._cache_manager.admit(lengths, all_or_none=request.lockstep)
+            if count < len(lengths) and self._free_drafts():
+                count = self._cache_manager.admit(lengths, all_or_none=request.lockstep)
+            return count
         except MemoryError as error:
             request.error = error.with_traceback(None)  # Its frames would keep a step's pages alive.
             return 0
+
+    def _free_drafts(self) -> bool:
+        """Free the draft model's caches, and return whether there were any."""
+        caches = [sequence.cache for request in self.requests for sequence in request.running if sequence.cache.draft]
+        for cache in caches:
+            self._cache_manager.free_draft(cache)
+        return bool(caches)
 
     def _grow_reservations(self) -> None:
         """Find memory for sequences that have outgrown theirs, if need be by preempting the newest request."""

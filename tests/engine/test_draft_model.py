@@ -185,3 +185,17 @@ def test_a_draft_model_takes_only_the_memory_that_is_left(guesses, monkeypatch):
     memory = Memory(monkeypatch, limit := 2 * runner.model.internal_cache_layout.paged.page_bytes)
     assert run_alone(runner, text(9), 40, drafter=NoDrafter())[0] == expected
     assert memory.peak <= limit and not guesses
+
+
+def test_a_draft_model_gives_its_memory_to_a_request_that_needs_it(guesses, monkeypatch):
+    runner, _ = drafting()
+    Memory(monkeypatch, 10 * runner.model.internal_cache_layout.paged.page_bytes)  # Two requests of 309 tokens.
+    core, (first, second) = EngineCore(runner), (request_of(runner, text(9), 300, drafter=NoDrafter()) for _ in "ab")
+    core.add(first)
+    while first.sequences[0].num_generated < 30:
+        core.step()
+    assert guesses
+    core.add(second)
+    while not second.sequences[0].num_generated:
+        core.step()
+    assert first.sequences[0].num_generated < 50

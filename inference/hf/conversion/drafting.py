@@ -38,7 +38,9 @@ def prepare(origin: Origin, config: InferenceConfig, load: Load) -> DraftModel:
         try:
             model = load(model, settings, partial(_check, origin))
         except (OSError, ValueError, UnsupportedModel) as error:
-            raise ValueError(f"The draft model {model!r} cannot be used: {error}") from error
+            raise ValueError(
+                f"For {origin.model.name_or_path!r}, the draft model {model!r} cannot be used: {error}"
+            ) from error
     if (generate := Generate.of(model)) is None or generate.family.others:
         raise ValueError("draft_model must be a fused decoder: give its name, or convert it with init_inference")
     if not is_name:
