@@ -20,11 +20,11 @@ constexpr int kMaxTileRows = F::kTotalsInMemory                    ? 12
                              : kTotalsFitRegisters                 ? 6
                                                                    : 4;
 
-// Rounds a row count up to a tile height. Formats with tall tiles have few heights, to keep the build quick, and with
-// 16 registers a tile of three rows would spill.
+// Rounds a row count up to a tile height. Formats with tall tiles have few heights, to keep the build quick, and only
+// with AVX-512's vectors does a tile of three rows not spill.
 template <class F>
 constexpr int tile_height(int rows) {
-  return rows <= (kMaxTileRows<F> <= 6 && kRegisters >= 32 ? 6 : 2) ? rows : rows <= 8 ? rows + rows % 2 : 12;
+  return rows <= (kMaxTileRows<F> <= 6 && kLanes >= 16 ? 6 : 2) ? rows : rows <= 8 ? rows + rows % 2 : 12;
 }
 
 // Weights to prefetch into L2 during a tile: `count` cache lines for every kRoundBytes multiplied. If `next` is null,
