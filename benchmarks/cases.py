@@ -1,5 +1,6 @@
 """Every benchmark case, by table. A table whose name is on a `<!-- figures: NAME -->` mark is written into the docs."""
 
+import shlex
 from dataclasses import replace
 
 from . import models
@@ -36,7 +37,7 @@ def _decoder(model: Model, format: str, *peers: Contender) -> Case:
 
 
 def _encoder(model: Model, *workloads: Workload) -> Case:
-    peers = [onnx_runtime(), openvino(), openvino("static"), TRANSFORMERS]
+    peers = [onnx_runtime(), openvino(), openvino("static", fixed_shapes=True), TRANSFORMERS]
     return Case(model, "int8", [ours(), *peers, limit()], [*workloads, work.COSINE])
 
 
@@ -84,15 +85,7 @@ _STARTS = [
     ),
     python("Importing the auto classes", "-c", _IMPORTS + "print(flush=True)"),
 ]
-_EMBED_COMMAND = (
-    "-m",
-    "inference",
-    "embed",
-    "--model={model}",
-    "--input={input}",
-    "--output={scratch}/out.jsonl",
-    "--truncate",
-)
+_EMBED_COMMAND = shlex.split("-m inference embed --model={model} --input={input} --output={scratch}/o.jsonl --truncate")
 _EMBED_SCRIPT = (
     "import json; from sentence_transformers import SentenceTransformer as S; "
     "json.dump(S('{model}').encode(open('{input}').readlines()).tolist(), open('{scratch}/out.json', 'w'))"

@@ -32,8 +32,8 @@ def onnx_runtime(format: str = "int8") -> Contender:
     return Contender("ONNX Runtime", "onnxruntime.Engine", format)
 
 
-def openvino(format: str = "int8") -> Contender:
-    return Contender("OpenVINO, static" if format == "static" else "OpenVINO", "openvino.Engine", format)
+def openvino(format: str = "int8", **config: Any) -> Contender:
+    return Contender("OpenVINO, static" if format == "static" else "OpenVINO", "openvino.Engine", format, config)
 
 
 def server(label: str = "Ours", **config: Any) -> Contender:

@@ -1,7 +1,7 @@
 """OpenVINO: optimum's stateful export, run through a bare infer request with the latency hint.
 
 "int8" and "int4" compress the weights, and OpenVINO quantizes activations as it runs. "static" is NNCF's calibrated
-int8, which is OpenVINO's usual one for encoders.
+int8, which is usual for encoders. With `fixed_shapes` in the config, the model is compiled for each input shape.
 """
 
 import tempfile
@@ -47,12 +47,17 @@ class Engine(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        core = ov.Core()
-        has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": setup.threads}
-        options["INFERENCE_PRECISION_HINT"] = "bf16" if has_bf16 and setup.format != "fp32" else "f32"
-        compiled = core.compile_model(setup.folder / "model.xml", "CPU", options)
-        self._request, self._names = compiled.create_infer_request(), [port.any_name for port in compiled.inputs]
+        self._core = ov.Core()
+        has_bf16 = "BF16" in self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self._options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": setup.threads}
+        self._options["INFERENCE_PRECISION_HINT"] = "bf16" if has_bf16 and setup.format != "fp32" else "f32"
+        self._graph = self._core.read_model(setup.folder / "model.xml")
+        self._names = [port.any_name for port in self._graph.inputs]
+        self._request = self._compile()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def _compile(self) -> ov.InferRequest:
+        return self._core.compile_model(self._graph, "CPU", self._options).create_infer_request()
 
     def step(self, ids: np.ndarray, past: int, keep: int) -> np.ndarray:
         if past == 0:
@@ -60,7 +65,14 @@ class Engine(Adapter):
         return self.encode(decoder_inputs(ids, past, keep) | {"beam_idx": np.arange(len(ids), dtype=np.int32)})
 
     def encode(self, batch: Batch) -> np.ndarray:
-        return self._request.infer(graph_inputs(batch, self._names), share_inputs=True, share_outputs=True)[0]
+        inputs = graph_inputs(batch, self._names)
+        if (
+            self.setup.config.get("fixed_shapes")
+            and (shapes := {k: x.shape for k, x in inputs.items()}) != self._shapes
+        ):
+            self._graph.reshape(shapes)
+            self._request, self._shapes = self._compile(), shapes
+        return self._request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
 def _calibration_batches(setup: Setup) -> list[Batch]:
