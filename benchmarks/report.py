@@ -76,7 +76,7 @@ def summary(cases: Sequence[Case], results: Results) -> str:
         if over_stock := peers.pop(TRANSFORMERS.label, None):
             cells["Over transformers"] = f"{over_stock:.1f}x"
         fastest = min(peers, key=peers.__getitem__)
-        rows.append(cells | {"Over the fastest peer": f"{peers[fastest]:.1f}x {fastest}"})
+        rows.append(cells | {"Over the fastest other engine": f"{peers[fastest]:.1f}x {fastest}"})
     return _markdown(rows)
 
 
