@@ -16,10 +16,10 @@ from inference.cached import cached_property
 from inference.evaluate import texts
 from inference.hf.transcription import sound
 
+from .adapters.base import SAMPLE_RATE
 from .photographs import photographs
 from .records import Model
 
-SAMPLE_RATE = 16_000
 _MAX_WORDS = 60_000
 
 

@@ -13,6 +13,7 @@ from ..records import Setup
 
 DECODE_STEPS, OUTPUT_TOKENS = 24, 48
 EMBEDDING_BATCH, EMBEDDING_TOKENS = 32, 256  # As sentence-transformers has them for MiniLM.
+SAMPLE_RATE = 16_000
 Batch = dict[str, np.ndarray]
 
 

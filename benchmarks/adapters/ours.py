@@ -99,7 +99,7 @@ class Engine(stock.Engine):
         """Return the least that sentence-transformers could take on our model: its own time, plus our forward's."""
         empty, forward = self._empty_library_model, self.model.module[0].model
         call = empty.encode if isinstance(items[0], str) else empty.predict
-        batches = [{name: torch.from_numpy(x) for name, x in self.tokenize([item]).items()} for item in items]
+        batches = [stock.as_tensors(self.tokenize([item])) for item in items]
         with torch.inference_mode():
             forward_seconds = timer.seconds(lambda: [forward(**batch) for batch in batches])
         return timer.Seconds(forward_seconds + timer.seconds(lambda: [call([item]) for item in items]))
@@ -112,7 +112,7 @@ class Engine(stock.Engine):
 
     def encode_limit(self, batch: Batch) -> timer.Seconds:
         if (pixels := batch.get("pixel_values")) is not None:
-            return self._roofline(Call("encode", {"pixel_values": torch.from_numpy(pixels)}, len(pixels)))
+            return self._roofline(Call("encode", stock.as_tensors(batch), len(pixels)))
         return self._roofline(Workload("encode", *batch["input_ids"].shape))
 
     def _roofline(self, work: Workload | Call) -> timer.Seconds:

@@ -14,7 +14,7 @@ from inference.cached import cached_property
 from inference.hf.transcription import sound
 
 from ..records import Setup
-from .base import DECODE_STEPS, OUTPUT_TOKENS, Adapter, Batch, check_count
+from .base import DECODE_STEPS, OUTPUT_TOKENS, SAMPLE_RATE, Adapter, Batch, check_count
 
 _AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
@@ -72,7 +72,7 @@ class Engine(Adapter):
         return np.concatenate([self.encode({"input_ids": row[None]})[0] for row in ids])
 
     def encode(self, batch: Batch) -> np.ndarray:
-        return self.model(**_tensors(batch))[0].float().numpy()
+        return self.model(**as_tensors(batch))[0].float().numpy()
 
     def embed(self, texts: list[str]) -> np.ndarray:
         return self.model.encode(texts) if self._is_sentence_model else super().embed(texts)
@@ -82,7 +82,7 @@ class Engine(Adapter):
             self.model.predict([pair])
 
     def translate(self, batch: Batch, beams: int) -> None:
-        self.model.generate(**_tensors(batch), **stacks.fixed_length_options(self.model, OUTPUT_TOKENS, beams))
+        self.model.generate(**as_tensors(batch), **stacks.fixed_length_options(self.model, OUTPUT_TOKENS, beams))
 
     def describe(self, image: np.ndarray) -> timer.Seconds:
         """Return the time from the processor's output to the first token of an answer about the image, in one tile."""
@@ -95,9 +95,9 @@ class Engine(Adapter):
         """Call the pipeline on each text, image or sound file in turn."""
         for item in inputs:
             if not isinstance(item, str):
-                item = sound.read(item, 16_000) if isinstance(item, Path) else Image.fromarray(item)
+                item = sound.read(item, SAMPLE_RATE) if isinstance(item, Path) else Image.fromarray(item)
             self.model(item, **options)
 
 
-def _tensors(batch: Batch) -> dict[str, torch.Tensor]:
+def as_tensors(batch: Batch) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array) for name, array in batch.items()}

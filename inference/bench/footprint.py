@@ -24,11 +24,6 @@ def in_use(device: torch.device) -> int | None:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else _proc_bytes("/proc/self/status", "VmRSS")
 
 
-def private_memory() -> int | None:
-    """Return the anonymous resident bytes. No file backs them, so other processes cannot share them by mapping it."""
-    return _proc_bytes("/proc/self/status", "RssAnon")
-
-
 def reset_peak(device: torch.device) -> bool:
     """Reset the counter that `peak` reads, and return whether that succeeded."""
     if device.type == "cuda":
